@@ -1,0 +1,62 @@
+"""What every backend does: turn a plan into cropped, resized and flipped views, in two stages."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mocofast.data.config import DataConfig
+from mocofast.data.decode import Pixels, decode
+from mocofast.data.index import Index
+from mocofast.data.randomness import Ints
+from mocofast.data.sampler import Plan
+from mocofast.data.unusable import Unusable
+from mocofast.kernels.crop import crop_definition
+
+Payload = TypeVar("Payload")
+
+
+@dataclass
+class Prepared(Generic[Payload]):
+    plan: Plan
+    payload: Payload
+    unusable: list[Unusable] = field(default_factory=list)
+
+
+class Backend(ABC, Generic[Payload]):
+    def __init__(self, index: Index, config: DataConfig, device: torch.device) -> None:
+        self.index, self.config, self.device = index, config, device
+
+    @abstractmethod
+    def prepare(self, plan: Plan) -> Prepared[Payload]:
+        """The host's part. It runs in a worker process, so it must not touch the GPU."""
+
+    @abstractmethod
+    def finish(self, prepared: Prepared[Payload]) -> Tensor:
+        """The device's part, in a background thread: uint8 `[images, views, size, size, 3]`."""
+
+    def decode(self, sample: int) -> Pixels:
+        return decode(self.index.read(sample), self.config.max_pixels)
+
+    def crop_on_host(self, picture: Pixels, plan: Plan, row: int) -> Tensor:
+        """The views `[views, size, size, 3]` of the plan's image number `row`."""
+        sizes = np.array([picture.shape[:2]])
+        boxes = plan.crops.boxes(slice(row, row + 1), sizes)
+        windows = crop_windows(boxes, np.zeros(1, np.int64), interleaved_strides(sizes))
+        pixels = torch.from_numpy(picture).flatten()
+        return crop_definition(pixels, torch.from_numpy(windows), self.config.image_size)
+
+
+def interleaved_strides(sizes: Ints) -> Ints:
+    """Channel, row and column strides of `[H, W, 3]` images."""
+    return np.array([1, 0, 3]) + np.array([0, 3, 0]) * sizes[:, 1:]
+
+
+def crop_windows(boxes: Ints, offsets: Ints, strides: Ints) -> Ints:
+    """The crop kernel's table, for images at these offsets and strides of one flat buffer."""
+    strides = np.broadcast_to(strides[:, None], (*boxes.shape[:2], 3))
+    origins = offsets[:, None, None] + (boxes[..., :2] * strides[..., 1:]).sum(2, keepdims=True)
+    return np.concatenate([origins, strides, boxes[..., 2:]], axis=2).reshape(-1, 7)

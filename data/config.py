@@ -1,0 +1,58 @@
+"""The `data.*` and `augment.*` config keys."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mocofast.errors import UsageError
+from mocofast.options import Section, option
+
+BackendName = Literal["auto", "dali", "nvjpeg", "cpu", "memory"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Section):
+    section = "data"
+
+    path: str = option("", "a folder of images or tar shards, or a list file", recipe=False)
+    image_size: int = option(224, "side of each view, in pixels", low=8, high=2048)
+    backend: BackendName = option("auto", "what decodes the images", recipe=False)
+    color: Literal["auto", "dali", "fused"] = option(
+        "auto", "where jitter, greyscale and blur run", recipe=False
+    )
+    workers: int | None = option(
+        None, "loader processes per rank; by default, from the core count", low=0, recipe=False
+    )
+    order: Literal["random", "shards"] = option(
+        "random", "`shards` reads runs of neighbours, for storage that is slow to seek"
+    )
+    max_pixels: int = option(100_000_000, "larger images are unusable", low=1, recipe=False)
+    max_unusable: float = option(
+        0.01, "stop once more than this share of files is unusable", low=0, high=1, recipe=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentConfig(Section):
+    section = "augment"
+
+    min_area: float = option(0.2, "smallest share of the image in a crop", low=0.001, high=1)
+    flip_p: float = option(0.5, "chance of a horizontal flip", low=0, high=1)
+    jitter_p: float = option(0.8, "chance of colour jitter", low=0, high=1)
+    brightness: float = option(0.4, "strength of the jitter's brightness", low=0, high=1)
+    contrast: float = option(0.4, "strength of the jitter's contrast", low=0, high=1)
+    saturation: float = option(0.4, "strength of the jitter's saturation", low=0, high=1)
+    hue: float = option(0.1, "largest hue shift, in turns", low=0, high=0.5)
+    grey_p: float = option(0.2, "chance of greyscale", low=0, high=1)
+    grey_first: bool = option(False, "greyscale comes before the jitter, as in v1")
+    blur_p: float = option(0.5, "chance of a blur with sigma 0.1 to 2", low=0, high=1)
+    mean: tuple[float, float, float] = option(
+        (0.485, 0.456, 0.406), "RGB mean, on a scale of 0 to 1", low=0, high=1
+    )
+    std: tuple[float, float, float] = option(
+        (0.229, 0.224, 0.225), "RGB standard deviation", low=0.001
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not len(self.mean) == len(self.std) == 3:
+            raise UsageError("augment.mean and augment.std each need three numbers: R, G and B.")

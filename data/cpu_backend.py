@@ -1,0 +1,23 @@
+"""The `cpu` backend: Pillow decodes, and torch resizes, in worker processes."""
+
+import torch
+from torch import Tensor
+
+from mocofast.data.backend import Backend, Prepared
+from mocofast.data.sampler import Plan
+from mocofast.data.transfer import upload
+from mocofast.data.unusable import Unusable, load_or_replace
+
+
+class CpuBackend(Backend[Tensor]):
+    def prepare(self, plan: Plan) -> Prepared[Tensor]:
+        size = self.config.image_size
+        views = torch.empty((len(plan.ids), plan.views, size, size, 3), dtype=torch.uint8)
+        unusable: list[Unusable] = []
+        for row, sample in enumerate(plan.ids.tolist()):
+            picture = load_or_replace(self.index, sample, self.decode, unusable)
+            views[row] = self.crop_on_host(picture, plan, row)
+        return Prepared(plan, views, unusable)
+
+    def finish(self, prepared: Prepared[Tensor]) -> Tensor:
+        return upload(prepared.payload, self.device)

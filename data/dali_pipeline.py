@@ -1,0 +1,82 @@
+"""The DALI graph, for GPU and CPU alike. It holds no state and draws no random numbers.
+
+`color_twist` is not the paper's jitter: it fixes the order, centres contrast on 128, and turns
+hue in YIQ. So the colour programs are spelled out here, with a branch for each sample.
+"""
+
+from typing import Any
+
+import numpy as np
+from nvidia.dali import fn, math, pipeline_def, types
+
+from mocofast.kernels.color_definition import LUMA, SLOTS, ColorOp
+
+Node = Any
+BOX_LENGTH = 5
+
+_TO_GREY = np.array([LUMA] * 3, np.float32)
+_IDENTITY = np.eye(3, dtype=np.float32)
+_PRIMARY_HUES = np.array([0, 1 / 3, 2 / 3], np.float32)
+
+
+@pipeline_def(enable_conditionals=True, prefetch_queue_depth=1)
+def views_pipeline(views: int, size: int, on_gpu: bool, with_color: bool) -> Node:
+    """Inputs: `files`, and `parameters` with a crop box and a colour program for each view."""
+    files = fn.external_source(name="files", dtype=types.UINT8, ndim=1)
+    parameters = fn.external_source(name="parameters", dtype=types.FLOAT, ndim=2)
+    picture = fn.decoders.image(
+        files, device="mixed" if on_gpu else "cpu", output_type=types.RGB, adjust_orientation=False
+    )
+    outputs = []
+    for number in range(views):
+        box = fn.cast(parameters[number, :BOX_LENGTH], dtype=types.INT32)
+        view = fn.slice(picture, start=box[:2], shape=box[2:4], axes=[0, 1])
+        view = fn.flip(fn.resize(view, size=[size, size], antialias=True), horizontal=box[4])
+        if with_color:
+            view = _run_program(view, parameters[number, BOX_LENGTH:])
+        outputs.append(view)
+    return fn.stack(*outputs, axis_name="F")
+
+
+def _run_program(view: Node, program: Node) -> Node:
+    for slot in range(SLOTS):
+        op, amount = program[slot], program[SLOTS + slot]
+        if op == int(ColorOp.BRIGHTNESS):
+            view = fn.brightness(view, brightness=amount)
+        elif op == int(ColorOp.CONTRAST):
+            view = _contrast(view, amount)
+        elif op == int(ColorOp.SATURATION):
+            blend = amount * types.Constant(_IDENTITY) + (1 - amount) * types.Constant(_TO_GREY)
+            view = fn.coord_transform(view, M=blend, dtype=types.UINT8)
+        elif op == int(ColorOp.HUE):
+            view = _hue(view, amount)
+    sigma = program[2 * SLOTS]
+    if sigma > 0:
+        view = fn.gaussian_blur(view, sigma=sigma)
+    return view
+
+
+def _to_pixels(values: Node) -> Node:
+    return fn.reinterpret(fn.cast(values, dtype=types.UINT8), layout="HWC")
+
+
+def _contrast(view: Node, amount: Node) -> Node:
+    # Arithmetic, because the mean is on the GPU and named arguments must be on the CPU.
+    grey = fn.color_space_conversion(view, image_type=types.RGB, output_type=types.GRAY)
+    mean = fn.reductions.mean(grey, dtype=types.FLOAT)
+    return _to_pixels(amount * view + (1 - amount) * mean)
+
+
+def _hue(view: Node, amount: Node) -> Node:
+    planes = fn.cast(fn.transpose(view, perm=[2, 0, 1]), dtype=types.FLOAT)
+    red, green, blue = planes[0], planes[1], planes[2]
+    high, low = math.max(math.max(red, green), blue), math.min(math.min(red, green), blue)
+    chroma = high - low
+    from_red = (chroma + green + blue - red - low) / (6 * chroma + 1e-6)
+    hue = from_red * (1.0 - 2.0 * (green < blue)) + amount
+    channels = []
+    for primary in _PRIMARY_HUES.tolist():
+        turns = hue - primary
+        fade = math.clamp(6 * math.abs(turns - math.floor(turns + 0.5)) - 1, 0.0, 1.0)
+        channels.append(fn.cast(high - chroma * fade, dtype=types.UINT8))
+    return fn.stack(*channels, axis=2, axis_name="C")

@@ -1,0 +1,103 @@
+"""The loader: plans in, uint8 views on the device out. It keeps no position of its own."""
+
+import threading
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from mocofast.data.backend import Backend, Prepared
+from mocofast.data.choice import resolve
+from mocofast.data.config import DataConfig
+from mocofast.data.cpu_backend import CpuBackend
+from mocofast.data.index import Index
+from mocofast.data.memory_backend import MemoryBackend
+from mocofast.data.nvjpeg_backend import NvjpegBackend
+from mocofast.data.randomness import Ints
+from mocofast.data.sampler import Plan
+from mocofast.data.transfer import upload
+from mocofast.data.unusable import Unusable
+from mocofast.data.workers import map_in_processes, map_in_threads
+from mocofast.kernels.color import apply_color
+
+
+class Views(NamedTuple):
+    """`pixels` is uint8 `[images, views, size, size, 3]`; `ids` are as planned, not stand-ins."""
+
+    pixels: Tensor
+    ids: Ints
+    unusable: list[Unusable]
+
+
+def _backend_class(name: str) -> type[Backend[Any]]:
+    if name == "dali":
+        from mocofast.data.dali_backend import DaliBackend  # DALI is optional.
+
+        return DaliBackend
+    classes: dict[str, type[Backend[Any]]] = {
+        "cpu": CpuBackend,
+        "memory": MemoryBackend,
+        "nvjpeg": NvjpegBackend,
+    }
+    return classes[name]
+
+
+class Loader:
+    def __init__(self, index: Index, config: DataConfig, device: torch.device) -> None:
+        self.config, self.notes = resolve(config, device)
+        self.backend = _backend_class(self.config.backend)(index, self.config, device)
+        self.device = device
+        self._thread = threading.local()
+
+    def describe(self) -> str:
+        color = "in the workers" if self.config.color == "auto" else self.config.color
+        return f"{self.config.backend}, colour {color}, {self.config.workers} workers"
+
+    def load(self, plan: Plan) -> Views:
+        """One batch, in the calling thread."""
+        return self._finish(self.backend.prepare(plan))
+
+    def stream(self, plans: Iterable[Plan]) -> Generator[Views, None, None]:
+        """The same batches, loaded ahead. Close the generator to stop the workers."""
+        workers = self.config.workers or 0
+        if self.config.color == "auto":
+            yield from map_in_processes(self.load, plans, workers)
+            return
+        with closing(map_in_processes(self.backend.prepare, plans, workers)) as prepared:
+            if self.device.type != "cuda":
+                # Triton's interpreter is not thread-safe, and only DALI runs without torch's cores.
+                in_thread = self.config.color == "dali"
+                yield from (
+                    map_in_threads(self._finish, prepared, 1)
+                    if in_thread
+                    else map(self._finish, prepared)
+                )
+                return
+            for views in map_in_threads(self._finish_on_own_stream, prepared, threads=2):
+                views.pixels.record_stream(torch.cuda.current_stream())
+                yield views
+
+    def recolor(self, pixels: Tensor, plan: Plan) -> Tensor:
+        if self.config.color == "dali" or not plan.programs.any():
+            return pixels
+        programs = upload(plan.programs, self.device).flatten(0, 1)
+        return apply_color(pixels.flatten(0, 1), programs).view(pixels.shape)
+
+    def _finish(self, prepared: Prepared[Any]) -> Views:
+        with record_function("mocofast.decode"):
+            pixels = self.backend.finish(prepared)
+        with record_function("mocofast.augment"):
+            pixels = self.recolor(pixels, prepared.plan)
+        return Views(pixels, prepared.plan.ids, prepared.unusable)
+
+    def _finish_on_own_stream(self, prepared: Prepared[Any]) -> Views:
+        if not hasattr(self._thread, "stream"):
+            torch.cuda.set_device(self.device)
+            self._thread.stream = torch.cuda.Stream()
+        with torch.cuda.stream(self._thread.stream):
+            views = self._finish(prepared)
+        self._thread.stream.synchronize()
+        return views

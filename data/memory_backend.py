@@ -1,0 +1,82 @@
+"""The `memory` backend: a small dataset decoded once and kept on the device."""
+
+import os
+from contextlib import closing
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mocofast.data.backend import Backend, Prepared, crop_windows, interleaved_strides
+from mocofast.data.config import DataConfig
+from mocofast.data.decode import UnusableImage
+from mocofast.data.index import Index
+from mocofast.data.randomness import Ints
+from mocofast.data.sampler import Plan
+from mocofast.data.transfer import upload
+from mocofast.data.unusable import Unusable, load_or_replace
+from mocofast.data.workers import available_cores, map_in_processes
+from mocofast.errors import UsageError
+from mocofast.kernels.crop import crop_and_resize
+
+_SHARE_OF_MEMORY = 0.25
+_CHUNK = 128
+
+
+def memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+class MemoryBackend(Backend[Ints]):
+    def __init__(self, index: Index, config: DataConfig, device: torch.device) -> None:
+        super().__init__(index, config, device)
+        budget = _SHARE_OF_MEMORY * memory_of(device)
+        chunks = [range(len(index))[at : at + _CHUNK] for at in range(0, len(index), _CHUNK)]
+        workers = available_cores() if config.workers is None else config.workers
+        pixels, sizes, used = [], [], 0
+        self._reasons: dict[int, str] = {}
+        with closing(map_in_processes(self._decode_chunk, chunks, workers)) as decoded:
+            for chunk_pixels, chunk_sizes, reasons in decoded:
+                pixels.append(chunk_pixels.to(device, copy=True))
+                sizes += chunk_sizes
+                self._reasons |= reasons
+                used += len(chunk_pixels)
+                if (projected := used / len(sizes) * len(index)) > budget:
+                    raise UsageError(
+                        f"Decoded, {index.source} would take about {projected / 1e9:.1f} GB, and "
+                        f"data.backend=memory may use {budget / 1e9:.1f} GB. "
+                        "Use --data.backend auto."
+                    )
+        self._pixels, self._sizes = torch.cat(pixels), np.array(sizes)
+        counts = 3 * self._sizes.prod(1)
+        self._offsets = counts.cumsum() - counts
+
+    def _decode_chunk(self, samples: range) -> tuple[Tensor, list[tuple[int, ...]], dict[int, str]]:
+        pictures, reasons = [], {}
+        for sample in samples:
+            try:
+                pictures.append(self.decode(sample))
+            except UnusableImage as error:
+                pictures.append(np.zeros((1, 1, 3), np.uint8))
+                reasons[sample] = str(error)
+        pixels = np.concatenate([picture.ravel() for picture in pictures])
+        return torch.from_numpy(pixels), [picture.shape[:2] for picture in pictures], reasons
+
+    def _if_usable(self, sample: int) -> int:
+        if sample in self._reasons:
+            raise UnusableImage(self._reasons[sample])
+        return sample
+
+    def prepare(self, plan: Plan) -> Prepared[Ints]:
+        unusable: list[Unusable] = []
+        ids = [load_or_replace(self.index, i, self._if_usable, unusable) for i in plan.ids.tolist()]
+        boxes = plan.crops.boxes(slice(None), self._sizes[ids])
+        windows = crop_windows(boxes, self._offsets[ids], interleaved_strides(self._sizes[ids]))
+        return Prepared(plan, windows, unusable)
+
+    def finish(self, prepared: Prepared[Ints]) -> Tensor:
+        windows = upload(prepared.payload, self.device)
+        views = crop_and_resize(self._pixels, windows, self.config.image_size)
+        return views.view(-1, prepared.plan.views, *views.shape[1:])

@@ -1,0 +1,39 @@
+"""The `nvjpeg` backend: torchvision's batched GPU decoder, then one launch of the crop kernel."""
+
+import threading
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.io import ImageReadMode, decode_jpeg
+
+from mocofast.data.backend import crop_windows, interleaved_strides
+from mocofast.data.encoded_backend import EncodedBackend, EncodedBatch
+from mocofast.data.sampler import Plan
+from mocofast.data.transfer import upload
+from mocofast.kernels.crop import crop_and_resize
+
+_DECODER = threading.Lock()  # torchvision has one decoder for the whole process.
+
+
+class NvjpegBackend(EncodedBackend):
+    def decode_batch(self, batch: EncodedBatch, plan: Plan) -> Tensor:
+        files, strides = batch.files(), interleaved_strides(batch.sizes)
+        counts = 3 * batch.sizes.prod(1)
+        jpegs = [files[row] for row in np.flatnonzero(batch.is_jpeg)]
+        with _DECODER:
+            decoded = iter(decode_jpeg(jpegs, ImageReadMode.RGB, self.device) if jpegs else [])
+        pictures = []
+        for row, file in enumerate(files):
+            if batch.is_jpeg[row]:
+                picture = next(decoded)
+                strides[row] = picture.stride()
+                pictures.append(picture.as_strided((int(counts[row]),), (1,)))
+            else:
+                pictures.append(upload(file[-counts[row] :], self.device))
+        windows = upload(crop_windows(batch.boxes, counts.cumsum() - counts, strides), self.device)
+        views = crop_and_resize(torch.cat(pictures), windows, self.config.image_size)
+        if views.is_cuda:
+            # The pictures belong to the decoder's stream, which reuses them once they are freed.
+            torch.cuda.current_stream().synchronize()
+        return views.view(len(files), plan.views, *views.shape[1:])

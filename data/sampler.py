@@ -1,0 +1,60 @@
+"""What each step loads, as a function of the seed and the step alone."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mocofast.data.augment import COLOR_DRAWS, CROP_DRAWS, CentreCrops, RandomCrops, color_programs
+from mocofast.data.config import AugmentConfig
+from mocofast.data.order import ORDERS
+from mocofast.data.randomness import Ints, Purpose, uniform
+from mocofast.kernels.color_definition import PROGRAM_LENGTH
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One rank's share of a batch. `programs` is `[images, views, PROGRAM_LENGTH]`."""
+
+    ids: Ints
+    crops: RandomCrops | CentreCrops
+    programs: NDArray[np.float32]
+
+    @property
+    def views(self) -> int:
+        return int(self.programs.shape[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampler:
+    count: int
+    batch_size: int
+    augment: AugmentConfig
+    seed: int = 0
+    order: str = "random"
+    views: int = 2
+    rank: int = 0
+    ranks: int = 1
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.count // self.batch_size
+
+    def plan(self, step: int) -> Plan:
+        """This rank's consecutive share of the global batch. Steps count from 0."""
+        share = self.batch_size // self.ranks
+        slots = np.arange(self.rank * share, (self.rank + 1) * share)
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        ids = ORDERS[self.order](batch * self.batch_size + slots, self.count, self.seed, epoch)
+        grid = np.ix_(slots, np.arange(self.views), np.arange(CROP_DRAWS + COLOR_DRAWS))
+        draws = uniform(Purpose.AUGMENT, self.seed, step, *grid)
+        crops = RandomCrops(draws[..., :CROP_DRAWS], self.augment.min_area, self.augment.flip_p)
+        return Plan(ids, crops, color_programs(draws[..., CROP_DRAWS:], self.augment))
+
+
+def centre_crop_plans(ids: range, batch_size: int, share: float) -> Iterator[Plan]:
+    """Each of `ids` exactly once, unaugmented. The last batch may be short."""
+    for start in range(0, len(ids), batch_size):
+        batch = np.array(ids[start : start + batch_size])
+        yield Plan(batch, CentreCrops(share), np.zeros((len(batch), 1, PROGRAM_LENGTH), np.float32))

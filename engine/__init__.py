@@ -1,0 +1,1 @@
+"""The method, the training loop, checkpoints, evaluation and export."""

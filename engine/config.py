@@ -1,0 +1,179 @@
+"""The config of a run. It imports no torch, so that `--help` is instant."""
+
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, field, fields, replace
+from importlib import resources
+from typing import Any, Literal
+
+import yaml
+
+from mocofast.data.config import AugmentConfig, DataConfig
+from mocofast.errors import UsageError
+from mocofast.options import Section, option
+
+PRESETS = ("v1", "v2", "cifar10", "cifar10-cpu")
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
+Features = Literal["pooled", "head"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Section):
+    section = "model"
+
+    arch: Literal[
+        "resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "resnet50x2", "resnet50x4"
+    ] = option("resnet50", "the backbone")
+    stem: Literal["imagenet", "cifar"] = option(
+        "imagenet", "`cifar` is a 3 x 3 convolution of stride 1, with no max-pool"
+    )
+    head: Literal["linear", "mlp"] = option("mlp", "the projection head")
+    init: str = option("", "start a new run from this checkpoint's query encoder", recipe=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MocoConfig(Section):
+    section = "moco"
+
+    mechanism: Literal["moco", "end_to_end", "memory_bank"] = option(
+        "moco", "where keys and negatives come from"
+    )
+    queue_size: int = option(65536, "K, the number of negatives", low=1, high=2**24)
+    momentum: float = option(0.999, "m, the key encoder's momentum", low=0, high=1)
+    temperature: float = option(0.2, "T, the softmax temperature", low=0.001)
+    dim: int = option(128, "C, the length of a query or key", low=1, high=512)
+    symmetric: bool = option(False, "also swap the two views' roles, and sum both losses")
+    bn_group_size: int = option(32, "samples per BatchNorm group", low=2)
+    shuffle_bn: bool = option(True, "permute the keys over the BatchNorm groups")
+    bank_momentum: float = option(0.5, "share of a memory-bank row that is kept", low=0, high=1)
+
+    @property
+    def views(self) -> int:
+        """How many of an image's two views serve as queries."""
+        return 2 if self.symmetric else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig(Section):
+    section = "optim"
+
+    lr: float = option(0.03, "the peak learning rate", low=0)
+    scale_lr: bool = option(False, "multiply `lr` by train.batch_size / base_batch_size")
+    base_batch_size: int = option(256, "the batch that `lr` was chosen for", low=1)
+    warmup_epochs: int = option(0, "epochs of linear warm-up", low=0)
+    schedule: Literal["cosine", "steps"] = option(
+        "cosine", "`steps` is a tenth after 60 and again after 80 percent of the epochs"
+    )
+    momentum: float = option(0.9, "SGD's momentum", low=0.001, high=1)
+    weight_decay: float = option(1e-4, "applied to all parameters", low=0)
+    impl: Literal["auto", "fused", "torch", "apex"] = option(
+        "auto", "whose code computes the update", recipe=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(Section):
+    section = "train"
+
+    batch_size: int = option(256, "the global batch, over all ranks", low=2)
+    epochs: int = option(200, "passes over the data", low=1)
+    seed: int = option(0, "fixes weights, order, augmentation and shuffle", low=0, high=2**31 - 1)
+    precision: Precision = option("auto", "of activations and operands", recipe=False)
+    kernels: Literal["auto", "triton", "torch"] = option(
+        "auto", "`triton` on a CPU uses Triton's interpreter", recipe=False
+    )
+    cuda_graph: bool | None = option(
+        None, "replay the step as a CUDA graph; by default, wherever possible", recipe=False
+    )
+    log_every: int = option(50, "steps between rows of metrics", low=1, recipe=False)
+    checkpoint_every: int = option(1000, "steps between checkpoints", low=1, recipe=False)
+    keep_checkpoints: int = option(3, "how many of the newest are kept", low=1, recipe=False)
+    milestone_every: int | None = option(
+        None, "also keep a checkpoint every so many epochs", low=1, recipe=False
+    )
+    stop_at_step: int | None = option(
+        None, "save and exit after this step; the schedule does not change", low=0, recipe=False
+    )
+    max_bad_steps: int = option(
+        10, "stop after this many non-finite steps in a row", low=1, recipe=False
+    )
+    timeout_s: int = option(
+        1800, "end the job if a rank is silent for this long", low=1, high=10**6, recipe=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitorConfig(Section):
+    section = "monitor"
+
+    train: str = option("", "labelled images that vote in the kNN monitor", recipe=False)
+    val: str = option("", "labelled images that the kNN monitor classifies", recipe=False)
+    every: int = option(1, "epochs between kNN measurements", low=1, recipe=False)
+    features: Features = option("pooled", "the backbone's output, or the head's", recipe=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Everything that defines a run. The defaults are MoCo v2."""
+
+    out: str = ""
+    data: DataConfig = field(default_factory=DataConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    moco: MocoConfig = field(default_factory=MocoConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    monitor: MonitorConfig = field(default_factory=MonitorConfig)
+
+    def __post_init__(self) -> None:
+        batch, moco = self.train.batch_size, self.moco
+        if batch % moco.bn_group_size:
+            raise UsageError(
+                f"train.batch_size ({batch}) is not a multiple of moco.bn_group_size "
+                f"({moco.bn_group_size}). Change one of them."
+            )
+        if moco.mechanism == "moco" and moco.queue_size < moco.views * batch:
+            raise UsageError(
+                f"moco.queue_size ({moco.queue_size}) is smaller than the {moco.views * batch} "
+                "keys of one step. Raise it, or lower train.batch_size."
+            )
+        if bool(self.monitor.train) != bool(self.monitor.val):
+            raise UsageError("The kNN monitor needs both monitor.train and monitor.val.")
+
+    @classmethod
+    def preset(cls, name: str) -> "Config":
+        if name not in PRESETS:
+            raise UsageError(f"There is no preset {name!r}. Choose one of: {', '.join(PRESETS)}.")
+        text = resources.files("mocofast").joinpath(f"presets/{name}.yaml").read_text("utf-8")
+        return cls().override(yaml.safe_load(text))
+
+    def override(self, values: Mapping[str, Any]) -> "Config":
+        """A copy with other values, given as `{"train.epochs": 5}` or nested as in YAML."""
+        changes: dict[str, dict[str, Any]] = {}
+        flat = flatten(values)
+        out = str(flat.pop("out", self.out))
+        for key, value in flat.items():
+            if key not in OPTIONS:
+                raise UsageError(f"{key} is not a config key. `mocofast pretrain --help` lists them.")
+            section, name = key.split(".")
+            value = tuple(value) if isinstance(value, list) else value
+            changes.setdefault(section, {})[name] = str(value) if OPTIONS[key].type is str else value
+        sections = {name: replace(getattr(self, name), **new) for name, new in changes.items()}
+        return replace(self, out=out, **sections)
+
+
+OPTIONS: dict[str, Field[Any]] = {
+    f"{group.name}.{spec.name}": spec
+    for group in fields(Config)
+    if isinstance(group.type, type) and issubclass(group.type, Section)
+    for spec in fields(group.type)
+}
+
+
+def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{name}": inner for name, inner in value.items()}
+        else:
+            flat[key] = value
+    return flat

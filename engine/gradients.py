@@ -1,0 +1,71 @@
+"""Summing gradients over the ranks, in buckets that travel while the backward pass goes on."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import proxy
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mocofast.engine.flat_encoder import FlatEncoder
+from mocofast.engine.ranks import Ranks
+
+_BUCKET_ELEMENTS = 4 << 20
+
+
+@dataclass
+class _Bucket:
+    start: int
+    end: int | None = None
+    pairs: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # parameter, flat view
+    arrived: int = 0
+
+
+class GradientSum:
+    """One fp32 buffer: the gradients in the weights' layout, then `extra` numbers to average."""
+
+    def __init__(self, encoder: FlatEncoder, extra: int, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self.buffer = encoder.weights.new_zeros(len(encoder.weights) + extra)
+        self.grad, self._extra = self.buffer.split([len(encoder.weights), extra])
+        self._in_flight: list[Any] = []
+
+        buckets = [_Bucket(0)]
+        for slot, parameter in zip(encoder.slots, encoder.parameters, strict=True):
+            if slot.start - buckets[-1].start >= _BUCKET_ELEMENTS and not slot.is_norm:
+                buckets[-1].end = slot.start
+                buckets.append(_Bucket(slot.start))
+            buckets[-1].pairs.append((parameter, slot.view(self.grad)))
+        *self._early, self._last = buckets
+        for bucket in self._early:
+            # Weak references, or the hooks would keep every buffer alive after the run.
+            hook = partial(GradientSum._arrive, proxy(self), proxy(bucket))
+            for parameter, _ in bucket.pairs:
+                parameter.register_post_accumulate_grad_hook(hook)
+
+    def _arrive(self, bucket: _Bucket, _: Tensor) -> None:
+        bucket.arrived += 1
+        if bucket.arrived == len(bucket.pairs):
+            bucket.arrived = 0
+            self._send(bucket)
+
+    def _send(self, bucket: _Bucket) -> None:
+        # A multi-tensor copy is one launch only if its sources share a dtype.
+        for dtype in {parameter.dtype for parameter, _ in bucket.pairs}:
+            pairs = [(p.grad, view) for p, view in bucket.pairs if p.dtype == dtype]
+            torch._foreach_copy_([v for _, v in pairs], [g for g, _ in pairs if g is not None])
+        for parameter, _ in bucket.pairs:
+            parameter.grad = None
+        if self._ranks.connected:
+            span = self.buffer[bucket.start : bucket.end]
+            self._in_flight.append(dist.all_reduce(span, async_op=True))
+
+    def finish(self, extras: list[Tensor]) -> tuple[Tensor, ...]:
+        """After `backward()`: complete the sum, and return the ranks' mean of each extra vector."""
+        torch.cat(extras, out=self._extra).div_(self._ranks.size)
+        self._send(self._last)
+        while self._in_flight:
+            self._in_flight.pop().wait()  # On a GPU the stream waits, not the host.
+        return self._extra.split([len(extra) for extra in extras])

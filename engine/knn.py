@@ -1,0 +1,53 @@
+"""The weighted kNN classifier, in chunks, with each rank keeping its own share of the voters."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mocofast.engine.config import Features
+from mocofast.engine.encoder import Encoder
+from mocofast.engine.features import ImageSet
+from mocofast.engine.ranks import Ranks
+
+NEIGHBOURS, TEMPERATURE = 200, 0.1
+_VOTERS_AT_ONCE, _QUERIES_AT_ONCE = 65536, 1024
+
+
+def _keep_nearest(similarities: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    nearest, where = similarities.topk(min(count, similarities.shape[1]), dim=1)
+    return nearest, labels.expand_as(similarities).gather(1, where)
+
+
+def knn_predict(
+    voters: Tensor, labels: Tensor, queries: Tensor, ranks: Ranks, neighbours: int = NEIGHBOURS
+) -> Tensor:
+    """The class of each query. All ranks pass the same queries, and their own voters."""
+    queries = F.normalize(queries.to(ranks.device), dim=1)
+    best = queries.new_empty(len(queries), 0), labels.new_empty(len(queries), 0).to(ranks.device)
+    for chunk, classes in zip(voters.split(_VOTERS_AT_ONCE), labels.split(_VOTERS_AT_ONCE), strict=True):
+        chunk, classes = F.normalize(chunk.to(ranks.device), dim=1), classes.to(ranks.device)
+        found = [_keep_nearest(q @ chunk.T, classes, neighbours) for q in queries.split(_QUERIES_AT_ONCE)]
+        new = torch.cat([f[0] for f in found]), torch.cat([f[1] for f in found])
+        best = _merge([best, new], neighbours)
+
+    similarities, classes = _merge(ranks.gather_objects((best[0].cpu(), best[1].cpu())), neighbours)
+    votes = similarities.new_zeros(len(queries), int(classes.max()) + 1)
+    return votes.scatter_add_(1, classes, (similarities / TEMPERATURE).exp()).argmax(1)
+
+
+def _merge(candidates: list[tuple[Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:
+    similarities, labels = (torch.cat(parts, dim=1) for parts in zip(*candidates, strict=True))
+    return _keep_nearest(similarities, labels, count)
+
+
+def evaluate_knn(
+    encoder: Encoder, train: ImageSet, val: ImageSet, features: Features = "pooled"
+) -> tuple[float, int]:
+    """Top-1 accuracy in percent, and the number of validation images."""
+    ranks = train.runtime.ranks
+    layers = [encoder.backbone, encoder.head] if features == "head" else [encoder.backbone]
+    model = nn.Sequential(*layers).to(ranks.device, memory_format=torch.channels_last)
+    voters = train.run(model, "kNN: training features")
+    queries, ids = map(torch.cat, zip(*ranks.gather_objects(val.run(model, "kNN: validation features")), strict=True))
+    predicted = knn_predict(voters.values, train.labels(voters.ids), queries, ranks)
+    return 100 * int((predicted == val.labels(ids)).sum()) / len(ids), len(ids)

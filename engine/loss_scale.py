@@ -1,0 +1,27 @@
+"""fp16's dynamic loss scale and the count of bad steps, both kept on the device."""
+
+import torch
+from torch import Tensor
+
+_INITIAL, _LOWEST, _HIGHEST = 2.0**16, 1.0, 2.0**24
+_STEPS_BEFORE_DOUBLING = 2000
+
+
+class LossScale:
+    def __init__(self, dynamic: bool, device: torch.device) -> None:
+        self._dynamic = dynamic
+        self._scale = torch.full((), _INITIAL, device=device)
+        self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
+        self.value = self._scale if dynamic else torch.ones((), device=device)
+        self.bad_streak = torch.zeros((), dtype=torch.int64, device=device)
+
+    def update(self, finite: Tensor) -> None:
+        # An overflow is routine while the scale can still fall.
+        self.bad_streak.add_(self.value <= _LOWEST).mul_(~finite)
+        if self._dynamic:
+            self._good_steps.add_(1).mul_(finite).remainder_(_STEPS_BEFORE_DOUBLING)
+            factor = torch.where(finite, 1.0 + (self._good_steps == 0), 0.5)
+            self._scale.mul_(factor).clamp_(_LOWEST, _HIGHEST)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"loss_scale": self._scale, "loss_scale_good_steps": self._good_steps}

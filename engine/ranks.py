@@ -1,0 +1,130 @@
+"""The processes of a job, under `torchrun`, `srun` or alone, and their collectives."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mocofast.errors import UsageError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A group of one rank is still `connected`, and makes every collective call."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    connected: bool = False
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def describe(self) -> str:
+        backend = "NCCL" if self.device.type == "cuda" else "gloo"
+        return f"{backend}, {self.size} ranks" if self.connected else "none, one process"
+
+    def share(self, count: int) -> slice:
+        """This rank's consecutive part of `count` things."""
+        return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
+
+    def gather(self, local: Tensor) -> Tensor:
+        """Every rank's rows, in rank order."""
+        if not self.connected:
+            return local
+        gathered = local.new_empty((self.size * len(local), *local.shape[1:]))
+        dist.all_gather_into_tensor(gathered, local.contiguous())
+        return gathered
+
+    def gather_objects(self, local: T) -> list[T]:
+        gathered = [local] * self.size
+        if self.connected:
+            dist.all_gather_object(gathered, local)
+        return gathered
+
+    def any(self, flag: bool) -> bool:
+        """A vote between the hosts, which waits for no GPU."""
+        votes = torch.tensor([int(flag)])
+        if self.connected:
+            dist.all_reduce(votes)
+        return bool(votes)
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0. All ranks get its result, or its UsageError."""
+        outcome: Any = None
+        try:
+            outcome = work() if self.leads else None
+        except UsageError as error:
+            outcome = error
+        result: T = self.gather_objects(outcome)[0]
+        if isinstance(result, UsageError):
+            raise result
+        return result
+
+    def require_agreement(self, values: Mapping[str, Any], subject: str) -> None:
+        first, *others = self.gather_objects(dict(values))
+        for rank, other in enumerate(others, start=1):
+            differences = [
+                f"  {key}: {first.get(key)!r} on rank 0, {other.get(key)!r} on rank {rank}"
+                for key in first | other
+                if first.get(key) != other.get(key)
+            ]
+            if differences:
+                remedy = "Start all ranks with the same command, on the same files."
+                raise UsageError(
+                    "\n".join([f"The ranks disagree on {subject}:", *differences[:8], remedy])
+                )
+
+
+def slurm_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """torchrun's variables for a task of `srun`. An sbatch script's own shell is no such task."""
+    if "RANK" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return {}
+    first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", environ["SLURM_STEP_NODELIST"]).split(",")[0]
+    port = 20000 + int(environ["SLURM_JOB_ID"]) % 10000
+    return {
+        "RANK": environ["SLURM_PROCID"],
+        "LOCAL_RANK": environ["SLURM_LOCALID"],
+        "WORLD_SIZE": environ["SLURM_STEP_NUM_TASKS"],
+        "MASTER_ADDR": environ.get("MASTER_ADDR", first_host),
+        "MASTER_PORT": environ.get("MASTER_PORT", str(port)),
+    }
+
+
+def local_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if gpus == 1 and "LOCAL_WORLD_SIZE" not in os.environ:
+        local_rank = 0  # SLURM may show each task only its own GPU.
+    if local_rank >= gpus:
+        raise UsageError(f"Local rank {local_rank} has no GPU: there are {gpus}. Start fewer ranks.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+@contextmanager
+def join_ranks(timeout_s: int = 1800) -> Iterator[Ranks]:
+    os.environ.update(slurm_environment(os.environ))
+    device = local_device()
+    owned = "RANK" in os.environ and not dist.is_initialized()
+    if owned:
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s))
+    if dist.is_initialized():
+        yield Ranks(device, dist.get_rank(), dist.get_world_size(), connected=True)
+    else:
+        yield Ranks(device)
+    # Not after an error: tearing NCCL down would wait for ranks that may be dead.
+    if owned:
+        dist.destroy_process_group()

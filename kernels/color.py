@@ -1,0 +1,168 @@
+"""Jitter, greyscale and blur in two passes: one for the contrast's mean, one for all the rest."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mocofast.kernels.color_definition import (
+    BLUR_RADIUS,
+    LUMA,
+    PROGRAM_LENGTH,
+    SLOTS,
+    ColorOp,
+    color_definition,
+)
+from mocofast.kernels.dispatch import INTERPRETED, uses_triton
+from mocofast.kernels.launch import launch, operator, tile
+
+_SLOTS, _LENGTH, _HALO = map(tl.constexpr, (SLOTS, PROGRAM_LENGTH, BLUR_RADIUS))
+_NONE, _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = (tl.constexpr(int(op)) for op in ColorOp)
+_RED, _GREEN, _BLUE = map(tl.constexpr, LUMA)
+_PARTS = tl.constexpr(4)
+
+
+def apply_color(images: Tensor, programs: Tensor) -> Tensor:
+    """Run row `i` of `programs` on image `i` of a uint8 `[N, H, W, 3]` batch."""
+    if uses_triton("color", images):
+        return _color(images.contiguous(), programs.contiguous())
+    return color_definition(images, programs)
+
+
+@triton.jit
+def _load_rgb(at: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    red, green, blue = tl.load(at), tl.load(at + 1), tl.load(at + 2)
+    return red.to(tl.float32), green.to(tl.float32), blue.to(tl.float32)
+
+
+@triton.jit
+def _fade(turns: tl.tensor) -> tl.tensor:
+    return tl.clamp(6 * tl.abs(turns - tl.floor(turns + 0.5)) - 1, 0.0, 1.0)
+
+
+@triton.jit
+def _run_program(
+    red: tl.tensor,
+    green: tl.tensor,
+    blue: tl.tensor,
+    program: tl.tensor,
+    slots: tl.tensor,
+    mean_grey: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    slot = 0
+    while slot < slots:
+        op, amount = tl.load(program + slot), tl.load(program + _SLOTS + slot)
+        if op == _HUE:
+            high = tl.maximum(tl.maximum(red, green), blue)
+            low = tl.minimum(tl.minimum(red, green), blue)
+            chroma = high - low
+            from_red = (chroma + green + blue - red - low) / (6 * (chroma + 1e-6))
+            hue = tl.where(green < blue, -from_red, from_red) + amount
+            red = high - chroma * _fade(hue)
+            green = high - chroma * _fade(hue - 1 / 3)
+            blue = high - chroma * _fade(hue - 2 / 3)
+        elif op != _NONE:
+            # The other three blend with black, the image's mean grey, or the pixel's own grey.
+            grey = _RED * red + _GREEN * green + _BLUE * blue
+            anchor = tl.where(op == _SATURATION, grey, tl.where(op == _CONTRAST, mean_grey, 0.0))
+            rest = (1 - amount) * anchor
+            red = tl.clamp(amount * red + rest, 0.0, 255.0)
+            green = tl.clamp(amount * green + rest, 0.0, 255.0)
+            blue = tl.clamp(amount * blue + rest, 0.0, 255.0)
+        slot += 1
+    return red, green, blue
+
+
+@triton.jit
+def grey_sum_kernel(
+    images_ptr: tl.tensor,
+    programs_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    pixels: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A part of an image's summed grey, as it will be when its contrast slot is reached."""
+    image, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    program = programs_ptr + image * _LENGTH
+    slots = tl.arange(0, 8)
+    ops = tl.load(program + slots, slots < _SLOTS, 0.0)
+    contrast_slot = tl.max(tl.where(ops == _CONTRAST, slots, -1))
+    total = tl.zeros([BLOCK], tl.float32)
+    first = part * BLOCK
+    while (first < pixels) & (contrast_slot >= 0):
+        pixel = first + tl.arange(0, BLOCK)
+        red, green, blue = _load_rgb(images_ptr + (image * pixels + pixel % pixels) * 3)
+        red, green, blue = _run_program(red, green, blue, program, contrast_slot, 0.0)
+        total += tl.where(pixel < pixels, _RED * red + _GREEN * green + _BLUE * blue, 0.0)
+        first += _PARTS * BLOCK
+    tl.store(sums_ptr + image * _PARTS + part, tl.sum(total))
+
+
+@triton.jit
+def _reflect(position: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return tl.maximum(size - 1 - tl.abs(size - 1 - tl.abs(position)), 0)
+
+
+@triton.jit
+def _blur(plane: tl.tensor, band: tl.tensor) -> tl.tensor:
+    vertical = tl.dot(band, plane.to(band.dtype))
+    return tl.dot(vertical.to(band.dtype), band)
+
+
+@triton.jit
+def color_kernel(
+    images_ptr: tl.tensor,
+    programs_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    TILE: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> None:
+    """Recolour a tile with its halo, then blur it on tensor cores with a banded matrix."""
+    image = tl.program_id(0).to(tl.int64)
+    program = programs_ptr + image * _LENGTH
+    lanes = tl.arange(0, TILE)
+    y = tl.program_id(1) * (TILE - 2 * _HALO) - _HALO + lanes
+    x = tl.program_id(2) * (TILE - 2 * _HALO) - _HALO + lanes
+    start = image * height * width * 3
+    source = (_reflect(y, height)[:, None] * width + _reflect(x, width)[None, :]) * 3
+    red, green, blue = _load_rgb(images_ptr + start + source)
+    grey_sum = tl.sum(tl.load(sums_ptr + image * _PARTS + tl.arange(0, _PARTS)))
+    red, green, blue = _run_program(red, green, blue, program, _SLOTS, grey_sum / (height * width))
+
+    sigma = tl.load(program + 2 * _SLOTS)
+    if sigma > 0:
+        reach, falloff = tl.ceil(3 * sigma), -0.5 / (sigma * sigma)
+        taps = tl.abs(lanes - _HALO).to(tl.float32)
+        norm = tl.sum(tl.where(taps <= reach, tl.exp(falloff * taps * taps), 0.0))
+        gap = tl.abs(lanes[:, None] - lanes[None, :]).to(tl.float32)
+        band = tl.where(gap <= reach, tl.exp(falloff * gap * gap) / norm, 0.0).to(OPERAND)
+        red, green, blue = _blur(red, band), _blur(green, band), _blur(blue, band)
+
+    core = (lanes >= _HALO) & (lanes < TILE - _HALO)
+    inside = (core & (y < height))[:, None] & (core & (x < width))[None, :]
+    target = result_ptr + start + (y[:, None] * width + x[None, :]) * 3
+    tl.store(target, tl.minimum(red + 0.5, 255.0).to(tl.uint8), inside)
+    tl.store(target + 1, tl.minimum(green + 0.5, 255.0).to(tl.uint8), inside)
+    tl.store(target + 2, tl.minimum(blue + 0.5, 255.0).to(tl.uint8), inside)
+
+
+@operator()
+def _color(images: Tensor, programs: Tensor) -> Tensor:
+    count, height, width, _ = images.shape
+    sums = programs.new_empty((count, _PARTS.value))
+    launch(
+        grey_sum_kernel, (count, _PARTS.value),
+        images, programs, sums, height * width, BLOCK=tile(1024, 4096), num_warps=8,
+    )  # fmt: skip
+    result = torch.empty_like(images)
+    side = tile(64, 128)
+    core = side - 2 * BLUR_RADIUS
+    launch(
+        color_kernel, (count, triton.cdiv(height, core), triton.cdiv(width, core)),
+        images, programs, sums, result, height, width,
+        TILE=side, OPERAND=tl.float32 if INTERPRETED else tl.float16, num_warps=8,
+    )  # fmt: skip
+    return result

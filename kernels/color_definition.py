@@ -1,0 +1,109 @@
+"""Colour programs, and their plain-torch definition on uint8 `[N, H, W, 3]` batches.
+
+An image's program is one row: `SLOTS` operations in order, their `SLOTS` amounts, a blur sigma.
+"""
+
+import math
+from enum import IntEnum
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+SLOTS = 5
+PROGRAM_LENGTH = 2 * SLOTS + 1
+MAX_SIGMA = 2.0
+BLUR_RADIUS = math.ceil(3 * MAX_SIGMA)
+LUMA = (0.299, 0.587, 0.114)
+_PIXELS_IN_CACHE = 1 << 16
+
+
+class ColorOp(IntEnum):
+    """Greyscale is a saturation of 0. The hue's amount is in turns of the colour wheel."""
+
+    NONE = 0
+    BRIGHTNESS = 1
+    CONTRAST = 2
+    SATURATION = 3
+    HUE = 4
+
+
+def color_definition(images: Tensor, programs: Tensor) -> Tensor:
+    result = torch.empty_like(images)
+    pixels = images.shape[1] * images.shape[2]
+    chunk = max(1, _PIXELS_IN_CACHE // pixels) if images.is_cpu else len(images)
+    for source, program, target in zip(
+        images.split(chunk), programs.split(chunk), result.split(chunk), strict=True
+    ):
+        planes = torch.stack(source.unbind(3), dim=1).float()
+        _run_programs_(planes, program)
+        for channel, plane in enumerate(planes.round_().to(torch.uint8).unbind(1)):
+            target[..., channel] = plane
+    return result
+
+
+def _run_programs_(planes: Tensor, programs: Tensor) -> None:
+    rows = programs.tolist()
+    steps = [
+        (function, SLOTS + slot, [i for i, row in enumerate(rows) if row[slot] == op])
+        for slot in range(SLOTS)
+        for op, function in _FUNCTIONS.items()
+    ]
+    steps.append((_blur, 2 * SLOTS, [i for i, row in enumerate(rows) if row[-1] > 0]))
+    for function, column, chosen in steps:
+        if len(chosen) == len(rows):
+            planes.copy_(function(planes, programs[:, column, None, None, None]))
+        elif chosen:
+            planes[chosen] = function(planes[chosen], programs[chosen, column, None, None, None])
+
+
+def _grey(planes: Tensor) -> Tensor:
+    red, green, blue = planes.split(1, dim=1)
+    return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
+
+
+def _brightness_(planes: Tensor, amount: Tensor) -> Tensor:
+    return planes.mul_(amount).clamp_(0, 255)
+
+
+def _contrast_(planes: Tensor, amount: Tensor) -> Tensor:
+    rest = _grey(planes.mean((2, 3), keepdim=True)) * (1 - amount)
+    return planes.mul_(amount).add_(rest).clamp_(0, 255)
+
+
+def _saturation_(planes: Tensor, amount: Tensor) -> Tensor:
+    rest = _grey(planes).mul_(1 - amount)
+    return planes.mul_(amount).add_(rest).clamp_(0, 255)
+
+
+def _hue(planes: Tensor, amount: Tensor) -> Tensor:
+    """HSV's hue, turned, with each pixel's largest and smallest channel kept."""
+    red, green, blue = planes.split(1, dim=1)
+    high, low = red.maximum(green).maximum(blue), red.minimum(green).minimum(blue)
+    chroma = high - low
+    sixths_from_red = (chroma + green).add_(blue).sub_(red).sub_(low).div_(chroma + 1e-6)
+    hue = sixths_from_red.copysign_(green - blue).div_(6).add_(amount)
+    turns = hue - planes.new_tensor([0, 1 / 3, 2 / 3]).view(3, 1, 1)
+    # A channel is full within a sixth of a turn of its own hue, and fades over the next sixth.
+    fade = turns.sub_(turns.round()).abs_().mul_(6).sub_(1).clamp_(0, 1)
+    return torch.addcmul(high, fade, chroma, value=-1)
+
+
+def _blur(planes: Tensor, sigma: Tensor) -> Tensor:
+    reach = (3 * sigma).ceil()
+    radius = int(reach.max())
+    distance = torch.arange(-radius, radius + 1, device=planes.device).abs()
+    taps = torch.exp(-0.5 * (distance / sigma) ** 2) * (distance <= reach)
+    taps = (taps / taps.sum(3, keepdim=True)).repeat_interleave(3, dim=0)
+    stacked = F.pad(planes, [radius] * 4, mode="reflect").flatten(0, 1)[None]
+    for kernel in (taps, taps.transpose(2, 3)):
+        stacked = F.conv2d(stacked, kernel, groups=len(taps))
+    return stacked.reshape(planes.shape)
+
+
+_FUNCTIONS = {
+    ColorOp.BRIGHTNESS: _brightness_,
+    ColorOp.CONTRAST: _contrast_,
+    ColorOp.SATURATION: _saturation_,
+    ColorOp.HUE: _hue,
+}

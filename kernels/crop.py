@@ -1,0 +1,103 @@
+"""Antialiased crop, resize and flip of differently sized images, in one launch.
+
+The images lie in one flat uint8 buffer. A row of `windows` describes one crop: the offset of its
+first pixel, its channel, row and column strides, its height and width, and whether to flip it.
+"""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mocofast.kernels.dispatch import uses_triton
+from mocofast.kernels.launch import launch, operator, tile
+
+
+def crop_definition(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
+    result = pixels.new_empty((len(windows), size, size, 3))
+    for target, (offset, *strides, height, width, flip) in zip(
+        result, windows.tolist(), strict=True
+    ):
+        crop = pixels[offset:].as_strided((3, height, width), strides)[None]
+        if strides[0] == 1:
+            crop = crop.contiguous(memory_format=torch.channels_last)
+        # Only CPUs resize uint8 directly, which is several times faster there.
+        crop = crop if crop.is_cpu else crop.float()
+        view = F.interpolate(crop, (size, size), mode="bilinear", antialias=True)
+        view = view.flip(3) if flip else view
+        target.copy_((view if view.is_cpu else view.round())[0].permute(1, 2, 0))
+    return result
+
+
+def crop_and_resize(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
+    """One uint8 `[size, size, 3]` view for each row of `windows`."""
+    if uses_triton("crop", pixels):
+        return _crop(pixels, windows.contiguous(), size)
+    return crop_definition(pixels, windows, size)
+
+
+@triton.jit
+def _footprint(
+    position: tl.tensor, extent: tl.tensor, size: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Along one axis: each output's centre and first input, the filter's reach, the tap count."""
+    scale = extent.to(tl.float32) / size
+    reach = tl.maximum(scale, 1.0)
+    centre = (position + 0.5) * scale - 0.5
+    first = tl.maximum(tl.floor(centre - reach).to(tl.int32) + 1, 0)
+    return centre, first, reach, tl.ceil(2 * reach).to(tl.int32)
+
+
+@triton.jit
+def _weight(source: tl.tensor, centre: tl.tensor, reach: tl.tensor, extent: tl.tensor) -> tl.tensor:
+    return tl.where(source < extent, tl.maximum(1 - tl.abs(source - centre) / reach, 0.0), 0.0)
+
+
+@triton.jit
+def crop_kernel(
+    pixels_ptr: tl.tensor,
+    windows_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    view = tl.program_id(0).to(tl.int64)
+    window = windows_ptr + view * 7
+    origin = pixels_ptr + tl.load(window)
+    channel_stride, row_stride = tl.load(window + 1), tl.load(window + 2)
+    column_stride = tl.load(window + 3)
+    height, width = tl.load(window + 4).to(tl.int32), tl.load(window + 5).to(tl.int32)
+
+    pixel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    column = tl.where(tl.load(window + 6) != 0, size - 1 - pixel % size, pixel % size)
+    centre_y, first_y, reach_y, taps_y = _footprint(pixel // size, height, size)
+    centre_x, first_x, reach_x, taps_x = _footprint(column, width, size)
+    red, green = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    blue, total = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    tap = 0
+    while tap < taps_y * taps_x:
+        y, x = first_y + tap // taps_x, first_x + tap % taps_x
+        weight = _weight(y, centre_y, reach_y, height) * _weight(x, centre_x, reach_x, width)
+        source = origin + y * row_stride + x * column_stride
+        red += weight * tl.load(source, weight > 0, 0).to(tl.float32)
+        green += weight * tl.load(source + channel_stride, weight > 0, 0).to(tl.float32)
+        blue += weight * tl.load(source + 2 * channel_stride, weight > 0, 0).to(tl.float32)
+        total += weight
+        tap += 1
+
+    inside = pixel < size * size
+    total = tl.where(inside, total, 1.0)
+    target = result_ptr + (view * size * size + pixel) * 3
+    tl.store(target, (red / total + 0.5).to(tl.uint8), inside)
+    tl.store(target + 1, (green / total + 0.5).to(tl.uint8), inside)
+    tl.store(target + 2, (blue / total + 0.5).to(tl.uint8), inside)
+
+
+@operator()
+def _crop(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
+    result = torch.empty((len(windows), size, size, 3), dtype=torch.uint8, device=pixels.device)
+    block = tile(512, 4096)
+    grid = (len(windows), triton.cdiv(size * size, block))
+    launch(crop_kernel, grid, pixels, windows, result, size, BLOCK=block, num_warps=4)
+    return result

@@ -1,0 +1,199 @@
+"""The InfoNCE loss against a queue, streamed so that the N x K logits never exist."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mocofast.kernels.dispatch import INTERPRETED, uses_triton
+from mocofast.kernels.launch import MULTIPROCESSORS, launch, operator, tile
+
+MAX_DIM = 512
+
+
+def info_nce_definition(
+    q: Tensor, k: Tensor, queue: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(queue.dtype, torch.float32)
+    with torch.autocast(q.device.type, enabled=False):
+        # Autograd keeps the queue for the backward pass, and the caller may overwrite theirs.
+        q, k, queue = q.to(wide), k.to(wide), queue.to(wide, copy=True)
+        logits = torch.cat([(q * k).sum(1, keepdim=True), q @ queue.T], dim=1) / temperature
+        loss = F.cross_entropy(logits, logits.new_zeros(len(q), dtype=torch.int64))
+        return loss, (logits.argmax(1) == 0).to(wide).mean()
+
+
+def queue_info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> Tensor:
+    """The mean cross-entropy of `[q.k, q.queue] / temperature`, with `q.k` as the target.
+
+    `q` and `k` are `[N, C]` and `queue` is `[K, C]`, all of unit rows. They are multiplied in
+    the queue's dtype and summed in fp32. Only `q` gets a gradient. The caller may overwrite the
+    queue before `backward()`.
+    """
+    return info_nce_with_top1(q, k, queue, temperature)[0]
+
+
+def info_nce_with_top1(
+    q: Tensor, k: Tensor, queue: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """The loss, and the share of queries whose own key scores highest."""
+    if not (q.ndim == queue.ndim == 2 and q.shape == k.shape and q.shape[1] == queue.shape[1]):
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in (q, k, queue))
+        raise ValueError(f"expected q [N, C], k [N, C] and queue [K, C], got {shapes}")
+    if not (len(q) and len(queue) and 0 < q.shape[1] <= MAX_DIM):
+        raise ValueError(f"N and K must be at least 1, and C between 1 and {MAX_DIM}")
+    if not q.device == k.device == queue.device:
+        raise ValueError(f"q, k and queue are on {q.device}, {k.device} and {queue.device}")
+    if not temperature > 0:
+        raise ValueError(f"temperature must be positive, got {temperature}")
+    q, k, queue = q.to(queue.dtype), k.detach().to(queue.dtype), queue.detach()
+    if not uses_triton("info_nce", queue):
+        return info_nce_definition(q, k, queue, temperature)
+    loss, top1 = _info_nce(q.contiguous(), k.contiguous(), queue, temperature)[0].mean(1)
+    return loss, top1.detach()
+
+
+@triton.jit
+def info_nce_stream_kernel(
+    q_ptr: tl.tensor,
+    queue_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
+    pulls_ptr: tl.tensor,
+    queries: tl.tensor,
+    negatives: tl.tensor,
+    dim: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    inverse_temperature: tl.tensor,
+    TILES: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+    OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """For one split of the queue: each query's top logit, sum of exp, and exp-weighted keys."""
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    split = tl.program_id(1).to(tl.int64)
+    columns = tl.arange(0, BLOCK_C)[None, :]
+    inside = (rows[:, None] < queries) & (columns < dim)
+    q = tl.load(q_ptr + rows[:, None] * dim + columns, inside, 0.0).to(OPERAND)
+
+    peak = tl.full([BLOCK_N], float("-inf"), tl.float32)
+    total = tl.zeros([BLOCK_N], tl.float32)
+    pull = tl.zeros([BLOCK_N, BLOCK_C], tl.float32)
+    lanes = tl.arange(0, BLOCK_K)
+    offsets = lanes[:, None].to(tl.int64) * row_stride + columns.to(tl.int64) * column_stride
+    for step in range(TILES):
+        first = (split * TILES + step) * BLOCK_K
+        present = lanes < tl.minimum(negatives - first, BLOCK_K).to(tl.int32)
+        source = queue_ptr + first * row_stride + offsets
+        keys = tl.load(source, present[:, None] & (columns < dim), 0.0).to(OPERAND)
+        logits = tl.dot(q, tl.trans(keys), input_precision=PRECISION) * inverse_temperature
+        logits = tl.where(present[None, :], logits, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        decay = tl.exp(peak - new_peak)
+        weights = tl.exp(logits - new_peak[:, None])
+        total = total * decay + tl.sum(weights, 1)
+        pull = tl.dot(weights.to(OPERAND), keys, pull * decay[:, None], input_precision=PRECISION)
+        peak = new_peak
+
+    slots = rows * tl.num_programs(1) + split
+    tl.store(peaks_ptr + slots, peak, rows < queries)
+    tl.store(totals_ptr + slots, total, rows < queries)
+    tl.store(pulls_ptr + slots[:, None] * dim + columns, pull, inside)
+
+
+@triton.jit
+def info_nce_merge_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    peaks_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
+    pulls_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    slope_ptr: tl.tensor,
+    splits: tl.tensor,
+    dim: tl.tensor,
+    inverse_temperature: tl.tensor,
+    BLOCK_S: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """Merge one query's splits with its positive: its loss, its hit and its gradient."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK_C)
+    q = tl.load(q_ptr + row * dim + columns, columns < dim, 0.0).to(tl.float32)
+    k = tl.load(k_ptr + row * dim + columns, columns < dim, 0.0).to(tl.float32)
+    positive = tl.sum(q * k) * inverse_temperature
+
+    slots = row * splits + tl.arange(0, BLOCK_S)
+    present = tl.arange(0, BLOCK_S) < splits
+    peaks = tl.load(peaks_ptr + slots, present, float("-inf"))
+    peak = tl.maximum(tl.max(peaks), positive)
+    rescale = tl.exp(peaks - peak)
+    negative_mass = tl.sum(tl.load(totals_ptr + slots, present, 0.0) * rescale)
+    mass = negative_mass + tl.exp(positive - peak)
+    inside = present[:, None] & (columns[None, :] < dim)
+    pulls = tl.load(pulls_ptr + slots[:, None] * dim + columns[None, :], inside, 0.0)
+    slope = (tl.sum(pulls * rescale[:, None], 0) - negative_mass * k) * inverse_temperature / mass
+
+    tl.store(scores_ptr + row, tl.log(mass) + (peak - positive))
+    tl.store(scores_ptr + tl.num_programs(0) + row, (positive >= peak).to(tl.float32))
+    tl.store(slope_ptr + row * dim + columns, slope, columns < dim)
+
+
+def _tiling(queue: Tensor, block_c: int) -> tuple[int, int, int]:
+    """Queries and keys per tile, and warps: the largest tiles that compile without spills."""
+    vectorised = queue.stride(1) == 1 and queue.stride(0) % 16 == queue.shape[1] % 16 == 0
+    if queue.dtype == torch.float32 or not vectorised:
+        return (32, 32, 8) if block_c <= 128 else (16, 16, 8)
+    return {256: (64, 32, 8), 512: (32, 32, 8)}.get(block_c, (128, 64, 8))
+
+
+@operator()
+def _info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Each query's loss and hit `[2, N]`, and the gradient of its loss `[N, C]`."""
+    # The tiling needs concrete sizes, also under `torch.compile`.
+    queries, dim, negatives = int(q.shape[0]), int(q.shape[1]), int(queue.shape[0])
+    block_c = max(16, triton.next_power_of_2(dim))
+    block_n, block_k, warps = _tiling(queue, block_c)
+    block_n, block_k = tile(block_n, 128), tile(block_k, 1024)
+    row_blocks, key_blocks = triton.cdiv(queries, block_n), triton.cdiv(negatives, block_k)
+    wanted_splits = min(triton.cdiv(tile(MULTIPROCESSORS, 4), row_blocks), 16384 // block_c)
+    tiles = triton.cdiv(key_blocks, wanted_splits)
+    splits = triton.cdiv(key_blocks, tiles)
+
+    peaks, totals, pulls, scores, slope = (
+        q.new_empty(shape, dtype=torch.float32)
+        for shape in [(queries, splits)] * 2 + [(queries, splits, dim), (2, queries), q.shape]
+    )
+    # The interpreter's 16-bit `tl.dot` is wrong, so it multiplies in fp32.
+    halves = {} if INTERPRETED else {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+    launch(
+        info_nce_stream_kernel, (row_blocks, splits),
+        q, queue, peaks, totals, pulls, queries, negatives, dim, *queue.stride(), 1 / temperature,
+        TILES=tiles, BLOCK_N=block_n, BLOCK_K=block_k, BLOCK_C=block_c,
+        OPERAND=halves.get(queue.dtype, tl.float32), PRECISION="tf32x3",
+        num_warps=warps, num_stages=2,
+    )  # fmt: skip
+    launch(
+        info_nce_merge_kernel, (queries,),
+        q, k, peaks, totals, pulls, scores, slope, splits, dim, 1 / temperature,
+        BLOCK_S=triton.next_power_of_2(splits), BLOCK_C=block_c, num_warps=8,
+    )  # fmt: skip
+    return scores, slope
+
+
+def _save_slope(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1])
+
+
+def _backward(ctx: Any, scores_grad: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
+    return scores_grad[0, :, None] * ctx.saved_tensors[0], None, None, None
+
+
+torch.library.register_autograd("mocofast::info_nce", _backward, setup_context=_save_slope)

@@ -1,0 +1,68 @@
+"""How kernels are registered with torch and launched, and how the audit watches that."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from mocofast.kernels.dispatch import INTERPRETED
+
+Launcher = TypeVar("Launcher", bound=Callable[..., Any])
+
+# An H100's count. A constant keeps the order of every sum the same on all cards.
+MULTIPROCESSORS = 132
+LAUNCHERS: dict[str, Callable[..., Any]] = {}
+
+_observers: list[Callable[["Launch"], None]] = []
+_wide_tiles = INTERPRETED
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    constants: dict[str, Any]
+
+
+def operator(*, mutates: Sequence[str] = ()) -> Callable[[Launcher], Launcher]:
+    """Register a launcher with `torch.library`.
+
+    A launcher only allocates and launches, and `launch` skips fake tensors,
+    so it is its own shape function too.
+    """
+
+    def register(launcher: Launcher) -> Launcher:
+        name = f"mocofast::{launcher.__name__.strip('_')}"
+        custom = torch.library.custom_op(name, launcher, mutates_args=mutates)
+        custom.register_fake(launcher)
+        LAUNCHERS[name] = launcher
+        return cast(Launcher, custom)
+
+    return register
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Launch on the device of the first argument, which is a tensor."""
+    for observer in _observers:
+        observer(Launch(kernel, grid, args, constants))
+    if not (is_fake(args[0]) or args[0].is_meta):
+        with torch.cuda.device_of(args[0]):
+            kernel[grid](*args, **constants)
+
+
+@contextmanager
+def observe_launches(observer: Callable[[Launch], None]) -> Iterator[None]:
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
+
+def tile(on_gpu: int, interpreted: int) -> int:
+    """The interpreter pays per program, so it gets fewer, larger tiles."""
+    return interpreted if _wide_tiles else on_gpu

@@ -1,0 +1,38 @@
+"""Config fields that carry their own help text and limits."""
+
+import math
+from dataclasses import field, fields
+from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
+
+from mocofast.errors import UsageError
+
+T = TypeVar("T")
+
+
+def option(
+    default: T, help: str, *, low: float = -math.inf, high: float = math.inf, recipe: bool = True
+) -> T:
+    """Declare a config key. A `recipe` key changes the mathematics, so a resume must keep it."""
+    metadata = {"help": help, "low": low, "high": high, "recipe": recipe}
+    return field(default=default, metadata=metadata)
+
+
+class Section:
+    """Base of the dataclasses that hold one group of keys, such as `train.*`."""
+
+    section: ClassVar[str]
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            key, value = f"{self.section}.{spec.name}", getattr(self, spec.name)
+            if get_origin(spec.type) is Literal and value not in get_args(spec.type):
+                choices = ", ".join(get_args(spec.type))
+                raise UsageError(f"{key} is {value!r}. Choose one of: {choices}.")
+            low, high = spec.metadata["low"], spec.metadata["high"]
+            for number in value if isinstance(value, tuple) else (value,):
+                if isinstance(number, int | float) and not (
+                    math.isfinite(number) and low <= number <= high
+                ):
+                    limit = f"between {low} and {high}" if high < math.inf else f"at least {low}"
+                    raise UsageError(f"{key} is {value}. Use a finite number, {limit}.")

@@ -1,0 +1,53 @@
+"""The four source folders install inside `mocofast`, so they cannot shadow a user's `data`."""
+
+from pathlib import Path
+
+from setuptools import setup
+
+FOLDERS = {"mocofast": "mocofast"} | {
+    f"mocofast.{name}": name for name in ("engine", "kernels", "data", "bench")
+}
+
+setup(
+    name="mocofast",
+    version="0.1.0",
+    description="A fast engine for MoCo (Momentum Contrast) pretraining",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=list(FOLDERS),
+    package_dir=FOLDERS,
+    package_data={"mocofast": ["py.typed", "presets/*.yaml", "ablations/*.yaml", "*.html"]},
+    entry_points={"console_scripts": ["mocofast = mocofast.cli:main"]},
+    install_requires=[
+        "torch>=2.11",
+        "torchvision>=0.26",
+        "triton>=3.6",
+        "jinja2",
+        "jsonargparse>=4.40",
+        "matplotlib",
+        "numpy>=2",
+        "pillow>=11.3",
+        "pytest-benchmark>=5",
+        "pyyaml",
+        "rich",
+        "tensorboard",
+    ],
+    extras_require={
+        "dali-cuda12": ["nvidia-dali-cuda120>=2"],
+        "dali-cuda13": ["nvidia-dali-cuda130>=2"],
+        "timm": ["timm>=1.0.16"],
+        "dev": [
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pytest-xdist",
+            "ruff",
+            "scikit-learn",
+            "setuptools>=70.1",
+            "timm>=1.0.16",
+            "types-PyYAML",
+        ],
+    },
+)
