@@ -4,7 +4,7 @@ from pathlib import Path
 
 from setuptools import setup
 
-FOLDERS = {"mocofast": "mocofast"} | {
+FOLDERS = {"mocofast": "mocofast", "mocofast.commands": "mocofast/commands"} | {
     f"mocofast.{name}": name for name in ("engine", "kernels", "data", "bench")
 }
 

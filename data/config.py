@@ -30,6 +30,11 @@ class DataConfig(Section):
         0.01, "stop once more than this share of files is unusable", low=0, high=1, recipe=False
     )
 
+    @property
+    def centre_crop_share(self) -> float:
+        """CIFAR-size images are evaluated whole. The paper resizes to 256 and crops 224."""
+        return 1.0 if self.image_size <= 64 else 224 / 256
+
 
 @dataclass(frozen=True, kw_only=True)
 class AugmentConfig(Section):

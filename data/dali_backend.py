@@ -37,7 +37,7 @@ class DaliBackend(EncodedBackend):
         return views
 
     def _take_pipeline(self, shape: tuple[int, int]) -> Any:
-        """Each thread runs a pipeline of its own, so one's host work overlaps another's GPU work."""
+        """With a pipeline for each thread, one's host work overlaps another's GPU work."""
         with _BUILDING:
             while self._idle:
                 built_for, pipeline = self._idle.pop()

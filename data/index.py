@@ -123,7 +123,9 @@ def resolve_source(path: str | Path) -> Path:
         raise UsageError("No dataset was given. Set --data.path to a folder of images.")
     source = Path(os.path.abspath(os.path.expanduser(path)))
     if not source.exists():
-        raise UsageError(f"{path} does not exist. Give a folder of images or tar shards, or a list.")
+        raise UsageError(
+            f"{path} does not exist. Give a folder of images or tar shards, or a list."
+        )
     return source
 
 

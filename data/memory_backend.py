@@ -15,7 +15,7 @@ from mocofast.data.randomness import Ints
 from mocofast.data.sampler import Plan
 from mocofast.data.transfer import upload
 from mocofast.data.unusable import Unusable, load_or_replace
-from mocofast.data.workers import available_cores, map_in_processes
+from mocofast.data.workers import available_cores, chunked, map_in_processes
 from mocofast.errors import UsageError
 from mocofast.kernels.crop import crop_and_resize
 
@@ -33,7 +33,7 @@ class MemoryBackend(Backend[Ints]):
     def __init__(self, index: Index, config: DataConfig, device: torch.device) -> None:
         super().__init__(index, config, device)
         budget = _SHARE_OF_MEMORY * memory_of(device)
-        chunks = [range(len(index))[at : at + _CHUNK] for at in range(0, len(index), _CHUNK)]
+        chunks = chunked(len(index), _CHUNK)
         workers = available_cores() if config.workers is None else config.workers
         pixels, sizes, used = [], [], 0
         self._reasons: dict[int, str] = {}

@@ -34,6 +34,6 @@ class NvjpegBackend(EncodedBackend):
         windows = upload(crop_windows(batch.boxes, counts.cumsum() - counts, strides), self.device)
         views = crop_and_resize(torch.cat(pictures), windows, self.config.image_size)
         if views.is_cuda:
-            # The pictures belong to the decoder's stream, which reuses them once they are freed.
+            # The decoder's own stream would not wait before it wrote to these buffers again.
             torch.cuda.current_stream().synchronize()
         return views.view(len(files), plan.views, *views.shape[1:])

@@ -91,13 +91,15 @@ def _list_text_file(path: Path) -> Listing:
                 raise UsageError(f"{path} is not UTF-8 text. Save it so, with one path a line.")
             if line.strip():
                 listing.names.append(os.path.normpath(line.strip()))
-    listing.labels = _labels_below_shared_folder([f"{path.parent / n}" for n in listing.names])
+    absolute = [os.path.normpath(os.path.join(path.parent, name)) for name in listing.names]
+    listing.labels = _labels_below_shared_folder(absolute)
     return listing
 
 
 def _labels_below_shared_folder(names: list[str]) -> list[str]:
-    shared = len(os.path.commonprefix(names).rpartition("/")[0])
-    return [_first_folder(name[shared + 1 if shared else 0 :].lstrip("/")) for name in names]
+    folders = {os.path.dirname(name) for name in names}
+    shared = os.path.commonpath(folders) if folders else ""
+    return [_first_folder(name[len(shared) :].lstrip("/")) for name in names]
 
 
 def _list_shards(root: Path, shards: list[str], listing: Listing) -> Listing:
@@ -110,7 +112,7 @@ def _list_shards(root: Path, shards: list[str], listing: Listing) -> Listing:
         try:
             with tarfile.open(root / shard, "r:") as archive:
                 for member in archive:
-                    name = os.path.normpath(member.name)
+                    name = os.path.normpath(member.name).lstrip("/")
                     if not member.isreg() or any(p.startswith(".") for p in name.split("/")):
                         continue
                     folder, base = os.path.split(name)
@@ -128,5 +130,7 @@ def _list_shards(root: Path, shards: list[str], listing: Listing) -> Listing:
             ) from error
         stated_labels += [labels.get(key) for key in keys]
     folders = _labels_below_shared_folder(listing.names)
-    listing.labels = [stated or folder for stated, folder in zip(stated_labels, folders, strict=True)]
+    listing.labels = [
+        stated or folder for stated, folder in zip(stated_labels, folders, strict=True)
+    ]
     return listing

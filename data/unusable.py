@@ -22,7 +22,9 @@ class Unusable(NamedTuple):
     reason: str
 
 
-def load_or_replace(index: Index, sample: int, load: Callable[[int], T], found: list[Unusable]) -> T:
+def load_or_replace(
+    index: Index, sample: int, load: Callable[[int], T], found: list[Unusable]
+) -> T:
     """Load the sample, or else its stand-in, which is the same in every run. Adds to `found`."""
     candidate = sample
     for attempt in range(_ATTEMPTS):

@@ -24,6 +24,10 @@ def available_cores() -> int:
     return max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
+def chunked(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
 class _Calls(Dataset[Any], Generic[T, R]):
     def __init__(self, function: Callable[[T], R]) -> None:
         self.function = function

@@ -153,10 +153,14 @@ class Config:
         out = str(flat.pop("out", self.out))
         for key, value in flat.items():
             if key not in OPTIONS:
-                raise UsageError(f"{key} is not a config key. `mocofast pretrain --help` lists them.")
+                raise UsageError(
+                    f"{key} is not a config key. `mocofast pretrain --help` lists them."
+                )
             section, name = key.split(".")
             value = tuple(value) if isinstance(value, list) else value
-            changes.setdefault(section, {})[name] = str(value) if OPTIONS[key].type is str else value
+            changes.setdefault(section, {})[name] = (
+                str(value) if OPTIONS[key].type is str else value
+            )
         sections = {name: replace(getattr(self, name), **new) for name, new in changes.items()}
         return replace(self, out=out, **sections)
 

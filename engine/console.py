@@ -21,6 +21,13 @@ def warn(message: str) -> None:
     console.print(f"warning: {message}", style="yellow")
 
 
+def announce(setup: dict[str, str], notes: list[str]) -> None:
+    for name, value in setup.items():
+        console.print(f"{name:<12} {value}")
+    for note in notes:
+        console.print(f"note: {note}", style="yellow")
+
+
 def progress_bar(shown: bool) -> Progress:
     return Progress(
         BarColumn(bar_width=16),

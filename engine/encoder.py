@@ -56,7 +56,11 @@ class Normalize:
     """uint8 `[N, H, W, 3]` to the network's channels-last input, in one pass."""
 
     def __init__(
-        self, mean: tuple[float, ...], std: tuple[float, ...], dtype: torch.dtype, device: torch.device
+        self,
+        mean: tuple[float, ...],
+        std: tuple[float, ...],
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         wide = torch.promote_types(dtype, torch.float32)
         centre, spread = torch.tensor([mean, std], dtype=wide, device=device)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from mocofast.data.index import Index, open_index
@@ -16,11 +17,9 @@ from mocofast.data.unusable import UnusableTally
 from mocofast.engine.config import Config
 from mocofast.engine.console import track, warn
 from mocofast.engine.encoder import Normalize
+from mocofast.engine.ranks import Ranks
 from mocofast.engine.runtime import Runtime
 from mocofast.errors import UsageError
-
-_PAPER_CROP = 224 / 256
-_LARGEST_UNCROPPED = 64
 
 
 class Outputs(NamedTuple):
@@ -28,6 +27,19 @@ class Outputs(NamedTuple):
 
     values: Tensor
     ids: Tensor
+
+    def gathered(self, ranks: Ranks) -> "Outputs":
+        """All ranks' shares, in the dataset's order."""
+        if not ranks.connected:
+            return self
+        # Clones, since pickling a slice sends all of its storage.
+        shares = ranks.gather_objects((self.values.clone(), self.ids.clone()))
+        return Outputs(*(torch.cat(parts) for parts in zip(*shares, strict=True)))
+
+
+class Accuracy(NamedTuple):
+    top1: float  # percent
+    images: int
 
 
 class ImageSet:
@@ -43,20 +55,24 @@ class ImageSet:
         )
         self._tally = UnusableTally(self.index, config.data.max_unusable)
 
-    def note_unusable(self, views: Views) -> None:
+    def usable_rows(self, views: Views) -> NDArray[np.bool_]:
+        """Rows that show their own image. A stand-in would be counted under the wrong label."""
         for _, path, reason in self._tally.add(views.unusable):
             warn(f"{path} is unusable ({reason}), and is left out.")
         self._tally.refuse_too_many()
+        return ~np.isin(views.ids, [each.sample for each in views.unusable])
 
     def labels(self, ids: Tensor) -> Tensor:
         return torch.from_numpy(self.index.labels[ids.numpy()])
+
+    def accuracy(self, predicted: Tensor, ids: Tensor) -> Accuracy:
+        return Accuracy(100 * int((predicted == self.labels(ids)).sum()) / len(ids), len(ids))
 
     def _centre_crops(self, description: str) -> Iterator[Views]:
         ranks = self.runtime.ranks
         ids = range(len(self.index))[ranks.share(len(self.index))]
         batch = max(1, self.config.train.batch_size // ranks.size)
-        # CIFAR-size images are evaluated whole; the paper resizes to 256 and crops 224.
-        share = 1.0 if self.config.data.image_size <= _LARGEST_UNCROPPED else _PAPER_CROP
+        share = self.config.data.centre_crop_share
         with closing(self.loader.stream(centre_crop_plans(ids, batch, share))) as views:
             yield from track(views, description, -(-len(ids) // batch), shown=ranks.leads)
 
@@ -70,8 +86,7 @@ class ImageSet:
         capacity, filled = -(-len(self.index) // self.runtime.ranks.size), 0
         values, ids = torch.empty(capacity, width), torch.empty(capacity, dtype=torch.int64)
         for views in self._centre_crops(description):
-            self.note_unusable(views)
-            usable = ~np.isin(views.ids, [each.sample for each in views.unusable])
+            usable = self.usable_rows(views)
             with self.runtime.autocast():
                 output = model(self.normalize(views.pixels[:, 0]))
             rows = slice(filled, filled := filled + int(usable.sum()))
@@ -79,7 +94,9 @@ class ImageSet:
         return Outputs(values[:filled], ids[:filled])
 
 
-def labelled_pair(train: str, val: str, config: Config, runtime: Runtime) -> tuple[ImageSet, ImageSet]:
+def labelled_pair(
+    train: str, val: str, config: Config, runtime: Runtime
+) -> tuple[ImageSet, ImageSet]:
     """Two sets with the same classes. Each numbers its classes in sorted order, so they match."""
     pair = ImageSet(train, config, runtime), ImageSet(val, config, runtime)
     for images in pair:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from mocofast.engine.config import PRESETS, Config
 from mocofast.engine.run_folder import Row
 
-_COLLAPSED_SPREAD = 1e-3
+_LOW_SPREAD, _NO_SPREAD = 1e-3, 1e-7
 _LEAKING_TOP1 = 99.0
 _STARVED_SHARE = 0.2
 
@@ -27,7 +27,7 @@ def config_warnings(config: Config, samples: int) -> Iterator[str]:
     untouched = (optim.lr, optim.base_batch_size) in stock and not optim.scale_lr
     if untouched and batch != optim.base_batch_size:
         yield (
-            f"optim.lr ({optim.lr}) was chosen for a batch of {optim.base_batch_size}, not {batch}. "
+            f"optim.lr ({optim.lr}) was chosen for batch {optim.base_batch_size}, not {batch}. "
             f"--optim.scale_lr true makes it {optim.lr * batch / optim.base_batch_size:.4g}; "
             "with a larger batch, add --optim.warmup_epochs 5."
         )
@@ -64,8 +64,9 @@ class Health:
             )  # fmt: skip
         if row["loss"] is None:
             return
-        stuck = row["step"] > self._should_learn_by and row["loss"] > 0.99 * row["chance_loss"]
-        if row["spread"] < _COLLAPSED_SPREAD or stuck:
+        # A healthy run also starts near chance, with its queries bunched together.
+        stuck = row["spread"] < _LOW_SPREAD or row["loss"] > 0.99 * row["chance_loss"]
+        if row["spread"] < _NO_SPREAD or (stuck and row["step"] > self._should_learn_by):
             yield "collapse", (
                 f"Possible collapse: the queries' spread is {row['spread']:.1e} and the loss "
                 f"{row['loss']:.2f}, where chance is {row['chance_loss']:.2f}. Look at the images "

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from mocofast.engine.config import Features
 from mocofast.engine.encoder import Encoder
-from mocofast.engine.features import ImageSet
+from mocofast.engine.features import Accuracy, ImageSet
 from mocofast.engine.ranks import Ranks
 
 NEIGHBOURS, TEMPERATURE = 200, 0.1
@@ -22,15 +22,19 @@ def knn_predict(
     voters: Tensor, labels: Tensor, queries: Tensor, ranks: Ranks, neighbours: int = NEIGHBOURS
 ) -> Tensor:
     """The class of each query. All ranks pass the same queries, and their own voters."""
-    queries = F.normalize(queries.to(ranks.device), dim=1)
-    best = queries.new_empty(len(queries), 0), labels.new_empty(len(queries), 0).to(ranks.device)
-    for chunk, classes in zip(voters.split(_VOTERS_AT_ONCE), labels.split(_VOTERS_AT_ONCE), strict=True):
-        chunk, classes = F.normalize(chunk.to(ranks.device), dim=1), classes.to(ranks.device)
-        found = [_keep_nearest(q @ chunk.T, classes, neighbours) for q in queries.split(_QUERIES_AT_ONCE)]
-        new = torch.cat([f[0] for f in found]), torch.cat([f[1] for f in found])
+    device = ranks.device
+    queries = F.normalize(queries.to(device), dim=1)
+    best = queries.new_empty(len(queries), 0), labels.new_empty(len(queries), 0).to(device)
+    for start in range(0, len(voters), _VOTERS_AT_ONCE):
+        rows = slice(start, start + _VOTERS_AT_ONCE)
+        chunk, classes = F.normalize(voters[rows].to(device), dim=1), labels[rows].to(device)
+        blocks = queries.split(_QUERIES_AT_ONCE)
+        found = [_keep_nearest(block @ chunk.T, classes, neighbours) for block in blocks]
+        new = torch.cat([each[0] for each in found]), torch.cat([each[1] for each in found])
         best = _merge([best, new], neighbours)
 
-    similarities, classes = _merge(ranks.gather_objects((best[0].cpu(), best[1].cpu())), neighbours)
+    from_all_ranks = ranks.gather_objects((best[0].cpu(), best[1].cpu()))
+    similarities, classes = _merge(from_all_ranks, neighbours)
     votes = similarities.new_zeros(len(queries), int(classes.max()) + 1)
     return votes.scatter_add_(1, classes, (similarities / TEMPERATURE).exp()).argmax(1)
 
@@ -42,12 +46,11 @@ def _merge(candidates: list[tuple[Tensor, Tensor]], count: int) -> tuple[Tensor,
 
 def evaluate_knn(
     encoder: Encoder, train: ImageSet, val: ImageSet, features: Features = "pooled"
-) -> tuple[float, int]:
-    """Top-1 accuracy in percent, and the number of validation images."""
+) -> Accuracy:
     ranks = train.runtime.ranks
     layers = [encoder.backbone, encoder.head] if features == "head" else [encoder.backbone]
     model = nn.Sequential(*layers).to(ranks.device, memory_format=torch.channels_last)
     voters = train.run(model, "kNN: training features")
-    queries, ids = map(torch.cat, zip(*ranks.gather_objects(val.run(model, "kNN: validation features")), strict=True))
+    queries, ids = val.run(model, "kNN: validation features").gathered(ranks)
     predicted = knn_predict(voters.values, train.labels(voters.ids), queries, ranks)
-    return 100 * int((predicted == val.labels(ids)).sum()) / len(ids), len(ids)
+    return val.accuracy(predicted, ids)

@@ -15,4 +15,4 @@ class KnnMonitor:
 
     def measure(self, step: TrainStep) -> float:
         encoder = Pretrained(self._config, step.tensors()).encoder()
-        return evaluate_knn(encoder, *self._sets, self._config.monitor.features)[0]
+        return evaluate_knn(encoder, *self._sets, self._config.monitor.features).top1

@@ -28,13 +28,13 @@ class Pretrained:
     def weights(self, role: str = "query") -> dict[str, Tensor]:
         return with_prefix_removed(self.tensors, f"{role}.")
 
-    def encoder(self) -> Encoder:
-        """The query encoder, on the CPU, in fp32 and in eval mode."""
+    def encoder(self, role: str = "query") -> Encoder:
+        """On the CPU, in fp32 and in eval mode."""
         with torch.device("meta"):
             encoder = Encoder(self.config.model, self.config.moco.dim)
         encoder.to_empty(device="cpu")
         counters = {n: torch.tensor(0) for n in encoder.state_dict() if n.endswith("_tracked")}
-        encoder.load_state_dict(counters | self.weights())
+        encoder.load_state_dict(counters | self.weights(role))
         return encoder.eval()
 
 

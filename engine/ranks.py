@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mocofast.errors import UsageError
+from mocofast.errors import TrainingError, UsageError
 
 T = TypeVar("T")
 
@@ -108,7 +108,9 @@ def local_device() -> torch.device:
     if gpus == 1 and "LOCAL_WORLD_SIZE" not in os.environ:
         local_rank = 0  # SLURM may show each task only its own GPU.
     if local_rank >= gpus:
-        raise UsageError(f"Local rank {local_rank} has no GPU: there are {gpus}. Start fewer ranks.")
+        raise UsageError(
+            f"Local rank {local_rank} has no GPU: there are {gpus}. Start fewer ranks."
+        )
     torch.cuda.set_device(local_rank)
     return torch.device("cuda", local_rank)
 
@@ -121,10 +123,18 @@ def join_ranks(timeout_s: int = 1800) -> Iterator[Ranks]:
     if owned:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s))
-    if dist.is_initialized():
-        yield Ranks(device, dist.get_rank(), dist.get_world_size(), connected=True)
-    else:
+    if not dist.is_initialized():
         yield Ranks(device)
+        return
+    try:
+        yield Ranks(device, dist.get_rank(), dist.get_world_size(), connected=True)
+    except RuntimeError as error:
+        # gloo reports a dead or silent peer as a plain RuntimeError.
+        if not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
+            raise
+        raise TrainingError(
+            f"Lost contact with another rank; see its log. The same command continues.\n{error}"
+        ) from error
     # Not after an error: tearing NCCL down would wait for ranks that may be dead.
     if owned:
         dist.destroy_process_group()

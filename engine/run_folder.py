@@ -51,7 +51,9 @@ class RunFolder:
         """A POSIX lock: it works over NFS, ends with the process, and no worker inherits it."""
         ours = self.index.exists() or self.checkpoints.exists()
         if not ours and (self.config.exists() or self.metrics.exists()):
-            raise UsageError(f"{self.path} has files that a run would overwrite. Use another --out.")
+            raise UsageError(
+                f"{self.path} has files that a run would overwrite. Use another --out."
+            )
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = held_by.enter_context((self.path / ".lock").open("w"))

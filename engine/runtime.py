@@ -1,5 +1,6 @@
 """How a run uses its hardware: precision, kernels, optimizer and graph, and why not faster."""
 
+import ctypes
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -72,7 +73,9 @@ def choose_dtype(precision: Precision, device: torch.device, notes: list[str]) -
     return DTYPES.get(precision, torch.bfloat16)
 
 
-def choose_kernels(wanted: str, dtype: torch.dtype, ranks: Ranks, notes: list[str]) -> frozenset[str]:
+def choose_kernels(
+    wanted: str, dtype: torch.dtype, ranks: Ranks, notes: list[str]
+) -> frozenset[str]:
     if wanted == "torch":
         return frozenset()
     if ranks.device.type != "cuda":
@@ -88,7 +91,9 @@ def choose_kernels(wanted: str, dtype: torch.dtype, ranks: Ranks, notes: list[st
     return checked_kernels(wanted, dtype, ranks, notes)
 
 
-def checked_kernels(wanted: str, dtype: torch.dtype, ranks: Ranks, notes: list[str]) -> frozenset[str]:
+def checked_kernels(
+    wanted: str, dtype: torch.dtype, ranks: Ranks, notes: list[str]
+) -> frozenset[str]:
     """The kernels that pass the self-check on every rank."""
     local = find_faults(sorted(_PRETRAINING_KERNELS), ranks.device, dtype)
     faults = {name: why for found in ranks.gather_objects(local) for name, why in found.items()}
@@ -111,14 +116,29 @@ def why_no_apex(device: torch.device) -> str | None:
     return None if device.type == "cuda" else "apex needs a CUDA GPU"
 
 
-def choose_runtime(config: Config, ranks: Ranks) -> Runtime:
-    batch, group, device = config.train.batch_size, config.moco.bn_group_size, ranks.device
-    if batch // group % ranks.size:
+def tune_process(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+        return
+    # glibc hands large tensors back to the kernel, and every step then faults them in again.
+    mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
+    mallopt(trim_threshold, -1)
+    mallopt(mmap_max, 0)
+
+
+def require_divisible(config: Config, ranks: int) -> None:
+    batch, group = config.train.batch_size, config.moco.bn_group_size
+    if ranks < 1 or batch // group % ranks:
         valid = [str(n) for n in range(1, batch // group + 1) if batch // group % n == 0]
         raise UsageError(
-            f"{ranks.size} ranks cannot share a batch of {batch} in BN groups of {group}. Use "
+            f"{ranks} ranks cannot share a batch of {batch} in BN groups of {group}. Use "
             f"{', '.join(valid)} ranks, or change train.batch_size or moco.bn_group_size."
         )
+
+
+def choose_runtime(config: Config, ranks: Ranks) -> Runtime:
+    require_divisible(config, ranks.size)
+    device = ranks.device
     optimizer = config.optim.impl
     if optimizer == "apex" and (reason := why_no_apex(device)):
         raise UsageError(f"optim.impl=apex: {reason}. Or use --optim.impl auto.")
@@ -133,7 +153,6 @@ def choose_runtime(config: Config, ranks: Ranks) -> Runtime:
     kernels = choose_kernels(config.train.kernels, dtype, ranks, notes)
     if optimizer == "auto":
         optimizer = "fused" if "sgd" in kernels else "torch"
-    if device.type == "cuda":
-        torch.backends.cudnn.benchmark = True
+    tune_process(device)
     cuda_graph = capturable and config.train.cuda_graph is not False
     return Runtime(ranks, dtype, kernels, optimizer, cuda_graph, tuple(notes))

@@ -47,7 +47,7 @@ def gather_in_order(vectors: Tensor, views: int, order: Tensor | slice, ranks: R
 
 
 class _GatherRows(torch.autograd.Function):
-    """An all-gather whose gradient returns from every rank's loss to the rank that sent the rows."""
+    """An all-gather that returns every rank's gradient to the rank that sent the rows."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ranks: Ranks) -> Tensor:

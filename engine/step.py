@@ -74,7 +74,9 @@ class TrainStep:
         groups = {role: encoder.tensors() for role, encoder in self._encoders.items()}
         groups["velocity"] = self._encoders["query"].named_views(self._velocity)
         named = {f"{role}.{name}": t for role, group in groups.items() for name, t in group.items()}
-        return named | self.mechanism.tensors() | self.loss_scale.tensors() | {"meters": self.meters}
+        return (
+            named | self.mechanism.tensors() | self.loss_scale.tensors() | {"meters": self.meters}
+        )
 
     def snapshot(self) -> dict[str, Tensor]:
         return {
@@ -83,7 +85,7 @@ class TrainStep:
         }
 
     def restore(self, saved: Mapping[str, Tensor]) -> None:
-        """Copy in place, as a captured graph needs. Tensors that `saved` lacks keep their values."""
+        """Copy in place, as a captured graph needs. What `saved` lacks stays as it is."""
         for name, tensor in self.tensors().items():
             if name in saved:
                 tensor.copy_(saved[name])

@@ -15,7 +15,7 @@ from mocofast.data.self_check import checked_loader
 from mocofast.engine.batch import Batch, BatchMaker
 from mocofast.engine.checkpoint import CheckpointWriter
 from mocofast.engine.config import Config, flatten
-from mocofast.engine.console import console, progress_bar
+from mocofast.engine.console import announce, progress_bar
 from mocofast.engine.cuda_graph import graphed
 from mocofast.engine.health import config_warnings
 from mocofast.engine.interrupts import stop_requests
@@ -91,7 +91,7 @@ def _train(config: Config, runtime: Runtime, signals: list[int], stack: ExitStac
         setup["loader"] = loader.describe()
         setup["data"] = f"{len(index):,} images, {sampler.steps_per_epoch:,} steps an epoch"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"
-        _announce(setup, notes)
+        announce(setup, notes)
         for warning in config_warnings(config, len(index)):
             folder.warn(0, warning)
 
@@ -153,10 +153,3 @@ def _graph_if_possible(
             raise UsageError(f"{problem}\nUse --train.cuda_graph false.") from error
         notes.append(problem)
         return step
-
-
-def _announce(setup: dict[str, str], notes: list[str]) -> None:
-    for name, value in setup.items():
-        console.print(f"{name:<12} {value}")
-    for note in notes:
-        console.print(f"note: {note}", style="yellow")

@@ -61,6 +61,10 @@ def ema_kernel(chunks: tl.tensor, rate: tl.tensor, BLOCK: tl.constexpr) -> None:
         tl.store(keys + lanes, key + rate * (tl.load(queries + lanes, inside) - key), inside)
 
 
+def _block() -> int:
+    return tile(4096, 1 << 16)
+
+
 @lru_cache(maxsize=64)
 def _chunk_table(
     spans: tuple[tuple[int, int, int], ...], block: int, device: torch.device
@@ -74,8 +78,8 @@ def _chunk_table(
     return torch.tensor(rows, dtype=torch.int64, device=device)
 
 
-def launch_ema(chunks: Tensor, momentum: float, block: int) -> None:
-    launch(ema_kernel, (len(chunks),), chunks, 1.0 - momentum, BLOCK=block, num_warps=8)
+def launch_ema(chunks: Tensor, momentum: float) -> None:
+    launch(ema_kernel, (len(chunks),), chunks, 1.0 - momentum, BLOCK=_block(), num_warps=8)
 
 
 @operator(mutates=["keys"])
@@ -90,8 +94,7 @@ def _ema_update(keys: list[Tensor], queries: list[Tensor], momentum: float) -> N
             pairs.append((key, query))
     spans = tuple((k.data_ptr(), q.data_ptr(), k.numel()) for k, q in pairs if k.numel())
     if spans:
-        block = tile(4096, 1 << 16)
-        launch_ema(_chunk_table(spans, block, keys[0].device), momentum, block)
+        launch_ema(_chunk_table(spans, _block(), keys[0].device), momentum)
 
 
 # Fake tensors have no addresses to tabulate.

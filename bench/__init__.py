@@ -1,0 +1,1 @@
+"""Benchmarks beside their baselines, the audit of a step, and the bottleneck profiler."""

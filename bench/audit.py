@@ -1,0 +1,91 @@
+"""`bench audit`: the real step, run on fake tensors and a fake process group, and counted."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from mocofast.bench.machine_code import inspect_launches
+from mocofast.bench.trace import Trace, tracing
+from mocofast.engine.batch import BatchMaker
+from mocofast.engine.config import Config
+from mocofast.engine.ranks import Ranks
+from mocofast.engine.runtime import DTYPES, Runtime, require_divisible
+from mocofast.engine.step import TrainStep
+from mocofast.errors import UsageError
+from mocofast.kernels.color import apply_color
+from mocofast.kernels.color_definition import PROGRAM_LENGTH
+from mocofast.kernels.crop import crop_and_resize
+from mocofast.kernels.dispatch import KERNELS, triton_for
+from mocofast.kernels.ema import launch_ema
+from mocofast.kernels.launch import Launch, observe_launches
+
+_IMAGENET_SAMPLES = 1_281_167  # Only a memory bank's size depends on it.
+
+
+@contextmanager
+def _fake_ranks(size: int) -> Iterator[Ranks]:
+    if size > 1:
+        dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+    try:
+        yield Ranks(torch.device("cpu"), 0, size, connected=size > 1)
+    finally:
+        if size > 1:
+            dist.destroy_process_group()
+
+
+def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
+    """Rank 0's shuffle and its step, with the precision and kernels that a GPU would use."""
+    require_divisible(config, world_size)
+    if config.optim.impl == "apex":
+        raise UsageError("apex cannot run on fake tensors. Audit another optim.impl.")
+    kernels = frozenset(() if config.train.kernels == "torch" else KERNELS)
+    optimizer = "torch" if config.optim.impl == "torch" or not kernels else "fused"
+    dtype = DTYPES.get(config.train.precision, torch.bfloat16)
+    with _fake_ranks(world_size) as ranks, FakeTensorMode(), triton_for(kernels):
+        step = TrainStep(config, Runtime(ranks, dtype, kernels, optimizer), _IMAGENET_SAMPLES)
+        make_batch = BatchMaker(config, ranks, steps_per_epoch=1)
+        views = make_batch.noise()
+        with tracing() as shuffle:
+            batch = make_batch(views, 0)
+        with tracing() as trace:
+            step(batch)
+    return shuffle, trace
+
+
+def _launches_outside_the_step(config: Config) -> list[Launch]:
+    launches: list[Launch] = []
+    with torch.device("meta"), triton_for(KERNELS), observe_launches(launches.append):
+        pixels, windows = torch.empty(1024, dtype=torch.uint8), torch.empty(2, 7, dtype=torch.int64)
+        views = crop_and_resize(pixels, windows, config.data.image_size)
+        apply_color(views, torch.empty(2, PROGRAM_LENGTH))
+        launch_ema(torch.empty(2, 3, dtype=torch.int64), config.moco.momentum)
+    return launches
+
+
+def audit(config: Config, world_size: int, architectures: list[int]) -> dict[str, Any]:
+    shuffle, step = trace_step(config, world_size)
+    launches = step.triton + _launches_outside_the_step(config) if step.triton else []
+    compiled = inspect_launches(launches, architectures) if architectures else []
+    return {
+        "world_size": world_size,
+        "images_per_rank": config.train.batch_size // world_size,
+        "host_syncs": len(step.host_waits),
+        "launches": step.launches.total(),
+        "memory_gb": step.moved.total() / 1e9,
+        "shuffle_mb_per_rank": shuffle.received_images / 1e6,
+        "spilling_kernels": sorted({each["kernel"] for each in compiled if each["spill_bytes"]}),
+        "operations": [
+            {"name": name, "launches": step.launches[name], "gb": moved / 1e9}
+            for name, moved in step.moved.most_common()
+        ],
+        "collectives": [
+            {"name": name, "mb": size / 1e6}
+            for name, size in shuffle.collectives + step.collectives
+        ],
+        "kernels": compiled,
+    }

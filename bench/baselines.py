@@ -1,0 +1,141 @@
+"""The two whole steps that ours is measured against, in stock PyTorch.
+
+paper: eager, fp32, NCHW. tuned: channels-last, autocast, `_foreach` momentum update and fused SGD,
+which the caller compiles and captures as one CUDA graph.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor, nn
+
+from mocofast.engine.config import Config
+from mocofast.engine.runtime import Runtime
+
+
+def queue_loss(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> Tensor:
+    logits = torch.cat([(q * k).sum(1, keepdim=True), q @ queue.T], dim=1).float() / temperature
+    return F.cross_entropy(logits, logits.new_zeros(len(q), dtype=torch.int64))
+
+
+def concatenation_free_loss(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> Tensor:
+    """The same loss in the form that suits the compiler."""
+    positive = (q * k).float().sum(1) / temperature
+    negatives = ((q @ queue.T).float() / temperature).logsumexp(1)
+    return (torch.logaddexp(positive, negatives) - positive).mean()
+
+
+@torch.no_grad()
+def loop_momentum_update(keys: list[Tensor], queries: list[Tensor], momentum: float) -> None:
+    for key, query in zip(keys, queries, strict=True):
+        key.data = momentum * key + (1 - momentum) * query
+
+
+@torch.no_grad()
+def foreach_momentum_update(keys: list[Tensor], queries: list[Tensor], momentum: float) -> None:
+    torch._foreach_lerp_(keys, queries, 1 - momentum)
+
+
+class GroupedNorm(nn.BatchNorm2d):
+    """BatchNorm over `groups` parts of the batch, in the fastest stock form for each layout."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, channels: int, groups: int, fold: bool) -> None:
+        super().__init__(channels)
+        self.groups, self.fold = groups, fold
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.groups == 1:
+            return super().forward(x)
+        return self._folded(x) if self.fold else self._spelled_out(x)
+
+    def _folded(self, x: Tensor) -> Tensor:
+        """In NCHW, neighbouring samples can pose as more channels without a copy."""
+        stored = self.running_mean, self.running_var, self.weight, self.bias
+        mean, variance, weight, bias = (values.repeat(self.groups) for values in stored)
+        y = F.batch_norm(x.view(-1, len(mean), *x.shape[2:]), mean, variance, weight, bias, True)
+        self.running_mean.copy_(mean.view(self.groups, -1).mean(0))
+        self.running_var.copy_(variance.view(self.groups, -1).mean(0))
+        return y.view(x.shape)
+
+    def _spelled_out(self, x: Tensor) -> Tensor:
+        """Arithmetic that the compiler fuses, on channels-last memory."""
+        rows = x.permute(0, 2, 3, 1).reshape(self.groups, -1, x.shape[1]).float()
+        variance, mean = torch.var_mean(rows, dim=1, correction=0, keepdim=True)
+        unbiased = variance.detach() * rows.shape[1] / (rows.shape[1] - 1)
+        self.running_mean.lerp_(mean.detach().mean((0, 1)), 0.1)
+        self.running_var.lerp_(unbiased.mean((0, 1)), 0.1)
+        y = (rows - mean) * ((variance + self.eps).rsqrt() * self.weight) + self.bias
+        return y.to(x.dtype).view(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2)
+
+
+def stock_encoder(config: Config, groups: int = 1, fold: bool = True) -> nn.Module:
+    norm = partial(GroupedNorm, groups=groups, fold=fold)
+    model = torchvision.models.get_model(config.model.arch, norm_layer=norm)
+    width = model.fc.in_features
+    model.fc = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, config.moco.dim))
+    encoder: nn.Module = model
+    return encoder
+
+
+class StockStep:
+    """MoCo v2 on random, already normalised images. Passing `compile` makes it the tuned one."""
+
+    def __init__(
+        self,
+        config: Config,
+        runtime: Runtime,
+        groups: int,
+        compile: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self._moco, self._tuned, device = config.moco, compile is not None, runtime.device
+        self._runtime = runtime if self._tuned else Runtime(runtime.ranks)
+        layout = torch.channels_last if self._tuned else torch.contiguous_format
+        self.query = stock_encoder(config, groups, fold=not self._tuned)
+        self.query.to(device, memory_format=layout)  # type: ignore[call-overload]
+        self.key = deepcopy(self.query).requires_grad_(False)
+        self._pairs: Any = list(self.key.parameters()), list(self.query.parameters())
+        optim, dtype = config.optim, self._runtime.dtype
+        self._optimizer = torch.optim.SGD(
+            self._pairs[1],
+            optim.lr,
+            optim.momentum,
+            0,
+            optim.weight_decay,
+            fused=self._tuned or None,
+        )
+        shape = config.train.batch_size, 3, config.data.image_size, config.data.image_size
+        self.views = [torch.randn(shape).to(device, dtype, memory_format=layout) for _ in range(2)]
+        self.order = torch.randperm(shape[0], device=device)
+        self.queue = F.normalize(torch.randn(self._moco.queue_size, self._moco.dim)).to(
+            device, dtype
+        )
+        self._rows = torch.arange(shape[0], device=device)
+        self._loss_and_keys = compile(self._forward) if compile else self._forward
+
+    def _forward(self) -> tuple[Tensor, Tensor]:
+        with self._runtime.autocast():
+            with torch.no_grad():
+                k = F.normalize(self.key(self.views[1][self.order]))[self.order.argsort()]
+            q = F.normalize(self.query(self.views[0]))
+            loss = concatenation_free_loss if self._tuned else queue_loss
+            return loss(q, k, self.queue, self._moco.temperature), k
+
+    def __call__(self) -> Tensor:
+        loss, k = self._loss_and_keys()
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        update = foreach_momentum_update if self._tuned else loop_momentum_update
+        update(self._pairs[0], self._pairs[1], self._moco.momentum)
+        self.queue.index_copy_(0, self._rows, k.to(self.queue.dtype))
+        self._rows.add_(len(k)).remainder_(len(self.queue))
+        detached: Tensor = loss.detach()
+        return detached

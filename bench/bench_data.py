@@ -1,0 +1,106 @@
+"""Each loader backend beside the paper's PIL pipeline, with v2's augmentation."""
+
+import io
+import os
+import random
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+
+import pytest
+import torch
+from PIL import Image, ImageFilter
+from torchvision import transforms
+
+from mocofast.bench.endless import endless_plans
+from mocofast.bench.meter import Case, Meter
+from mocofast.data.choice import why_unavailable
+from mocofast.data.index import Index
+from mocofast.data.loader import Loader
+from mocofast.data.sampler import Plan
+from mocofast.data.transfer import upload
+from mocofast.data.workers import available_cores, map_in_processes
+from mocofast.engine.config import Config
+
+each_loader = pytest.mark.parametrize("backend", ["cpu", "dali", "nvjpeg", "paper"])
+
+
+class PillowPipeline:
+    """It stops at uint8, as ours does, which spares it the paper's float conversion."""
+
+    def __init__(self, index: Index, size: int) -> None:
+        self._index = index
+        self._view = transforms.Compose(
+            [
+                transforms.RandomResizedCrop(size, scale=(0.2, 1.0)),
+                transforms.RandomApply([transforms.ColorJitter(0.4, 0.4, 0.4, 0.1)], p=0.8),
+                transforms.RandomGrayscale(p=0.2),
+                transforms.RandomApply([self._blur], p=0.5),
+                transforms.RandomHorizontalFlip(),
+                transforms.PILToTensor(),
+            ]
+        )
+
+    @staticmethod
+    def _blur(image: Image.Image) -> Image.Image:
+        return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2.0)))
+
+    def load(self, plan: Plan) -> torch.Tensor:
+        images = (Image.open(io.BytesIO(self._index.read(i))).convert("RGB") for i in plan.ids)
+        return torch.stack([self._view(image) for image in images for _ in range(2)])
+
+
+def _config(meter: Meter, backend: str, device: torch.device, batch: int) -> Config:
+    if reason := why_unavailable(backend, device):
+        pytest.skip(reason)
+    chosen = "cpu" if backend == "paper" else backend
+    batch = meter.size(batch, 32, 8)
+    changes = {"data.backend": chosen, "train.batch_size": batch, "moco.bn_group_size": batch}
+    return Config().override(changes)
+
+
+def _contender(backend: str) -> str:
+    return backend if backend == "paper" else f"ours, {backend}"
+
+
+@pytest.fixture
+def one_core() -> Iterator[None]:
+    cores, threads = os.sched_getaffinity(0), torch.get_num_threads()
+    os.sched_setaffinity(0, {min(cores)})
+    torch.set_num_threads(1)
+    yield
+    os.sched_setaffinity(0, cores)
+    torch.set_num_threads(threads)
+
+
+@each_loader
+@pytest.mark.usefixtures("one_core")
+def bench_one_core(meter: Meter, images: Index, backend: str) -> None:
+    """Confined to one core, images a second are images per CPU-second."""
+    if meter.on_gpu:
+        pytest.skip("on a GPU machine the cores do only a part of the work")
+    config = _config(meter, backend, meter.device, 32)
+    pillow = PillowPipeline(images, config.data.image_size)
+    loader = pillow if backend == "paper" else Loader(images, config.data, meter.device)
+    plans = list(islice(endless_plans(config, len(images)), meter.size(6, 6, 1)))
+    case = Case("loader", "one core", images=config.train.batch_size)
+    meter.time(case, _contender(backend), lambda: [loader.load(p) for p in plans], len(plans))
+
+
+@each_loader
+def bench_all_cores(meter: Meter, images: Index, backend: str) -> None:
+    config, cores = _config(meter, backend, meter.device, 256), available_cores()
+    plans = endless_plans(config, len(images))
+    if backend == "paper":
+        loaded = map_in_processes(PillowPipeline(images, config.data.image_size).load, plans, cores)
+        stream = (upload(batch, meter.device) for batch in loaded)
+    else:
+        data = config.override({"data.workers": cores} if backend == "cpu" else {}).data
+        stream = (views.pixels for views in Loader(images, data, meter.device).stream(plans))
+    # Workers finish together, so a round takes one batch from each, or two.
+    batches = cores * meter.size(gpu=1, cpu=2, quick=1)
+    case = Case("loader", f"{cores} cores", images=config.train.batch_size)
+    with closing(stream):
+        meter.time(
+            case, _contender(backend), lambda: sum(1 for _ in islice(stream, batches)), batches
+        )

@@ -1,0 +1,139 @@
+"""The momentum update, the loss, a BN block and the optimizer, each beside its baselines."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mocofast.bench import baselines
+from mocofast.bench.meter import CONTENDERS, Case, Meter
+from mocofast.bench.timing import Work
+from mocofast.engine.config import Config
+from mocofast.engine.optimizer import make_update
+from mocofast.kernels import ema_update_, queue_info_nce
+from mocofast.kernels.batch_norm import Branch, batch_norm_relu
+from mocofast.kernels.sgd import SgdBuffers, SgdRule
+
+each_contender = pytest.mark.parametrize("contender", CONTENDERS)
+_GROUP_SIZE = 32
+
+
+@cache
+def _model(quick: bool) -> tuple[str, list[torch.Size], int]:
+    config = Config().override({"model.arch": "resnet18" if quick else "resnet50"})
+    with torch.device("meta"):
+        shapes = [parameter.shape for parameter in baselines.stock_encoder(config).parameters()]
+    return config.model.arch, shapes, sum(shape.numel() for shape in shapes)
+
+
+@each_contender
+def bench_momentum_update(meter: Meter, contender: str) -> None:
+    arch, shapes, count = _model(meter.quick)
+    updates: dict[str, Callable[..., None]] = {
+        "ours": ema_update_,
+        "tuned": baselines.foreach_momentum_update,
+        "paper": baselines.loop_momentum_update,
+    }
+
+    def build() -> Work:
+        keys, queries = ([torch.rand(s, device=meter.device) for s in shapes] for _ in range(2))
+        return partial(updates[contender], keys, queries, 0.999)
+
+    meter.kernel(Case("momentum update", arch, 12 * count), contender, build)
+
+
+@pytest.mark.parametrize("contender", [*CONTENDERS, "eager, same precision"])
+@pytest.mark.parametrize("negatives", [4096, 65536])
+@pytest.mark.parametrize("queries", [32, 256])
+def bench_loss(meter: Meter, contender: str, queries: int, negatives: int) -> None:
+    if meter.quick and negatives > 4096:
+        pytest.skip("too large for --quick")
+    dtype = torch.float32 if contender == "paper" else meter.dtype
+    loss: Callable[..., Tensor] = queue_info_nce if contender == "ours" else baselines.queue_loss
+    if contender == "tuned":
+        loss = meter.compile(baselines.concatenation_free_loss)
+
+    def build() -> Work:
+        q, k, queue = (
+            F.normalize(torch.randn(rows, 128, device=meter.device)).to(dtype)
+            for rows in (queries, queries, negatives)
+        )
+        q.requires_grad_()
+        return lambda: torch.autograd.grad(loss(q, k, queue, 0.2), q)
+
+    size, flops = negatives * 128 * meter.dtype.itemsize, 4 * queries * negatives * 128
+    meter.kernel(Case("loss", f"N={queries} K={negatives}", size, flops), contender, build)
+
+
+@pytest.mark.parametrize("contender", [*CONTENDERS, "tuned, whole-batch BN"])
+@pytest.mark.parametrize(
+    ("batch", "channels", "side"), [(256, 256, 56), (256, 2048, 7), (32, 256, 56)]
+)
+def bench_batch_norm(meter: Meter, contender: str, batch: int, channels: int, side: int) -> None:
+    """BN, the shortcut's add and ReLU, forward and backward."""
+    if not meter.on_gpu and batch == _GROUP_SIZE:
+        pytest.skip("this shape is about filling a GPU")
+    batch, side = meter.size(batch, 64, 64), meter.size(side, side, 7)
+    paper, groups = contender == "paper", 1 if "whole" in contender else batch // _GROUP_SIZE
+    norm = baselines.GroupedNorm(channels, groups, fold=paper).to(meter.device)
+
+    def stock(x: Tensor, shortcut: Tensor) -> Tensor:
+        return F.relu_(norm(x).add_(shortcut))
+
+    def ours(x: Tensor, shortcut: Tensor) -> Tensor:
+        return batch_norm_relu(Branch(x, norm.weight, norm.bias), _GROUP_SIZE, shortcut)[0].main
+
+    block = ours if contender == "ours" else stock if paper else meter.compile(stock)
+
+    def build() -> Work:
+        x, shortcut, grad = (
+            torch.randn(batch, channels, side, side, device=meter.device) for _ in range(3)
+        )
+        if not paper:
+            x, shortcut, grad = (
+                t.to(meter.dtype, memory_format=torch.channels_last) for t in (x, shortcut, grad)
+            )
+        inputs = x.requires_grad_(), shortcut.requires_grad_(), norm.weight, norm.bias
+        return lambda: torch.autograd.grad(block(x, shortcut), inputs, grad)
+
+    # Forward: x twice, the shortcut, y. Backward: x and the gradient twice, and two gradients out.
+    size = 10 * batch * channels * side * side * meter.dtype.itemsize
+    meter.kernel(Case("BN block", f"{batch}x{channels}x{side}x{side}", size), contender, build)
+
+
+@each_contender
+def bench_optimizer(meter: Meter, contender: str) -> None:
+    """SGD and the momentum update. In mixed precision, also both encoders' 16-bit weights."""
+    arch, shapes, count = _model(meter.quick)
+    mixed, device = meter.dtype != torch.float32, meter.device
+
+    def ours() -> Work:
+        weights, grad, velocity, key = torch.rand(4, count, device=device)
+        copy, key_copy = (t.to(meter.dtype) if mixed else None for t in (weights, key))
+        buffers = SgdBuffers(weights, grad, velocity, copy, key, key_copy)
+        update = make_update(meter.runtime.optimizer, buffers, SgdRule(0.9, 1e-4, 0.999))
+        lr, scale = torch.tensor([0.03, 1.0], device=device)
+        return partial(update, lr, scale, lr > 0)
+
+    def stock() -> Work:
+        tuned = contender == "tuned"
+        queries, keys = ([torch.rand(s, device=device) for s in shapes] for _ in range(2))
+        copies = [t.to(meter.dtype) for t in queries + keys] if tuned and mixed else []
+        for parameter in queries:
+            parameter.grad = torch.rand_like(parameter)
+        optimizer = torch.optim.SGD(queries, 0.03, 0.9, weight_decay=1e-4, fused=tuned or None)
+        follow = baselines.foreach_momentum_update if tuned else baselines.loop_momentum_update
+
+        def work() -> None:
+            optimizer.step()
+            follow(keys, queries, 0.999)
+            if copies:
+                torch._foreach_copy_(copies, queries + keys)
+
+        return work
+
+    case = Case("optimizer", arch, (32 if mixed else 28) * count)
+    meter.kernel(case, contender, ours if contender == "ours" else stock)

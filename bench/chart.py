@@ -1,0 +1,30 @@
+"""Horizontal bar charts for `bench` and `profile`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from mocofast.files import atomic_write
+
+
+def write_bars(
+    path: Path,
+    bars: Sequence[tuple[str, float, bool]],
+    title: str,
+    unit: str,
+    line: float | None = None,
+) -> None:
+    """Each bar is a label, a value, and whether it stands out. `line` marks a value to beat."""
+    labels, values, marked = zip(*bars, strict=True)
+    figure = Figure(figsize=(10, 1.3 + 0.28 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    drawn = axes.barh(labels, values, color=["#d55e00" if mark else "#0072b2" for mark in marked])
+    axes.bar_label(drawn, fmt="{:,.2f}", padding=3)
+    if line is not None:
+        axes.axvline(line, color="black", lw=0.8)
+    axes.set(title=title, xlabel=unit, ylim=(len(bars) - 0.4, -0.6))
+    axes.margins(x=0.12)
+    axes.spines[["top", "right"]].set_visible(False)
+    with atomic_write(path) as file:
+        figure.savefig(file, format="png", dpi=120)

@@ -1,0 +1,48 @@
+"""The fixtures of the `bench_*.py` files. `mocofast bench` runs them under pytest-benchmark."""
+
+import gc
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from mocofast.bench.meter import Meter
+from mocofast.data.index import Index, open_index
+from mocofast.data.synthetic import write_patterns
+from mocofast.engine.config import Config
+from mocofast.engine.ranks import join_ranks
+from mocofast.engine.runtime import Runtime, choose_runtime
+from mocofast.kernels.dispatch import INTERPRETED, triton_for
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--quick", action="store_true", help="small shapes, and no torch.compile")
+    parser.addoption("--images", default="", help="a dataset for the loaders")
+
+
+@pytest.fixture(scope="session")
+def runtime() -> Iterator[Runtime]:
+    if INTERPRETED:
+        pytest.exit("TRITON_INTERPRET is set, and the interpreter's speed means nothing.")
+    with join_ranks() as ranks:
+        chosen = choose_runtime(Config().override({"train.batch_size": 32 * ranks.size}), ranks)
+        with triton_for(chosen.kernels | {"ema"} if chosen.kernels else ()):
+            yield chosen
+
+
+@pytest.fixture(scope="session")
+def images(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Index:
+    """The user's dataset, or generated JPEGs of ImageNet's usual size."""
+    given = request.config.getoption("--images")
+    folder: Path = given or write_patterns(tmp_path_factory.mktemp("images"), 48, (375, 500), 0)
+    return open_index(folder)
+
+
+@pytest.fixture
+def meter(request: pytest.FixtureRequest, benchmark: Any, runtime: Runtime) -> Iterator[Meter]:
+    yield Meter(benchmark, runtime, quick=request.config.getoption("--quick"))
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()

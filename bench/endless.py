@@ -1,0 +1,23 @@
+"""Plans for timing, which never run out, even on a dataset smaller than a batch."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+
+from mocofast.data.sampler import Plan, Sampler
+from mocofast.engine.config import Config
+
+
+def endless_plans(config: Config, samples: int, ranks: int = 1, rank: int = 0) -> Iterator[Plan]:
+    batch = config.train.batch_size
+    sampler = Sampler(
+        count=max(samples, batch),
+        batch_size=batch,
+        augment=config.augment,
+        seed=config.train.seed,
+        order=config.data.order,
+        rank=rank,
+        ranks=ranks,
+    )
+    for plan in map(sampler.plan, count()):
+        yield replace(plan, ids=plan.ids % samples)

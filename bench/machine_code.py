@@ -1,0 +1,97 @@
+"""Compiling a recorded launch ahead of time, with no GPU, and reading its machine code."""
+
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from mocofast.data.workers import available_cores
+from mocofast.errors import UsageError
+from mocofast.kernels.dispatch import INTERPRETED
+from mocofast.kernels.launch import Launch
+
+_TYPE_NAMES = {
+    torch.float32: "fp32",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.int64: "i64",
+    torch.uint8: "u8",
+    torch.bool: "u1",
+}
+_OPTIONS = ("num_warps", "num_stages")
+_BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128}
+
+
+def _source(launch: Launch) -> ASTSource:
+    """Specialise as Triton's launcher does: on None, on 1, and on multiples of 16."""
+    constants = {name: value for name, value in launch.constants.items() if name not in _OPTIONS}
+    signature, aligned = dict.fromkeys(launch.kernel.arg_names, "constexpr"), {}
+    for position, (name, value) in enumerate(zip(signature, launch.args, strict=False)):
+        if isinstance(value, Tensor):
+            signature[name] = f"*{_TYPE_NAMES[value.dtype]}"
+            value = value.storage_offset() * value.itemsize
+        elif isinstance(value, float):
+            signature[name] = "fp32"
+        elif value is None or value == 1:
+            constants[name] = value
+        else:
+            signature[name] = "i32" if value < 2**31 else "i64"
+        if isinstance(value, int) and value % 16 == 0:
+            aligned[(position,)] = [["tt.divisibility", 16]]
+    return ASTSource(launch.kernel, signature, constants, aligned)
+
+
+def _widths(sass: str, instructions: str) -> dict[int, int]:
+    """How many such instructions move each number of bits."""
+    found = re.findall(rf"\b(?:{instructions})((?:\.\w+)+)", sass)
+    bits = Counter(next((_BITS[f] for f in flags.split(".") if f in _BITS), 32) for flags in found)
+    return dict(sorted(bits.items(), reverse=True))
+
+
+def _inspect(arch: int, job: tuple[ASTSource, dict[str, int]]) -> dict[str, Any]:
+    source, options = job
+    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        sass = subprocess.run(dump, capture_output=True, text=True, check=True).stdout
+    usage = dict(re.findall(r"\b(REG|STACK):(\d+)", sass))
+    # The index type of each tile of addresses into a 16-bit array, as activations are.
+    tiles = r"tt\.addptr .* : tensor<\d+x(?!1x)\d+x!tt\.ptr<b?f16>>, tensor<[\dx]+xi(\d+)>"
+    return {
+        "kernel": source.name,
+        "arch": f"sm_{arch}",
+        "registers": int(usage["REG"]),
+        "spill_bytes": int(usage["STACK"]),
+        "shared_bytes": compiled.metadata.shared,
+        "load_bits": _widths(sass, "LDG|LDGSTS"),
+        "store_bits": _widths(sass, "STG"),
+        "matrix": sorted(set(re.findall(r"\b(HGMMA|HMMA|UTC\w*MMA)\b", sass))),
+        "offset_bits": sorted({int(bits) for bits in re.findall(tiles, compiled.asm["ttir"])}),
+    }
+
+
+def inspect_launches(launches: Iterable[Launch], architectures: list[int]) -> list[dict[str, Any]]:
+    """One entry for each distinct compilation and each architecture."""
+    if INTERPRETED:
+        raise UsageError("Unset TRITON_INTERPRET: interpreted kernels cannot be compiled.")
+    jobs = {}
+    for launch in launches:
+        source = _source(launch)
+        options = {name: launch.constants[name] for name in _OPTIONS if name in launch.constants}
+        jobs[source.hash(), str(options)] = source, options
+    with ThreadPoolExecutor(available_cores()) as pool:
+        return [
+            e for arch in architectures for e in pool.map(partial(_inspect, arch), jobs.values())
+        ]

@@ -1,0 +1,211 @@
+"""`profile`: each stage of a step timed alone, then all together, on the user's own data."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import record_function
+
+from mocofast.bench.endless import endless_plans
+from mocofast.bench.timing import seconds_per_call
+from mocofast.data.choice import backends_by_speed, why_unavailable
+from mocofast.data.encoded_backend import EncodedBatch
+from mocofast.data.index import Index, open_index
+from mocofast.data.loader import Loader
+from mocofast.data.sampler import Plan
+from mocofast.data.transfer import upload
+from mocofast.data.unusable import load_or_replace
+from mocofast.data.workers import map_in_processes
+from mocofast.engine.batch import Batch, BatchMaker
+from mocofast.engine.config import Config
+from mocofast.engine.console import announce, console
+from mocofast.engine.cuda_graph import graphed
+from mocofast.engine.ranks import join_ranks
+from mocofast.engine.resume import require_one_batch
+from mocofast.engine.runtime import Runtime, choose_runtime
+from mocofast.engine.step import TrainStep
+from mocofast.errors import UsageError
+from mocofast.kernels.dispatch import triton_for
+
+DATA_STAGES = ("reading", "decoding", "augmentation", "transfer")
+_ADVICE = {
+    "reading": "Raise data.workers, move the files to faster storage, or write shards with "
+    "`mocofast data pack` and use --data.order shards.",
+    "decoding": "Raise data.workers, shrink the images with `mocofast data pack --max_side 512`, "
+    "or for a small dataset use --data.backend memory.",
+    "augmentation": "On a GPU use --data.color fused. Otherwise raise data.workers.",
+    "transfer": "Use --data.backend dali or nvjpeg, which send the GPU encoded bytes.",
+    "shuffle": "The links between ranks are slow. Look at NCCL's choice with NCCL_DEBUG=INFO.",
+    "step": "The loader keeps up. Add GPUs, and leave train.precision and train.kernels at auto.",
+}
+
+
+class _Preloaded(Index):
+    """Some samples' bytes held in memory, so that decoding is timed without the storage."""
+
+    def __init__(self, index: Index, samples: list[int]) -> None:
+        super().__init__(index.record, index.source)
+        self._bytes = {s: load_or_replace(index, s, index.read, []) for s in samples}
+
+    def read(self, sample: int) -> bytes:
+        return self._bytes[sample] if sample in self._bytes else super().read(sample)
+
+
+@dataclass
+class _Stages:
+    """Every method returns the seconds that one rank's batch takes."""
+
+    config: Config
+    runtime: Runtime
+    index: Index
+    rounds: int
+
+    def __post_init__(self) -> None:
+        ranks = self.runtime.ranks
+        self.make_batch = BatchMaker(
+            self.config, ranks, len(self.index) // self.config.train.batch_size
+        )
+        self.noise = self.make_batch.noise()
+        # One stream of plans for all stages, so that each reads files that are not yet cached.
+        self.plans = endless_plans(self.config, len(self.index), ranks.size, ranks.rank)
+
+    def _drain(self, stream: Generator[Any, None, None], loader: Loader) -> float:
+        # Workers finish together, so time whole rounds of one batch from each.
+        workers = max(1, loader.config.workers or 0)
+        with closing(stream):
+            return seconds_per_call(lambda: next(stream), self.rounds * workers, 2 * workers)
+
+    def loader_stages(self, loader: Loader) -> dict[str, float]:
+        index, device, workers = self.index, self.runtime.device, loader.config.workers or 0
+
+        def read(plan: Plan) -> int:
+            return sum(len(load_or_replace(index, i, index.read, [])) for i in plan.ids.tolist())
+
+        in_memory = loader.config.backend == "memory"
+        reading = (
+            0.0 if in_memory else self._drain(map_in_processes(read, self.plans, workers), loader)
+        )
+        plan = next(self.plans)
+        plain = replace(plan, programs=0 * plan.programs)
+        warm = (
+            loader
+            if in_memory
+            else Loader(_Preloaded(index, plan.ids.tolist()), loader.config, device)
+        )
+        decoding = self._drain(warm.stream(cycle([plain])), loader)
+
+        def recolor(plan: Plan) -> None:
+            loader.recolor(self.noise.pixels, plan)
+
+        if loader.config.color == "dali":  # It is inside the pipeline, so take the difference.
+            augmentation = max(0.0, self._drain(warm.stream(cycle([plan])), loader) - decoding)
+        else:
+            in_workers = workers if loader.config.color == "auto" else 0
+            augmentation = self._drain(map_in_processes(recolor, cycle([plan]), in_workers), loader)
+
+        payload = warm.backend.prepare(plan).payload
+        sent = payload.data if isinstance(payload, EncodedBatch) else payload
+        transfer = seconds_per_call(lambda: upload(sent, device), self.rounds)
+        alone = dict(zip(DATA_STAGES, (reading, decoding, augmentation, transfer), strict=True))
+        return alone | {"loader": self._drain(loader.stream(self.plans), loader)}
+
+    def train(
+        self, loader: Loader, run_step: Callable[[Batch], None]
+    ) -> Generator[None, None, None]:
+        with closing(loader.stream(self.plans)) as views:
+            batches = self.make_batch.stream(views, first=0)
+            while True:
+                with record_function("mocofast.next_batch"):
+                    batch, _ = next(batches)
+                with record_function("mocofast.step"):
+                    run_step(batch)
+                yield
+
+    def together(self, loader: Loader, run_step: Callable[[Batch], None]) -> float:
+        return self._drain(self.train(loader, run_step), loader)
+
+
+def _other_loaders(chosen: Loader, config: Config, index: Index) -> Iterator[Loader]:
+    for backend in backends_by_speed(chosen.device):
+        if backend != chosen.config.backend and not why_unavailable(backend, chosen.device):
+            yield Loader(index, replace(config.data, backend=backend, color="auto"), chosen.device)
+
+
+def find_bottleneck(seconds: dict[str, float]) -> str:
+    """The loader works beside the step, so its stages matter only if it is slower as a whole."""
+    starved = seconds["loader"] > seconds["step"] + seconds["shuffle"]
+    return max(DATA_STAGES if starved else ("step", "shuffle"), key=seconds.__getitem__)
+
+
+def profile(config: Config, rounds: int, trace: Path | None = None) -> dict[str, Any]:
+    if rounds < 1:
+        raise UsageError("--rounds must be at least 1.")
+    with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
+        ranks.on_leader(lambda: len(require_one_batch(open_index(config.data.path), config)))
+        index, runtime = open_index(config.data.path), choose_runtime(config, ranks)
+        stack.enter_context(triton_for(runtime.kernels))
+        stages, chosen = (
+            _Stages(config, runtime, index, rounds),
+            Loader(index, config.data, ranks.device),
+        )
+        if ranks.leads:
+            announce(
+                runtime.describe() | {"loader": chosen.describe()}, [*runtime.notes, *chosen.notes]
+            )
+
+        step = TrainStep(config, runtime, len(index))
+        batch = stages.make_batch(stages.noise, 0)
+        run_step = stack.enter_context(graphed(step, batch)) if runtime.cuda_graph else step
+        model = {
+            "shuffle": seconds_per_call(lambda: stages.make_batch(stages.noise, 0), rounds),
+            "step": seconds_per_call(lambda: run_step(batch), rounds),
+        }
+        by_backend = {}
+        for loader in (chosen, *_other_loaders(chosen, config, index)):
+            if ranks.leads:
+                console.print(f"Timing the {loader.config.backend} backend.")
+            seconds = stages.loader_stages(loader) | model
+            by_backend[loader.config.backend] = seconds | {
+                "together": stages.together(loader, run_step)
+            }
+        if trace:
+            with closing(stages.train(chosen, run_step)) as steps:
+                next(steps)
+                with torch.profiler.profile() as recording:
+                    list(islice(steps, rounds))
+            if ranks.leads:
+                trace.parent.mkdir(parents=True, exist_ok=True)
+                recording.export_chrome_trace(str(trace))
+        return {"device": runtime.describe()["device"], **_verdict(config, len(index), by_backend)}
+
+
+def _verdict(
+    config: Config, samples: int, by_backend: dict[Any, dict[str, float]]
+) -> dict[str, Any]:
+    """The first backend is the one that the config chooses."""
+    (backend, seconds), *_ = by_backend.items()
+    bottleneck, batch = find_bottleneck(seconds), config.train.batch_size
+    advice = _ADVICE[bottleneck]
+    fastest = min(by_backend, key=lambda name: by_backend[name]["together"])
+    if by_backend[fastest]["together"] < 0.9 * seconds["together"] and bottleneck in DATA_STAGES:
+        advice = f"--data.backend {fastest} was faster here. {advice}"
+    return {
+        "backend": backend,
+        "bottleneck": bottleneck,
+        "advice": advice,
+        "projected_hours": seconds["together"] * (samples // batch) * config.train.epochs / 3600,
+        "stages": [
+            {
+                "backend": name,
+                "stage": stage,
+                "ms": 1000 * s,
+                "images_per_s": batch / s if s else None,
+            }
+            for name, timings in by_backend.items()
+            for stage, s in timings.items()
+        ],
+    }

@@ -1,0 +1,110 @@
+"""Counting what code does on fake tensors: host waits, launches, bytes and collectives."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from mocofast.kernels.launch import LAUNCHERS, Launch, observe_launches
+
+# Each of these makes the host wait for the GPU: to read a value, to learn a shape, or to upload.
+_HOST_READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__"}
+_HOST_WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "lift_fresh"}
+_FREE = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view"}
+_OVERWRITES_FIRST = {"copy_", "_foreach_copy_", "fill_", "zero_"}
+# Library kernels that take two passes over these arguments.
+_READ_TWICE = {"native_batch_norm": 1, "native_batch_norm_backward": 2, "convolution_backward": 1}
+
+
+@dataclass
+class Trace:
+    """Bytes assume no cache: each operand is read, and each result written, once a pass."""
+
+    host_waits: list[str] = field(default_factory=list)
+    launches: Counter[str] = field(default_factory=Counter)
+    moved: Counter[str] = field(default_factory=Counter)
+    collectives: list[tuple[str, int]] = field(default_factory=list)
+    triton: list[Launch] = field(default_factory=list)
+    received_images: int = 0
+
+    def count(self, name: str, moved: int) -> None:
+        self.launches[name] += 1
+        self.moved[name] += moved
+
+    def count_triton(self, launch: Launch) -> None:
+        self.triton.append(launch)
+        self.count(launch.kernel.fn.__name__, _bytes(launch.args))
+
+
+def _bytes(values: Any) -> int:
+    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+    return sum(min(t.numel() * t.itemsize, t.untyped_storage().nbytes()) for t in tensors)
+
+
+class _HostReads(TorchFunctionMode):
+    """A fake CPU tensor's `.cpu()` never reaches the dispatcher, so it is caught up here."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _HOST_READS:
+            self._trace.host_waits.append(name)
+            return _stand_in(name, args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def _stand_in(name: str, tensor: Tensor) -> Any:
+    """Fake tensors have no values, so a read gets a made-up one and the count goes on."""
+    values: dict[str, Any] = {"cpu": tensor, "__bool__": True, "__float__": 1.0, "tolist": [1.0]}
+    return values.get(name, 1)
+
+
+class _Operations(TorchDispatchMode):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name, trace = kwargs or {}, func.overloadpacket.__name__, self._trace
+        written = [
+            value
+            for spec, value in zip(func._schema.arguments, args, strict=False)
+            if spec.alias_info and spec.alias_info.is_write
+        ]
+        launcher: Callable[..., Any] | None = LAUNCHERS.get(func._schema.name)
+        if launcher:
+            with self, observe_launches(trace.count_triton):
+                result = launcher(*args, **kwargs)
+            trace.moved[trace.triton[-1].kernel.fn.__name__] += _bytes(written)
+            return result
+        if name in _HOST_WAITS:
+            trace.host_waits.append(name)
+        result = func(*args, **kwargs)
+        if func.namespace == "c10d":
+            trace.collectives.append((name.strip("_"), _bytes(args[0])))
+            if name == "alltoall_base_":
+                rows, from_each_rank = args[0], args[3]
+                trace.received_images += _bytes(rows) // len(rows) * sum(from_each_rank[1:])
+        elif func.namespace == "aten" and not func.is_view and name not in _FREE:
+            read = [
+                args[1:] if name in _OVERWRITES_FIRST else args,
+                args[: _READ_TWICE.get(name, 0)],
+            ]
+            trace.count(name, _bytes(read) + _bytes(written or result))
+        return result
+
+
+@contextmanager
+def tracing() -> Iterator[Trace]:
+    """Trace as rank 0. Enter it inside a FakeTensorMode."""
+    trace = Trace()
+    with _HostReads(trace), _Operations(trace):
+        yield trace

@@ -1,0 +1,14 @@
+# From the repository's root:
+#   docker build -f examples/Dockerfile -t mocofast .
+#   docker run --gpus all --ipc=host -v /datasets:/datasets:ro -v "$PWD/runs:/runs" mocofast \
+#       mocofast pretrain --data.path /datasets/imagenet/train --out /runs/v2
+# NVIDIA's image brings torch, Triton, NCCL, DALI and apex, built for each other.
+ARG NGC_RELEASE=26.05
+FROM nvcr.io/nvidia/pytorch:${NGC_RELEASE}-py3
+
+COPY . /opt/mocofast
+# Without --no-deps, pip could replace NVIDIA's builds with PyPI's.
+RUN pip install --no-cache-dir --no-deps /opt/mocofast \
+    && pip install --no-cache-dir \
+        jinja2 "jsonargparse>=4.40" matplotlib "pillow>=11.3" pytest-benchmark pyyaml rich tensorboard
+CMD ["mocofast", "doctor"]

@@ -1,0 +1,59 @@
+"""Parsing a command's arguments, and from them a config."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jsonargparse import ArgumentParser, Namespace
+
+from mocofast.engine.config import OPTIONS, PRESETS, Config, flatten
+from mocofast.errors import UsageError
+
+
+class Parser(ArgumentParser):
+    def __init__(self, command: str, description: str = "") -> None:
+        super().__init__(prog=f"mocofast {command}", description=description, allow_abbrev=False)
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        cause = "\n".join(message.strip().splitlines()[:4])
+        typed = [word.split("=")[0].strip("-:'\"") for word in message.split()]
+        unknown = [word for word in typed if "." in word and word not in OPTIONS]
+        close = get_close_matches(unknown[0], OPTIONS, n=1, cutoff=0.75) if unknown else []
+        hint = f"Did you mean {close[0]}? " if close else ""
+        raise UsageError(f"{cause}\n{hint}See `{self.prog} --help`.")
+
+    def add_config_keys(self, out: str | None) -> None:
+        """`out` is the help text of `--out`."""
+        self.add_argument("--out", type=str, default="", help=out or "ignored")
+        for key, spec in OPTIONS.items():
+            self.add_argument(
+                f"--{key}", type=spec.type, default=spec.default, help=spec.metadata["help"]
+            )
+
+    def add_pretrain_options(self, out: str | None = None) -> None:
+        self.add_argument(
+            "--preset", choices=PRESETS, default="v2", help="the recipe to start from"
+        )
+        self.add_argument("--config", action="append", help="a YAML file of keys; may be repeated")
+        self.add_config_keys(out)
+
+    def parse_config(self, argv: Sequence[str], arguments: Namespace) -> Config:
+        """Flags win over config files, and those over the preset, in whatever order they stand."""
+        values = flatten(asdict(Config.preset(arguments.preset)))
+        for file in arguments.config or []:
+            values |= read_config_file(Path(file))
+        flags = flatten(self.parse_args(list(argv), defaults=False).as_dict())
+        values |= {key: value for key, value in flags.items() if key in values}
+        return Config().override(values)
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    parser = Parser("pretrain")
+    parser.add_config_keys(None)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return flatten(parser.parse_string(text, defaults=False).as_dict())
+    except (OSError, UnicodeDecodeError, UsageError) as error:
+        raise UsageError(f"Cannot use the config file {path}: {error}") from error

@@ -1,0 +1,45 @@
+"""What a command is, and the pieces that commands share."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jsonargparse import Namespace
+
+from mocofast.arguments import Parser
+from mocofast.engine.config import Config
+
+CONTINUE_ME = os.EX_TEMPFAIL
+
+
+class Result(NamedTuple):
+    """`values` is printed under `--json`, and `text` otherwise."""
+
+    values: dict[str, Any]
+    text: str
+    status: int = 0
+
+
+class Command(NamedTuple):
+    name: str
+    help: str
+    declare: Callable[[Parser], object]
+    run: Callable[[Namespace], Result]
+
+
+def interpret_if_asked(config: Config) -> None:
+    """Triton reads the variable as it is imported, which importing torchvision does."""
+    import torch
+
+    if config.train.kernels == "triton" and not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    cells = [["" if cell is None else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def figure(value: float | None, format: str) -> str:
+    return "-" if value is None else format.format(value)

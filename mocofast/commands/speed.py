@@ -1,0 +1,164 @@
+"""bench, bench audit and profile."""
+
+import json
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import Namespace
+
+from mocofast.arguments import Parser
+from mocofast.commands.command import Command, Result, figure, table
+from mocofast.errors import UsageError
+from mocofast.files import atomic_write
+
+SUITES = ("kernels", "data", "shuffle", "step")
+
+
+def _declare_bench(parser: Parser) -> None:
+    parser.add_argument("suite", nargs="?", choices=SUITES, help="by default, all of them")
+    parser.add_argument("--quick", action="store_true", help="small shapes, and no torch.compile")
+    parser.add_argument("--select", type=str, default="", help="a pytest -k expression")
+    parser.add_argument("--data.path", type=str, default="", help="by default, generated JPEGs")
+    parser.add_argument("--out", type=str, default="", help="a folder for bench.json and bench.png")
+
+
+def _bench(arguments: Namespace) -> Result:
+    os.environ.pop("TRITON_INTERPRET", None)
+    from mocofast.bench.chart import write_bars
+    from mocofast.bench.run import run_benchmarks
+
+    suites = [arguments.suite] if arguments.suite else list(SUITES)
+    found = run_benchmarks(suites, arguments.quick, arguments.select, arguments.data.path)
+    rows, title = found["rows"], f"{found['device']}; kernels: {found['kernels']}"
+    if arguments.out and os.environ.get("RANK", "0") == "0":
+        with atomic_write(Path(arguments.out, "bench.json")) as file:
+            file.write(json.dumps(found, indent=1).encode())
+        bars = [
+            (f"{row['component']}: {row['name']}, against {row['baseline']}", speedup, speedup < 1)
+            for row in rows
+            if (speedup := row["speedup"])
+        ]
+        if bars:
+            write_bars(Path(arguments.out, "bench.png"), bars, title, "speed-up", line=1)
+    header = "component", "case", "ours, ms", "baseline", "its ms", "speed-up"
+    header_tail = "images/s", "of roofline", "extra MB", "its MB"
+    text = table([(*header, *header_tail), *map(_bench_line, rows)])
+    return Result(found, f"{title}. Medians, with (IQR).\n{text}", 0 if found["complete"] else 1)
+
+
+def _bench_line(row: dict[str, Any]) -> tuple[str, ...]:
+    def time(prefix: str) -> str:
+        return (
+            f"{figure(row[f'{prefix}ms'], '{:.4g}')} ({figure(row[f'{prefix}iqr_ms'], '{:.2g}')})"
+        )
+
+    return (
+        *(row["component"], row["name"], time(""), row["baseline"], time("baseline_")),
+        figure(row["speedup"], "{:.2f}x"),
+        figure(row.get("images_per_s"), "{:,.1f}"),
+        figure(row.get("roofline_share"), "{:.0%}"),
+        *(figure(row.get(key), "{:,.1f}") for key in ("extra_mb", "baseline_extra_mb")),
+    )
+
+
+def _declare_audit(parser: Parser) -> None:
+    parser.add_argument("--world-size", "--world_size", type=int, default=1, help="ranks to assume")
+    parser.add_argument(
+        "--sm", nargs="*", type=int, default=[90], help="compute capabilities to compile for"
+    )
+    parser.add_pretrain_options()
+
+
+def _audit(arguments: Namespace) -> Result:
+    if unknown := set(arguments.sm) - {80, 86, 89, 90, 100, 120}:
+        raise UsageError(f"--sm {min(unknown)} is unknown. Use 80, 86, 89, 90, 100 or 120.")
+    os.environ.pop("TRITON_INTERPRET", None)
+    from mocofast.bench.audit import audit
+
+    found = audit(arguments.config, arguments.world_size, arguments.sm)
+    totals = [
+        ("ranks x images", f"{found['world_size']} x {found['images_per_rank']}"),
+        ("host waits", found["host_syncs"]),
+        ("launches", found["launches"]),
+        ("memory moved, GB", f"{found['memory_gb']:.1f}"),
+        ("shuffle received, MB", f"{found['shuffle_mb_per_rank']:.2f}"),
+        ("spilling kernels", ", ".join(found["spilling_kernels"]) or "none"),
+    ]
+    operations = [
+        (op["name"], op["launches"], f"{op['gb']:.2f}") for op in found["operations"][:12]
+    ]
+    parts = [table(totals), table([("operation", "launches", "GB"), *operations])]
+    if collectives := [(each["name"], f"{each['mb']:.2f}") for each in found["collectives"]]:
+        parts.append(table([("collective", "MB"), *collectives]))
+    if found["kernels"]:
+        parts.append(_kernel_table(found["kernels"]))
+    return Result(found, "\n\n".join(["Counted for one rank's step; nothing is timed.", *parts]))
+
+
+def _kernel_table(compiled: list[dict[str, Any]]) -> str:
+    variants = defaultdict(list)
+    for entry in compiled:
+        variants[entry["kernel"], entry["arch"]].append(entry)
+    rows = [
+        (
+            *name_and_arch,
+            len(entries),
+            *(max(entry[key] for entry in entries) for key in ("registers", "spill_bytes")),
+            min(max(entry["load_bits"]) for entry in entries),
+            " ".join(sorted({name for entry in entries for name in entry["matrix"]})),
+        )
+        for name_and_arch, entries in variants.items()
+    ]
+    header = "kernel", "arch", "variants", "registers", "spilled bytes", "load bits", "matrix"
+    return table([header, *rows])
+
+
+def _declare_profile(parser: Parser) -> None:
+    parser.add_argument("--rounds", type=int, default=3, help="batches timed per worker and stage")
+    parser.add_argument("--chart", type=str, default="", help="write a bar chart to this .png file")
+    parser.add_argument("--trace", type=str, default="", help="write a profiler trace to this file")
+    parser.add_pretrain_options()
+
+
+def _profile(arguments: Namespace) -> Result:
+    if arguments.config.train.kernels == "triton":
+        import torch
+
+        if not torch.cuda.is_available():
+            raise UsageError("The interpreter's speed means nothing. Use --train.kernels auto.")
+    os.environ.pop("TRITON_INTERPRET", None)
+    from mocofast.bench.chart import write_bars
+    from mocofast.bench.profiler import profile
+
+    trace = Path(arguments.trace) if arguments.trace else None
+    found = profile(arguments.config, arguments.rounds, trace)
+    stages, culprit = found["stages"], (found["backend"], found["bottleneck"])
+    if arguments.chart and os.environ.get("RANK", "0") == "0":
+        bars = [
+            (f"{s['backend']}: {s['stage']}", s["ms"], (s["backend"], s["stage"]) == culprit)
+            for s in stages
+        ]
+        write_bars(Path(arguments.chart), bars, found["device"], "ms per batch")
+    rows = [
+        (s["backend"], s["stage"], f"{s['ms']:,.1f}", figure(s["images_per_s"], "{:,.0f}"))
+        for s in stages
+    ]
+    lines = [
+        table([("backend", "stage", "ms per batch", "images/s"), *rows]),
+        f"\nBottleneck ({found['backend']} backend): {found['bottleneck']}. {found['advice']}",
+        f"Projected time for the whole run: {found['projected_hours']:,.2f} hours.",
+    ]
+    return Result(found, "\n".join(lines))
+
+
+COMMANDS = [
+    Command("bench", "time each component beside its baselines", _declare_bench, _bench),
+    Command(
+        "bench audit", "count what one step does; needs no GPU or data", _declare_audit, _audit
+    ),
+    Command(
+        "profile", "time each stage alone, and name the bottleneck", _declare_profile, _profile
+    ),
+]

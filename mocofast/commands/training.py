@@ -1,0 +1,99 @@
+"""pretrain, demo, ablate and doctor."""
+
+from dataclasses import asdict
+from importlib import resources
+from pathlib import Path
+
+from jsonargparse import Namespace
+
+from mocofast.arguments import Parser
+from mocofast.commands.command import (
+    CONTINUE_ME,
+    Command,
+    Result,
+    figure,
+    interpret_if_asked,
+    table,
+)
+
+_STOPPED = Result({"interrupted": True}, "Saved. The same command continues.", CONTINUE_ME)
+
+
+def _pretrain(arguments: Namespace) -> Result:
+    interpret_if_asked(arguments.config)
+    from mocofast.engine.trainer import pretrain
+
+    outcome = pretrain(arguments.config)
+    text = f"Step {outcome.step} of {outcome.total_steps} is saved in {arguments.config.out}."
+    if outcome.interrupted:
+        return Result(asdict(outcome), f"{text} The same command continues.", CONTINUE_ME)
+    return Result(asdict(outcome), text)
+
+
+def _demo(arguments: Namespace) -> Result:
+    from mocofast.demo import run_demo
+
+    if not (accuracies := run_demo(Path(arguments.out))):
+        return _STOPPED
+    before, after = accuracies
+    text = (
+        f"kNN accuracy on the generated images: {before:.1f}% untrained, {after:.1f}% pretrained."
+    )
+    return Result({"knn_before": before, "knn_after": after}, text)
+
+
+def _declare_ablate(parser: Parser) -> None:
+    files = resources.files("mocofast").joinpath("ablations").iterdir()
+    parser.add_argument("set", choices=sorted(file.name.removesuffix(".yaml") for file in files))
+    parser.add_pretrain_options(out="the folder for the runs and report.html")
+
+
+def _ablate(arguments: Namespace) -> Result:
+    interpret_if_asked(arguments.config)
+    from mocofast.engine.ablation import ablate
+
+    if (runs := ablate(arguments.set, arguments.config)) is None:
+        return _STOPPED
+    summaries = {run.name: run.summary() for run in runs}
+    rows = [
+        (
+            name,
+            *(figure(last[key], "{:.2f}") for key in ("loss", "chance_loss", "top1", "knn_top1")),
+        )
+        for name, last in summaries.items()
+    ]
+    report = str(Path(arguments.config.out, "report.html"))
+    text = table([("run", "loss", "chance", "pretext %", "kNN %"), *rows])
+    return Result({"runs": summaries, "report": report}, f"{text}\nWrote {report}.")
+
+
+def _doctor(arguments: Namespace) -> Result:
+    from mocofast.doctor import examine
+
+    found = examine()
+    hardware = {name: found[name] for name in ("device", "gpus", "cores")}
+    paths = {
+        name: why if why == "ok" else f"no: {why}" for name, why in found["fast_paths"].items()
+    }
+    versions = {name: version or "not installed" for name, version in found["versions"].items()}
+    return Result(found, "\n\n".join(table(part.items()) for part in (hardware, versions, paths)))
+
+
+COMMANDS = [
+    Command(
+        "pretrain",
+        "train an encoder; the same command again continues the run",
+        lambda parser: parser.add_pretrain_options(out="the run folder"),
+        _pretrain,
+    ),
+    Command(
+        "demo",
+        "pretrain on generated images, and show kNN accuracy before and after",
+        lambda parser: parser.add_argument("--out", type=str, default="runs/demo", help="a folder"),
+        _demo,
+    ),
+    Command(
+        "ablate", "run a set of the paper's ablations, and report it", _declare_ablate, _ablate
+    ),
+    Command("doctor", "versions, devices, and which fast paths work here", lambda _: None, _doctor),
+]

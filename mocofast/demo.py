@@ -1,0 +1,38 @@
+"""`demo`: the whole job in a few minutes, on generated images."""
+
+from pathlib import Path
+
+from mocofast.data.choice import why_unavailable
+from mocofast.data.synthetic import PATTERNS, write_patterns
+from mocofast.engine.config import Config
+from mocofast.engine.console import console
+from mocofast.engine.evaluate import Evaluation
+from mocofast.engine.ranks import local_device
+from mocofast.engine.trainer import pretrain
+
+_TRAIN_IMAGES, _VAL_IMAGES, _SIZE = 3072, 600, (48, 48)
+_RECIPE = {
+    "moco": {"queue_size": 512, "momentum": 0.9, "temperature": 0.2, "bn_group_size": 32},
+    "optim": {"lr": 0.03, "base_batch_size": 64},
+    "train": {"batch_size": 64, "epochs": 8, "log_every": 24},
+}
+
+
+def run_demo(out: Path) -> tuple[float, float] | None:
+    """kNN accuracy before and after pretraining, or None if a signal stopped it."""
+    console.print(
+        f"Generating {_TRAIN_IMAGES} + {_VAL_IMAGES} synthetic JPEGs of {len(PATTERNS)} kinds in "
+        f"{out / 'images'}. Pretraining does not see their labels; the kNN test does."
+    )
+    train = str(write_patterns(out / "images/train", _TRAIN_IMAGES, _SIZE, seed=0))
+    val = str(write_patterns(out / "images/val", _VAL_IMAGES, _SIZE, seed=1))
+    backend = "auto" if why_unavailable("dali", local_device()) else "dali"
+    config = Config.preset("cifar10-cpu").override(
+        {**_RECIPE, "data.path": train, "data.backend": backend}
+    )
+    accuracies = []
+    for name, stop in (("untrained", 0), ("run", None)):
+        if pretrain(config.override({"out": out / name, "train.stop_at_step": stop})).interrupted:
+            return None
+        accuracies.append(Evaluation(checkpoint=str(out / name)).knn(train, val).top1)
+    return accuracies[0], accuracies[1]

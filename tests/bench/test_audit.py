@@ -1,0 +1,82 @@
+"""The budgets of the `v2` step."""
+
+import json
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from mocofast import Config
+from mocofast.bench.audit import trace_step
+from mocofast.bench.trace import tracing
+from tests.support import MOCOFAST, finish, start, tiny
+
+STREAMING = {
+    "ema",
+    "sgd",
+    "moments",
+    "normalize",
+    "normalize_and_pool",
+    "sum_grads",
+    "input_grad",
+    "unpool",
+}
+
+
+@pytest.mark.compiles
+def test_v2_keeps_its_budgets_on_three_architectures():
+    found = json.loads(finish(start(*MOCOFAST, "bench", "audit", "--json", "--sm", 80, 90, 100))[0])
+    assert found["host_syncs"] == 0 and found["spilling_kernels"] == []
+    assert 100 < found["memory_gb"] <= 120
+    assert found["launches"] <= 900
+
+    names = {each["kernel"].removesuffix("_kernel") for each in found["kernels"]}
+    assert names >= STREAMING | {"color", "grey_sum", "crop", "info_nce_stream"}
+    for each in found["kernels"]:
+        name = each["kernel"].removesuffix("_kernel")
+        if name in STREAMING | {"info_nce_stream"}:
+            assert "128" in each["load_bits"], each
+            # Wide loads of the small vectors alone would not do: no activation is read singly.
+            assert each["load_bits"].get("16", 0) <= (name == "moments"), each
+        if name == "info_nce_stream" and each["arch"] == "sm_90":
+            assert each["matrix"] == ["HGMMA"]
+
+
+def test_the_counter_finds_the_170_gb_of_an_eager_step():
+    eager = Config().override({"train.kernels": "torch", "moco.bn_group_size": 256})
+    assert trace_step(eager, 1)[1].moved.total() == pytest.approx(170e9, rel=0.05)
+
+
+@pytest.mark.parametrize("ranks", [8, 64])
+def test_shuffle_traffic_and_overlapped_buckets(ranks):
+    shuffle, step = trace_step(Config().override({"train.batch_size": 32 * ranks}), ranks)
+    assert 3e6 < shuffle.received_images <= 5e6
+    assert [name for name, _ in shuffle.collectives] == ["alltoall_base"]
+    assert step.host_waits == []
+    reduced = [size for name, size in step.collectives if name == "allreduce"]
+    assert sum(reduced) == pytest.approx(4 * 28e6, rel=0.01)
+    assert reduced[-1] < 0.15 * sum(reduced)  # Only the last one waits for the backward pass.
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"moco.mechanism": "end_to_end"},
+        {"moco.mechanism": "memory_bank"},
+        {"moco.symmetric": True, "train.precision": "fp16", "optim.impl": "torch"},
+    ],
+    ids=str,
+)
+def test_no_other_step_waits_for_the_host(changes):
+    _, step = trace_step(tiny(changes=changes), 2)
+    assert step.host_waits == [] and step.launches.total() > 100
+
+
+def test_the_counter_sees_host_waits_and_bytes():
+    with FakeTensorMode():
+        x = torch.empty(1000)
+        with tracing() as trace:
+            (x + x).view(10, 100).relu_()
+            assert trace.moved == {"add": 12_000, "relu_": 8_000}
+            x.cpu(), x[0].item(), bool(x[0] > 0), torch.tensor([1.0, 2.0])
+    assert len(trace.host_waits) == 4

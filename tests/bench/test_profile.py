@@ -1,0 +1,54 @@
+import json
+import time
+
+import pytest
+from PIL import Image
+
+from mocofast.bench import profiler
+from mocofast.cli import main
+from mocofast.data import backend
+from mocofast.data.index import Index
+from mocofast.engine.step import TrainStep
+from tests.support import cli, flags
+
+SMALL = {"train.batch_size": 4, "moco.bn_group_size": 2}
+
+
+@pytest.fixture(autouse=True)
+def stay_interpreted(monkeypatch):
+    """The command unsets the variable for its own process, which here is pytest's."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "stage"),
+    [(Index, "read", "reading"), (backend, "decode", "decoding"), (TrainStep, "__call__", "step")],
+    ids=["reading", "decoding", "step"],
+)
+def test_the_slowed_stage_is_named(images, monkeypatch, owner, name, stage):
+    """The clock is moved on instead of sleeping, so that the machine's load cannot matter."""
+    original, now, delays = getattr(owner, name), time.perf_counter, []
+
+    def slowed(*args):
+        delays.append(100)
+        return original(*args)
+
+    monkeypatch.setattr(owner, name, slowed)
+    monkeypatch.setattr("mocofast.bench.timing.clock", lambda: now() + sum(delays))
+    monkeypatch.setattr(profiler, "_other_loaders", lambda *args: [])
+    found = cli("profile", *flags(images, "", SMALL), "--rounds=1")
+    assert found["bottleneck"] == stage
+    seconds = 100 if stage == "step" else 400
+    assert found["projected_hours"] == pytest.approx(seconds * 25 * 200 / 3600, rel=0.05)
+
+
+def test_the_table_chart_and_trace(images, tmp_path, capsys):
+    outputs = f"--chart={tmp_path}/c.png", f"--trace={tmp_path}/t.json"
+    assert main(["profile", *flags(images, "", SMALL), "--rounds=1", *outputs]) == 0
+    text = capsys.readouterr().out
+    assert all(stage in text for stage in (*profiler.DATA_STAGES, "shuffle", "together", "hours"))
+    assert Image.open(tmp_path / "c.png").format == "PNG"
+    ranges = {
+        event.get("name") for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    }
+    assert {"mocofast.step", "mocofast.next_batch", "mocofast.shuffle"} <= ranges

@@ -1,0 +1,62 @@
+import os
+import shutil
+
+import pytest
+import torch
+
+# Before Triton is imported. With a GPU the same tests run the compiled kernels.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# One thread everywhere, since the thread count changes the last bits of a sum.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_index_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def kernel_choice():
+    """The definitions, unless a test asks for more. tests/kernels overrides this."""
+    from mocofast.kernels.dispatch import triton_for
+
+    with triton_for([]):
+        yield
+
+
+@pytest.fixture
+def tmp_path(tmp_path):
+    """Checkpoints are large, so nothing is left behind."""
+    yield tmp_path
+    shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    from mocofast.data.synthetic import write_patterns
+
+    return write_patterns(tmp_path_factory.mktemp("images"), 100, (40, 56), seed=0)
+
+
+@pytest.fixture(scope="session")
+def val_images(tmp_path_factory):
+    from mocofast.data.synthetic import write_patterns
+
+    return write_patterns(tmp_path_factory.mktemp("val"), 37, (40, 56), seed=1)
+
+
+@pytest.fixture(scope="session")
+def trained(images, tmp_path_factory):
+    """A run folder after four steps. Tests must not change it."""
+    import mocofast
+    from tests.support import tiny
+
+    out = tmp_path_factory.mktemp("trained")
+    changes = {"train.stop_at_step": 4, "train.checkpoint_every": 2}
+    mocofast.pretrain(tiny(images, out, changes))
+    yield out
+    shutil.rmtree(out)

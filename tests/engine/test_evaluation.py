@@ -1,0 +1,153 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.neighbors import KNeighborsClassifier
+from torchvision.transforms import v2
+
+import mocofast
+from mocofast.cli import main
+from mocofast.engine import knn
+from mocofast.engine.ranks import Ranks
+from tests.support import assert_same_tensors, cli, torchrun
+
+
+def scikit_learn(voters, labels, queries):
+    classifier = KNeighborsClassifier(
+        min(200, len(voters)),
+        metric="cosine",
+        weights=lambda distance: np.exp((1 - distance) / 0.1),
+    )
+    return classifier.fit(voters, labels).predict(queries)
+
+
+def test_chunked_knn_agrees_with_scikit_learn(monkeypatch):
+    monkeypatch.setattr(knn, "_VOTERS_AT_ONCE", 150)
+    monkeypatch.setattr(knn, "_QUERIES_AT_ONCE", 70)
+    torch.manual_seed(0)
+    voters, labels, queries = (
+        torch.randn(1000, 64).double(),
+        torch.randint(7, (1000,)),
+        torch.randn(300, 64).double(),
+    )
+    predicted = knn.knn_predict(voters, labels, queries, Ranks(torch.device("cpu")))
+    assert np.array_equal(predicted, scikit_learn(voters, labels, queries))
+
+
+def embed(checkpoint, folder, out):
+    cli("embed", checkpoint, "--data", folder, "--out", out, "--batch_size=16")
+    saved = np.load(out)
+    return saved["features"], saved["paths"]
+
+
+def test_embed_and_knn_agree_with_torchvision_and_scikit_learn(
+    trained, images, val_images, tmp_path
+):
+    (voters, paths), (queries, val_paths) = (
+        embed(trained, f, tmp_path / "f.npz") for f in (images, val_images)
+    )
+    assert sorted(paths) == sorted(map(str, images.rglob("*.jpg")))
+    prepare = v2.Compose(
+        [
+            *(
+                v2.ToImage(),
+                v2.CenterCrop(40),
+                v2.Resize(32),
+                v2.ToDtype(torch.float32, scale=True),
+            ),
+            v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+        ]
+    )
+    wanted = mocofast.load_backbone(trained)(torch.stack([prepare(Image.open(p)) for p in paths]))
+    np.testing.assert_allclose(voters, wanted.detach(), atol=1e-4)
+
+    labels, truth = ([path.split("/")[-2] for path in group] for group in (paths, val_paths))
+    top1 = 100 * np.mean(scikit_learn(voters, labels, queries) == truth)
+    result = cli("eval", "knn", trained, "--train", images, "--val", val_images)
+    assert result == {"top1": pytest.approx(top1), "images": 37}
+
+
+@pytest.fixture(scope="module")
+def colours(tmp_path_factory):
+    """Two classes that any classifier can learn. One file of the 41 is unusable."""
+    folder, rng = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
+    for name, channel in ("red", 0), ("blue", 2):
+        (folder / name).mkdir()
+        for number in range(20):
+            pixels = rng.integers(0, 60, (16, 16, 3), dtype=np.uint8)
+            pixels[..., channel] += 190
+            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    (folder / "red/broken.png").touch()
+    return folder
+
+
+def classify(mode, trained, colours, *options):
+    return [
+        "eval",
+        mode,
+        trained,
+        "--train",
+        colours,
+        "--val",
+        colours,
+        "--precision=fp32",
+        "--batch_size=20",
+        *options,
+    ]
+
+
+@pytest.mark.parametrize("options", [["--epochs=5"], ["--epochs=20", "--cached"]], ids=str)
+def test_linear_evaluation_learns_and_leaves_the_backbone_alone(
+    trained, colours, tmp_path, options
+):
+    result = cli(
+        *classify("linear", trained, colours, *options, "--lr=0.1", "--out", tmp_path / "m.pt")
+    )
+    assert result == {"top1": 100, "images": 40}
+    saved = {n: t for n, t in torch.load(tmp_path / "m.pt").items() if not n.startswith("fc.")}
+    assert_same_tensors(saved, mocofast.load_backbone(trained).state_dict())
+
+
+def test_two_ranks_count_every_image_once_and_fine_tune_as_one(
+    trained, colours, images, val_images, tmp_path
+):
+    def commands(tag):
+        return [
+            ["eval", "knn", trained, "--train", images, "--val", val_images],
+            ["embed", trained, "--data", colours, "--out", tmp_path / f"{tag}.npz"],
+            classify("linear", trained, colours, "--cached", "--epochs=20", "--lr=0.1"),
+            classify(
+                "finetune",
+                trained,
+                colours,
+                "--epochs=1",
+                "--lr=0.001",
+                "--out",
+                tmp_path / f"{tag}.pt",
+            ),
+        ]
+
+    alone = [cli(*command) for command in commands("one")]
+    listed = json.dumps([[*map(str, command), "--json"] for command in commands("two")])
+    output, _ = torchrun(2, "-m", "tests.engine.run_commands", listed)
+    for one, two in zip(alone, map(json.loads, output.splitlines()), strict=True):
+        assert (one["images"], one.get("top1")) == (two["images"], two.get("top1"))
+
+    one, two = (np.load(tmp_path / f"{tag}.npz") for tag in ("one", "two"))
+    assert list(one["paths"]) == list(two["paths"])
+    np.testing.assert_allclose(one["features"], two["features"], atol=1e-4)
+    one, two = (torch.load(tmp_path / f"{tag}.pt") for tag in ("one", "two"))
+    start = mocofast.load_backbone(trained).state_dict()
+    for name in ("conv1.weight", "layer3.0.bn1.weight", "layer4.1.bn2.running_var"):
+        assert (one[name] - two[name]).norm() < 0.02 * (one[name] - start[name]).norm()
+
+
+def test_other_classes_and_missing_labels_are_named(trained, images, val_images, tmp_path, capsys):
+    val = shutil.copytree(val_images, tmp_path / "val")
+    (val / "rows").rename(val / "stripes")
+    for folder, cause in (val, "['stripes']"), (val / "dots", "have no class"):
+        assert main(["eval", "knn", str(trained), f"--train={images}", f"--val={folder}"]) == 2
+        assert cause in capsys.readouterr().err

@@ -1,0 +1,132 @@
+import os
+import pickle
+import subprocess
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from torch import nn
+
+import mocofast
+from examples import detector
+from mocofast.cli import main
+from mocofast.engine import export_detectron2
+from mocofast.engine.encoder import Encoder
+from tests.support import CHECKOUT, cli, newest, tiny
+
+IMAGES = torch.randn(2, 3, 96, 64, generator=torch.Generator().manual_seed(1))
+
+
+def untrained(path, changes):
+    """A checkpoint with weights only, and with BN layers that all differ."""
+    config = tiny(changes=changes)
+    torch.manual_seed(0)
+    state = Encoder(config.model, config.moco.dim).state_dict()
+    for name, tensor in state.items():
+        if tensor.ndim == 1 and name.startswith("backbone."):
+            tensor.uniform_(*((0.5, 1) if name.endswith(("weight", "var")) else (-0.1, 0.1)))
+    tensors = {f"query.{name}": tensor for name, tensor in state.items() if tensor.ndim}
+    content = {"step": 0, "config": asdict(config), "dataset": {"samples": 16}, "tensors": tensors}
+    torch.save({"format_version": 1, **content}, path)
+    return path
+
+
+@pytest.fixture(params=["resnet18", "resnet50"])
+def model(request, trained, tmp_path):
+    changes = {"model.arch": "resnet50", "model.head": "linear"}
+    return request.param, trained if request.param == "resnet18" else untrained(
+        tmp_path / "c.pt", changes
+    )
+
+
+def assert_same_features(features, checkpoint):
+    torch.testing.assert_close(
+        features, mocofast.load_backbone(checkpoint)(IMAGES), atol=1e-4, rtol=0
+    )
+
+
+def test_torchvision_loads_it_strictly(model, tmp_path):
+    arch, checkpoint = model
+    cli("export", checkpoint, "--format=torchvision", "--out", tmp_path / "w.pt")
+    resnet = torchvision.models.get_model(arch)
+    resnet.fc = nn.Identity()
+    resnet.load_state_dict(torch.load(tmp_path / "w.pt"), strict=True)
+    assert_same_features(resnet.eval()(IMAGES), checkpoint)
+
+
+def test_timm_opens_the_folder(model, tmp_path):
+    cli("export", model[1], "--format=timm", "--out", tmp_path / "timm")
+    resnet = timm.create_model(f"local-dir:{tmp_path / 'timm'}", pretrained=True)
+    assert_same_features(resnet.eval()(IMAGES), model[1])
+    assert timm.data.resolve_model_data_config(resnet)["input_size"] == (3, 32, 32)
+
+
+def test_the_authors_layout_round_trips(model, tmp_path):
+    arch, checkpoint = model
+    cli("export", checkpoint, "--format=moco", "--out", tmp_path / "moco.pth.tar")
+    content = torch.load(tmp_path / "moco.pth.tar")
+    resnet = torchvision.models.get_model(arch, num_classes=128)
+    if arch == "resnet18":
+        resnet.fc = nn.Sequential(nn.Linear(512, 512), nn.ReLU(), resnet.fc)
+    prefix = "module.encoder_q."
+    resnet.load_state_dict(
+        {n[len(prefix) :]: t for n, t in content["state_dict"].items() if prefix in n}
+    )
+    assert content["arch"] == arch
+    assert_same_features(mocofast.load_backbone(tmp_path / "moco.pth.tar")(IMAGES), checkpoint)
+
+
+def test_the_authors_layout_has_the_queue_keys_and_optimizer(trained, images, val_images, tmp_path):
+    cli("export", trained, "--format=moco", "--out", tmp_path / "moco.pt")
+    content, ours = torch.load(tmp_path / "moco.pt"), newest(trained)["tensors"]
+    state = content["state_dict"]
+    assert torch.equal(state["module.queue"][:, int(state["module.queue_ptr"])], ours["queue"][24])
+    assert torch.equal(state["module.encoder_k.fc.2.bias"], ours["key.head.2.bias"])
+    first = content["optimizer"]["state"][0]["momentum_buffer"]
+    assert torch.equal(first, ours["velocity.backbone.conv1.weight"])
+    sets = "--train", images, "--val", val_images, "--image_size=32"
+    assert cli("eval", "knn", tmp_path / "moco.pt", *sets) == cli("eval", "knn", trained, *sets)
+
+
+def test_detectron2s_names(model, tmp_path):
+    cli("export", model[1], "--format=detectron2", "--out", tmp_path / "w.pkl")
+    content = pickle.loads((tmp_path / "w.pkl").read_bytes())
+    assert content["matching_heuristics"] is True
+    names = {"stem.conv1.norm.running_var", "res3.0.shortcut.norm.bias", "res5.1.conv2.weight"}
+    assert names <= content["model"].keys()
+
+
+@pytest.mark.parametrize("arch", ["resnet18", "resnet50", "resnet50x2"])
+def test_the_real_detectron2_gives_the_same_features(arch, tmp_path):
+    python = os.environ.get("DETECTRON2_PYTHON") or pytest.skip("set DETECTRON2_PYTHON to run this")
+    checkpoint = untrained(tmp_path / "c.pt", {"model.arch": arch})
+    cli("export", checkpoint, "--format=detectron2", "--out", tmp_path / "w.pkl")
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    np.save(tmp_path / "pixels.npy", 255 * (IMAGES * std + mean).numpy())
+    subprocess.run([python, CHECKOUT / "tests/engine/detectron2_features.py", tmp_path], check=True)
+    assert_same_features(torch.from_numpy(np.load(tmp_path / "features.npy")), checkpoint)
+
+
+@pytest.mark.parametrize("format", ["torchvision", "timm", "detectron2", "moco"])
+def test_an_encoder_that_the_target_lacks_is_refused(format, tmp_path, capsys):
+    checkpoint = untrained(tmp_path / "c.pt", {"model.stem": "cifar"})
+    assert main(["export", str(checkpoint), f"--format={format}", f"--out={tmp_path}/w.pkl"]) == 2
+    assert "cifar stem" in capsys.readouterr().err
+
+
+def test_an_export_that_fails_its_check_writes_nothing(trained, tmp_path, monkeypatch):
+    rename = export_detectron2._rename
+    swap = {"bn1.bias": "bn1.running_mean", "bn1.running_mean": "bn1.bias"}
+    monkeypatch.setattr(export_detectron2, "_rename", lambda name: rename(swap.get(name, name)))
+    assert main(["export", str(trained), "--format=detectron2", f"--out={tmp_path}/w.pkl"]) == 1
+    assert os.listdir(tmp_path) == []
+
+
+def test_the_detector_example_learns(trained, tmp_path):
+    cli("export", trained, "--format=torchvision", "--out", tmp_path / "w.pt")
+    torch.manual_seed(0)
+    losses = detector.train(detector.build_detector(tmp_path / "w.pt", "resnet18"), steps=5)
+    assert losses[-1] < losses[0]

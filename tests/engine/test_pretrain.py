@@ -1,0 +1,173 @@
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import mocofast
+from mocofast.data.choice import why_unavailable
+from mocofast.engine.health import Health, config_warnings
+from mocofast.engine.moco import Moco
+from mocofast.engine.step import TrainStep
+from tests.support import (
+    MOCOFAST,
+    assert_same_tensors,
+    cli,
+    environment,
+    finish,
+    flags,
+    losses,
+    newest,
+    rows,
+    start,
+    tiny,
+)
+
+
+def test_the_job_gives_the_same_losses_through_the_interpreted_kernels(images, tmp_path):
+    backend = "cpu" if why_unavailable("dali", torch.device("cpu")) else "dali"
+    for kernels in ("triton", "torch"):
+        changes = {"data.image_size": 64, "data.backend": backend, "train.kernels": kernels}
+        command = flags(images, tmp_path / kernels, changes | {"train.stop_at_step": 3})
+        output, errors = finish(start(*MOCOFAST, "pretrain", *command, "--json"))
+        assert json.loads(output)["step"] == 3
+        assert ("Triton's interpreter" in errors) == (kernels == "triton")
+        assert f"loader       {backend}" in errors and "step 3/1200" in errors
+    assert losses(tmp_path / "triton") == pytest.approx(losses(tmp_path / "torch"), abs=1e-3)
+
+
+def test_100_images_batch_32_and_4_epochs_are_12_steps(images, tmp_path):
+    config = tiny(
+        images, tmp_path, {"train.batch_size": 32, "train.epochs": 4, "train.log_every": 5}
+    )
+    assert mocofast.pretrain(config).step == 12
+    logged = rows(tmp_path)
+    assert [(row["step"], row["epoch"]) for row in logged] == [(5, 2), (10, 4), (12, 4)]
+    assert all(row["images_per_s"] > 0 and 0 <= row["data_wait"] <= 1 for row in logged)
+    curve = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in curve] == pytest.approx(losses(tmp_path))
+
+    again = cli("pretrain", "--config", tmp_path / "config.yaml")
+    assert again == {"step": 12, "total_steps": 12, "interrupted": False}
+    assert rows(tmp_path) == logged and (tmp_path / "finished").exists()
+
+
+def test_a_terminal_gets_a_progress_bar(images, tmp_path):
+    controller, terminal = pty.openpty()
+    command = [*MOCOFAST, "pretrain", *flags(images, tmp_path, {"train.stop_at_step": 2})]
+    shown = b""
+    with subprocess.Popen(
+        command, env=environment(TERM="xterm", COLUMNS="120"), stderr=terminal
+    ) as job:
+        os.close(terminal)
+        with pytest.raises(OSError):  # How a terminal ends.
+            while True:
+                shown += os.read(controller, 4096)
+    assert job.returncode == 0
+    assert all(part in shown.decode() for part in ("━", "2/1200", "images/s", "data wait"))
+
+
+def test_a_folder_and_its_packed_copy_give_the_same_losses(images, trained, tmp_path):
+    cli("data", "pack", images, "--out", tmp_path / "shards", "--shard_size=30")
+    mocofast.pretrain(tiny(tmp_path / "shards", tmp_path / "run", {"train.stop_at_step": 4}))
+    assert losses(tmp_path / "run") == losses(trained)
+
+
+def test_the_knn_monitor_changes_no_training(images, val_images, tmp_path):
+    flat = tmp_path / "unlabelled"
+    flat.mkdir()
+    for path in sorted(images.rglob("*.jpg"))[::3]:
+        (flat / path.name).symlink_to(path)
+    plain = {"train.epochs": 2, "train.log_every": 3}
+    monitor = {"monitor.train": images, "monitor.val": val_images}
+    mocofast.pretrain(tiny(flat, tmp_path / "a", plain))
+    mocofast.pretrain(tiny(flat, tmp_path / "b", plain | monitor))
+    assert_same_tensors(newest(tmp_path / "a")["tensors"], newest(tmp_path / "b")["tensors"])
+    assert losses(tmp_path / "b")[1:] == losses(tmp_path / "a")
+    curve = {row["step"]: row["knn_top1"] for row in rows(tmp_path / "b") if "knn_top1" in row}
+    final = cli(
+        "eval", "knn", tmp_path / "b", "--train", images, "--val", val_images, "--batch_size=16"
+    )
+    assert list(curve) == [2, 4] and curve[4] == final["top1"]
+
+
+def test_constant_images_warn_of_collapse(tmp_path, capsys):
+    (tmp_path / "black").mkdir()
+    for number in range(48):
+        Image.new("RGB", (8, 8)).save(tmp_path / f"black/{number}.png")
+    mocofast.pretrain(tiny(tmp_path / "black", tmp_path / "run", {"train.stop_at_step": 2}))
+    (warning,) = rows(tmp_path / "run", "warnings.jsonl")
+    assert "collapse" in warning["message"]
+    assert "(chance 3.71)" in capsys.readouterr().err
+
+
+def test_repeated_non_finite_steps_stop_the_run_and_reach_no_checkpoint(
+    images, tmp_path, monkeypatch
+):
+    contrast = Moco.contrast
+
+    def poisoned(self, batch):
+        result = contrast(self, batch)
+        return result._replace(loss=result.loss * (torch.nan if batch.step >= 1 else 1))
+
+    monkeypatch.setattr(Moco, "contrast", poisoned)
+    config = tiny(images, tmp_path, {"train.max_bad_steps": 3, "train.checkpoint_every": 3})
+    with pytest.raises(mocofast.TrainingError, match="last 3 steps, up to step 4"):
+        mocofast.pretrain(config)
+    assert losses(tmp_path)[1:] == [None] * 3
+    assert "skipped" in rows(tmp_path, "warnings.jsonl")[0]["message"]
+    assert all(tensor.isfinite().all() for tensor in newest(tmp_path)["tensors"].values())
+
+
+def test_out_of_memory_says_what_to_lower(images, tmp_path, monkeypatch):
+    def exhausted(self, batch):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(TrainStep, "__call__", exhausted)
+    with pytest.raises(mocofast.TrainingError, match=r"16 images per rank.*train\.batch_size"):
+        mocofast.pretrain(tiny(images, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("changes", "samples", "remedy"),
+    [
+        ({}, 5000, "--moco.queue_size 2048"),
+        ({"train.batch_size": 128}, 10**6, "--optim.scale_lr true makes it 0.015"),
+        ({"moco.bn_group_size": 256}, 10**6, "single BN group"),
+        ({}, 10**6, None),
+        ({"train.batch_size": 128, "optim.lr": 0.015}, 10**6, None),
+    ],
+)
+def test_warnings_about_the_config(changes, samples, remedy):
+    warnings = list(config_warnings(mocofast.Config().override(changes), samples))
+    assert [remedy in warning for warning in warnings] == ([True] if remedy else [])
+
+
+@pytest.mark.parametrize(
+    ("changes", "remedy"),
+    [
+        ({}, None),
+        ({"top1": 99.95}, "moco.shuffle_bn"),
+        ({"top1": 100, "step": 3}, None),
+        ({"loss": 11.08}, "collapse"),
+        ({"spread": 3e-4, "step": 30}, None),
+        ({"spread": 3e-4}, "collapse"),
+        ({"data_wait": 0.5}, "mocofast profile"),
+    ],
+)
+def test_warnings_about_the_metrics_come_once(changes, remedy):
+    healthy = {
+        "step": 5000,
+        "loss": 8,
+        "chance_loss": 11.09,
+        "top1": 50,
+        "spread": 0.9,
+        "data_wait": 0,
+    }
+    health, row = Health(mocofast.Config(), 10_000), {**healthy, "skipped_steps": 0, **changes}
+    warnings = [text for _ in range(3) for text in health.review(row, on_gpu=True)]
+    assert [remedy in warning for warning in warnings] == ([True] if remedy else [])

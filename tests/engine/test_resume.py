@@ -1,0 +1,190 @@
+import hashlib
+import os
+import shutil
+
+import pytest
+import torch
+import yaml
+
+import mocofast
+from mocofast import UsageError
+from mocofast.data.sampler import Sampler
+from mocofast.engine.checkpoint import CheckpointWriter, read_checkpoint
+from mocofast.engine.shuffle import key_permutation
+from tests.support import CHECKOUT, assert_same_tensors, cli, losses, newest, rows, tiny
+
+LAST, BEFORE_LAST = "checkpoints/step-000000004.pt", "checkpoints/step-000000002.pt"
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+def train(images, out, steps, changes=None):
+    return mocofast.pretrain(tiny(images, out, {"train.stop_at_step": steps, **(changes or {})}))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"train.precision": "bf16", "data.image_size": 8},
+        {"train.precision": "fp16", "data.image_size": 8},
+        {"moco.mechanism": "end_to_end", "data.order": "shards"},
+        {"moco.mechanism": "memory_bank", "data.workers": 1},
+    ],
+    ids=str,
+)
+def test_a_stop_inside_a_log_window_changes_nothing(images, tmp_path, changes):
+    changes = {"train.batch_size": 40, "train.log_every": 3, **changes}
+    train(images, tmp_path / "whole", 3, changes)
+    for steps in (1, 3):
+        train(images, tmp_path / "parts", steps, changes)
+    assert_same_tensors(
+        newest(tmp_path / "whole")["tensors"], newest(tmp_path / "parts")["tensors"]
+    )
+    assert losses(tmp_path / "parts")[1:] == losses(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("damage", ["truncated", "one bit"])
+def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(
+    images, trained, run, damage, capsys
+):
+    content = bytearray((run / LAST).read_bytes())
+    content[len(content) // 2] ^= 1
+    (run / LAST).write_bytes(content[: 1000 if damage == "truncated" else None])
+    with (run / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 5, "lo')
+    train(images, run, 4)
+    assert "step-000000004.pt is damaged" in capsys.readouterr().err
+    assert losses(run) == losses(trained)
+    assert_same_tensors(newest(run)["tensors"], newest(trained)["tensors"])
+
+
+def test_a_run_with_only_damaged_checkpoints_does_not_start_over(images, run):
+    for name in (LAST, BEFORE_LAST):
+        (run / name).write_bytes(b"")
+    with pytest.raises(UsageError, match="Every checkpoint"):
+        train(images, run, 5)
+    assert len(rows(run)) == 4
+
+
+def test_a_changed_recipe_is_refused_with_the_difference(images, run):
+    saved = (run / "config.yaml").read_text()
+    with pytest.raises(UsageError, match=r"moco\.temperature: was 0\.2, now 0\.1"):
+        train(images, run, 5, {"moco.temperature": 0.1})
+    assert (run / "config.yaml").read_text() == saved
+
+
+def test_settings_outside_the_mathematics_may_change(images, trained, run):
+    (run / LAST).unlink()
+    train(images, run, 4, {"optim.impl": "fused", "data.backend": "memory", "data.workers": 1})
+    assert losses(run) == pytest.approx(losses(trained), abs=1e-4)
+
+
+def test_a_dataset_may_move_and_then_gain_or_lose_files(images, val_images, run, tmp_path):
+    with pytest.raises(UsageError, match=r"(?s)another dataset.*100 images.*37 images"):
+        train(val_images, run, 5)
+    moved = shutil.copytree(images, tmp_path / "moved")
+    train(moved, run, 5)
+    shutil.copy(moved / "rows/00000.jpg", moved / "checks/000-new.jpg")
+    (moved / "rows/00000.jpg").unlink()
+    for steps in (12, 18):
+        train(moved, run, steps)
+    assert newest(run)["dataset"]["samples"] == 100
+    assert [row["path"] for row in rows(run, "unusable.jsonl")] == [str(moved / "rows/00000.jpg")]
+
+    for path in moved.rglob("*.jpg"):
+        path.write_bytes(path.read_bytes() + b"\0")
+    with pytest.raises(UsageError, match="other content"):
+        train(moved, run, 19)
+
+
+def test_bare_weights_start_a_run_but_do_not_resume_one(images, trained, tmp_path):
+    weights = tmp_path / "old/checkpoints/moco.pth.tar"
+    cli("export", trained, "--format=moco", "--out", weights)
+    released = {n: t for n, t in torch.load(weights)["state_dict"].items() if "encoder_q" in n}
+    torch.save({"state_dict": released}, weights, _use_new_zipfile_serialization=False)
+    with pytest.raises(UsageError, match=r"--model\.init"):
+        train(images, tmp_path / "old", 1)
+    with pytest.raises(UsageError, match=r"--model\.arch resnet18"):
+        train(images, tmp_path / "new", 0, {"model.init": weights, "model.arch": "resnet34"})
+
+    train(images, tmp_path / "new", 0, {"model.init": weights})
+    source, started = newest(trained)["tensors"], newest(tmp_path / "new")["tensors"]
+    for name in (name for name in source if name.startswith("query.")):
+        assert torch.equal(started[name], source[name])
+        assert torch.equal(started[name.replace("query", "key")], source[name])
+    assert not started["velocity.head.0.weight"].any()
+
+
+def test_a_folder_with_the_users_own_config_is_left_alone(images, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(UsageError, match="would overwrite"):
+        train(images, tmp_path, 1)
+    assert os.listdir(tmp_path) == ["config.yaml"]
+
+
+def test_loading_executes_no_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "executed"),)
+
+    torch.save({"format_version": 1, "step": Payload()}, tmp_path / "bad.pt")
+    with pytest.raises(UsageError, match="never loaded"):
+        mocofast.load_backbone(tmp_path / "bad.pt")
+    assert not (tmp_path / "executed").exists()
+
+
+def test_the_newest_and_the_milestones_are_kept(tmp_path):
+    writer = CheckpointWriter(tmp_path, keep=2)
+    for step in range(1, 6):
+        writer.save({"step": step}, milestone=step == 2)
+    writer.close()
+    kept = ["step-000000002-milestone.pt", "step-000000004.pt", "step-000000005.pt"]
+    assert sorted(os.listdir(tmp_path)) == kept
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tmp_path):
+    writer = CheckpointWriter(tmp_path, keep=1)
+    writer.save({"step": 1}, milestone=False)
+    (tmp_path / f".step-000000002.pt.{os.getpid()}.partial").symlink_to("/dev/full")
+    writer.save({"step": 2}, milestone=False)
+    assert "No space left on device" in str(writer.failure(wait=True))
+    assert [read_checkpoint(path)["step"] for path in tmp_path.iterdir()] == [1]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    torch.save({"format_version": 2}, tmp_path / "new.pt")
+    with pytest.raises(UsageError, match="newer mocofast"):
+        mocofast.load_backbone(tmp_path / "new.pt")
+
+
+def test_format_version_1_is_pinned(trained):
+    """If this fails, stored runs no longer open: write a migration, and raise the version."""
+    checkpoint, index = newest(trained), torch.load(trained / "index.pt", weights_only=True)
+    assert checkpoint["format_version"] == index["format_version"] == 1
+    assert set(checkpoint) == {"format_version", "step", "config", "dataset", "tensors"}
+    assert set(checkpoint["dataset"]) == {"samples", "source", "names_digest", "probes"}
+    assert set(index) == {
+        *("format_version", "source", "names", "name_ends", "names_digest", "classes"),
+        *("labels", "shards", "spans", "watched", "listed_at", "probes"),
+    }
+    layout = sorted(f"{n} {list(t.shape)} {t.dtype}" for n, t in checkpoint["tensors"].items())
+    assert hashlib.sha256("\n".join(layout).encode()).hexdigest()[:16] == "LAYOUT"
+
+    stored = yaml.safe_load((CHECKOUT / "tests/engine/config_v1.yaml").read_text())
+    assert mocofast.Config().override(stored) == mocofast.Config()
+
+
+def test_the_random_streams_of_version_1_are_pinned():
+    """A resume recomputes them, so they are a part of the format."""
+    digest = hashlib.sha256(key_permutation(64, 3, 70).tobytes())
+    for order in ("random", "shards"):
+        augment = mocofast.Config().augment
+        plan = Sampler(count=10**6, batch_size=64, augment=augment, seed=3, order=order).plan(
+            20_000
+        )
+        for values in (plan.ids, plan.crops.draws, plan.programs):
+            digest.update(values.tobytes())
+    assert digest.hexdigest()[:16] == "STREAMS"

@@ -1,0 +1,50 @@
+"""Compiles what the audit of `v2` does not reach, and prints the findings as JSON."""
+
+import json
+
+import torch
+
+from mocofast.bench.machine_code import inspect_launches
+from mocofast.kernels import queue_info_nce
+from mocofast.kernels.batch_norm import Branch, batch_norm_relu
+from mocofast.kernels.dispatch import KERNELS, triton_for
+from mocofast.kernels.launch import observe_launches
+
+LOSSES = [
+    (256, 65536, 128, torch.float32),
+    (32, 65536, 128, torch.float16),
+    (256, 4096, 256, torch.bfloat16),
+    (256, 4096, 512, torch.bfloat16),
+    (256, 4096, 512, torch.float32),
+    (33, 1001, 100, torch.bfloat16),
+]
+
+
+def record(work):
+    launches = []
+    with torch.device("meta"), triton_for(KERNELS), observe_launches(launches.append):
+        work()
+    return launches
+
+
+def losses():
+    for queries, negatives, dim, dtype in LOSSES:
+        q = torch.empty(queries, dim, dtype=dtype)
+        queue_info_nce(q, q, torch.empty(negatives, dim, dtype=dtype), 0.2)
+
+
+def huge_batch_norm():
+    x = torch.empty(4096, 64, 112, 112, dtype=torch.bfloat16, memory_format=torch.channels_last)
+    assert x.numel() > 2**31
+    branch = Branch(x.requires_grad_(), torch.empty(64), torch.empty(64))
+    for pool in (False, True):
+        y = batch_norm_relu(branch, 32, pool=pool)[0].main
+        torch.autograd.grad(y, x, torch.empty_like(y))
+
+
+if __name__ == "__main__":
+    found = {
+        "losses": inspect_launches(record(losses), [80, 90, 100]),
+        "huge": inspect_launches(record(huge_batch_norm), [90]),
+    }
+    print(json.dumps(found))

@@ -1,0 +1,37 @@
+import numpy as np
+import pytest
+import torch
+
+from mocofast import Config
+from mocofast.data.augment import COLOR_DRAWS, color_programs
+from mocofast.kernels.color import apply_color
+from tests.support import mean_error, picture
+from tests.torchvision_views import SINGLE_OPERATIONS, recolor, single_program
+
+
+def run(images, programs, device):
+    tensors = torch.tensor(np.array(images)), torch.tensor(programs, dtype=torch.float32)
+    return apply_color(*(tensor.to(device) for tensor in tensors)).cpu()
+
+
+@pytest.mark.parametrize("name", SINGLE_OPERATIONS)
+@pytest.mark.parametrize("size", [(8, 8), (70, 53)])
+def test_each_operation_matches_torchvision(either, device, name, size):
+    image, program = picture(0, *size), single_program(name)
+    difference = run([image], [program], device)[0].int() - recolor(image, program).int()
+    assert difference.abs().max() <= 2
+    assert difference.abs().float().mean() < 0.75
+
+
+@pytest.mark.parametrize("preset", ["v1", "v2"])
+def test_whole_recipe_matches_torchvision(either, device, preset):
+    draws = np.random.default_rng(0).random((12, COLOR_DRAWS))
+    programs = color_programs(draws, Config.preset(preset).augment)
+    images = [picture(seed, 40, 40) for seed in range(12)]
+    wanted = torch.stack(list(map(recolor, images, programs)))
+    assert mean_error(run(images, programs, device), wanted) < 2
+
+
+def test_contrast_centres_on_the_mean_after_earlier_operations(either, device):
+    image, program = picture(1), [1, 2, 0, 0, 0, 1.9, 0.0, 0, 0, 0, 0]
+    assert mean_error(run([image], [program], device)[0], recolor(image, program)) <= 1

@@ -1,0 +1,139 @@
+"""Small configs, and ways to run the command line and real processes."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from mocofast import Config
+from mocofast.cli import main
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+MOCOFAST = (sys.executable, "-m", "mocofast")
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
+TINY = {
+    "model.arch": "resnet18",
+    "data.image_size": 32,
+    "data.workers": 0,
+    "moco.queue_size": 40,
+    "moco.momentum": 0.9,
+    "moco.bn_group_size": 8,
+    "optim.lr": 0.001,
+    "train.batch_size": 16,
+    "train.precision": "fp32",
+    "train.log_every": 1,
+}
+
+
+def tiny(images="", out="", changes=None):
+    return Config().override({**TINY, "data.path": images, "out": out, **(changes or {})})
+
+
+def flags(images, out, changes=None):
+    values = {**TINY, "data.path": images, "out": out, **(changes or {})}
+    return [f"--{key}={value}" for key, value in values.items()]
+
+
+def cli(*words):
+    """Run a command in this process, and return its JSON."""
+    with redirect_stdout(StringIO()) as output:
+        assert main([*map(str, words), "--json"]) == 0
+    return json.loads(output.getvalue())
+
+
+def environment(**extra):
+    """Several ranks cannot share one GPU, so child processes stay on the CPU."""
+    inherited = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    return inherited | {"PYTHONPATH": str(CHECKOUT), "CUDA_VISIBLE_DEVICES": "", **extra}
+
+
+def start(*command, **extra):
+    return subprocess.Popen(
+        [*map(str, command)],
+        env=environment(**extra),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, status=0):
+    """Returns standard output and standard error."""
+    try:
+        output, errors = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == status, output + errors
+    return output, errors
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *command):
+    address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    return finish(start(*TORCHRUN, f"--nproc-per-node={ranks}", *address, *command))
+
+
+def start_ranks(commands):
+    """One process for each command, as a scheduler would start them."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    size = str(len(commands))
+    return [
+        start(*command, RANK=str(rank), WORLD_SIZE=size, **shared)
+        for rank, command in enumerate(commands)
+    ]
+
+
+def wait_until(condition, *processes):
+    deadline = time.monotonic() + 300
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def rows(run, name="metrics.jsonl"):
+    path = Path(run, name)
+    return [
+        json.loads(line) for line in (path.read_text() if path.exists() else "").split("\n")[:-1]
+    ]
+
+
+def losses(run):
+    return [row["loss"] for row in rows(run)]
+
+
+def newest(run):
+    return torch.load(max(Path(run, "checkpoints").glob("step-*.pt")), weights_only=True)
+
+
+def assert_same_tensors(first, second):
+    assert first.keys() == second.keys()
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def picture(seed, height=60, width=80):
+    """Smooth, strongly coloured and different everywhere, with some fine grain."""
+    rng = np.random.default_rng(seed)
+    coarse = Image.fromarray(rng.integers(0, 256, (5, 6, 3), dtype=np.uint8))
+    smooth = np.asarray(coarse.resize((width, height), Image.Resampling.BICUBIC))
+    return (smooth + rng.normal(0, 6, (height, width, 1))).clip(0, 255).astype(np.uint8)
+
+
+def mean_error(first, second):
+    return np.abs(np.asarray(first, np.float32) - np.asarray(second, np.float32)).mean()

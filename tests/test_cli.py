@@ -1,0 +1,148 @@
+import re
+import shutil
+import sys
+from dataclasses import asdict
+
+import pytest
+
+import mocofast
+from mocofast import demo
+from mocofast.arguments import Parser
+from mocofast.cli import main
+from mocofast.commands import COMMANDS
+from mocofast.engine.config import OPTIONS, flatten
+from mocofast.engine.runtime import require_divisible
+from tests.support import CHECKOUT, cli, finish, flags, losses, start
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--data.path=/no/such/folder"], "does not exist"),
+        (["--data.path="], "No dataset"),
+        (["--out="], "No run folder"),
+        (["--out=/dev/null/run"], "Cannot write"),
+        (["--train.epoch=3"], "Did you mean train.epochs?"),
+        (["--train.epochs=many"], "train.epochs"),
+        (["--train.epochs=0"], "at least 1"),
+        (["--moco.temperature=.nan"], "finite number"),
+        (["--model.arch=vit"], "resnet18"),
+        (["--preset=v3"], "cifar10"),
+        (["--config=/no/such.yaml"], "config file"),
+        (["--train.batch_size=20"], "not a multiple of moco.bn_group_size"),
+        (["--moco.queue_size=8"], "smaller than the 16 keys"),
+        (["--moco.queue_size=16", "--moco.symmetric=true"], "smaller than the 32 keys"),
+        (["--train.batch_size=128", "--moco.queue_size=128"], "fewer than one batch"),
+        (["--data.backend=nvjpeg"], "needs a CUDA GPU"),
+        (["--data.backend=cpu", "--data.color=dali"], "needs data.backend=dali"),
+        (["--optim.impl=apex"], "github.com/NVIDIA/apex"),
+        (["--train.cuda_graph=true"], "needs a CUDA GPU"),
+        (["--model.init=/no/such.pt"], "Cannot read"),
+        (["--monitor.val=x"], "both monitor.train and monitor.val"),
+    ],
+    ids=str,
+)
+def test_a_mistake_exits_2_before_any_training(images, tmp_path, capsys, monkeypatch, words, cause):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert main(["pretrain", *flags(images, tmp_path), *words]) == 2
+    output, errors = capsys.readouterr()
+    assert cause in errors and len(errors.splitlines()) <= 6
+    assert output == "" and losses(tmp_path) == []
+
+
+def test_ranks_must_divide_the_groups():
+    with pytest.raises(mocofast.UsageError, match="Use 1, 2, 4, 8 ranks"):
+        require_divisible(mocofast.Config(), 3)
+
+
+def parse(*words):
+    parser = Parser("pretrain")
+    parser.add_pretrain_options()
+    return parser.parse_config(words, parser.parse_args(list(words)))
+
+
+@pytest.mark.parametrize(("start", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
+def test_flags_beat_files_and_files_beat_presets_in_any_order(tmp_path, start, newline):
+    text = start + "optim:\n  lr: 1e-2\ntrain:\n  epochs: 7\nout: é\n".replace("\n", newline)
+    (tmp_path / "c.yaml").write_bytes(text.encode())
+    config = parse("--train.epochs=200", f"--config={tmp_path}/c.yaml", "--preset=cifar10")
+    assert config == mocofast.Config.preset("cifar10").override({"optim.lr": 0.01, "out": "é"})
+
+
+@pytest.mark.parametrize(
+    "text", ["train: {epoch: 3}", "train: 3", "- a", "a: [", "train: {seed: x}"]
+)
+def test_a_bad_config_file_is_named(tmp_path, text):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(mocofast.UsageError, match=r"c\.yaml"):
+        parse(f"--config={tmp_path}/c.yaml")
+
+
+@pytest.mark.parametrize("path", ["007", "1e3", "null", "a: b", "[x]", "no"])
+def test_a_path_stays_text(path):
+    config = parse("--data.path", path, "--out", path)
+    assert config.data.path == config.out == path
+
+
+@pytest.mark.parametrize(
+    ("preset", "values"),
+    [
+        ("v1", ("resnet50", "linear", 65536, 0.999, 0.07, 256, 32, 0.03, 1e-4, 200, 0.2)),
+        ("v2", ("resnet50", "mlp", 65536, 0.999, 0.2, 256, 32, 0.03, 1e-4, 200, 0.2)),
+        ("cifar10", ("resnet18", "linear", 4096, 0.99, 0.1, 512, 64, 0.06, 5e-4, 200, 0.08)),
+        ("cifar10-cpu", ("resnet18", "mlp", 4096, 0.99, 0.1, 256, 128, 0.06, 5e-4, 15, 0.2)),
+    ],
+)
+def test_presets_are_the_published_recipes(preset, values):
+    keys = (
+        *("model.arch", "model.head", "moco.queue_size", "moco.momentum", "moco.temperature"),
+        *("train.batch_size", "moco.bn_group_size", "optim.lr", "optim.weight_decay"),
+        *("train.epochs", "augment.min_area"),
+    )
+    assert tuple(map(flatten(asdict(parse("--preset", preset))).get, keys)) == values
+
+
+def test_help_imports_no_torch():
+    code = (
+        "import contextlib, sys; from mocofast.cli import COMMANDS, main; main(['--help'])\n"
+        "for name in COMMANDS:\n"
+        "    with contextlib.suppress(SystemExit): main([*name.split(), '--help'])\n"
+        "assert 'torch' not in sys.modules"
+    )
+    assert finish(start(sys.executable, "-c", code))[0].count("usage:") == 1 + len(COMMANDS)
+
+
+def test_the_demo_at_toy_size(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "_TRAIN_IMAGES", 64)
+    monkeypatch.setattr(demo, "_VAL_IMAGES", 12)
+    monkeypatch.setitem(demo._RECIPE["train"], "epochs", 1)
+    result = cli("demo", "--out", tmp_path)
+    sets = "--train", tmp_path / "images/train", "--val", tmp_path / "images/val"
+    assert result["knn_after"] == cli("eval", "knn", tmp_path / "run", *sets)["top1"]
+    assert "synthetic" in capsys.readouterr().err
+
+
+def test_the_manual_names_every_key_and_command():
+    reference = (CHECKOUT / "docs/config.md").read_text()
+    assert re.findall(r"^\| `(\w+\.\w+)`", reference, re.MULTILINE) == list(OPTIONS)
+    assert [name for name in COMMANDS if f"`{name}" not in reference] == []
+
+
+def test_an_installed_wheel_runs_the_job_and_the_benchmarks(images, tmp_path):
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    source = shutil.copytree(CHECKOUT, tmp_path / "source", symlinks=True, ignore=ignored)
+    site = tmp_path / "site"
+    options = "--no-deps", "--no-build-isolation", "--no-index", "--target", site
+    finish(start(sys.executable, "-m", "pip", "install", *options, source))
+    assert sorted(p.name for p in site.iterdir() if "dist-info" not in p.name) == [
+        "bin",
+        "mocofast",
+    ]
+
+    def installed(*words):
+        return finish(start("env", "-C", site / "bin", "./mocofast", *words, PYTHONPATH=str(site)))
+
+    installed("pretrain", *flags(images, tmp_path / "run", {"train.stop_at_step": 1}))
+    installed("report", tmp_path / "run", "--out", tmp_path / "report.html")
+    installed("bench", "shuffle", "--quick", "--out", tmp_path)
+    assert len(losses(tmp_path / "run")) == 1 and (tmp_path / "bench.png").exists()
