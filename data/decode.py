@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ Pixels = NDArray[np.uint8]
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_FILLED_ENDS = [filler * 64 + _JPEG_END for filler in (b"\0", b"\xaa")]
 
 Image.MAX_IMAGE_PIXELS = None  # `data.max_pixels` is the limit.
 
@@ -45,13 +46,13 @@ def decode(data: bytes, max_pixels: int) -> Pixels:
     try:
         return _decode(data, max_pixels)
     except UnusableImage:
-        if not data.startswith(_JPEG_START) or data.endswith(_JPEG_END):
-            raise
-        # If only the end marker is missing, no filler before it can change the picture.
-        first, second = (_decode(data + b * 64 + _JPEG_END, max_pixels) for b in (b"\0", b"\xaa"))
-        if not np.array_equal(first, second):
-            raise
-        return first
+        if data.startswith(_JPEG_START) and not data.endswith(_JPEG_END):
+            # If only the end marker is missing, no filler before it can change the picture.
+            with suppress(UnusableImage):
+                first, second = (_decode(data + end, max_pixels) for end in _FILLED_ENDS)
+                if np.array_equal(first, second):
+                    return first
+        raise
 
 
 def _decode(data: bytes, max_pixels: int) -> Pixels:

@@ -1,5 +1,6 @@
 """An encoder whose weights are views of flat buffers, so that one pass updates them all."""
 
+from copy import deepcopy
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,8 @@ class FlatEncoder:
     """`weights` are the fp32 masters. Convolutions and the head compute with `copy`, if any."""
 
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, trained: bool) -> None:
+        # Copy the modules only, since their tensors are about to be replaced.
+        encoder = deepcopy(encoder, {id(t): t for t in (*encoder.parameters(), *encoder.buffers())})
         self._encoder, self._runtime = encoder, runtime
         self._group_size = config.moco.bn_group_size
         self._normalize = Normalize(

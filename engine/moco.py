@@ -1,7 +1,5 @@
 """MoCo: keys from a momentum encoder, negatives from a queue. The paper's Algorithm 1."""
 
-from copy import deepcopy
-
 import torch
 from torch import Tensor
 
@@ -17,8 +15,8 @@ from mocofast.kernels.info_nce import info_nce_with_top1
 
 class Moco(Mechanism):
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, samples: int) -> None:
-        self.key_encoder = FlatEncoder(deepcopy(encoder), config, runtime, trained=False)
         super().__init__(encoder, config, runtime, samples)
+        self.key_encoder = FlatEncoder(encoder, config, runtime, trained=False)
         # The optimizer's pass also does `key = m * key + (1 - m) * query`.
         self.encoders["key"] = self.key_encoder
         self.negatives = config.moco.queue_size

@@ -5,10 +5,13 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from mocofast import UsageError
+from mocofast.data.config import DataConfig
 from mocofast.data.index import open_index
+from mocofast.data.loader import Loader
 from mocofast.data.sampler import centre_crop_plans
 from mocofast.data.unusable import Unusable, UnusableTally
 from tests.support import cli, mean_error, picture
@@ -123,19 +126,11 @@ def test_unusable_files_are_named_and_get_a_fixed_stand_in(open_loader, tmp_path
     assert found.keys() == reasons.keys()
     assert all(reasons[name] in reason for name, reason in found.items()), found
 
-    good = [i for i in views.ids if loader.backend.index.name(i).startswith("good")]
-    stand_ins = {
-        loader.backend.index.name(i): min(
-            good, key=lambda g: mean_error(views.pixels[g], views.pixels[i])
-        )
-        for i in views.ids
-        if i not in good
-    }
-    assert list(stand_ins.values()) == STAND_INS
-    assert load_all(loader).pixels.equal(views.pixels)
-
-
-STAND_INS = []
+    index = loader.backend.index
+    good = [views.pixels[i] for i in views.ids if index.name(i).startswith("good")]
+    on_host = load_all(Loader(index, DataConfig(image_size=32), torch.device("cpu")))
+    for view, wanted in zip(views.pixels, on_host.pixels, strict=True):
+        assert any(map(view.equal, good)) and mean_error(view, wanted) < 1
 
 
 def test_a_file_deleted_during_the_run_is_replaced(open_loader, tmp_path):

@@ -18,9 +18,9 @@ def run(images, programs, device):
 @pytest.mark.parametrize("size", [(8, 8), (70, 53)])
 def test_each_operation_matches_torchvision(either, device, name, size):
     image, program = picture(0, *size), single_program(name)
-    difference = run([image], [program], device)[0].int() - recolor(image, program).int()
-    assert difference.abs().max() <= 2
-    assert difference.abs().float().mean() < 0.75
+    # In floats, since torchvision's uint8 path truncates. Ours rounds once, at the end.
+    wanted = 255 * recolor(image / 255, program)
+    assert (run([image], [program], device)[0] - wanted).abs().max() < 0.75
 
 
 @pytest.mark.parametrize("preset", ["v1", "v2"])
