@@ -18,7 +18,7 @@ from mocofast.engine.features import Accuracy, ImageSet, labelled_pair
 from mocofast.engine.knn import evaluate_knn
 from mocofast.engine.pretrained import load_pretrained
 from mocofast.engine.ranks import join_ranks
-from mocofast.engine.runtime import Runtime, choose_dtype, choose_kernels, tune_process
+from mocofast.engine.runtime import Runtime, choose_kernels, choose_training_dtype, tune_process
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
 from mocofast.kernels.dispatch import triton_for
@@ -44,12 +44,13 @@ class Evaluation:
                 "data.backend": self.backend,
                 "data.workers": self.workers,
                 "train.batch_size": self.batch_size,
+                "train.precision": self.precision,
                 "moco": {"bn_group_size": self.batch_size, "queue_size": self.batch_size},
             }
         )
         with join_ranks() as ranks:
             data, notes = resolve(config.data, ranks.device)
-            dtype = choose_dtype(self.precision, ranks.device, notes)
+            dtype = choose_training_dtype(config, ranks.device, notes)
             runtime = Runtime(ranks, dtype, choose_kernels("auto", dtype, ranks, notes))
             tune_process(ranks.device)
             if ranks.leads:

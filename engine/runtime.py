@@ -73,6 +73,19 @@ def choose_dtype(precision: Precision, device: torch.device, notes: list[str]) -
     return DTYPES.get(precision, torch.bfloat16)
 
 
+def choose_training_dtype(config: Config, device: torch.device, notes: list[str]) -> torch.dtype:
+    """oneDNN leaves parts of a strided 16-bit convolution's gradient unset on a 1 x 1 input."""
+    precision = config.train.precision
+    shrinks_to_a_point = config.model.stem == "imagenet" and config.data.image_size <= 16
+    if device.type == "cpu" and shrinks_to_a_point and precision != "fp32":
+        problem = "At 16 px and below, torch's 16-bit CPU convolutions give wrong gradients."
+        if precision != "auto":
+            raise UsageError(f"{problem} Use fp32, or larger images.")
+        notes.append(f"{problem} This run computes in fp32.")
+        precision = "fp32"
+    return choose_dtype(precision, device, notes)
+
+
 def choose_kernels(
     wanted: str, dtype: torch.dtype, ranks: Ranks, notes: list[str]
 ) -> frozenset[str]:
@@ -149,7 +162,7 @@ def choose_runtime(config: Config, ranks: Ranks) -> Runtime:
     notes: list[str] = []
     if optimizer == "apex":
         notes.append("apex reads its learning rate from the host, so the step is not a graph.")
-    dtype = choose_dtype(config.train.precision, device, notes)
+    dtype = choose_training_dtype(config, device, notes)
     kernels = choose_kernels(config.train.kernels, dtype, ranks, notes)
     if optimizer == "auto":
         optimizer = "fused" if "sgd" in kernels else "torch"

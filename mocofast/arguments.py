@@ -54,6 +54,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
     parser.add_config_keys(None)
     try:
         text = path.read_text(encoding="utf-8-sig")
-        return flatten(parser.parse_string(text, defaults=False).as_dict())
+        values = flatten(parser.parse_string(text, defaults=False).as_dict())
+        if unknown := values.keys() - {"out", *OPTIONS}:
+            raise UsageError(f"{min(unknown)} must hold keys, not a value.")
+        return values
     except (OSError, UnicodeDecodeError, UsageError) as error:
         raise UsageError(f"Cannot use the config file {path}: {error}") from error

@@ -52,7 +52,7 @@ def cli(*words):
 
 def environment(**extra):
     """Several ranks cannot share one GPU, so child processes stay on the CPU."""
-    inherited = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TRITON_INT", "PYTEST_"))}
     return inherited | {"PYTHONPATH": str(CHECKOUT), "CUDA_VISIBLE_DEVICES": "", **extra}
 
 

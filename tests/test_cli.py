@@ -36,6 +36,7 @@ from tests.support import CHECKOUT, cli, finish, flags, losses, start
         (["--data.backend=nvjpeg"], "needs a CUDA GPU"),
         (["--data.backend=cpu", "--data.color=dali"], "needs data.backend=dali"),
         (["--optim.impl=apex"], "github.com/NVIDIA/apex"),
+        (["--train.precision=bf16", "--data.image_size=16"], "wrong gradients"),
         (["--train.cuda_graph=true"], "needs a CUDA GPU"),
         (["--model.init=/no/such.pt"], "Cannot read"),
         (["--monitor.val=x"], "both monitor.train and monitor.val"),

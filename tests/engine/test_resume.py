@@ -28,8 +28,8 @@ def train(images, out, steps, changes=None):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"train.precision": "bf16", "data.image_size": 8},
-        {"train.precision": "fp16", "data.image_size": 8},
+        {"train.precision": "bf16", "data.image_size": 17},
+        {"train.precision": "fp16", "data.image_size": 17, "train.batch_size": 8},
         {"moco.mechanism": "end_to_end", "data.order": "shards"},
         {"moco.mechanism": "memory_bank", "data.workers": 1},
     ],
@@ -171,7 +171,7 @@ def test_format_version_1_is_pinned(trained):
         *("labels", "shards", "spans", "watched", "listed_at", "probes"),
     }
     layout = sorted(f"{n} {list(t.shape)} {t.dtype}" for n, t in checkpoint["tensors"].items())
-    assert hashlib.sha256("\n".join(layout).encode()).hexdigest()[:16] == "LAYOUT"
+    assert hashlib.sha256("\n".join(layout).encode()).hexdigest()[:16] == "d777fe51bf6f61e6"
 
     stored = yaml.safe_load((CHECKOUT / "tests/engine/config_v1.yaml").read_text())
     assert mocofast.Config().override(stored) == mocofast.Config()
@@ -187,4 +187,4 @@ def test_the_random_streams_of_version_1_are_pinned():
         )
         for values in (plan.ids, plan.crops.draws, plan.programs):
             digest.update(values.tobytes())
-    assert digest.hexdigest()[:16] == "STREAMS"
+    assert digest.hexdigest()[:16] == "7ebb5f9950620d97"

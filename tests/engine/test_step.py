@@ -14,6 +14,7 @@ from mocofast.engine.ranks import Ranks
 from mocofast.engine.runtime import Runtime
 from mocofast.engine.schedule import learning_rate
 from mocofast.engine.step import TrainStep
+from mocofast.kernels.batch_norm import batch_norm_relu
 from mocofast.kernels.dispatch import INTERPRETED, KERNELS, triton_for
 from tests.engine.against_transcription import compare
 from tests.support import assert_same_tensors, tiny
@@ -38,7 +39,7 @@ def build(changes=None, dtype=torch.float32, optimizer="torch"):
         ({"moco.mechanism": "end_to_end"}, 5, {"query"}),
         ({"moco.mechanism": "memory_bank"}, 5, {"query", "bank"}),
     ],
-    ids=str,
+    ids=["moco", "symmetric", "resnet50", "end_to_end", "memory_bank"],
 )
 def test_matches_the_transcription(changes, steps, parts):
     assert compare(ALONE, changes, steps) == parts
@@ -68,7 +69,7 @@ def test_which_samples_share_a_keys_statistics(shuffle_bn):
 @pytest.mark.parametrize(
     "model", [{"model.arch": "resnet50"}, {"model.stem": "cifar", "data.image_size": 17}], ids=str
 )
-def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model):
+def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeypatch):
     config = tiny(changes={"data.image_size": 49, **model})
     torch.manual_seed(0)
     encoder, size = Encoder(config.model, 16), config.data.image_size
@@ -87,7 +88,24 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model):
                 *torch.autograd.grad(output, encoder.parameters(), pull.to(dtype)),
             )
 
-    actual, wanted = results(KERNELS, torch.float32), results([], torch.float64)
+    # An input within rounding of zero can take either side of a ReLU, and one such flip moves
+    # all earlier gradients. So the plain network takes the kernels' side there, and only there.
+    gates = []
+
+    def recording(*args, **kwargs):
+        activation, moments = batch_norm_relu(*args, **kwargs)
+        gates.append(activation.main > 0)
+        return activation, moments
+
+    def relu_with_the_same_ties(y):
+        gate = gates.pop(0)
+        return y * (torch.where(y.abs() < 1e-4, gate, y > 0) if gate.shape == y.shape else y > 0)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("mocofast.engine.encoder.batch_norm_relu", recording)
+        actual = results(KERNELS, torch.float32)
+    monkeypatch.setattr(torch.Tensor, "relu_", relu_with_the_same_ties)
+    wanted = results([], torch.float64)
     errors = [((a - b).norm() / b.norm()).item() for a, b in zip(actual, wanted, strict=True)]
     assert max(errors[:2]) < 1e-5
     assert max(errors[2:]) < 1e-4
@@ -148,17 +166,16 @@ def test_fp16_overflows_count_only_at_the_lowest_scale():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_precision_keeps_fp32_masters_and_follows_fp32(dtype):
     def train(dtype):
-        step, make_batch, views = build({"moco.momentum": 0.999, "data.image_size": 8}, dtype)
+        step, make_batch, views = build({"moco.momentum": 0.999, "data.image_size": 17}, dtype)
         step.tensors()["loss_scale"].fill_(16)
         before = step.snapshot()
         step(make_batch(views, 0))
         return step, {name: tensor - before[name] for name, tensor in step.snapshot().items()}
 
     (step, moved), (_, wanted) = train(dtype), train(torch.float32)
-    assert moved["meters"][0] == pytest.approx(wanted["meters"][0], rel=0.05)
-    assert moved["query.head.2.bias"].norm() == pytest.approx(
-        wanted["query.head.2.bias"].norm(), rel=0.2
-    )
+    torch.testing.assert_close(moved["meters"][0], wanted["meters"][0], rtol=0.05, atol=0)
+    lengths = (state["query.head.2.bias"].norm() for state in (moved, wanted))
+    torch.testing.assert_close(*lengths, rtol=0.2, atol=0)
     assert moved["key.head.2.weight"].dtype == torch.float32 and moved["key.head.2.weight"].any()
     for encoder in step.mechanism.encoders.values():
         assert torch.equal(encoder.copy, encoder.weights.to(dtype))
