@@ -99,7 +99,7 @@ class StockStep:
         self._runtime = runtime if self._tuned else Runtime(runtime.ranks)
         layout = torch.channels_last if self._tuned else torch.contiguous_format
         self.query = stock_encoder(config, groups, fold=not self._tuned)
-        self.query.to(device, memory_format=layout)  # type: ignore[call-overload]
+        self.query.to(device).to(memory_format=layout)
         self.key = deepcopy(self.query).requires_grad_(False)
         self._pairs: Any = list(self.key.parameters()), list(self.query.parameters())
         optim, dtype = config.optim, self._runtime.dtype

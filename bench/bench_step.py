@@ -32,9 +32,13 @@ def _setting(meter: Meter, component: str, batch: int) -> tuple[Config, Runtime,
     if meter.quick:
         config = config.override({"model.arch": "resnet18", "data.image_size": 32})
     name = f"{config.model.arch} {config.data.image_size} px, batch {batch}"
-    work = (0, 0) if meter.quick else (batch * _V2_BYTES, batch * _V2_FLOPS)
+    counted = 0 if meter.quick else batch
     alone = replace(meter.runtime, ranks=Ranks(meter.device))
-    return config, alone, Case(component, name, *work, images=batch)
+    return (
+        config,
+        alone,
+        Case(component, name, counted * _V2_BYTES, counted * _V2_FLOPS, images=batch),
+    )
 
 
 def _stock_step(meter: Meter, config: Config, runtime: Runtime, contender: str) -> Work:
@@ -66,7 +70,7 @@ def bench_step(meter: Meter, contender: str, batch: int) -> None:
         make_batch(views, 0)  # The baselines shuffle inside their step.
         timed()
 
-    meter.time(case, contender, shuffle_and_step if contender == "ours" else timed, **memory)
+    meter.time(case, contender, shuffle_and_step if contender == "ours" else timed, 1, **memory)
 
 
 @pytest.mark.parametrize("contender", ["ours", "paper"])

@@ -76,8 +76,8 @@ def pair_with_baselines(benchmarks: list[dict[str, Any]]) -> list[Row]:
 
 
 def _row(ours: Row, baseline: Row) -> Row:
-    measures = [key for key in ("ms", "iqr_ms", "peak_mb", "extra_mb") if key in ours]
-    row = {
+    measures: list[str] = [key for key in ("ms", "iqr_ms", "peak_mb", "extra_mb") if key in ours]
+    row: Row = {
         "component": ours["component"],
         "name": ours["name"] + ours["contender"].removeprefix("ours"),
         "baseline": baseline.get("contender"),

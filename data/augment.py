@@ -62,10 +62,10 @@ class CentreCrops:
 
 def color_programs(draws: Floats, recipe: AugmentConfig) -> NDArray[np.float32]:
     """One program of `kernels.color_definition` for each row of `COLOR_DRAWS` draws."""
-    order, amounts, jitter, grey, blur, sigma = np.split(draws, [4, 8, 9, 10, 11], axis=-1)
+    order_keys, amounts, jitter, grey, blur, sigma = np.split(draws, [4, 8, 9, 10, 11], axis=-1)
     strengths = np.array([recipe.brightness, recipe.contrast, recipe.saturation, recipe.hue])
     amounts = np.array([1, 1, 1, 0]) + strengths * (2 * amounts - 1)
-    order = order.argsort(-1)
+    order = order_keys.argsort(-1)
     active = (jitter < recipe.jitter_p) & (strengths[order] > 0)
     slots = [
         (np.where(active, order + ColorOp.BRIGHTNESS, 0), np.take_along_axis(amounts, order, -1)),

@@ -52,7 +52,7 @@ class Backend(ABC, Generic[Payload]):
 
 def interleaved_strides(sizes: Ints) -> Ints:
     """Channel, row and column strides of `[H, W, 3]` images."""
-    return np.array([1, 0, 3]) + np.array([0, 3, 0]) * sizes[:, 1:]
+    return np.array([(1, 3 * width, 3) for width in sizes[:, 1].tolist()])
 
 
 def crop_windows(boxes: Ints, offsets: Ints, strides: Ints) -> Ints:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from mocofast.data.config import DataConfig
 from mocofast.data.dali_pipeline import views_pipeline
@@ -30,7 +31,7 @@ class DaliBackend(EncodedBackend):
             files=[file.numpy() for file in batch.files()], parameters=parameters
         )
         # DALI reuses a buffer once it is released, whatever torch's streams still have to read.
-        views = torch.stack([torch.from_dlpack(sample) for sample in output])
+        views = torch.stack([from_dlpack(sample) for sample in output])
         if views.is_cuda:
             torch.cuda.current_stream().synchronize()
         self._idle.append((shape, pipeline))  # A pipeline that raised is dead, and is dropped.

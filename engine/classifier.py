@@ -73,7 +73,7 @@ def evaluate_classifier(
     backbone.requires_grad_(protocol.finetune)
     body = synchronize_batch_norm(backbone, ranks) if protocol.finetune else backbone
     model = Classifier(body, backbone.num_features, len(train.index.classes))
-    model.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(ranks.device).to(memory_format=torch.channels_last)
     model.train(protocol.finetune)
 
     if protocol.cached:

@@ -174,7 +174,7 @@ OPTIONS: dict[str, Field[Any]] = {
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}.{name}": inner for name, inner in value.items()}

@@ -83,7 +83,7 @@ class Evaluation:
         with self._open() as (encoder, config, runtime):
             images = ImageSet(data, config, runtime)
             self._check_out(out)
-            backbone = encoder.backbone.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            backbone = encoder.backbone.to(runtime.device).to(memory_format=torch.channels_last)
             features, ids = images.run(backbone, "features").gathered(runtime.ranks)
             if runtime.ranks.leads:
                 paths = np.array([images.index.path(sample) for sample in ids.tolist()])

@@ -7,7 +7,7 @@ from weakref import proxy
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from mocofast.engine.flat_encoder import FlatEncoder
 from mocofast.engine.ranks import Ranks
@@ -19,7 +19,7 @@ _BUCKET_ELEMENTS = 4 << 20
 class _Bucket:
     start: int
     end: int | None = None
-    pairs: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # parameter, flat view
+    pairs: list[tuple[nn.Parameter, Tensor]] = field(default_factory=list)  # parameter, flat view
     arrived: int = 0
 
 
@@ -68,4 +68,4 @@ class GradientSum:
         self._send(self._last)
         while self._in_flight:
             self._in_flight.pop().wait()  # On a GPU the stream waits, not the host.
-        return self._extra.split([len(extra) for extra in extras])
+        return tuple(self._extra.split([len(extra) for extra in extras]))

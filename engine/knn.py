@@ -49,7 +49,7 @@ def evaluate_knn(
 ) -> Accuracy:
     ranks = train.runtime.ranks
     layers = [encoder.backbone, encoder.head] if features == "head" else [encoder.backbone]
-    model = nn.Sequential(*layers).to(ranks.device, memory_format=torch.channels_last)
+    model = nn.Sequential(*layers).to(ranks.device).to(memory_format=torch.channels_last)
     voters = train.run(model, "kNN: training features")
     queries, ids = val.run(model, "kNN: validation features").gathered(ranks)
     predicted = knn_predict(voters.values, train.labels(voters.ids), queries, ranks)

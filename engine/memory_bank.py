@@ -35,7 +35,7 @@ class MemoryBank(Mechanism):
 
     def sample_rows(self, step: Tensor) -> Tensor:
         """K rows, with replacement. A random polynomial of the step needs no generator state."""
-        a, b, c = self._coefficients
+        a, b, c = self._coefficients.unbind()
         return ((a * step + b) % _PRIME * step + c) % _PRIME % len(self.bank)
 
     def contrast(self, batch: Batch) -> Contrast:

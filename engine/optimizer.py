@@ -24,7 +24,7 @@ def _torch_step_(
         found_inf=(~finite).float(),
         weight_decay=rule.weight_decay,
         momentum=rule.momentum,
-        lr=lr,  # type: ignore[arg-type]  # The fused form takes a tensor.
+        lr=lr,
         dampening=0.0,
         nesterov=False,
         maximize=False,

@@ -16,6 +16,9 @@ from mocofast.errors import TrainingError, UsageError
 
 T = TypeVar("T")
 
+# torch 2.11 has only the old name, which 2.14 deprecates.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -43,7 +46,7 @@ class Ranks:
         if not self.connected:
             return local
         gathered = local.new_empty((self.size * len(local), *local.shape[1:]))
-        dist.all_gather_into_tensor(gathered, local.contiguous())
+        _all_gather(gathered, local.contiguous())
         return gathered
 
     def gather_objects(self, local: T) -> list[T]:

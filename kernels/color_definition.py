@@ -4,6 +4,7 @@ An image's program is one row: `SLOTS` operations in order, their `SLOTS` amount
 """
 
 import math
+from collections.abc import Callable
 from enum import IntEnum
 
 import torch
@@ -58,7 +59,7 @@ def _run_programs_(planes: Tensor, programs: Tensor) -> None:
 
 
 def _grey(planes: Tensor) -> Tensor:
-    red, green, blue = planes.split(1, dim=1)
+    red, green, blue = planes.chunk(3, dim=1)
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
 
@@ -78,7 +79,7 @@ def _saturation_(planes: Tensor, amount: Tensor) -> Tensor:
 
 def _hue(planes: Tensor, amount: Tensor) -> Tensor:
     """HSV's hue, turned, with each pixel's largest and smallest channel kept."""
-    red, green, blue = planes.split(1, dim=1)
+    red, green, blue = planes.chunk(3, dim=1)
     high, low = red.maximum(green).maximum(blue), red.minimum(green).minimum(blue)
     chroma = high - low
     sixths_from_red = (chroma + green).add_(blue).sub_(red).sub_(low).div_(chroma + 1e-6)
@@ -101,7 +102,7 @@ def _blur(planes: Tensor, sigma: Tensor) -> Tensor:
     return stacked.reshape(planes.shape)
 
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[ColorOp, Callable[[Tensor, Tensor], Tensor]] = {
     ColorOp.BRIGHTNESS: _brightness_,
     ColorOp.CONTRAST: _contrast_,
     ColorOp.SATURATION: _saturation_,

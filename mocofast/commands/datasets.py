@@ -38,7 +38,8 @@ def _scan(arguments: Namespace) -> Result:
 
     index = open_index(arguments.path)
     results = scan(index, arguments.max_pixels, _workers(arguments))
-    found = summarise(track(results, "scanning", len(index))) | {"classes": len(index.classes)}
+    found = summarise(track(results, "scanning", len(index)))
+    found["classes"] = len(index.classes)
     counts = {
         "usable": found["usable"],
         "unusable": len(found["unusable"]),
