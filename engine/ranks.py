@@ -1,17 +1,16 @@
-"""The processes of a job, under `torchrun`, `srun` or alone, and their collectives."""
+"""The processes of a job, and their collectives."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mocofast.engine.rendezvous import connect, slurm_environment
 from mocofast.errors import TrainingError, UsageError
 
 T = TypeVar("T")
@@ -89,21 +88,6 @@ class Ranks:
                 )
 
 
-def slurm_environment(environ: Mapping[str, str]) -> dict[str, str]:
-    """torchrun's variables for a task of `srun`. An sbatch script's own shell is no such task."""
-    if "RANK" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
-        return {}
-    first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", environ["SLURM_STEP_NODELIST"]).split(",")[0]
-    port = 20000 + int(environ["SLURM_JOB_ID"]) % 10000
-    return {
-        "RANK": environ["SLURM_PROCID"],
-        "LOCAL_RANK": environ["SLURM_LOCALID"],
-        "WORLD_SIZE": environ["SLURM_STEP_NUM_TASKS"],
-        "MASTER_ADDR": environ.get("MASTER_ADDR", first_host),
-        "MASTER_PORT": environ.get("MASTER_PORT", str(port)),
-    }
-
-
 def local_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
@@ -125,7 +109,7 @@ def join_ranks(timeout_s: int = 1800) -> Iterator[Ranks]:
     owned = "RANK" in os.environ and not dist.is_initialized()
     if owned:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_s))
+        connect(backend, timeout_s)
     if not dist.is_initialized():
         yield Ranks(device)
         return

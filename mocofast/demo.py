@@ -11,9 +11,12 @@ from mocofast.engine.ranks import local_device
 from mocofast.engine.trainer import pretrain
 
 _TRAIN_IMAGES, _VAL_IMAGES, _SIZE = 3072, 600, (48, 48)
-_RECIPE = {
-    "moco": {"queue_size": 512, "momentum": 0.9, "temperature": 0.2, "bn_group_size": 32},
-    "optim": {"lr": 0.03, "base_batch_size": 64},
+# So few steps need a gentle start: the paper's rates spend them leaving the random queue behind.
+_RECIPE: dict[str, dict[str, object]] = {
+    "augment": {"min_area": 0.5},
+    "model": {"head": "linear"},
+    "moco": {"queue_size": 128, "momentum": 0.9, "temperature": 0.2, "bn_group_size": 32},
+    "optim": {"lr": 0.005, "base_batch_size": 64, "warmup_epochs": 1},
     "train": {"batch_size": 64, "epochs": 8, "log_every": 24},
 }
 

@@ -7,13 +7,15 @@ import shutil
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import mocofast
 from mocofast.cli import main
-from mocofast.engine.ranks import slurm_environment
+from mocofast.engine.rendezvous import agree_on_attempt, slurm_environment
 from tests.support import (
     CHECKOUT,
     MOCOFAST,
@@ -153,6 +155,17 @@ def test_a_write_that_fails_ends_the_job_and_keeps_the_checkpoints(images, train
     assert "earlier checkpoints are whole" in errors and "Traceback" not in errors
     assert sorted(os.listdir(run / "checkpoints")) == sorted(os.listdir(trained / "checkpoints"))
     assert_same_tensors(newest(run)["tensors"], newest(trained)["tensors"])
+
+
+def test_each_attempt_on_one_store_gets_a_name_of_its_own():
+    store = dist.HashStore()
+    store.set("asking/2", "a rank that died while it joined")
+    with ThreadPoolExecutor(3) as pool:
+        attempts = [
+            set(pool.map(lambda rank: agree_on_attempt(store, rank, 3, 60), range(3)))
+            for _ in range(2)
+        ]
+    assert [len(names) for names in attempts] == [1, 1] and attempts[0] != attempts[1]
 
 
 def test_two_nodes_restart_after_a_worker_is_killed(images, tmp_path):

@@ -1,0 +1,57 @@
+"""How the processes of a job find each other, under `torchrun` or `srun`."""
+
+import re
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from uuid import uuid4
+
+import torch.distributed as dist
+
+from mocofast.errors import TrainingError
+
+
+def slurm_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """torchrun's variables for a task of `srun`. An sbatch script's own shell is no such task."""
+    if "RANK" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return {}
+    first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", environ["SLURM_STEP_NODELIST"]).split(",")[0]
+    port = 20000 + int(environ["SLURM_JOB_ID"]) % 10000
+    return {
+        "RANK": environ["SLURM_PROCID"],
+        "LOCAL_RANK": environ["SLURM_LOCALID"],
+        "WORLD_SIZE": environ["SLURM_STEP_NUM_TASKS"],
+        "MASTER_ADDR": environ.get("MASTER_ADDR", first_host),
+        "MASTER_PORT": environ.get("MASTER_PORT", str(port)),
+    }
+
+
+def connect(backend: str, timeout_s: int) -> None:
+    timeout = timedelta(seconds=timeout_s)
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store.set_timeout(timeout)
+    fresh = dist.PrefixStore(agree_on_attempt(store, rank, size, timeout_s), store)
+    dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=fresh)
+
+
+def agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: int) -> str:
+    """A name that all ranks share, and that no earlier attempt of this job has used.
+
+    torchrun keeps its store over restarts, so a rank could dial a dead rank's old address and
+    leave the rest waiting. Its restart count cannot name the attempt, as the nodes differ on it.
+    """
+    own = uuid4().hex
+    if rank:
+        store.set(f"asking/{rank}", own)
+        attempt = store.get(f"answer/{own}").decode()
+        store.add(f"joined/{attempt}", 1)
+        return attempt
+    deadline = time.monotonic() + timeout_s
+    while store.add(f"joined/{own}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise TrainingError(f"Not all {size} ranks started within {timeout_s} s.")
+        # A question may be left from an earlier attempt, so answer again until all have joined.
+        for other in range(1, size):
+            store.set(f"answer/{store.get(f'asking/{other}').decode()}", own)
+        time.sleep(0.05)
+    return own
