@@ -54,7 +54,7 @@ def normalize_and_pool_kernel(
     for tap in tl.static_range(9):
         y, x = 2 * out_y - 1 + tap // 3, 2 * out_x - 1 + tap % 3
         present = inside & (y >= 0) & (y < height) & (x >= 0) & (x < width)
-        source = x_ptr + ((sample * height + y) * width + x) * channels + channel
+        source = x_ptr + (((sample * height + y) * width + x) * channels + channel)
         value = (tl.load(source, present, 0.0).to(tl.float32) - mean) * scale + bias
         wins = present & (value > best)
         best, winner = tl.where(wins, value, best), tl.where(wins, tap, winner)

@@ -57,6 +57,13 @@ def info_nce_with_top1(
 
 
 @triton.jit
+def _load_keys(
+    rows: tl.tensor, present: tl.tensor, columns: tl.tensor, stride: tl.tensor, dim: tl.tensor
+) -> tl.tensor:
+    return tl.load(rows + columns.to(tl.int64) * stride, present[:, None] & (columns < dim), 0.0)
+
+
+@triton.jit
 def info_nce_stream_kernel(
     q_ptr: tl.tensor,
     queue_ptr: tl.tensor,
@@ -70,16 +77,21 @@ def info_nce_stream_kernel(
     column_stride: tl.tensor,
     inverse_temperature: tl.tensor,
     TILES: tl.constexpr,
+    CHUNKS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_C: tl.constexpr,
     OPERAND: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """For one split of the queue: each query's top logit, sum of exp, and exp-weighted keys."""
+    """For one split of the queue: each query's top logit, sum of exp, and exp-weighted keys.
+
+    Vectors that are too long for the registers are cut into CHUNKS, one for each program.
+    """
     rows = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     split = tl.program_id(1).to(tl.int64)
-    columns = tl.arange(0, BLOCK_C)[None, :]
+    chunk = tl.arange(0, BLOCK_C)[None, :]
+    columns = tl.program_id(2) * BLOCK_C + chunk
     inside = (rows[:, None] < queries) & (columns < dim)
     q = tl.load(q_ptr + rows[:, None] * dim + columns, inside, 0.0).to(OPERAND)
 
@@ -87,14 +99,22 @@ def info_nce_stream_kernel(
     total = tl.zeros([BLOCK_N], tl.float32)
     pull = tl.zeros([BLOCK_N, BLOCK_C], tl.float32)
     lanes = tl.arange(0, BLOCK_K)
-    offsets = lanes[:, None].to(tl.int64) * row_stride + columns.to(tl.int64) * column_stride
     for step in range(TILES):
         first = (split * TILES + step) * BLOCK_K
         present = lanes < tl.minimum(negatives - first, BLOCK_K).to(tl.int32)
-        source = queue_ptr + first * row_stride + offsets
-        keys = tl.load(source, present[:, None] & (columns < dim), 0.0).to(OPERAND)
-        logits = tl.dot(q, tl.trans(keys), input_precision=PRECISION) * inverse_temperature
-        logits = tl.where(present[None, :], logits, float("-inf"))
+        key_rows = queue_ptr + (first + lanes[:, None]) * row_stride
+        keys = _load_keys(key_rows, present, columns, column_stride, dim).to(OPERAND)
+        if CHUNKS == 1:
+            logits = tl.dot(q, tl.trans(keys), input_precision=PRECISION)
+        else:
+            logits = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
+            for number in range(CHUNKS):
+                at = number * BLOCK_C + chunk
+                there = (rows[:, None] < queries) & (at < dim)
+                left = tl.load(q_ptr + rows[:, None] * dim + at, there, 0.0).to(OPERAND)
+                right = _load_keys(key_rows, present, at, column_stride, dim).to(OPERAND)
+                logits = tl.dot(left, tl.trans(right), logits, input_precision=PRECISION)
+        logits = tl.where(present[None, :], logits * inverse_temperature, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         decay = tl.exp(peak - new_peak)
         weights = tl.exp(logits - new_peak[:, None])
@@ -146,12 +166,14 @@ def info_nce_merge_kernel(
     tl.store(slope_ptr + row * dim + columns, slope, columns < dim)
 
 
-def _tiling(queue: Tensor, block_c: int) -> tuple[int, int, int]:
-    """Queries and keys per tile, and warps: the largest tiles that compile without spills."""
-    vectorised = queue.stride(1) == 1 and queue.stride(0) % 16 == queue.shape[1] % 16 == 0
+def _tiling(queue: Tensor) -> tuple[int, int, int]:
+    """Queries, keys and columns per tile: the largest that compile without spills."""
+    dim = int(queue.shape[1])
+    columns = min(128, max(16, triton.next_power_of_2(dim)))
+    vectorised = queue.stride(1) == 1 and queue.stride(0) % 16 == dim % 16 == 0
     if queue.dtype == torch.float32 or not vectorised:
-        return (32, 32, 8) if block_c <= 128 else (16, 16, 8)
-    return {256: (64, 32, 8), 512: (32, 32, 8)}.get(block_c, (128, 64, 8))
+        return (32, 32, columns) if dim <= columns else (16, 16, 64)
+    return (128, 64, columns) if dim <= columns else (32, 64, columns)
 
 
 @operator()
@@ -159,11 +181,13 @@ def _info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> tuple[
     """Each query's loss and hit `[2, N]`, and the gradient of its loss `[N, C]`."""
     # The tiling needs concrete sizes, also under `torch.compile`.
     queries, dim, negatives = int(q.shape[0]), int(q.shape[1]), int(queue.shape[0])
-    block_c = max(16, triton.next_power_of_2(dim))
-    block_n, block_k, warps = _tiling(queue, block_c)
+    block_n, block_k, block_c = _tiling(queue)
+    chunks, padded_dim = triton.cdiv(dim, block_c), triton.next_power_of_2(dim)
     block_n, block_k = tile(block_n, 128), tile(block_k, 1024)
     row_blocks, key_blocks = triton.cdiv(queries, block_n), triton.cdiv(negatives, block_k)
-    wanted_splits = min(triton.cdiv(tile(MULTIPROCESSORS, 4), row_blocks), 16384 // block_c)
+    # Enough splits to fill the GPU, and few enough that one program can merge them.
+    to_fill = triton.cdiv(tile(MULTIPROCESSORS, 4), row_blocks * chunks)
+    wanted_splits = min(to_fill, 16384 // padded_dim)
     tiles = triton.cdiv(key_blocks, wanted_splits)
     splits = triton.cdiv(key_blocks, tiles)
 
@@ -174,16 +198,16 @@ def _info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> tuple[
     # The interpreter's 16-bit `tl.dot` is wrong, so it multiplies in fp32.
     halves = {} if INTERPRETED else {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
     launch(
-        info_nce_stream_kernel, (row_blocks, splits),
+        info_nce_stream_kernel, (row_blocks, splits, chunks),
         q, queue, peaks, totals, pulls, queries, negatives, dim, *queue.stride(), 1 / temperature,
-        TILES=tiles, BLOCK_N=block_n, BLOCK_K=block_k, BLOCK_C=block_c,
+        TILES=tiles, CHUNKS=chunks, BLOCK_N=block_n, BLOCK_K=block_k, BLOCK_C=block_c,
         OPERAND=halves.get(queue.dtype, tl.float32), PRECISION="tf32x3",
-        num_warps=warps, num_stages=2,
+        num_warps=8, num_stages=2,
     )  # fmt: skip
     launch(
         info_nce_merge_kernel, (queries,),
         q, k, peaks, totals, pulls, scores, slope, splits, dim, 1 / temperature,
-        BLOCK_S=triton.next_power_of_2(splits), BLOCK_C=block_c, num_warps=8,
+        BLOCK_S=triton.next_power_of_2(splits), BLOCK_C=padded_dim, num_warps=8,
     )  # fmt: skip
     return scores, slope
 

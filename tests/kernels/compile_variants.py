@@ -17,6 +17,7 @@ LOSSES = [
     (256, 4096, 512, torch.bfloat16),
     (256, 4096, 512, torch.float32),
     (33, 1001, 100, torch.bfloat16),
+    (33, 1001, 300, torch.float32),
 ]
 
 

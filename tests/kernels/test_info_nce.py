@@ -5,7 +5,15 @@ import torch.nn.functional as F
 from mocofast.kernels import queue_info_nce
 from mocofast.kernels.info_nce import info_nce_with_top1
 
-SHAPES = [(1, 1, 1), (3, 5, 2), (32, 512, 128), (33, 257, 100), (130, 70, 17), (7, 90, 512)]
+SHAPES = [
+    (1, 1, 1),
+    (3, 5, 2),
+    (32, 512, 128),
+    (33, 257, 100),
+    (130, 70, 17),
+    (7, 90, 512),
+    (9, 70, 300),
+]
 SHAPES += torch.randint(1, 200, (3, 3), generator=torch.Generator().manual_seed(0)).tolist()
 
 

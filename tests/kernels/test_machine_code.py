@@ -11,7 +11,7 @@ pytestmark = pytest.mark.compiles
 def test_other_shapes_do_not_spill_and_huge_ones_use_64_bit_offsets():
     found = json.loads(finish(start(sys.executable, "-m", "tests.kernels.compile_variants"))[0])
     streams = [each for each in found["losses"] if each["kernel"] == "info_nce_stream_kernel"]
-    assert len(streams) == 6 * 3
+    assert len(streams) == 7 * 3
     assert [each for each in found["losses"] if each["spill_bytes"]] == []
     assert all(each["matrix"] for each in streams)
     # The smallest shared memory of the cards since Ampere.
