@@ -1,6 +1,7 @@
 """Everything that needs a GPU, from a bare checkout: `python -m mocofast.bench.gpu_check`.
 
-Each part is a process of its own with a time limit, so one failure hides no other.
+Each part is a process of its own with a time limit, so one failure hides no other. Parts that
+time nothing run first and side by side, while torch.compile's cache fills. The rest run alone.
 """
 
 import argparse
@@ -12,6 +13,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +44,7 @@ class Part(NamedTuple):
     name: str
     limit_s: int
     commands: list[tuple[str, ...]]
+    timed: bool = False
 
 
 def list_parts(toy: bool, images: str, scratch: Path, cifar10: str | None) -> Iterator[Part]:
@@ -76,19 +80,23 @@ def list_parts(toy: bool, images: str, scratch: Path, cifar10: str | None) -> It
         "--out",
         f"{scratch}/resume",
     )
-    yield Part("doctor", 60, [(*_MOCOFAST, "doctor", "--json")])
-    yield Part("resume", 90, [(*train, f"--train.stop_at_step={step}") for step in (2, 4)])
-    yield Part("tests", 180, [(*pytest, *tests)])
-    yield Part("job", 90, bench("step", "job"))
-    yield Part("kernels", 120, bench("kernels"))
-    yield Part("data", 90, bench("data"))
-    yield Part("shuffle", 40, [(*_ONE_RANK_GROUP, "bench", "shuffle", "--json", *quick)])
-    yield Part(
-        "audit", 60, [(*_MOCOFAST, "bench", "audit", *((*small, "--sm") if toy else ("--json",)))]
-    )
+    audit = (*_MOCOFAST, "bench", "audit", *((*small, "--sm") if toy else ("--json",)))
+    yield Part("doctor", 200, [(*_MOCOFAST, "doctor", "--json")])
+    yield Part("resume", 200, [(*train, f"--train.stop_at_step={step}") for step in (2, 4)])
+    yield Part("tests", 200, [(*pytest, *tests)])
+    yield Part("audit", 200, [audit])
     if not toy:
-        yield Part("step256", 300, bench("step", "batch256"))
-    yield Part("step32", 200, bench("step", "batch32"))
+        yield Part("warm-kernels", 200, bench("kernels", "tuned or ours"))
+        yield Part("warm-grouped", 200, bench("step", "batch256 and tuned and not whole"))
+        yield Part("warm-whole", 200, bench("step", "batch256 and whole"))
+        yield Part("warm-small", 200, bench("step", "batch32 and whole"))
+        yield Part("step256", 150, bench("step", "batch256"), timed=True)
+    yield Part("kernels", 120, bench("kernels"), timed=True)
+    yield Part("step32", 90, bench("step", "batch32"), timed=True)
+    yield Part("data", 90, bench("data"), timed=True)
+    yield Part("job", 90, bench("step", "job"), timed=True)
+    shuffle = (*_ONE_RANK_GROUP, "bench", "shuffle", "--json", *quick)
+    yield Part("shuffle", 60, [shuffle], timed=True)
     if cifar10:
         run = (
             *(*_MOCOFAST, "pretrain", "--json", "--preset=cifar10", f"--out={scratch}/cifar10"),
@@ -96,7 +104,7 @@ def list_parts(toy: bool, images: str, scratch: Path, cifar10: str | None) -> It
             *(f"--monitor.val={cifar10}/test", "--monitor.features=head", "--monitor.every=5"),
             f"--train.stop_at_step={max(PUBLISHED_KNN) * (50_000 // 512)}",
         )
-        yield Part("cifar10", 300, [run])
+        yield Part("cifar10", 300, [run], timed=True)
 
 
 def run_part(part: Part, limit_s: float, log: Path) -> dict[str, Any]:
@@ -140,6 +148,24 @@ def judge(name: str, metrics: list[dict[str, Any]]) -> dict[str, Any]:
     return {"curve": curve, "status": "ok" if close else "failed: below the published curve"}
 
 
+def check(part: Part, scratch: Path, deadline: float) -> dict[str, Any]:
+    limit_s = min(part.limit_s, deadline - time.monotonic())
+    if limit_s <= 0:
+        return {"status": "not run: the time budget is spent"}
+    result = run_part(part, limit_s, scratch / f"{part.name}.log")
+    if part.name.startswith("warm-"):
+        result.pop("output", None)  # Timed beside other work, so it means nothing.
+    if result["status"] == "ok" and part.name in ("resume", "cifar10"):
+        result |= judge(part.name, read_rows(RunFolder(scratch / part.name).metrics))
+    return result
+
+
+def _save(report: dict[str, Any], scratch: Path, out: Path) -> None:
+    (out / "gpu-check.json").write_text(json.dumps(report, indent=1), encoding="utf-8")
+    logs = [f"===== {log.stem}\n".encode() + log.read_bytes() for log in scratch.glob("*.log")]
+    (out / "gpu-check.log").write_bytes(b"\n".join(logs))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help="by default, all")
@@ -161,20 +187,17 @@ def main() -> int:
         }
         if unknown := set(arguments.parts) - set(parts):
             parser.error(f"no part {min(unknown)}; choose from {', '.join(parts)}")
-        logs = []
-        for name in arguments.parts or parts:
-            limit_s = min(parts[name].limit_s, deadline - time.monotonic())
-            result = {"status": "not run: the time budget is spent"}
-            if limit_s > 0:
-                result = run_part(parts[name], limit_s, scratch / "part.log")
-                logs += [f"===== {name}", (scratch / "part.log").read_text("utf-8", "replace")]
-            if result["status"] == "ok" and name in ("resume", "cifar10"):
-                result |= judge(name, read_rows(RunFolder(scratch / name).metrics))
-            results[name] = result
-            print(f"{name}: {result['status']}", flush=True)
-            text = json.dumps(report | {"parts": results}, indent=1)
-            (arguments.out / "gpu-check.json").write_text(text, encoding="utf-8")
-            (arguments.out / "gpu-check.log").write_text("\n".join(logs), encoding="utf-8")
+        chosen = [parts[name] for name in arguments.parts or parts]
+        if arguments.toy or arguments.parts:  # The parts' own limits suit a whole run on a GPU.
+            chosen = [part._replace(limit_s=arguments.budget) for part in chosen]
+        rounds = [[p for p in chosen if not p.timed], *([p] for p in chosen if p.timed)]
+        with ThreadPoolExecutor(len(chosen)) as pool:
+            for together in rounds:
+                outcomes = pool.map(partial(check, scratch=scratch, deadline=deadline), together)
+                for part, result in zip(together, outcomes, strict=True):
+                    results[part.name] = result
+                    print(f"{part.name}: {result['status']}", flush=True)
+                _save(report | {"parts": results}, scratch, arguments.out)
     return int(any(result["status"] != "ok" for result in results.values()))
 
 

@@ -31,7 +31,7 @@ class DaliBackend(EncodedBackend):
             files=[file.numpy() for file in batch.files()], parameters=parameters
         )
         # DALI reuses a buffer once it is released, whatever torch's streams still have to read.
-        views = torch.stack([from_dlpack(sample) for sample in output])
+        views = from_dlpack(output.as_tensor()).clone()
         if views.is_cuda:
             torch.cuda.current_stream().synchronize()
         self._idle.append((shape, pipeline))  # A pipeline that raised is dead, and is dropped.

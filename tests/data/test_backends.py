@@ -65,6 +65,16 @@ def test_workers_and_a_restart_change_nothing(open_loader, photos):
     assert torch.equal(torch.stack(streamed[3:]), torch.stack(one_by_one))
 
 
+@pytest.mark.parametrize("with_color", [False, True])
+def test_dalis_gpu_graph_can_be_constructed(with_color):
+    """Building it takes a driver. Constructing it checks each operator's placement."""
+    pytest.importorskip("nvidia.dali")
+    from mocofast.data.dali_pipeline import views_pipeline
+
+    pipeline = views_pipeline(2, 224, True, with_color, batch_size=4, num_threads=1, device_id=None)
+    assert b"mixed" in pipeline.serialize()
+
+
 def test_a_dataset_too_large_for_memory_is_refused(photos, monkeypatch):
     monkeypatch.setattr(memory_backend, "memory_of", lambda device: 100_000)
     with pytest.raises(UsageError, match=r"would take about .* GB"):
