@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from importlib import resources
+from pathlib import PurePath
 from typing import Any, Literal
 
 import yaml
@@ -150,7 +151,7 @@ class Config:
         """A copy with other values, given as `{"train.epochs": 5}` or nested as in YAML."""
         changes: dict[str, dict[str, Any]] = {}
         flat = flatten(values)
-        out = str(flat.pop("out", self.out))
+        out = str(flat.pop("out", self.out) or "")
         for key, value in flat.items():
             if key not in OPTIONS:
                 raise UsageError(
@@ -158,9 +159,8 @@ class Config:
                 )
             section, name = key.split(".")
             value = tuple(value) if isinstance(value, list) else value
-            changes.setdefault(section, {})[name] = (
-                str(value) if OPTIONS[key].type is str else value
-            )
+            value = str(value) if isinstance(value, PurePath) else value
+            changes.setdefault(section, {})[name] = value
         sections = {name: replace(getattr(self, name), **new) for name, new in changes.items()}
         return replace(self, out=out, **sections)
 

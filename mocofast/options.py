@@ -26,6 +26,8 @@ class Section:
     def __post_init__(self) -> None:
         for spec in fields(self):
             key, value = f"{self.section}.{spec.name}", getattr(self, spec.name)
+            if value is None and spec.default is not None:
+                raise UsageError(f"{key} has no value. Give it one, or leave the key out.")
             if get_origin(spec.type) is Literal and value not in get_args(spec.type):
                 choices = ", ".join(get_args(spec.type))
                 raise UsageError(f"{key} is {value!r}. Choose one of: {choices}.")

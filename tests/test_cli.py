@@ -24,6 +24,7 @@ from tests.support import CHECKOUT, cli, finish, flags, losses, start
         (["--out=/dev/null/run"], "Cannot write"),
         (["--train.epoch=3"], "Did you mean train.epochs?"),
         (["--train.epochs=many"], "train.epochs"),
+        (["--train.epochs=null"], "train.epochs"),
         (["--train.epochs=0"], "at least 1"),
         (["--moco.temperature=.nan"], "finite number"),
         (["--model.arch=vit"], "resnet18"),
@@ -76,6 +77,12 @@ def test_flags_beat_files_and_files_beat_presets_in_any_order(tmp_path, start, n
 def test_a_bad_config_file_is_named(tmp_path, text):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(mocofast.UsageError, match=r"c\.yaml"):
+        parse(f"--config={tmp_path}/c.yaml")
+
+
+def test_a_key_left_blank_is_named(tmp_path):
+    (tmp_path / "c.yaml").write_text("data:\n  path:\n")
+    with pytest.raises(mocofast.UsageError, match=r"data\.path has no value"):
         parse(f"--config={tmp_path}/c.yaml")
 
 
