@@ -104,9 +104,8 @@ def _reflect(position: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _blur(plane: tl.tensor, band: tl.tensor) -> tl.tensor:
-    vertical = tl.dot(band, plane.to(band.dtype))
-    return tl.dot(vertical.to(band.dtype), band)
+def _store_rounded(at: tl.tensor, plane: tl.tensor, inside: tl.tensor) -> None:
+    tl.store(at, tl.minimum(plane + 0.5, 255.0).to(tl.uint8), inside)
 
 
 @triton.jit
@@ -132,21 +131,25 @@ def color_kernel(
     grey_sum = tl.sum(tl.load(sums_ptr + image * _PARTS + tl.arange(0, _PARTS)))
     red, green, blue = _run_program(red, green, blue, program, _SLOTS, grey_sum / (height * width))
 
+    core = (lanes >= _HALO) & (lanes < TILE - _HALO)
+    inside = (core & (y < height))[:, None] & (core & (x < width))[None, :]
+    target, at = result_ptr + start, (y[:, None] * width + x[None, :]) * 3
     sigma = tl.load(program + 2 * _SLOTS)
     if sigma > 0:
+        # Narrow planes, each stored as soon as it is blurred, keep this within the registers.
+        planes = red.to(OPERAND), green.to(OPERAND), blue.to(OPERAND)
         reach, falloff = tl.ceil(3 * sigma), -0.5 / (sigma * sigma)
         taps = tl.abs(lanes - _HALO).to(tl.float32)
         norm = tl.sum(tl.where(taps <= reach, tl.exp(falloff * taps * taps), 0.0))
         gap = tl.abs(lanes[:, None] - lanes[None, :]).to(tl.float32)
         band = tl.where(gap <= reach, tl.exp(falloff * gap * gap) / norm, 0.0).to(OPERAND)
-        red, green, blue = _blur(red, band), _blur(green, band), _blur(blue, band)
-
-    core = (lanes >= _HALO) & (lanes < TILE - _HALO)
-    inside = (core & (y < height))[:, None] & (core & (x < width))[None, :]
-    target = result_ptr + start + (y[:, None] * width + x[None, :]) * 3
-    tl.store(target, tl.minimum(red + 0.5, 255.0).to(tl.uint8), inside)
-    tl.store(target + 1, tl.minimum(green + 0.5, 255.0).to(tl.uint8), inside)
-    tl.store(target + 2, tl.minimum(blue + 0.5, 255.0).to(tl.uint8), inside)
+        for channel in tl.static_range(3):
+            blurred = tl.dot(tl.dot(band, planes[channel]).to(OPERAND), band)
+            _store_rounded(target + channel + at, blurred, inside)
+    else:
+        _store_rounded(target + at, red, inside)
+        _store_rounded(target + 1 + at, green, inside)
+        _store_rounded(target + 2 + at, blue, inside)
 
 
 @operator()

@@ -97,7 +97,7 @@ def crop_kernel(
 @operator()
 def _crop(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
     result = torch.empty((len(windows), size, size, 3), dtype=torch.uint8, device=pixels.device)
-    block = tile(512, 4096)
+    block = tile(256, 4096)
     grid = (len(windows), triton.cdiv(size * size, block))
     launch(crop_kernel, grid, pixels, windows, result, size, BLOCK=block, num_warps=4)
     return result

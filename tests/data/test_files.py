@@ -128,7 +128,7 @@ def test_unusable_files_are_named_and_get_a_fixed_stand_in(open_loader, tmp_path
 
     index = loader.backend.index
     good = [views.pixels[i] for i in views.ids if index.name(i).startswith("good")]
-    on_host = load_all(Loader(index, DataConfig(image_size=32), torch.device("cpu")))
+    on_host = load_all(Loader(index, DataConfig(image_size=32, backend="cpu"), torch.device("cpu")))
     for view, wanted in zip(views.pixels, on_host.pixels, strict=True):
         assert any(map(view.equal, good)) and mean_error(view, wanted) < 1
 
