@@ -17,6 +17,19 @@ from mocofast.kernels.dispatch import INTERPRETED
 
 Row = dict[str, Any]
 
+# The user's own pytest settings stay out, and nothing is written beside an installed package.
+_PYTEST_OPTIONS = (
+    f"--config-file={os.devnull}",
+    "-pno:cacheprovider",
+    "--import-mode=importlib",
+    "--override-ini=python_functions=bench_*",
+    "--benchmark-timer=mocofast.bench.timing.clock",
+    "--benchmark-quiet",
+    "--quiet",
+    "--tb=short",
+    "--disable-warnings",
+)
+
 
 def run_benchmarks(suites: list[str], quick: bool, select: str, images: str) -> dict[str, Any]:
     """`complete` is false if any benchmark failed. The others' rows are still there."""
@@ -25,28 +38,18 @@ def run_benchmarks(suites: list[str], quick: bool, select: str, images: str) -> 
     folder = Path(__file__).resolve().parent
     with tempfile.TemporaryDirectory() as scratch:
         results = Path(scratch, "results.json")
-        status = pytest.main(
-            [
-                *(str(folder / f"bench_{suite}.py") for suite in suites),
-                *(f"--config-file={os.devnull}", f"--rootdir={folder}", f"--confcutdir={folder}"),
-                *(
-                    "--import-mode=importlib",
-                    "-p",
-                    "no:cacheprovider",
-                    "-o",
-                    "python_functions=bench_*",
-                ),
-                *("-q", "--tb=short", "--disable-warnings", "-k", select),
-                *(
-                    "--benchmark-quiet",
-                    f"--benchmark-json={results}",
-                    f"--benchmark-storage={scratch}",
-                ),
-                "--benchmark-timer=mocofast.bench.timing.clock",
-                f"--images={resolve_source(images) if images else ''}",
-                *(["--quick"] if quick else []),
-            ]
-        )
+        arguments = [
+            *(str(folder / f"bench_{suite}.py") for suite in suites),
+            *_PYTEST_OPTIONS,
+            f"--rootdir={folder}",
+            f"--confcutdir={folder}",
+            f"--benchmark-json={results}",
+            f"--benchmark-storage={scratch}",
+            f"--images={resolve_source(images) if images else ''}",
+            *(["-k", select] if select else []),
+            *(["--quick"] if quick else []),
+        ]
+        status = pytest.main(arguments)
         text = results.read_text(encoding="utf-8") if results.exists() else ""
     if not text and status != pytest.ExitCode.TESTS_FAILED:
         raise UsageError(f"No benchmark that can run here matches --select {select!r}.")
