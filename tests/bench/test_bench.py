@@ -66,7 +66,12 @@ def test_the_baselines_compute_the_same_loss():
     )
 
 
-@pytest.mark.parametrize("compile", [None, lambda function: function], ids=["paper", "tuned"])
+def trace_as_one_graph(function):
+    """A graph break would slow the tuned baseline, and flatter us."""
+    return torch.compile(function, backend="eager", fullgraph=True)
+
+
+@pytest.mark.parametrize("compile", [None, trace_as_one_graph], ids=["paper", "tuned"])
 def test_the_baselines_do_a_whole_step(compile):
     step = StockStep(tiny(), Runtime(Ranks(torch.device("cpu"))), 2, compile)
     state = [step.query.conv1.weight, step.key.conv1.weight, step.key.bn1.running_mean, step.queue]

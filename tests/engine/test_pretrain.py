@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
 
 import pytest
@@ -121,6 +122,15 @@ def test_repeated_non_finite_steps_stop_the_run_and_reach_no_checkpoint(
     assert losses(tmp_path)[1:] == [None] * 3
     assert "skipped" in rows(tmp_path, "warnings.jsonl")[0]["message"]
     assert all(tensor.isfinite().all() for tensor in newest(tmp_path)["tensors"].values())
+
+
+def test_too_many_unusable_files_stop_the_run(images, tmp_path):
+    data = shutil.copytree(images, tmp_path / "data")
+    for path in (data / "dots").iterdir():
+        path.write_bytes(b"")
+    with pytest.raises(mocofast.UsageError, match=r"data\.max_unusable.*an empty file"):
+        mocofast.pretrain(tiny(data, tmp_path / "run"))
+    assert len(rows(tmp_path / "run", "unusable.jsonl")) >= 10
 
 
 def test_out_of_memory_says_what_to_lower(images, tmp_path, monkeypatch):
