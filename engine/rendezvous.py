@@ -7,6 +7,8 @@ from datetime import timedelta
 from uuid import uuid4
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from mocofast.errors import TrainingError
 
@@ -28,13 +30,13 @@ def slurm_environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 def connect(backend: str, timeout_s: int) -> None:
     timeout = timedelta(seconds=timeout_s)
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store, rank, size = next(rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
-    fresh = dist.PrefixStore(agree_on_attempt(store, rank, size, timeout_s), store)
+    fresh = PrefixStore(agree_on_attempt(store, rank, size, timeout_s), store)
     dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=fresh)
 
 
-def agree_on_attempt(store: dist.Store, rank: int, size: int, timeout_s: int) -> str:
+def agree_on_attempt(store: Store, rank: int, size: int, timeout_s: int) -> str:
     """A name that all ranks share, and that no earlier attempt of this job has used.
 
     torchrun keeps its store over restarts, so a rank could dial a dead rank's old address and
