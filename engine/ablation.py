@@ -6,9 +6,10 @@ from pathlib import Path
 import yaml
 
 from mocofast.engine.config import Config
+from mocofast.engine.interrupts import stop_requests
 from mocofast.engine.ranks import join_ranks
 from mocofast.engine.report import Run, write_report
-from mocofast.engine.trainer import pretrain
+from mocofast.engine.trainer import pretrain_until_signalled
 from mocofast.errors import UsageError
 
 
@@ -25,8 +26,9 @@ def ablate(name: str, base: Config) -> list[Run] | None:
     if not base.out:
         raise UsageError("No folder for the runs was given. Set --out.")
     configs = ablation_configs(name, base)
-    with join_ranks(base.train.timeout_s) as ranks:
-        if any(pretrain(config).interrupted for config in configs):
+    # One list for the whole set, so that a signal in a run's last step stops the next run.
+    with stop_requests() as signals, join_ranks(base.train.timeout_s) as ranks:
+        if any(pretrain_until_signalled(config, signals).interrupted for config in configs):
             return None
         folders = [config.out for config in configs]
         return ranks.on_leader(lambda: write_report(folders, Path(base.out, "report.html")))

@@ -43,10 +43,14 @@ class Outcome:
 
 def pretrain(config: Config) -> Outcome:
     """Train into the folder `config.out`, continuing from its newest checkpoint if it has one."""
+    with stop_requests() as signals:
+        return pretrain_until_signalled(config, signals)
+
+
+def pretrain_until_signalled(config: Config, signals: list[int]) -> Outcome:
     if not config.out:
         raise UsageError("No run folder was given. Set --out.")
     with ExitStack() as stack:
-        signals = stack.enter_context(stop_requests())
         ranks = stack.enter_context(join_ranks(config.train.timeout_s))
         shared = config.override({"data.workers": None})
         ranks.require_agreement(flatten(asdict(shared)), "the config")

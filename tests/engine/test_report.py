@@ -1,12 +1,14 @@
 import json
 import shutil
+import signal
 from html.parser import HTMLParser
 
 import pytest
 
 import mocofast
-from mocofast.engine.ablation import ablation_configs
-from tests.support import cli, flags, losses
+from mocofast.engine.ablation import ablate, ablation_configs
+from mocofast.engine.loop import Loop
+from tests.support import cli, flags, losses, tiny
 
 
 class Page(HTMLParser):
@@ -45,6 +47,19 @@ def test_one_command_runs_and_reports_an_ablation(images, tmp_path):
     result = cli("ablate", "shuffle-bn", *flags(images, tmp_path, {"train.stop_at_step": 1}))
     on, off = (summary["loss"] for summary in result["runs"].values())
     assert on != off and "moco.shuffle_bn" in Page(tmp_path / "report.html").texts
+
+
+def test_a_signal_as_one_run_ends_stops_the_set(images, tmp_path, monkeypatch):
+    finish_saving = Loop.finish_saving
+
+    def signalled(loop):
+        signal.raise_signal(signal.SIGUSR1)
+        finish_saving(loop)
+
+    monkeypatch.setattr(Loop, "finish_saving", signalled)
+    config = tiny(images, tmp_path, {"train.stop_at_step": 2})
+    assert ablate("shuffle-bn", config) is None
+    assert [len(losses(run.out)) for run in ablation_configs("shuffle-bn", config)] == [2, 1]
 
 
 @pytest.mark.parametrize(("name", "runs"), [("mechanisms", 11), ("momentum", 4), ("overview", 5)])
