@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
 
+import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from mocofast.engine.config import OPTIONS, PRESETS, Config, flatten
@@ -54,9 +55,11 @@ def read_config_file(path: Path) -> dict[str, Any]:
     parser.add_config_keys(None)
     try:
         text = path.read_text(encoding="utf-8-sig")
+        if yaml.safe_load(text) is None:  # Every line is blank or commented out.
+            return {}
         values = flatten(parser.parse_string(text, defaults=False).as_dict())
         if unknown := values.keys() - {"out", *OPTIONS}:
             raise UsageError(f"{min(unknown)} must hold keys, not a value.")
         return values
-    except (OSError, UnicodeDecodeError, UsageError) as error:
+    except (OSError, UnicodeDecodeError, yaml.YAMLError, UsageError) as error:
         raise UsageError(f"Cannot use the config file {path}: {error}") from error

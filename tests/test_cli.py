@@ -80,6 +80,12 @@ def test_a_bad_config_file_is_named(tmp_path, text):
         parse(f"--config={tmp_path}/c.yaml")
 
 
+@pytest.mark.parametrize("text", ["", "# train: {epochs: 3}\n"])
+def test_a_config_file_with_no_keys_changes_nothing(tmp_path, text):
+    (tmp_path / "c.yaml").write_text(text)
+    assert parse(f"--config={tmp_path}/c.yaml") == parse()
+
+
 def test_a_key_left_blank_is_named(tmp_path):
     (tmp_path / "c.yaml").write_text("data:\n  path:\n")
     with pytest.raises(mocofast.UsageError, match=r"data\.path has no value"):
