@@ -21,6 +21,8 @@ STREAMING = {
     "input_grad",
     "unpool",
 }
+# A thread's share of the ReLU gate is 16 bits, and `moments` reads one row to shift by.
+ONE_NARROW_LOAD = {"sum_grads", "input_grad", "moments"}
 
 
 @pytest.mark.compiles
@@ -37,7 +39,7 @@ def test_v2_keeps_its_budgets_on_three_architectures():
         if name in STREAMING | {"info_nce_stream"}:
             assert "128" in each["load_bits"], each
             # Wide loads of the small vectors alone would not do: no activation is read singly.
-            assert each["load_bits"].get("16", 0) <= (name == "moments"), each
+            assert each["load_bits"].get("16", 0) <= (name in ONE_NARROW_LOAD), each
         if name == "info_nce_stream" and each["arch"] == "sm_90":
             assert each["matrix"] == ["HGMMA"]
 
