@@ -2,11 +2,27 @@
 
 import json
 import sys
+from unittest.mock import patch
 
 from mocofast.cli import main
+from mocofast.engine import classifier
 from mocofast.engine.ranks import join_ranks
 
+
+def fine_tuning_in_float64():
+    """In fp32, the order of a batch alone can change two steps' update by over 1%."""
+    fit = classifier._fit
+
+    def widened(model, batches, steps, protocol, data):
+        if protocol.finetune:
+            for part in model.backbone, model.fc:
+                part.double().register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+        fit(model, batches, steps, protocol, data)
+
+    return patch.object(classifier, "_fit", widened)
+
+
 if __name__ == "__main__":
-    with join_ranks():
+    with join_ranks(), fine_tuning_in_float64():
         for command in json.loads(sys.argv[1]):
             assert main(command) == 0

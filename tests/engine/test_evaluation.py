@@ -12,6 +12,7 @@ import mocofast
 from mocofast.cli import main
 from mocofast.engine import knn
 from mocofast.engine.ranks import Ranks
+from tests.engine.run_commands import fine_tuning_in_float64
 from tests.support import assert_same_tensors, cli, torchrun
 
 
@@ -130,7 +131,8 @@ def test_two_ranks_count_every_image_once_and_fine_tune_as_one(
             ),
         ]
 
-    alone = [cli(*command) for command in commands("one")]
+    with fine_tuning_in_float64():
+        alone = [cli(*command) for command in commands("one")]
     listed = json.dumps([[*map(str, command), "--json"] for command in commands("two")])
     output, _ = torchrun(2, "-m", "tests.engine.run_commands", listed)
     for one, two in zip(alone, map(json.loads, output.splitlines()), strict=True):
@@ -142,7 +144,7 @@ def test_two_ranks_count_every_image_once_and_fine_tune_as_one(
     one, two = (torch.load(tmp_path / f"{tag}.pt") for tag in ("one", "two"))
     start = mocofast.load_backbone(trained).state_dict()
     for name in ("conv1.weight", "layer3.0.bn1.weight", "layer4.1.bn2.running_var"):
-        assert (one[name] - two[name]).norm() < 0.02 * (one[name] - start[name]).norm()
+        assert (one[name] - two[name]).norm() < 1e-6 * (one[name] - start[name]).norm()
 
 
 def test_other_classes_and_missing_labels_are_named(trained, images, val_images, tmp_path, capsys):
