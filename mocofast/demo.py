@@ -7,8 +7,9 @@ from mocofast.data.synthetic import PATTERNS, write_patterns
 from mocofast.engine.config import Config
 from mocofast.engine.console import console
 from mocofast.engine.evaluate import Evaluation
+from mocofast.engine.interrupts import stop_requests
 from mocofast.engine.ranks import local_device
-from mocofast.engine.trainer import pretrain
+from mocofast.engine.trainer import pretrain_until_signalled
 
 _TRAIN_IMAGES, _VAL_IMAGES, _SIZE = 3072, 600, (48, 48)
 # So few steps need a gentle start: the paper's rates spend them leaving the random queue behind.
@@ -33,9 +34,11 @@ def run_demo(out: Path) -> tuple[float, float] | None:
     config = Config.preset("cifar10-cpu").override(
         {**_RECIPE, "data.path": train, "data.backend": backend}
     )
-    accuracies = []
-    for name, stop in (("untrained", 0), ("run", None)):
-        if pretrain(config.override({"out": out / name, "train.stop_at_step": stop})).interrupted:
-            return None
-        accuracies.append(Evaluation(checkpoint=str(out / name)).knn(train, val).top1)
-    return accuracies[0], accuracies[1]
+    runs = {out / "untrained": 0, out / "run": None}
+    with stop_requests() as signals:
+        for folder, stop in runs.items():
+            run = config.override({"out": folder, "train.stop_at_step": stop})
+            if pretrain_until_signalled(run, signals).interrupted:
+                return None
+    before, after = (Evaluation(checkpoint=str(folder)).knn(train, val).top1 for folder in runs)
+    return before, after

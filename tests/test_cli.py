@@ -1,5 +1,6 @@
 import re
 import shutil
+import signal
 import sys
 from dataclasses import asdict
 
@@ -11,6 +12,7 @@ from mocofast.arguments import Parser
 from mocofast.cli import main
 from mocofast.commands import COMMANDS
 from mocofast.engine.config import OPTIONS, flatten
+from mocofast.engine.loop import Loop
 from mocofast.engine.runtime import require_divisible
 from tests.support import CHECKOUT, cli, finish, flags, losses, start
 
@@ -126,14 +128,32 @@ def test_help_imports_no_torch():
     assert finish(start(sys.executable, "-c", code))[0].count("usage:") == 1 + len(COMMANDS)
 
 
-def test_the_demo_at_toy_size(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def toy_demo(monkeypatch):
     monkeypatch.setattr(demo, "_TRAIN_IMAGES", 64)
     monkeypatch.setattr(demo, "_VAL_IMAGES", 12)
     monkeypatch.setitem(demo._RECIPE["train"], "epochs", 1)
+
+
+def test_the_demo_at_toy_size(toy_demo, tmp_path, capsys):
     result = cli("demo", "--out", tmp_path)
     sets = "--train", tmp_path / "images/train", "--val", tmp_path / "images/val"
     assert result["knn_after"] == cli("eval", "knn", tmp_path / "run", *sets)["top1"]
     assert "synthetic" in capsys.readouterr().err
+
+
+def test_a_signal_before_the_demo_trains_stops_it(toy_demo, tmp_path, monkeypatch):
+    finish_saving = Loop.finish_saving
+
+    def signalled_once(loop):
+        monkeypatch.setattr(Loop, "finish_saving", finish_saving)
+        signal.raise_signal(signal.SIGUSR1)
+        finish_saving(loop)
+
+    monkeypatch.setitem(demo._RECIPE["train"], "epochs", 3)
+    monkeypatch.setattr(Loop, "finish_saving", signalled_once)
+    assert demo.run_demo(tmp_path) is None
+    assert len(losses(tmp_path / "run")) == 1
 
 
 def test_the_manual_names_every_key_and_command():
