@@ -46,9 +46,9 @@ class DaliBackend(EncodedBackend):
                     return pipeline
             on_gpu = self.device.type == "cuda"
             pipeline = views_pipeline(
-                shape[1],
-                self.config.image_size,
-                on_gpu,
+                views=shape[1],
+                size=self.config.image_size,
+                on_gpu=on_gpu,
                 with_color=self.config.color == "dali",
                 batch_size=shape[0],
                 num_threads=min(8, available_cores()),

@@ -15,7 +15,6 @@ from mocofast.data.config import DataConfig
 from mocofast.data.cpu_backend import CpuBackend
 from mocofast.data.index import Index
 from mocofast.data.memory_backend import MemoryBackend
-from mocofast.data.nvjpeg_backend import NvjpegBackend
 from mocofast.data.randomness import Ints
 from mocofast.data.sampler import Plan
 from mocofast.data.transfer import upload
@@ -33,16 +32,16 @@ class Views(NamedTuple):
 
 
 def _backend_class(name: str) -> type[Backend[Any]]:
+    # DALI is optional, and newer torchvisions deprecate the decoder that `nvjpeg` uses.
     if name == "dali":
-        from mocofast.data.dali_backend import DaliBackend  # DALI is optional.
+        from mocofast.data.dali_backend import DaliBackend
 
         return DaliBackend
-    classes: dict[str, type[Backend[Any]]] = {
-        "cpu": CpuBackend,
-        "memory": MemoryBackend,
-        "nvjpeg": NvjpegBackend,
-    }
-    return classes[name]
+    if name == "nvjpeg":
+        from mocofast.data.nvjpeg_backend import NvjpegBackend
+
+        return NvjpegBackend
+    return MemoryBackend if name == "memory" else CpuBackend
 
 
 class Loader:

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.io import ImageReadMode, decode_jpeg
+from torchvision import io
 
 from mocofast.data.backend import crop_windows, interleaved_strides
 from mocofast.data.encoded_backend import EncodedBackend, EncodedBatch
@@ -22,7 +22,9 @@ class NvjpegBackend(EncodedBackend):
         counts = 3 * batch.sizes.prod(1)
         jpegs = [files[row] for row in np.flatnonzero(batch.is_jpeg)]
         with _DECODER:
-            decoded = iter(decode_jpeg(jpegs, ImageReadMode.RGB, self.device) if jpegs else [])
+            decoded = iter(
+                io.decode_jpeg(jpegs, io.ImageReadMode.RGB, self.device) if jpegs else []
+            )
         pictures = []
         for row, file in enumerate(files):
             if batch.is_jpeg[row]:
