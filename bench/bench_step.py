@@ -1,6 +1,5 @@
 """The whole step on device-resident images, and the whole job from files."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -11,12 +10,12 @@ import pytest
 from mocofast.bench.baselines import StockStep
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.meter import CONTENDERS, Case, Meter
-from mocofast.bench.timing import Work, as_graph
+from mocofast.bench.timing import Work
 from mocofast.data.index import Index
 from mocofast.data.loader import Loader
-from mocofast.engine.batch import Batch, BatchMaker
+from mocofast.engine.batch import BatchMaker
 from mocofast.engine.config import Config
-from mocofast.engine.cuda_graph import graphed
+from mocofast.engine.cuda_graph import step_runner
 from mocofast.engine.ranks import Ranks
 from mocofast.engine.runtime import Runtime
 from mocofast.engine.step import TrainStep
@@ -64,13 +63,13 @@ def bench_step(meter: Meter, contender: str, batch: int) -> None:
     if meter.on_gpu:
         work()
     memory = meter.memory(work)
-    timed = work if contender == "paper" else as_graph(work, meter.device)
+    with meter.graph_unless_eager(contender, work) as timed:
 
-    def shuffle_and_step() -> None:
-        make_batch(views, 0)  # The baselines shuffle inside their step.
-        timed()
+        def shuffle_and_step() -> None:
+            make_batch(views, 0)  # The baselines shuffle inside their step.
+            timed()
 
-    meter.time(case, contender, shuffle_and_step if contender == "ours" else timed, 1, **memory)
+        meter.time(case, contender, shuffle_and_step if contender == "ours" else timed, 1, **memory)
 
 
 @pytest.mark.parametrize("contender", ["ours", "paper"])
@@ -85,9 +84,7 @@ def bench_job(meter: Meter, contender: str, images: Index) -> None:
     # A round outlasts what the workers can have loaded ahead.
     steps = 2 * (loader.config.workers or 1) if meter.on_gpu else 1
     with ExitStack() as stack:
-        run: Callable[[Batch], None] = step
-        if runtime.cuda_graph:
-            run = stack.enter_context(graphed(step, make_batch(make_batch.noise(), 0)))
+        run = stack.enter_context(step_runner(step, make_batch))
         views = stack.enter_context(closing(loader.stream(endless_plans(config, len(images)))))
         batches = make_batch.stream(views, first=0)
 

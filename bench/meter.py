@@ -1,6 +1,7 @@
 """One measurement: warm-up, rotated inputs, a graph where it belongs, memory and roofline."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -48,8 +49,11 @@ class Meter:
 
         each_in_turn()
         memory = self.memory(works[0])
-        timed = each_in_turn if contender == "paper" else as_graph(each_in_turn, self.device)
-        self.time(case, contender, timed, calls=len(works), **memory)
+        with self.graph_unless_eager(contender, each_in_turn) as timed:
+            self.time(case, contender, timed, calls=len(works), **memory)
+
+    def graph_unless_eager(self, contender: str, work: Work) -> AbstractContextManager[Work]:
+        return nullcontext(work) if contender == "paper" else as_graph(work, self.device)
 
     def memory(self, work: Work) -> dict[str, float]:
         """The peak during one call, in all and above what was held before."""

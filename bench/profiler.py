@@ -23,7 +23,7 @@ from mocofast.data.workers import map_in_processes
 from mocofast.engine.batch import Batch, BatchMaker
 from mocofast.engine.config import Config
 from mocofast.engine.console import announce, console
-from mocofast.engine.cuda_graph import graphed
+from mocofast.engine.cuda_graph import step_runner
 from mocofast.engine.ranks import join_ranks
 from mocofast.engine.resume import require_one_batch
 from mocofast.engine.runtime import Runtime, choose_runtime
@@ -159,7 +159,7 @@ def profile(config: Config, rounds: int, trace: Path | None = None) -> dict[str,
 
         step = TrainStep(config, runtime, len(index))
         batch = stages.make_batch(stages.noise, 0)
-        run_step = stack.enter_context(graphed(step, batch)) if runtime.cuda_graph else step
+        run_step = stack.enter_context(step_runner(step, stages.make_batch))
         model = {
             "shuffle": seconds_per_call(lambda: stages.make_batch(stages.noise, 0), rounds),
             "step": seconds_per_call(lambda: run_step(batch), rounds),

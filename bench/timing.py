@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
 
-from mocofast.engine.cuda_graph import capture
+from mocofast.engine.cuda_graph import captured
 
 Work = Callable[[], object]
 
@@ -49,8 +50,8 @@ def seconds_per_call(work: Work, calls: int, warm_up: int = 1) -> float:
     return (clock() - start) / calls
 
 
-def as_graph(work: Work, device: torch.device) -> Work:
-    return capture(work).replay if device.type == "cuda" else work
+def as_graph(work: Work, device: torch.device) -> AbstractContextManager[Work]:
+    return captured(work) if device.type == "cuda" else nullcontext(work)
 
 
 def copies_past_cache(bytes_per_copy: float, device: torch.device) -> int:

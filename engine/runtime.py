@@ -155,7 +155,7 @@ def choose_runtime(config: Config, ranks: Ranks) -> Runtime:
     optimizer = config.optim.impl
     if optimizer == "apex" and (reason := why_no_apex(device)):
         raise UsageError(f"optim.impl=apex: {reason}. Or use --optim.impl auto.")
-    capturable = device.type == "cuda" and optimizer != "apex" and not INTERPRETED
+    capturable = device.type == "cuda" and optimizer != "apex"
     if config.train.cuda_graph and not capturable:
         raise UsageError("train.cuda_graph needs a CUDA GPU, and an optim.impl other than apex.")
 

@@ -1,8 +1,7 @@
 """`pretrain`: checks the input, assembles a run's parts, and hands them to the loop."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 
 import torch
@@ -12,11 +11,11 @@ from mocofast.data.index import Index, resolve_source
 from mocofast.data.loader import Loader
 from mocofast.data.sampler import Sampler
 from mocofast.data.self_check import checked_loader
-from mocofast.engine.batch import Batch, BatchMaker
+from mocofast.engine.batch import BatchMaker
 from mocofast.engine.checkpoint import CheckpointWriter
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.console import announce, progress_bar
-from mocofast.engine.cuda_graph import graphed
+from mocofast.engine.cuda_graph import step_runner
 from mocofast.engine.health import config_warnings
 from mocofast.engine.interrupts import stop_requests
 from mocofast.engine.journal import Journal
@@ -86,16 +85,16 @@ def _train(config: Config, runtime: Runtime, signals: list[int], stack: ExitStac
         step.restore(initial_weights(config))
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
     loader = make_loader(config, index, ranks)
-    notes = [*runtime.notes, *loader.notes]
-    run_step = _graph_if_possible(step, config, stack, notes)
+    make_batch = BatchMaker(config, ranks, sampler.steps_per_epoch)
+    run_step = stack.enter_context(step_runner(step, make_batch))
 
     if ranks.leads:
         folder.begin(config, done)
-        setup = replace(runtime, cuda_graph=run_step is not step).describe()
+        setup = runtime.describe()
         setup["loader"] = loader.describe()
         setup["data"] = f"{len(index):,} images, {sampler.steps_per_epoch:,} steps an epoch"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"
-        announce(setup, notes)
+        announce(setup, [*runtime.notes, *loader.notes])
         for warning in config_warnings(config, len(index)):
             folder.warn(0, warning)
 
@@ -139,21 +138,3 @@ def make_loader(config: Config, index: Index, ranks: Ranks) -> Loader:
         return Loader(index, config.data, ranks.device)
     few = Sampler(count=len(index), batch_size=min(8, len(index)), augment=config.augment)
     return checked_loader(index, config.data, ranks.device, few.plan(0))
-
-
-def _graph_if_possible(
-    step: TrainStep, config: Config, stack: ExitStack, notes: list[str]
-) -> Callable[[Batch], None]:
-    if not step.runtime.cuda_graph:
-        return step
-    make_batch = BatchMaker(config, step.runtime.ranks, steps_per_epoch=1)
-    try:
-        return stack.enter_context(graphed(step, make_batch(make_batch.noise(), 0)))
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        problem = f"Capturing the CUDA graph FAILED: {error}"
-        if config.train.cuda_graph:
-            raise UsageError(f"{problem}\nUse --train.cuda_graph false.") from error
-        notes.append(problem)
-        return step
