@@ -1,6 +1,7 @@
 """A step's inputs, all on the device, and their preparation while the previous step runs."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -57,16 +58,32 @@ class BatchMaker:
         return Views(pixels, np.arange(count) + self._ranks.rank * count, [])
 
     def stream(self, views: Iterable[Views], first: int) -> Iterator[tuple[Batch, list[Unusable]]]:
-        """On a GPU the host runs ahead, so a side stream shuffles during the step before."""
-        side = torch.cuda.Stream() if self._ranks.device.type == "cuda" else None
-        for step, loaded in enumerate(views, start=first):
-            if side is None:
-                yield self(loaded, step), loaded.unusable
-                continue
-            loaded.pixels.record_stream(side)
-            with torch.cuda.stream(side):
-                batch = self(loaded, step)
-            torch.cuda.current_stream().wait_stream(side)
-            for tensor in batch:
-                tensor.record_stream(torch.cuda.current_stream())
-            yield batch, loaded.unusable
+        """The batch of each step from `first` on, and the unusable files that it met."""
+        steps = enumerate(views, start=first)
+        if self._ranks.device.type == "cuda":
+            return self._stream_one_ahead(steps)
+        return ((self(loaded, step), loaded.unusable) for step, loaded in steps)
+
+    def _stream_one_ahead(
+        self, steps: Iterable[tuple[int, Views]]
+    ) -> Iterator[tuple[Batch, list[Unusable]]]:
+        """A side stream shuffles the next batch while the current step runs.
+
+        NCCL runs its calls in the order in which they were issued. So the next shuffle is issued
+        before the current step, or it would wait for that step's last all-reduce.
+        """
+        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        current = None
+        for step, loaded in chain(steps, [(0, None)]):
+            main.wait_stream(side)  # For the current batch only: the next is not queued yet.
+            following = None
+            if loaded is not None:
+                loaded.pixels.record_stream(side)
+                with torch.cuda.stream(side):
+                    batch = self(loaded, step)
+                for tensor in batch:
+                    tensor.record_stream(main)
+                following = batch, loaded.unusable
+            if current is not None:
+                yield current
+            current = following
