@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import _abort_process_group
 
+from mocofast.engine.console import warn
 from mocofast.engine.rendezvous import connect, slurm_environment
 from mocofast.errors import TrainingError, UsageError
 
@@ -108,20 +110,39 @@ def join_ranks(timeout_s: int = 1800) -> Iterator[Ranks]:
     device = local_device()
     owned = "RANK" in os.environ and not dist.is_initialized()
     if owned:
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        connect(backend, timeout_s)
+        if device.type == "cuda":
+            _prepare_nccl()
+        connect("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout_s)
     if not dist.is_initialized():
         yield Ranks(device)
         return
     try:
         yield Ranks(device, dist.get_rank(), dist.get_world_size(), connected=True)
-    except RuntimeError as error:
-        # gloo reports a dead or silent peer as a plain RuntimeError.
-        if not (isinstance(error, dist.DistError) or "gloo/transport" in str(error)):
-            raise
-        raise TrainingError(
-            f"Lost contact with another rank; see its log. The same command continues.\n{error}"
-        ) from error
-    # Not after an error: tearing NCCL down would wait for ranks that may be dead.
+    except BaseException as error:
+        if owned:
+            # A shutdown would wait for ranks that may be dead. With the group left open, one of
+            # its threads could abort the process as Python exits.
+            _abort_process_group()
+        if _is_lost_contact(error):
+            raise TrainingError(
+                f"Lost contact with another rank; see its log. The same command continues.\n{error}"
+            ) from error
+        raise
     if owned:
         dist.destroy_process_group()
+
+
+def _is_lost_contact(error: BaseException) -> bool:
+    # gloo reports a dead or silent peer as a plain RuntimeError.
+    from_gloo = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+    return from_gloo or isinstance(error, dist.DistError)
+
+
+def _prepare_nccl() -> None:
+    # Registering a graph's buffers with NCCL is known to hang on some systems.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+    if os.environ.get("LOCAL_RANK") == "1" and torch.cuda.device_count() == 1:
+        warn(
+            "Each rank sees only its own GPU, as under `srun --gpus-per-task=1`. NCCL often fails "
+            "then, with 'invalid device ordinal'. Ask for --gpus-per-node instead."
+        )

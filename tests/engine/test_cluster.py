@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -203,3 +204,19 @@ def test_the_sbatch_example_requeues_only_an_interrupted_run(tmp_path, status, r
     script, path = CHECKOUT / "examples/pretrain.sbatch", f"{tmp_path}:{os.environ['PATH']}"
     output, _ = finish(start("bash", script, "in", "out", PATH=path, SLURM_JOB_ID="7"), status)
     assert output == ("requeue 7\n" if requeued else "")
+
+
+def test_no_thread_of_the_group_outlives_an_error():
+    """Such a thread can abort the process as Python exits, in place of the stated status."""
+    code = """
+import contextlib, pathlib, mocofast.engine.trainer
+from mocofast.engine.ranks import join_ranks
+def threads():
+    return [p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm")]
+with contextlib.suppress(mocofast.UsageError), join_ranks() as ranks:
+    assert any("gloo" in name for name in threads())
+    ranks.require_agreement({"rank": ranks.rank}, "anything")
+assert not any("gloo" in name for name in threads()), threads()
+"""
+    for process in start_ranks([[sys.executable, "-c", code]] * 2):
+        finish(process)
