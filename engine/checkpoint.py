@@ -15,6 +15,7 @@ from mocofast.errors import TrainingError, UsageError
 from mocofast.files import atomic_write
 
 FORMAT_VERSION = 1
+CHECKPOINTS = "checkpoints"  # Their folder in a run.
 _NAME = re.compile(r"step-(\d+)(-milestone)?\.pt")
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from mocofast.engine.flat_encoder import FlatEncoder
 from mocofast.engine.ranks import Ranks
+from mocofast.errors import TrainingError
 
 _BUCKET_ELEMENTS = 4 << 20
 
@@ -20,7 +21,7 @@ class _Bucket:
     start: int
     end: int | None = None
     pairs: list[tuple[nn.Parameter, Tensor]] = field(default_factory=list)  # parameter, flat view
-    arrived: int = 0
+    arrived: int = 0  # The gradients that the current backward pass has delivered.
 
 
 class GradientSum:
@@ -28,6 +29,7 @@ class GradientSum:
 
     def __init__(self, encoder: FlatEncoder, extra: int, ranks: Ranks) -> None:
         self._ranks = ranks
+        self._names = dict(zip(encoder.parameters, (s.name for s in encoder.slots), strict=True))
         self.buffer = encoder.weights.new_zeros(len(encoder.weights) + extra)
         self.grad, self._extra = self.buffer.split([len(encoder.weights), extra])
         self._in_flight: list[Any] = []
@@ -48,7 +50,6 @@ class GradientSum:
     def _arrive(self, bucket: _Bucket, _: Tensor) -> None:
         bucket.arrived += 1
         if bucket.arrived == len(bucket.pairs):
-            bucket.arrived = 0
             self._send(bucket)
 
     def _send(self, bucket: _Bucket) -> None:
@@ -64,8 +65,26 @@ class GradientSum:
 
     def finish(self, extras: list[Tensor]) -> tuple[Tensor, ...]:
         """After `backward()`: complete the sum, and return the ranks' mean of each extra vector."""
+        self._require_every_gradient()
+        for bucket in self._early:
+            bucket.arrived = 0
         torch.cat(extras, out=self._extra).div_(self._ranks.size)
         self._send(self._last)
         while self._in_flight:
             self._in_flight.pop().wait()  # On a GPU the stream waits, not the host.
         return tuple(self._extra.split([len(extra) for extra in extras]))
+
+    def _require_every_gradient(self) -> None:
+        """One missing gradient would hold back its whole bucket, and no one would notice."""
+        unsent = [bucket for bucket in self._early if bucket.arrived < len(bucket.pairs)]
+        missing = [
+            self._names[parameter]
+            for bucket in (*unsent, self._last)
+            for parameter, _ in bucket.pairs
+            if parameter.grad is None
+        ]
+        if missing:
+            raise TrainingError(
+                f"{len(missing)} of the encoder's parameters got no gradient, such as "
+                f"{missing[0]}. None of them may be frozen or unused."
+            )

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from mocofast.engine.backbone import ARCHITECTURES, Backbone
-from mocofast.engine.checkpoint import read_checkpoint, read_newest
+from mocofast.engine.checkpoint import CHECKPOINTS, read_checkpoint, read_newest
 from mocofast.engine.config import Config
 from mocofast.engine.console import warn
 from mocofast.engine.encoder import Encoder
-from mocofast.engine.run_folder import RunFolder
 from mocofast.errors import UsageError
 
 
@@ -45,7 +44,7 @@ def with_prefix_removed(tensors: Mapping[str, Tensor], prefix: str) -> dict[str,
 def load_pretrained(location: str | Path) -> Pretrained:
     path = Path(location).expanduser()
     if path.is_dir():
-        newest = read_newest(RunFolder(path).checkpoints, warn) or read_newest(path, warn)
+        newest = read_newest(path / CHECKPOINTS, warn) or read_newest(path, warn)
         if newest is None:
             raise UsageError(f"{path} has no checkpoint. Give a run folder or a checkpoint file.")
         content = newest[1]
@@ -75,7 +74,8 @@ def initial_weights(config: Config) -> dict[str, Tensor]:
     if (theirs.head, source.config.moco.dim) != (ours.head, config.moco.dim):
         warn(f"{ours.init} has another head, so the head starts from random weights.")
         weights = {name: t for name, t in weights.items() if name.startswith("backbone.")}
-    return {f"{role}.{name}": t for role in ("query", "key") for name, t in weights.items()}
+    roles = ("query", "key") if config.moco.mechanism == "moco" else ("query",)
+    return {f"{role}.{name}": tensor for role in roles for name, tensor in weights.items()}
 
 
 def _from_authors(content: dict[str, Any], path: Path) -> Pretrained:

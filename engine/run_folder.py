@@ -17,6 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from mocofast.data.unusable import Unusable
 from mocofast.engine import console
+from mocofast.engine.checkpoint import CHECKPOINTS
 from mocofast.engine.config import Config
 from mocofast.errors import UsageError
 from mocofast.files import PARTIAL_SUFFIX, atomic_write
@@ -39,7 +40,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.index = self.path / "index.pt"
-        self.checkpoints = self.path / "checkpoints"
+        self.checkpoints = self.path / CHECKPOINTS
         self.metrics = self.path / "metrics.jsonl"
         self.warnings = self.path / "warnings.jsonl"
         self.unusable = self.path / "unusable.jsonl"

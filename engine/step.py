@@ -17,6 +17,7 @@ from mocofast.engine.memory_bank import MemoryBank
 from mocofast.engine.moco import Moco
 from mocofast.engine.optimizer import make_update
 from mocofast.engine.runtime import Runtime
+from mocofast.errors import UsageError
 from mocofast.kernels.sgd import SgdBuffers, SgdRule
 
 MECHANISMS: dict[str, type[Mechanism]] = {
@@ -84,11 +85,22 @@ class TrainStep:
             for name, tensor in self.tensors().items()
         }
 
-    def restore(self, saved: Mapping[str, Tensor]) -> None:
-        """Copy in place, as a captured graph needs. What `saved` lacks stays as it is."""
-        for name, tensor in self.tensors().items():
-            if name in saved:
-                tensor.copy_(saved[name])
+    def restore(self, saved: Mapping[str, Tensor], allow_missing: bool = False) -> None:
+        """Copy in place, as a captured graph needs. What is missing, if allowed, stays as it is."""
+        live = self.tensors()
+        problems = {
+            "unknown": [name for name in saved if name not in live],
+            "missing": [name for name in live if name not in saved and not allow_missing],
+            "of another shape": [n for n in saved if n in live and saved[n].shape != live[n].shape],
+        }
+        for problem, names in problems.items():
+            if names:
+                raise UsageError(
+                    f"The stored weights do not fit this model. Tensors that are {problem}: "
+                    f"{len(names)}, such as {names[0]}. Use a checkpoint as mocofast wrote it."
+                )
+        for name, tensor in saved.items():
+            live[name].copy_(tensor)
         self.loss_scale.bad_streak.zero_()
         for encoder in self._encoders.values():
             encoder.refresh_copy()
@@ -99,4 +111,4 @@ class TrainStep:
             weights = [encoder.weights for encoder in self._encoders.values()]
             for tensor in (*weights, *self.mechanism.tensors().values()):
                 dist.broadcast(tensor, src=0)
-            self.restore({})
+            self.restore({}, allow_missing=True)

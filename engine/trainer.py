@@ -82,7 +82,7 @@ def _train(config: Config, runtime: Runtime, signals: list[int], stack: ExitStac
     if checkpoint:
         step.restore(checkpoint.pop("tensors"))
     elif config.model.init:
-        step.restore(initial_weights(config))
+        step.restore(initial_weights(config), allow_missing=True)
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
     loader = make_loader(config, index, ranks)
     make_batch = BatchMaker(config, ranks, sampler.steps_per_epoch)

@@ -1,6 +1,7 @@
 import hashlib
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -11,7 +12,17 @@ from mocofast import UsageError
 from mocofast.data.sampler import Sampler
 from mocofast.engine.checkpoint import CheckpointWriter, read_checkpoint
 from mocofast.engine.shuffle import key_permutation
-from tests.support import CHECKOUT, assert_same_tensors, cli, losses, newest, rows, tiny
+from tests.support import (
+    CHECKOUT,
+    assert_same_tensors,
+    cli,
+    finish,
+    losses,
+    newest,
+    rows,
+    start,
+    tiny,
+)
 
 LAST, BEFORE_LAST = "checkpoints/step-000000004.pt", "checkpoints/step-000000002.pt"
 
@@ -188,3 +199,21 @@ def test_the_random_streams_of_version_1_are_pinned():
         for values in (plan.ids, plan.crops.draws, plan.programs):
             digest.update(values.tobytes())
     assert digest.hexdigest()[:16] == "7ebb5f9950620d97"
+
+
+@pytest.mark.parametrize("mechanism", ["end_to_end", "memory_bank"])
+def test_weights_start_a_run_that_has_no_key_encoder(images, trained, tmp_path, mechanism):
+    train(images, tmp_path, 0, {"model.init": trained, "moco.mechanism": mechanism})
+    name = "query.backbone.conv1.weight"
+    assert torch.equal(newest(tmp_path)["tensors"][name], newest(trained)["tensors"][name])
+
+
+def test_load_backbone_leaves_the_callers_process_alone(trained):
+    code = f"""
+import sys, torch, PIL.Image, mocofast
+guard, generator = PIL.Image.MAX_IMAGE_PIXELS, torch.get_rng_state()
+mocofast.load_backbone({str(trained)!r})
+assert PIL.Image.MAX_IMAGE_PIXELS == guard and torch.equal(torch.get_rng_state(), generator)
+print(*sys.modules)
+"""
+    assert "tensorboard" not in finish(start(sys.executable, "-c", code))[0].split()

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torchvision
 
-from mocofast import Config, UsageError
+from mocofast import Config, TrainingError, UsageError
 from mocofast.engine.backbone import Backbone
 from mocofast.engine.batch import BatchMaker
 from mocofast.engine.encoder import Encoder
@@ -235,3 +235,28 @@ def test_schedules():
     assert rates(v2, 0, 0.9, 100) == pytest.approx([0.03, 0.03, 0.015])
     scaled = v1.override({"train.batch_size": 128, "optim": {"scale_lr": True, "warmup_epochs": 2}})
     assert rates(scaled, 0.9, 5) == pytest.approx([0.0075, 0.015])
+
+
+@pytest.mark.parametrize("name", ["head.0.weight", "backbone.conv1.weight", "backbone.bn1.bias"])
+def test_a_parameter_without_a_gradient_is_an_error(name):
+    step, make_batch, views = build()
+    step(make_batch(views, 0))
+    step.mechanism.query_encoder._encoder.get_parameter(name).requires_grad_(False)
+    with pytest.raises(TrainingError, match=f"1 of .* no gradient, such as {name}"):
+        step(make_batch(views, 1))
+
+
+def test_restoring_is_strict_unless_asked():
+    step, _, _ = build()
+    whole = step.snapshot()
+    partial = {"queue": torch.zeros_like(whole["queue"])}
+    for saved, cause in [
+        (partial, "missing: .* such as query.head"),
+        (whole | partial | {"extra": whole["queue"]}, "unknown: 1, such as extra"),
+        (whole | {"queue": whole["queue"][:1]}, "another shape: 1, such as queue"),
+    ]:
+        with pytest.raises(UsageError, match=cause):
+            step.restore(saved)
+    assert_same_tensors(step.snapshot(), whole)
+    step.restore(partial, allow_missing=True)
+    assert_same_tensors(step.snapshot(), whole | partial)
