@@ -8,6 +8,7 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import yaml
@@ -28,11 +29,21 @@ def write_detectron2(pretrained: Pretrained, path: Path, final: Path) -> Callabl
         "matching_heuristics": True,
         "__author__": "mocofast",
     }
-    path.write_bytes(pickle.dumps(content))
+    with path.open("wb") as file:
+        _PortablePickler(file, protocol=4).dump(content)
     settings = yaml.safe_dump(_settings(pretrained.config, final), sort_keys=False)
     path.with_suffix(".yaml").write_text(settings, encoding="utf-8")
     saved = pickle.loads(path.read_bytes())["model"]
     return partial(_features, {name: torch.from_numpy(array) for name, array in saved.items()})
+
+
+class _PortablePickler(pickle.Pickler):
+    """NumPy 2 pickles an array through `numpy._core`, which Detectron2's older NumPy lacks."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return NotImplemented
+        return np.ndarray, (value.shape, value.dtype.str, bytearray(value.tobytes()))
 
 
 def _rename(name: str) -> str:

@@ -130,3 +130,16 @@ def test_the_detector_example_learns(trained, tmp_path):
     torch.manual_seed(0)
     losses = detector.train(detector.build_detector(tmp_path / "w.pt", "resnet18"), steps=5)
     assert losses[-1] < losses[0]
+
+
+def test_detectron2s_pickle_names_nothing_that_numpy_1_lacks(trained, tmp_path):
+    class OldNumpy(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert (module, name) in {("numpy", "ndarray"), ("builtins", "bytearray")}
+            return super().find_class(module, name)
+
+    cli("export", trained, "--format=detectron2", "--out", tmp_path / "w.pkl")
+    with (tmp_path / "w.pkl").open("rb") as file:
+        stem = OldNumpy(file).load()["model"]["stem.conv1.weight"]
+    assert np.array_equal(stem, newest(trained)["tensors"]["query.backbone.conv1.weight"])
+    assert stem.flags.writeable
