@@ -1,7 +1,7 @@
 """The momentum update of the key encoder, in one launch for all parameters."""
 
-from collections.abc import Iterable
-from functools import lru_cache
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
 
 import torch
 import triton
@@ -12,17 +12,28 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dens
 from mocofast.kernels.dispatch import uses_triton
 from mocofast.kernels.launch import launch, operator, tile
 
+# A CUDA graph remembers only a table's address, so a captured table must never be freed.
+_captured_tables: dict[int, Tensor] = {}
+_recent_tables: OrderedDict[Hashable, Tensor] = OrderedDict()
+_MOST_RECENT_TABLES = 64
+
 
 def ema_definition_(keys: list[Tensor], queries: list[Tensor], momentum: float) -> None:
     for key, query in zip(keys, queries, strict=True):
-        key.lerp_(query, 1 - momentum)
+        if key.is_floating_point():
+            key.lerp_(query.to(key.dtype), 1 - momentum)
+        else:
+            key.copy_(query)
 
 
 @torch.no_grad()
 def ema_update_(
     key_params: Iterable[Tensor], query_params: Iterable[Tensor], momentum: float
 ) -> None:
-    """Set `key = momentum * key + (1 - momentum) * query` in place, for each pair of tensors."""
+    """Set `key = momentum * key + (1 - momentum) * query` in place, for each pair of tensors.
+
+    Integers, such as the batch counter in a BatchNorm's `state_dict()`, are copied.
+    """
     keys, queries = list(key_params), list(query_params)
     if len(keys) != len(queries):
         raise ValueError(f"got {len(keys)} key tensors but {len(queries)} query tensors")
@@ -33,12 +44,11 @@ def ema_update_(
             raise ValueError(f"pair {position} has shapes {key.shape} and {query.shape}")
         if not key.device == query.device == keys[0].device:
             raise ValueError(f"pair {position} is not on {keys[0].device}, as the first key is")
-        if key.dtype not in (torch.float32, torch.float64):
+        if key.is_floating_point() and key.dtype not in (torch.float32, torch.float64):
             raise ValueError(f"key {position} is {key.dtype}, which loses the update: use float32")
     if keys and uses_triton("ema", keys[0]):
         _ema_update(keys, queries, momentum)
     else:
-        queries = [query.to(key.dtype) for key, query in zip(keys, queries, strict=True)]
         ema_definition_(keys, queries, momentum)
 
 
@@ -65,17 +75,33 @@ def _block() -> int:
     return tile(4096, 1 << 16)
 
 
-@lru_cache(maxsize=64)
-def _chunk_table(
-    spans: tuple[tuple[int, int, int], ...], block: int, device: torch.device
-) -> Tensor:
-    """One row per program: key address, query address, element count."""
-    rows = [
-        (key + 4 * start, query + 4 * start, min(block, count - start))
-        for key, query, count in spans
-        for start in range(0, count, block)
-    ]
-    return torch.tensor(rows, dtype=torch.int64, device=device)
+def _chunk_table(keys: list[Tensor], queries: list[Tensor]) -> Tensor | None:
+    """One row per program: key address, query address, element count.
+
+    None if the table is new and a graph is being captured, which allows no upload.
+    """
+    device, block = keys[0].device, _block()
+    spans = tuple(
+        (key.data_ptr(), query.data_ptr(), key.numel())
+        for key, query in zip(keys, queries, strict=True)
+    )
+    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    table = _recent_tables.pop((spans, block, device), None)
+    if table is None:
+        if capturing:
+            return None
+        rows = [
+            (key + 4 * start, query + 4 * start, min(block, count - start))
+            for key, query, count in spans
+            for start in range(0, count, block)
+        ]
+        table = torch.tensor(rows, dtype=torch.int64, device=device)
+    _recent_tables[spans, block, device] = table
+    if len(_recent_tables) > _MOST_RECENT_TABLES:
+        _recent_tables.popitem(last=False)
+    if capturing:
+        _captured_tables[table.data_ptr()] = table
+    return table
 
 
 def launch_ema(chunks: Tensor, momentum: float) -> None:
@@ -84,17 +110,26 @@ def launch_ema(chunks: Tensor, momentum: float) -> None:
 
 @operator(mutates=["keys"])
 def _ema_update(keys: list[Tensor], queries: list[Tensor], momentum: float) -> None:
-    pairs = []
+    flat_keys, flat_queries = [], []
     for key, query in zip(keys, queries, strict=True):
-        if key.dtype != torch.float32 or not (key.is_contiguous() or is_dense(key)):
-            ema_definition_([key], [query.to(key.dtype)], momentum)
-        elif query.stride() != key.stride() or query.dtype != key.dtype:
-            pairs.append((key, torch.empty_like(key).copy_(query)))
+        if _match_in_memory(key, query):
+            flat_keys.append(key)
+            flat_queries.append(query)
         else:
-            pairs.append((key, query))
-    spans = tuple((k.data_ptr(), q.data_ptr(), k.numel()) for k, q in pairs if k.numel())
-    if spans:
-        launch_ema(_chunk_table(spans, _block(), keys[0].device), momentum)
+            ema_definition_([key], [query], momentum)
+    if not flat_keys:
+        return
+    table = _chunk_table(flat_keys, flat_queries)
+    if table is None:
+        ema_definition_(flat_keys, flat_queries, momentum)
+    else:
+        launch_ema(table, momentum)
+
+
+def _match_in_memory(key: Tensor, query: Tensor) -> bool:
+    """The kernel takes a pair as two runs of fp32 numbers, without gaps and in the same order."""
+    same_form = key.dtype == query.dtype == torch.float32 and key.stride() == query.stride()
+    return same_form and key.numel() > 0 and (key.is_contiguous() or is_dense(key))
 
 
 # Fake tensors have no addresses to tabulate.

@@ -67,3 +67,12 @@ def test_all_parameters_take_one_launch(device):
 def test_bad_input_is_named(keys, queries, momentum, cause):
     with pytest.raises(ValueError, match=cause):
         ema_update_(keys, queries, momentum)
+
+
+def test_a_state_dicts_integers_are_copied(either, device):
+    key, query = (torch.nn.BatchNorm1d(3).to(device) for _ in range(2))
+    for _ in range(7):
+        query(torch.randn(4, 3, device=device))
+    ema_update_(key.state_dict().values(), query.state_dict().values(), 0.75)
+    assert key.num_batches_tracked == 7
+    torch.testing.assert_close(key.running_mean, query.running_mean / 4)
