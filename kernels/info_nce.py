@@ -47,6 +47,8 @@ def info_nce_with_top1(
         raise ValueError(f"N and K must be at least 1, and C between 1 and {MAX_DIM}")
     if not q.device == k.device == queue.device:
         raise ValueError(f"q, k and queue are on {q.device}, {k.device} and {queue.device}")
+    if isinstance(temperature, Tensor) and temperature.requires_grad:
+        raise ValueError("temperature gets no gradient, so it cannot be learned: pass a float")
     if not temperature > 0:
         raise ValueError(f"temperature must be positive, got {temperature}")
     q, k, queue = q.to(queue.dtype), k.detach().to(queue.dtype), queue.detach()

@@ -52,7 +52,11 @@ def test_is_stable_at_the_lowest_temperature(either, device):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 8e-3), (torch.float16, 1e-3)])
 def test_half_precision(either, device, dtype, tolerance):
-    check(*inputs(40, 700, 128, device, dtype), 0.07, tolerance)
+    q, k, queue = inputs(40, 700, 128, device, dtype)
+    loss = queue_info_nce(q, k, queue, 0.07)
+    wanted_loss, _, wanted_grad = in_float64(q, k, queue, 0.07)
+    assert loss.item() == pytest.approx(wanted_loss.item(), rel=1e-4)
+    assert (torch.autograd.grad(loss, q)[0] - wanted_grad).norm() <= tolerance * wanted_grad.norm()
 
 
 def test_the_papers_size(device):
@@ -103,3 +107,9 @@ def test_bad_input_is_named(dim, queue_dim, temperature, cause):
         queue_info_nce(
             torch.ones(2, dim), torch.ones(2, dim), torch.ones(5, queue_dim), temperature
         )
+
+
+def test_a_learned_temperature_is_refused(either, device):
+    temperature = torch.nn.Parameter(torch.tensor(0.2, device=device))
+    with pytest.raises(ValueError, match="cannot be learned"):
+        queue_info_nce(*inputs(4, 64, 16, device), temperature)
