@@ -1,7 +1,7 @@
 """`bench audit`: the real step, run on fake tensors and a fake process group, and counted."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,14 +9,17 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from mocofast.bench.machine_code import inspect_launches
+from mocofast.bench.machine_code import Variant, inspect_launches
 from mocofast.bench.trace import Trace, tracing
 from mocofast.engine.batch import BatchMaker
 from mocofast.engine.config import Config
+from mocofast.engine.hardware import H100
 from mocofast.engine.ranks import Ranks
-from mocofast.engine.runtime import DTYPES, Runtime, require_divisible
+from mocofast.engine.runtime import plan_runtime, require_divisible
+from mocofast.engine.startup_check import training_cases
 from mocofast.engine.step import TrainStep
 from mocofast.errors import UsageError
+from mocofast.kernels.check_cases import Noise
 from mocofast.kernels.color import apply_color
 from mocofast.kernels.color_definition import PROGRAM_LENGTH
 from mocofast.kernels.crop import crop_and_resize
@@ -39,15 +42,14 @@ def _fake_ranks(size: int) -> Iterator[Ranks]:
 
 
 def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
-    """Rank 0's shuffle and its step, with the precision and kernels that a GPU would use."""
+    """Rank 0's shuffle and its step, with the precision and kernels that an H100 would use."""
     require_divisible(config, world_size)
     if config.optim.impl == "apex":
         raise UsageError("apex cannot run on fake tensors. Audit another optim.impl.")
-    kernels = frozenset(() if config.train.kernels == "torch" else KERNELS)
-    optimizer = "torch" if config.optim.impl == "torch" or not kernels else "fused"
-    dtype = DTYPES.get(config.train.precision, torch.bfloat16)
-    with _fake_ranks(world_size) as ranks, FakeTensorMode(), triton_for(kernels):
-        step = TrainStep(config, Runtime(ranks, dtype, kernels, optimizer), _IMAGENET_SAMPLES)
+    with _fake_ranks(world_size) as ranks, FakeTensorMode(), ExitStack() as stack:
+        runtime = plan_runtime(config, ranks, H100)
+        stack.enter_context(triton_for(runtime.kernels))
+        step = TrainStep(config, runtime, _IMAGENET_SAMPLES)
         make_batch = BatchMaker(config, ranks, steps_per_epoch=1)
         views = make_batch.noise()
         with tracing() as shuffle:
@@ -57,28 +59,50 @@ def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
     return shuffle, trace
 
 
-def _launches_outside_the_step(config: Config) -> list[Launch]:
+def _loader_launches(config: Config) -> list[Launch]:
     launches: list[Launch] = []
     with torch.device("meta"), triton_for(KERNELS), observe_launches(launches.append):
         pixels, windows = torch.empty(1024, dtype=torch.uint8), torch.empty(2, 7, dtype=torch.int64)
         views = crop_and_resize(pixels, windows, config.data.image_size)
         apply_color(views, torch.empty(2, PROGRAM_LENGTH))
-        launch_ema(torch.empty(2, 3, dtype=torch.int64), config.moco.momentum)
     return launches
+
+
+def _ema_launches(config: Config) -> list[Launch]:
+    """Users call this kernel in their own loops. In ours, it is a part of the optimizer's."""
+    launches: list[Launch] = []
+    with observe_launches(launches.append):
+        launch_ema(torch.empty(2, 3, dtype=torch.int64, device="meta"), config.moco.momentum)
+    return launches
+
+
+def unchecked_variants(config: Config, world_size: int, launches: list[Launch]) -> list[str]:
+    """What these launches compile, and the start-up check of the same config does not run."""
+    meta = torch.device("meta")
+    runtime = plan_runtime(config, Ranks(meta, size=world_size), H100)
+    checked: list[Launch] = []
+    with triton_for(runtime.kernels), observe_launches(checked.append):
+        for case in training_cases(config, runtime):
+            if case.kernel in runtime.kernels:
+                case.run(case.make_inputs(Noise(meta)))
+    unchecked = set(map(Variant.of, launches)) - set(map(Variant.of, checked))
+    return sorted(map(str, unchecked))
 
 
 def audit(config: Config, world_size: int, architectures: list[int]) -> dict[str, Any]:
     shuffle, step = trace_step(config, world_size)
-    launches = step.triton + _launches_outside_the_step(config) if step.triton else []
+    trained_with = step.triton + _loader_launches(config) if step.triton else []
+    launches = trained_with + _ema_launches(config) if step.triton else []
     compiled = inspect_launches(launches, architectures) if architectures else []
     return {
         "world_size": world_size,
         "images_per_rank": config.train.batch_size // world_size,
-        "host_syncs": len(step.host_waits),
+        "host_syncs": len(shuffle.host_waits + step.host_waits),
         "launches": step.launches.total(),
         "memory_gb": step.moved.total() / 1e9,
         "shuffle_mb_per_rank": shuffle.received_images / 1e6,
         "spilling_kernels": sorted({each["kernel"] for each in compiled if each["spill_bytes"]}),
+        "unchecked_variants": unchecked_variants(config, world_size, trained_with),
         "operations": [
             {"name": name, "launches": step.launches[name], "gb": moved / 1e9}
             for name, moved in step.moved.most_common()

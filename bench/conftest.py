@@ -13,7 +13,8 @@ from mocofast.data.index import Index, open_index
 from mocofast.data.synthetic import write_patterns
 from mocofast.engine.config import Config
 from mocofast.engine.ranks import join_ranks
-from mocofast.engine.runtime import Runtime, choose_runtime
+from mocofast.engine.runtime import Runtime
+from mocofast.engine.startup_check import checked_runtime
 from mocofast.kernels.dispatch import INTERPRETED, triton_for
 
 
@@ -27,7 +28,7 @@ def runtime() -> Iterator[Runtime]:
     if INTERPRETED:
         pytest.exit("TRITON_INTERPRET is set, and the interpreter's speed means nothing.")
     with join_ranks() as ranks:
-        chosen = choose_runtime(Config().override({"train.batch_size": 32 * ranks.size}), ranks)
+        chosen = checked_runtime(Config().override({"train.batch_size": 32 * ranks.size}), ranks)
         with triton_for(chosen.kernels | {"ema"} if chosen.kernels else ()):
             yield chosen
 

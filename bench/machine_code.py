@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -32,23 +32,51 @@ _OPTIONS = ("num_warps", "num_stages")
 _BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128}
 
 
-def _source(launch: Launch) -> ASTSource:
-    """Specialise as Triton's launcher does: on None, on 1, and on multiples of 16."""
-    constants = {name: value for name, value in launch.constants.items() if name not in _OPTIONS}
-    signature, aligned = dict.fromkeys(launch.kernel.arg_names, "constexpr"), {}
-    for position, (name, value) in enumerate(zip(signature, launch.args, strict=False)):
-        if isinstance(value, Tensor):
-            signature[name] = f"*{_TYPE_NAMES[value.dtype]}"
-            value = value.storage_offset() * value.itemsize
-        elif isinstance(value, float):
-            signature[name] = "fp32"
-        elif value is None or value == 1:
-            constants[name] = value
-        else:
-            signature[name] = "i32" if value < 2**31 else "i64"
-        if isinstance(value, int) and value % 16 == 0:
-            aligned[(position,)] = [["tt.divisibility", 16]]
-    return ASTSource(launch.kernel, signature, constants, aligned)
+class Variant(NamedTuple):
+    """One compilation of a kernel. Triton specialises on None, on 1, and on multiples of 16."""
+
+    name: str
+    types: tuple[tuple[str, str], ...]
+    constants: tuple[tuple[str, Any], ...]
+    multiples_of_16: tuple[str, ...]
+
+    @classmethod
+    def of(cls, launch: Launch) -> "Variant":
+        types, constants, multiples_of_16 = {}, dict(launch.constants), []
+        for name, value in zip(launch.kernel.arg_names, launch.args, strict=False):
+            if isinstance(value, Tensor):
+                types[name] = f"*{_TYPE_NAMES[value.dtype]}"
+                value = value.storage_offset() * value.itemsize  # The allocator aligns the rest.
+            elif isinstance(value, float):
+                types[name] = "fp32"
+            elif value is None or value == 1:
+                constants[name] = value
+            else:
+                types[name] = "i32" if value < 2**31 else "i64"
+            if isinstance(value, int) and value % 16 == 0:
+                multiples_of_16.append(name)
+        fields = types.items(), constants.items(), multiples_of_16
+        return cls(launch.kernel.fn.__name__, *map(tuple, fields))
+
+    def __str__(self) -> str:
+        arguments = [
+            f"{name}: {kind}{' % 16 == 0' if name in self.multiples_of_16 else ''}"
+            for name, kind in self.types
+        ]
+        arguments += [f"{name}={value}" for name, value in self.constants]
+        return f"{self.name}({', '.join(arguments)})"
+
+
+def _compile(arch: int, variant: Variant, kernel: Any) -> Any:
+    constants = dict(variant.constants)
+    options = {name: constants.pop(name) for name in _OPTIONS if name in constants}
+    signature = dict.fromkeys(kernel.arg_names, "constexpr") | dict(variant.types)
+    hints = {
+        (kernel.arg_names.index(name),): [["tt.divisibility", 16]]
+        for name in variant.multiples_of_16
+    }
+    source = ASTSource(kernel, signature, constants, hints)
+    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
 
 
 def _widths(sass: str, instructions: str) -> dict[int, int]:
@@ -58,9 +86,8 @@ def _widths(sass: str, instructions: str) -> dict[int, int]:
     return dict(sorted(bits.items(), reverse=True))
 
 
-def _inspect(arch: int, job: tuple[ASTSource, dict[str, int]]) -> dict[str, Any]:
-    source, options = job
-    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+def _inspect(arch: int, variant: Variant, kernel: Any) -> dict[str, Any]:
+    compiled = _compile(arch, variant, kernel)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -70,7 +97,7 @@ def _inspect(arch: int, job: tuple[ASTSource, dict[str, int]]) -> dict[str, Any]
     # The index type of each tile of addresses into a 16-bit array, as activations are.
     tiles = r"tt\.addptr .* : tensor<\d+x(?!1x)\d+x!tt\.ptr<b?f16>>, tensor<[\dx]+xi(\d+)>"
     return {
-        "kernel": source.name,
+        "kernel": variant.name,
         "arch": f"sm_{arch}",
         "registers": int(usage["REG"]),
         "spill_bytes": int(usage["STACK"]),
@@ -86,12 +113,10 @@ def inspect_launches(launches: Iterable[Launch], architectures: list[int]) -> li
     """One entry for each distinct compilation and each architecture."""
     if INTERPRETED:
         raise UsageError("Unset TRITON_INTERPRET: interpreted kernels cannot be compiled.")
-    jobs = {}
-    for launch in launches:
-        source = _source(launch)
-        options = {name: launch.constants[name] for name in _OPTIONS if name in launch.constants}
-        jobs[source.hash(), str(options)] = source, options
+    kernels = {Variant.of(launch): launch.kernel for launch in launches}
     with ThreadPoolExecutor(available_cores()) as pool:
         return [
-            e for arch in architectures for e in pool.map(partial(_inspect, arch), jobs.values())
+            entry
+            for arch in architectures
+            for entry in pool.map(partial(_inspect, arch), kernels.keys(), kernels.values())
         ]

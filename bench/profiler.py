@@ -26,7 +26,8 @@ from mocofast.engine.console import announce, console
 from mocofast.engine.cuda_graph import step_runner
 from mocofast.engine.ranks import join_ranks
 from mocofast.engine.resume import require_one_batch
-from mocofast.engine.runtime import Runtime, choose_runtime
+from mocofast.engine.runtime import Runtime
+from mocofast.engine.startup_check import checked_runtime
 from mocofast.engine.step import TrainStep
 from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import triton_for
@@ -146,7 +147,7 @@ def profile(config: Config, rounds: int, trace: Path | None = None) -> dict[str,
         raise UsageError("--rounds must be at least 1.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
         ranks.on_leader(lambda: len(require_one_batch(open_index(config.data.path), config)))
-        index, runtime = open_index(config.data.path), choose_runtime(config, ranks)
+        index, runtime = open_index(config.data.path), checked_runtime(config, ranks)
         stack.enter_context(triton_for(runtime.kernels))
         stages, chosen = (
             _Stages(config, runtime, index, rounds),

@@ -1,11 +1,13 @@
 """Counting what code does on fake tensors: host waits, launches, bytes and collectives."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -54,11 +56,25 @@ class _HostReads(TorchFunctionMode):
         self._trace = trace
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _HOST_READS:
             self._trace.host_waits.append(name)
             return _stand_in(name, args[0])
-        return func(*args, **(kwargs or {}))
+        if name == "to" and _is_blocking_transfer(*args, **kwargs):
+            self._trace.host_waits.append(name)
+        waits_before = len(self._trace.host_waits)
+        result = func(*args, **kwargs)
+        if name == "as_tensor" and "device" not in kwargs:
+            del self._trace.host_waits[waits_before:]  # This tensor stays on the host.
+        return result
+
+
+def _is_blocking_transfer(_: Tensor, *args: Any, **kwargs: Any) -> bool:
+    """Here the host and the device are one, so any `.to()` that names a device may be a copy."""
+    if sys._getframe(2).f_globals["__name__"].startswith("torch."):
+        return False  # torch's optimizers move a scalar to the device that it is already on.
+    names_device = any(isinstance(v, str | torch.device) for v in (*args, *kwargs.values()))
+    return names_device and not kwargs.get("non_blocking")
 
 
 def _stand_in(name: str, tensor: Tensor) -> Any:

@@ -1,5 +1,6 @@
 """Backbone and projection head, and their training pass with grouped, fused BatchNorm."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from mocofast.engine.backbone import Backbone
 from mocofast.engine.config import ModelConfig
 from mocofast.kernels.batch_norm import Activation, Branch, batch_norm_relu
+
+NormLayer = Callable[..., tuple[Activation, list[Tensor]]]  # As `batch_norm_relu`.
 
 
 class Encoder(nn.Module):
@@ -18,7 +21,9 @@ class Encoder(nn.Module):
         hidden = [nn.Linear(width, width), nn.ReLU()] if model.head == "mlp" else []
         self.head = nn.Sequential(*hidden, nn.Linear(width, dim))
 
-    def forward(self, images: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, images: Tensor, group_size: int, norm_layer: NormLayer = batch_norm_relu
+    ) -> tuple[Tensor, Tensor]:
         """The head's output, and all BN layers' mean and variance `[2, channels]` over the groups.
 
         The running statistics are left alone: the step commits them once it knows them finite.
@@ -26,7 +31,7 @@ class Encoder(nn.Module):
         moments: list[Tensor] = []
 
         def activate(branch: Branch, **then: Any) -> Activation:
-            activation, branch_moments = batch_norm_relu(branch, group_size, **then)
+            activation, branch_moments = norm_layer(branch, group_size, **then)
             moments.extend(branch_moments)
             return activation
 

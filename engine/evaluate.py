@@ -18,7 +18,7 @@ from mocofast.engine.features import Accuracy, ImageSet, labelled_pair
 from mocofast.engine.knn import evaluate_knn
 from mocofast.engine.pretrained import load_pretrained
 from mocofast.engine.ranks import join_ranks
-from mocofast.engine.runtime import Runtime, choose_kernels, choose_training_dtype, tune_process
+from mocofast.engine.runtime import Runtime, loader_runtime
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
 from mocofast.kernels.dispatch import triton_for
@@ -50,13 +50,11 @@ class Evaluation:
         )
         with join_ranks() as ranks:
             data, notes = resolve(config.data, ranks.device)
-            dtype = choose_training_dtype(config, ranks.device, notes)
-            runtime = Runtime(ranks, dtype, choose_kernels("auto", dtype, ranks, notes))
-            tune_process(ranks.device)
+            runtime = loader_runtime(config, ranks)
             if ranks.leads:
                 setup = runtime.describe()
                 shown = {name: setup[name] for name in ("device", "precision", "collectives")}
-                announce(shown | {"loader": data.backend}, notes)
+                announce(shown | {"loader": data.backend}, [*notes, *runtime.notes])
             with triton_for(runtime.kernels):
                 yield pretrained.encoder(), config, runtime
 

@@ -25,7 +25,8 @@ from mocofast.engine.pretrained import initial_weights
 from mocofast.engine.ranks import Ranks, join_ranks
 from mocofast.engine.resume import open_run
 from mocofast.engine.run_folder import RunFolder
-from mocofast.engine.runtime import Runtime, choose_runtime
+from mocofast.engine.runtime import Runtime
+from mocofast.engine.startup_check import checked_runtime
 from mocofast.engine.step import TrainStep
 from mocofast.errors import TrainingError, UsageError
 from mocofast.kernels.dispatch import triton_for
@@ -55,10 +56,10 @@ def pretrain_until_signalled(config: Config, signals: list[int]) -> Outcome:
         ranks.require_agreement(flatten(asdict(shared)), "the config")
         ranks.on_leader(partial(resolve_source, config.data.path))
         resolve(config.data, ranks.device)
-        runtime = choose_runtime(config, ranks)
-        ranks.require_agreement({"precision": str(runtime.dtype)}, "their hardware")
-        stack.enter_context(triton_for(runtime.kernels))
         try:
+            runtime = checked_runtime(config, ranks)
+            ranks.require_agreement({"precision": str(runtime.dtype)}, "their hardware")
+            stack.enter_context(triton_for(runtime.kernels))
             return _train(config, runtime, signals, stack)
         except torch.OutOfMemoryError as error:
             raise TrainingError(

@@ -19,7 +19,14 @@ def uses_triton(kernel: str, tensor: Tensor) -> bool:
         return False
     if _chosen is not None:
         return kernel in _chosen
-    return tensor.is_cuda or (INTERPRETED and tensor.is_cpu)
+    if tensor.is_cuda:
+        return runs_on(kernel, torch.cuda.get_device_capability(tensor.device))
+    return INTERPRETED and tensor.is_cpu
+
+
+def runs_on(kernel: str, capability: tuple[int, int]) -> bool:
+    """Before Ampere, the kernels that multiply matrices spill, or overflow the shared memory."""
+    return capability >= (8, 0) or kernel not in ("info_nce", "color")
 
 
 @contextmanager

@@ -85,6 +85,7 @@ def _audit(arguments: Namespace) -> Result:
         ("memory moved, GB", f"{found['memory_gb']:.1f}"),
         ("shuffle received, MB", f"{found['shuffle_mb_per_rank']:.2f}"),
         ("spilling kernels", ", ".join(found["spilling_kernels"]) or "none"),
+        ("unchecked variants", len(found["unchecked_variants"])),
     ]
     operations = [
         (op["name"], op["launches"], f"{op['gb']:.2f}") for op in found["operations"][:12]
@@ -94,7 +95,10 @@ def _audit(arguments: Namespace) -> Result:
         parts.append(table([("collective", "MB"), *collectives]))
     if found["kernels"]:
         parts.append(_kernel_table(found["kernels"]))
-    return Result(found, "\n\n".join(["Counted for one rank's step; nothing is timed.", *parts]))
+    if found["unchecked_variants"]:
+        parts.append("\n".join(["The start-up check does not run:", *found["unchecked_variants"]]))
+    title = "Counted for one rank's step, as an H100 would run it. Nothing is timed."
+    return Result(found, "\n\n".join([title, *parts]))
 
 
 def _kernel_table(compiled: list[dict[str, Any]]) -> str:

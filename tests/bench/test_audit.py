@@ -2,13 +2,17 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mocofast import Config
-from mocofast.bench.audit import trace_step
+from mocofast.bench.audit import audit, trace_step
 from mocofast.bench.trace import tracing
+from mocofast.data.transfer import upload
+from mocofast.engine.startup_check import training_cases
+from tests.kernels.compile_variants import SHARED_MEMORY
 from tests.support import MOCOFAST, finish, start, tiny
 
 STREAMING = {
@@ -29,6 +33,7 @@ ONE_NARROW_LOAD = {"sum_grads", "input_grad", "moments"}
 def test_v2_keeps_its_budgets_on_three_architectures():
     found = json.loads(finish(start(*MOCOFAST, "bench", "audit", "--json", "--sm", 80, 90, 100))[0])
     assert found["host_syncs"] == 0 and found["spilling_kernels"] == []
+    assert found["unchecked_variants"] == []
     assert 100 < found["memory_gb"] <= 120
     assert found["launches"] <= 900
 
@@ -36,6 +41,7 @@ def test_v2_keeps_its_budgets_on_three_architectures():
     assert names >= STREAMING | {"color", "grey_sum", "crop", "info_nce_stream"}
     for each in found["kernels"]:
         name = each["kernel"].removesuffix("_kernel")
+        assert each["shared_bytes"] <= SHARED_MEMORY[each["arch"]], each
         if name in STREAMING | {"info_nce_stream"}:
             assert "128" in each["load_bits"], each
             # Wide loads of the small vectors alone would not do: no activation is read singly.
@@ -54,7 +60,7 @@ def test_shuffle_traffic_and_overlapped_buckets(ranks):
     shuffle, step = trace_step(Config().override({"train.batch_size": 32 * ranks}), ranks)
     assert 3e6 < shuffle.received_images <= 5e6
     assert [name for name, _ in shuffle.collectives] == ["alltoall_base"]
-    assert step.host_waits == []
+    assert shuffle.host_waits == step.host_waits == []
     reduced = [size for name, size in step.collectives if name == "allreduce"]
     assert sum(reduced) == pytest.approx(4 * 28e6, rel=0.01)
     assert reduced[-1] < 0.15 * sum(reduced)  # Only the last one waits for the backward pass.
@@ -81,4 +87,36 @@ def test_the_counter_sees_host_waits_and_bytes():
             (x + x).view(10, 100).relu_()
             assert trace.moved == {"add": 12_000, "relu_": 8_000}
             x.cpu(), x[0].item(), bool(x[0] > 0), torch.tensor([1.0, 2.0])
-    assert len(trace.host_waits) == 4
+            assert len(trace.host_waits) == 4
+            x.to("cpu"), x.to(device=x.device, dtype=torch.half)
+            assert len(trace.host_waits) == 6
+            x.to(torch.half), upload(np.arange(3), x.device)
+    assert len(trace.host_waits) == 6
+
+
+def test_a_wait_in_the_shuffle_is_counted(monkeypatch):
+    monkeypatch.setattr("mocofast.engine.shuffle.upload", lambda v, d: torch.tensor(v, device=d))
+    assert audit(tiny(), 1, [])["host_syncs"] == 1
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "ranks"),
+    [
+        ("v2", {}, 8),
+        ("cifar10", {"moco.symmetric": True, "train.precision": "fp16"}, 1),
+        ("cifar10-cpu", {"moco.mechanism": "end_to_end", "train.precision": "fp32"}, 2),
+        ("cifar10-cpu", {"moco.mechanism": "memory_bank", "data.image_size": 50}, 1),
+    ],
+    ids=str,
+)
+def test_the_start_up_check_runs_every_variant_that_training_does(preset, changes, ranks):
+    assert audit(Config.preset(preset).override(changes), ranks, [])["unchecked_variants"] == []
+
+
+def test_a_variant_that_the_check_leaves_out_is_named(monkeypatch):
+    def without_the_key_encoder(*args):
+        return [case for case in training_cases(*args) if getattr(case, "consumers", 1)]
+
+    monkeypatch.setattr("mocofast.bench.audit.training_cases", without_the_key_encoder)
+    unchecked = audit(tiny(), 1, [])["unchecked_variants"]
+    assert unchecked and all("gate_ptr=None" in v or "winner_ptr=None" in v for v in unchecked)

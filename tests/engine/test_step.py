@@ -79,9 +79,9 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeyp
     images = torch.randn(8, 3, size, size).contiguous(memory_format=torch.channels_last)
     pull = torch.randn(8, 16)
 
-    def results(kernels, dtype):
+    def results(kernels, dtype, norm_layer=batch_norm_relu):
         with triton_for(kernels):
-            output, moments = encoder.to(dtype)(images.to(dtype), 4)
+            output, moments = encoder.to(dtype)(images.to(dtype), 4, norm_layer)
             return (
                 output,
                 moments,
@@ -101,9 +101,7 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeyp
         gate = gates.pop(0)
         return y * (torch.where(y.abs() < 1e-4, gate, y > 0) if gate.shape == y.shape else y > 0)
 
-    with monkeypatch.context() as patch:
-        patch.setattr("mocofast.engine.encoder.batch_norm_relu", recording)
-        actual = results(KERNELS, torch.float32)
+    actual = results(KERNELS, torch.float32, recording)
     monkeypatch.setattr(torch.Tensor, "relu_", relu_with_the_same_ties)
     wanted = results([], torch.float64)
     errors = [((a - b).norm() / b.norm()).item() for a, b in zip(actual, wanted, strict=True)]

@@ -7,9 +7,14 @@ import torch
 from mocofast.bench.machine_code import inspect_launches
 from mocofast.kernels import queue_info_nce
 from mocofast.kernels.batch_norm import Branch, batch_norm_relu
+from mocofast.kernels.color import apply_color
 from mocofast.kernels.dispatch import KERNELS, triton_for
 from mocofast.kernels.launch import observe_launches
 
+# The most that one block may use.
+SHARED_MEMORY = {
+    f"sm_{arch}": 1024 * kb for arch, kb in {80: 163, 86: 99, 89: 99, 90: 227, 100: 227}.items()
+}
 LOSSES = [
     (256, 65536, 128, torch.float32),
     (32, 65536, 128, torch.float16),
@@ -34,6 +39,13 @@ def losses():
         queue_info_nce(q, q, torch.empty(negatives, dim, dtype=dtype), 0.2)
 
 
+def matrix_kernels_of_v2():
+    """Only the kernels that multiply matrices use much shared memory."""
+    q, queue = (torch.empty(rows, 128, dtype=torch.bfloat16) for rows in (256, 65536))
+    queue_info_nce(q, q, queue, 0.2)
+    apply_color(torch.empty(2, 224, 224, 3, dtype=torch.uint8), torch.empty(2, 11))
+
+
 def huge_batch_norm():
     x = torch.empty(4096, 64, 112, 112, dtype=torch.bfloat16, memory_format=torch.channels_last)
     assert x.numel() > 2**31
@@ -46,6 +58,7 @@ def huge_batch_norm():
 if __name__ == "__main__":
     found = {
         "losses": inspect_launches(record(losses), [80, 90, 100]),
+        "small cards": inspect_launches(record(matrix_kernels_of_v2), [86, 89]),
         "huge": inspect_launches(record(huge_batch_norm), [90]),
     }
     print(json.dumps(found))

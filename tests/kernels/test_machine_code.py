@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from tests.kernels.compile_variants import SHARED_MEMORY
 from tests.support import finish, start
 
 pytestmark = pytest.mark.compiles
@@ -16,6 +17,9 @@ def test_other_shapes_do_not_spill_and_huge_ones_use_64_bit_offsets():
     assert all(each["matrix"] for each in streams)
     # The smallest shared memory of the cards since Ampere.
     assert max(each["shared_bytes"] for each in streams if each["arch"] == "sm_80") <= 99 * 1024
+    assert len(found["small cards"]) == 4 * 2
+    for each in found["losses"] + found["small cards"]:
+        assert each["shared_bytes"] <= SHARED_MEMORY[each["arch"]] and not each["spill_bytes"], each
 
     passes = [each for each in found["huge"] if each["kernel"] != "merge_sums_kernel"]
     assert len({each["kernel"] for each in passes}) == 6

@@ -1,17 +1,90 @@
+import sysconfig
+
 import pytest
 import torch
+from triton.runtime import KernelInterface
 
 from mocofast import UsageError
+from mocofast.engine.hardware import H100, Hardware
 from mocofast.engine.ranks import Ranks
-from mocofast.engine.runtime import checked_kernels
-from mocofast.kernels import crop, sgd
-from mocofast.kernels.dispatch import KERNELS
-from mocofast.kernels.self_check import find_faults
+from mocofast.engine.runtime import plan_runtime, without_faulty_kernels
+from mocofast.engine.startup_check import training_cases
+from mocofast.kernels import crop, ema, sgd
+from mocofast.kernels.check_cases import BatchNormCase, CropCase, EmaCase, InfoNceCase
+from mocofast.kernels.self_check import find_faults, why_triton_cannot_build
+from tests.support import tiny
+
+# Each kernel of a run, its family, and the arguments that it writes.
+OUTPUTS = {
+    "moments_kernel": ("batch_norm", "partial"),
+    "merge_sums_kernel": ("batch_norm", "merged"),
+    "normalize_kernel": ("batch_norm", "y", "gate"),
+    "normalize_and_pool_kernel": ("batch_norm", "y", "winner"),
+    "unpool_kernel": ("batch_norm", "spread"),
+    "sum_grads_kernel": ("batch_norm", "gated", "partial"),
+    "input_grad_kernel": ("batch_norm", "x_grad"),
+    "info_nce_stream_kernel": ("info_nce", "peaks", "totals", "pulls"),
+    "info_nce_merge_kernel": ("info_nce", "scores", "slope"),
+    "sgd_kernel": ("sgd", "weights", "velocity", "weights_copy", "key", "key_copy"),
+    "grey_sum_kernel": ("color", "sums"),
+    "color_kernel": ("color", "result"),
+    "crop_kernel": ("crop", "result"),
+}
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_every_kernel_passes(device, dtype):
-    assert find_faults(KERNELS, device, dtype) == {}
+def planned(device, changes=None, hardware=H100):
+    config = tiny(changes={"train.batch_size": 8, "moco.bn_group_size": 4, **(changes or {})})
+    runtime = plan_runtime(config, Ranks(device), hardware)
+    return runtime, training_cases(config, runtime), config
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_every_kernel_passes(device, precision):
+    _, cases, _ = planned(device, {"train.precision": precision})
+    assert find_faults([*cases, EmaCase()], device) == {}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_smallest_sizes_raise_no_false_alarm(device, dtype):
+    form = {"dtype": dtype, "group_size": 2, "pool": False, "consumers": 2}
+    cases = [
+        BatchNormCase(shape=(4, 512, 1, 1), shortcut="projection", **form),
+        InfoNceCase(queries=2, negatives=2, dim=2, dtype=dtype),
+        CropCase(8),
+    ]
+    assert find_faults(cases, device) == {}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "output"), [(name, out) for name, (_, *outs) in OUTPUTS.items() for out in outs]
+)
+def test_an_output_that_is_3_percent_wrong_is_caught_in_bf16(device, monkeypatch, kernel, output):
+    bind = KernelInterface.__getitem__
+
+    def bind_with_fault(self, grid):
+        def run(*args, **constants):
+            bind(self, grid)(*args, **constants)
+            if self.fn.__name__ == kernel:
+                spoil(args[self.arg_names.index(f"{output}_ptr")])
+
+        return run
+
+    def spoil(tensor):
+        if tensor is not None and output in ("gate", "winner"):
+            tensor[::33] ^= 255 if output == "gate" else 1  # These hold choices, not amounts.
+        elif tensor is not None:
+            tensor.copy_(tensor * 0.97)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", bind_with_fault)
+    family = OUTPUTS[kernel][0]
+    cases = [c for c in planned(device, {"train.precision": "bf16"})[1] if c.kernel == family]
+    assert "is off by" in find_faults(cases, device)[family]
+
+
+def test_a_momentum_update_that_is_3_percent_wrong_is_caught(device, monkeypatch):
+    launch = ema.launch_ema
+    monkeypatch.setattr(ema, "launch_ema", lambda table, m: launch(table, 1 - 0.97 * (1 - m)))
+    assert "is off by" in find_faults([EmaCase()], device)["ema"]
 
 
 @pytest.fixture
@@ -23,14 +96,36 @@ def two_broken_kernels(monkeypatch):
     monkeypatch.setattr(sgd, "_sgd_step", lambda *args: None)
 
 
+def check_all_but_batch_norm(runtime, cases, config):
+    return without_faulty_kernels(runtime, [c for c in cases if c.kernel != "batch_norm"], config)
+
+
 def test_auto_replaces_broken_kernels_and_says_so(two_broken_kernels, device):
-    notes = []
-    kernels = checked_kernels("auto", torch.float32, Ranks(device), notes)
-    assert kernels == {"info_nce", "batch_norm", "color"}
-    assert "`crop` FAILED" in notes[0] and "ptxas failed" in notes[0]
-    assert "`sgd` FAILED" in notes[1] and "differs from its definition" in notes[1]
+    runtime = check_all_but_batch_norm(*planned(device))
+    assert (runtime.kernels, runtime.optimizer) == ({"info_nce", "batch_norm", "color"}, "torch")
+    assert "`crop` FAILED" in runtime.notes[0] and "ptxas failed" in runtime.notes[0]
+    assert "`sgd` FAILED" in runtime.notes[1] and "is off by" in runtime.notes[1]
 
 
 def test_an_explicit_choice_fails(two_broken_kernels, device):
     with pytest.raises(UsageError, match="`crop` FAILED"):
-        checked_kernels("triton", torch.float32, Ranks(device), [])
+        check_all_but_batch_norm(*planned(device, {"train.kernels": "triton"}))
+
+
+def test_a_missing_compiler_or_header_is_named(two_broken_kernels, device, monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert "needs a C compiler" in find_faults([CropCase(8)], device)["crop"]
+    monkeypatch.setenv("CC", "sh")
+    monkeypatch.setattr(sysconfig, "get_path", lambda name: tmp_path)
+    assert "Python.h" in why_triton_cannot_build()
+    (tmp_path / "Python.h").touch()
+    assert why_triton_cannot_build() is None
+
+
+def test_before_ampere_the_matrix_kernels_give_way_to_torch(device):
+    t4 = Hardware(is_gpu=True, has_fast_bf16=False, capability=(7, 5))
+    runtime, _, _ = planned(device, {"train.precision": "auto"}, t4)
+    assert (runtime.kernels, runtime.dtype) == ({"batch_norm", "sgd", "crop"}, torch.float16)
+    assert sum("needs sm_80" in note for note in runtime.notes) == 2
+    with pytest.raises(UsageError, match="needs sm_80"):
+        planned(device, {"train.kernels": "triton"}, t4)
