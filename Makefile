@@ -23,5 +23,5 @@ gpu-check:
 $(VENV)/.installed: setup.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet 'nvidia-dali-cuda130>=2' || echo "No DALI here: the cpu loader is used."
+	$(BIN)/pip install --quiet 'nvidia-dali-cuda130>=2.2' || echo "No DALI here: the cpu loader is used."
 	touch $@

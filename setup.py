@@ -28,6 +28,7 @@ setup(
         "jsonargparse>=4.40",
         "matplotlib",
         "numpy>=2",
+        "packaging",
         "pillow>=11.3",
         "pytest-benchmark>=5",
         "pyyaml",
@@ -35,8 +36,8 @@ setup(
         "tensorboard",
     ],
     extras_require={
-        "dali-cuda12": ["nvidia-dali-cuda120>=2"],
-        "dali-cuda13": ["nvidia-dali-cuda130>=2"],
+        "dali-cuda12": ["nvidia-dali-cuda120>=2.2"],
+        "dali-cuda13": ["nvidia-dali-cuda130>=2.2"],
         "timm": ["timm>=1.0.16"],
         "dev": [
             "hypothesis",

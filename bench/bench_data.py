@@ -5,7 +5,7 @@ import os
 import random
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import count, islice
 
 import pytest
 import torch
@@ -16,8 +16,8 @@ from mocofast.bench.endless import endless_plans
 from mocofast.bench.meter import Case, Meter
 from mocofast.data.choice import why_unavailable
 from mocofast.data.index import Index
-from mocofast.data.loader import Loader
 from mocofast.data.sampler import Plan
+from mocofast.data.self_check import open_loader
 from mocofast.data.transfer import upload
 from mocofast.data.workers import available_cores, map_in_processes
 from mocofast.engine.config import Config
@@ -81,8 +81,8 @@ def bench_one_core(meter: Meter, images: Index, backend: str) -> None:
         pytest.skip("on a GPU machine the cores do only a part of the work")
     config = _config(meter, backend, meter.device, 32)
     pillow = PillowPipeline(images, config.data.image_size)
-    loader = pillow if backend == "paper" else Loader(images, config.data, meter.device)
-    plans = list(islice(endless_plans(config, len(images)), meter.size(6, 6, 1)))
+    loader = pillow if backend == "paper" else open_loader(images, config.data, meter.device)
+    plans = list(map(endless_plans(config, len(images)), range(meter.size(6, 6, 1))))
     case = Case("loader", "one core", images=config.train.batch_size)
     meter.time(case, _contender(backend), lambda: [loader.load(p) for p in plans], len(plans))
 
@@ -90,13 +90,15 @@ def bench_one_core(meter: Meter, images: Index, backend: str) -> None:
 @each_loader
 def bench_all_cores(meter: Meter, images: Index, backend: str) -> None:
     config, cores = _config(meter, backend, meter.device, 256), available_cores()
-    plans = endless_plans(config, len(images))
+    plan_of = endless_plans(config, len(images))
     if backend == "paper":
-        loaded = map_in_processes(PillowPipeline(images, config.data.image_size).load, plans, cores)
+        pillow = PillowPipeline(images, config.data.image_size)
+        loaded = map_in_processes(lambda step: pillow.load(plan_of(step)), count(), cores)
         stream = (upload(batch, meter.device) for batch in loaded)
     else:
         data = config.override({"data.workers": cores} if backend == "cpu" else {}).data
-        stream = (views.pixels for views in Loader(images, data, meter.device).stream(plans))
+        loader = open_loader(images, data, meter.device)
+        stream = (views.pixels for views in loader.stream(plan_of, count()))
     # Workers finish together, so a round takes one batch from each, or two.
     batches = cores * meter.size(gpu=1, cpu=2, quick=1)
     case = Case("loader", f"{cores} cores", images=config.train.batch_size)

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 
 import pytest
 
@@ -12,7 +12,7 @@ from mocofast.bench.endless import endless_plans
 from mocofast.bench.meter import CONTENDERS, Case, Meter
 from mocofast.bench.timing import Work
 from mocofast.data.index import Index
-from mocofast.data.loader import Loader
+from mocofast.data.self_check import open_loader
 from mocofast.engine.batch import BatchMaker
 from mocofast.engine.config import Config
 from mocofast.engine.cuda_graph import step_runner
@@ -80,12 +80,14 @@ def bench_job(meter: Meter, contender: str, images: Index) -> None:
         meter.time(case, contender, _stock_step(meter, config, runtime, contender))
         return
     step, make_batch = TrainStep(config, runtime, len(images)), BatchMaker(config, runtime.ranks, 1)
-    loader = Loader(images, config.data, meter.device)
+    loader = open_loader(images, config.data, meter.device)
     # A round outlasts what the workers can have loaded ahead.
     steps = 2 * (loader.config.workers or 1) if meter.on_gpu else 1
     with ExitStack() as stack:
         run = stack.enter_context(step_runner(step, make_batch))
-        views = stack.enter_context(closing(loader.stream(endless_plans(config, len(images)))))
+        views = stack.enter_context(
+            closing(loader.stream(endless_plans(config, len(images)), count()))
+        )
         batches = make_batch.stream(views, first=0)
 
         def work() -> None:

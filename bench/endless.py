@@ -1,14 +1,15 @@
 """Plans for timing, which never run out, even on a dataset smaller than a batch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import count
 
 from mocofast.data.sampler import Plan, Sampler
 from mocofast.engine.config import Config
 
 
-def endless_plans(config: Config, samples: int, ranks: int = 1, rank: int = 0) -> Iterator[Plan]:
+def endless_plans(
+    config: Config, samples: int, ranks: int = 1, rank: int = 0
+) -> Callable[[int], Plan]:
     batch = config.train.batch_size
     sampler = Sampler(
         count=max(samples, batch),
@@ -19,5 +20,9 @@ def endless_plans(config: Config, samples: int, ranks: int = 1, rank: int = 0) -
         rank=rank,
         ranks=ranks,
     )
-    for plan in map(sampler.plan, count()):
-        yield replace(plan, ids=plan.ids % samples)
+
+    def plan_of(step: int) -> Plan:
+        plan = sampler.plan(step)
+        return replace(plan, ids=plan.ids % samples)
+
+    return plan_of

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,13 @@ from mocofast.data.encoded_backend import EncodedBatch
 from mocofast.data.index import Index, open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampler import Plan
+from mocofast.data.self_check import open_loader
 from mocofast.data.transfer import upload
 from mocofast.data.unusable import load_or_replace
 from mocofast.data.workers import map_in_processes
 from mocofast.engine.batch import Batch, BatchMaker
 from mocofast.engine.config import Config
-from mocofast.engine.console import announce, console
+from mocofast.engine.console import announce, console, warn
 from mocofast.engine.cuda_graph import step_runner
 from mocofast.engine.ranks import join_ranks
 from mocofast.engine.resume import require_one_batch
@@ -71,8 +72,8 @@ class _Stages:
             self.config, ranks, len(self.index) // self.config.train.batch_size
         )
         self.noise = self.make_batch.noise()
-        # One stream of plans for all stages, so that each reads files that are not yet cached.
-        self.plans = endless_plans(self.config, len(self.index), ranks.size, ranks.rank)
+        self.plan_of = endless_plans(self.config, len(self.index), ranks.size, ranks.rank)
+        self.steps = count()  # Shared by all stages, so that each reads files that are not cached.
 
     def _drain(self, stream: Generator[Any, None, None], loader: Loader) -> float:
         # Workers finish together, so time whole rounds of one batch from each.
@@ -83,27 +84,29 @@ class _Stages:
     def loader_stages(self, loader: Loader) -> dict[str, float]:
         index, device, workers = self.index, self.runtime.device, loader.config.workers or 0
 
-        def read(plan: Plan) -> int:
-            return sum(len(load_or_replace(index, i, index.read, [])) for i in plan.ids.tolist())
+        def read(step: int) -> int:
+            ids = self.plan_of(step).ids.tolist()
+            return sum(len(load_or_replace(index, i, index.read, [])) for i in ids)
 
         in_memory = loader.config.backend == "memory"
         reading = (
-            0.0 if in_memory else self._drain(map_in_processes(read, self.plans, workers), loader)
+            0.0 if in_memory else self._drain(map_in_processes(read, self.steps, workers), loader)
         )
-        plan = next(self.plans)
+        plan = self.plan_of(next(self.steps))
         plain = replace(plan, programs=0 * plan.programs)
         warm = (
             loader
             if in_memory
-            else Loader(_Preloaded(index, plan.ids.tolist()), loader.config, device)
+            else open_loader(_Preloaded(index, plan.ids.tolist()), loader.config, device)
         )
-        decoding = self._drain(warm.stream(cycle([plain])), loader)
+        decoding = self._drain(warm.stream(lambda _: plain, count()), loader)
 
         def recolor(plan: Plan) -> None:
             loader.recolor(self.noise.pixels, plan)
 
         if loader.config.color == "dali":  # It is inside the pipeline, so take the difference.
-            augmentation = max(0.0, self._drain(warm.stream(cycle([plan])), loader) - decoding)
+            with_color = self._drain(warm.stream(lambda _: plan, count()), loader)
+            augmentation = max(0.0, with_color - decoding)
         else:
             in_workers = workers if loader.config.color == "auto" else 0
             augmentation = self._drain(map_in_processes(recolor, cycle([plan]), in_workers), loader)
@@ -112,12 +115,12 @@ class _Stages:
         sent = payload.data if isinstance(payload, EncodedBatch) else payload
         transfer = seconds_per_call(lambda: upload(sent, device), self.rounds)
         alone = dict(zip(DATA_STAGES, (reading, decoding, augmentation, transfer), strict=True))
-        return alone | {"loader": self._drain(loader.stream(self.plans), loader)}
+        return alone | {"loader": self._drain(loader.stream(self.plan_of, self.steps), loader)}
 
     def train(
         self, loader: Loader, run_step: Callable[[Batch], None]
     ) -> Generator[None, None, None]:
-        with closing(loader.stream(self.plans)) as views:
+        with closing(loader.stream(self.plan_of, self.steps)) as views:
             batches = self.make_batch.stream(views, first=0)
             while True:
                 with record_function("mocofast.next_batch"):
@@ -133,7 +136,13 @@ class _Stages:
 def _other_loaders(chosen: Loader, config: Config, index: Index) -> Iterator[Loader]:
     for backend in backends_by_speed(chosen.device):
         if backend != chosen.config.backend and not why_unavailable(backend, chosen.device):
-            yield Loader(index, replace(config.data, backend=backend, color="auto"), chosen.device)
+            data = replace(config.data, backend=backend, color="auto")
+            try:
+                loader = open_loader(index, data, chosen.device)
+            except UsageError as error:
+                warn(f"{error} It is not timed.")
+            else:
+                yield loader
 
 
 def find_bottleneck(seconds: dict[str, float]) -> str:
@@ -151,7 +160,7 @@ def profile(config: Config, rounds: int, trace: Path | None = None) -> dict[str,
         stack.enter_context(triton_for(runtime.kernels))
         stages, chosen = (
             _Stages(config, runtime, index, rounds),
-            Loader(index, config.data, ranks.device),
+            open_loader(index, config.data, ranks.device),
         )
         if ranks.leads:
             announce(

@@ -24,6 +24,7 @@ class Prepared(Generic[Payload]):
     plan: Plan
     payload: Payload
     unusable: list[Unusable] = field(default_factory=list)
+    decoder_error: str | None = None  # Why `finish` had to decode the batch again, with Pillow.
 
 
 class Backend(ABC, Generic[Payload]):

@@ -4,12 +4,15 @@ from dataclasses import replace
 from importlib import import_module
 
 import torch
+from packaging.version import Version
 
 from mocofast.data.config import BackendName, DataConfig
 from mocofast.data.workers import available_cores
 from mocofast.errors import UsageError
 
 _MOST_WORKERS = 16
+_OLDEST_DALI = Version("2.2")  # The first whose decoder has `adjust_orientation`.
+_INSTALL_DALI = "install mocofast[dali-cuda13] or [dali-cuda12]"
 
 
 def why_unavailable(backend: str, device: torch.device) -> str | None:
@@ -17,9 +20,11 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
         return "it needs a CUDA GPU"
     if backend == "dali":
         try:
-            import_module("nvidia.dali")
+            version = import_module("nvidia.dali").__version__
         except ImportError as error:
-            return f"DALI does not import ({error}); install mocofast[dali-cuda13] or [dali-cuda12]"
+            return f"DALI does not import ({error}); {_INSTALL_DALI}"
+        if Version(version) < _OLDEST_DALI:
+            return f"DALI {version} is older than {_OLDEST_DALI}; {_INSTALL_DALI}"
     return None
 
 

@@ -1,58 +1,59 @@
 """The `dali` backend: our sampler's files and parameters, fed through the DALI pipeline."""
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from mocofast.data.config import DataConfig
-from mocofast.data.dali_pipeline import views_pipeline
+from mocofast.data.dali_pipeline import view_inputs, views_pipeline
 from mocofast.data.encoded_backend import EncodedBackend, EncodedBatch
 from mocofast.data.index import Index
-from mocofast.data.sampler import Plan
 from mocofast.data.workers import available_cores
 
 _BUILDING = threading.Lock()
 
 
+class _Built(NamedTuple):
+    pipeline: Any
+    most_images: int
+    views: int
+
+
 class DaliBackend(EncodedBackend):
     def __init__(self, index: Index, config: DataConfig, device: torch.device) -> None:
         super().__init__(index, config, device)
-        self._idle: list[tuple[tuple[int, int], Any]] = []
+        # With a pipeline for each thread, one's host work overlaps another's GPU work.
+        self._idle: list[_Built] = []
 
-    def decode_batch(self, batch: EncodedBatch, plan: Plan) -> Tensor:
-        shape = len(plan.ids), plan.views
-        pipeline = self._take_pipeline(shape)
-        parameters = np.concatenate([batch.boxes, plan.programs], axis=2, dtype=np.float32)
-        (output,) = pipeline.run(
-            files=[file.numpy() for file in batch.files()], parameters=parameters
-        )
+    def decode_views(self, batch: EncodedBatch) -> Tensor:
+        built = self._take_pipeline(*batch.boxes.shape[:2])
+        programs = batch.programs if self.config.color == "dali" else None
+        inputs = view_inputs(batch.boxes, programs, self.config.image_size)
+        (output,) = built.pipeline.run(files=batch.files(), **inputs)
         # DALI reuses a buffer once it is released, whatever torch's streams still have to read.
         views = from_dlpack(output.as_tensor()).clone()
         if views.is_cuda:
             torch.cuda.current_stream().synchronize()
-        self._idle.append((shape, pipeline))  # A pipeline that raised is dead, and is dropped.
+        self._idle.append(built)  # A pipeline that raised is dead, and is dropped.
         return views
 
-    def _take_pipeline(self, shape: tuple[int, int]) -> Any:
-        """With a pipeline for each thread, one's host work overlaps another's GPU work."""
+    def _take_pipeline(self, images: int, views: int) -> _Built:
         with _BUILDING:
             while self._idle:
-                built_for, pipeline = self._idle.pop()
-                if built_for == shape:
-                    return pipeline
+                built = self._idle.pop()
+                if built.most_images >= images and built.views == views:
+                    return built
             on_gpu = self.device.type == "cuda"
             pipeline = views_pipeline(
-                views=shape[1],
-                size=self.config.image_size,
+                views=views,
                 on_gpu=on_gpu,
                 with_color=self.config.color == "dali",
-                batch_size=shape[0],
+                batch_size=images,
                 num_threads=min(8, available_cores()),
                 device_id=self.device.index if on_gpu else None,
             )
             pipeline.build()
-            return pipeline
+            return _Built(pipeline, images, views)

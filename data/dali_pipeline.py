@@ -7,33 +7,58 @@ hue in YIQ. So the colour programs are spelled out here, with a branch for each 
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from nvidia.dali import fn, math, pipeline_def, types
 
+from mocofast.data.randomness import Ints
 from mocofast.kernels.color_definition import LUMA, SLOTS, ColorOp
 
 Node = Any
-BOX_LENGTH = 5
+# The hardware decoder sets memory aside for images of this side, so that it seldom reallocates.
+_EXPECTED_SIDE = 1024
 
 _TO_GREY = np.array([LUMA] * 3, np.float32)
 _IDENTITY = np.eye(3, dtype=np.float32)
 _PRIMARY_HUES = np.array([0, 1 / 3, 2 / 3], np.float32)
 
 
+def view_inputs(boxes: Ints, programs: NDArray[np.float32] | None, size: int) -> dict[str, Any]:
+    """All that the pipeline takes besides `files`. Slicing one array inside DALI is slow."""
+    inputs: dict[str, Any] = {}
+    for view in range(boxes.shape[1]):
+        box = boxes[:, view]
+        inputs[f"corner{view}"] = box[:, 0:2].astype(np.int32)
+        inputs[f"extent{view}"] = box[:, 2:4].astype(np.int32)
+        # A negative width makes the resize flip. `fn.flip` would launch once for each image.
+        inputs[f"size{view}"] = np.where(box[:, 4:], [size, -size], [size, size]).astype(np.float32)
+        if programs is not None:
+            inputs[f"program{view}"] = np.ascontiguousarray(programs[:, view])
+    return inputs
+
+
 @pipeline_def(enable_conditionals=True, prefetch_queue_depth=1)
-def views_pipeline(views: int, size: int, on_gpu: bool, with_color: bool) -> Node:
-    """Inputs: `files`, and `parameters` with a crop box and a colour program for each view."""
-    files = fn.external_source(name="files", dtype=types.UINT8, ndim=1)
-    parameters = fn.external_source(name="parameters", dtype=types.FLOAT, ndim=2)
+def views_pipeline(views: int, on_gpu: bool, with_color: bool) -> Node:
+    """From `files` and the `view_inputs` to uint8 `[views, size, size, 3]` for each file."""
+    # No copy is needed, since `run()` returns only when it has decoded the files.
+    files = fn.external_source(name="files", dtype=types.UINT8, ndim=1, no_copy=True)
     picture = fn.decoders.image(
-        files, device="mixed" if on_gpu else "cpu", output_type=types.RGB, adjust_orientation=False
+        files,
+        device="mixed" if on_gpu else "cpu",
+        output_type=types.RGB,
+        adjust_orientation=False,
+        preallocate_height_hint=_EXPECTED_SIDE,
+        preallocate_width_hint=_EXPECTED_SIDE,
     )
     outputs = []
     for number in range(views):
-        box = fn.cast(parameters[number, :BOX_LENGTH], dtype=types.INT32)
-        view = fn.slice(picture, start=box[:2], shape=box[2:4], axes=[0, 1])
-        view = fn.flip(fn.resize(view, size=[size, size], antialias=True), horizontal=box[4])
+        corner = fn.external_source(name=f"corner{number}", dtype=types.INT32, ndim=1)
+        extent = fn.external_source(name=f"extent{number}", dtype=types.INT32, ndim=1)
+        size = fn.external_source(name=f"size{number}", dtype=types.FLOAT, ndim=1)
+        view = fn.slice(picture, start=corner, shape=extent, axes=[0, 1])
+        view = fn.resize(view, size=size, antialias=True)
         if with_color:
-            view = _run_program(view, parameters[number, BOX_LENGTH:])
+            program = fn.external_source(name=f"program{number}", dtype=types.FLOAT, ndim=1)
+            view = _run_program(view, program)
         outputs.append(view)
     return fn.stack(*outputs, axis_name="F")
 

@@ -1,7 +1,12 @@
-"""What the `dali` and `nvjpeg` backends share: screening files, and surviving a failed batch."""
+"""What the `dali` and `nvjpeg` backends share: sorting files, and surviving a failed batch."""
 
+import logging
 from abc import abstractmethod
+from collections import deque
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,61 +15,117 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mocofast.data.backend import Backend, Prepared
+from mocofast.data.config import DataConfig
 from mocofast.data.decode import decode, plain_jpeg_size
+from mocofast.data.index import Index
 from mocofast.data.randomness import Ints
 from mocofast.data.sampler import Plan
 from mocofast.data.unusable import Unusable, load_or_replace
 
+log = logging.getLogger(__name__)
 
-class EncodedBatch(NamedTuple):
-    """Files back to back. Each is a plain JPEG, or a PPM of views that the host has cut already."""
+MOST_DECODED_BYTES = 1 << 30  # At a time, in each of the loader's threads.
+_RECENT_BATCHES, _REPAIRS_TO_REPORT = 20, 3
+# DALI and nvJPEG report it as a plain RuntimeError.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate", "bad_alloc", "allocator_failure")
 
-    data: Tensor
-    lengths: list[int]
+
+@dataclass(frozen=True)
+class EncodedBatch:
+    """Each file is a plain JPEG, or a PPM of views that the host has cut already."""
+
+    data: Tensor  # The files' bytes, back to back.
+    offsets: Ints  # [images + 1]: file i is data[offsets[i]:offsets[i + 1]]
     is_jpeg: NDArray[np.bool_]
-    sizes: Ints
-    boxes: Ints
+    sizes: Ints  # [images, 2]: height and width
+    boxes: Ints  # [images, views, 5]
+    programs: NDArray[np.float32]  # [images, views, PROGRAM_LENGTH]
 
-    def files(self) -> list[Tensor]:
-        return list(self.data.split(self.lengths))
+    def files(self) -> list[NDArray[np.uint8]]:
+        data = self.data.numpy()
+        return [data[start:end] for start, end in pairwise(self.offsets.tolist())]
+
+    def parts(self, most_bytes: int) -> Iterator["EncodedBatch"]:
+        """Consecutive images that decode to at most `most_bytes`, or else a single image."""
+        decoded_up_to = np.concatenate([[0], np.cumsum(3 * self.sizes.prod(1))])
+        start = 0
+        while start < len(self.sizes):
+            fitting = np.searchsorted(decoded_up_to, decoded_up_to[start] + most_bytes, "right") - 1
+            end = max(int(fitting), start + 1)
+            per_image = self.is_jpeg, self.sizes, self.boxes, self.programs
+            offsets = self.offsets[start : end + 1]
+            yield EncodedBatch(self.data, offsets, *(values[start:end] for values in per_image))
+            start = end
+
+
+class _File(NamedTuple):
+    content: bytes
+    is_jpeg: bool
+    size: tuple[int, int]
 
 
 class EncodedBackend(Backend[EncodedBatch]):
+    def __init__(self, index: Index, config: DataConfig, device: torch.device) -> None:
+        super().__init__(index, config, device)
+        self._recent_repairs: deque[bool] = deque(maxlen=_RECENT_BATCHES)
+        self._repairs_reported = False
+
     @abstractmethod
-    def decode_batch(self, batch: EncodedBatch, plan: Plan) -> Tensor:
+    def decode_views(self, batch: EncodedBatch) -> Tensor:
         """Raises RuntimeError if any file defeats the decoder."""
 
-    def prepare(self, plan: Plan, trust_headers: bool = True) -> Prepared[EncodedBatch]:
+    def prepare(self, plan: Plan, on_host: Container[int] = ()) -> Prepared[EncodedBatch]:
+        """Pillow decodes the rows in `on_host`, and every file that is no plain JPEG."""
         unusable: list[Unusable] = []
-        screened = [
-            load_or_replace(
-                self.index, sample, partial(self._screen, plan, row, trust_headers), unusable
-            )
-            for row, sample in enumerate(plan.ids.tolist())
-        ]
-        files, flags, shapes = zip(*screened, strict=True)
-        is_jpeg, sizes, side = np.array(flags), np.array(shapes), self.config.image_size
-        boxes = plan.crops.boxes(slice(None), sizes)
+        files = []
+        for row, sample in enumerate(plan.ids.tolist()):
+            read = partial(self._read_file, plan, row, row in on_host)
+            files.append(load_or_replace(self.index, sample, read, unusable))
+
+        is_jpeg = np.array([file.is_jpeg for file in files])
+        sizes = np.array([file.size for file in files])
+        boxes, side = plan.crops.boxes(slice(None), sizes), self.config.image_size
         boxes[~is_jpeg] = [[view * side, 0, side, side, 0] for view in range(plan.views)]
-        data = torch.frombuffer(bytearray().join(files), dtype=torch.uint8)
-        batch = EncodedBatch(data, [len(file) for file in files], is_jpeg, sizes, boxes)
+        contents = [file.content for file in files]
+        data = torch.frombuffer(bytearray().join(contents), dtype=torch.uint8)
+        offsets = np.cumsum([0, *map(len, contents)])
+        batch = EncodedBatch(data, offsets, is_jpeg, sizes, boxes, plan.programs)
         return Prepared(plan, batch, unusable)
 
-    def _screen(
-        self, plan: Plan, row: int, trust_headers: bool, sample: int
-    ) -> tuple[bytes, bool, tuple[int, int]]:
+    def _read_file(self, plan: Plan, row: int, on_host: bool, sample: int) -> _File:
         data, limit, side = self.index.read(sample), self.config.max_pixels, self.config.image_size
-        if trust_headers and (size := plain_jpeg_size(data, limit)):
-            return data, True, size
+        if not on_host and (size := plain_jpeg_size(data, limit)):
+            return _File(data, True, size)
         views = self.crop_on_host(decode(data, limit), plan, row)
         header = f"P6 {side} {plan.views * side} 255\n".encode()
-        return header + views.numpy().tobytes(), False, (plan.views * side, side)
+        return _File(header + views.numpy().tobytes(), False, (plan.views * side, side))
 
     def finish(self, prepared: Prepared[EncodedBatch]) -> Tensor:
         try:
-            return self.decode_batch(prepared.payload, prepared.plan)
-        except RuntimeError:
+            views = self._decode_in_parts(prepared.payload)
+        except RuntimeError as error:
+            if any(words in str(error).lower() for words in _OUT_OF_MEMORY):
+                raise torch.OutOfMemoryError(str(error)) from error
             # One file fails the whole batch. Pillow finds it; any other fault is raised again.
-            repaired = self.prepare(prepared.plan, trust_headers=False)
-            prepared.unusable = repaired.unusable
-            return self.decode_batch(repaired.payload, prepared.plan)
+            repaired = self.prepare(prepared.plan, on_host=range(len(prepared.plan.ids)))
+            views = self._decode_in_parts(repaired.payload)
+            prepared.unusable, prepared.decoder_error = repaired.unusable, str(error)
+        self._report_frequent_repairs(prepared.decoder_error)
+        return views
+
+    def _decode_in_parts(self, batch: EncodedBatch) -> Tensor:
+        """Decoded all at once, 256 photographs of 12 megapixels would take 9 GB."""
+        views = [self.decode_views(part) for part in batch.parts(MOST_DECODED_BYTES)]
+        return torch.cat(views) if len(views) > 1 else views[0]
+
+    def _report_frequent_repairs(self, error: str | None) -> None:
+        self._recent_repairs.append(error is not None)
+        repairs = self._recent_repairs.count(True)
+        if error and repairs >= _REPAIRS_TO_REPORT and not self._repairs_reported:
+            self._repairs_reported = True
+            log.warning(
+                f"The {self.config.backend} decoder failed on {repairs} of the last "
+                f"{len(self._recent_repairs)} batches, and Pillow redid them, far more slowly. "
+                "Look for damaged files with `mocofast data scan`, or use --data.backend cpu. "
+                f"The decoder said: {error}"
+            )

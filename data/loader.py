@@ -1,9 +1,9 @@
 """The loader: plans in, uint8 views on the device out. It keeps no position of its own."""
 
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from mocofast.data.transfer import upload
 from mocofast.data.unusable import Unusable
 from mocofast.data.workers import map_in_processes, map_in_threads
 from mocofast.kernels.color import apply_color
+
+T = TypeVar("T")
 
 
 class Views(NamedTuple):
@@ -57,22 +59,31 @@ class Loader:
 
     def load(self, plan: Plan) -> Views:
         """One batch, in the calling thread."""
-        return self._finish(self.backend.prepare(plan))
+        return self.finish(self.backend.prepare(plan))
 
-    def stream(self, plans: Iterable[Plan]) -> Generator[Views, None, None]:
-        """The same batches, loaded ahead. Close the generator to stop the workers."""
+    def stream(
+        self, plan_of: Callable[[T], Plan], steps: Iterable[T]
+    ) -> Generator[Views, None, None]:
+        """The batch of each step, loaded ahead. Close the generator to stop the workers.
+
+        The workers get only the step, since planning it takes about as long as a GPU's step.
+        """
         workers = self.config.workers or 0
         if self.config.color == "auto":
-            yield from map_in_processes(self.load, plans, workers)
+            yield from map_in_processes(lambda step: self.load(plan_of(step)), steps, workers)
             return
-        with closing(map_in_processes(self.backend.prepare, plans, workers)) as prepared:
+
+        def prepare(step: T) -> Prepared[Any]:
+            return self.backend.prepare(plan_of(step))
+
+        with closing(map_in_processes(prepare, steps, workers)) as prepared:
             if self.device.type != "cuda":
                 # Triton's interpreter is not thread-safe, and only DALI runs without torch's cores.
                 in_thread = self.config.color == "dali"
                 yield from (
-                    map_in_threads(self._finish, prepared, 1)
+                    map_in_threads(self.finish, prepared, 1)
                     if in_thread
-                    else map(self._finish, prepared)
+                    else map(self.finish, prepared)
                 )
                 return
             for views in map_in_threads(self._finish_on_own_stream, prepared, threads=2):
@@ -85,7 +96,7 @@ class Loader:
         programs = upload(plan.programs, self.device).flatten(0, 1)
         return apply_color(pixels.flatten(0, 1), programs).view(pixels.shape)
 
-    def _finish(self, prepared: Prepared[Any]) -> Views:
+    def finish(self, prepared: Prepared[Any]) -> Views:
         with record_function("mocofast.decode"):
             pixels = self.backend.finish(prepared)
         with record_function("mocofast.augment"):
@@ -97,6 +108,6 @@ class Loader:
             torch.cuda.set_device(self.device)
             self._thread.stream = torch.cuda.Stream()
         with torch.cuda.stream(self._thread.stream):
-            views = self._finish(prepared)
+            views = self.finish(prepared)
         self._thread.stream.synchronize()
         return views

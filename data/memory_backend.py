@@ -50,6 +50,8 @@ class MemoryBackend(Backend[Ints]):
                         "Use --data.backend auto."
                     )
         self._pixels, self._sizes = torch.cat(pixels), np.array(sizes)
+        if device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # The loader reads them on other streams.
         counts = 3 * self._sizes.prod(1)
         self._offsets = counts.cumsum() - counts
 

@@ -9,7 +9,6 @@ from torchvision import io
 
 from mocofast.data.backend import crop_windows, interleaved_strides
 from mocofast.data.encoded_backend import EncodedBackend, EncodedBatch
-from mocofast.data.sampler import Plan
 from mocofast.data.transfer import upload
 from mocofast.kernels.crop import crop_and_resize
 
@@ -17,9 +16,9 @@ _DECODER = threading.Lock()  # torchvision has one decoder for the whole process
 
 
 class NvjpegBackend(EncodedBackend):
-    def decode_batch(self, batch: EncodedBatch, plan: Plan) -> Tensor:
-        files, strides = batch.files(), interleaved_strides(batch.sizes)
-        counts = 3 * batch.sizes.prod(1)
+    def decode_views(self, batch: EncodedBatch) -> Tensor:
+        files = [torch.from_numpy(file) for file in batch.files()]
+        strides, counts = interleaved_strides(batch.sizes), 3 * batch.sizes.prod(1)
         jpegs = [files[row] for row in np.flatnonzero(batch.is_jpeg)]
         with _DECODER:
             decoded = iter(
@@ -38,4 +37,4 @@ class NvjpegBackend(EncodedBackend):
         if views.is_cuda:
             # The decoder's own stream would not wait before it wrote to these buffers again.
             torch.cuda.current_stream().synchronize()
-        return views.view(len(files), plan.views, *views.shape[1:])
+        return views.view(*batch.boxes.shape[:2], *views.shape[1:])

@@ -1,6 +1,5 @@
 """What each step loads, as a function of the seed and the step alone."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,8 +52,7 @@ class Sampler:
         return Plan(ids, crops, color_programs(draws[..., CROP_DRAWS:], self.augment))
 
 
-def centre_crop_plans(ids: range, batch_size: int, share: float) -> Iterator[Plan]:
-    """Each of `ids` exactly once, unaugmented. The last batch may be short."""
-    for start in range(0, len(ids), batch_size):
-        batch = np.array(ids[start : start + batch_size])
-        yield Plan(batch, CentreCrops(share), np.zeros((len(batch), 1, PROGRAM_LENGTH), np.float32))
+def centre_crop_plan(ids: range, share: float) -> Plan:
+    """One unaugmented view of each of these samples."""
+    no_programs = np.zeros((len(ids), 1, PROGRAM_LENGTH), np.float32)
+    return Plan(np.array(ids), CentreCrops(share), no_programs)

@@ -88,8 +88,8 @@ def evaluate_classifier(
 
 
 def _augmented_batches(images: ImageSet, sampler: Sampler, epochs: int) -> Batches:
-    plans = map(sampler.plan, range(epochs * sampler.steps_per_epoch))
-    with closing(images.loader.stream(plans)) as stream:
+    steps = range(epochs * sampler.steps_per_epoch)
+    with closing(images.loader.stream(sampler.plan, steps)) as stream:
         for views in stream:
             labels = images.index.labels[views.ids]
             labels[~images.usable_rows(views)] = _IGNORED

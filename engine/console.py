@@ -21,7 +21,7 @@ def warn(message: str) -> None:
     console.print(f"warning: {message}", style="yellow")
 
 
-def announce(setup: dict[str, str], notes: list[str]) -> None:
+def announce(setup: dict[str, str], notes: Iterable[str]) -> None:
     for name, value in setup.items():
         console.print(f"{name:<12} {value}")
     for note in notes:

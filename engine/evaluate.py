@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mocofast.data.choice import resolve
 from mocofast.data.config import BackendName
 from mocofast.engine.classifier import Protocol, evaluate_classifier
 from mocofast.engine.config import Config, Features, Precision
@@ -49,23 +48,25 @@ class Evaluation:
             }
         )
         with join_ranks() as ranks:
-            data, notes = resolve(config.data, ranks.device)
             runtime = loader_runtime(config, ranks)
             if ranks.leads:
                 setup = runtime.describe()
                 shown = {name: setup[name] for name in ("device", "precision", "collectives")}
-                announce(shown | {"loader": data.backend}, [*notes, *runtime.notes])
+                announce(shown, runtime.notes)
             with triton_for(runtime.kernels):
                 yield pretrained.encoder(), config, runtime
 
     def knn(self, train: str, val: str, features: Features = "pooled") -> Accuracy:
         with self._open() as (encoder, config, runtime):
-            return evaluate_knn(encoder, *labelled_pair(train, val, config, runtime), features)
+            sets = labelled_pair(train, val, config, runtime)
+            _announce_loader(sets[0])
+            return evaluate_knn(encoder, *sets, features)
 
     def classify(self, train: str, val: str, protocol: Protocol, out: str = "") -> Accuracy:
         """`out` receives the backbone and `fc` as one state dict, under torchvision's names."""
         with self._open() as (encoder, config, runtime):
             sets = labelled_pair(train, val, config, runtime)
+            _announce_loader(sets[0])
             self._check_out(out)
             accuracy, model = evaluate_classifier(encoder.backbone, *sets, protocol)
             if out and runtime.ranks.leads:
@@ -80,6 +81,7 @@ class Evaluation:
         """Write `features` and `paths` to an .npz file. Returns the features' shape."""
         with self._open() as (encoder, config, runtime):
             images = ImageSet(data, config, runtime)
+            _announce_loader(images)
             self._check_out(out)
             backbone = encoder.backbone.to(runtime.device).to(memory_format=torch.channels_last)
             features, ids = images.run(backbone, "features").gathered(runtime.ranks)
@@ -98,3 +100,8 @@ class Evaluation:
                     f"--out {out} is a folder or the checkpoint itself. Name a new file."
                 )
             path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _announce_loader(images: ImageSet) -> None:
+    if images.runtime.ranks.leads:
+        announce({"loader": images.loader.config.backend}, images.loader.notes)

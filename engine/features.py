@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from mocofast.data.index import Index, open_index
-from mocofast.data.loader import Loader, Views
-from mocofast.data.sampler import centre_crop_plans
+from mocofast.data.loader import Views
+from mocofast.data.sampler import centre_crop_plan
+from mocofast.data.self_check import open_loader
 from mocofast.data.unusable import UnusableTally
 from mocofast.engine.config import Config
 from mocofast.engine.console import track, warn
@@ -49,7 +51,7 @@ class ImageSet:
         runtime.ranks.on_leader(lambda: len(open_index(path)))  # The others then find it cached.
         self.index = open_index(path)
         self.config, self.runtime = config, runtime
-        self.loader = Loader(self.index, replace(config.data, path=path), runtime.device)
+        self.loader = open_loader(self.index, replace(config.data, path=path), runtime.device)
         self.normalize = Normalize(
             config.augment.mean, config.augment.std, runtime.dtype, runtime.device
         )
@@ -72,9 +74,10 @@ class ImageSet:
         ranks = self.runtime.ranks
         ids = range(len(self.index))[ranks.share(len(self.index))]
         batch = max(1, self.config.train.batch_size // ranks.size)
-        share = self.config.data.centre_crop_share
-        with closing(self.loader.stream(centre_crop_plans(ids, batch, share))) as views:
-            yield from track(views, description, -(-len(ids) // batch), shown=ranks.leads)
+        batches = [ids[start : start + batch] for start in range(0, len(ids), batch)]
+        plan_of = partial(centre_crop_plan, share=self.config.data.centre_crop_share)
+        with closing(self.loader.stream(plan_of, batches)) as views:
+            yield from track(views, description, len(batches), shown=ranks.leads)
 
     @torch.no_grad()
     def run(self, model: nn.Module, description: str) -> Outputs:

@@ -45,7 +45,7 @@ class Loop:
         """Train until step `last`, or until a rank is signalled. Returns the steps done."""
         make_batches = BatchMaker(self.config, self.ranks, self.sampler.steps_per_epoch)
         try:
-            with closing(self.loader.stream(map(self.sampler.plan, range(done, last)))) as views:
+            with closing(self.loader.stream(self.sampler.plan, range(done, last))) as views:
                 watch_for_hang(self.config.train.timeout_s)
                 for batch, unusable in make_batches.stream(views, first=done):
                     with self._pace.step(), record_function("mocofast.step"):

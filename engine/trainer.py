@@ -8,9 +8,8 @@ import torch
 
 from mocofast.data.choice import resolve
 from mocofast.data.index import Index, resolve_source
-from mocofast.data.loader import Loader
 from mocofast.data.sampler import Sampler
-from mocofast.data.self_check import checked_loader
+from mocofast.data.self_check import open_loader
 from mocofast.engine.batch import BatchMaker
 from mocofast.engine.checkpoint import CheckpointWriter
 from mocofast.engine.config import Config, flatten
@@ -85,7 +84,7 @@ def _train(config: Config, runtime: Runtime, signals: list[int], stack: ExitStac
     elif config.model.init:
         step.restore(initial_weights(config), allow_missing=True)
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
-    loader = make_loader(config, index, ranks)
+    loader = open_loader(index, config.data, ranks.device)
     make_batch = BatchMaker(config, ranks, sampler.steps_per_epoch)
     run_step = stack.enter_context(step_runner(step, make_batch))
 
@@ -132,10 +131,3 @@ def make_sampler(config: Config, index: Index, ranks: Ranks) -> Sampler:
         rank=ranks.rank,
         ranks=ranks.size,
     )
-
-
-def make_loader(config: Config, index: Index, ranks: Ranks) -> Loader:
-    if ranks.device.type != "cuda":
-        return Loader(index, config.data, ranks.device)
-    few = Sampler(count=len(index), batch_size=min(8, len(index)), augment=config.augment)
-    return checked_loader(index, config.data, ranks.device, few.plan(0))

@@ -75,11 +75,13 @@ def _preview(arguments: Namespace) -> Result:
         raise UsageError("Set --out to the .png file that the sheet goes to.")
     interpret_if_asked(config)
     from mocofast.data.index import open_index
-    from mocofast.data.loader import Loader
     from mocofast.data.preview import preview_sheet
     from mocofast.data.sampler import Sampler
-    from mocofast.engine.console import warn
-    from mocofast.engine.ranks import local_device
+    from mocofast.data.self_check import open_loader
+    from mocofast.engine.console import announce, warn
+    from mocofast.engine.ranks import Ranks, local_device
+    from mocofast.engine.runtime import loader_runtime
+    from mocofast.kernels.dispatch import triton_for
 
     index = open_index(config.data.path)
     sampler = Sampler(
@@ -89,7 +91,12 @@ def _preview(arguments: Namespace) -> Result:
         seed=config.train.seed,
         order=config.data.order,
     )
-    sheet, unusable = preview_sheet(Loader(index, config.data, local_device()), sampler.plan(0))
+    # No model runs, so the precision that the config asks for does not matter.
+    runtime = loader_runtime(config.override({"train.precision": "fp32"}), Ranks(local_device()))
+    with triton_for(runtime.kernels):
+        loader = open_loader(index, config.data, runtime.device)
+        announce({"loader": loader.describe()}, loader.notes)
+        sheet, unusable = preview_sheet(loader, sampler.plan(0))
     for _, path, reason in dict.fromkeys(unusable):
         warn(f"{path} is unusable ({reason}). Its stand-in is shown.")
     with atomic_write(Path(arguments.out)) as file:

@@ -1,5 +1,8 @@
+import os
 import sys
 from dataclasses import replace
+from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,12 +10,11 @@ import torch
 from PIL import Image
 
 from mocofast import Config, UsageError
-from mocofast.data import memory_backend, self_check
+from mocofast.data import encoded_backend, memory_backend, self_check
 from mocofast.data.choice import resolve
 from mocofast.data.config import DataConfig
 from mocofast.data.index import open_index
 from mocofast.data.loader import Loader
-from mocofast.data.memory_backend import MemoryBackend
 from mocofast.data.sampler import Sampler
 from tests.support import mean_error, picture
 from tests.torchvision_views import SINGLE_OPERATIONS, crop, recolor, single_program
@@ -59,9 +61,9 @@ def test_each_operation_matches_torchvision(open_loader, photos):
 
 
 def test_workers_and_a_restart_change_nothing(open_loader, photos):
-    plans = [sampler(batch_size=4).plan(step) for step in range(7)]
-    one_by_one = [open_loader(photos).load(plan).pixels for plan in plans[3:]]
-    streamed = [views.pixels for views in open_loader(photos, workers=2).stream(plans)]
+    plan_of = sampler(batch_size=4).plan
+    one_by_one = [open_loader(photos).load(plan_of(step)).pixels for step in range(3, 7)]
+    streamed = [views.pixels for views in open_loader(photos, workers=2).stream(plan_of, range(7))]
     assert torch.equal(torch.stack(streamed[3:]), torch.stack(one_by_one))
 
 
@@ -71,7 +73,7 @@ def test_dalis_gpu_graph_can_be_constructed(with_color):
     pytest.importorskip("nvidia.dali")
     from mocofast.data.dali_pipeline import views_pipeline
 
-    pipeline = views_pipeline(2, 224, True, with_color, batch_size=4, num_threads=1, device_id=None)
+    pipeline = views_pipeline(2, True, with_color, batch_size=4, num_threads=1, device_id=None)
     assert b"mixed" in pipeline.serialize()
 
 
@@ -94,16 +96,88 @@ def test_self_check_passes_a_sound_backend(open_loader, photos):
     assert self_check.find_fault(open_loader(photos), sampler().plan(0)) is None
 
 
-def test_self_check_catches_swapped_channels(photos, monkeypatch):
-    finish = MemoryBackend.finish
-    monkeypatch.setattr(MemoryBackend, "finish", lambda *args: finish(*args).flip(-1))
-    arguments = CPU, sampler().plan(0)
-    with pytest.raises(UsageError, match="memory backend FAILED"):
-        self_check.checked_loader(open_index(photos), DataConfig(backend="memory"), *arguments)
+def test_the_workers_plan_their_own_steps(open_loader, photos):
+    def plan_of(step):
+        assert os.getpid() != trainer
+        return sampler().plan(step)
 
-    for module in ("choice", "self_check"):
-        monkeypatch.setattr(
-            f"mocofast.data.{module}.backends_by_speed", lambda _: ["memory", "cpu"]
-        )
-    loader = self_check.checked_loader(open_index(photos), DataConfig(), *arguments)
-    assert loader.config.backend == "cpu" and "FAILED" in loader.notes[0]
+    trainer = os.getpid()
+    assert len(list(open_loader(photos, workers=1).stream(plan_of, range(2)))) == 2
+
+
+def test_an_old_dali_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nvidia.dali", SimpleNamespace(__version__="2.1.0"))
+    with pytest.raises(UsageError, match=r"DALI 2\.1\.0 is older than 2\.2"):
+        resolve(DataConfig(backend="dali"), CPU)
+
+
+decodes_batches = pytest.mark.parametrize("open_loader", ["nvjpeg", "dali"], indirect=True)
+
+
+def intercept_decoder(loader, before):
+    decode = loader.backend.decode_views
+    loader.backend.decode_views = lambda batch: before(batch) or decode(batch)
+
+
+@decodes_batches
+@pytest.mark.parametrize("limit", [1, 100_000])
+def test_large_images_are_decoded_a_few_at_a_time(open_loader, photos, monkeypatch, limit):
+    loader, plan, parts = open_loader(photos), sampler().plan(0), []
+    at_once = loader.load(plan).pixels
+    monkeypatch.setattr(encoded_backend, "MOST_DECODED_BYTES", limit)
+    intercept_decoder(loader, lambda batch: parts.append(3 * batch.sizes.prod(1)))
+    assert torch.equal(loader.load(plan).pixels, at_once)
+    assert all(part.sum() <= limit or len(part) == 1 for part in parts)
+    assert all(part.sum() + following[0] > limit for part, following in pairwise(parts))
+
+
+def fail_on_jpegs(loader, error):
+    def fail(batch):
+        if batch.is_jpeg.any():
+            raise error
+
+    intercept_decoder(loader, fail)
+
+
+@decodes_batches
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("Can't allocate 9 bytes")],
+    ids=str,
+)
+def test_a_decoder_that_is_out_of_memory_is_not_repaired(open_loader, photos, error):
+    loader = open_loader(photos)
+    fail_on_jpegs(loader, error)
+    with pytest.raises(torch.OutOfMemoryError):
+        loader.load(sampler().plan(0))
+
+
+@decodes_batches
+def test_repeated_repairs_are_reported_once(open_loader, photos, caplog):
+    loader, reports = open_loader(photos), []
+    fail_on_jpegs(loader, RuntimeError("the driver is too old"))
+    for step in range(5):
+        loader.load(sampler().plan(step))
+        reports.append(len(caplog.messages))
+    assert reports == [0, 0, 1, 1, 1] and "the driver is too old" in caplog.text
+
+
+@decodes_batches
+def test_self_check_is_not_fooled_by_a_repair(open_loader, photos):
+    loader = open_loader(photos)
+    fail_on_jpegs(loader, RuntimeError("the driver is too old"))
+    assert "cannot decode sound files" in self_check.find_fault(loader, sampler().plan(0))
+
+
+@decodes_batches
+def test_self_check_sees_a_fault_in_the_images_that_pillow_decoded(open_loader, photos):
+    loader = open_loader(photos)
+    decode = loader.backend.decode_views
+
+    def darken_them(batch):
+        views, rows = decode(batch), torch.from_numpy(~batch.is_jpeg)
+        views[rows] = (0.9 * views[rows]).byte()
+        return views
+
+    loader.backend.decode_views = darken_them
+    assert "views differ" in self_check.find_fault(loader, sampler().plan(0))

@@ -12,7 +12,7 @@ from mocofast import UsageError
 from mocofast.data.config import DataConfig
 from mocofast.data.index import open_index
 from mocofast.data.loader import Loader
-from mocofast.data.sampler import centre_crop_plans
+from mocofast.data.sampler import centre_crop_plan
 from mocofast.data.unusable import Unusable, UnusableTally
 from tests.support import cli, mean_error, picture
 
@@ -79,7 +79,7 @@ def good_files():
 
 def load_all(loader):
     count = len(loader.backend.index)
-    return loader.load(next(centre_crop_plans(range(count), count, 1.0)))
+    return loader.load(centre_crop_plan(range(count), 1.0))
 
 
 def test_every_format_gives_the_picture_that_a_viewer_shows(open_loader, tmp_path):
@@ -146,7 +146,11 @@ def test_a_file_deleted_during_the_run_is_replaced(open_loader, tmp_path):
 def test_a_dataset_with_nothing_usable_stops(open_loader, tmp_path):
     (tmp_path / "only.jpg").touch()
     with pytest.raises(UsageError, match="in a row were unusable") as caught:
-        list(open_loader(tmp_path, workers=1).stream(centre_crop_plans(range(1), 1, 1.0)))
+        list(
+            open_loader(tmp_path, workers=1).stream(
+                lambda ids: centre_crop_plan(ids, 1), [range(1)]
+            )
+        )
     assert "Traceback" not in str(caught.value)
 
 
