@@ -11,6 +11,7 @@ from io import StringIO
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -125,6 +126,19 @@ def newest(run):
 def assert_same_tensors(first, second):
     assert first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def assert_same_training(run, reference, start):
+    """The same losses, and each kind of state moved as far from `start`, in the same direction."""
+    assert losses(run) == pytest.approx(losses(reference), abs=1e-3)
+    ours, theirs, before = (newest(folder)["tensors"] for folder in (run, reference, start))
+    assert ours.keys() == theirs.keys()
+    for kind in ("query.", "key.", "velocity.", "queue", "bank"):
+        for statistics in (False, True):
+            names = [n for n in ours if n.startswith(kind) and ("running_" in n) == statistics]
+            gap = sum((ours[n] - theirs[n]).square().sum() for n in names) ** 0.5
+            moved = sum((theirs[n] - before[n]).square().sum() for n in names) ** 0.5
+            assert gap <= 0.01 * moved, (kind, statistics, gap, moved)
 
 
 def picture(seed, height=60, width=80):

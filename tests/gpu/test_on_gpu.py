@@ -9,55 +9,90 @@ from mocofast.data.index import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampler import Sampler
 from mocofast.engine.batch import BatchMaker
+from mocofast.engine.cuda_graph import captured
 from mocofast.engine.ranks import Ranks
 from mocofast.engine.runtime import Runtime
 from mocofast.engine.step import TrainStep
-from mocofast.kernels import queue_info_nce
+from mocofast.kernels import ema_update_, queue_info_nce
 from mocofast.kernels.batch_norm import Branch, batch_norm_relu
-from mocofast.kernels.dispatch import triton_for
-from tests.support import cli, losses, mean_error, tiny
+from mocofast.kernels.dispatch import INTERPRETED, triton_for
+from tests.support import assert_same_training, cli, mean_error, tiny
 
 GPU = torch.device("cuda", 0)
 
 
-def three_losses(images, out, changes):
-    fixed = {"train.stop_at_step": 3, "data.image_size": 64, "data.backend": "cpu"}
-    mocofast.pretrain(tiny(images, out, fixed | changes))
-    return losses(out)
+# Triton's interpreter takes a minute for each run, so the simulated device has one such test.
+KERNELS = "torch" if INTERPRETED else "triton"
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("mechanism", ["moco", "end_to_end", "memory_bank"])
-def test_the_graph_gives_the_eager_steps_numbers(images, tmp_path, mechanism):
-    chosen = {"moco.mechanism": mechanism, "train.kernels": "triton"}
-    eager, graph = (
-        three_losses(images, tmp_path / str(flag), chosen | {"train.cuda_graph": flag})
-        for flag in (False, True)
-    )
-    assert graph == pytest.approx(eager, abs=1e-3)
+def test_the_graph_gives_the_eager_steps_numbers(images, three_steps, tmp_path, mechanism):
+    def train(name, changes):
+        shared = {"moco.mechanism": mechanism, "train.kernels": KERNELS, **three_steps}
+        mocofast.pretrain(tiny(images, tmp_path / name, shared | changes))
+        return tmp_path / name
+
+    start = train("start", {"train.stop_at_step": 0, "train.cuda_graph": False})
+    eager, graph = (train(str(flag), {"train.cuda_graph": flag}) for flag in (False, True))
+    assert_same_training(graph, eager, start)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_kernels_step_follows_the_definitions_and_never_waits(dtype):
+def test_the_kernels_step_follows_plain_torch_and_never_waits(dtype):
     config, ranks = tiny(changes={"data.image_size": 64}), Ranks(GPU)
     make_batch = BatchMaker(config, ranks, 100)
     batch = make_batch(make_batch.noise(), 0)
-    plain = TrainStep(config, Runtime(ranks, dtype), 100)
-    fused = TrainStep(config, Runtime(ranks, dtype, optimizer="fused"), 100)
-    for step in (plain, fused):
+
+    def update(dtype, optimizer):
+        step = TrainStep(config, Runtime(ranks, dtype, optimizer=optimizer), 100)
         step.tensors()["loss_scale"].fill_(16)
+        before = step.mechanism.query_encoder.weights.clone()
+        step(batch)
+        return step, step.mechanism.query_encoder.weights.double() - before
+
     with triton_for([]):
-        plain(batch), plain(batch)
-    fused(batch)
+        exact, plain = update(torch.float64, "torch")[1], update(dtype, "torch")[1]
+    step, fused = update(dtype, "fused")
+    # No update at all would be 100% off.
+    allowed = 0.01 + 1.25 * (plain - exact).norm() / exact.norm()
+    assert (fused - exact).norm() / exact.norm() < min(allowed, 0.75)
+
     torch.cuda.set_sync_debug_mode("error")
     try:
-        fused(batch)
+        step(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    tolerance = 1e-3 if dtype == torch.float32 else 0.1
-    assert fused.meters[0].item() == pytest.approx(plain.meters[0].item(), abs=tolerance)
-    assert fused.meters[3] == 2
+    assert step.meters[3] == 2
 
 
+@pytest.mark.simulated
+def test_a_captured_momentum_update_outlives_its_cache_and_takes_any_pair():
+    def randn(*shape):
+        return torch.randn(shape).to(GPU)
+
+    keys, queries = [randn(5000), randn(4, 6)], [randn(5000), randn(6, 4).T]
+    with triton_for(["ema"]), captured(lambda: ema_update_(keys, queries, 0.5)) as replay:
+        others = [randn(3) for _ in range(70)]
+        for other in others:
+            ema_update_([other], [other], 0.5)
+        wanted = [(key + query).cpu() / 2 for key, query in zip(keys, queries, strict=True)]
+        replay()
+        torch.testing.assert_close([key.cpu() for key in keys], wanted)
+
+
+@pytest.mark.simulated
+def test_a_momentum_update_can_be_captured_on_its_first_call():
+    key, query = torch.zeros(4321, device=GPU), torch.ones(4321, device=GPU)
+    graph = torch.cuda.CUDAGraph()
+    with triton_for(["ema"]), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        ema_update_([key], [query], 0.75)
+    key.zero_()
+    graph.replay()
+    assert set(key.tolist()) == {0.25}
+
+
+@pytest.mark.simulated
 @pytest.mark.parametrize("backend", ["dali", "nvjpeg", "cpu", "memory"])
 def test_streamed_views_match_the_hosts(images, backend):
     if reason := why_unavailable(backend, GPU):
@@ -66,7 +101,7 @@ def test_streamed_views_match_the_hosts(images, backend):
     plans = [sampler.plan(step) for step in range(8)]
     host = Loader(index, DataConfig(image_size=64), torch.device("cpu"))
     loader = Loader(index, DataConfig(image_size=64, backend=backend, workers=2), GPU)
-    streamed = [views.pixels.cpu() for views in loader.stream(plans)]
+    streamed = [views.pixels.cpu() for views in loader.stream(sampler.plan, range(8))]
     with triton_for([]):
         assert (
             max(mean_error(a, host.load(p).pixels) for a, p in zip(streamed, plans, strict=True))
@@ -94,6 +129,7 @@ def test_batch_norm_past_2_to_the_31_elements():
     torch.testing.assert_close(y[-32:].float(), wanted, atol=1e-2, rtol=1e-2)
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize(
     "mode", [["knn"], ["linear", "--epochs=1"], ["finetune", "--epochs=1"]], ids=str
 )

@@ -3,7 +3,6 @@
 import threading
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -12,13 +11,14 @@ import torch.distributed as dist
 import torchvision.io
 from triton.runtime.interpreter import InterpretedFunction
 
+from mocofast.data.choice import why_unavailable
 from tests.simulated_gpu import libraries
 from tests.simulated_gpu.graph import Graph
-from tests.simulated_gpu.modes import Operations, simulate_kernel
+from tests.simulated_gpu.modes import GPU, Operations, simulate_kernel
 from tests.simulated_gpu.timeline import Event, Stream, Timeline
 
 
-def _cuda_api(timeline, graphs, capability):
+def _cuda_api(timeline, graphs, capability, gpus):
     def new_graph():
         graphs.append(Graph(timeline))
         return graphs[-1]
@@ -29,7 +29,7 @@ def _cuda_api(timeline, graphs, capability):
     card = SimpleNamespace(total_memory=80 << 30, L2_cache_size=1 << 10)
     return {
         "is_available": lambda: True,
-        "device_count": lambda: 8,
+        "device_count": lambda: gpus,
         "set_device": lambda device: None,
         "device_of": lambda tensor: nullcontext(),
         "get_device_name": lambda device=None: "simulated GPU",
@@ -63,7 +63,7 @@ def _modes(timeline):
         yield
 
 
-def _replacements(timeline, graphs, capability):
+def _replacements(timeline, graphs, capability, gpus):
     start_thread = threading.Thread._bootstrap_inner
 
     def start_simulated_thread(thread):
@@ -74,7 +74,7 @@ def _replacements(timeline, graphs, capability):
         timeline.block_of(tensor).recorded.add(stream)
 
     yield patch.object(torch.Tensor, "record_stream", record_stream)
-    yield patch.multiple(torch.cuda, **_cuda_api(timeline, graphs, capability))
+    yield patch.multiple(torch.cuda, **_cuda_api(timeline, graphs, capability, gpus))
     yield patch.multiple(dist, **libraries.nccl(timeline, graphs))
     yield patch.object(torch, "autocast", _CpuAutocast)
     yield patch.object(threading.Thread, "_bootstrap_inner", start_simulated_thread)
@@ -82,7 +82,7 @@ def _replacements(timeline, graphs, capability):
         InterpretedFunction, "run", simulate_kernel(timeline, InterpretedFunction.run)
     )
     yield patch.object(torchvision.io, "decode_jpeg", libraries.nvjpeg(timeline))
-    if find_spec("nvidia.dali"):
+    if not why_unavailable("dali", GPU):
         from mocofast.data import dali_backend
 
         pipeline = partial(libraries.DaliPipeline, timeline, dali_backend.views_pipeline)
@@ -92,11 +92,11 @@ def _replacements(timeline, graphs, capability):
 
 
 @contextmanager
-def simulated_gpu(capability=(9, 0)):
+def simulated_gpu(capability=(9, 0), gpus=8):
     """Yields `races`, which must be empty at the end, and the `graphs` that were made."""
     timeline, graphs = Timeline(), []
     with ExitStack() as stack:
-        for replacement in _replacements(timeline, graphs, capability):
+        for replacement in _replacements(timeline, graphs, capability, gpus):
             stack.enter_context(replacement)
         stack.enter_context(_modes(timeline))
         yield SimpleNamespace(races=timeline.races, graphs=graphs)

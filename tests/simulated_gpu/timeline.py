@@ -75,7 +75,7 @@ class Timeline:
     def _free(self, key):
         """The allocator gives freed memory to its own stream at once, unless told of others."""
         block = self.memory.pop(key)
-        if os.getpid() != self._process:
+        if os.getpid() != self._process or block.capture:  # A graph's pool is never handed out.
             return
         with self.lock:
             for stream, count in block.last_use.items():

@@ -1,0 +1,237 @@
+"""The GPU branches of the product, on the simulated device. Any race fails the test."""
+
+import json
+import os
+import shutil
+import sys
+from contextlib import closing
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import mocofast
+from mocofast.cli import main
+from mocofast.data import self_check
+from mocofast.data.choice import why_unavailable
+from mocofast.data.config import AugmentConfig, DataConfig
+from mocofast.data.index import open_index
+from mocofast.data.loader import Loader
+from mocofast.data.nvjpeg_backend import NvjpegBackend
+from mocofast.data.sampler import Sampler
+from mocofast.engine.batch import BatchMaker
+from mocofast.engine.cuda_graph import captured
+from mocofast.engine.loop import Loop
+from mocofast.engine.moco import Moco
+from mocofast.engine.ranks import Ranks, join_ranks
+from mocofast.kernels import queue_info_nce
+from mocofast.kernels.dispatch import triton_for
+from mocofast.kernels.launch import observe_launches
+from tests.simulated_gpu.device import simulated_gpu
+from tests.simulated_gpu.modes import GPU
+from tests.support import (
+    assert_same_tensors,
+    assert_same_training,
+    cli,
+    finish,
+    flags,
+    free_port,
+    losses,
+    newest,
+    rows,
+    start,
+    start_ranks,
+    tiny,
+)
+
+SIMULATED = (sys.executable, "-m", "tests.simulated_gpu")
+GRAPH = {"train.kernels": "torch", "train.cuda_graph": True}
+
+
+def on_cpu(images, folder, changes):
+    """The plain run, and its state at the start."""
+    mocofast.pretrain(tiny(images, folder / "plain", changes))
+    mocofast.pretrain(tiny(images, folder / "start", changes | {"train.stop_at_step": 0}))
+    return folder / "plain", folder / "start"
+
+
+def test_the_tuned_path_gives_the_plain_cpu_runs_losses_and_weights(images, three_steps, tmp_path):
+    backend = "cpu" if why_unavailable("dali", GPU) else "dali"
+    shared = three_steps | {"data.backend": backend, "data.color": "fused", "data.workers": 1}
+    tuned = shared | {"train.kernels": "triton", "train.cuda_graph": "true"}
+    _, errors = finish(start(*SIMULATED, "pretrain", *flags(images, tmp_path / "tuned", tuned)))
+    for choice in ("simulated GPU", "(batch_norm, color, crop, info_nce, sgd)", "CUDA graph"):
+        assert choice in errors
+    assert_same_training(tmp_path / "tuned", *on_cpu(images, tmp_path, shared))
+
+
+def test_two_ranks_monitor_save_and_resume(images, val_images, three_steps, tmp_path):
+    monitor = {"monitor.train": val_images, "monitor.val": val_images}
+    recipe = three_steps | monitor | {"train.batch_size": 32, "train.log_every": 2}
+    for stop in (2, 3):
+        changes = recipe | GRAPH | {"train.stop_at_step": stop, "data.workers": 1}
+        command = [*SIMULATED, "pretrain", *flags(images, tmp_path / "run", changes)]
+        errors = [finish(process)[1] for process in start_ranks([command] * 2)]
+        assert "NCCL, 2 ranks" in errors[0] and "CUDA graph" in errors[0]
+    assert_same_training(tmp_path / "run", *on_cpu(images, tmp_path, recipe))
+    assert "knn_top1" in rows(tmp_path / "run")[-1]
+
+
+@pytest.fixture
+def one_rank_group():
+    group = {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    with patch.dict(os.environ, {name: str(value) for name, value in group.items()}):
+        yield
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_resume_is_exact_and_the_host_stays_one_step_ahead(images, tmp_path, precision):
+    recipe = GRAPH | {"train.precision": precision, "train.log_every": 100, "data.image_size": 17}
+    recipe |= {"train.batch_size": 8, "moco.bn_group_size": 4, "data.backend": "memory"}
+    with simulated_gpu() as device:
+        for out, stop in ("whole", 5), ("parts", 1), ("parts", 5):
+            mocofast.pretrain(tiny(images, tmp_path / out, recipe | {"train.stop_at_step": stop}))
+    assert_same_tensors(*(newest(tmp_path / out)["tensors"] for out in ("whole", "parts")))
+    assert device.graphs[0].most_replays_in_flight == 2
+
+
+def test_each_shuffle_is_issued_before_the_step_ahead_of_it():
+    events = []
+
+    class Noting(BatchMaker):
+        def __call__(self, views, step):
+            events.append(f"shuffle {step}")
+            return super().__call__(views, step)
+
+    def loaded():
+        for _ in range(3):
+            views = make_batch.noise()
+            torch.cuda.current_stream().synchronize()  # As the loader does.
+            yield views
+
+    with simulated_gpu():
+        make_batch = Noting(tiny(), Ranks(GPU), 100)
+        for step, (batch, _) in enumerate(make_batch.stream(loaded(), first=0)):
+            batch.keys.sum()
+            events.append(f"step {step}")
+    assert events == ["shuffle 0", "shuffle 1", "step 0", "shuffle 2", "step 1", "step 2"]
+
+
+@pytest.mark.parametrize("backend", ["dali", "nvjpeg", "cpu", "memory"])
+def test_the_loaders_views_may_be_used_with_no_wait(images, backend):
+    """No colour, since plain torch reads its programs on the host, which would hide a race."""
+    if reason := why_unavailable(backend, GPU):
+        pytest.skip(reason)
+    plain = AugmentConfig(jitter_p=0, grey_p=0, blur_p=0)
+    sampler = Sampler(count=100, batch_size=4, augment=plain)
+    with simulated_gpu(), triton_for(["crop"]):
+        config = DataConfig(image_size=8, backend=backend, workers=0)
+        loader = Loader(open_index(images), config, GPU)
+        with closing(loader.stream(sampler.plan, range(4))) as stream:
+            sums = [views.pixels.sum() for views in stream]
+        assert all(total.item() > 0 for total in sums)
+
+
+def test_a_graph_waits_for_earlier_work_and_is_not_reset_in_flight():
+    with simulated_gpu() as device:
+        total = torch.zeros(1, device=GPU)
+        with captured(lambda: total.add_(1)) as replay:
+            replay()
+    assert not device.graphs[0].was_reset_in_flight
+
+
+@pytest.mark.parametrize("asked", [True, None])
+def test_a_failed_capture_stops_the_run_and_names_the_remedy(images, tmp_path, monkeypatch, asked):
+    commit = Moco.commit
+    monkeypatch.setattr(Moco, "commit", lambda self, finite: finite.item() and commit(self, finite))
+    monkeypatch.setattr("mocofast.engine.runtime.INTERPRETED", False)
+    config = tiny(images, tmp_path, GRAPH | {"train.cuda_graph": asked, "train.stop_at_step": 1})
+    with simulated_gpu():
+        with pytest.raises(mocofast.UsageError, match=r"(?s)is capturing.*cuda_graph false"):
+            mocofast.pretrain(config)
+        assert losses(tmp_path) == []
+        assert mocofast.pretrain(config.override({"train.cuda_graph": False})).step == 1
+
+
+def test_after_an_error_the_graph_is_reset_with_no_wait(
+    images, tmp_path, monkeypatch, one_rank_group
+):
+    def fail(*args):
+        raise mocofast.TrainingError("a rank is gone")
+
+    monkeypatch.setattr(Loop, "_log", fail)
+    with simulated_gpu() as device, pytest.raises(mocofast.TrainingError):
+        mocofast.pretrain(tiny(images, tmp_path, GRAPH))
+    assert device.graphs[0].was_reset_in_flight and not torch.distributed.is_initialized()
+    assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
+
+
+def test_nccl_without_graph_mixing_is_refused(images, tmp_path, one_rank_group):
+    os.environ["NCCL_GRAPH_MIXING_SUPPORT"] = "0"
+    with simulated_gpu(), pytest.raises(mocofast.UsageError, match="NCCL_GRAPH_MIXING_SUPPORT"):
+        mocofast.pretrain(tiny(images, tmp_path, GRAPH))
+
+
+def test_a_rank_that_sees_only_its_own_gpu_is_warned(one_rank_group, capsys):
+    os.environ["LOCAL_RANK"] = "1"
+    with simulated_gpu(gpus=1), join_ranks() as ranks:
+        assert ranks.device == GPU
+    assert "--gpus-per-node" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("precision", "tf32"), [("fp32", False), ("bf16", True)])
+def test_fp32_means_no_tf32(images, tmp_path, monkeypatch, precision, tf32):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    changes = {"train.precision": precision, "train.kernels": "torch", "train.stop_at_step": 0}
+    with simulated_gpu():
+        mocofast.pretrain(tiny(images, tmp_path, changes))
+    assert torch.backends.cudnn.allow_tf32 == tf32
+
+
+@pytest.mark.parametrize(("capability", "launches"), [((7, 5), 0), ((8, 0), 2)])
+def test_the_public_loss_takes_triton_from_ampere_on(monkeypatch, capability, launches):
+    monkeypatch.setattr("mocofast.kernels.dispatch._chosen", None)
+    seen = []
+    with simulated_gpu(capability), observe_launches(seen.append):
+        vectors = torch.eye(16, device=GPU)
+        queue_info_nce(vectors, vectors, vectors, 0.2)
+    assert len(seen) == launches
+
+
+@pytest.fixture
+def broken_gpu_decoders(monkeypatch):
+    decode = NvjpegBackend.decode_views
+    monkeypatch.setattr(NvjpegBackend, "decode_views", lambda *args: decode(*args).flip(-1))
+    monkeypatch.setitem(sys.modules, "nvidia.dali", None)
+
+
+def test_a_loader_that_was_chosen_by_name_must_pass(images, broken_gpu_decoders):
+    with simulated_gpu(), pytest.raises(mocofast.UsageError, match="nvjpeg backend FAILED"):
+        self_check.open_loader(open_index(images), DataConfig(backend="nvjpeg", image_size=8), GPU)
+
+
+def test_every_command_passes_over_the_loader_that_fails(
+    images, val_images, trained, tmp_path, broken_gpu_decoders, capsys
+):
+    run = shutil.copytree(trained, tmp_path / "run")
+    sets = "--train", val_images, "--val", val_images
+    monitor = {"monitor.train": val_images, "monitor.val": val_images}
+    training = flags(images, run, monitor | {"train.kernels": "torch", "train.stop_at_step": 6})
+    with simulated_gpu():
+        for command in (
+            ["pretrain", *training],
+            ["data", "preview", *training, f"--out={tmp_path}/views.png"],
+            ["eval", "knn", run, *sets],
+        ):
+            result = cli(*command)
+            errors = capsys.readouterr().err
+            assert "nvjpeg backend FAILED" in errors and "loader       cpu" in errors
+    assert rows(run)[-1]["knn_top1"] == result["top1"] == cli("eval", "knn", run, *sets)["top1"]
+
+
+def test_doctor_checks_the_kernels(capsys):
+    with simulated_gpu(capability=(7, 5)):
+        assert main(["doctor", "--json"]) == 0
+    paths = json.loads(capsys.readouterr().out)["fast_paths"]
+    assert paths["batch_norm kernel"] == paths["ema kernel"] == paths["CUDA graph"] == "ok"
+    assert "sm_80" in paths["color kernel"] and "no bf16" in paths["bf16"]
