@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import record_function
 
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.timing import seconds_per_call
@@ -16,6 +15,7 @@ from mocofast.data.choice import backends_by_speed, why_unavailable
 from mocofast.data.encoded_backend import EncodedBatch
 from mocofast.data.index import Index, open_index
 from mocofast.data.loader import Loader
+from mocofast.data.profiler_range import profiler_range
 from mocofast.data.sampler import Plan
 from mocofast.data.self_check import open_loader
 from mocofast.data.transfer import upload
@@ -123,9 +123,9 @@ class _Stages:
         with closing(loader.stream(self.plan_of, self.steps)) as views:
             batches = self.make_batch.stream(views, first=0)
             while True:
-                with record_function("mocofast.next_batch"):
+                with profiler_range("next_batch"):
                     batch, _ = next(batches)
-                with record_function("mocofast.step"):
+                with profiler_range("step"):
                     run_step(batch)
                 yield
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from mocofast.data.config import DataConfig
-from mocofast.data.dali_pipeline import view_inputs, views_pipeline
+from mocofast.data.dali_pipeline import pipeline_inputs, views_pipeline
 from mocofast.data.encoded_backend import EncodedBackend, EncodedBatch
 from mocofast.data.index import Index
 from mocofast.data.workers import available_cores
@@ -30,9 +30,8 @@ class DaliBackend(EncodedBackend):
 
     def decode_views(self, batch: EncodedBatch) -> Tensor:
         built = self._take_pipeline(*batch.boxes.shape[:2])
-        programs = batch.programs if self.config.color == "dali" else None
-        inputs = view_inputs(batch.boxes, programs, self.config.image_size)
-        (output,) = built.pipeline.run(files=batch.files(), **inputs)
+        inputs = pipeline_inputs(batch, self.config.image_size, self.config.color == "dali")
+        (output,) = built.pipeline.run(**inputs)
         # DALI reuses a buffer once it is released, whatever torch's streams still have to read.
         views = from_dlpack(output.as_tensor()).clone()
         if views.is_cuda:

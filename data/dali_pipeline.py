@@ -7,10 +7,10 @@ hue in YIQ. So the colour programs are spelled out here, with a branch for each 
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from nvidia.dali import fn, math, pipeline_def, types
+from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
-from mocofast.data.randomness import Ints
+from mocofast.data.encoded_backend import EncodedBatch
 from mocofast.kernels.color_definition import LUMA, SLOTS, ColorOp
 
 Node = Any
@@ -22,23 +22,24 @@ _IDENTITY = np.eye(3, dtype=np.float32)
 _PRIMARY_HUES = np.array([0, 1 / 3, 2 / 3], np.float32)
 
 
-def view_inputs(boxes: Ints, programs: NDArray[np.float32] | None, size: int) -> dict[str, Any]:
-    """All that the pipeline takes besides `files`. Slicing one array inside DALI is slow."""
-    inputs: dict[str, Any] = {}
-    for view in range(boxes.shape[1]):
-        box = boxes[:, view]
-        inputs[f"corner{view}"] = box[:, 0:2].astype(np.int32)
-        inputs[f"extent{view}"] = box[:, 2:4].astype(np.int32)
+def pipeline_inputs(batch: EncodedBatch, size: int, with_color: bool) -> dict[str, TensorListCPU]:
+    """In DALI's own types, which it takes as they are. It looks at arrays sample by sample."""
+    arrays: dict[str, Any] = {}  # One for each argument, since slicing inside DALI is slow.
+    for view in range(batch.boxes.shape[1]):
+        box = batch.boxes[:, view]
+        arrays[f"corner{view}"] = box[:, 0:2].astype(np.int32)
+        arrays[f"extent{view}"] = box[:, 2:4].astype(np.int32)
         # A negative width makes the resize flip. `fn.flip` would launch once for each image.
-        inputs[f"size{view}"] = np.where(box[:, 4:], [size, -size], [size, size]).astype(np.float32)
-        if programs is not None:
-            inputs[f"program{view}"] = np.ascontiguousarray(programs[:, view])
-    return inputs
+        arrays[f"size{view}"] = np.where(box[:, 4:], [size, -size], [size, size]).astype(np.float32)
+        if with_color:
+            arrays[f"program{view}"] = np.ascontiguousarray(batch.programs[:, view])
+    files = TensorListCPU([TensorCPU(file) for file in batch.files()], contiguous=False)
+    return {"files": files} | {name: TensorListCPU(values) for name, values in arrays.items()}
 
 
 @pipeline_def(enable_conditionals=True, prefetch_queue_depth=1)
 def views_pipeline(views: int, on_gpu: bool, with_color: bool) -> Node:
-    """From `files` and the `view_inputs` to uint8 `[views, size, size, 3]` for each file."""
+    """From the `pipeline_inputs` to uint8 `[views, size, size, 3]` for each file."""
     # No copy is needed, since `run()` returns only when it has decoded the files.
     files = fn.external_source(name="files", dtype=types.UINT8, ndim=1, no_copy=True)
     picture = fn.decoders.image(

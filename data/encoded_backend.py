@@ -34,7 +34,7 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate", "bad_alloc", "allocator_fai
 class EncodedBatch:
     """Each file is a plain JPEG, or a PPM of views that the host has cut already."""
 
-    data: Tensor  # The files' bytes, back to back.
+    data: NDArray[np.uint8]  # The files' bytes, back to back.
     offsets: Ints  # [images + 1]: file i is data[offsets[i]:offsets[i + 1]]
     is_jpeg: NDArray[np.bool_]
     sizes: Ints  # [images, 2]: height and width
@@ -42,8 +42,7 @@ class EncodedBatch:
     programs: NDArray[np.float32]  # [images, views, PROGRAM_LENGTH]
 
     def files(self) -> list[NDArray[np.uint8]]:
-        data = self.data.numpy()
-        return [data[start:end] for start, end in pairwise(self.offsets.tolist())]
+        return [self.data[start:end] for start, end in pairwise(self.offsets.tolist())]
 
     def parts(self, most_bytes: int) -> Iterator["EncodedBatch"]:
         """Consecutive images that decode to at most `most_bytes`, or else a single image."""
@@ -52,9 +51,14 @@ class EncodedBatch:
         while start < len(self.sizes):
             fitting = np.searchsorted(decoded_up_to, decoded_up_to[start] + most_bytes, "right") - 1
             end = max(int(fitting), start + 1)
-            per_image = self.is_jpeg, self.sizes, self.boxes, self.programs
-            offsets = self.offsets[start : end + 1]
-            yield EncodedBatch(self.data, offsets, *(values[start:end] for values in per_image))
+            yield EncodedBatch(
+                data=self.data,
+                offsets=self.offsets[start : end + 1],
+                is_jpeg=self.is_jpeg[start:end],
+                sizes=self.sizes[start:end],
+                boxes=self.boxes[start:end],
+                programs=self.programs[start:end],
+            )
             start = end
 
 
@@ -87,7 +91,7 @@ class EncodedBackend(Backend[EncodedBatch]):
         boxes, side = plan.crops.boxes(slice(None), sizes), self.config.image_size
         boxes[~is_jpeg] = [[view * side, 0, side, side, 0] for view in range(plan.views)]
         contents = [file.content for file in files]
-        data = torch.frombuffer(bytearray().join(contents), dtype=torch.uint8)
+        data = np.frombuffer(bytearray().join(contents), np.uint8)
         offsets = np.cumsum([0, *map(len, contents)])
         batch = EncodedBatch(data, offsets, is_jpeg, sizes, boxes, plan.programs)
         return Prepared(plan, batch, unusable)

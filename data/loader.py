@@ -3,26 +3,31 @@
 import threading
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from mocofast.data.backend import Backend, Prepared
 from mocofast.data.choice import resolve
 from mocofast.data.config import DataConfig
 from mocofast.data.cpu_backend import CpuBackend
+from mocofast.data.encoded_backend import EncodedBackend, EncodedBatch
 from mocofast.data.index import Index
 from mocofast.data.memory_backend import MemoryBackend
+from mocofast.data.profiler_range import profiler_range
 from mocofast.data.randomness import Ints
 from mocofast.data.sampler import Plan
+from mocofast.data.shared_ring import SharedRing
 from mocofast.data.transfer import upload
 from mocofast.data.unusable import Unusable
-from mocofast.data.workers import map_in_processes, map_in_threads
+from mocofast.data.workers import ITEMS_PER_WORKER, map_in_processes, map_in_threads
 from mocofast.kernels.color import apply_color
 
 T = TypeVar("T")
+
+_GPU_THREADS = 2  # One's host work overlaps the other's decoding.
 
 
 class Views(NamedTuple):
@@ -72,11 +77,7 @@ class Loader:
         if self.config.color == "auto":
             yield from map_in_processes(lambda step: self.load(plan_of(step)), steps, workers)
             return
-
-        def prepare(step: T) -> Prepared[Any]:
-            return self.backend.prepare(plan_of(step))
-
-        with closing(map_in_processes(prepare, steps, workers)) as prepared:
+        with closing(self._prepare_ahead(plan_of, steps, workers)) as prepared:
             if self.device.type != "cuda":
                 # Triton's interpreter is not thread-safe, and only DALI runs without torch's cores.
                 in_thread = self.config.color == "dali"
@@ -86,20 +87,44 @@ class Loader:
                     else map(self.finish, prepared)
                 )
                 return
-            for views in map_in_threads(self._finish_on_own_stream, prepared, threads=2):
+            for views in map_in_threads(self._finish_on_own_stream, prepared, _GPU_THREADS):
                 views.pixels.record_stream(torch.cuda.current_stream())
                 yield views
 
+    def _prepare_ahead(
+        self, plan_of: Callable[[T], Plan], steps: Iterable[T], workers: int
+    ) -> Generator[Prepared[Any], None, None]:
+        backend = self.backend
+        if not (workers and isinstance(backend, EncodedBackend)):
+            yield from map_in_processes(lambda step: backend.prepare(plan_of(step)), steps, workers)
+            return
+
+        def prepare_into_ring(numbered_step: tuple[int, T]) -> Prepared[EncodedBatch]:
+            number, step = numbered_step
+            prepared = backend.prepare(plan_of(step))
+            ring.write(number, prepared.payload.data)
+            prepared.payload = replace(prepared.payload, data=prepared.payload.data[:0])
+            return prepared
+
+        # A slot for each batch that a worker may be writing, or that a thread has yet to decode.
+        ring = SharedRing(slots=ITEMS_PER_WORKER * workers + _GPU_THREADS + 1)
+        results = map_in_processes(prepare_into_ring, enumerate(steps), workers)
+        with closing(ring), closing(results):
+            for number, prepared in enumerate(results):
+                data = ring.read(number, length=prepared.payload.offsets[-1])
+                prepared.payload = replace(prepared.payload, data=data)
+                yield prepared
+
     def recolor(self, pixels: Tensor, plan: Plan) -> Tensor:
-        if self.config.color == "dali" or not plan.programs.any():
+        if self.config.color == "dali" or not plan.changes_color:
             return pixels
         programs = upload(plan.programs, self.device).flatten(0, 1)
         return apply_color(pixels.flatten(0, 1), programs).view(pixels.shape)
 
     def finish(self, prepared: Prepared[Any]) -> Views:
-        with record_function("mocofast.decode"):
+        with profiler_range("decode"):
             pixels = self.backend.finish(prepared)
-        with record_function("mocofast.augment"):
+        with profiler_range("augment"):
             pixels = self.recolor(pixels, prepared.plan)
         return Views(pixels, prepared.plan.ids, prepared.unusable)
 

@@ -9,7 +9,7 @@ from mocofast.data.augment import COLOR_DRAWS, CROP_DRAWS, CentreCrops, RandomCr
 from mocofast.data.config import AugmentConfig
 from mocofast.data.order import ORDERS
 from mocofast.data.randomness import Ints, Purpose, uniform
-from mocofast.kernels.color_definition import PROGRAM_LENGTH
+from mocofast.kernels.color_definition import PROGRAM_LENGTH, SLOTS
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,11 @@ class Plan:
     @property
     def views(self) -> int:
         return int(self.programs.shape[1])
+
+    @property
+    def changes_color(self) -> bool:
+        operations, blur_sigmas = self.programs[..., :SLOTS], self.programs[..., -1]
+        return bool(operations.any() or blur_sigmas.any())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+ITEMS_PER_WORKER = 2  # How far each worker process runs ahead.
 
 
 def available_cores() -> int:
@@ -60,6 +61,7 @@ def map_in_processes(
             sampler=items,
             collate_fn=lambda result: result,
             num_workers=workers,
+            prefetch_factor=ITEMS_PER_WORKER,
             worker_init_fn=_leave_signals_to_parent,
             multiprocessing_context="fork",
             generator=torch.Generator(),

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from mocofast.data.loader import Views
+from mocofast.data.profiler_range import profiler_range
 from mocofast.data.transfer import upload
 from mocofast.data.unusable import Unusable
 from mocofast.engine.config import Config
@@ -40,7 +40,7 @@ class BatchMaker:
         permutation = np.arange(train.batch_size)
         if moco.shuffle_bn:
             permutation = key_permutation(train.batch_size, train.seed, step)
-            with record_function("mocofast.shuffle"):
+            with profiler_range("shuffle"):
                 keys = shuffle(keys, permutation, self._ranks)
         lr = learning_rate(self._config, step, self._steps_per_epoch)
         small = permutation.argsort(), views.ids, np.array(step), np.array(lr)

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass
 
-from torch.profiler import record_function
-
 from mocofast.data.loader import Loader
+from mocofast.data.profiler_range import profiler_range
 from mocofast.data.sampler import Sampler
 from mocofast.data.unusable import Unusable, UnusableTally
 from mocofast.engine.batch import Batch, BatchMaker
@@ -48,7 +47,7 @@ class Loop:
             with closing(self.loader.stream(self.sampler.plan, range(done, last))) as views:
                 watch_for_hang(self.config.train.timeout_s)
                 for batch, unusable in make_batches.stream(views, first=done):
-                    with self._pace.step(), record_function("mocofast.step"):
+                    with self._pace.step(), profiler_range("step"):
                         self.run_step(batch)
                     done += 1
                     stopping = self._confer(unusable) or done == last

@@ -1,7 +1,9 @@
+import multiprocessing
 import os
 import sys
+from contextlib import closing
 from dataclasses import replace
-from itertools import pairwise
+from itertools import count, pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +18,8 @@ from mocofast.data.config import DataConfig
 from mocofast.data.index import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampler import Sampler
-from tests.support import mean_error, picture
+from mocofast.data.shared_ring import SharedRing
+from tests.support import mean_error, picture, wait_until
 from tests.torchvision_views import SINGLE_OPERATIONS, crop, recolor, single_program
 
 CPU = torch.device("cpu")
@@ -181,3 +184,28 @@ def test_self_check_sees_a_fault_in_the_images_that_pillow_decoded(open_loader, 
 
     loader.backend.decode_views = darken_them
     assert "views differ" in self_check.find_fault(loader, sampler().plan(0))
+
+
+def test_a_worker_overwrites_no_batch_that_a_thread_has_yet_to_decode(photos, monkeypatch):
+    """Each batch is looked at as late as the threads allow, with the worker as far ahead."""
+    monkeypatch.setattr("mocofast.data.loader.resolve", lambda config, device: (config, []))
+    loader = Loader(open_index(photos), DataConfig(backend="nvjpeg", image_size=8), CPU)
+    plan_of, written, write = (
+        sampler(batch_size=3).plan,
+        multiprocessing.Value("i"),
+        SharedRing.write,
+    )
+
+    def write_and_count(ring, number, data):
+        write(ring, number, data)
+        written.value = number
+
+    monkeypatch.setattr(SharedRing, "write", write_and_count)
+    with closing(loader._prepare_ahead(plan_of, count(), workers=1)) as stream:
+        taken = []
+        for step in range(12):
+            taken.append(next(stream))
+            wait_until(lambda step=step: written.value == step + 2)
+            oldest = max(0, step - 2)
+            wanted = loader.backend.prepare(plan_of(oldest)).payload.data
+            assert np.array_equal(taken[oldest].payload.data, wanted)
