@@ -10,6 +10,7 @@ from mocofast.kernels.batch_norm_backward import input_grad, sum_grads
 from mocofast.kernels.batch_norm_forward import group_moments, normalize
 from mocofast.kernels.batch_norm_pool import normalize_and_pool, unpool
 from mocofast.kernels.batch_norm_tiles import EPSILON
+from mocofast.kernels.batch_norm_torch import TorchBatchNormRelu
 from mocofast.kernels.dispatch import uses_triton
 
 
@@ -65,13 +66,18 @@ def batch_norm_relu(
     Statistics are taken over each `group_size` consecutive samples. A shortcut that is a `Branch`
     is normalised too. Also returns the mean and unbiased variance `[groups, 2, C]` of each branch.
     """
-    if not uses_triton("batch_norm", branch.x):
-        return batch_norm_relu_definition(branch, group_size, shortcut, pool)
     other = shortcut if isinstance(shortcut, Branch) else (shortcut, None, None)
     groups = len(branch.x) // group_size
-    main, skip, *moments = _BatchNormRelu.apply(
-        *branch, *other, groups, pool, torch.is_grad_enabled()
-    )
+    if uses_triton("batch_norm", branch.x):
+        main, skip, *moments = _BatchNormRelu.apply(
+            *branch, *other, groups, pool, torch.is_grad_enabled()
+        )
+    elif branch.x.is_cpu and groups > 1 and branch.x.shape[2:] != (1, 1):
+        # At 1 x 1 there is nothing to gain, and torch's rounding depends on unused strides.
+        y, *moments = TorchBatchNormRelu.apply(*branch, *other, group_size)
+        main = skip = F.max_pool2d(y, kernel_size=3, stride=2, padding=1) if pool else y
+    else:
+        return batch_norm_relu_definition(branch, group_size, shortcut, pool)
     return Activation(main, skip), [each for each in moments if each is not None]
 
 

@@ -14,7 +14,7 @@ from mocofast.engine.ranks import Ranks
 from mocofast.engine.runtime import Runtime
 from mocofast.engine.schedule import learning_rate
 from mocofast.engine.step import TrainStep
-from mocofast.kernels.batch_norm import batch_norm_relu
+from mocofast.kernels.batch_norm import batch_norm_relu, batch_norm_relu_definition
 from mocofast.kernels.dispatch import INTERPRETED, KERNELS, triton_for
 from tests.engine.against_transcription import compare
 from tests.support import assert_same_tensors, tiny
@@ -103,7 +103,7 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeyp
 
     actual = results(KERNELS, torch.float32, recording)
     monkeypatch.setattr(torch.Tensor, "relu_", relu_with_the_same_ties)
-    wanted = results([], torch.float64)
+    wanted = results([], torch.float64, batch_norm_relu_definition)
     errors = [((a - b).norm() / b.norm()).item() for a, b in zip(actual, wanted, strict=True)]
     assert max(errors[:2]) < 1e-5
     assert max(errors[2:]) < 1e-4
@@ -258,3 +258,17 @@ def test_restoring_is_strict_unless_asked():
     assert_same_tensors(step.snapshot(), whole)
     step.restore(partial, allow_missing=True)
     assert_same_tensors(step.snapshot(), whole | partial)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_cpus_batch_norm_gives_the_same_bits_as_the_reference(dtype):
+    config = tiny(changes={"model.arch": "resnet50"})
+    encoder = Encoder(config.model, 16).to(memory_format=torch.channels_last)
+    images = torch.randn(6, 3, 32, 32).contiguous(memory_format=torch.channels_last)
+
+    def results(norm_layer):
+        with Runtime(ALONE, dtype).autocast():
+            output, moments = encoder(images, 2, norm_layer)
+        return output, moments, *torch.autograd.grad(output.square().sum(), encoder.parameters())
+
+    assert all(map(torch.equal, results(batch_norm_relu), results(batch_norm_relu_definition)))
