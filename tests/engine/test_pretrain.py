@@ -10,7 +10,9 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mocofast
+from mocofast import demo
 from mocofast.data.choice import why_unavailable
+from mocofast.data.synthetic import write_patterns
 from mocofast.engine.health import Health, config_warnings
 from mocofast.engine.moco import Moco
 from mocofast.engine.step import TrainStep
@@ -181,3 +183,21 @@ def test_warnings_about_the_metrics_come_once(changes, remedy):
     health, row = Health(mocofast.Config(), 10_000), {**healthy, "skipped_steps": 0, **changes}
     warnings = [text for _ in range(3) for text in health.review(row, on_gpu=True)]
     assert [remedy in warning for warning in warnings] == ([True] if remedy else [])
+
+
+def test_training_learns_what_it_was_never_told(tmp_path):
+    """On the demo's patterns, with no labels, kNN accuracy rises well above the untrained one."""
+    train = write_patterns(tmp_path / "train", 768, (32, 32), seed=0)
+    val = write_patterns(tmp_path / "val", 300, (32, 32), seed=1)
+    config = mocofast.Config.preset("cifar10-cpu").override(demo._RECIPE)
+    config = config.override({"data.path": train, "data.workers": 0, "train.precision": "fp32"})
+    # So few steps need every hint that colour says nothing.
+    easier = {"augment": {"grey_p": 1, "jitter_p": 1, "min_area": 0.8}, "moco.queue_size": 64}
+    config = config.override(easier)
+
+    def accuracy_after(steps):
+        mocofast.pretrain(config.override({"out": tmp_path / "run", "train.stop_at_step": steps}))
+        return cli("eval", "knn", tmp_path / "run", "--train", train, "--val", val)["top1"]
+
+    untrained = accuracy_after(0)
+    assert accuracy_after(None) > untrained + 20
