@@ -1,7 +1,8 @@
-"""The two whole steps that ours is measured against, in stock PyTorch.
+"""The whole steps that ours is measured against, in stock PyTorch.
 
-paper: eager, fp32, NCHW. tuned: channels-last, autocast, `_foreach` momentum update and fused SGD,
-which the caller compiles and captures as one CUDA graph.
+paper: eager fp32 NCHW.
+eager: channels-last, autocast, fused SGD and a `_foreach` momentum update.
+tuned: that, compiled. The caller captures it as one CUDA graph.
 """
 
 from collections.abc import Callable
@@ -63,7 +64,9 @@ class GroupedNorm(nn.BatchNorm2d):
         y = F.batch_norm(x.view(-1, len(mean), *x.shape[2:]), mean, variance, weight, bias, True)
         self.running_mean.copy_(mean.view(self.groups, -1).mean(0))
         self.running_var.copy_(variance.view(self.groups, -1).mean(0))
-        return y.view(x.shape)
+        # After an in-place ReLU on an ordinary view, autograd would copy whole activations.
+        unfolded: Tensor = torch.ops.aten._unsafe_view(y, x.shape)
+        return unfolded
 
     def _spelled_out(self, x: Tensor) -> Tensor:
         """Arithmetic that the compiler fuses, on channels-last memory."""
@@ -86,19 +89,21 @@ def stock_encoder(config: Config, groups: int = 1, fold: bool = True) -> nn.Modu
 
 
 class StockStep:
-    """MoCo v2 on random, already normalised images. Passing `compile` makes it the tuned one."""
+    """MoCo v2 on random, already normalised images. The tuned one is the eager one, compiled."""
 
     def __init__(
         self,
         config: Config,
         runtime: Runtime,
         groups: int,
+        as_in_paper: bool,
         compile: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._moco, self._tuned, device = config.moco, compile is not None, runtime.device
-        self._runtime = runtime if self._tuned else Runtime(runtime.ranks)
-        layout = torch.channels_last if self._tuned else torch.contiguous_format
-        self.query = stock_encoder(config, groups, fold=not self._tuned)
+        self._moco, self._as_in_paper, device = config.moco, as_in_paper, runtime.device
+        self._runtime = Runtime(runtime.ranks) if as_in_paper else runtime
+        self._loss = concatenation_free_loss if compile else queue_loss
+        layout = torch.contiguous_format if as_in_paper else torch.channels_last
+        self.query = stock_encoder(config, groups, fold=as_in_paper)
         self.query.to(device).to(memory_format=layout)
         self.key = deepcopy(self.query).requires_grad_(False)
         self._pairs: Any = list(self.key.parameters()), list(self.query.parameters())
@@ -109,7 +114,7 @@ class StockStep:
             optim.momentum,
             0,
             optim.weight_decay,
-            fused=self._tuned or None,
+            fused=None if as_in_paper else True,
         )
         shape = config.train.batch_size, 3, config.data.image_size, config.data.image_size
         self.views = [torch.randn(shape).to(device, dtype, memory_format=layout) for _ in range(2)]
@@ -125,15 +130,14 @@ class StockStep:
             with torch.no_grad():
                 k = F.normalize(self.key(self.views[1][self.order]))[self.order.argsort()]
             q = F.normalize(self.query(self.views[0]))
-            loss = concatenation_free_loss if self._tuned else queue_loss
-            return loss(q, k, self.queue, self._moco.temperature), k
+            return self._loss(q, k, self.queue, self._moco.temperature), k
 
     def __call__(self) -> Tensor:
         loss, k = self._loss_and_keys()
         loss.backward()
         self._optimizer.step()
         self._optimizer.zero_grad()
-        update = foreach_momentum_update if self._tuned else loop_momentum_update
+        update = loop_momentum_update if self._as_in_paper else foreach_momentum_update
         update(self._pairs[0], self._pairs[1], self._moco.momentum)
         self.queue.index_copy_(0, self._rows, k.to(self.queue.dtype))
         self._rows.add_(len(k)).remainder_(len(self.queue))

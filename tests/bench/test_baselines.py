@@ -1,0 +1,96 @@
+"""The baselines compute MoCo, and are not slowed by anything that stock torch could avoid."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+import mocofast
+from mocofast.bench.baselines import GroupedNorm, StockStep, concatenation_free_loss, queue_loss
+from mocofast.bench.trace import tracing
+from mocofast.engine.batch import BatchMaker
+from mocofast.engine.encoder import Normalize
+from mocofast.engine.ranks import Ranks
+from mocofast.engine.runtime import Runtime
+from mocofast.engine.step import TrainStep
+from tests.engine.transcription import their_name
+from tests.support import newest, tiny
+
+CPU = Runtime(Ranks(torch.device("cpu")))
+
+
+def trace_as_one_graph(function):
+    """A graph break would slow the tuned baseline, and flatter us."""
+    return torch.compile(function, backend="eager", fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    ("groups", "as_in_paper", "compile"),
+    [(2, True, None), (1, False, None), (2, False, trace_as_one_graph)],
+    ids=["paper", "eager", "tuned"],
+)
+def test_a_baselines_losses_and_weights_follow_ours(
+    images, three_steps, tmp_path, groups, as_in_paper, compile
+):
+    changes = {"moco.bn_group_size": 16 // groups, "optim.warmup_epochs": 0}
+    config = tiny(images, tmp_path, three_steps | changes | {"train.stop_at_step": 0})
+    mocofast.pretrain(config)
+    start = newest(tmp_path)["tensors"]
+    ours, make_batch = TrainStep(config, CPU, 100), BatchMaker(config, CPU.ranks, 100)
+    ours.restore(start)
+    stock = StockStep(config, CPU, groups, as_in_paper, compile)
+
+    def theirs(name):
+        role, _, rest = name.partition(".")
+        return getattr(stock, role).state_dict()[their_name(rest)]
+
+    stock.queue.copy_(start["queue"])
+    for name in start:
+        if name.startswith(("query.", "key.")):
+            theirs(name).copy_(start[name])
+
+    # The paper's baseline deals its samples out to the groups in turn. Ours are consecutive.
+    dealt = torch.arange(16).view(2, 8).T.flatten() if as_in_paper else torch.arange(16)
+    normalize = Normalize(config.augment.mean, config.augment.std, CPU.dtype, CPU.device)
+    for number in range(3):
+        views = make_batch.noise()
+        batch = make_batch(views, number)
+        for view in range(2):
+            stock.views[view].copy_(normalize(views.pixels[dealt, view]))
+        stock.order.copy_(dealt.argsort()[batch.unshuffle.argsort()[dealt]])
+        ours.meters.zero_()
+        ours(batch)
+        assert stock().item() == pytest.approx(ours.meters[0].item(), abs=1e-4)
+
+    for name in (
+        "query.backbone.conv1.weight",
+        "key.head.2.weight",
+        "key.backbone.bn1.running_var",
+    ):
+        wanted = ours.tensors()[name]
+        assert (theirs(name) - wanted).norm() < 0.01 * (wanted - start[name]).norm(), name
+
+
+def test_the_papers_groups_move_no_more_memory_than_whole_batch_bn():
+    def moved(groups):
+        with FakeTensorMode():
+            norm, x = GroupedNorm(64, groups, fold=True), torch.empty(64, 64, 14, 14)
+            with tracing() as trace:
+                norm(x.requires_grad_()).add_(x).relu_().backward(x.detach())
+        return trace.moved.total()
+
+    assert moved(groups=8) < 1.01 * moved(groups=1)
+
+
+@pytest.mark.parametrize("fold", [True, False])
+def test_the_baselines_group_their_batch_norm(fold):
+    x = torch.randn(6, 4, 3, 5)
+    y = GroupedNorm(4, groups=2, fold=fold)(x)
+    group = slice(1, None, 2) if fold else slice(3, None)
+    torch.testing.assert_close(y[group], torch.nn.BatchNorm2d(4)(x[group]))
+
+
+def test_the_baselines_compute_the_same_loss():
+    q, k, queue = torch.nn.functional.normalize(torch.randn(3, 20, 8), dim=2)
+    torch.testing.assert_close(
+        concatenation_free_loss(q, k, queue, 0.2), queue_loss(q, k, queue, 0.2)
+    )
