@@ -1,6 +1,6 @@
 """The whole step on device-resident images, and the whole job from files."""
 
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
@@ -9,8 +9,9 @@ import pytest
 
 from mocofast.bench.baselines import StockStep
 from mocofast.bench.endless import endless_plans
-from mocofast.bench.meter import CONTENDERS, Case, Meter
+from mocofast.bench.meter import Case, Meter
 from mocofast.bench.timing import Work
+from mocofast.data.choice import resolve
 from mocofast.data.index import Index
 from mocofast.data.self_check import open_loader
 from mocofast.engine.batch import BatchMaker
@@ -22,9 +23,10 @@ from mocofast.engine.step import TrainStep
 
 # Counted for v2: an image's FLOP, and its bytes with BN, add and ReLU fused.
 _V2_FLOPS, _V2_BYTES = 8.32e12 / 256, 113e9 / 256
+_AUTOTUNED = "tuned, whole-batch BN, max-autotune"
 
 
-def _setting(meter: Meter, component: str, batch: int) -> tuple[Config, Runtime, Case]:
+def step_setting(meter: Meter, component: str, batch: int) -> tuple[Config, Runtime, Case]:
     # On a CPU a batch of 32 still has two groups, so that grouping is paid for.
     group = 32 if meter.on_gpu else 16
     config = Config().override({"train.batch_size": batch, "moco.bn_group_size": group})
@@ -32,66 +34,70 @@ def _setting(meter: Meter, component: str, batch: int) -> tuple[Config, Runtime,
         config = config.override({"model.arch": "resnet18", "data.image_size": 32})
     name = f"{config.model.arch} {config.data.image_size} px, batch {batch}"
     counted = 0 if meter.quick else batch
-    alone = replace(meter.runtime, ranks=Ranks(meter.device))
-    return (
-        config,
-        alone,
-        Case(component, name, counted * _V2_BYTES, counted * _V2_FLOPS, images=batch),
-    )
+    case = Case(component, name, counted * _V2_BYTES, counted * _V2_FLOPS, images=batch)
+    return config, replace(meter.runtime, ranks=Ranks(meter.device)), case
+
+
+def _our_step(config: Config, runtime: Runtime) -> Work:
+    """Like the baselines', it shuffles its keys on the device, always in the same order."""
+    step = TrainStep(config, runtime, config.train.batch_size)
+    make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
+    batch = make_batch(make_batch.noise(), 0)
+    order = batch.unshuffle.argsort()
+    return lambda: step(batch._replace(keys=batch.keys[order]))
 
 
 def _stock_step(meter: Meter, config: Config, runtime: Runtime, contender: str) -> Work:
-    groups = 1 if "whole" in contender else config.train.batch_size // config.moco.bn_group_size
-    return StockStep(config, runtime, groups, None if contender == "paper" else meter.compile)
+    has_our_groups = contender in ("paper", "tuned")
+    groups = config.train.batch_size // config.moco.bn_group_size if has_our_groups else 1
+    mode = "max-autotune-no-cudagraphs" if contender == _AUTOTUNED else "default"
+    compile = partial(meter.compile, mode=mode) if contender.startswith("tuned") else None
+    return StockStep(config, runtime, groups, as_in_paper=contender == "paper", compile=compile)
 
 
-@pytest.mark.parametrize("contender", [*CONTENDERS, "tuned, whole-batch BN"])
+@pytest.mark.parametrize(
+    "contender", ["ours", "eager", "tuned, whole-batch BN", "tuned", "paper", _AUTOTUNED]
+)
 @pytest.mark.parametrize("batch", [256, 32], ids=["batch256", "batch32"])
-def bench_step(meter: Meter, contender: str, batch: int) -> None:
+def bench_step(request: pytest.FixtureRequest, meter: Meter, contender: str, batch: int) -> None:
     if batch > 32 and not meter.on_gpu:
         pytest.skip("too slow for a CPU")
-    config, runtime, case = _setting(meter, "step", batch)
+    if contender == _AUTOTUNED and "autotune" not in request.config.getoption("keyword"):
+        pytest.skip("it compiles for many minutes, so it runs only if it is selected")
+    config, runtime, case = step_setting(meter, "step", batch)
     if contender == "tuned" and batch == config.moco.bn_group_size:
         pytest.skip("one group is whole-batch BN")
     if contender == "ours":
-        step, make_batch = TrainStep(config, runtime, batch), BatchMaker(config, runtime.ranks, 1)
-        views = make_batch.noise()
-        inputs = make_batch(views, 0)
-        work: Work = partial(step, inputs)
+        work = _our_step(config, runtime)
     else:
         work = _stock_step(meter, config, runtime, contender)
     if meter.on_gpu:
-        work()
+        work()  # So that the memory's peak is not that of compiling and autotuning.
     memory = meter.memory(work)
     with meter.graph_unless_eager(contender, work) as timed:
-
-        def shuffle_and_step() -> None:
-            make_batch(views, 0)  # The baselines shuffle inside their step.
-            timed()
-
-        meter.time(case, contender, shuffle_and_step if contender == "ours" else timed, 1, **memory)
+        meter.time(case, contender, timed, calls=1, **memory)
 
 
-@pytest.mark.parametrize("contender", ["ours", "paper"])
+@pytest.mark.parametrize("contender", ["ours", "eager"])
 def bench_job(meter: Meter, contender: str, images: Index) -> None:
-    """Ours loads and augments real files too. The paper's step gets its images for free."""
-    config, runtime, case = _setting(meter, "job from files", 256 if meter.on_gpu else 32)
-    if contender == "paper":
+    """Ours loads and augments real files too. The baseline gets its images for free."""
+    config, runtime, case = step_setting(meter, "job from files", meter.size(256, 32, 32))
+    if contender != "ours":
         meter.time(case, contender, _stock_step(meter, config, runtime, contender))
         return
-    step, make_batch = TrainStep(config, runtime, len(images)), BatchMaker(config, runtime.ranks, 1)
-    loader = open_loader(images, config.data, meter.device)
+    # A backend that is asked for by name is never replaced by a slower one.
+    data = resolve(config.data, meter.device)[0] if meter.strict else config.data
+    loader = open_loader(images, data, meter.device)
+    step = TrainStep(config, runtime, len(images))
+    make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
     # A round outlasts what the workers can have loaded ahead.
     steps = 2 * (loader.config.workers or 1) if meter.on_gpu else 1
-    with ExitStack() as stack:
-        run = stack.enter_context(step_runner(step, make_batch))
-        views = stack.enter_context(
-            closing(loader.stream(endless_plans(config, len(images)), count()))
-        )
+    views = loader.stream(endless_plans(config, len(images)), count())
+    with step_runner(step, make_batch) as run_step, closing(views):
         batches = make_batch.stream(views, first=0)
 
         def work() -> None:
             for batch, _ in islice(batches, steps):
-                run(batch)
+                run_step(batch)
 
-        meter.time(case, contender, work, calls=steps)
+        meter.time(case, contender, work, calls=steps, loader=loader.describe())

@@ -12,6 +12,7 @@ from mocofast.bench.meter import Meter
 from mocofast.data.index import Index, open_index
 from mocofast.data.synthetic import write_patterns
 from mocofast.engine.config import Config
+from mocofast.engine.console import warn
 from mocofast.engine.ranks import join_ranks
 from mocofast.engine.runtime import Runtime
 from mocofast.engine.startup_check import checked_runtime
@@ -21,14 +22,22 @@ from mocofast.kernels.dispatch import INTERPRETED, triton_for
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--quick", action="store_true", help="small shapes, and no torch.compile")
     parser.addoption("--images", default="", help="a dataset for the loaders")
+    parser.addoption("--measurements", type=Path, help="a file that gets a line for each one")
+    parser.addoption("--no-fallback", action="store_true", help="fail where a fast path does")
 
 
 @pytest.fixture(scope="session")
-def runtime() -> Iterator[Runtime]:
+def runtime(request: pytest.FixtureRequest) -> Iterator[Runtime]:
     if INTERPRETED:
         pytest.exit("TRITON_INTERPRET is set, and the interpreter's speed means nothing.")
     with join_ranks() as ranks:
-        chosen = checked_runtime(Config().override({"train.batch_size": 32 * ranks.size}), ranks)
+        # The kernels are checked at the sizes of one rank of the paper's eight.
+        config = Config().override({"train.batch_size": 32 * ranks.size})
+        if request.config.getoption("--no-fallback"):
+            config = config.override({"train.kernels": "triton", "train.cuda_graph": True})
+        chosen = checked_runtime(config, ranks)
+        for note in chosen.notes if ranks.device.type == "cuda" else ():
+            warn(note)
         with triton_for(chosen.kernels | {"ema"} if chosen.kernels else ()):
             yield chosen
 
@@ -43,7 +52,10 @@ def images(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFact
 
 @pytest.fixture
 def meter(request: pytest.FixtureRequest, benchmark: Any, runtime: Runtime) -> Iterator[Meter]:
-    yield Meter(benchmark, runtime, quick=request.config.getoption("--quick"))
+    option = request.config.getoption
+    yield Meter(
+        benchmark, runtime, option("--measurements"), option("--quick"), option("--no-fallback")
+    )
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()

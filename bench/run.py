@@ -1,9 +1,9 @@
 """`mocofast bench`: run the suites under pytest-benchmark, and pair ours with each baseline."""
 
-import json
 import os
 import tempfile
 from collections import defaultdict
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import pytest
 from mocofast.bench.stamp import stamp
 from mocofast.data.index import resolve_source
 from mocofast.engine.ranks import local_device
+from mocofast.engine.run_folder import read_rows
 from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import INTERPRETED
 
@@ -31,49 +32,52 @@ _PYTEST_OPTIONS = (
 )
 
 
+def pytest_arguments(
+    suites: list[str], measurements: Path, quick: bool, select: str, images: Path | None
+) -> list[str]:
+    folder = Path(__file__).resolve().parent
+    return [
+        *(str(folder / f"bench_{suite}.py") for suite in suites),
+        *_PYTEST_OPTIONS,
+        f"--rootdir={folder}",
+        f"--confcutdir={folder}",
+        f"--benchmark-storage={measurements.parent}",
+        f"--measurements={measurements}",
+        f"--images={images or ''}",
+        *(["-k", select] if select else []),
+        *(["--quick"] if quick else []),
+    ]
+
+
 def run_benchmarks(suites: list[str], quick: bool, select: str, images: str) -> dict[str, Any]:
     """`complete` is false if any benchmark failed. The others' rows are still there."""
     if INTERPRETED:
         raise UsageError("Unset TRITON_INTERPRET: the interpreter's speed means nothing.")
-    folder = Path(__file__).resolve().parent
     with tempfile.TemporaryDirectory() as scratch:
-        results = Path(scratch, "results.json")
-        arguments = [
-            *(str(folder / f"bench_{suite}.py") for suite in suites),
-            *_PYTEST_OPTIONS,
-            f"--rootdir={folder}",
-            f"--confcutdir={folder}",
-            f"--benchmark-json={results}",
-            f"--benchmark-storage={scratch}",
-            f"--images={resolve_source(images) if images else ''}",
-            *(["-k", select] if select else []),
-            *(["--quick"] if quick else []),
-        ]
-        status = pytest.main(arguments)
-        text = results.read_text(encoding="utf-8") if results.exists() else ""
-    if not text and status != pytest.ExitCode.TESTS_FAILED:
+        file = Path(scratch, "measurements.jsonl")
+        source = resolve_source(images) if images else None
+        status = pytest.main(pytest_arguments(suites, file, quick, select, source))
+        measurements = read_rows(file)
+    if not measurements and status != pytest.ExitCode.TESTS_FAILED:
         raise UsageError(f"No benchmark that can run here matches --select {select!r}.")
-    device = local_device()
     return {
-        **stamp(device),
-        "kernels": "triton" if device.type == "cuda" else "torch definitions",
+        **stamp(local_device()),
+        "kernels": measurements[0]["kernels"] if measurements else None,
         "images": Path(images).name or "generated JPEGs of 500 x 375",
         "complete": status == pytest.ExitCode.OK,
-        "rows": pair_with_baselines(json.loads(text)["benchmarks"] if text else []),
+        "rows": pair_with_baselines(measurements),
     }
 
 
-def pair_with_baselines(benchmarks: list[dict[str, Any]]) -> list[Row]:
+def pair_with_baselines(measurements: list[Row]) -> list[Row]:
+    """One row for each of ours and each of its baselines, the fastest baseline first."""
     cases: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for benchmark in benchmarks:
-        facts, stats = benchmark["extra_info"], benchmark["stats"]
-        times = {"ms": stats["median"], "iqr_ms": stats["iqr"]}
-        per_call = {key: 1000 * seconds / facts["calls"] for key, seconds in times.items()}
-        cases[facts["component"], facts["name"]].append(facts | per_call)
+    for measurement in measurements:
+        cases[measurement["component"], measurement["name"]].append(measurement)
     rows = []
     for entries in cases.values():
         mine = [entry for entry in entries if entry["contender"].startswith("ours")]
-        others = [entry for entry in entries if entry not in mine]
+        others = sorted((entry for entry in entries if entry not in mine), key=itemgetter("ms"))
         rows += [_row(ours, other) for ours in mine for other in others or [{}]]
     return rows
 
@@ -88,6 +92,7 @@ def _row(ours: Row, baseline: Row) -> Row:
         **{key: ours[key] for key in measures},
         **{f"baseline_{key}": baseline.get(key) for key in measures},
     }
+    row |= {key: ours[key] for key in ("kernels", "loader") if key in ours}
     if ours["images"]:
         row["images_per_s"] = 1000 * ours["images"] / ours["ms"]
     if "roofline_ms" in ours:

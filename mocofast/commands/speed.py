@@ -13,7 +13,7 @@ from mocofast.commands.command import Command, Result, figure, table
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
 
-SUITES = ("kernels", "data", "shuffle", "step")
+SUITES = ("kernels", "data", "host", "shuffle", "step")
 
 
 def _declare_bench(parser: Parser) -> None:

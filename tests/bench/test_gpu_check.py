@@ -1,80 +1,107 @@
+import gzip
 import json
 import sys
+import time
+from pathlib import Path
 
 import pytest
-import torch
 
-from mocofast.bench import gpu_check
-from mocofast.bench.baselines import GroupedNorm, StockStep, concatenation_free_loss, queue_loss
+from mocofast.bench import gpu_check, gpu_check_parts
+from mocofast.bench.gpu_check_parts import Part, Setting, first_round, second_round
 from mocofast.bench.run import pair_with_baselines
-from mocofast.engine.ranks import Ranks
-from mocofast.engine.runtime import Runtime
-from tests.support import finish, start, tiny
+from tests.support import finish, start, wait_until
 
 
 def test_the_gpu_check_at_toy_size(tmp_path):
-    command = sys.executable, "-m", "mocofast.bench.gpu_check", "--toy", "--budget=550"
-    finish(start(*command, "--out", tmp_path))
+    command = sys.executable, "-m", "mocofast.bench.gpu_check", "--toy", "--out", tmp_path
+    for number in (1, 2):
+        finish(start(*command, f"--round={number}"))
     report = json.loads((tmp_path / "gpu-check.json").read_text())
     assert report["device"].startswith("CPU") and report["versions"]["torch"]
     assert {part["status"] for part in report["parts"].values()} == {"ok"}
 
-    outputs = [part["output"] for part in report["parts"].values()]
-    rows = [row for output in outputs if isinstance(output, dict) for row in output.get("rows", [])]
+    rows = report["rows"]
     components = {"momentum update", "loss", "BN block", "optimizer", "shuffle", "step", "loader"}
     assert {row["component"] for row in rows if row["baseline"] == "paper"} >= components
-    assert all(row["speedup"] > 0 for row in rows)
+    assert all(row["speedup"] > 0 and row["kernels"] == "torch" for row in rows)
+    steps = {row["baseline"] for row in rows if row["component"] == "step"}
+    assert steps == {"paper", "eager", "tuned, whole-batch BN, not compiled"}
+    assert "convolution" in (tmp_path / "time-by-kernel.txt").read_text()
+    assert json.loads(gzip.decompress((tmp_path / "trace.json.gz").read_bytes()))["traceEvents"]
 
 
-def test_a_failing_or_hanging_part_is_reported(tmp_path):
-    def status(code, limit_s):
-        part = gpu_check.Part("part", limit_s, [(sys.executable, "-c", code)])
-        return gpu_check.run_part(part, limit_s, tmp_path / "log")["status"]
+def test_our_step_and_job_come_first_and_nothing_compiles_beside_other_work(tmp_path):
+    setting = Setting(False, tmp_path, tmp_path, tmp_path, "nvjpeg", tmp_path)
+    first, second = first_round(setting), second_round(setting)
+    assert [part.name for part in first[:3]] == ["step", "job", "pretrain"]
+    assert sum(part.limit_s for part in first[:3]) <= 180
+    assert all(part.timed for part in second)
+    for part in first:
+        for command in part.commands:
+            if "pretrain" in command:
+                assert {"--train.kernels=triton", "--train.cuda_graph=True"} <= set(command)
+            elif any(word.startswith("--measurements") for word in command):
+                assert "--no-fallback" in command
 
-    assert status("raise SystemExit(3)", 60) == "failed with status 3"
-    assert status("import time; time.sleep(600)", 1) == "timed out after 1 s"
+
+def python_part(name, code, limit_s=60):
+    return Part(name, limit_s, [[sys.executable, "-c", code]])
+
+
+def test_a_part_that_runs_out_of_time_keeps_what_it_had(tmp_path, monkeypatch):
+    """Its time is up once it has measured one case, whatever the machine's load."""
+    measured = {"component": "c", "name": "n", "contender": "ours", "ms": 2, "images": 0}
+    code = f"""
+import json, pathlib, subprocess, time
+rank = subprocess.Popen(["sleep", "600"], start_new_session=True)
+print("rank", rank.pid)
+pathlib.Path({str(tmp_path)!r}, "slow.jsonl").write_text(json.dumps({measured}) + "\\n")
+time.sleep(600)
+"""
+    run_command = gpu_check._run_command
+
+    class Deadline(float):
+        def __sub__(self, now):
+            wait_until((tmp_path / "slow.jsonl").exists)
+            return 0.5
+
+    monkeypatch.setattr(gpu_check, "_run_command", lambda *a: run_command(*a[:2], Deadline()))
+    assert not gpu_check.run_parts([python_part("slow", code)], {"parts": {}}, tmp_path, 1e18)
+    report = json.loads((tmp_path / "gpu-check.json").read_text())
+    assert report["parts"]["slow"]["status"] == "timed out"
+    assert [row["ms"] for row in report["rows"]] == [2]
+    status = Path("/proc", (tmp_path / "slow.log").read_text().split()[1], "status")
+    wait_until(lambda: not status.exists() or "zombie" in status.read_text())
+
+
+def test_a_failing_part_and_a_spent_budget_are_reported(tmp_path):
+    failing = python_part("part", "raise SystemExit(3)")
+    assert gpu_check.run_part(failing, tmp_path)["status"] == "failed with status 3"
+    assert "not run" in gpu_check.run_part(failing, tmp_path, time.monotonic())["status"]
+
+
+def test_skipped_steps_and_broken_kernels_are_failures(tmp_path):
+    def status(judge):
+        return gpu_check.run_part(Part("part", 60, [], judge), tmp_path)["status"]
+
+    rows = [{"step": 1, "loss": 3.0}, {"step": 2, "loss": None}]
+    assert status(lambda: gpu_check_parts.judge_run(rows, range(1, 2))) == "ok"
+    assert "failed" in status(lambda: gpu_check_parts.judge_run(rows, range(1, 3)))
+    paths = {"sgd kernel": "ptxas failed", "crop kernel": "ok", "apex": "not installed"}
+    assert status(lambda: gpu_check_parts.judge_doctor(paths)) == "failed: not working: sgd kernel"
 
 
 @pytest.mark.parametrize(("knn", "passes"), [(60.0, True), (50.0, False)])
 def test_the_cifar10_part_is_held_to_the_published_curve(knn, passes):
-    verdict = gpu_check.judge("cifar10", [{"epoch": 19}, {"epoch": 20, "knn_top1": knn}])
+    verdict = gpu_check_parts.judge_curve([{"epoch": 19}, {"epoch": 20, "knn_top1": knn}])
     assert verdict["curve"] == {20: {"ours": knn, "published": 61.38}}
-    assert (verdict["status"] == "ok") == passes
+    assert ("problem" not in verdict) == passes
 
 
-def test_the_speedup_is_per_call():
-    def entry(contender, seconds, calls):
-        facts = {"component": "c", "name": "n", "contender": contender, "calls": calls, "images": 8}
-        return {"extra_info": facts, "stats": {"median": seconds, "iqr": 0}}
+def test_the_fastest_baseline_comes_first():
+    def entry(contender, ms):
+        return {"component": "c", "name": "n", "contender": contender, "ms": ms, "images": 8}
 
-    (row,) = pair_with_baselines([entry("ours", 2, 4), entry("paper", 1.5, 1)])
-    assert (row["speedup"], row["ms"], row["images_per_s"]) == (3, 500, 16)
-
-
-@pytest.mark.parametrize("fold", [True, False])
-def test_the_baselines_group_their_batch_norm(fold):
-    x = torch.randn(6, 4, 3, 5)
-    y = GroupedNorm(4, groups=2, fold=fold)(x)
-    group = slice(1, None, 2) if fold else slice(3, None)
-    torch.testing.assert_close(y[group], torch.nn.BatchNorm2d(4)(x[group]))
-
-
-def test_the_baselines_compute_the_same_loss():
-    q, k, queue = torch.nn.functional.normalize(torch.randn(3, 20, 8), dim=2)
-    torch.testing.assert_close(
-        concatenation_free_loss(q, k, queue, 0.2), queue_loss(q, k, queue, 0.2)
-    )
-
-
-def trace_as_one_graph(function):
-    """A graph break would slow the tuned baseline, and flatter us."""
-    return torch.compile(function, backend="eager", fullgraph=True)
-
-
-@pytest.mark.parametrize("compile", [None, trace_as_one_graph], ids=["paper", "tuned"])
-def test_the_baselines_do_a_whole_step(compile):
-    step = StockStep(tiny(), Runtime(Ranks(torch.device("cpu"))), 2, compile)
-    state = [step.query.conv1.weight, step.key.conv1.weight, step.key.bn1.running_mean, step.queue]
-    before = [tensor.detach().clone() for tensor in state]
-    step()
-    assert not any(map(torch.equal, state, before))
+    rows = pair_with_baselines([entry("paper", 1500), entry("ours", 500), entry("eager", 400)])
+    assert [(row["baseline"], row["speedup"]) for row in rows] == [("eager", 0.8), ("paper", 3)]
+    assert rows[0]["images_per_s"] == 16

@@ -1,0 +1,88 @@
+"""The training process's own CPU time for each batch. If it passes a GPU's step, the GPU waits.
+
+It is the time of Python's threads, which share one lock. The workers, DALI's own threads and the
+device all run beside them.
+"""
+
+import threading
+import time
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import count, islice, pairwise
+
+import pytest
+import torch
+
+from mocofast.bench.bench_data import PillowPipeline
+from mocofast.bench.endless import endless_plans
+from mocofast.bench.meter import Case, Meter
+from mocofast.data.choice import why_unavailable
+from mocofast.data.index import Index
+from mocofast.data.self_check import open_loader
+from mocofast.data.transfer import upload
+from mocofast.data.workers import map_in_processes
+from mocofast.engine.batch import BatchMaker
+from mocofast.engine.config import Config
+from mocofast.engine.ranks import Ranks
+
+
+def _python_seconds() -> float:
+    clocks = (time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if t.ident)
+    return sum(map(time.clock_gettime, clocks))
+
+
+def _seconds_per_batch(batches: Iterator[object], rounds: int, per_round: int) -> list[float]:
+    readings = []
+    for _ in range(1 + rounds):  # The first one starts the workers.
+        for _ in islice(batches, per_round):
+            pass
+        readings.append(_python_seconds())
+    return [(after - before) / per_round for before, after in pairwise(readings)]
+
+
+@pytest.fixture
+def one_torch_thread() -> Iterator[None]:
+    """As under torchrun. With more, the main thread would spin while it waits for the others."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.usefixtures("one_torch_thread")
+@pytest.mark.parametrize("contender", ["ours", "paper"])
+@pytest.mark.parametrize("batch", [32, 256], ids=["batch32", "batch256"])
+def bench_host(meter: Meter, images: Index, contender: str, batch: int) -> None:
+    """From a step's number to its shuffled batch. The paper's process only receives pixels."""
+    if meter.quick and batch > 32:
+        pytest.skip("too large for --quick")
+    config = Config().override({"train.batch_size": batch})
+    if not meter.on_gpu:
+        if reason := why_unavailable("dali", meter.device):
+            pytest.skip(reason)
+        # DALI gets whole files and the graph that it has on a GPU. The views are tiny and keep
+        # their colours, which leaves out the work on pixels that the GPU would do.
+        data = {"backend": "dali", "color": "fused", "image_size": 8}
+        config = config.override(
+            {"data": data, "augment": {"jitter_p": 0, "grey_p": 0, "blur_p": 0}}
+        )
+    plan_of, loader = (
+        endless_plans(config, len(images)),
+        open_loader(images, config.data, meter.device),
+    )
+
+    source: Generator[object, None, None]
+    batches: Iterator[object]
+    if contender == "ours":
+        source = views = loader.stream(plan_of, count())
+        batches = BatchMaker(config, Ranks(meter.device), steps_per_epoch=1).stream(views, first=0)
+    else:
+        pillow, workers = PillowPipeline(images, config.data.image_size), loader.config.workers or 0
+        source = pixels = map_in_processes(
+            lambda step: pillow.load(plan_of(step)), count(), workers
+        )
+        batches = (upload(each, meter.device) for each in pixels)
+    with closing(source):
+        per_round = meter.size(gpu=1024, cpu=512, quick=32) // batch
+        seconds = _seconds_per_batch(batches, meter.size(9, 9, 3), per_round)
+    meter.record(Case("host", f"{batch} images"), contender, seconds)

@@ -1,0 +1,43 @@
+"""A profiler trace of the `v2` step, and its time by kernel: a part of the GPU check.
+
+python -m mocofast.bench.step_trace FOLDER [CONFIG_AS_JSON]
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from mocofast.engine.batch import BatchMaker
+from mocofast.engine.config import Config
+from mocofast.engine.cuda_graph import step_runner
+from mocofast.engine.ranks import Ranks, local_device
+from mocofast.engine.startup_check import checked_runtime
+from mocofast.engine.step import TrainStep
+from mocofast.kernels.dispatch import triton_for
+
+_STEPS = 3
+
+
+def trace_step(config: Config, folder: Path) -> None:
+    runtime = checked_runtime(config, Ranks(local_device()))
+    step = TrainStep(config, runtime, config.train.batch_size)
+    make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
+    batch = make_batch(make_batch.noise(), 0)
+    with triton_for(runtime.kernels), step_runner(step, make_batch) as run_step:
+        run_step(batch)
+        with torch.profiler.profile() as profiler:
+            for _ in range(_STEPS):
+                run_step(batch)
+            step.meters.cpu()  # Waits for the last step.
+
+    clock = "self_device_time_total" if runtime.device.type == "cuda" else "self_cpu_time_total"
+    table = profiler.key_averages().table(sort_by=clock, row_limit=-1, max_name_column_width=110)
+    (folder / "time-by-kernel.txt").write_text(f"{_STEPS} steps\n{table}", encoding="utf-8")
+    profiler.export_chrome_trace(str(folder / "trace.json.gz"))
+
+
+if __name__ == "__main__":
+    changes = json.loads(sys.argv[2]) if len(sys.argv) > 2 else {}
+    trace_step(Config().override(changes), Path(sys.argv[1]))
