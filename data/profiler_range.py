@@ -6,6 +6,6 @@ import torch
 
 
 def profiler_range(name: str) -> AbstractContextManager[object]:
-    if torch.autograd._profiler_enabled():
+    if torch._C._autograd._profiler_enabled():
         return torch.profiler.record_function(f"mocofast.{name}")
     return nullcontext()

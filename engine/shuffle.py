@@ -1,5 +1,6 @@
 """Shuffle-BN's permutation. All ranks derive it, and each key image moves at most once."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,21 @@ from mocofast.data.randomness import Ints, Purpose, hash64
 from mocofast.data.transfer import upload
 from mocofast.engine.ranks import Ranks
 
+_STEPS_AT_ONCE = 8
+
 
 def key_permutation(batch_size: int, seed: int, step: int) -> Ints:
     """Slot `i` of the shuffled global batch takes the sample at position `permutation[i]`."""
-    return hash64(Purpose.SHUFFLE, seed, step, np.arange(batch_size)).argsort(kind="stable")
+    block, within = divmod(step, _STEPS_AT_ONCE)
+    permutation: Ints = _key_permutations(batch_size, seed, block)[within].copy()
+    return permutation
+
+
+@lru_cache(maxsize=1)
+def _key_permutations(batch_size: int, seed: int, block: int) -> Ints:
+    """For several steps at once, since NumPy's time goes mostly into each call's overhead."""
+    steps = block * _STEPS_AT_ONCE + np.arange(_STEPS_AT_ONCE)[:, None]
+    return hash64(Purpose.SHUFFLE, seed, steps, np.arange(batch_size)).argsort(kind="stable")
 
 
 def shuffle(images: Tensor, permutation: Ints, ranks: Ranks) -> Tensor:
