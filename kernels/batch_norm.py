@@ -72,7 +72,7 @@ def batch_norm_relu(
         main, skip, *moments = _BatchNormRelu.apply(
             *branch, *other, groups, pool, torch.is_grad_enabled()
         )
-    elif branch.x.is_cpu and groups > 1 and branch.x.shape[2:] != (1, 1):
+    elif groups > 1 and branch.x.shape[2:] != (1, 1):
         # At 1 x 1 there is nothing to gain, and torch's rounding depends on unused strides.
         y, *moments = TorchBatchNormRelu.apply(*branch, *other, group_size)
         main = skip = F.max_pool2d(y, kernel_size=3, stride=2, padding=1) if pool else y

@@ -1,4 +1,4 @@
-"""Grouped BatchNorm with its shortcut and ReLU, from torch's own operations: the CPU's form.
+"""Grouped BatchNorm with its shortcut and ReLU, from torch's own operations.
 
 It gives the same bits as the reference, which joins the groups' outputs with `torch.cat`. Here
 the ReLU writes each group to its place, and a group is finished while it is still in the cache.
