@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
-FOLDERS = {"mocofast": "mocofast", "mocofast.commands": "mocofast/commands"} | {
+FOLDERS = {"mocofast": "mocofast"} | {
     f"mocofast.{name}": name for name in ("engine", "kernels", "data", "bench")
+}
+PACKAGES = {*FOLDERS} | {
+    f"{package}.{inner}" for package, folder in FOLDERS.items() for inner in find_packages(folder)
 }
 
 setup(
@@ -16,7 +19,7 @@ setup(
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.11",
-    packages=list(FOLDERS),
+    packages=sorted(PACKAGES),
     package_dir=FOLDERS,
     package_data={"mocofast": ["py.typed", "presets/*.yaml", "ablations/*.yaml", "*.html"]},
     entry_points={"console_scripts": ["mocofast = mocofast.cli:main"]},

@@ -11,13 +11,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from mocofast.bench.machine_code import Variant, inspect_launches
 from mocofast.bench.trace import Trace, tracing
-from mocofast.engine.batch import BatchMaker
 from mocofast.engine.config import Config
-from mocofast.engine.hardware import H100
-from mocofast.engine.ranks import Ranks
-from mocofast.engine.runtime import plan_runtime, require_divisible
-from mocofast.engine.startup_check import training_cases
-from mocofast.engine.step import TrainStep
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.runtime.hardware import H100
+from mocofast.engine.runtime.plan import plan_runtime, require_divisible
+from mocofast.engine.training.startup_check import training_cases
+from mocofast.engine.training.step import TrainStep
 from mocofast.errors import UsageError
 from mocofast.kernels.check_cases import Noise
 from mocofast.kernels.color import apply_color

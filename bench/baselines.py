@@ -16,7 +16,7 @@ import torchvision
 from torch import Tensor, nn
 
 from mocofast.engine.config import Config
-from mocofast.engine.runtime import Runtime
+from mocofast.engine.runtime.plan import Runtime
 
 
 def queue_loss(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> Tensor:

@@ -21,9 +21,9 @@ from mocofast.data.index import Index
 from mocofast.data.self_check import open_loader
 from mocofast.data.transfer import upload
 from mocofast.data.workers import map_in_processes
-from mocofast.engine.batch import BatchMaker
 from mocofast.engine.config import Config
-from mocofast.engine.ranks import Ranks
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.methods.batch import BatchMaker
 
 
 def _python_seconds() -> float:

@@ -12,7 +12,7 @@ from mocofast.bench import baselines
 from mocofast.bench.meter import CONTENDERS, Case, Meter
 from mocofast.bench.timing import Work
 from mocofast.engine.config import Config
-from mocofast.engine.optimizer import make_update
+from mocofast.engine.optim.optimizer import make_update
 from mocofast.kernels import ema_update_, queue_info_nce
 from mocofast.kernels.batch_norm import Branch, batch_norm_relu
 from mocofast.kernels.sgd import SgdBuffers, SgdRule

@@ -5,7 +5,7 @@ import torch
 
 from mocofast.bench.meter import CONTENDERS, Case, Meter
 from mocofast.data.transfer import upload
-from mocofast.engine.shuffle import key_permutation, shuffle
+from mocofast.engine.distributed.shuffle import key_permutation, shuffle
 
 _IMAGES_PER_RANK = 32
 

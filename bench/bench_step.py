@@ -14,12 +14,12 @@ from mocofast.bench.timing import Work
 from mocofast.data.choice import resolve
 from mocofast.data.index import Index
 from mocofast.data.self_check import open_loader
-from mocofast.engine.batch import BatchMaker
 from mocofast.engine.config import Config
-from mocofast.engine.cuda_graph import step_runner
-from mocofast.engine.ranks import Ranks
-from mocofast.engine.runtime import Runtime
-from mocofast.engine.step import TrainStep
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.cuda_graph import step_runner
+from mocofast.engine.training.step import TrainStep
 
 # Counted for v2: an image's FLOP, and its bytes with BN, add and ReLU fused.
 _V2_FLOPS, _V2_BYTES = 8.32e12 / 256, 113e9 / 256

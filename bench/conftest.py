@@ -13,9 +13,9 @@ from mocofast.data.index import Index, open_index
 from mocofast.data.synthetic import write_patterns
 from mocofast.engine.config import Config
 from mocofast.engine.console import warn
-from mocofast.engine.ranks import join_ranks
-from mocofast.engine.runtime import Runtime
-from mocofast.engine.startup_check import checked_runtime
+from mocofast.engine.distributed.ranks import join_ranks
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.kernels.dispatch import INTERPRETED, triton_for
 
 

@@ -29,9 +29,9 @@ from mocofast.data.choice import resolve
 from mocofast.data.config import DataConfig
 from mocofast.data.index import open_index
 from mocofast.data.synthetic import write_patterns
+from mocofast.engine.checkpoint.run_folder import read_rows
 from mocofast.engine.config import Config
-from mocofast.engine.ranks import local_device
-from mocofast.engine.run_folder import read_rows
+from mocofast.engine.distributed.ranks import local_device
 from mocofast.files import atomic_write
 
 CHECKOUT = Path(__file__).resolve().parents[1]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mocofast.bench.run import pytest_arguments
-from mocofast.engine.run_folder import RunFolder, read_rows
+from mocofast.engine.checkpoint.run_folder import RunFolder, read_rows
 
 Command = list[str]
 Findings = dict[str, Any]  # With a "problem" if the part has failed.

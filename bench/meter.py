@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from mocofast.bench.timing import Work, as_graph, ceilings, copies_past_cache
-from mocofast.engine.runtime import Runtime
+from mocofast.engine.runtime.plan import Runtime
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 CONTENDERS = ("ours", "tuned", "paper")

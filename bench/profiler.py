@@ -21,15 +21,15 @@ from mocofast.data.self_check import open_loader
 from mocofast.data.transfer import upload
 from mocofast.data.unusable import load_or_replace
 from mocofast.data.workers import map_in_processes
-from mocofast.engine.batch import Batch, BatchMaker
+from mocofast.engine.checkpoint.resume import require_one_batch
 from mocofast.engine.config import Config
 from mocofast.engine.console import announce, console, warn
-from mocofast.engine.cuda_graph import step_runner
-from mocofast.engine.ranks import join_ranks
-from mocofast.engine.resume import require_one_batch
-from mocofast.engine.runtime import Runtime
-from mocofast.engine.startup_check import checked_runtime
-from mocofast.engine.step import TrainStep
+from mocofast.engine.distributed.ranks import join_ranks
+from mocofast.engine.methods.batch import Batch, BatchMaker
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.cuda_graph import step_runner
+from mocofast.engine.training.startup_check import checked_runtime
+from mocofast.engine.training.step import TrainStep
 from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import triton_for
 

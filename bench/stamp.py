@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from mocofast.engine.hardware import describe_device
+from mocofast.engine.runtime.hardware import describe_device
 
 _PACKAGES = ("torch", "torchvision", "triton", "pillow", "numpy")
 _DALI_PACKAGES = ("nvidia-dali-cuda130", "nvidia-dali-cuda120")

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from mocofast.engine.batch import BatchMaker
 from mocofast.engine.config import Config
-from mocofast.engine.cuda_graph import step_runner
-from mocofast.engine.ranks import Ranks, local_device
-from mocofast.engine.startup_check import checked_runtime
-from mocofast.engine.step import TrainStep
+from mocofast.engine.distributed.ranks import Ranks, local_device
+from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.training.cuda_graph import step_runner
+from mocofast.engine.training.startup_check import checked_runtime
+from mocofast.engine.training.step import TrainStep
 from mocofast.kernels.dispatch import triton_for
 
 _STEPS = 3

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from mocofast.engine.cuda_graph import captured
+from mocofast.engine.training.cuda_graph import captured
 
 Work = Callable[[], object]
 

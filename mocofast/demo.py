@@ -6,10 +6,10 @@ from mocofast.data.choice import why_unavailable
 from mocofast.data.synthetic import PATTERNS, write_patterns
 from mocofast.engine.config import Config
 from mocofast.engine.console import console
-from mocofast.engine.evaluate import Evaluation
-from mocofast.engine.interrupts import stop_requests
-from mocofast.engine.ranks import local_device
-from mocofast.engine.trainer import pretrain_until_signalled
+from mocofast.engine.distributed.ranks import local_device
+from mocofast.engine.evaluation.jobs import Evaluation
+from mocofast.engine.training.interrupts import stop_requests
+from mocofast.engine.training.trainer import pretrain_until_signalled
 
 _TRAIN_IMAGES, _VAL_IMAGES, _SIZE = 3072, 600, (48, 48)
 # So few steps need a gentle start: the paper's rates spend them leaving the random queue behind.

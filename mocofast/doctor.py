@@ -8,10 +8,10 @@ import torch.distributed as dist
 from mocofast.bench.stamp import stamp
 from mocofast.data.choice import why_unavailable
 from mocofast.engine.config import Config
-from mocofast.engine.hardware import Hardware
-from mocofast.engine.ranks import Ranks, local_device
-from mocofast.engine.runtime import plan_runtime, why_no_apex
-from mocofast.engine.startup_check import training_cases
+from mocofast.engine.distributed.ranks import Ranks, local_device
+from mocofast.engine.runtime.hardware import Hardware
+from mocofast.engine.runtime.plan import plan_runtime, why_no_apex
+from mocofast.engine.training.startup_check import training_cases
 from mocofast.kernels.check_cases import EmaCase
 from mocofast.kernels.dispatch import KERNELS, runs_on
 from mocofast.kernels.self_check import find_faults, why_triton_cannot_build

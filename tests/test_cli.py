@@ -12,8 +12,8 @@ from mocofast.arguments import Parser
 from mocofast.cli import main
 from mocofast.commands import COMMANDS
 from mocofast.engine.config import OPTIONS, flatten
-from mocofast.engine.loop import Loop
-from mocofast.engine.runtime import require_divisible
+from mocofast.engine.runtime.plan import require_divisible
+from mocofast.engine.training.loop import Loop
 from tests.support import CHECKOUT, cli, finish, flags, losses, start
 
 

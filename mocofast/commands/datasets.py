@@ -79,8 +79,8 @@ def _preview(arguments: Namespace) -> Result:
     from mocofast.data.sampler import Sampler
     from mocofast.data.self_check import open_loader
     from mocofast.engine.console import announce, warn
-    from mocofast.engine.ranks import Ranks, local_device
-    from mocofast.engine.runtime import loader_runtime
+    from mocofast.engine.distributed.ranks import Ranks, local_device
+    from mocofast.engine.runtime.plan import loader_runtime
     from mocofast.kernels.dispatch import triton_for
 
     index = open_index(config.data.path)

@@ -13,8 +13,8 @@ from mocofast.data.config import BackendName
 from mocofast.engine.config import Features, Precision
 
 if TYPE_CHECKING:
-    from mocofast.engine.evaluate import Evaluation
-    from mocofast.engine.features import Accuracy
+    from mocofast.engine.evaluation.features import Accuracy
+    from mocofast.engine.evaluation.jobs import Evaluation
 
 _CHECKPOINT = "a run folder, a checkpoint, or a checkpoint of facebookresearch/moco"
 _FINETUNE_WEIGHT_DECAY = 1e-4
@@ -36,7 +36,7 @@ def _declare_labelled(parser: Parser, precision: Precision) -> None:
 
 
 def _evaluation(arguments: Namespace) -> "Evaluation":
-    from mocofast.engine.evaluate import Evaluation
+    from mocofast.engine.evaluation.jobs import Evaluation
 
     return Evaluation(**{field.name: arguments[field.name] for field in fields(Evaluation)})
 
@@ -68,7 +68,7 @@ def _declare_classifier(parser: Parser, finetune: bool) -> None:
 
 
 def _classify(arguments: Namespace, finetune: bool) -> Result:
-    from mocofast.engine.classifier import Protocol
+    from mocofast.engine.evaluation.classifier import Protocol
 
     protocol = Protocol(
         epochs=arguments.epochs,
@@ -101,7 +101,7 @@ def _declare_export(parser: Parser) -> None:
 
 
 def _export(arguments: Namespace) -> Result:
-    from mocofast.engine.export import export
+    from mocofast.engine.export.writers import export
 
     paths, error = export(arguments.checkpoint, arguments.format, Path(arguments.out))
     files = [str(path) for path in paths]
@@ -115,7 +115,7 @@ def _declare_report(parser: Parser) -> None:
 
 
 def _report(arguments: Namespace) -> Result:
-    from mocofast.engine.report import write_report
+    from mocofast.engine.metrics.report import write_report
 
     runs = {run.name: run.summary() for run in write_report(arguments.runs, Path(arguments.out))}
     return Result({"runs": runs, "out": arguments.out}, f"Wrote {arguments.out}.")

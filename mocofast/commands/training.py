@@ -21,7 +21,7 @@ _STOPPED = Result({"interrupted": True}, "Saved. The same command continues.", C
 
 def _pretrain(arguments: Namespace) -> Result:
     interpret_if_asked(arguments.config)
-    from mocofast.engine.trainer import pretrain
+    from mocofast.engine.training.trainer import pretrain
 
     outcome = pretrain(arguments.config)
     text = f"Step {outcome.step} of {outcome.total_steps} is saved in {arguments.config.out}."
@@ -50,7 +50,7 @@ def _declare_ablate(parser: Parser) -> None:
 
 def _ablate(arguments: Namespace) -> Result:
     interpret_if_asked(arguments.config)
-    from mocofast.engine.ablation import ablate
+    from mocofast.engine.training.ablation import ablate
 
     if (runs := ablate(arguments.set, arguments.config)) is None:
         return _STOPPED

@@ -11,7 +11,7 @@ from mocofast import Config
 from mocofast.bench.audit import audit, trace_step
 from mocofast.bench.trace import tracing
 from mocofast.data.transfer import upload
-from mocofast.engine.startup_check import training_cases
+from mocofast.engine.training.startup_check import training_cases
 from tests.kernels.compile_variants import SHARED_MEMORY
 from tests.support import MOCOFAST, finish, start, tiny
 
@@ -95,7 +95,9 @@ def test_the_counter_sees_host_waits_and_bytes():
 
 
 def test_a_wait_in_the_shuffle_is_counted(monkeypatch):
-    monkeypatch.setattr("mocofast.engine.shuffle.upload", lambda v, d: torch.tensor(v, device=d))
+    monkeypatch.setattr(
+        "mocofast.engine.distributed.shuffle.upload", lambda v, d: torch.tensor(v, device=d)
+    )
     assert audit(tiny(), 1, [])["host_syncs"] == 1
 
 

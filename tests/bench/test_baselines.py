@@ -7,11 +7,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import mocofast
 from mocofast.bench.baselines import GroupedNorm, StockStep, concatenation_free_loss, queue_loss
 from mocofast.bench.trace import tracing
-from mocofast.engine.batch import BatchMaker
-from mocofast.engine.encoder import Normalize
-from mocofast.engine.ranks import Ranks
-from mocofast.engine.runtime import Runtime
-from mocofast.engine.step import TrainStep
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.models.encoder import Normalize
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.step import TrainStep
 from tests.engine.transcription import their_name
 from tests.support import newest, tiny
 

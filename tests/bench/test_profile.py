@@ -8,7 +8,7 @@ from mocofast.bench import profiler
 from mocofast.cli import main
 from mocofast.data import backend
 from mocofast.data.index import Index
-from mocofast.engine.step import TrainStep
+from mocofast.engine.training.step import TrainStep
 from tests.support import cli, flags
 
 SMALL = {"train.batch_size": 4, "moco.bn_group_size": 2}

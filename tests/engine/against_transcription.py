@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from mocofast.data.loader import Views
-from mocofast.engine.batch import BatchMaker
-from mocofast.engine.ranks import join_ranks
-from mocofast.engine.runtime import Runtime
-from mocofast.engine.shuffle import key_permutation, shuffle
-from mocofast.engine.step import TrainStep
-from mocofast.engine.sync_batch_norm import synchronize_batch_norm
+from mocofast.engine.distributed.ranks import join_ranks
+from mocofast.engine.distributed.shuffle import key_permutation, shuffle
+from mocofast.engine.evaluation.sync_batch_norm import synchronize_batch_norm
+from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.step import TrainStep
 from tests.engine.transcription import Transcription
 from tests.support import tiny
 

@@ -5,8 +5,8 @@ import sys
 from unittest.mock import patch
 
 from mocofast.cli import main
-from mocofast.engine import classifier
-from mocofast.engine.ranks import join_ranks
+from mocofast.engine.distributed.ranks import join_ranks
+from mocofast.engine.evaluation import classifier
 
 
 def fine_tuning_in_float64():

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import mocofast
 from mocofast.cli import main
-from mocofast.engine.rendezvous import agree_on_attempt, slurm_environment
+from mocofast.engine.distributed.rendezvous import agree_on_attempt, slurm_environment
 from tests.support import (
     CHECKOUT,
     MOCOFAST,
@@ -209,8 +209,8 @@ def test_the_sbatch_example_requeues_only_an_interrupted_run(tmp_path, status, r
 def test_no_thread_of_the_group_outlives_an_error():
     """Such a thread can abort the process as Python exits, in place of the stated status."""
     code = """
-import contextlib, pathlib, mocofast.engine.trainer
-from mocofast.engine.ranks import join_ranks
+import contextlib, pathlib, mocofast.engine.training.trainer
+from mocofast.engine.distributed.ranks import join_ranks
 def threads():
     return [p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm")]
 with contextlib.suppress(mocofast.UsageError), join_ranks() as ranks:

@@ -10,8 +10,8 @@ from torchvision.transforms import v2
 
 import mocofast
 from mocofast.cli import main
-from mocofast.engine import knn
-from mocofast.engine.ranks import Ranks
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.evaluation import knn
 from tests.engine.run_commands import fine_tuning_in_float64
 from tests.support import assert_same_tensors, cli, torchrun
 

@@ -13,8 +13,8 @@ from torch import nn
 import mocofast
 from examples import detector
 from mocofast.cli import main
-from mocofast.engine import export_detectron2
-from mocofast.engine.encoder import Encoder
+from mocofast.engine.export import detectron2 as export_detectron2
+from mocofast.engine.models.encoder import Encoder
 from tests.support import CHECKOUT, cli, newest, tiny
 
 IMAGES = torch.randn(2, 3, 96, 64, generator=torch.Generator().manual_seed(1))

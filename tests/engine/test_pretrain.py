@@ -13,9 +13,9 @@ import mocofast
 from mocofast import demo
 from mocofast.data.choice import why_unavailable
 from mocofast.data.synthetic import write_patterns
-from mocofast.engine.health import Health, config_warnings
-from mocofast.engine.moco import Moco
-from mocofast.engine.step import TrainStep
+from mocofast.engine.methods.moco import Moco
+from mocofast.engine.metrics.health import Health, config_warnings
+from mocofast.engine.training.step import TrainStep
 from tests.support import (
     MOCOFAST,
     assert_same_tensors,

@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 import pytest
 
 import mocofast
-from mocofast.engine.ablation import ablate, ablation_configs
-from mocofast.engine.loop import Loop
+from mocofast.engine.training.ablation import ablate, ablation_configs
+from mocofast.engine.training.loop import Loop
 from tests.support import cli, flags, losses, tiny
 
 

@@ -10,8 +10,8 @@ import yaml
 import mocofast
 from mocofast import UsageError
 from mocofast.data.sampler import Sampler
-from mocofast.engine.checkpoint import CheckpointWriter, read_checkpoint
-from mocofast.engine.shuffle import key_permutation
+from mocofast.engine.checkpoint.files import CheckpointWriter, read_checkpoint
+from mocofast.engine.distributed.shuffle import key_permutation
 from tests.support import (
     CHECKOUT,
     assert_same_tensors,

@@ -6,14 +6,14 @@ import torch
 import torchvision
 
 from mocofast import Config, TrainingError, UsageError
-from mocofast.engine.backbone import Backbone
-from mocofast.engine.batch import BatchMaker
-from mocofast.engine.encoder import Encoder
-from mocofast.engine.loss_scale import LossScale
-from mocofast.engine.ranks import Ranks
-from mocofast.engine.runtime import Runtime
-from mocofast.engine.schedule import learning_rate
-from mocofast.engine.step import TrainStep
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.models.resnet import Backbone
+from mocofast.engine.optim.loss_scale import LossScale
+from mocofast.engine.optim.schedule import learning_rate
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.step import TrainStep
 from mocofast.kernels.batch_norm import batch_norm_relu, batch_norm_relu_definition
 from mocofast.kernels.dispatch import INTERPRETED, KERNELS, triton_for
 from tests.engine.against_transcription import compare

@@ -8,11 +8,11 @@ from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.data.index import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampler import Sampler
-from mocofast.engine.batch import BatchMaker
-from mocofast.engine.cuda_graph import captured
-from mocofast.engine.ranks import Ranks
-from mocofast.engine.runtime import Runtime
-from mocofast.engine.step import TrainStep
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.cuda_graph import captured
+from mocofast.engine.training.step import TrainStep
 from mocofast.kernels import ema_update_, queue_info_nce
 from mocofast.kernels.batch_norm import Branch, batch_norm_relu
 from mocofast.kernels.dispatch import INTERPRETED, triton_for

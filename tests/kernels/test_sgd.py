@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mocofast.engine.optimizer import make_update
+from mocofast.engine.optim.optimizer import make_update
 from mocofast.kernels.sgd import SgdBuffers, SgdRule
 
 RULE = SgdRule(momentum=0.9, weight_decay=0.01, key_momentum=0.8)

@@ -19,11 +19,11 @@ from mocofast.data.index import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.nvjpeg_backend import NvjpegBackend
 from mocofast.data.sampler import Sampler
-from mocofast.engine.batch import BatchMaker
-from mocofast.engine.cuda_graph import captured
-from mocofast.engine.loop import Loop
-from mocofast.engine.moco import Moco
-from mocofast.engine.ranks import Ranks, join_ranks
+from mocofast.engine.distributed.ranks import Ranks, join_ranks
+from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.methods.moco import Moco
+from mocofast.engine.training.cuda_graph import captured
+from mocofast.engine.training.loop import Loop
 from mocofast.kernels import queue_info_nce
 from mocofast.kernels.dispatch import triton_for
 from mocofast.kernels.launch import observe_launches
@@ -144,7 +144,7 @@ def test_a_graph_waits_for_earlier_work_and_is_not_reset_in_flight():
 def test_a_failed_capture_stops_the_run_and_names_the_remedy(images, tmp_path, monkeypatch, asked):
     commit = Moco.commit
     monkeypatch.setattr(Moco, "commit", lambda self, finite: finite.item() and commit(self, finite))
-    monkeypatch.setattr("mocofast.engine.runtime.INTERPRETED", False)
+    monkeypatch.setattr("mocofast.engine.runtime.plan.INTERPRETED", False)
     config = tiny(images, tmp_path, GRAPH | {"train.cuda_graph": asked, "train.stop_at_step": 1})
     with simulated_gpu():
         with pytest.raises(mocofast.UsageError, match=r"(?s)is capturing.*cuda_graph false"):

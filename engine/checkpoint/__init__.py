@@ -1,0 +1,1 @@
+"""What a run stores, and reading it back: checkpoints, the run folder and resume."""

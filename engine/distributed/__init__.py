@@ -1,0 +1,1 @@
+"""The processes of a job, and what they send each other."""

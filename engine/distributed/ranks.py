@@ -1,0 +1,148 @@
+"""The processes of a job, and their collectives."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.distributed_c10d import _abort_process_group
+
+from mocofast.engine.console import warn
+from mocofast.engine.distributed.rendezvous import connect, slurm_environment
+from mocofast.errors import TrainingError, UsageError
+
+T = TypeVar("T")
+
+# torch 2.11 has only the old name, which 2.14 deprecates.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """A group of one rank is still `connected`, and makes every collective call."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    connected: bool = False
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def describe(self) -> str:
+        backend = "NCCL" if self.device.type == "cuda" else "gloo"
+        return f"{backend}, {self.size} ranks" if self.connected else "none, one process"
+
+    def share(self, count: int) -> slice:
+        """This rank's consecutive part of `count` things."""
+        return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
+
+    def gather(self, local: Tensor) -> Tensor:
+        """Every rank's rows, in rank order."""
+        if not self.connected:
+            return local
+        gathered = local.new_empty((self.size * len(local), *local.shape[1:]))
+        _all_gather(gathered, local.contiguous())
+        return gathered
+
+    def gather_objects(self, local: T) -> list[T]:
+        gathered = [local] * self.size
+        if self.connected:
+            dist.all_gather_object(gathered, local)
+        return gathered
+
+    def any(self, flag: bool) -> bool:
+        """A vote between the hosts, which waits for no GPU."""
+        votes = torch.tensor([int(flag)])
+        if self.connected:
+            dist.all_reduce(votes)
+        return bool(votes)
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0. All ranks get its result, or its UsageError."""
+        outcome: Any = None
+        try:
+            outcome = work() if self.leads else None
+        except UsageError as error:
+            outcome = error
+        result: T = self.gather_objects(outcome)[0]
+        if isinstance(result, UsageError):
+            raise result
+        return result
+
+    def require_agreement(self, values: Mapping[str, Any], subject: str) -> None:
+        first, *others = self.gather_objects(dict(values))
+        for rank, other in enumerate(others, start=1):
+            differences = [
+                f"  {key}: {first.get(key)!r} on rank 0, {other.get(key)!r} on rank {rank}"
+                for key in first | other
+                if first.get(key) != other.get(key)
+            ]
+            if differences:
+                remedy = "Start all ranks with the same command, on the same files."
+                raise UsageError(
+                    "\n".join([f"The ranks disagree on {subject}:", *differences[:8], remedy])
+                )
+
+
+def local_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    if gpus == 1 and "LOCAL_WORLD_SIZE" not in os.environ:
+        local_rank = 0  # SLURM may show each task only its own GPU.
+    if local_rank >= gpus:
+        raise UsageError(
+            f"Local rank {local_rank} has no GPU: there are {gpus}. Start fewer ranks."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+@contextmanager
+def join_ranks(timeout_s: int = 1800) -> Iterator[Ranks]:
+    os.environ.update(slurm_environment(os.environ))
+    device = local_device()
+    owned = "RANK" in os.environ and not dist.is_initialized()
+    if owned:
+        if device.type == "cuda":
+            _prepare_nccl()
+        connect("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout_s)
+    if not dist.is_initialized():
+        yield Ranks(device)
+        return
+    try:
+        yield Ranks(device, dist.get_rank(), dist.get_world_size(), connected=True)
+    except BaseException as error:
+        if owned:
+            # A shutdown would wait for ranks that may be dead. With the group left open, one of
+            # its threads could abort the process as Python exits.
+            _abort_process_group()
+        if _is_lost_contact(error):
+            raise TrainingError(
+                f"Lost contact with another rank; see its log. The same command continues.\n{error}"
+            ) from error
+        raise
+    if owned:
+        dist.destroy_process_group()
+
+
+def _is_lost_contact(error: BaseException) -> bool:
+    # gloo reports a dead or silent peer as a plain RuntimeError.
+    from_gloo = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+    return from_gloo or isinstance(error, dist.DistError)
+
+
+def _prepare_nccl() -> None:
+    # Registering a graph's buffers with NCCL is known to hang on some systems.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+    if os.environ.get("LOCAL_RANK") == "1" and torch.cuda.device_count() == 1:
+        warn(
+            "Each rank sees only its own GPU, as under `srun --gpus-per-task=1`. NCCL often fails "
+            "then, with 'invalid device ordinal'. Ask for --gpus-per-node instead."
+        )

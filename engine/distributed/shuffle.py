@@ -1,0 +1,74 @@
+"""Shuffle-BN's permutation. All ranks derive it, and each key image moves at most once."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mocofast.data.randomness import Ints, Purpose, hash64
+from mocofast.data.transfer import upload
+from mocofast.engine.distributed.ranks import Ranks
+
+_STEPS_AT_ONCE = 8
+
+
+def key_permutation(batch_size: int, seed: int, step: int) -> Ints:
+    """Slot `i` of the shuffled global batch takes the sample at position `permutation[i]`."""
+    block, within = divmod(step, _STEPS_AT_ONCE)
+    permutation: Ints = _key_permutations(batch_size, seed, block)[within].copy()
+    return permutation
+
+
+@lru_cache(maxsize=1)
+def _key_permutations(batch_size: int, seed: int, block: int) -> Ints:
+    """For several steps at once, since NumPy's time goes mostly into each call's overhead."""
+    steps = block * _STEPS_AT_ONCE + np.arange(_STEPS_AT_ONCE)[:, None]
+    return hash64(Purpose.SHUFFLE, seed, steps, np.arange(batch_size)).argsort(kind="stable")
+
+
+def shuffle(images: Tensor, permutation: Ints, ranks: Ranks) -> Tensor:
+    """From this rank's rows of the global batch to its rows of the permuted one."""
+
+    def take(rows: Tensor, chosen: Ints) -> Tensor:
+        return rows[upload(chosen, rows.device)]
+
+    if not ranks.connected:
+        return take(images, permutation)
+    owners, rows = np.divmod(permutation.reshape(ranks.size, -1), len(images))
+    sent_to, sources = owners == ranks.rank, owners[ranks.rank]
+    outgoing = take(images, rows[sent_to]).contiguous()
+    incoming = torch.empty_like(outgoing)
+    dist.all_to_all_single(
+        incoming,
+        outgoing,
+        output_split_sizes=np.bincount(sources, minlength=ranks.size).tolist(),
+        input_split_sizes=sent_to.sum(1).tolist(),
+    )
+    # Images arrive sorted by the rank that sent them.
+    return take(incoming, sources.argsort(kind="stable").argsort())
+
+
+def gather_in_order(vectors: Tensor, views: int, order: Tensor | slice, ranks: Ranks) -> Tensor:
+    """Each rank's `[views * n, C]` to the global batch's `[views, N, C]`, with rows in `order`."""
+    by_sample = vectors.unflatten(0, (views, -1)).transpose(0, 1)
+    gathered: Tensor = _GatherRows.apply(by_sample, ranks)
+    return gathered[order].transpose(0, 1)
+
+
+class _GatherRows(torch.autograd.Function):
+    """An all-gather that returns every rank's gradient to the rank that sent the rows."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return ranks.gather(rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        grad = grad.clone(memory_format=torch.contiguous_format)
+        if ctx.ranks.connected:
+            dist.all_reduce(grad)
+        return grad[ctx.ranks.share(len(grad))], None

@@ -1,0 +1,1 @@
+"""Judging a backbone: features, kNN, the linear probe and fine-tuning."""

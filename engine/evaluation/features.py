@@ -1,0 +1,121 @@
+"""Features of unaugmented images: every usable image exactly once, over all ranks."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from mocofast.data.index import Index, open_index
+from mocofast.data.loader import Views
+from mocofast.data.sampler import centre_crop_plan
+from mocofast.data.self_check import open_loader
+from mocofast.data.unusable import UnusableTally
+from mocofast.engine.config import Config
+from mocofast.engine.console import track, warn
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.models.encoder import Normalize
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.errors import UsageError
+
+
+class Outputs(NamedTuple):
+    """One rank's share, on the host."""
+
+    values: Tensor
+    ids: Tensor
+
+    def gathered(self, ranks: Ranks) -> "Outputs":
+        """All ranks' shares, in the dataset's order."""
+        if not ranks.connected:
+            return self
+        # Clones, since pickling a slice sends all of its storage.
+        shares = ranks.gather_objects((self.values.clone(), self.ids.clone()))
+        return Outputs(*(torch.cat(parts) for parts in zip(*shares, strict=True)))
+
+
+class Accuracy(NamedTuple):
+    top1: float  # percent
+    images: int
+
+
+class ImageSet:
+    """A dataset as an encoder of this config sees it."""
+
+    def __init__(self, path: str, config: Config, runtime: Runtime) -> None:
+        runtime.ranks.on_leader(lambda: len(open_index(path)))  # The others then find it cached.
+        self.index = open_index(path)
+        self.config, self.runtime = config, runtime
+        self.loader = open_loader(self.index, replace(config.data, path=path), runtime.device)
+        self.normalize = Normalize(
+            config.augment.mean, config.augment.std, runtime.dtype, runtime.device
+        )
+        self._tally = UnusableTally(self.index, config.data.max_unusable)
+
+    def usable_rows(self, views: Views) -> NDArray[np.bool_]:
+        """Rows that show their own image. A stand-in would be counted under the wrong label."""
+        for _, path, reason in self._tally.add(views.unusable):
+            warn(f"{path} is unusable ({reason}), and is left out.")
+        self._tally.refuse_too_many()
+        return ~np.isin(views.ids, [each.sample for each in views.unusable])
+
+    def labels(self, ids: Tensor) -> Tensor:
+        return torch.from_numpy(self.index.labels[ids.numpy()])
+
+    def accuracy(self, predicted: Tensor, ids: Tensor) -> Accuracy:
+        return Accuracy(100 * int((predicted == self.labels(ids)).sum()) / len(ids), len(ids))
+
+    def _centre_crops(self, description: str) -> Iterator[Views]:
+        ranks = self.runtime.ranks
+        ids = range(len(self.index))[ranks.share(len(self.index))]
+        batch = max(1, self.config.train.batch_size // ranks.size)
+        batches = [ids[start : start + batch] for start in range(0, len(ids), batch)]
+        plan_of = partial(centre_crop_plan, share=self.config.data.centre_crop_share)
+        with closing(self.loader.stream(plan_of, batches)) as views:
+            yield from track(views, description, len(batches), shown=ranks.leads)
+
+    @torch.no_grad()
+    def run(self, model: nn.Module, description: str) -> Outputs:
+        """`model`'s fp32 output for this rank's share."""
+        with self.runtime.autocast():
+            size = self.config.data.image_size
+            blank = torch.zeros((1, size, size, 3), dtype=torch.uint8, device=self.runtime.device)
+            width = model(self.normalize(blank)).shape[1]
+        capacity, filled = -(-len(self.index) // self.runtime.ranks.size), 0
+        values, ids = torch.empty(capacity, width), torch.empty(capacity, dtype=torch.int64)
+        for views in self._centre_crops(description):
+            usable = self.usable_rows(views)
+            with self.runtime.autocast():
+                output = model(self.normalize(views.pixels[:, 0]))
+            rows = slice(filled, filled := filled + int(usable.sum()))
+            values[rows], ids[rows] = output.cpu()[usable], torch.from_numpy(views.ids[usable])
+        return Outputs(values[:filled], ids[:filled])
+
+
+def labelled_pair(
+    train: str, val: str, config: Config, runtime: Runtime
+) -> tuple[ImageSet, ImageSet]:
+    """Two sets with the same classes. Each numbers its classes in sorted order, so they match."""
+    pair = ImageSet(train, config, runtime), ImageSet(val, config, runtime)
+    for images in pair:
+        _require_labels(images.index)
+    first, second = (set(images.index.classes) for images in pair)
+    if first != second:
+        raise UsageError(
+            f"The classes differ. Only in {train}: {sorted(first - second)[:10]}. "
+            f"Only in {val}: {sorted(second - first)[:10]}. Give both the same class folders."
+        )
+    return pair
+
+
+def _require_labels(index: Index) -> None:
+    if len(unlabelled := np.flatnonzero(index.labels < 0)):
+        raise UsageError(
+            f"{len(unlabelled)} images of {index.source} have no class, such as "
+            f"{index.name(unlabelled[0])}. Put each image in a folder named after its class."
+        )

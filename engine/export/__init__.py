@@ -1,0 +1,1 @@
+"""Handing a backbone to other libraries."""

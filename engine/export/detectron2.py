@@ -1,0 +1,101 @@
+"""Weights under Detectron2's names, and the config that makes its ResNet equal to ours."""
+
+import pickle
+import re
+from collections.abc import Callable
+from functools import partial
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import yaml
+from torch import Tensor
+
+from mocofast.engine.checkpoint.pretrained import Pretrained, with_prefix_removed
+from mocofast.engine.config import Config
+from mocofast.engine.models.resnet import ARCHITECTURES
+from mocofast.errors import UsageError
+
+
+def write_detectron2(pretrained: Pretrained, path: Path, final: Path) -> Callable[[Tensor], Tensor]:
+    if path.suffix != ".pkl":
+        raise UsageError(f"Detectron2 knows this format by its suffix. Use --out {final.stem}.pkl.")
+    weights = with_prefix_removed(pretrained.weights(), "backbone.")
+    content = {
+        "model": {_rename(name): tensor.numpy() for name, tensor in weights.items()},
+        "matching_heuristics": True,
+        "__author__": "mocofast",
+    }
+    with path.open("wb") as file:
+        _PortablePickler(file, protocol=4).dump(content)
+    settings = yaml.safe_dump(_settings(pretrained.config, final), sort_keys=False)
+    path.with_suffix(".yaml").write_text(settings, encoding="utf-8")
+    saved = pickle.loads(path.read_bytes())["model"]
+    return partial(_features, {name: torch.from_numpy(array) for name, array in saved.items()})
+
+
+class _PortablePickler(pickle.Pickler):
+    """NumPy 2 pickles an array through `numpy._core`, which Detectron2's older NumPy lacks."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return NotImplemented
+        return np.ndarray, (value.shape, value.dtype.str, bytearray(value.tobytes()))
+
+
+def _rename(name: str) -> str:
+    name = re.sub(r"^layer(\d)", lambda match: f"res{int(match[1]) + 1}", name)
+    name = re.sub(r"bn(\d)", r"conv\1.norm", name)
+    name = name.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
+    return name if name.startswith("res") else f"stem.{name}"
+
+
+def _settings(config: Config, weights: Path) -> dict[str, Any]:
+    block, _, width = ARCHITECTURES[config.model.arch]
+    return {
+        "MODEL": {
+            "WEIGHTS": str(weights),
+            "PIXEL_MEAN": [round(255 * value, 4) for value in config.augment.mean],
+            "PIXEL_STD": [round(255 * value, 4) for value in config.augment.std],
+            "BACKBONE": {"FREEZE_AT": 0},
+            "RESNETS": {
+                "DEPTH": int(config.model.arch.removeprefix("resnet").partition("x")[0]),
+                "STRIDE_IN_1X1": False,
+                "NORM": "SyncBN",
+                "STEM_OUT_CHANNELS": 64 * width,
+                "WIDTH_PER_GROUP": 64 * width,
+                "RES2_OUT_CHANNELS": 64 * width * block.expansion,
+            },
+        },
+        "INPUT": {"FORMAT": "RGB"},
+        "TEST": {"PRECISE_BN": {"ENABLED": True}},
+    }
+
+
+def _features(weights: dict[str, Tensor], images: Tensor) -> Tensor:
+    """The network that Detectron2's names describe, for the check where it is not installed."""
+
+    def conv(x: Tensor, name: str, stride: int) -> Tensor:
+        kernel = weights[f"{name}.weight"]
+        norm = (
+            weights[f"{name}.norm.{n}"] for n in ("running_mean", "running_var", "weight", "bias")
+        )
+        mean, variance, scale, shift = norm
+        x = F.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
+        return F.batch_norm(x, mean, variance, scale, shift)
+
+    x = F.max_pool2d(conv(images, "stem.conv1", 2).relu(), 3, 2, 1)
+    for stage in range(2, 6):
+        names = (f"res{stage}.{number}" for number in count())
+        for block in takewhile(lambda name: f"{name}.conv1.weight" in weights, names):
+            stride = 2 if stage > 2 and block.endswith(".0") else 1
+            strides = (1, stride, 1) if f"{block}.conv3.weight" in weights else (stride, 1)
+            y = x
+            for number, step in enumerate(strides, start=1):
+                y = conv(y.relu(), f"{block}.conv{number}", step)
+            projected = f"{block}.shortcut.weight" in weights
+            x = (y + (conv(x, f"{block}.shortcut", stride) if projected else x)).relu()
+    return x.mean((2, 3))

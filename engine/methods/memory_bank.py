@@ -1,0 +1,55 @@
+"""The memory bank: one stored vector per image supplies both its key and the negatives."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mocofast.data.memory_backend import memory_of
+from mocofast.engine.config import Config
+from mocofast.engine.distributed.shuffle import gather_in_order
+from mocofast.engine.methods.batch import Batch
+from mocofast.engine.methods.mechanism import Contrast, Mechanism, random_unit_vectors, write_rows_
+from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.errors import UsageError
+from mocofast.kernels.info_nce import info_nce_with_top1
+
+_SHARE_OF_MEMORY = 0.25  # A checkpoint holds two more copies for a moment.
+_PRIME = 2**31 - 1
+
+
+class MemoryBank(Mechanism):
+    def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, samples: int) -> None:
+        needed = samples * config.moco.dim * runtime.master_dtype.itemsize
+        if needed > (budget := _SHARE_OF_MEMORY * memory_of(runtime.device)):
+            raise UsageError(
+                f"A memory bank of {samples:,} x {config.moco.dim} takes {needed / 1e9:.1f} GB on "
+                f"each rank, and may use {budget / 1e9:.1f} GB. "
+                "Lower moco.dim, or use --moco.mechanism moco."
+            )
+        super().__init__(encoder, config, runtime, samples)
+        self.negatives, self._dtype = config.moco.queue_size, runtime.dtype
+        bank = random_unit_vectors(samples, config.moco.dim)
+        self.bank = bank.to(runtime.device, runtime.master_dtype)
+        self._coefficients = torch.randint(1, _PRIME, (3, self.negatives)).to(runtime.device)
+
+    def sample_rows(self, step: Tensor) -> Tensor:
+        """K rows, with replacement. A random polynomial of the step needs no generator state."""
+        a, b, c = self._coefficients.unbind()
+        return ((a * step + b) % _PRIME * step + c) % _PRIME % len(self.bank)
+
+    def contrast(self, batch: Batch) -> Contrast:
+        q = self.query_encoder(batch.queries)  # [n, C]
+        k = self.bank[batch.ids].repeat(self.views, 1)
+        negatives = self.bank[self.sample_rows(batch.step)].to(self._dtype)  # [K, C]
+        loss, top1 = info_nce_with_top1(q, k, negatives, self.config.temperature)
+        self._ids = self.ranks.gather(batch.ids)
+        self._fresh = gather_in_order(q.detach(), self.views, slice(None), self.ranks).mean(0)
+        return Contrast(loss, top1, q)
+
+    def commit(self, finite: Tensor) -> None:
+        moved = self._fresh.lerp(self.bank[self._ids], self.config.bank_momentum)
+        write_rows_(self.bank, self._ids, F.normalize(moved, dim=1), finite)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"bank": self.bank, "bank_sampler": self._coefficients}

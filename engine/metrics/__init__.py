@@ -1,0 +1,1 @@
+"""What a run tells its owner: rows of metrics, warnings and the report."""

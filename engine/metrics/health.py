@@ -1,0 +1,79 @@
+"""Warnings, each with its remedy, from the config and from the logged metrics."""
+
+import math
+from collections.abc import Iterator
+
+from mocofast.engine.checkpoint.run_folder import Row
+from mocofast.engine.config import PRESETS, Config
+
+_LOW_SPREAD, _NO_SPREAD = 1e-3, 1e-7
+_LEAKING_TOP1 = 99.0
+_STARVED_SHARE = 0.2
+
+
+def chance_loss(config: Config, negatives: int) -> float:
+    return config.moco.views * math.log(negatives + 1)
+
+
+def config_warnings(config: Config, samples: int) -> Iterator[str]:
+    moco, optim, batch = config.moco, config.optim, config.train.batch_size
+    if moco.mechanism != "end_to_end" and moco.queue_size > samples:
+        suggested = max(moco.views * batch, 2 ** int(math.log2(samples / 2)))
+        yield (
+            f"moco.queue_size ({moco.queue_size}) exceeds the {samples} images, so an image's own "
+            f"old keys become its negatives. Use --moco.queue_size {suggested}."
+        )
+    stock = {(o.lr, o.base_batch_size) for o in (Config.preset(name).optim for name in PRESETS)}
+    untouched = (optim.lr, optim.base_batch_size) in stock and not optim.scale_lr
+    if untouched and batch != optim.base_batch_size:
+        yield (
+            f"optim.lr ({optim.lr}) was chosen for batch {optim.base_batch_size}, not {batch}. "
+            f"--optim.scale_lr true makes it {optim.lr * batch / optim.base_batch_size:.4g}; "
+            "with a larger batch, add --optim.warmup_epochs 5."
+        )
+    if moco.mechanism != "memory_bank" and moco.shuffle_bn and moco.bn_group_size == batch:
+        yield "With a single BN group, shuffle-BN does nothing. Lower moco.bn_group_size."
+
+
+class Health:
+    """Gives each warning once."""
+
+    def __init__(self, config: Config, total_steps: int) -> None:
+        # Until the random keys have left the queue, the task is trivially easy.
+        self._queue_full_at = 2 * config.moco.queue_size // config.train.batch_size
+        self._should_learn_by = max(self._queue_full_at, total_steps // 10, 200)
+        self._rows = 0
+        self._given: set[str] = set()
+
+    def review(self, row: Row, on_gpu: bool) -> list[str]:
+        self._rows += 1
+        new = {kind: text for kind, text in self._findings(row, on_gpu) if kind not in self._given}
+        self._given |= new.keys()
+        return list(new.values())
+
+    def _findings(self, row: Row, on_gpu: bool) -> Iterator[tuple[str, str]]:
+        if row["skipped_steps"] and row["loss_scale"] == 1:
+            yield "skipped", (
+                f"{row['skipped_steps']} steps gave non-finite values and were skipped. "
+                "If that goes on, lower optim.lr or use --train.precision bf16 or fp32."
+            )  # fmt: skip
+        if on_gpu and self._rows > 1 and row["data_wait"] > _STARVED_SHARE:
+            yield "starved", (
+                f"The GPU waits for data {row['data_wait']:.0%} of the time. "
+                "`mocofast profile` with the same options names the slow stage."
+            )  # fmt: skip
+        if row["loss"] is None:
+            return
+        # A healthy run also starts near chance, with its queries bunched together.
+        stuck = row["spread"] < _LOW_SPREAD or row["loss"] > 0.99 * row["chance_loss"]
+        if row["spread"] < _NO_SPREAD or (stuck and row["step"] > self._should_learn_by):
+            yield "collapse", (
+                f"Possible collapse: the queries' spread is {row['spread']:.1e} and the loss "
+                f"{row['loss']:.2f}, where chance is {row['chance_loss']:.2f}. Look at the images "
+                "with `mocofast data preview`, lower optim.lr, or raise moco.momentum."
+            )  # fmt: skip
+        if row["step"] > self._queue_full_at and row["top1"] > _LEAKING_TOP1:
+            yield "leak", (
+                f"Pretext accuracy is {row['top1']:.1f}%, the signature of a leak through "
+                "BatchNorm. Keep moco.shuffle_bn true, with at least two BN groups in a batch."
+            )  # fmt: skip

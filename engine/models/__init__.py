@@ -1,0 +1,1 @@
+"""The networks: backbone, projection head and their input's normalisation."""

@@ -1,0 +1,1 @@
+"""How a run uses its hardware: precision, kernels and the CUDA graph."""

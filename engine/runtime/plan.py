@@ -1,0 +1,182 @@
+"""How a run uses its hardware: precision, kernels, optimizer and graph, and why not faster."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from importlib import import_module
+
+import torch
+
+from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.runtime.hardware import Hardware, describe_device, tune_process
+from mocofast.errors import UsageError
+from mocofast.kernels.check_cases import Case, ColorCase, CropCase
+from mocofast.kernels.dispatch import INTERPRETED, KERNELS, runs_on
+from mocofast.kernels.self_check import find_faults
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_PRETRAINING_KERNELS = frozenset(KERNELS) - {"ema"}  # Its work is part of the `sgd` kernel.
+
+
+@dataclass(frozen=True)
+class Runtime:
+    ranks: Ranks
+    dtype: torch.dtype = torch.float32
+    kernels: frozenset[str] = frozenset()
+    optimizer: str = "torch"
+    cuda_graph: bool = False
+    notes: tuple[str, ...] = ()
+
+    @property
+    def device(self) -> torch.device:
+        return self.ranks.device
+
+    @property
+    def master_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.dtype != self.master_dtype
+        dtype = self.dtype if mixed else None
+        return torch.autocast(self.device.type, dtype, enabled=mixed, cache_enabled=False)
+
+    def describe(self) -> dict[str, str]:
+        triton = "Triton's interpreter" if INTERPRETED else "Triton"
+        return {
+            "device": describe_device(self.device),
+            "precision": str(self.dtype).removeprefix("torch."),
+            "kernels": f"{triton} ({', '.join(sorted(self.kernels))})" if self.kernels else "torch",
+            "optimizer": self.optimizer,
+            "step": "CUDA graph" if self.cuda_graph else "eager",
+            "collectives": self.ranks.describe(),
+        }
+
+
+def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
+    """What pretraining would use on this hardware, if every kernel passes its check."""
+    require_divisible(config, ranks.size)
+    if config.optim.impl == "apex" and (reason := why_no_apex(hardware)):
+        raise UsageError(f"optim.impl=apex: {reason}. Or use --optim.impl auto.")
+    notes: list[str] = []
+    cuda_graph = _choose_cuda_graph(config, ranks, hardware, notes)
+    dtype = choose_dtype(config, hardware, notes)
+    kernels = choose_kernels(config, hardware, _PRETRAINING_KERNELS, notes)
+    optimizer = _choose_optimizer(config, kernels)
+    return Runtime(ranks, dtype, kernels, optimizer, cuda_graph, tuple(notes))
+
+
+def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: Config) -> Runtime:
+    """Run the cases of the runtime's kernels. A kernel stays if it passes on every rank."""
+    local = find_faults((c for c in cases if c.kernel in runtime.kernels), runtime.device)
+    from_all_ranks = runtime.ranks.gather_objects(local)
+    faults = {name: why for found in from_all_ranks for name, why in found.items()}
+    notes = list(runtime.notes)
+    for name, why in faults.items():
+        _give_up_kernel(config, f"The Triton kernel `{name}` FAILED its self-check: {why}.", notes)
+    kernels = runtime.kernels - faults.keys()
+    optimizer = _choose_optimizer(config, kernels)
+    return replace(runtime, kernels=kernels, optimizer=optimizer, notes=tuple(notes))
+
+
+def require_divisible(config: Config, ranks: int) -> None:
+    batch, group = config.train.batch_size, config.moco.bn_group_size
+    if ranks < 1 or batch // group % ranks:
+        valid = [str(n) for n in range(1, batch // group + 1) if batch // group % n == 0]
+        raise UsageError(
+            f"{ranks} ranks cannot share a batch of {batch} in BN groups of {group}. Use "
+            f"{', '.join(valid)} ranks, or change train.batch_size or moco.bn_group_size."
+        )
+
+
+def choose_dtype(config: Config, hardware: Hardware, notes: list[str]) -> torch.dtype:
+    precision = config.train.precision
+    # oneDNN leaves parts of a strided 16-bit convolution's gradient unset on a 1 x 1 input.
+    shrinks_to_a_point = config.model.stem == "imagenet" and config.data.image_size <= 16
+    if not hardware.is_gpu and shrinks_to_a_point and precision != "fp32":
+        problem = "At 16 px and below, torch's 16-bit CPU convolutions give wrong gradients."
+        if precision != "auto":
+            raise UsageError(f"{problem} Use fp32, or larger images.")
+        notes.append(f"{problem} This run computes in fp32.")
+        return torch.float32
+    if precision == "auto" and not hardware.has_fast_bf16:
+        precision = "fp16" if hardware.is_gpu else "fp32"
+        notes.append(f"This device has no bf16 instructions, so it computes in {precision}.")
+    elif precision == "bf16" and hardware.is_gpu and not hardware.has_fast_bf16:
+        raise UsageError("This GPU has no bf16 instructions. Use --train.precision fp16.")
+    return DTYPES.get(precision, torch.bfloat16)
+
+
+def choose_kernels(
+    config: Config, hardware: Hardware, needed: frozenset[str], notes: list[str]
+) -> frozenset[str]:
+    """Those of the `needed` kernels that are to run in Triton."""
+    wanted = config.train.kernels
+    if wanted == "torch":
+        return frozenset()
+    if hardware.is_gpu:
+        too_new = {name for name in needed if not runs_on(name, hardware.capability)}
+        for name in sorted(too_new):
+            _give_up_kernel(config, f"The Triton kernel `{name}` needs sm_80 or newer.", notes)
+        return needed - too_new
+    if wanted == "auto":
+        notes.append("There is no CUDA GPU, so plain torch runs in place of the Triton kernels.")
+        return frozenset()
+    if not INTERPRETED:
+        raise UsageError(
+            "train.kernels=triton on a CPU needs Triton's interpreter. "
+            "Set TRITON_INTERPRET=1 before Python starts."
+        )
+    return needed
+
+
+def _give_up_kernel(config: Config, problem: str, notes: list[str]) -> None:
+    if config.train.kernels == "triton":
+        raise UsageError(f"{problem} Use --train.kernels auto to run without it.")
+    notes.append(f"{problem} Slower plain torch runs in its place.")
+
+
+def _choose_optimizer(config: Config, kernels: frozenset[str]) -> str:
+    if config.optim.impl != "auto":
+        return config.optim.impl
+    return "fused" if "sgd" in kernels else "torch"
+
+
+def _choose_cuda_graph(config: Config, ranks: Ranks, hardware: Hardware, notes: list[str]) -> bool:
+    wanted, uses_apex = config.train.cuda_graph, config.optim.impl == "apex"
+    if wanted and (uses_apex or not hardware.is_gpu):
+        raise UsageError("train.cuda_graph needs a CUDA GPU, and an optim.impl other than apex.")
+    if uses_apex:
+        notes.append("apex reads its learning rate from the host, so the step is not a graph.")
+    if wanted is None:
+        wanted = hardware.is_gpu and not uses_apex and not INTERPRETED
+    if wanted and ranks.connected and os.environ.get("NCCL_GRAPH_MIXING_SUPPORT") == "0":
+        raise UsageError(
+            "NCCL_GRAPH_MIXING_SUPPORT=0 forbids the shuffle's NCCL calls beside the graph's. "
+            "Unset it, or use --train.cuda_graph false."
+        )
+    return wanted
+
+
+def why_no_apex(hardware: Hardware) -> str | None:
+    try:
+        import_module("amp_C")  # Only a build with the CUDA extensions has it.
+    except ImportError:
+        return (
+            "NVIDIA apex is not installed with its CUDA extensions. Build it from "
+            "github.com/NVIDIA/apex (the `apex` on PyPI is an unrelated package)"
+        )
+    return None if hardware.is_gpu else "apex needs a CUDA GPU"
+
+
+def loader_runtime(config: Config, ranks: Ranks) -> Runtime:
+    """For commands that only load images and run plain modules: the loader's kernels, checked."""
+    hardware, size = Hardware.of(ranks.device), config.data.image_size
+    notes: list[str] = []
+    dtype = choose_dtype(config, hardware, notes)
+    kernels = choose_kernels(config, hardware, frozenset({"crop", "color"}), notes)
+    runtime = Runtime(ranks, dtype, kernels, notes=tuple(notes))
+    if hardware.is_gpu:
+        runtime = without_faulty_kernels(runtime, [CropCase(size), ColorCase(size)], config)
+    tune_process(ranks.device, dtype)
+    return runtime

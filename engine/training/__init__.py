@@ -1,0 +1,1 @@
+"""Assembling a run, its step and its loop. Start at `trainer.py`."""

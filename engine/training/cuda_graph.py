@@ -1,0 +1,73 @@
+"""The whole step, collectives included, captured once and replayed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from mocofast.engine.methods.batch import Batch, BatchMaker
+from mocofast.engine.training.step import TrainStep
+from mocofast.errors import UsageError
+
+_WARM_UP_CALLS = 3
+
+
+@contextmanager
+def captured(work: Callable[[], object]) -> Iterator[Callable[[], None]]:
+    """Yields a function that replays `work`. It first runs for real, so that kernels compile."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(_WARM_UP_CALLS):
+            work()
+    try:
+        _record(work, graph, stream)
+        yield graph.replay
+        # Only on this path: after an error, a replay may be waiting for a rank that is gone.
+        torch.cuda.synchronize()
+    finally:
+        graph.reset()  # NCCL cannot shut down while a graph holds its calls.
+
+
+def _record(
+    work: Callable[[], object], graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream
+) -> None:
+    """A failure ends the process's use of the GPU. It cannot fall back on eager steps.
+
+    The step would be half done, torch's allocator may stay in capture mode, and NCCL needs
+    either all ranks to capture or none.
+    """
+    try:
+        # NCCL's watchdog thread makes CUDA calls of its own, which must not void the capture.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            work()
+    except RuntimeError as error:
+        # Ending a broken capture raises an error of its own, which hides the first one.
+        cause = error.__context__ or error
+        if isinstance(cause, torch.OutOfMemoryError):
+            raise cause from None
+        raise UsageError(
+            f"Capturing the CUDA graph failed: {cause}\n"
+            "Run the same command with --train.cuda_graph false."
+        ) from error
+
+
+@contextmanager
+def step_runner(step: TrainStep, make_batch: BatchMaker) -> Iterator[Callable[[Batch], None]]:
+    """Yields what runs one step: a graph of `step` if its runtime says so, or else `step`."""
+    if not step.runtime.cuda_graph:
+        yield step
+        return
+
+    inputs = make_batch(make_batch.noise(), 0)  # The graph reads each batch from these.
+    before_warm_up = step.snapshot()
+    with captured(lambda: step(inputs)) as replay:
+        step.restore(before_warm_up)
+        del before_warm_up
+
+        def run_step(batch: Batch) -> None:
+            for buffer, tensor in zip(inputs, batch, strict=True):
+                buffer.copy_(tensor)
+            replay()
+
+        yield run_step

@@ -1,0 +1,18 @@
+"""kNN accuracy during pretraining, on a separate labelled set and a copy of the weights."""
+
+from mocofast.engine.checkpoint.pretrained import Pretrained
+from mocofast.engine.config import Config
+from mocofast.engine.evaluation.features import labelled_pair
+from mocofast.engine.evaluation.knn import evaluate_knn
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.step import TrainStep
+
+
+class KnnMonitor:
+    def __init__(self, config: Config, runtime: Runtime) -> None:
+        self._config = config
+        self._sets = labelled_pair(config.monitor.train, config.monitor.val, config, runtime)
+
+    def measure(self, step: TrainStep) -> float:
+        encoder = Pretrained(self._config, step.tensors()).encoder()
+        return evaluate_knn(encoder, *self._sets, self._config.monitor.features).top1
