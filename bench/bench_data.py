@@ -14,10 +14,10 @@ from torchvision import transforms
 
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.meter import Case, Meter
-from mocofast.data.choice import why_unavailable
-from mocofast.data.index import Index
-from mocofast.data.sampler import Plan
+from mocofast.data.backends.choice import why_unavailable
+from mocofast.data.sampling.sampler import Plan
 from mocofast.data.self_check import open_loader
+from mocofast.data.sources.index import Index
 from mocofast.data.transfer import upload
 from mocofast.data.workers import available_cores, map_in_processes
 from mocofast.engine.config import Config

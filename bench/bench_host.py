@@ -16,9 +16,9 @@ import torch
 from mocofast.bench.bench_data import PillowPipeline
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.meter import Case, Meter
-from mocofast.data.choice import why_unavailable
-from mocofast.data.index import Index
+from mocofast.data.backends.choice import why_unavailable
 from mocofast.data.self_check import open_loader
+from mocofast.data.sources.index import Index
 from mocofast.data.transfer import upload
 from mocofast.data.workers import map_in_processes
 from mocofast.engine.config import Config

@@ -11,9 +11,9 @@ from mocofast.bench.baselines import StockStep
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.meter import Case, Meter
 from mocofast.bench.timing import Work
-from mocofast.data.choice import resolve
-from mocofast.data.index import Index
+from mocofast.data.backends.choice import resolve
 from mocofast.data.self_check import open_loader
+from mocofast.data.sources.index import Index
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import BatchMaker

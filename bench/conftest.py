@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from mocofast.bench.meter import Meter
-from mocofast.data.index import Index, open_index
-from mocofast.data.synthetic import write_patterns
+from mocofast.data.sources.index import Index, open_index
+from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.config import Config
 from mocofast.engine.console import warn
 from mocofast.engine.distributed.ranks import join_ranks

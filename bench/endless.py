@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from mocofast.data.sampler import Plan, Sampler
+from mocofast.data.sampling.sampler import Plan, Sampler
 from mocofast.engine.config import Config
 
 

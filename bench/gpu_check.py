@@ -25,10 +25,10 @@ import torch
 from mocofast.bench.gpu_check_parts import Part, Setting, first_round, on_request, second_round
 from mocofast.bench.run import pair_with_baselines
 from mocofast.bench.stamp import stamp
-from mocofast.data.choice import resolve
+from mocofast.data.backends.choice import resolve
 from mocofast.data.config import DataConfig
-from mocofast.data.index import open_index
-from mocofast.data.synthetic import write_patterns
+from mocofast.data.sources.index import open_index
+from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.checkpoint.run_folder import read_rows
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import local_device

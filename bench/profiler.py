@@ -11,15 +11,15 @@ import torch
 
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.timing import seconds_per_call
-from mocofast.data.choice import backends_by_speed, why_unavailable
-from mocofast.data.encoded_backend import EncodedBatch
-from mocofast.data.index import Index, open_index
+from mocofast.data.backends.choice import backends_by_speed, why_unavailable
+from mocofast.data.backends.encoded import EncodedBatch
 from mocofast.data.loader import Loader
 from mocofast.data.profiler_range import profiler_range
-from mocofast.data.sampler import Plan
+from mocofast.data.sampling.sampler import Plan
 from mocofast.data.self_check import open_loader
+from mocofast.data.sources.index import Index, open_index
+from mocofast.data.sources.unusable import load_or_replace
 from mocofast.data.transfer import upload
-from mocofast.data.unusable import load_or_replace
 from mocofast.data.workers import map_in_processes
 from mocofast.engine.checkpoint.resume import require_one_batch
 from mocofast.engine.config import Config

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from mocofast.bench.stamp import stamp
-from mocofast.data.index import resolve_source
+from mocofast.data.sources.index import resolve_source
 from mocofast.engine.checkpoint.run_folder import read_rows
 from mocofast.engine.distributed.ranks import local_device
 from mocofast.errors import UsageError

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from mocofast.data.backend import Backend, Prepared
-from mocofast.data.choice import resolve
+from mocofast.data.backends.backend import Backend, Prepared
+from mocofast.data.backends.choice import resolve
+from mocofast.data.backends.cpu import CpuBackend
+from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
+from mocofast.data.backends.memory import MemoryBackend
 from mocofast.data.config import DataConfig
-from mocofast.data.cpu_backend import CpuBackend
-from mocofast.data.encoded_backend import EncodedBackend, EncodedBatch
-from mocofast.data.index import Index
-from mocofast.data.memory_backend import MemoryBackend
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.randomness import Ints
-from mocofast.data.sampler import Plan
+from mocofast.data.sampling.sampler import Plan
 from mocofast.data.shared_ring import SharedRing
+from mocofast.data.sources.index import Index
+from mocofast.data.sources.unusable import Unusable
 from mocofast.data.transfer import upload
-from mocofast.data.unusable import Unusable
 from mocofast.data.workers import ITEMS_PER_WORKER, map_in_processes, map_in_threads
 from mocofast.kernels.color import apply_color
 
@@ -41,11 +41,11 @@ class Views(NamedTuple):
 def _backend_class(name: str) -> type[Backend[Any]]:
     # DALI is optional, and newer torchvisions deprecate the decoder that `nvjpeg` uses.
     if name == "dali":
-        from mocofast.data.dali_backend import DaliBackend
+        from mocofast.data.backends.dali import DaliBackend
 
         return DaliBackend
     if name == "nvjpeg":
-        from mocofast.data.nvjpeg_backend import NvjpegBackend
+        from mocofast.data.backends.nvjpeg import NvjpegBackend
 
         return NvjpegBackend
     return MemoryBackend if name == "memory" else CpuBackend

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from mocofast.data.choice import backends_by_speed, why_unavailable
+from mocofast.data.backends.choice import backends_by_speed, why_unavailable
+from mocofast.data.backends.encoded import EncodedBackend
 from mocofast.data.config import AugmentConfig, DataConfig
-from mocofast.data.encoded_backend import EncodedBackend
-from mocofast.data.index import Index
 from mocofast.data.loader import Loader
-from mocofast.data.sampler import Plan, Sampler
+from mocofast.data.sampling.sampler import Plan, Sampler
+from mocofast.data.sources.index import Index
 from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import triton_for
 

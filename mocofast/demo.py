@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from mocofast.data.choice import why_unavailable
-from mocofast.data.synthetic import PATTERNS, write_patterns
+from mocofast.data.backends.choice import why_unavailable
+from mocofast.data.tools.synthetic import PATTERNS, write_patterns
 from mocofast.engine.config import Config
 from mocofast.engine.console import console
 from mocofast.engine.distributed.ranks import local_device

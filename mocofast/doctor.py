@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from mocofast.bench.stamp import stamp
-from mocofast.data.choice import why_unavailable
+from mocofast.data.backends.choice import why_unavailable
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks, local_device
 from mocofast.engine.runtime.hardware import Hardware

@@ -37,14 +37,14 @@ def tmp_path(tmp_path):
 
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
-    from mocofast.data.synthetic import write_patterns
+    from mocofast.data.tools.synthetic import write_patterns
 
     return write_patterns(tmp_path_factory.mktemp("images"), 100, (40, 56), seed=0)
 
 
 @pytest.fixture(scope="session")
 def val_images(tmp_path_factory):
-    from mocofast.data.synthetic import write_patterns
+    from mocofast.data.tools.synthetic import write_patterns
 
     return write_patterns(tmp_path_factory.mktemp("val"), 37, (40, 56), seed=1)
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from mocofast.data.index import Index, open_index, resolve_source
+from mocofast.data.sources.index import Index, open_index, resolve_source
 from mocofast.engine.checkpoint.files import list_checkpoints, read_checkpoint, read_newest
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import OPTIONS, Config, flatten

@@ -15,7 +15,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from mocofast.data.unusable import Unusable
+from mocofast.data.sources.unusable import Unusable
 from mocofast.engine import console
 from mocofast.engine.checkpoint.files import CHECKPOINTS
 from mocofast.engine.config import Config

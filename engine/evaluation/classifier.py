@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mocofast.data.config import AugmentConfig
-from mocofast.data.sampler import Sampler
+from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.transfer import upload
 from mocofast.engine.console import console, track
 from mocofast.engine.evaluation.features import Accuracy, ImageSet, Outputs

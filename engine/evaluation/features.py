@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from mocofast.data.index import Index, open_index
 from mocofast.data.loader import Views
-from mocofast.data.sampler import centre_crop_plan
+from mocofast.data.sampling.sampler import centre_crop_plan
 from mocofast.data.self_check import open_loader
-from mocofast.data.unusable import UnusableTally
+from mocofast.data.sources.index import Index, open_index
+from mocofast.data.sources.unusable import UnusableTally
 from mocofast.engine.config import Config
 from mocofast.engine.console import track, warn
 from mocofast.engine.distributed.ranks import Ranks

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mocofast.data.memory_backend import memory_of
+from mocofast.data.backends.memory import memory_of
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.shuffle import gather_in_order
 from mocofast.engine.methods.batch import Batch

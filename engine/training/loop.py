@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 
 from mocofast.data.loader import Loader
 from mocofast.data.profiler_range import profiler_range
-from mocofast.data.sampler import Sampler
-from mocofast.data.unusable import Unusable, UnusableTally
+from mocofast.data.sampling.sampler import Sampler
+from mocofast.data.sources.unusable import Unusable, UnusableTally
 from mocofast.engine.checkpoint.files import CheckpointWriter
 from mocofast.engine.checkpoint.resume import identify
 from mocofast.engine.checkpoint.run_folder import RunFolder

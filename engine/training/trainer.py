@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from mocofast.data.choice import resolve
-from mocofast.data.index import Index, resolve_source
-from mocofast.data.sampler import Sampler
+from mocofast.data.backends.choice import resolve
+from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.self_check import open_loader
+from mocofast.data.sources.index import Index, resolve_source
 from mocofast.engine.checkpoint.files import CheckpointWriter
 from mocofast.engine.checkpoint.pretrained import initial_weights
 from mocofast.engine.checkpoint.resume import open_run

@@ -32,8 +32,8 @@ def _declare_scan(parser: Parser) -> None:
 
 
 def _scan(arguments: Namespace) -> Result:
-    from mocofast.data.index import open_index
-    from mocofast.data.scan import scan, summarise
+    from mocofast.data.sources.index import open_index
+    from mocofast.data.tools.scan import scan, summarise
     from mocofast.engine.console import track
 
     index = open_index(arguments.path)
@@ -58,8 +58,8 @@ def _declare_pack(parser: Parser) -> None:
 
 
 def _pack(arguments: Namespace) -> Result:
-    from mocofast.data.index import open_index
-    from mocofast.data.pack import pack
+    from mocofast.data.sources.index import open_index
+    from mocofast.data.tools.pack import pack
     from mocofast.engine.console import track
 
     index, size = open_index(arguments.path), arguments.shard_size
@@ -74,10 +74,10 @@ def _preview(arguments: Namespace) -> Result:
     if not arguments.out.lower().endswith(".png"):
         raise UsageError("Set --out to the .png file that the sheet goes to.")
     interpret_if_asked(config)
-    from mocofast.data.index import open_index
-    from mocofast.data.preview import preview_sheet
-    from mocofast.data.sampler import Sampler
+    from mocofast.data.sampling.sampler import Sampler
     from mocofast.data.self_check import open_loader
+    from mocofast.data.sources.index import open_index
+    from mocofast.data.tools.preview import preview_sheet
     from mocofast.engine.console import announce, warn
     from mocofast.engine.distributed.ranks import Ranks, local_device
     from mocofast.engine.runtime.plan import loader_runtime

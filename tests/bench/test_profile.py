@@ -6,8 +6,8 @@ from PIL import Image
 
 from mocofast.bench import profiler
 from mocofast.cli import main
-from mocofast.data import backend
-from mocofast.data.index import Index
+from mocofast.data.backends import backend
+from mocofast.data.sources.index import Index
 from mocofast.engine.training.step import TrainStep
 from tests.support import cli, flags
 

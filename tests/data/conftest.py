@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from mocofast.data import loader
-from mocofast.data.choice import why_unavailable
+from mocofast.data.backends.choice import why_unavailable
 from mocofast.data.config import DataConfig
-from mocofast.data.index import open_index
+from mocofast.data.sources.index import open_index
 
 CPU = torch.device("cpu")
 

@@ -6,7 +6,7 @@ import torch
 from torchvision.transforms import ColorJitter, RandomResizedCrop
 
 from mocofast import Config
-from mocofast.data.sampler import Sampler
+from mocofast.data.sampling.sampler import Sampler
 
 SAMPLES = 3000
 

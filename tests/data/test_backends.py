@@ -12,13 +12,15 @@ import torch
 from PIL import Image
 
 from mocofast import Config, UsageError
-from mocofast.data import encoded_backend, memory_backend, self_check
-from mocofast.data.choice import resolve
+from mocofast.data import self_check
+from mocofast.data.backends import encoded as encoded_backend
+from mocofast.data.backends import memory as memory_backend
+from mocofast.data.backends.choice import resolve
 from mocofast.data.config import DataConfig
-from mocofast.data.index import open_index
 from mocofast.data.loader import Loader
-from mocofast.data.sampler import Sampler
+from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.shared_ring import SharedRing
+from mocofast.data.sources.index import open_index
 from tests.support import mean_error, picture, wait_until
 from tests.torchvision_views import SINGLE_OPERATIONS, crop, recolor, single_program
 
@@ -74,7 +76,7 @@ def test_workers_and_a_restart_change_nothing(open_loader, photos):
 def test_dalis_gpu_graph_can_be_constructed(with_color):
     """Building it takes a driver. Constructing it checks each operator's placement."""
     pytest.importorskip("nvidia.dali")
-    from mocofast.data.dali_pipeline import views_pipeline
+    from mocofast.data.backends.dali_pipeline import views_pipeline
 
     pipeline = views_pipeline(2, True, with_color, batch_size=4, num_threads=1, device_id=None)
     assert b"mixed" in pipeline.serialize()

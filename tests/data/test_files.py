@@ -10,10 +10,10 @@ from PIL import Image
 
 from mocofast import UsageError
 from mocofast.data.config import DataConfig
-from mocofast.data.index import open_index
 from mocofast.data.loader import Loader
-from mocofast.data.sampler import centre_crop_plan
-from mocofast.data.unusable import Unusable, UnusableTally
+from mocofast.data.sampling.sampler import centre_crop_plan
+from mocofast.data.sources.index import open_index
+from mocofast.data.sources.unusable import Unusable, UnusableTally
 from tests.support import cli, mean_error, picture
 
 RGB = picture(0, 32, 32)

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mocofast.data.config import AugmentConfig
-from mocofast.data.order import ORDERS, random_order, shard_order
-from mocofast.data.sampler import Sampler
+from mocofast.data.sampling.order import ORDERS, random_order, shard_order
+from mocofast.data.sampling.sampler import Sampler
 
 each_order = pytest.mark.parametrize("order", ORDERS)
 

@@ -9,7 +9,7 @@ from PIL import Image
 from mocofast import UsageError
 from mocofast.cli import main
 from mocofast.data import index as index_module
-from mocofast.data.index import PACKED_INDEX, open_index
+from mocofast.data.sources.index import PACKED_INDEX, open_index
 from tests.support import cli, picture
 
 

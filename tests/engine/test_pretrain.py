@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import mocofast
 from mocofast import demo
-from mocofast.data.choice import why_unavailable
-from mocofast.data.synthetic import write_patterns
+from mocofast.data.backends.choice import why_unavailable
+from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.methods.moco import Moco
 from mocofast.engine.metrics.health import Health, config_warnings
 from mocofast.engine.training.step import TrainStep

@@ -9,7 +9,7 @@ import yaml
 
 import mocofast
 from mocofast import UsageError
-from mocofast.data.sampler import Sampler
+from mocofast.data.sampling.sampler import Sampler
 from mocofast.engine.checkpoint.files import CheckpointWriter, read_checkpoint
 from mocofast.engine.distributed.shuffle import key_permutation
 from tests.support import (

@@ -3,11 +3,11 @@ import torch
 import torch.nn.functional as F
 
 import mocofast
-from mocofast.data.choice import why_unavailable
+from mocofast.data.backends.choice import why_unavailable
 from mocofast.data.config import AugmentConfig, DataConfig
-from mocofast.data.index import open_index
 from mocofast.data.loader import Loader
-from mocofast.data.sampler import Sampler
+from mocofast.data.sampling.sampler import Sampler
+from mocofast.data.sources.index import open_index
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.plan import Runtime

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from mocofast import Config
-from mocofast.data.augment import COLOR_DRAWS, color_programs
+from mocofast.data.sampling.augment import COLOR_DRAWS, color_programs
 from mocofast.kernels.color import apply_color
 from tests.support import mean_error, picture
 from tests.torchvision_views import SINGLE_OPERATIONS, recolor, single_program

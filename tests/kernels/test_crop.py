@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from mocofast.data.backend import crop_windows, interleaved_strides
+from mocofast.data.backends.backend import crop_windows, interleaved_strides
 from mocofast.kernels.crop import crop_and_resize
 from tests.torchvision_views import crop
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torchvision.io
 from triton.runtime.interpreter import InterpretedFunction
 
-from mocofast.data.choice import why_unavailable
+from mocofast.data.backends.choice import why_unavailable
 from tests.simulated_gpu import libraries
 from tests.simulated_gpu.graph import Graph
 from tests.simulated_gpu.modes import GPU, Operations, simulate_kernel
@@ -83,7 +83,7 @@ def _replacements(timeline, graphs, capability, gpus):
     )
     yield patch.object(torchvision.io, "decode_jpeg", libraries.nvjpeg(timeline))
     if not why_unavailable("dali", GPU):
-        from mocofast.data import dali_backend
+        from mocofast.data.backends import dali as dali_backend
 
         pipeline = partial(libraries.DaliPipeline, timeline, dali_backend.views_pipeline)
         yield patch.multiple(

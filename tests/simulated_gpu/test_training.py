@@ -13,12 +13,12 @@ import torch
 import mocofast
 from mocofast.cli import main
 from mocofast.data import self_check
-from mocofast.data.choice import why_unavailable
+from mocofast.data.backends.choice import why_unavailable
+from mocofast.data.backends.nvjpeg import NvjpegBackend
 from mocofast.data.config import AugmentConfig, DataConfig
-from mocofast.data.index import open_index
 from mocofast.data.loader import Loader
-from mocofast.data.nvjpeg_backend import NvjpegBackend
-from mocofast.data.sampler import Sampler
+from mocofast.data.sampling.sampler import Sampler
+from mocofast.data.sources.index import open_index
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.methods.moco import Moco

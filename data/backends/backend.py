@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import Pixels, decode
-from mocofast.data.index import Index
 from mocofast.data.randomness import Ints
-from mocofast.data.sampler import Plan
-from mocofast.data.unusable import Unusable
+from mocofast.data.sampling.sampler import Plan
+from mocofast.data.sources.index import Index
+from mocofast.data.sources.unusable import Unusable
 from mocofast.kernels.crop import crop_definition
 
 Payload = TypeVar("Payload")

@@ -13,7 +13,7 @@ import torch
 
 from mocofast.data.decode import UnusableImage
 from mocofast.data.randomness import Ints
-from mocofast.data.sources import IMAGE_SUFFIXES, Listing, list_images
+from mocofast.data.sources.listing import IMAGE_SUFFIXES, Listing, list_images
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
 

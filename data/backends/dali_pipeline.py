@@ -10,7 +10,7 @@ import numpy as np
 from nvidia.dali import fn, math, pipeline_def, types
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
-from mocofast.data.encoded_backend import EncodedBatch
+from mocofast.data.backends.encoded import EncodedBatch
 from mocofast.kernels.color_definition import LUMA, SLOTS, ColorOp
 
 Node = Any

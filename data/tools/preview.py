@@ -3,8 +3,8 @@
 from PIL import Image, ImageOps
 
 from mocofast.data.loader import Loader
-from mocofast.data.sampler import Plan
-from mocofast.data.unusable import Unusable, load_or_replace
+from mocofast.data.sampling.sampler import Plan
+from mocofast.data.sources.unusable import Unusable, load_or_replace
 
 _COLUMNS, _GAP, _MARGIN = 3, 4, 20
 _SMALLEST_CELL = 128

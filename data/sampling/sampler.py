@@ -5,10 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from mocofast.data.augment import COLOR_DRAWS, CROP_DRAWS, CentreCrops, RandomCrops, color_programs
 from mocofast.data.config import AugmentConfig
-from mocofast.data.order import ORDERS
 from mocofast.data.randomness import Ints, Purpose, uniform
+from mocofast.data.sampling.augment import (
+    COLOR_DRAWS,
+    CROP_DRAWS,
+    CentreCrops,
+    RandomCrops,
+    color_programs,
+)
+from mocofast.data.sampling.order import ORDERS
 from mocofast.kernels.color_definition import PROGRAM_LENGTH, SLOTS
 
 

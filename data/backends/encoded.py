@@ -14,13 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mocofast.data.backend import Backend, Prepared
+from mocofast.data.backends.backend import Backend, Prepared
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import decode, plain_jpeg_size
-from mocofast.data.index import Index
 from mocofast.data.randomness import Ints
-from mocofast.data.sampler import Plan
-from mocofast.data.unusable import Unusable, load_or_replace
+from mocofast.data.sampling.sampler import Plan
+from mocofast.data.sources.index import Index
+from mocofast.data.sources.unusable import Unusable, load_or_replace
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from mocofast.data.backends.dali_pipeline import pipeline_inputs, views_pipeline
+from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
 from mocofast.data.config import DataConfig
-from mocofast.data.dali_pipeline import pipeline_inputs, views_pipeline
-from mocofast.data.encoded_backend import EncodedBackend, EncodedBatch
-from mocofast.data.index import Index
+from mocofast.data.sources.index import Index
 from mocofast.data.workers import available_cores
 
 _BUILDING = threading.Lock()

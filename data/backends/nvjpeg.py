@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torchvision import io
 
-from mocofast.data.backend import crop_windows, interleaved_strides
-from mocofast.data.encoded_backend import EncodedBackend, EncodedBatch
+from mocofast.data.backends.backend import crop_windows, interleaved_strides
+from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
 from mocofast.data.transfer import upload
 from mocofast.kernels.crop import crop_and_resize
 

@@ -13,8 +13,8 @@ from PIL import Image
 
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import UnusableImage, decode
-from mocofast.data.index import PACKED_INDEX, Index
-from mocofast.data.sources import IMAGE_SUFFIXES, Listing
+from mocofast.data.sources.index import PACKED_INDEX, Index
+from mocofast.data.sources.listing import IMAGE_SUFFIXES, Listing
 from mocofast.data.workers import chunked, map_in_processes
 from mocofast.errors import UsageError
 

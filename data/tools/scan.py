@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from mocofast.data.decode import UnusableImage, decode, open_image
-from mocofast.data.index import Index
-from mocofast.data.unusable import Unusable
+from mocofast.data.sources.index import Index
+from mocofast.data.sources.unusable import Unusable
 from mocofast.data.workers import chunked, map_in_processes
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from mocofast.data.backend import Backend, Prepared
-from mocofast.data.sampler import Plan
+from mocofast.data.backends.backend import Backend, Prepared
+from mocofast.data.sampling.sampler import Plan
+from mocofast.data.sources.unusable import Unusable, load_or_replace
 from mocofast.data.transfer import upload
-from mocofast.data.unusable import Unusable, load_or_replace
 
 
 class CpuBackend(Backend[Tensor]):

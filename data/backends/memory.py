@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mocofast.data.backend import Backend, Prepared, crop_windows, interleaved_strides
+from mocofast.data.backends.backend import Backend, Prepared, crop_windows, interleaved_strides
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import UnusableImage
-from mocofast.data.index import Index
 from mocofast.data.randomness import Ints
-from mocofast.data.sampler import Plan
+from mocofast.data.sampling.sampler import Plan
+from mocofast.data.sources.index import Index
+from mocofast.data.sources.unusable import Unusable, load_or_replace
 from mocofast.data.transfer import upload
-from mocofast.data.unusable import Unusable, load_or_replace
 from mocofast.data.workers import available_cores, chunked, map_in_processes
 from mocofast.errors import UsageError
 from mocofast.kernels.crop import crop_and_resize

@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from mocofast.data.decode import UnusableImage
-from mocofast.data.index import Index
 from mocofast.data.randomness import Purpose, hash64
+from mocofast.data.sources.index import Index
 from mocofast.errors import UsageError
 
 T = TypeVar("T")

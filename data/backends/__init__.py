@@ -1,0 +1,1 @@
+"""The ways to turn files into cropped views, and the choice between them."""

@@ -1,0 +1,1 @@
+"""Which images each step takes, and with which random parameters. It reads no file."""

@@ -1,0 +1,1 @@
+"""Which files a dataset has, their bytes, and what replaces an unusable one."""

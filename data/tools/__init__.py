@@ -1,0 +1,1 @@
+"""The `data` commands, and generated images."""
