@@ -21,7 +21,7 @@ from mocofast.engine.training.step import TrainStep
 from mocofast.errors import UsageError
 from mocofast.kernels.check_cases import Noise
 from mocofast.kernels.color import apply_color
-from mocofast.kernels.color_definition import PROGRAM_LENGTH
+from mocofast.kernels.color_reference import PROGRAM_LENGTH
 from mocofast.kernels.crop import crop_and_resize
 from mocofast.kernels.dispatch import KERNELS, triton_for
 from mocofast.kernels.ema import launch_ema

@@ -14,7 +14,7 @@ from mocofast.bench.timing import Work
 from mocofast.engine.config import Config
 from mocofast.engine.optim.optimizer import make_update
 from mocofast.kernels import ema_update_, queue_info_nce
-from mocofast.kernels.batch_norm import Branch, batch_norm_relu
+from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
 from mocofast.kernels.sgd import SgdBuffers, SgdRule
 
 each_contender = pytest.mark.parametrize("contender", CONTENDERS)

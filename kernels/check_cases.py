@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mocofast.kernels.batch_norm import Branch, batch_norm_relu
-from mocofast.kernels.batch_norm_tiles import EPSILON
+from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
+from mocofast.kernels.batch_norm.tiles import EPSILON
 from mocofast.kernels.color import apply_color
-from mocofast.kernels.color_definition import ColorOp, color_definition
+from mocofast.kernels.color_reference import ColorOp, color_definition
 from mocofast.kernels.crop import crop_and_resize, crop_definition
 from mocofast.kernels.ema import ema_update_
 from mocofast.kernels.info_nce import info_nce_definition, info_nce_with_top1

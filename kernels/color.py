@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mocofast.kernels.color_definition import (
+from mocofast.kernels.color_reference import (
     BLUR_RADIUS,
     LUMA,
     PROGRAM_LENGTH,

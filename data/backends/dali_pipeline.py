@@ -11,7 +11,7 @@ from nvidia.dali import fn, math, pipeline_def, types
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
 from mocofast.data.backends.encoded import EncodedBatch
-from mocofast.kernels.color_definition import LUMA, SLOTS, ColorOp
+from mocofast.kernels.color_reference import LUMA, SLOTS, ColorOp
 
 Node = Any
 # The hardware decoder sets memory aside for images of this side, so that it seldom reallocates.

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mocofast.data.config import AugmentConfig
 from mocofast.data.randomness import Floats, Ints
-from mocofast.kernels.color_definition import MAX_SIGMA, ColorOp
+from mocofast.kernels.color_reference import MAX_SIGMA, ColorOp
 
 _CROP_ATTEMPTS = 10
 _MAX_ASPECT = 4 / 3

@@ -15,7 +15,7 @@ from mocofast.data.sampling.augment import (
     color_programs,
 )
 from mocofast.data.sampling.order import ORDERS
-from mocofast.kernels.color_definition import PROGRAM_LENGTH, SLOTS
+from mocofast.kernels.color_reference import PROGRAM_LENGTH, SLOTS
 
 
 @dataclass(frozen=True)

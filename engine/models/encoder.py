@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mocofast.engine.config import ModelConfig
 from mocofast.engine.models.resnet import Backbone
-from mocofast.kernels.batch_norm import Activation, Branch, batch_norm_relu
+from mocofast.kernels.batch_norm.layer import Activation, Branch, batch_norm_relu
 
 NormLayer = Callable[..., tuple[Activation, list[Tensor]]]  # As `batch_norm_relu`.
 

@@ -10,7 +10,7 @@ from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.hardware import Hardware, tune_process
 from mocofast.engine.runtime.plan import Runtime, plan_runtime, without_faulty_kernels
-from mocofast.kernels.batch_norm import Activation, Branch
+from mocofast.kernels.batch_norm.layer import Activation, Branch
 from mocofast.kernels.check_cases import (
     BatchNormCase,
     Case,

@@ -14,7 +14,7 @@ from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.cuda_graph import captured
 from mocofast.engine.training.step import TrainStep
 from mocofast.kernels import ema_update_, queue_info_nce
-from mocofast.kernels.batch_norm import Branch, batch_norm_relu
+from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
 from mocofast.kernels.dispatch import INTERPRETED, triton_for
 from tests.support import assert_same_training, cli, mean_error, tiny
 

@@ -6,7 +6,7 @@ import torch
 
 from mocofast.bench.machine_code import inspect_launches
 from mocofast.kernels import queue_info_nce
-from mocofast.kernels.batch_norm import Branch, batch_norm_relu
+from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
 from mocofast.kernels.color import apply_color
 from mocofast.kernels.dispatch import KERNELS, triton_for
 from mocofast.kernels.launch import observe_launches

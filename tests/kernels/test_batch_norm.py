@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mocofast.kernels.batch_norm import Branch, batch_norm_relu
+from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
 from mocofast.kernels.dispatch import KERNELS, triton_for
 from mocofast.kernels.launch import observe_launches
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mocofast.kernels.batch_norm_backward import input_grad, sum_grads
-from mocofast.kernels.batch_norm_forward import group_moments, normalize
-from mocofast.kernels.batch_norm_pool import normalize_and_pool, unpool
-from mocofast.kernels.batch_norm_tiles import EPSILON
-from mocofast.kernels.batch_norm_torch import TorchBatchNormRelu
+from mocofast.kernels.batch_norm.backward import input_grad, sum_grads
+from mocofast.kernels.batch_norm.by_group import TorchBatchNormRelu
+from mocofast.kernels.batch_norm.forward import group_moments, normalize
+from mocofast.kernels.batch_norm.pool import normalize_and_pool, unpool
+from mocofast.kernels.batch_norm.tiles import EPSILON
 from mocofast.kernels.dispatch import uses_triton
 
 

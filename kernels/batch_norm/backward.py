@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mocofast.kernels.batch_norm_tiles import (
+from mocofast.kernels.batch_norm.tiles import (
     Tiling,
     load_moments,
     load_pair,

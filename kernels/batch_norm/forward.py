@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mocofast.kernels.batch_norm_tiles import Tiling, load_affine, locate, store_pair, tile_at
+from mocofast.kernels.batch_norm.tiles import Tiling, load_affine, locate, store_pair, tile_at
 from mocofast.kernels.launch import launch, operator
 
 
