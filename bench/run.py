@@ -35,7 +35,7 @@ _PYTEST_OPTIONS = (
 def pytest_arguments(
     suites: list[str], measurements: Path, quick: bool, select: str, images: Path | None
 ) -> list[str]:
-    folder = Path(__file__).resolve().parent
+    folder = Path(__file__).resolve().with_name("suites")
     return [
         *(str(folder / f"bench_{suite}.py") for suite in suites),
         *_PYTEST_OPTIONS,

@@ -75,7 +75,7 @@ def _audit(arguments: Namespace) -> Result:
     if unknown := set(arguments.sm) - {80, 86, 89, 90, 100, 120}:
         raise UsageError(f"--sm {min(unknown)} is unknown. Use 80, 86, 89, 90, 100 or 120.")
     os.environ.pop("TRITON_INTERPRET", None)
-    from mocofast.bench.audit import audit
+    from mocofast.bench.audit.step_audit import audit
 
     found = audit(arguments.config, arguments.world_size, arguments.sm)
     totals = [

@@ -8,8 +8,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mocofast import Config
-from mocofast.bench.audit import audit, trace_step
-from mocofast.bench.trace import tracing
+from mocofast.bench.audit.step_audit import audit, trace_step
+from mocofast.bench.audit.trace import tracing
 from mocofast.data.transfer import upload
 from mocofast.engine.training.startup_check import training_cases
 from tests.kernels.compile_variants import SHARED_MEMORY
@@ -119,6 +119,6 @@ def test_a_variant_that_the_check_leaves_out_is_named(monkeypatch):
     def without_the_key_encoder(*args):
         return [case for case in training_cases(*args) if getattr(case, "consumers", 1)]
 
-    monkeypatch.setattr("mocofast.bench.audit.training_cases", without_the_key_encoder)
+    monkeypatch.setattr("mocofast.bench.audit.step_audit.training_cases", without_the_key_encoder)
     unchecked = audit(tiny(), 1, [])["unchecked_variants"]
     assert unchecked and all("gate_ptr=None" in v or "winner_ptr=None" in v for v in unchecked)

@@ -5,8 +5,13 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import mocofast
-from mocofast.bench.baselines import GroupedNorm, StockStep, concatenation_free_loss, queue_loss
-from mocofast.bench.trace import tracing
+from mocofast.bench.audit.trace import tracing
+from mocofast.bench.suites.baselines import (
+    GroupedNorm,
+    StockStep,
+    concatenation_free_loss,
+    queue_loss,
+)
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.models.encoder import Normalize

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from mocofast.bench import gpu_check, gpu_check_parts
-from mocofast.bench.gpu_check_parts import Part, Setting, first_round, second_round
+from mocofast.bench.gpu_check import parts as gpu_check_parts
+from mocofast.bench.gpu_check import runner as gpu_check
+from mocofast.bench.gpu_check.parts import Part, Setting, first_round, second_round
 from mocofast.bench.run import pair_with_baselines
 from tests.support import finish, start, wait_until
 

@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from mocofast.bench.machine_code import inspect_launches
+from mocofast.bench.audit.machine_code import inspect_launches
 from mocofast.kernels import queue_info_nce
 from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
 from mocofast.kernels.color import apply_color

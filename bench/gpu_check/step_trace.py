@@ -1,6 +1,6 @@
 """A profiler trace of the `v2` step, and its time by kernel: a part of the GPU check.
 
-python -m mocofast.bench.step_trace FOLDER [CONFIG_AS_JSON]
+python -m mocofast.bench.gpu_check.step_trace FOLDER [CONFIG_AS_JSON]
 """
 
 import json

@@ -13,9 +13,9 @@ from itertools import count, islice, pairwise
 import pytest
 import torch
 
-from mocofast.bench.bench_data import PillowPipeline
 from mocofast.bench.endless import endless_plans
-from mocofast.bench.meter import Case, Meter
+from mocofast.bench.suites.bench_data import PillowPipeline
+from mocofast.bench.suites.meter import Case, Meter
 from mocofast.data.backends.choice import why_unavailable
 from mocofast.data.self_check import open_loader
 from mocofast.data.sources.index import Index

@@ -148,7 +148,9 @@ def judge_run(metrics: list[dict[str, Any]], wanted_steps: range) -> Findings:
 
 def _trace(setting: Setting) -> Part:
     keys = json.dumps(_SMALL_RUN if setting.toy else setting.no_fallback)
-    return Part("trace", 60, [[*_PYTHON, "mocofast.bench.step_trace", str(setting.out), keys]])
+    return Part(
+        "trace", 60, [[*_PYTHON, "mocofast.bench.gpu_check.step_trace", str(setting.out), keys]]
+    )
 
 
 def _tests(setting: Setting) -> Part:

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mocofast.bench import baselines
-from mocofast.bench.meter import CONTENDERS, Case, Meter
+from mocofast.bench.suites import baselines
+from mocofast.bench.suites.meter import CONTENDERS, Case, Meter
 from mocofast.bench.timing import Work
 from mocofast.engine.config import Config
 from mocofast.engine.optim.optimizer import make_update

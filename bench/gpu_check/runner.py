@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from mocofast.bench.gpu_check_parts import Part, Setting, first_round, on_request, second_round
+from mocofast.bench.gpu_check.parts import Part, Setting, first_round, on_request, second_round
 from mocofast.bench.run import pair_with_baselines
 from mocofast.bench.stamp import stamp
 from mocofast.data.backends.choice import resolve
@@ -34,7 +34,7 @@ from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import local_device
 from mocofast.files import atomic_write
 
-CHECKOUT = Path(__file__).resolve().parents[1]
+CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 def run_part(part: Part, out: Path, deadline: float = math.inf) -> dict[str, Any]:
@@ -171,7 +171,3 @@ def main() -> int:
             report["parts"].pop(part.name, None)
             setting.measurements(part.name).unlink(missing_ok=True)
         return 0 if run_parts(parts, report, out, deadline) else 1
-
-
-if __name__ == "__main__":
-    raise SystemExit(main())

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mocofast.bench.meter import CONTENDERS, Case, Meter
+from mocofast.bench.suites.meter import CONTENDERS, Case, Meter
 from mocofast.data.transfer import upload
 from mocofast.engine.distributed.shuffle import key_permutation, shuffle
 

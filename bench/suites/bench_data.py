@@ -13,7 +13,7 @@ from PIL import Image, ImageFilter
 from torchvision import transforms
 
 from mocofast.bench.endless import endless_plans
-from mocofast.bench.meter import Case, Meter
+from mocofast.bench.suites.meter import Case, Meter
 from mocofast.data.backends.choice import why_unavailable
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.self_check import open_loader

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from mocofast.bench.machine_code import Variant, inspect_launches
-from mocofast.bench.trace import Trace, tracing
+from mocofast.bench.audit.machine_code import Variant, inspect_launches
+from mocofast.bench.audit.trace import Trace, tracing
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import BatchMaker

@@ -7,9 +7,9 @@ from itertools import count, islice
 
 import pytest
 
-from mocofast.bench.baselines import StockStep
 from mocofast.bench.endless import endless_plans
-from mocofast.bench.meter import Case, Meter
+from mocofast.bench.suites.baselines import StockStep
+from mocofast.bench.suites.meter import Case, Meter
 from mocofast.bench.timing import Work
 from mocofast.data.backends.choice import resolve
 from mocofast.data.self_check import open_loader

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 import torch
 
-from mocofast.bench.meter import Meter
+from mocofast.bench.suites.meter import Meter
 from mocofast.data.sources.index import Index, open_index
 from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.config import Config

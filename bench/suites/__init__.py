@@ -1,0 +1,1 @@
+"""The benchmarks and their baselines, which `mocofast bench` runs under pytest-benchmark."""
