@@ -8,7 +8,7 @@ from PIL import Image
 
 from mocofast import UsageError
 from mocofast.cli import main
-from mocofast.data import index as index_module
+from mocofast.data.sources import index as index_module
 from mocofast.data.sources.index import PACKED_INDEX, open_index
 from tests.support import cli, picture
 

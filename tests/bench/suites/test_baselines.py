@@ -17,7 +17,7 @@ from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.models.encoder import Normalize
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
-from tests.engine.transcription import their_name
+from tests.engine.training.transcription import their_name
 from tests.support import newest, tiny
 
 CPU = Runtime(Ranks(torch.device("cpu")))

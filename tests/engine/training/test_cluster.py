@@ -44,7 +44,7 @@ def job(images, out, changes=None):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_ranks_agree_with_each_other_and_with_the_transcription(ranks):
-    output, _ = torchrun(ranks, "-m", "tests.engine.against_transcription")
+    output, _ = torchrun(ranks, "-m", "tests.engine.training.against_transcription")
     assert output.count("agrees") == ranks
 
 

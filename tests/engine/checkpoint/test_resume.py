@@ -184,7 +184,7 @@ def test_format_version_1_is_pinned(trained):
     layout = sorted(f"{n} {list(t.shape)} {t.dtype}" for n, t in checkpoint["tensors"].items())
     assert hashlib.sha256("\n".join(layout).encode()).hexdigest()[:16] == "d777fe51bf6f61e6"
 
-    stored = yaml.safe_load((CHECKOUT / "tests/engine/config_v1.yaml").read_text())
+    stored = yaml.safe_load((CHECKOUT / "tests/engine/checkpoint/config_v1.yaml").read_text())
     assert mocofast.Config().override(stored) == mocofast.Config()
 
 

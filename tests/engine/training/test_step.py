@@ -16,7 +16,7 @@ from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
 from mocofast.kernels.batch_norm.layer import batch_norm_relu, batch_norm_relu_definition
 from mocofast.kernels.dispatch import INTERPRETED, KERNELS, triton_for
-from tests.engine.against_transcription import compare
+from tests.engine.training.against_transcription import compare
 from tests.support import assert_same_tensors, tiny
 
 ALONE = Ranks(torch.device("cpu"))

@@ -10,7 +10,7 @@ from mocofast.engine.evaluation.sync_batch_norm import synchronize_batch_norm
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
-from tests.engine.transcription import Transcription
+from tests.engine.training.transcription import Transcription
 from tests.support import tiny
 
 SAMPLES = 20

@@ -106,7 +106,9 @@ def test_the_real_detectron2_gives_the_same_features(arch, tmp_path):
     cli("export", checkpoint, "--format=detectron2", "--out", tmp_path / "w.pkl")
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     np.save(tmp_path / "pixels.npy", 255 * (IMAGES * std + mean).numpy())
-    subprocess.run([python, CHECKOUT / "tests/engine/detectron2_features.py", tmp_path], check=True)
+    subprocess.run(
+        [python, CHECKOUT / "tests/engine/export/detectron2_features.py", tmp_path], check=True
+    )
     assert_same_features(torch.from_numpy(np.load(tmp_path / "features.npy")), checkpoint)
 
 
