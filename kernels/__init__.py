@@ -1,4 +1,4 @@
-"""Triton kernels, each beside its plain-torch definition. These two are public."""
+"""Triton kernels, each beside a reference implementation in torch. These two are public."""
 
 from mocofast.kernels.ema import ema_update_
 from mocofast.kernels.info_nce import queue_info_nce

@@ -15,11 +15,11 @@ from torch import Tensor
 from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
 from mocofast.kernels.batch_norm.tiles import EPSILON
 from mocofast.kernels.color import apply_color
-from mocofast.kernels.color_reference import ColorOp, color_definition
-from mocofast.kernels.crop import crop_and_resize, crop_definition
+from mocofast.kernels.color_reference import ColorOp, color_reference
+from mocofast.kernels.crop import crop_and_resize, crop_reference
 from mocofast.kernels.ema import ema_update_
-from mocofast.kernels.info_nce import info_nce_definition, info_nce_with_top1
-from mocofast.kernels.sgd import SgdBuffers, SgdRule, sgd_definition_, sgd_step_
+from mocofast.kernels.info_nce import info_nce_reference, info_nce_with_top1
+from mocofast.kernels.sgd import SgdBuffers, SgdRule, sgd_reference_, sgd_step_
 
 Tensors = dict[str, Tensor]
 
@@ -211,7 +211,7 @@ class InfoNceCase(Case):
         q.requires_grad_()
         sums, rows = q.new_zeros(2), max(1, self._LOGITS_AT_ONCE // self.negatives)
         for some_q, some_k in zip(q.split(rows), k.split(rows), strict=True):
-            scores = torch.stack(info_nce_definition(some_q, some_k, queue, self._TEMPERATURE))
+            scores = torch.stack(info_nce_reference(some_q, some_k, queue, self._TEMPERATURE))
             scores = scores * len(some_q) / len(q)
             scores[0].backward()
             sums += scores.detach()
@@ -245,7 +245,7 @@ class SgdCase(Case):
     def _step(self, inputs: Tensors, in_triton: bool) -> Tensors:
         state = {name: tensor.clone() for name, tensor in inputs.items()}
         weights = state["weights"]
-        update_ = sgd_step_ if in_triton else sgd_definition_
+        update_ = sgd_step_ if in_triton else sgd_reference_
         update_(
             SgdBuffers._make(state.get(name) for name in SgdBuffers._fields),
             self._RULE,
@@ -299,7 +299,7 @@ class ColorCase(Case):
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
         # On the host, where the blur's convolution cannot be TF32.
-        views = color_definition(inputs["images"].cpu(), inputs["programs"].cpu())
+        views = color_reference(inputs["images"].cpu(), inputs["programs"].cpu())
         return {name: Expected(view, self._TOLERANCE) for name, view in _by_view(views).items()}
 
 
@@ -322,7 +322,7 @@ class CropCase(Case):
         return _by_view(crop_and_resize(inputs["pixels"], inputs["windows"], self.size))
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
-        views = crop_definition(inputs["pixels"].cpu(), inputs["windows"].cpu(), self.size)
+        views = crop_reference(inputs["pixels"].cpu(), inputs["windows"].cpu(), self.size)
         return {name: Expected(view, self._TOLERANCE) for name, view in _by_view(views).items()}
 
 

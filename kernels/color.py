@@ -11,7 +11,7 @@ from mocofast.kernels.color_reference import (
     PROGRAM_LENGTH,
     SLOTS,
     ColorOp,
-    color_definition,
+    color_reference,
 )
 from mocofast.kernels.dispatch import INTERPRETED, uses_triton
 from mocofast.kernels.launch import launch, operator, tile
@@ -26,7 +26,7 @@ def apply_color(images: Tensor, programs: Tensor) -> Tensor:
     """Run row `i` of `programs` on image `i` of a uint8 `[N, H, W, 3]` batch."""
     if uses_triton("color", images):
         return _color(images.contiguous(), programs.contiguous())
-    return color_definition(images, programs)
+    return color_reference(images, programs)
 
 
 @triton.jit
@@ -37,6 +37,7 @@ def _load_rgb(at: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 @triton.jit
 def _fade(turns: tl.tensor) -> tl.tensor:
+    """0 within a sixth of a turn of a channel's own hue, rising to 1 over the next sixth."""
     return tl.clamp(6 * tl.abs(turns - tl.floor(turns + 0.5)) - 1, 0.0, 1.0)
 
 
@@ -49,6 +50,7 @@ def _run_program(
     slots: tl.tensor,
     mean_grey: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The first `slots` operations of a colour program, as in `color_reference.py`."""
     slot = 0
     while slot < slots:
         op, amount = tl.load(program + slot), tl.load(program + _SLOTS + slot)
@@ -81,11 +83,14 @@ def grey_sum_kernel(
     pixels: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A part of an image's summed grey, as it will be when its contrast slot is reached."""
+    """sums[image, part] = sum(luma . rgb) over a part of the pixels of `images` `[N, H, W, 3]`.
+
+    The pixels are taken as they will be when the program reaches its contrast slot.
+    """
     image, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     program = programs_ptr + image * _LENGTH
     slots = tl.arange(0, 8)
-    ops = tl.load(program + slots, slots < _SLOTS, 0.0)
+    ops = tl.load(program + slots, mask=slots < _SLOTS, other=0.0)
     contrast_slot = tl.max(tl.where(ops == _CONTRAST, slots, -1))
     total = tl.zeros([BLOCK], tl.float32)
     first = part * BLOCK
@@ -100,12 +105,13 @@ def grey_sum_kernel(
 
 @triton.jit
 def _reflect(position: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """A position outside the image, mirrored at its edge."""
     return tl.maximum(size - 1 - tl.abs(size - 1 - tl.abs(position)), 0)
 
 
 @triton.jit
 def _store_rounded(at: tl.tensor, plane: tl.tensor, inside: tl.tensor) -> None:
-    tl.store(at, tl.minimum(plane + 0.5, 255.0).to(tl.uint8), inside)
+    tl.store(at, tl.minimum(plane + 0.5, 255.0).to(tl.uint8), mask=inside)
 
 
 @triton.jit
@@ -119,7 +125,11 @@ def color_kernel(
     TILE: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> None:
-    """Recolour a tile with its halo, then blur it on tensor cores with a banded matrix."""
+    """result = B @ program(images) @ B for each channel, on one tile of `[N, H, W, 3]`.
+
+    B[i, j] is a Gaussian of i - j, so the two products blur along y and x on tensor cores. The
+    tile has a halo as wide as the largest blur, which is computed but not stored.
+    """
     image = tl.program_id(0).to(tl.int64)
     program = programs_ptr + image * _LENGTH
     lanes = tl.arange(0, TILE)
@@ -158,10 +168,11 @@ def _color(images: Tensor, programs: Tensor) -> Tensor:
     sums = programs.new_empty((count, _PARTS.value))
     launch(
         grey_sum_kernel, (count, _PARTS.value),
-        images, programs, sums, height * width, BLOCK=tile(1024, 4096), num_warps=8,
+        images, programs, sums, height * width,
+        BLOCK=tile(on_gpu=1024, interpreted=4096), num_warps=8,
     )  # fmt: skip
     result = torch.empty_like(images)
-    side = tile(64, 128)
+    side = tile(on_gpu=64, interpreted=128)
     core = side - 2 * BLUR_RADIUS
     launch(
         color_kernel, (count, triton.cdiv(height, core), triton.cdiv(width, core)),

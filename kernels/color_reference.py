@@ -1,4 +1,4 @@
-"""Colour programs, and their plain-torch definition on uint8 `[N, H, W, 3]` batches.
+"""Colour programs, and their reference implementation on uint8 `[N, H, W, 3]` batches.
 
 An image's program is one row: `SLOTS` operations in order, their `SLOTS` amounts, a blur sigma.
 """
@@ -18,6 +18,8 @@ BLUR_RADIUS = math.ceil(3 * MAX_SIGMA)
 LUMA = (0.299, 0.587, 0.114)
 _PIXELS_IN_CACHE = 1 << 16
 
+Operation = Callable[[Tensor, Tensor], Tensor]  # Takes planes, and an amount for each image.
+
 
 class ColorOp(IntEnum):
     """Greyscale is a saturation of 0. The hue's amount is in turns of the colour wheel."""
@@ -29,7 +31,7 @@ class ColorOp(IntEnum):
     HUE = 4
 
 
-def color_definition(images: Tensor, programs: Tensor) -> Tensor:
+def color_reference(images: Tensor, programs: Tensor) -> Tensor:
     result = torch.empty_like(images)
     pixels = images.shape[1] * images.shape[2]
     chunk = max(1, _PIXELS_IN_CACHE // pixels) if images.is_cpu else len(images)
@@ -44,18 +46,22 @@ def color_definition(images: Tensor, programs: Tensor) -> Tensor:
 
 
 def _run_programs_(planes: Tensor, programs: Tensor) -> None:
+    """`planes` is `[N, 3, H, W]`. Each operation takes all the images that have it in a slot."""
     rows = programs.tolist()
-    steps = [
-        (function, SLOTS + slot, [i for i, row in enumerate(rows) if row[slot] == op])
-        for slot in range(SLOTS)
-        for op, function in _FUNCTIONS.items()
-    ]
-    steps.append((_blur, 2 * SLOTS, [i for i, row in enumerate(rows) if row[-1] > 0]))
-    for function, column, chosen in steps:
-        if len(chosen) == len(rows):
-            planes.copy_(function(planes, programs[:, column, None, None, None]))
-        elif chosen:
-            planes[chosen] = function(planes[chosen], programs[chosen, column, None, None, None])
+    for slot in range(SLOTS):
+        for op, function in _FUNCTIONS.items():
+            chosen = [image for image, row in enumerate(rows) if row[slot] == op]
+            _apply_(function, planes, chosen, amounts=programs[:, SLOTS + slot])
+    blurred = [image for image, row in enumerate(rows) if row[-1] > 0]
+    _apply_(_blur, planes, blurred, amounts=programs[:, -1])
+
+
+def _apply_(function: Operation, planes: Tensor, chosen: list[int], amounts: Tensor) -> None:
+    amounts = amounts[:, None, None, None]
+    if len(chosen) == len(planes):
+        planes.copy_(function(planes, amounts))
+    elif chosen:
+        planes[chosen] = function(planes[chosen], amounts[chosen])
 
 
 def _grey(planes: Tensor) -> Tensor:
@@ -102,7 +108,7 @@ def _blur(planes: Tensor, sigma: Tensor) -> Tensor:
     return stacked.reshape(planes.shape)
 
 
-_FUNCTIONS: dict[ColorOp, Callable[[Tensor, Tensor], Tensor]] = {
+_FUNCTIONS: dict[ColorOp, Operation] = {
     ColorOp.BRIGHTNESS: _brightness_,
     ColorOp.CONTRAST: _contrast_,
     ColorOp.SATURATION: _saturation_,

@@ -14,19 +14,23 @@ from mocofast.kernels.dispatch import uses_triton
 from mocofast.kernels.launch import launch, operator, tile
 
 
-def crop_definition(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
+def crop_reference(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
     result = pixels.new_empty((len(windows), size, size, 3))
-    for target, (offset, *strides, height, width, flip) in zip(
-        result, windows.tolist(), strict=True
-    ):
+    for target, window in zip(result, windows.tolist(), strict=True):
+        offset, *strides, height, width, flip = window
         crop = pixels[offset:].as_strided((3, height, width), strides)[None]
         if strides[0] == 1:
             crop = crop.contiguous(memory_format=torch.channels_last)
         # Only CPUs resize uint8 directly, which is several times faster there.
-        crop = crop if crop.is_cpu else crop.float()
-        view = F.interpolate(crop, (size, size), mode="bilinear", antialias=True)
-        view = view.flip(3) if flip else view
-        target.copy_((view if view.is_cpu else view.round())[0].permute(1, 2, 0))
+        if crop.is_cpu:
+            view = F.interpolate(crop, (size, size), mode="bilinear", antialias=True)
+        else:
+            view = F.interpolate(
+                crop.float(), (size, size), mode="bilinear", antialias=True
+            ).round()
+        if flip:
+            view = view.flip(3)
+        target.copy_(view[0].permute(1, 2, 0))
     return result
 
 
@@ -34,7 +38,7 @@ def crop_and_resize(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
     """One uint8 `[size, size, 3]` view for each row of `windows`."""
     if uses_triton("crop", pixels):
         return _crop(pixels, windows.contiguous(), size)
-    return crop_definition(pixels, windows, size)
+    return crop_reference(pixels, windows, size)
 
 
 @triton.jit
@@ -62,6 +66,11 @@ def crop_kernel(
     size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    """result = sum(weight * source) / sum(weight), over the source pixels near each output.
+
+    The weight is a triangle in y times one in x, each as wide as the shrinking factor, and at
+    least one pixel. `windows` is `[views, 7]`, and `result` is `[views, size, size, 3]`.
+    """
     view = tl.program_id(0).to(tl.int64)
     window = windows_ptr + view * 7
     origin = pixels_ptr + tl.load(window)
@@ -80,24 +89,26 @@ def crop_kernel(
         y, x = first_y + tap // taps_x, first_x + tap % taps_x
         weight = _weight(y, centre_y, reach_y, height) * _weight(x, centre_x, reach_x, width)
         source = origin + y * row_stride + x * column_stride
-        red += weight * tl.load(source, weight > 0, 0).to(tl.float32)
-        green += weight * tl.load(source + channel_stride, weight > 0, 0).to(tl.float32)
-        blue += weight * tl.load(source + 2 * channel_stride, weight > 0, 0).to(tl.float32)
+        red += weight * tl.load(source, mask=weight > 0, other=0).to(tl.float32)
+        green += weight * tl.load(source + channel_stride, mask=weight > 0, other=0).to(tl.float32)
+        blue += weight * tl.load(source + 2 * channel_stride, mask=weight > 0, other=0).to(
+            tl.float32
+        )
         total += weight
         tap += 1
 
     inside = pixel < size * size
     total = tl.where(inside, total, 1.0)
     target = result_ptr + (view * size * size + pixel) * 3
-    tl.store(target, (red / total + 0.5).to(tl.uint8), inside)
-    tl.store(target + 1, (green / total + 0.5).to(tl.uint8), inside)
-    tl.store(target + 2, (blue / total + 0.5).to(tl.uint8), inside)
+    tl.store(target, (red / total + 0.5).to(tl.uint8), mask=inside)
+    tl.store(target + 1, (green / total + 0.5).to(tl.uint8), mask=inside)
+    tl.store(target + 2, (blue / total + 0.5).to(tl.uint8), mask=inside)
 
 
 @operator()
 def _crop(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
     result = torch.empty((len(windows), size, size, 3), dtype=torch.uint8, device=pixels.device)
-    block = tile(256, 4096)
+    block = tile(on_gpu=256, interpreted=4096)
     grid = (len(windows), triton.cdiv(size * size, block))
     launch(crop_kernel, grid, pixels, windows, result, size, BLOCK=block, num_warps=4)
     return result

@@ -18,7 +18,7 @@ _recent_tables: OrderedDict[Hashable, Tensor] = OrderedDict()
 _MOST_RECENT_TABLES = 64
 
 
-def ema_definition_(keys: list[Tensor], queries: list[Tensor], momentum: float) -> None:
+def ema_reference_(keys: list[Tensor], queries: list[Tensor], momentum: float) -> None:
     for key, query in zip(keys, queries, strict=True):
         if key.is_floating_point():
             key.lerp_(query.to(key.dtype), 1 - momentum)
@@ -49,11 +49,15 @@ def ema_update_(
     if keys and uses_triton("ema", keys[0]):
         _ema_update(keys, queries, momentum)
     else:
-        ema_definition_(keys, queries, momentum)
+        ema_reference_(keys, queries, momentum)
 
 
 @triton.jit
 def ema_kernel(chunks: tl.tensor, rate: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """key += rate * (query - key), with rate = 1 - m, on one chunk of at most BLOCK numbers.
+
+    `chunks` is `[programs, 3]`: the key's address, the query's address, and the count.
+    """
     chunk = chunks + tl.program_id(0) * 3
     key_address, query_address, count = tl.load(chunk), tl.load(chunk + 1), tl.load(chunk + 2)
     keys = key_address.to(tl.pointer_type(tl.float32))
@@ -67,12 +71,14 @@ def ema_kernel(chunks: tl.tensor, rate: tl.tensor, BLOCK: tl.constexpr) -> None:
         tl.store(aligned_keys + lanes, key + rate * (tl.load(aligned_queries + lanes) - key))
     else:
         inside = lanes < count
-        key = tl.load(keys + lanes, inside)
-        tl.store(keys + lanes, key + rate * (tl.load(queries + lanes, inside) - key), inside)
+        key = tl.load(keys + lanes, mask=inside)
+        tl.store(
+            keys + lanes, key + rate * (tl.load(queries + lanes, mask=inside) - key), mask=inside
+        )
 
 
 def _block() -> int:
-    return tile(4096, 1 << 16)
+    return tile(on_gpu=4096, interpreted=1 << 16)
 
 
 def _chunk_table(keys: list[Tensor], queries: list[Tensor]) -> Tensor | None:
@@ -116,12 +122,12 @@ def _ema_update(keys: list[Tensor], queries: list[Tensor], momentum: float) -> N
             flat_keys.append(key)
             flat_queries.append(query)
         else:
-            ema_definition_([key], [query], momentum)
+            ema_reference_([key], [query], momentum)
     if not flat_keys:
         return
     table = _chunk_table(flat_keys, flat_queries)
     if table is None:
-        ema_definition_(flat_keys, flat_queries, momentum)
+        ema_reference_(flat_keys, flat_queries, momentum)
     else:
         launch_ema(table, momentum)
 

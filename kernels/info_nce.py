@@ -12,9 +12,10 @@ from mocofast.kernels.dispatch import INTERPRETED, uses_triton
 from mocofast.kernels.launch import MULTIPROCESSORS, launch, operator, tile
 
 MAX_DIM = 512
+_OPERAND_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
-def info_nce_definition(
+def info_nce_reference(
     q: Tensor, k: Tensor, queue: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
     wide = torch.promote_types(queue.dtype, torch.float32)
@@ -23,7 +24,8 @@ def info_nce_definition(
         q, k, queue = q.to(wide), k.to(wide), queue.to(wide, copy=True)
         logits = torch.cat([(q * k).sum(1, keepdim=True), q @ queue.T], dim=1) / temperature
         loss = F.cross_entropy(logits, logits.new_zeros(len(q), dtype=torch.int64))
-        return loss, (logits.argmax(1) == 0).to(wide).mean()
+        top1 = (logits.argmax(1) == 0).to(wide).mean()
+        return loss, top1
 
 
 def queue_info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> Tensor:
@@ -53,7 +55,7 @@ def info_nce_with_top1(
         raise ValueError(f"temperature must be positive, got {temperature}")
     q, k, queue = q.to(queue.dtype), k.detach().to(queue.dtype), queue.detach()
     if not uses_triton("info_nce", queue):
-        return info_nce_definition(q, k, queue, temperature)
+        return info_nce_reference(q, k, queue, temperature)
     loss, top1 = _info_nce(q.contiguous(), k.contiguous(), queue, temperature)[0].mean(1)
     return loss, top1.detach()
 
@@ -62,16 +64,17 @@ def info_nce_with_top1(
 def _load_keys(
     rows: tl.tensor, present: tl.tensor, columns: tl.tensor, stride: tl.tensor, dim: tl.tensor
 ) -> tl.tensor:
-    return tl.load(rows + columns.to(tl.int64) * stride, present[:, None] & (columns < dim), 0.0)
+    inside = present[:, None] & (columns < dim)
+    return tl.load(rows + columns.to(tl.int64) * stride, mask=inside, other=0.0)
 
 
 @triton.jit
 def info_nce_stream_kernel(
     q_ptr: tl.tensor,
     queue_ptr: tl.tensor,
-    peaks_ptr: tl.tensor,
-    totals_ptr: tl.tensor,
-    pulls_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    exp_sums_ptr: tl.tensor,
+    key_sums_ptr: tl.tensor,
     queries: tl.tensor,
     negatives: tl.tensor,
     dim: tl.tensor,
@@ -86,8 +89,12 @@ def info_nce_stream_kernel(
     OPERAND: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """For one split of the queue: each query's top logit, sum of exp, and exp-weighted keys.
+    """An online softmax over one split of the queue `[K, C]`, for queries `q` `[N, C]`:
 
+        logit_j = q . queue_j / T
+        maximum = max_j logit_j                                  [N, splits]
+        exp_sum = sum_j exp(logit_j - maximum)                   [N, splits]
+        key_sum = sum_j exp(logit_j - maximum) * queue_j         [N, splits, C]
     Vectors that are too long for the registers are cut into CHUNKS, one for each program.
     """
     rows = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -95,11 +102,11 @@ def info_nce_stream_kernel(
     chunk = tl.arange(0, BLOCK_C)[None, :]
     columns = tl.program_id(2) * BLOCK_C + chunk
     inside = (rows[:, None] < queries) & (columns < dim)
-    q = tl.load(q_ptr + rows[:, None] * dim + columns, inside, 0.0).to(OPERAND)
+    q = tl.load(q_ptr + rows[:, None] * dim + columns, mask=inside, other=0.0).to(OPERAND)
 
-    peak = tl.full([BLOCK_N], float("-inf"), tl.float32)
-    total = tl.zeros([BLOCK_N], tl.float32)
-    pull = tl.zeros([BLOCK_N, BLOCK_C], tl.float32)
+    maximum = tl.full([BLOCK_N], float("-inf"), tl.float32)
+    exp_sum = tl.zeros([BLOCK_N], tl.float32)
+    key_sum = tl.zeros([BLOCK_N, BLOCK_C], tl.float32)
     lanes = tl.arange(0, BLOCK_K)
     for step in range(TILES):
         first = (split * TILES + step) * BLOCK_K
@@ -113,59 +120,69 @@ def info_nce_stream_kernel(
             for number in range(CHUNKS):
                 at = number * BLOCK_C + chunk
                 there = (rows[:, None] < queries) & (at < dim)
-                left = tl.load(q_ptr + rows[:, None] * dim + at, there, 0.0).to(OPERAND)
+                left = tl.load(q_ptr + rows[:, None] * dim + at, mask=there, other=0.0).to(OPERAND)
                 right = _load_keys(key_rows, present, at, column_stride, dim).to(OPERAND)
                 logits = tl.dot(left, tl.trans(right), logits, input_precision=PRECISION)
         logits = tl.where(present[None, :], logits * inverse_temperature, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(logits, 1))
-        decay = tl.exp(peak - new_peak)
-        weights = tl.exp(logits - new_peak[:, None])
-        total = total * decay + tl.sum(weights, 1)
-        pull = tl.dot(weights.to(OPERAND), keys, pull * decay[:, None], input_precision=PRECISION)
-        peak = new_peak
+        new_maximum = tl.maximum(maximum, tl.max(logits, 1))
+        decay = tl.exp(maximum - new_maximum)
+        weights = tl.exp(logits - new_maximum[:, None])
+        exp_sum = exp_sum * decay + tl.sum(weights, 1)
+        key_sum = tl.dot(
+            weights.to(OPERAND), keys, key_sum * decay[:, None], input_precision=PRECISION
+        )
+        maximum = new_maximum
 
     slots = rows * tl.num_programs(1) + split
-    tl.store(peaks_ptr + slots, peak, rows < queries)
-    tl.store(totals_ptr + slots, total, rows < queries)
-    tl.store(pulls_ptr + slots[:, None] * dim + columns, pull, inside)
+    tl.store(maxima_ptr + slots, maximum, mask=rows < queries)
+    tl.store(exp_sums_ptr + slots, exp_sum, mask=rows < queries)
+    tl.store(key_sums_ptr + slots[:, None] * dim + columns, key_sum, mask=inside)
 
 
 @triton.jit
 def info_nce_merge_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
-    peaks_ptr: tl.tensor,
-    totals_ptr: tl.tensor,
-    pulls_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    exp_sums_ptr: tl.tensor,
+    key_sums_ptr: tl.tensor,
     scores_ptr: tl.tensor,
-    slope_ptr: tl.tensor,
+    q_grad_ptr: tl.tensor,
     splits: tl.tensor,
     dim: tl.tensor,
     inverse_temperature: tl.tensor,
     BLOCK_S: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """Merge one query's splits with its positive: its loss, its hit and its gradient."""
+    """Merges one query's splits, each rescaled to the overall maximum, with its own key `k`:
+
+    positive = q . k / T
+    denominator = exp(positive - maximum) + exp_sum
+    loss = log(denominator) + maximum - positive             scores[0]
+    hit = whether the positive is the maximum                scores[1]
+    q_grad = (key_sum - exp_sum * k) / (T * denominator)     [N, C]
+    """
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK_C)
-    q = tl.load(q_ptr + row * dim + columns, columns < dim, 0.0).to(tl.float32)
-    k = tl.load(k_ptr + row * dim + columns, columns < dim, 0.0).to(tl.float32)
+    q = tl.load(q_ptr + row * dim + columns, mask=columns < dim, other=0.0).to(tl.float32)
+    k = tl.load(k_ptr + row * dim + columns, mask=columns < dim, other=0.0).to(tl.float32)
     positive = tl.sum(q * k) * inverse_temperature
 
     slots = row * splits + tl.arange(0, BLOCK_S)
     present = tl.arange(0, BLOCK_S) < splits
-    peaks = tl.load(peaks_ptr + slots, present, float("-inf"))
-    peak = tl.maximum(tl.max(peaks), positive)
-    rescale = tl.exp(peaks - peak)
-    negative_mass = tl.sum(tl.load(totals_ptr + slots, present, 0.0) * rescale)
-    mass = negative_mass + tl.exp(positive - peak)
+    maxima = tl.load(maxima_ptr + slots, mask=present, other=float("-inf"))
+    maximum = tl.maximum(tl.max(maxima), positive)
+    rescale = tl.exp(maxima - maximum)
+    negative_sum = tl.sum(tl.load(exp_sums_ptr + slots, mask=present, other=0.0) * rescale)
+    denominator = negative_sum + tl.exp(positive - maximum)
     inside = present[:, None] & (columns[None, :] < dim)
-    pulls = tl.load(pulls_ptr + slots[:, None] * dim + columns[None, :], inside, 0.0)
-    slope = (tl.sum(pulls * rescale[:, None], 0) - negative_mass * k) * inverse_temperature / mass
+    key_sums_at = key_sums_ptr + slots[:, None] * dim + columns[None, :]
+    key_sum = tl.sum(tl.load(key_sums_at, mask=inside, other=0.0) * rescale[:, None], 0)
+    q_grad = (key_sum - negative_sum * k) * inverse_temperature / denominator
 
-    tl.store(scores_ptr + row, tl.log(mass) + (peak - positive))
-    tl.store(scores_ptr + tl.num_programs(0) + row, (positive >= peak).to(tl.float32))
-    tl.store(slope_ptr + row * dim + columns, slope, columns < dim)
+    tl.store(scores_ptr + row, tl.log(denominator) + (maximum - positive))
+    tl.store(scores_ptr + tl.num_programs(0) + row, (positive >= maximum).to(tl.float32))
+    tl.store(q_grad_ptr + row * dim + columns, q_grad, mask=columns < dim)
 
 
 def _tiling(queue: Tensor) -> tuple[int, int, int]:
@@ -174,7 +191,7 @@ def _tiling(queue: Tensor) -> tuple[int, int, int]:
     columns = min(128, max(16, triton.next_power_of_2(dim)))
     vectorised = queue.stride(1) == 1 and queue.stride(0) % 16 == dim % 16 == 0
     if queue.dtype == torch.float32 or not vectorised:
-        return (32, 32, columns) if dim <= columns else (16, 16, 64)
+        return (32, 32, columns) if dim <= columns else (16, 16, 64)  # More registers a value.
     return (128, 64, columns) if dim <= columns else (32, 64, columns)
 
 
@@ -185,36 +202,37 @@ def _info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> tuple[
     queries, dim, negatives = int(q.shape[0]), int(q.shape[1]), int(queue.shape[0])
     block_n, block_k, block_c = _tiling(queue)
     chunks, padded_dim = triton.cdiv(dim, block_c), triton.next_power_of_2(dim)
-    block_n, block_k = tile(block_n, 128), tile(block_k, 1024)
+    block_n, block_k = tile(on_gpu=block_n, interpreted=128), tile(on_gpu=block_k, interpreted=1024)
     row_blocks, key_blocks = triton.cdiv(queries, block_n), triton.cdiv(negatives, block_k)
     # Enough splits to fill the GPU, and few enough that one program can merge them.
-    to_fill = triton.cdiv(tile(MULTIPROCESSORS, 4), row_blocks * chunks)
+    to_fill = triton.cdiv(tile(on_gpu=MULTIPROCESSORS, interpreted=4), row_blocks * chunks)
     wanted_splits = min(to_fill, 16384 // padded_dim)
     tiles = triton.cdiv(key_blocks, wanted_splits)
     splits = triton.cdiv(key_blocks, tiles)
 
-    peaks, totals, pulls, scores, slope = (
-        q.new_empty(shape, dtype=torch.float32)
-        for shape in [(queries, splits)] * 2 + [(queries, splits, dim), (2, queries), q.shape]
-    )
+    maxima = q.new_empty((queries, splits), dtype=torch.float32)
+    exp_sums = torch.empty_like(maxima)
+    key_sums = maxima.new_empty((queries, splits, dim))
+    scores, q_grad = maxima.new_empty((2, queries)), maxima.new_empty((queries, dim))
     # The interpreter's 16-bit `tl.dot` is wrong, so it multiplies in fp32.
-    halves = {} if INTERPRETED else {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+    operand = tl.float32 if INTERPRETED else _OPERAND_TYPES[queue.dtype]
     launch(
         info_nce_stream_kernel, (row_blocks, splits, chunks),
-        q, queue, peaks, totals, pulls, queries, negatives, dim, *queue.stride(), 1 / temperature,
+        q, queue, maxima, exp_sums, key_sums,
+        queries, negatives, dim, *queue.stride(), 1 / temperature,
         TILES=tiles, CHUNKS=chunks, BLOCK_N=block_n, BLOCK_K=block_k, BLOCK_C=block_c,
-        OPERAND=halves.get(queue.dtype, tl.float32), PRECISION="tf32x3",
+        OPERAND=operand, PRECISION="tf32x3",
         num_warps=8, num_stages=2,
     )  # fmt: skip
     launch(
         info_nce_merge_kernel, (queries,),
-        q, k, peaks, totals, pulls, scores, slope, splits, dim, 1 / temperature,
+        q, k, maxima, exp_sums, key_sums, scores, q_grad, splits, dim, 1 / temperature,
         BLOCK_S=triton.next_power_of_2(splits), BLOCK_C=padded_dim, num_warps=8,
     )  # fmt: skip
-    return scores, slope
+    return scores, q_grad
 
 
-def _save_slope(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_q_grad(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(output[1])
 
 
@@ -222,4 +240,4 @@ def _backward(ctx: Any, scores_grad: Tensor, _: Tensor) -> tuple[Tensor, None, N
     return scores_grad[0, :, None] * ctx.saved_tensors[0], None, None, None
 
 
-torch.library.register_autograd("mocofast::info_nce", _backward, setup_context=_save_slope)
+torch.library.register_autograd("mocofast::info_nce", _backward, setup_context=_save_q_grad)

@@ -14,10 +14,12 @@ Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 
 # An H100's count. A constant keeps the order of every sum the same on all cards.
 MULTIPROCESSORS = 132
+# By operator name. The audit calls a launcher itself, to see the launches inside an operator.
 LAUNCHERS: dict[str, Callable[..., Any]] = {}
 
+# Global, because torch's dispatcher and autograd stand between an observer and the launches.
 _observers: list[Callable[["Launch"], None]] = []
-_wide_tiles = INTERPRETED
+_wide_tiles = INTERPRETED  # Like TRITON_INTERPRET itself, it holds for the whole process.
 
 
 @dataclass(frozen=True)

@@ -28,13 +28,13 @@ class SgdRule(NamedTuple):
     key_momentum: float
 
 
-def sgd_definition_(
+def sgd_reference_(
     buffers: SgdBuffers, rule: SgdRule, lr: Tensor, loss_scale: Tensor, finite: Tensor
 ) -> None:
-    weights, grad, velocity = buffers[:3]
+    weights, grad, velocity = buffers.weights, buffers.grad, buffers.velocity
     moved = rule.momentum * velocity + grad / loss_scale + rule.weight_decay * weights
     torch.where(finite, moved, velocity, out=velocity)
-    weights.addcmul_(velocity, lr * finite, value=-1)
+    weights.addcmul_(velocity, torch.where(finite, lr, 0), value=-1)
     follow_weights_(buffers, rule, finite)
 
 
@@ -56,7 +56,7 @@ def sgd_step_(
     if uses_triton("sgd", buffers.weights):
         _sgd_step(*buffers, lr, loss_scale, finite, *rule)
     else:
-        sgd_definition_(buffers, rule, lr, loss_scale, finite)
+        sgd_reference_(buffers, rule, lr, loss_scale, finite)
 
 
 @triton.jit
@@ -76,23 +76,33 @@ def sgd_kernel(
     key_rate: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    """On flat buffers of `count` numbers, and only if `finite`:
+
+        velocity = momentum * velocity + grad / loss_scale + weight_decay * weights
+        weights -= lr * velocity
+        key += key_rate * (weights - key)          MoCo's momentum update, with key_rate = 1 - m
+
+    The two copies receive `weights` and `key`, rounded to 16 bits.
+    """
     if tl.load(finite_ptr):
         at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
         inside = at < count
-        weights = tl.load(weights_ptr + at, inside)
-        grad = tl.load(grad_ptr + at, inside) * (1.0 / tl.load(loss_scale_ptr))
-        velocity = momentum * tl.load(velocity_ptr + at, inside) + grad + weight_decay * weights
+        weights = tl.load(weights_ptr + at, mask=inside)
+        grad = tl.load(grad_ptr + at, mask=inside) * (1.0 / tl.load(loss_scale_ptr))
+        velocity = (
+            momentum * tl.load(velocity_ptr + at, mask=inside) + grad + weight_decay * weights
+        )
         weights -= tl.load(lr_ptr) * velocity
         if key_ptr is not None:
-            key = tl.load(key_ptr + at, inside)
+            key = tl.load(key_ptr + at, mask=inside)
             key += key_rate * (weights - key)
-            tl.store(key_ptr + at, key, inside)
+            tl.store(key_ptr + at, key, mask=inside)
             if key_copy_ptr is not None:
-                tl.store(key_copy_ptr + at, key, inside)
-        tl.store(velocity_ptr + at, velocity, inside)
-        tl.store(weights_ptr + at, weights, inside)
+                tl.store(key_copy_ptr + at, key, mask=inside)
+        tl.store(velocity_ptr + at, velocity, mask=inside)
+        tl.store(weights_ptr + at, weights, mask=inside)
         if weights_copy_ptr is not None:
-            tl.store(weights_copy_ptr + at, weights, inside)
+            tl.store(weights_copy_ptr + at, weights, mask=inside)
 
 
 @operator(mutates=["weights", "velocity", "weights_copy", "key_weights", "key_copy"])
@@ -110,7 +120,7 @@ def _sgd_step(
     weight_decay: float,
     key_momentum: float,
 ) -> None:
-    block = tile(2048, 1 << 19)
+    block = tile(on_gpu=2048, interpreted=1 << 19)
     launch(
         sgd_kernel, (triton.cdiv(len(weights), block),),
         weights, grad, velocity, weights_copy, key_weights, key_copy, lr, loss_scale, finite,

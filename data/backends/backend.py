@@ -14,7 +14,7 @@ from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.sources.index import Index
 from mocofast.data.sources.unusable import Unusable
-from mocofast.kernels.crop import crop_definition
+from mocofast.kernels.crop import crop_reference
 
 Payload = TypeVar("Payload")
 
@@ -48,7 +48,7 @@ class Backend(ABC, Generic[Payload]):
         boxes = plan.crops.boxes(slice(row, row + 1), sizes)
         windows = crop_windows(boxes, np.zeros(1, np.int64), interleaved_strides(sizes))
         pixels = torch.from_numpy(picture).flatten()
-        return crop_definition(pixels, torch.from_numpy(windows), self.config.image_size)
+        return crop_reference(pixels, torch.from_numpy(windows), self.config.image_size)
 
 
 def interleaved_strides(sizes: Ints) -> Ints:

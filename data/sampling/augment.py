@@ -61,7 +61,7 @@ class CentreCrops:
 
 
 def color_programs(draws: Floats, recipe: AugmentConfig) -> NDArray[np.float32]:
-    """One program of `kernels.color_definition` for each row of `COLOR_DRAWS` draws."""
+    """One program of `kernels.color_reference` for each row of `COLOR_DRAWS` draws."""
     order_keys, amounts, jitter, grey, blur, sigma = np.split(draws, [4, 8, 9, 10, 11], axis=-1)
     strengths = np.array([recipe.brightness, recipe.contrast, recipe.saturation, recipe.hue])
     amounts = np.array([1, 1, 1, 0]) + strengths * (2 * amounts - 1)

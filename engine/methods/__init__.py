@@ -1,1 +1,1 @@
-"""Where keys and negatives come from: MoCo, and the two mechanisms that the paper compares it to."""
+"""Where keys and negatives come from: MoCo, and the two mechanisms that the paper compares."""

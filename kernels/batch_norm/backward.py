@@ -1,4 +1,7 @@
-"""Grouped BatchNorm, backward: one pass for the two sums, and one for the input's gradient."""
+"""Grouped BatchNorm, backward: one pass for the two sums, and one for the input's gradient.
+
+Activations and their gradients are `[groups, rows, channels]`, as in `tiles.py`.
+"""
 
 import torch
 import triton
@@ -28,10 +31,11 @@ def _through_relu(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> tl.tensor:
+    """`grad` where the ReLU's output was positive, and 0 elsewhere. The gate has a bit for each."""
     at, inside = tile_at(
         group, row_block, first_channel // 8, rows, channels // 8, BLOCK_R, BLOCK_C // 8
     )
-    packed = tl.load(gate_ptr + at, inside, 0).to(tl.int32)
+    packed = tl.load(gate_ptr + at, mask=inside, other=0).to(tl.int32)
     bits = (packed[:, :, None] >> tl.arange(0, 8)[None, None, :]) & 1
     return tl.where(tl.reshape(bits, [BLOCK_R, BLOCK_C]) != 0, grad, 0.0)
 
@@ -51,29 +55,37 @@ def sum_grads_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
+    """Over one split of a group's rows, for each channel:
+
+        g = (grad + second_grad) * gate
+        weight_grad = sum(g * (x - mean) * rstd)
+        bias_grad = sum(g)
+
+    `partial` is `[groups, splits, 2, channels]`. `gated`, if there is one, receives g.
+    """
     group, split, first_channel = locate(channels, BLOCK_C)
     channel = first_channel + tl.arange(0, BLOCK_C)
     mean, rstd = load_moments(moments_ptr, group, channel, rows, channels)
-    along_x = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
-    plain = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
+    centred_sums = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
+    sums = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
     row_block = split
     while row_block < tl.cdiv(rows, BLOCK_R):
         at, inside = tile_at(group, row_block, first_channel, rows, channels, BLOCK_R, BLOCK_C)
-        x = tl.load(x_ptr + at, inside, 0.0).to(tl.float32)
-        grad = tl.load(grad_ptr + at, inside, 0.0).to(tl.float32)
+        x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
+        grad = tl.load(grad_ptr + at, mask=inside, other=0.0).to(tl.float32)
         if second_grad_ptr is not None:
-            grad += tl.load(second_grad_ptr + at, inside, 0.0).to(tl.float32)
+            grad += tl.load(second_grad_ptr + at, mask=inside, other=0.0).to(tl.float32)
         if gate_ptr is not None:
             grad = _through_relu(
                 grad, gate_ptr, group, row_block, first_channel, rows, channels, BLOCK_R, BLOCK_C
             )
         if gated_ptr is not None:
-            tl.store(gated_ptr + at, grad, inside)
-        along_x += grad * (x - mean[None, :])
-        plain += grad
+            tl.store(gated_ptr + at, grad, mask=inside)
+        centred_sums += grad * (x - mean[None, :])
+        sums += grad
         row_block += splits
-    slot = group * splits + split
-    store_pair(partial_ptr, slot, channel, channels, tl.sum(along_x, 0) * rstd, tl.sum(plain, 0))
+    weight_grad, bias_grad = tl.sum(centred_sums, 0) * rstd, tl.sum(sums, 0)
+    store_pair(partial_ptr, group * splits + split, channel, channels, weight_grad, bias_grad)
 
 
 @operator()
@@ -111,20 +123,24 @@ def input_grad_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
+    """With g = grad * gate, and the group's two `sums` `[groups, 2, channels]` from above:
+
+    x_grad = (g - bias_grad / rows - (x - mean) * rstd * weight_grad / rows) * rstd * weight
+    """
     group, row_block, first_channel = locate(channels, BLOCK_C)
     channel = first_channel + tl.arange(0, BLOCK_C)[None, :]
     at, inside = tile_at(group, row_block, first_channel, rows, channels, BLOCK_R, BLOCK_C)
-    x = tl.load(x_ptr + at, inside, 0.0).to(tl.float32)
-    grad = tl.load(grad_ptr + at, inside, 0.0).to(tl.float32)
+    x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
+    grad = tl.load(grad_ptr + at, mask=inside, other=0.0).to(tl.float32)
     if gate_ptr is not None:
         grad = _through_relu(
             grad, gate_ptr, group, row_block, first_channel, rows, channels, BLOCK_R, BLOCK_C
         )
     mean, rstd = load_moments(moments_ptr, group, channel, rows, channels)
-    along_x, plain = load_pair(sums_ptr, group, channel, channels)
-    scale = rstd * tl.load(weight_ptr + channel, channel < channels, 0.0)
-    x_grad = (grad - plain / rows - (x - mean) * (rstd * along_x / rows)) * scale
-    tl.store(x_grad_ptr + at, x_grad, inside)
+    weight_grad, bias_grad = load_pair(sums_ptr, group, channel, channels)
+    scale = rstd * tl.load(weight_ptr + channel, mask=channel < channels, other=0.0)
+    x_grad = (grad - bias_grad / rows - (x - mean) * (rstd * weight_grad / rows)) * scale
+    tl.store(x_grad_ptr + at, x_grad, mask=inside)
 
 
 @operator()

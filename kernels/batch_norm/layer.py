@@ -33,7 +33,7 @@ class Activation(NamedTuple):
     skip: Tensor
 
 
-def batch_norm_relu_definition(
+def batch_norm_relu_reference(
     branch: Branch, group_size: int, shortcut: Branch | Tensor | None = None, pool: bool = False
 ) -> tuple[Activation, list[Tensor]]:
     y, moments = _grouped_batch_norm(branch, group_size)
@@ -77,7 +77,7 @@ def batch_norm_relu(
         y, *moments = TorchBatchNormRelu.apply(*branch, *other, group_size)
         main = skip = F.max_pool2d(y, kernel_size=3, stride=2, padding=1) if pool else y
     else:
-        return batch_norm_relu_definition(branch, group_size, shortcut, pool)
+        return batch_norm_relu_reference(branch, group_size, shortcut, pool)
     return Activation(main, skip), [each for each in moments if each is not None]
 
 

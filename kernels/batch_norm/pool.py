@@ -40,6 +40,11 @@ def normalize_and_pool_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
+    """y[i, j] = the largest of 0 and bn(x[2i + di, 2j + dj]), for di and dj in -1, 0, 1.
+
+    `x` is `[groups * samples, height, width, channels]`, and `y` has half its height and width.
+    `winner`, shaped as `y`, tells which of the nine inputs it was, row by row, or 9 for none.
+    """
     group, row_block, first_channel = locate(channels, BLOCK_C)
     channel = first_channel + tl.arange(0, BLOCK_C)[None, :]
     out_height, out_width = (height + 1) // 2, (width + 1) // 2
@@ -55,12 +60,12 @@ def normalize_and_pool_kernel(
         y, x = 2 * out_y - 1 + tap // 3, 2 * out_x - 1 + tap % 3
         present = inside & (y >= 0) & (y < height) & (x >= 0) & (x < width)
         source = x_ptr + (((sample * height + y) * width + x) * channels + channel)
-        value = (tl.load(source, present, 0.0).to(tl.float32) - mean) * scale + bias
+        value = (tl.load(source, mask=present, other=0.0).to(tl.float32) - mean) * scale + bias
         wins = present & (value > best)
         best, winner = tl.where(wins, value, best), tl.where(wins, tap, winner)
-    tl.store(y_ptr + at, best, inside)
+    tl.store(y_ptr + at, best, mask=inside)
     if winner_ptr is not None:
-        tl.store(winner_ptr + at, winner.to(tl.uint8), inside)
+        tl.store(winner_ptr + at, winner.to(tl.uint8), mask=inside)
 
 
 @operator()
@@ -85,7 +90,7 @@ def unpool_kernel(
     grad_ptr: tl.tensor,
     second_grad_ptr: tl.tensor,
     winner_ptr: tl.tensor,
-    spread_ptr: tl.tensor,
+    x_grad_ptr: tl.tensor,
     samples: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
@@ -93,7 +98,11 @@ def unpool_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """Each input gathers from the at most four windows that hold it, so nothing is atomic."""
+    """x_grad = the sum of grad + second_grad over the pooling windows that this input won.
+
+    `x_grad` is `[samples, height, width, channels]`, and the others have the pooled size.
+    Each input gathers from the at most four windows that hold it, so nothing is atomic.
+    """
     group, row_block, first_channel = locate(channels, BLOCK_C)
     channel = first_channel + tl.arange(0, BLOCK_C)[None, :]
     rows = samples * height * width
@@ -106,22 +115,22 @@ def unpool_kernel(
         tap_y, tap_x = y + 1 - 2 * out_y, x + 1 - 2 * out_x
         present = inside & (tap_y >= 0) & (tap_x >= 0) & (out_y < out_height) & (out_x < out_width)
         source = ((sample * out_height + out_y) * out_width + out_x) * channels + channel
-        grad = tl.load(grad_ptr + source, present, 0.0).to(tl.float32)
+        grad = tl.load(grad_ptr + source, mask=present, other=0.0).to(tl.float32)
         if second_grad_ptr is not None:
-            grad += tl.load(second_grad_ptr + source, present, 0.0).to(tl.float32)
-        winner = tl.load(winner_ptr + source, present, 0).to(tl.int32)
+            grad += tl.load(second_grad_ptr + source, mask=present, other=0.0).to(tl.float32)
+        winner = tl.load(winner_ptr + source, mask=present, other=0).to(tl.int32)
         total += tl.where(winner == tap_y * 3 + tap_x, grad, 0.0)
-    tl.store(spread_ptr + at, total, inside)
+    tl.store(x_grad_ptr + at, total, mask=inside)
 
 
 @operator()
 def unpool(grad: Tensor, second_grad: Tensor | None, winners: Tensor, like: Tensor) -> Tensor:
     """The gradient before the ReLU and the pool, in the shape of `like`."""
     samples, channels, height, width = like.shape
-    spread = torch.empty_like(like)
+    x_grad = torch.empty_like(like)
     tiling = Tiling.of(like, groups=1, block_rows=32)
     launch(
         unpool_kernel, tiling.grid(tiling.row_blocks),
-        grad, second_grad, winners, spread, samples, height, width, channels, **tiling.constants,
+        grad, second_grad, winners, x_grad, samples, height, width, channels, **tiling.constants,
     )  # fmt: skip
-    return spread
+    return x_grad

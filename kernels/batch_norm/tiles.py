@@ -1,8 +1,10 @@
 """What the BatchNorm kernels share: the tiling of `[groups, rows, channels]`, and the moments.
 
-Channels-last memory already is that array, so no kernel needs a layout copy.
+A row is one pixel of one sample. Channels-last memory already is that array, so no kernel needs
+a layout copy. `rstd` is 1 / sqrt(variance + epsilon).
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -31,9 +33,13 @@ class Tiling(NamedTuple):
         if channels % 8:
             raise ValueError(f"the ReLU gate packs 8 channels a byte, but there are {channels}")
         rows = samples // groups * height * width
-        wide_rows = min(1024, triton.next_power_of_2(rows))
-        wide_channels = min(512, triton.next_power_of_2(channels))
-        return cls(groups, rows, channels, tile(block_rows, wide_rows), tile(64, wide_channels))
+        return cls(
+            groups,
+            rows,
+            channels,
+            block_rows=tile(on_gpu=block_rows, interpreted=min(1024, triton.next_power_of_2(rows))),
+            block_channels=tile(on_gpu=64, interpreted=min(512, triton.next_power_of_2(channels))),
+        )
 
     @property
     def constants(self) -> dict[str, int]:
@@ -41,13 +47,14 @@ class Tiling(NamedTuple):
 
     @property
     def row_blocks(self) -> int:
-        return -(-self.rows // self.block_rows)
+        return math.ceil(self.rows / self.block_rows)
 
     @property
     def splits(self) -> int:
         """Programs that share a group's sum: enough to fill the GPU even with a single group."""
         columns, groups = self.grid(1)
-        return min(self.row_blocks, max(1, tile(4 * MULTIPROCESSORS, 4) // (columns * groups)))
+        programs_wanted = tile(on_gpu=4 * MULTIPROCESSORS, interpreted=4)
+        return min(self.row_blocks, max(1, programs_wanted // (columns * groups)))
 
     def grid(self, row_programs: int) -> tuple[int, int]:
         return row_programs * triton.cdiv(self.channels, self.block_channels), self.groups
@@ -58,11 +65,11 @@ class Tiling(NamedTuple):
     def merge(self, partial_sums: Tensor, shifted_by: Tensor | None = None) -> Tensor:
         """Add up the splits. Sums of values `shifted_by` their first row become moments."""
         merged = partial_sums.new_empty((self.groups, 2, self.channels))
-        block = tile(16, self.block_channels)
+        block = tile(on_gpu=16, interpreted=self.block_channels)
         launch(
             merge_sums_kernel, (triton.cdiv(self.channels, block), self.groups),
             partial_sums, shifted_by, merged, self.splits, self.rows, self.channels,
-            BLOCK_S=tile(128, 4), BLOCK_C=block, num_warps=4,
+            BLOCK_S=tile(on_gpu=128, interpreted=4), BLOCK_C=block, num_warps=4,
         )  # fmt: skip
         return merged
 
@@ -97,7 +104,9 @@ def load_pair(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Entry `index` of a `[..., 2, channels]` array."""
     at = pointer + index * 2 * channels + channel
-    return tl.load(at, channel < channels, 0.0), tl.load(at + channels, channel < channels, 0.0)
+    return tl.load(at, mask=channel < channels, other=0.0), tl.load(
+        at + channels, mask=channel < channels, other=0.0
+    )
 
 
 @triton.jit
@@ -110,8 +119,8 @@ def store_pair(
     second: tl.tensor,
 ) -> None:
     at = pointer + index * 2 * channels + channel
-    tl.store(at, first, channel < channels)
-    tl.store(at + channels, second, channel < channels)
+    tl.store(at, first, mask=channel < channels)
+    tl.store(at + channels, second, mask=channel < channels)
 
 
 @triton.jit
@@ -135,8 +144,8 @@ def load_affine(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The three rows of `(x - mean) * scale + bias`."""
     mean, rstd = load_moments(moments_ptr, group, channel, rows, channels)
-    scale = rstd * tl.load(weight_ptr + channel, channel < channels, 0.0)
-    return mean, scale, tl.load(bias_ptr + channel, channel < channels, 0.0)
+    scale = rstd * tl.load(weight_ptr + channel, mask=channel < channels, other=0.0)
+    return mean, scale, tl.load(bias_ptr + channel, mask=channel < channels, other=0.0)
 
 
 @triton.jit
@@ -150,6 +159,13 @@ def merge_sums_kernel(
     BLOCK_S: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
+    """Sums `partial` `[groups, splits, 2, channels]` over its splits, into the pair (a, b).
+
+    With a `shift`, that pair becomes the moments:
+
+        mean = shift + a / rows
+        unbiased variance = (b - a * a / rows) / (rows - 1)
+    """
     group, _, first_channel = locate(channels, BLOCK_C)
     channel = first_channel + tl.arange(0, BLOCK_C)
     firsts = tl.zeros([BLOCK_S, BLOCK_C], tl.float32)
@@ -159,12 +175,14 @@ def merge_sums_kernel(
         split = done + tl.arange(0, BLOCK_S)[:, None]
         at = partial_ptr + (group * splits + split) * 2 * channels + channel[None, :]
         inside = (split < splits) & (channel[None, :] < channels)
-        firsts += tl.load(at, inside, 0.0)
-        seconds += tl.load(at + channels, inside, 0.0)
+        firsts += tl.load(at, mask=inside, other=0.0)
+        seconds += tl.load(at + channels, mask=inside, other=0.0)
         done += BLOCK_S
     first, second = tl.sum(firsts, 0), tl.sum(seconds, 0)
     if shift_ptr is not None:
-        shift = tl.load(shift_ptr + group * rows * channels + channel, channel < channels, 0.0)
+        shift = tl.load(
+            shift_ptr + group * rows * channels + channel, mask=channel < channels, other=0.0
+        )
         second = tl.maximum(second - first * (first / rows), 0.0, tl.PropagateNan.ALL) / (rows - 1)
         first = shift.to(tl.float32) + first / rows
     store_pair(merged_ptr, group, channel, channels, first, second)

@@ -62,13 +62,13 @@ def check_shuffle(ranks):
 
 def check_synchronised_batch_norm(ranks):
     torch.manual_seed(0)
-    x, pull = torch.randn(2, 4 * ranks.size, 3, 5, 5, dtype=torch.float64)
+    x, grad_out = torch.randn(2, 4 * ranks.size, 3, 5, 5, dtype=torch.float64)
     whole, mine = torch.nn.BatchNorm2d(3).double(), ranks.share(len(x))
     part = synchronize_batch_norm(torch.nn.Sequential(torch.nn.BatchNorm2d(3).double()), ranks)
     local = x[mine].clone().requires_grad_()
     wanted, actual = whole(x.requires_grad_()), part(local)
-    wanted.backward(pull)
-    actual.backward(pull[mine])
+    wanted.backward(grad_out)
+    actual.backward(grad_out[mine])
     ours = actual, local.grad, part[0].running_var
     torch.testing.assert_close(ours, (wanted[mine], x.grad[mine], whole.running_var))
 

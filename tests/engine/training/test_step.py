@@ -14,7 +14,7 @@ from mocofast.engine.optim.loss_scale import LossScale
 from mocofast.engine.optim.schedule import learning_rate
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
-from mocofast.kernels.batch_norm.layer import batch_norm_relu, batch_norm_relu_definition
+from mocofast.kernels.batch_norm.layer import batch_norm_relu, batch_norm_relu_reference
 from mocofast.kernels.dispatch import INTERPRETED, KERNELS, triton_for
 from tests.engine.training.against_transcription import compare
 from tests.support import assert_same_tensors, tiny
@@ -77,7 +77,7 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeyp
         if "bn3.weight" in name:  # Damps the chaos of a random ResNet-50, as training would.
             parameter.data.fill_(0.2)
     images = torch.randn(8, 3, size, size).contiguous(memory_format=torch.channels_last)
-    pull = torch.randn(8, 16)
+    grad_out = torch.randn(8, 16)
 
     def results(kernels, dtype, norm_layer=batch_norm_relu):
         with triton_for(kernels):
@@ -85,7 +85,7 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeyp
             return (
                 output,
                 moments,
-                *torch.autograd.grad(output, encoder.parameters(), pull.to(dtype)),
+                *torch.autograd.grad(output, encoder.parameters(), grad_out.to(dtype)),
             )
 
     # An input within rounding of zero can take either side of a ReLU, and one such flip moves
@@ -103,7 +103,7 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeyp
 
     actual = results(KERNELS, torch.float32, recording)
     monkeypatch.setattr(torch.Tensor, "relu_", relu_with_the_same_ties)
-    wanted = results([], torch.float64, batch_norm_relu_definition)
+    wanted = results([], torch.float64, batch_norm_relu_reference)
     errors = [((a - b).norm() / b.norm()).item() for a, b in zip(actual, wanted, strict=True)]
     assert max(errors[:2]) < 1e-5
     assert max(errors[2:]) < 1e-4
@@ -271,4 +271,4 @@ def test_the_cpus_batch_norm_gives_the_same_bits_as_the_reference(dtype):
             output, moments = encoder(images, 2, norm_layer)
         return output, moments, *torch.autograd.grad(output.square().sum(), encoder.parameters())
 
-    assert all(map(torch.equal, results(batch_norm_relu), results(batch_norm_relu_definition)))
+    assert all(map(torch.equal, results(batch_norm_relu), results(batch_norm_relu_reference)))

@@ -36,9 +36,11 @@ def check(form, main, other, group_size, tolerance):
     wanted = (wanted + other.x if form == "identity" else wanted).relu()
     wanted = F.max_pool2d(wanted, 3, 2, 1) if form == "pool" else wanted
 
-    pulls = [torch.randn_like(y.main) for _ in range(1 if form == "plain" else 2)]
-    grads = torch.autograd.grad(y[: len(pulls)], leaves, pulls)
-    wanted_grads = torch.autograd.grad(wanted, leaves, sum(pull.double() for pull in pulls))
+    grads_out = [torch.randn_like(y.main) for _ in range(1 if form == "plain" else 2)]
+    grads = torch.autograd.grad(y[: len(grads_out)], leaves, grads_out)
+    wanted_grads = torch.autograd.grad(
+        wanted, leaves, sum(grad_out.double() for grad_out in grads_out)
+    )
     pairs = zip([y.main, *moments, *grads], [wanted, *wanted_moments, *wanted_grads], strict=True)
     for ours, theirs in pairs:
         assert (ours.double() - theirs).norm() <= tolerance * theirs.norm()
