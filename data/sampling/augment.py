@@ -27,24 +27,30 @@ class RandomCrops:
 
     def boxes(self, rows: slice, sizes: Ints) -> Ints:
         """`[images, views, 5]`: top, left, height, width, flip. `sizes` is `[images, 2]`."""
-        area, aspect, place = np.split(self.draws[rows], [_CROP_ATTEMPTS, 2 * _CROP_ATTEMPTS], 2)
+        draws = self.draws[rows]
+        area_draws, aspect_draws = np.split(draws[..., : 2 * _CROP_ATTEMPTS], 2, axis=2)
+        top_draw, left_draw, flip_draw = np.split(draws[..., 2 * _CROP_ATTEMPTS :], 3, axis=2)
         full_height, full_width = sizes.T[:, :, None, None]
-        area = full_height * full_width * (self.min_area + (1 - self.min_area) * area)
-        aspect = np.exp(math.log(_MAX_ASPECT) * (2 * aspect - 1))
+
+        # torchvision tries ten areas and aspects, and takes the first that fits in the image.
+        area = full_height * full_width * (self.min_area + (1 - self.min_area) * area_draws)
+        aspect = np.exp(math.log(_MAX_ASPECT) * (2 * aspect_draws - 1))
         heights, widths = np.rint(np.sqrt(area / aspect)), np.rint(np.sqrt(area * aspect))
         fits = (heights > 0) & (heights <= full_height) & (widths > 0) & (widths <= full_width)
-        found, attempt = fits.any(2, keepdims=True), fits.argmax(2, keepdims=True)
+        any_fits, first_fit = fits.any(2, keepdims=True), fits.argmax(2, keepdims=True)
 
-        def along(tried: Floats, full: Ints, other: Ints, where: Floats) -> tuple[Floats, Floats]:
+        def start_and_extent(
+            attempts: Floats, full: Ints, other_full: Ints, draw: Floats
+        ) -> tuple[Floats, Floats]:
             # If no attempt fits, take the largest centred crop of an allowed aspect.
-            fallback = np.minimum(full, np.rint(other * _MAX_ASPECT))
-            extent = np.where(found, np.take_along_axis(tried, attempt, 2), fallback)
+            largest = np.minimum(full, np.rint(other_full * _MAX_ASPECT))
+            extent = np.where(any_fits, np.take_along_axis(attempts, first_fit, 2), largest)
             slack = full - extent
-            return np.where(found, np.floor(where * (slack + 1)), slack // 2), extent
+            return np.where(any_fits, np.floor(draw * (slack + 1)), slack // 2), extent
 
-        top, height = along(heights, full_height, full_width, place[..., :1])
-        left, width = along(widths, full_width, full_height, place[..., 1:2])
-        flip = place[..., 2:] < self.flip_p
+        top, height = start_and_extent(heights, full_height, full_width, top_draw)
+        left, width = start_and_extent(widths, full_width, full_height, left_draw)
+        flip = flip_draw < self.flip_p
         return np.concatenate([top, left, height, width, flip], axis=2).astype(np.int64)
 
 
@@ -56,21 +62,31 @@ class CentreCrops:
 
     def boxes(self, rows: slice, sizes: Ints) -> Ints:
         side = np.maximum(np.rint(sizes.min(1, keepdims=True) * self.share), 1)
-        columns = [np.rint((sizes - side) / 2), side, side, np.zeros_like(side)]
-        return np.concatenate(columns, axis=1).astype(np.int64)[:, None]
+        top_and_left, no_flip = np.rint((sizes - side) / 2), np.zeros_like(side)
+        return np.concatenate([top_and_left, side, side, no_flip], axis=1).astype(np.int64)[:, None]
 
 
 def color_programs(draws: Floats, recipe: AugmentConfig) -> NDArray[np.float32]:
     """One program of `kernels.color_reference` for each row of `COLOR_DRAWS` draws."""
-    order_keys, amounts, jitter, grey, blur, sigma = np.split(draws, [4, 8, 9, 10, 11], axis=-1)
+    order_draws, amount_draws = draws[..., 0:4], draws[..., 4:8]
+    jitter_draw, grey_draw, blur_draw, sigma_draw = np.split(draws[..., 8:], 4, axis=-1)
+
+    # The jitter's four operations, in a random order.
     strengths = np.array([recipe.brightness, recipe.contrast, recipe.saturation, recipe.hue])
-    amounts = np.array([1, 1, 1, 0]) + strengths * (2 * amounts - 1)
-    order = order_keys.argsort(-1)
-    active = (jitter < recipe.jitter_p) & (strengths[order] > 0)
-    slots = [
-        (np.where(active, order + ColorOp.BRIGHTNESS, 0), np.take_along_axis(amounts, order, -1)),
-        (np.where(grey < recipe.grey_p, ColorOp.SATURATION, 0), np.zeros_like(grey)),
-    ]
-    ops, slot_amounts = zip(*(reversed(slots) if recipe.grey_first else slots), strict=True)
-    sigma = np.where(blur < recipe.blur_p, _MIN_SIGMA + (MAX_SIGMA - _MIN_SIGMA) * sigma, 0)
-    return np.concatenate([*ops, *slot_amounts, sigma], axis=-1).astype(np.float32)
+    neutral = np.array([1, 1, 1, 0])
+    amounts = neutral + strengths * (2 * amount_draws - 1)
+    order = order_draws.argsort(-1)
+    active = (jitter_draw < recipe.jitter_p) & (strengths[order] > 0)
+    jitter_ops = np.where(active, ColorOp.BRIGHTNESS + order, ColorOp.NONE)
+    jitter_amounts = np.take_along_axis(amounts, order, -1)
+
+    grey_op = np.where(grey_draw < recipe.grey_p, ColorOp.SATURATION, ColorOp.NONE)
+    grey_amount = np.zeros_like(grey_draw)
+    if recipe.grey_first:
+        slots = [grey_op, jitter_ops, grey_amount, jitter_amounts]
+    else:
+        slots = [jitter_ops, grey_op, jitter_amounts, grey_amount]
+
+    sigma = _MIN_SIGMA + (MAX_SIGMA - _MIN_SIGMA) * sigma_draw
+    blur = np.where(blur_draw < recipe.blur_p, sigma, 0)
+    return np.concatenate([*slots, blur], axis=-1).astype(np.float32)

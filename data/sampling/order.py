@@ -1,5 +1,6 @@
 """An epoch's order: a true permutation, evaluated only at the positions that a batch needs."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -21,8 +22,9 @@ def shard_order(positions: Ints, count: int, seed: int, epoch: int) -> Ints:
     Storage sees long sequential reads, yet each sample of a batch comes from a different run.
     """
     streams = min(_STREAMS, count)
-    windows = -(-count // (streams * _LONGEST_RUN))
-    run_length = -(-count // (streams * windows))
+    # An epoch is cut into windows. In each, every stream reads one run of neighbouring samples.
+    windows = math.ceil(count / (streams * _LONGEST_RUN))
+    run_length = math.ceil(count / (streams * windows))
     keys = Purpose.SHARD_ORDER, seed, epoch
 
     def interleave(at: Ints) -> Ints:
@@ -40,6 +42,7 @@ ORDERS = {"random": random_order, "shards": shard_order}
 
 
 def _permute(positions: Ints, count: int, *keys: int) -> Ints:
+    """A Feistel network permutes all numbers of an even count of bits, whatever it hashes with."""
     half_bits = max(2, ((count - 1).bit_length() + 1) // 2)
     mask = (1 << half_bits) - 1
 
@@ -55,6 +58,8 @@ def _permute(positions: Ints, count: int, *keys: int) -> Ints:
 def _restrict(permutation: Callable[[Ints], Ints], positions: Ints, count: int) -> Ints:
     """Cycle-walking: a permutation of a larger range, applied until it lands below `count`."""
     values = permutation(positions)
-    while (outside := values >= count).any():
+    outside = values >= count
+    while outside.any():
         values[outside] = permutation(values[outside])
+        outside = values >= count
     return values

@@ -57,6 +57,7 @@ class Sampler:
         slots = np.arange(self.rank * share, (self.rank + 1) * share)
         epoch, batch = divmod(step, self.steps_per_epoch)
         ids = ORDERS[self.order](batch * self.batch_size + slots, self.count, self.seed, epoch)
+        # Each number depends only on its place in this grid: [images, views, draws].
         grid = np.ix_(slots, np.arange(self.views), np.arange(CROP_DRAWS + COLOR_DRAWS))
         draws = uniform(Purpose.AUGMENT, self.seed, step, *grid)
         crops = RandomCrops(draws[..., :CROP_DRAWS], self.augment.min_area, self.augment.flip_p)
