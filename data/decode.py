@@ -14,7 +14,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "PPM")
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _FILLED_ENDS = [filler * 64 + _JPEG_END for filler in (b"\0", b"\xaa")]
 
-Image.MAX_IMAGE_PIXELS = None  # `data.max_pixels` is the limit.
+# `data.max_pixels` is the limit. Pillow's own can only be turned off for the whole process.
+Image.MAX_IMAGE_PIXELS = None
 
 
 class UnusableImage(Exception):
@@ -58,7 +59,7 @@ def decode(data: bytes, max_pixels: int) -> Pixels:
 def _decode(data: bytes, max_pixels: int) -> Pixels:
     with open_image(data, max_pixels) as image:
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):
+        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would convert to white.
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")

@@ -58,7 +58,7 @@ def _list_folder(root: Path) -> Listing:
             listing.names.append(name)
         elif name.lower().endswith(".tar"):
             shards.append(name)
-    # A cover picture beside shards, or a leftover archive beside images, is outvoted.
+    # The majority decides: there may be a cover picture beside shards, or an archive beside images.
     if len(shards) >= len(listing.names):
         return _list_shards(root, shards, Listing(watched=listing.watched))
     listing.labels = [_first_folder(name) for name in listing.names]
@@ -108,29 +108,36 @@ def _list_shards(root: Path, shards: list[str], listing: Listing) -> Listing:
     stated_labels: list[str | None] = []
     for number, shard in enumerate(shards):
         listing.watch(root / shard)
-        keys, labels = [], {}
         try:
-            with tarfile.open(root / shard, "r:") as archive:
-                for member in archive:
-                    name = os.path.normpath(member.name).lstrip("/")
-                    if not member.isreg() or any(p.startswith(".") for p in name.split("/")):
-                        continue
-                    folder, base = os.path.split(name)
-                    key = folder, base.partition(".")[0]
-                    if name.lower().endswith(IMAGE_SUFFIXES):
-                        keys.append(key)
-                        listing.names.append(name)
-                        listing.spans.append((number, member.offset_data, member.size))
-                    elif name.endswith(".cls") and (content := archive.extractfile(member)):
-                        labels[key] = content.read().decode("utf-8-sig", "replace").strip()
+            stated_labels += _list_shard(root / shard, number, listing)
         except tarfile.TarError as error:
             raise UsageError(
                 f"{root / shard} is not a whole, uncompressed tar file ({error}). "
                 "Replace it or move it away."
             ) from error
-        stated_labels += [labels.get(key) for key in keys]
     folders = _labels_below_shared_folder(listing.names)
     listing.labels = [
         stated or folder for stated, folder in zip(stated_labels, folders, strict=True)
     ]
     return listing
+
+
+def _list_shard(path: Path, number: int, listing: Listing) -> list[str | None]:
+    """Adds the shard's images to `listing`, and returns the `.cls` label of each, if it has one."""
+    image_keys, labels = [], {}
+    with tarfile.open(path, "r:") as archive:
+        for member in archive:
+            name = os.path.normpath(member.name).lstrip("/")
+            is_hidden = any(part.startswith(".") for part in name.split("/"))
+            if is_hidden or not member.isreg():
+                continue
+            # In WebDataset, a sample's members share their name up to its first dot.
+            folder, base = os.path.split(name)
+            key = folder, base.partition(".")[0]
+            if name.lower().endswith(IMAGE_SUFFIXES):
+                image_keys.append(key)
+                listing.names.append(name)
+                listing.spans.append((number, member.offset_data, member.size))
+            elif name.endswith(".cls") and (content := archive.extractfile(member)):
+                labels[key] = content.read().decode("utf-8-sig", "replace").strip()
+    return [labels.get(key) for key in image_keys]

@@ -64,7 +64,8 @@ def _write_shard(
             data, suffix = _content(index, sample, max_side)
             spans.append((number, archive.offset + tarfile.BLOCKSIZE, len(data)))
             _add(archive, f"{sample:010d}{suffix}", data)
-            if (label := index.labels[sample]) >= 0:
+            label = index.labels[sample]
+            if label >= 0:
                 _add(archive, f"{sample:010d}.cls", str(label).encode())
     return name, spans
 
@@ -77,7 +78,9 @@ def _add(archive: tarfile.TarFile, name: str, data: bytes) -> None:
 
 def _content(index: Index, sample: int, max_side: int | None) -> tuple[bytes, str]:
     suffix = os.path.splitext(index.name(sample))[1].lower()
-    data, suffix = b"", suffix if suffix in IMAGE_SUFFIXES else ".jpg"
+    if suffix not in IMAGE_SUFFIXES:
+        suffix = ".jpg"
+    data = b""
     try:
         data = index.read(sample)
         if max_side is None:
@@ -88,5 +91,6 @@ def _content(index: Index, sample: int, max_side: int | None) -> tuple[bytes, st
     if max(image.size) <= max_side:
         return data, suffix
     image.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
-    image.save(shrunk := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
+    shrunk = io.BytesIO()
+    image.save(shrunk, "JPEG", quality=_JPEG_QUALITY)
     return shrunk.getvalue(), ".jpg"

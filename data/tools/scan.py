@@ -44,12 +44,11 @@ def summarise(results: Iterator[Described | Unusable]) -> dict[str, Any]:
         else:
             formats[result.format] += 1
             sizes[result.width, result.height] += 1
-    by_area = sorted(sizes, key=lambda size: size[0] * size[1])
-    picks = (
-        {"smallest": by_area[0], "commonest": sizes.most_common(1)[0][0], "largest": by_area[-1]}
-        if sizes
-        else {}
-    )
+    picks = {}
+    if sizes:
+        by_area = sorted(sizes, key=lambda size: size[0] * size[1])
+        commonest = max(sizes, key=sizes.__getitem__)
+        picks = {"smallest": by_area[0], "commonest": commonest, "largest": by_area[-1]}
     return {
         "usable": formats.total(),
         "formats": dict(formats.most_common()),
