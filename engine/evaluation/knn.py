@@ -1,4 +1,6 @@
-"""The weighted kNN classifier, in chunks, with each rank keeping its own share of the voters."""
+"""The weighted kNN classifier. Each rank searches its own share of the training features."""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,38 +12,47 @@ from mocofast.engine.evaluation.features import Accuracy, ImageSet
 from mocofast.engine.models.encoder import Encoder
 
 NEIGHBOURS, TEMPERATURE = 200, 0.1
-_VOTERS_AT_ONCE, _QUERIES_AT_ONCE = 65536, 1024
+_TRAINING_ROWS_AT_ONCE, _QUERIES_AT_ONCE = 65536, 1024
 
 
-def _keep_nearest(similarities: Tensor, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    nearest, where = similarities.topk(min(count, similarities.shape[1]), dim=1)
-    return nearest, labels.expand_as(similarities).gather(1, where)
+class _Neighbours(NamedTuple):
+    """Both are `[queries, neighbours]`."""
+
+    similarities: Tensor
+    labels: Tensor
+
+    def nearest(self, count: int) -> "_Neighbours":
+        similarities, where = self.similarities.topk(min(count, self.similarities.shape[1]), dim=1)
+        return _Neighbours(similarities, self.labels.gather(1, where))
+
+
+def _join(parts: list[_Neighbours], dim: int) -> _Neighbours:
+    similarities = torch.cat([part.similarities for part in parts], dim)
+    return _Neighbours(similarities, torch.cat([part.labels for part in parts], dim))
 
 
 def knn_predict(
-    voters: Tensor, labels: Tensor, queries: Tensor, ranks: Ranks, neighbours: int = NEIGHBOURS
+    features: Tensor, labels: Tensor, queries: Tensor, ranks: Ranks, neighbours: int = NEIGHBOURS
 ) -> Tensor:
-    """The class of each query. All ranks pass the same queries, and their own voters."""
+    """The class of each query. All ranks pass the same queries, and their own training features."""
     device = ranks.device
     queries = F.normalize(queries.to(device), dim=1)
-    best = queries.new_empty(len(queries), 0), labels.new_empty(len(queries), 0).to(device)
-    for start in range(0, len(voters), _VOTERS_AT_ONCE):
-        rows = slice(start, start + _VOTERS_AT_ONCE)
-        chunk, classes = F.normalize(voters[rows].to(device), dim=1), labels[rows].to(device)
-        blocks = queries.split(_QUERIES_AT_ONCE)
-        found = [_keep_nearest(block @ chunk.T, classes, neighbours) for block in blocks]
-        new = torch.cat([each[0] for each in found]), torch.cat([each[1] for each in found])
-        best = _merge([best, new], neighbours)
+    no_labels = labels.new_empty(len(queries), 0).to(device)
+    best = _Neighbours(queries.new_empty(len(queries), 0), no_labels)
+    for start in range(0, len(features), _TRAINING_ROWS_AT_ONCE):
+        rows = slice(start, start + _TRAINING_ROWS_AT_ONCE)
+        chunk, classes = F.normalize(features[rows].to(device), dim=1), labels[rows].to(device)
+        in_chunk = [
+            _Neighbours(block @ chunk.T, classes.expand(len(block), -1)).nearest(neighbours)
+            for block in queries.split(_QUERIES_AT_ONCE)
+        ]
+        best = _join([best, _join(in_chunk, dim=0)], dim=1).nearest(neighbours)
 
-    from_all_ranks = ranks.gather_objects((best[0].cpu(), best[1].cpu()))
-    similarities, classes = _merge(from_all_ranks, neighbours)
-    votes = similarities.new_zeros(len(queries), int(classes.max()) + 1)
-    return votes.scatter_add_(1, classes, (similarities / TEMPERATURE).exp()).argmax(1)
-
-
-def _merge(candidates: list[tuple[Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:
-    similarities, labels = (torch.cat(parts, dim=1) for parts in zip(*candidates, strict=True))
-    return _keep_nearest(similarities, labels, count)
+    from_all_ranks = ranks.gather_objects(_Neighbours(best.similarities.cpu(), best.labels.cpu()))
+    best = _join(from_all_ranks, dim=1).nearest(neighbours)
+    votes = best.similarities.new_zeros(len(queries), int(best.labels.max()) + 1)
+    votes.scatter_add_(1, best.labels, (best.similarities / TEMPERATURE).exp())
+    return votes.argmax(1)
 
 
 def evaluate_knn(
@@ -50,7 +61,7 @@ def evaluate_knn(
     ranks = train.runtime.ranks
     layers = [encoder.backbone, encoder.head] if features == "head" else [encoder.backbone]
     model = nn.Sequential(*layers).to(ranks.device).to(memory_format=torch.channels_last)
-    voters = train.run(model, "kNN: training features")
+    known = train.run(model, "kNN: training features")
     queries, ids = val.run(model, "kNN: validation features").gathered(ranks)
-    predicted = knn_predict(voters.values, train.labels(voters.ids), queries, ranks)
+    predicted = knn_predict(known.values, train.labels(known.ids), queries, ranks)
     return val.accuracy(predicted, ids)

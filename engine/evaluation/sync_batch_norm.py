@@ -15,22 +15,28 @@ def synchronize_batch_norm(model: nn.Module, ranks: Ranks) -> nn.Module:
     if ranks.device.type == "cuda":
         converted: nn.Module = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         return converted
-    for module in model.modules():
+    for name, module in list(model.named_modules()):
         if isinstance(module, nn.BatchNorm2d):
-            module.__class__ = _HostSyncBatchNorm
+            replacement = _HostSyncBatchNorm(module.num_features, module.eps, module.momentum)
+            replacement.load_state_dict(module.state_dict(), assign=True)
+            model.set_submodule(name, replacement.train(module.training))
     return model
 
 
 class _MeanOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
-        mean = values / dist.get_world_size()
-        dist.all_reduce(mean)
-        return mean
+        return _mean_over_ranks(values)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return _MeanOverRanks.forward(ctx, grad.contiguous())
+        return _mean_over_ranks(grad.contiguous())
+
+
+def _mean_over_ranks(values: Tensor) -> Tensor:
+    mean = values / dist.get_world_size()
+    dist.all_reduce(mean)
+    return mean
 
 
 class _HostSyncBatchNorm(nn.BatchNorm2d):

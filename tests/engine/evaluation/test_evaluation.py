@@ -26,7 +26,7 @@ def scikit_learn(voters, labels, queries):
 
 
 def test_chunked_knn_agrees_with_scikit_learn(monkeypatch):
-    monkeypatch.setattr(knn, "_VOTERS_AT_ONCE", 150)
+    monkeypatch.setattr(knn, "_TRAINING_ROWS_AT_ONCE", 150)
     monkeypatch.setattr(knn, "_QUERIES_AT_ONCE", 70)
     torch.manual_seed(0)
     voters, labels, queries = (
