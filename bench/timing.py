@@ -33,6 +33,7 @@ class _DeviceClock:
 
 @cache
 def _chosen_clock() -> Callable[[], float]:
+    """One for the process, since pytest-benchmark takes its timer by name and with no arguments."""
     return _DeviceClock() if torch.cuda.is_available() else time.perf_counter
 
 

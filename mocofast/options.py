@@ -33,8 +33,7 @@ class Section:
                 raise UsageError(f"{key} is {value!r}. Choose one of: {choices}.")
             low, high = spec.metadata["low"], spec.metadata["high"]
             for number in value if isinstance(value, tuple) else (value,):
-                if isinstance(number, int | float) and not (
-                    math.isfinite(number) and low <= number <= high
-                ):
+                is_number = isinstance(number, int | float)
+                if is_number and not (math.isfinite(number) and low <= number <= high):
                     limit = f"between {low} and {high}" if high < math.inf else f"at least {low}"
                     raise UsageError(f"{key} is {value}. Use a finite number, {limit}.")

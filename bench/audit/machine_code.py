@@ -81,8 +81,10 @@ def _compile(arch: int, variant: Variant, kernel: Any) -> Any:
 
 def _widths(sass: str, instructions: str) -> dict[int, int]:
     """How many such instructions move each number of bits."""
-    found = re.findall(rf"\b(?:{instructions})((?:\.\w+)+)", sass)
-    bits = Counter(next((_BITS[f] for f in flags.split(".") if f in _BITS), 32) for flags in found)
+    bits: Counter[int] = Counter()
+    for flags in re.findall(rf"\b(?:{instructions})((?:\.\w+)+)", sass):
+        named_widths = [_BITS[flag] for flag in flags.split(".") if flag in _BITS]
+        bits[named_widths[0] if named_widths else 32] += 1
     return dict(sorted(bits.items(), reverse=True))
 
 

@@ -108,13 +108,12 @@ class _Operations(TorchDispatchMode):
             trace.collectives.append((name.strip("_"), _bytes(args[0])))
             if name == "alltoall_base_":
                 rows, from_each_rank = args[0], args[3]
-                trace.received_images += _bytes(rows) // len(rows) * sum(from_each_rank[1:])
+                from_other_ranks = sum(from_each_rank[1:])
+                trace.received_images += _bytes(rows) // len(rows) * from_other_ranks
         elif func.namespace == "aten" and not func.is_view and name not in _FREE:
-            read = [
-                args[1:] if name in _OVERWRITES_FIRST else args,
-                args[: _READ_TWICE.get(name, 0)],
-            ]
-            trace.count(name, _bytes(read) + _bytes(written or result))
+            read = args[1:] if name in _OVERWRITES_FIRST else args
+            read_again = args[: _READ_TWICE.get(name, 0)]
+            trace.count(name, _bytes(read) + _bytes(read_again) + _bytes(written or result))
         return result
 
 

@@ -17,6 +17,7 @@ def slurm_environment(environ: Mapping[str, str]) -> dict[str, str]:
     """torchrun's variables for a task of `srun`. An sbatch script's own shell is no such task."""
     if "RANK" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return {}
+    # "gpu[08-11,15],other" becomes "gpu08".
     first_host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", environ["SLURM_STEP_NODELIST"]).split(",")[0]
     port = 20000 + int(environ["SLURM_JOB_ID"]) % 10000
     return {
@@ -43,7 +44,7 @@ def agree_on_attempt(store: Store, rank: int, size: int, timeout_s: int) -> str:
     leave the rest waiting. Its restart count cannot name the attempt, as the nodes differ on it.
     """
     own = uuid4().hex
-    if rank:
+    if rank != 0:
         store.set(f"asking/{rank}", own)
         attempt = store.get(f"answer/{own}").decode()
         store.add(f"joined/{attempt}", 1)
@@ -54,6 +55,7 @@ def agree_on_attempt(store: Store, rank: int, size: int, timeout_s: int) -> str:
             raise TrainingError(f"Not all {size} ranks started within {timeout_s} s.")
         # A question may be left from an earlier attempt, so answer again until all have joined.
         for other in range(1, size):
-            store.set(f"answer/{store.get(f'asking/{other}').decode()}", own)
+            question = store.get(f"asking/{other}").decode()
+            store.set(f"answer/{question}", own)
         time.sleep(0.05)
     return own

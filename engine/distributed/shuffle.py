@@ -37,8 +37,10 @@ def shuffle(images: Tensor, permutation: Ints, ranks: Ranks) -> Tensor:
 
     if not ranks.connected:
         return take(images, permutation)
+    # For slot j of rank r: the rank that has its image now, and the image's row there.
     owners, rows = np.divmod(permutation.reshape(ranks.size, -1), len(images))
-    sent_to, sources = owners == ranks.rank, owners[ranks.rank]
+    sent_to = owners == ranks.rank  # [ranks, n]: the slots that this rank fills
+    sources = owners[ranks.rank]  # [n]: the ranks that fill this rank's slots
     outgoing = take(images, rows[sent_to]).contiguous()
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(
@@ -48,7 +50,8 @@ def shuffle(images: Tensor, permutation: Ints, ranks: Ranks) -> Tensor:
         input_split_sizes=sent_to.sum(1).tolist(),
     )
     # Images arrive sorted by the rank that sent them.
-    return take(incoming, sources.argsort(kind="stable").argsort())
+    slots_by_arrival = sources.argsort(kind="stable")
+    return take(incoming, slots_by_arrival.argsort())
 
 
 def gather_in_order(vectors: Tensor, views: int, order: Tensor | slice, ranks: Ranks) -> Tensor:

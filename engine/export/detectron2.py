@@ -80,10 +80,8 @@ def _features(weights: dict[str, Tensor], images: Tensor) -> Tensor:
 
     def conv(x: Tensor, name: str, stride: int) -> Tensor:
         kernel = weights[f"{name}.weight"]
-        norm = (
-            weights[f"{name}.norm.{n}"] for n in ("running_mean", "running_var", "weight", "bias")
-        )
-        mean, variance, scale, shift = norm
+        mean, variance = weights[f"{name}.norm.running_mean"], weights[f"{name}.norm.running_var"]
+        scale, shift = weights[f"{name}.norm.weight"], weights[f"{name}.norm.bias"]
         x = F.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
         return F.batch_norm(x, mean, variance, scale, shift)
 

@@ -40,6 +40,7 @@ class GradientSum:
                 buckets[-1].end = slot.start
                 buckets.append(_Bucket(slot.start))
             buckets[-1].pairs.append((parameter, slot.view(self.grad)))
+        # The last bucket ends with the extra numbers, so it waits for `finish`.
         *self._early, self._last = buckets
         for bucket in self._early:
             # Weak references, or the hooks would keep every buffer alive after the run.
@@ -55,8 +56,9 @@ class GradientSum:
     def _send(self, bucket: _Bucket) -> None:
         # A multi-tensor copy is one launch only if its sources share a dtype.
         for dtype in {parameter.dtype for parameter, _ in bucket.pairs}:
-            pairs = [(p.grad, view) for p, view in bucket.pairs if p.dtype == dtype]
-            torch._foreach_copy_([v for _, v in pairs], [g for g, _ in pairs if g is not None])
+            views = [view for parameter, view in bucket.pairs if parameter.dtype == dtype]
+            grads = [p.grad for p, _ in bucket.pairs if p.dtype == dtype and p.grad is not None]
+            torch._foreach_copy_(views, grads)
         for parameter, _ in bucket.pairs:
             parameter.grad = None
         if self._ranks.connected:

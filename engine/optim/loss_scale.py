@@ -8,8 +8,11 @@ _STEPS_BEFORE_DOUBLING = 2000
 
 
 class LossScale:
+    """`value` halves after an overflow, and doubles after 2,000 steps without one."""
+
     def __init__(self, dynamic: bool, device: torch.device) -> None:
         self._dynamic = dynamic
+        # Stored in every checkpoint, since a run may continue in another precision.
         self._scale = torch.full((), _INITIAL, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
         self.value = self._scale if dynamic else torch.ones((), device=device)
@@ -17,11 +20,15 @@ class LossScale:
 
     def update(self, finite: Tensor) -> None:
         # An overflow is routine while the scale can still fall.
-        self.bad_streak.add_(self.value <= _LOWEST).mul_(~finite)
-        if self._dynamic:
-            self._good_steps.add_(1).mul_(finite).remainder_(_STEPS_BEFORE_DOUBLING)
-            factor = torch.where(finite, 1.0 + (self._good_steps == 0), 0.5)
-            self._scale.mul_(factor).clamp_(_LOWEST, _HIGHEST)
+        longer_streak = torch.where(self.value > _LOWEST, self.bad_streak, self.bad_streak + 1)
+        self.bad_streak.copy_(torch.where(finite, 0, longer_streak))
+        if not self._dynamic:
+            return
+        good_steps = torch.where(finite, self._good_steps + 1, 0)
+        doubles = good_steps == _STEPS_BEFORE_DOUBLING
+        factor = torch.where(finite, torch.where(doubles, 2.0, 1.0), 0.5)
+        self._scale.mul_(factor).clamp_(_LOWEST, _HIGHEST)
+        self._good_steps.copy_(torch.where(doubles, 0, good_steps))
 
     def tensors(self) -> dict[str, Tensor]:
         return {"loss_scale": self._scale, "loss_scale_good_steps": self._good_steps}

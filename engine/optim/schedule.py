@@ -9,7 +9,8 @@ def decay(schedule: str, epoch: int, epochs: int) -> float:
     """The paper's schedules, which change once an epoch. Epochs count from 0."""
     if schedule == "cosine":
         return 0.5 * (1 + math.cos(math.pi * epoch / epochs))
-    return 0.1 ** sum(100 * epoch >= percent * epochs for percent in (60, 80))
+    drops = [percent for percent in (60, 80) if 100 * epoch >= percent * epochs]
+    return 0.1 ** len(drops)
 
 
 def learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:

@@ -33,7 +33,8 @@ def _pretrain(arguments: Namespace) -> Result:
 def _demo(arguments: Namespace) -> Result:
     from mocofast.demo import run_demo
 
-    if not (accuracies := run_demo(Path(arguments.out))):
+    accuracies = run_demo(Path(arguments.out))
+    if accuracies is None:
         return _STOPPED
     before, after = accuracies
     text = (
@@ -52,15 +53,14 @@ def _ablate(arguments: Namespace) -> Result:
     interpret_if_asked(arguments.config)
     from mocofast.engine.training.ablation import ablate
 
-    if (runs := ablate(arguments.set, arguments.config)) is None:
+    runs = ablate(arguments.set, arguments.config)
+    if runs is None:
         return _STOPPED
     summaries = {run.name: run.summary() for run in runs}
+    columns = "loss", "chance_loss", "top1", "knn_top1"
     rows = [
-        (
-            name,
-            *(figure(last[key], "{:.2f}") for key in ("loss", "chance_loss", "top1", "knn_top1")),
-        )
-        for name, last in summaries.items()
+        [name, *(figure(summary[key], "{:.2f}") for key in columns)]
+        for name, summary in summaries.items()
     ]
     report = str(Path(arguments.config.out, "report.html"))
     text = table([("run", "loss", "chance", "pretext %", "kNN %"), *rows])
