@@ -3,23 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from mocofast.data.sampling.sampler import Plan, Sampler
+from mocofast.data.sampling.sampler import Plan
 from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.inputs import make_sampler
 
 
-def endless_plans(
-    config: Config, samples: int, ranks: int = 1, rank: int = 0
-) -> Callable[[int], Plan]:
-    batch = config.train.batch_size
-    sampler = Sampler(
-        count=max(samples, batch),
-        batch_size=batch,
-        augment=config.augment,
-        seed=config.train.seed,
-        order=config.data.order,
-        rank=rank,
-        ranks=ranks,
-    )
+def endless_plans(config: Config, samples: int, ranks: Ranks) -> Callable[[int], Plan]:
+    """From any step's number to its plan."""
+    sampler = make_sampler(config, max(samples, config.train.batch_size), ranks)
 
     def plan_of(step: int) -> Plan:
         plan = sampler.plan(step)

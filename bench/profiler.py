@@ -1,5 +1,6 @@
 """`profile`: each stage of a step timed alone, then all together, on the user's own data."""
 
+import logging
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -16,22 +17,23 @@ from mocofast.data.backends.encoded import EncodedBatch
 from mocofast.data.loader import Loader
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.self_check import open_loader
 from mocofast.data.sources.index import Index, open_index
 from mocofast.data.sources.unusable import load_or_replace
 from mocofast.data.transfer import upload
 from mocofast.data.workers import map_in_processes
 from mocofast.engine.checkpoint.resume import require_one_batch
 from mocofast.engine.config import Config
-from mocofast.engine.console import announce, console, warn
+from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import join_ranks
+from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.step import TrainStep
 from mocofast.errors import UsageError
-from mocofast.kernels.dispatch import triton_for
+
+log = logging.getLogger(__name__)
 
 DATA_STAGES = ("reading", "decoding", "augmentation", "transfer")
 _ADVICE = {
@@ -68,47 +70,42 @@ class _Stages:
 
     def __post_init__(self) -> None:
         ranks = self.runtime.ranks
-        self.make_batch = BatchMaker(
-            self.config, ranks, len(self.index) // self.config.train.batch_size
-        )
+        steps_per_epoch = len(self.index) // self.config.train.batch_size
+        self.make_batch = BatchMaker(self.config, ranks, steps_per_epoch)
         self.noise = self.make_batch.noise()
-        self.plan_of = endless_plans(self.config, len(self.index), ranks.size, ranks.rank)
+        self.plan_of = endless_plans(self.config, len(self.index), ranks)
         self.steps = count()  # Shared by all stages, so that each reads files that are not cached.
 
     def _drain(self, stream: Generator[Any, None, None], loader: Loader) -> float:
         # Workers finish together, so time whole rounds of one batch from each.
-        workers = max(1, loader.config.workers or 0)
+        workers = max(1, loader.settings.workers)
         with closing(stream):
             return seconds_per_call(lambda: next(stream), self.rounds * workers, 2 * workers)
 
     def loader_stages(self, loader: Loader) -> dict[str, float]:
-        index, device, workers = self.index, self.runtime.device, loader.config.workers or 0
+        index, device, workers = self.index, self.runtime.device, loader.settings.workers
 
         def read(step: int) -> int:
             ids = self.plan_of(step).ids.tolist()
             return sum(len(load_or_replace(index, i, index.read, [])) for i in ids)
 
-        in_memory = loader.config.backend == "memory"
-        reading = (
-            0.0 if in_memory else self._drain(map_in_processes(read, self.steps, workers), loader)
-        )
-        plan = self.plan_of(next(self.steps))
-        plain = replace(plan, programs=0 * plan.programs)
-        warm = (
-            loader
-            if in_memory
-            else open_loader(_Preloaded(index, plan.ids.tolist()), loader.config, device)
-        )
-        decoding = self._drain(warm.stream(lambda _: plain, count()), loader)
+        if loader.settings.backend == "memory":
+            reading, plan, warm = 0.0, self.plan_of(next(self.steps)), loader
+        else:
+            reading = self._drain(map_in_processes(read, self.steps, workers), loader)
+            plan = self.plan_of(next(self.steps))
+            warm = Loader(_Preloaded(index, plan.ids.tolist()), loader.settings)
+        without_color = replace(plan, programs=0 * plan.programs)
+        decoding = self._drain(warm.stream(lambda _: without_color, count()), loader)
 
         def recolor(plan: Plan) -> None:
             loader.recolor(self.noise.pixels, plan)
 
-        if loader.config.color == "dali":  # It is inside the pipeline, so take the difference.
+        if loader.settings.color == "dali":  # It is inside the pipeline, so take the difference.
             with_color = self._drain(warm.stream(lambda _: plan, count()), loader)
             augmentation = max(0.0, with_color - decoding)
         else:
-            in_workers = workers if loader.config.color == "auto" else 0
+            in_workers = workers if loader.settings.color == "workers" else 0
             augmentation = self._drain(map_in_processes(recolor, cycle([plan]), in_workers), loader)
 
         payload = warm.backend.prepare(plan).payload
@@ -133,14 +130,14 @@ class _Stages:
         return self._drain(self.train(loader, run_step), loader)
 
 
-def _other_loaders(chosen: Loader, config: Config, index: Index) -> Iterator[Loader]:
-    for backend in backends_by_speed(chosen.device):
-        if backend != chosen.config.backend and not why_unavailable(backend, chosen.device):
+def _other_loaders(chosen: Loader, config: Config, runtime: Runtime) -> Iterator[Loader]:
+    for backend in backends_by_speed(runtime.device):
+        if backend != chosen.settings.backend and not why_unavailable(backend, runtime.device):
             data = replace(config.data, backend=backend, color="auto")
             try:
-                loader = open_loader(index, data, chosen.device)
+                loader = make_loader(chosen.index, data, runtime)
             except UsageError as error:
-                warn(f"{error} It is not timed.")
+                log.warning(f"{error} It is not timed.")
             else:
                 yield loader
 
@@ -155,17 +152,13 @@ def profile(config: Config, rounds: int, trace: Path | None = None) -> dict[str,
     if rounds < 1:
         raise UsageError("--rounds must be at least 1.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
-        ranks.on_leader(lambda: len(require_one_batch(open_index(config.data.path), config)))
+        ranks.on_leader(lambda: require_one_batch(open_index(config.data.path), config))
         index, runtime = open_index(config.data.path), checked_runtime(config, ranks)
-        stack.enter_context(triton_for(runtime.kernels))
-        stages, chosen = (
-            _Stages(config, runtime, index, rounds),
-            open_loader(index, config.data, ranks.device),
-        )
+        stages = _Stages(config, runtime, index, rounds)
+        chosen = make_loader(index, config.data, runtime)
         if ranks.leads:
-            announce(
-                runtime.describe() | {"loader": chosen.describe()}, [*runtime.notes, *chosen.notes]
-            )
+            setup = runtime.describe() | {"loader": chosen.settings.describe()}
+            announce(setup, [*runtime.notes, *chosen.settings.notes])
 
         step = TrainStep(config, runtime, len(index))
         batch = stages.make_batch(stages.noise, 0)
@@ -175,13 +168,12 @@ def profile(config: Config, rounds: int, trace: Path | None = None) -> dict[str,
             "step": seconds_per_call(lambda: run_step(batch), rounds),
         }
         by_backend = {}
-        for loader in (chosen, *_other_loaders(chosen, config, index)):
+        for loader in (chosen, *_other_loaders(chosen, config, runtime)):
             if ranks.leads:
-                console.print(f"Timing the {loader.config.backend} backend.")
+                log.info(f"Timing the {loader.settings.backend} backend.")
             seconds = stages.loader_stages(loader) | model
-            by_backend[loader.config.backend] = seconds | {
-                "together": stages.together(loader, run_step)
-            }
+            seconds["together"] = stages.together(loader, run_step)
+            by_backend[loader.settings.backend] = seconds
         if trace:
             with closing(stages.train(chosen, run_step)) as steps:
                 next(steps)
@@ -197,7 +189,7 @@ def _verdict(
     config: Config, samples: int, by_backend: dict[Any, dict[str, float]]
 ) -> dict[str, Any]:
     """The first backend is the one that the config chooses."""
-    (backend, seconds), *_ = by_backend.items()
+    backend, seconds = next(iter(by_backend.items()))
     bottleneck, batch = find_bottleneck(seconds), config.train.batch_size
     advice = _ADVICE[bottleneck]
     fastest = min(by_backend, key=lambda name: by_backend[name]["together"])

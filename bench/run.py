@@ -11,8 +11,8 @@ import pytest
 
 from mocofast.bench.stamp import stamp
 from mocofast.data.sources.index import resolve_source
-from mocofast.engine.checkpoint.run_folder import read_rows
 from mocofast.engine.distributed.ranks import local_device
+from mocofast.engine.metrics.json_lines import read_rows
 from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import INTERPRETED
 

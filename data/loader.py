@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from mocofast.data.backends.backend import Backend, Prepared
-from mocofast.data.backends.choice import resolve
+from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.cpu import CpuBackend
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
 from mocofast.data.backends.memory import MemoryBackend
-from mocofast.data.config import DataConfig
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
@@ -25,16 +24,14 @@ from mocofast.data.transfer import upload
 from mocofast.data.workers import ITEMS_PER_WORKER, map_in_processes, map_in_threads
 from mocofast.kernels.color import apply_color
 
-T = TypeVar("T")
+Step = TypeVar("Step")  # Whatever names a batch: a step's number, or a range of samples.
 
 _GPU_THREADS = 2  # One's host work overlaps the other's decoding.
 
 
 class Views(NamedTuple):
-    """`pixels` is uint8 `[images, views, size, size, 3]`; `ids` are as planned, not stand-ins."""
-
-    pixels: Tensor
-    ids: Ints
+    pixels: Tensor  # uint8 [images, views, size, size, 3]
+    ids: Ints  # As planned, also where another image stands in for an unusable one.
     unusable: list[Unusable]
 
 
@@ -52,54 +49,61 @@ def _backend_class(name: str) -> type[Backend[Any]]:
 
 
 class Loader:
-    def __init__(self, index: Index, config: DataConfig, device: torch.device) -> None:
-        self.config, self.notes = resolve(config, device)
-        self.backend = _backend_class(self.config.backend)(index, self.config, device)
-        self.device = device
-        self._thread = threading.local()
-
-    def describe(self) -> str:
-        color = "in the workers" if self.config.color == "auto" else self.config.color
-        return f"{self.config.backend}, colour {color}, {self.config.workers} workers"
+    def __init__(self, index: Index, settings: LoaderSettings) -> None:
+        self.index, self.settings = index, settings
+        self.backend = _backend_class(settings.backend)(index, settings)
+        self._of_this_thread = threading.local()
 
     def load(self, plan: Plan) -> Views:
         """One batch, in the calling thread."""
         return self.finish(self.backend.prepare(plan))
 
     def stream(
-        self, plan_of: Callable[[T], Plan], steps: Iterable[T]
+        self, plan_of: Callable[[Step], Plan], steps: Iterable[Step]
     ) -> Generator[Views, None, None]:
         """The batch of each step, loaded ahead. Close the generator to stop the workers.
 
         The workers get only the step, since planning it takes about as long as a GPU's step.
         """
-        workers = self.config.workers or 0
-        if self.config.color == "auto":
-            yield from map_in_processes(lambda step: self.load(plan_of(step)), steps, workers)
+        settings = self.settings
+        if settings.color == "workers":
+            yield from map_in_processes(lambda s: self.load(plan_of(s)), steps, settings.workers)
             return
-        with closing(self._prepare_ahead(plan_of, steps, workers)) as prepared:
-            if self.device.type != "cuda":
-                # Triton's interpreter is not thread-safe, and only DALI runs without torch's cores.
-                in_thread = self.config.color == "dali"
-                yield from (
-                    map_in_threads(self.finish, prepared, 1)
-                    if in_thread
-                    else map(self.finish, prepared)
-                )
-                return
-            for views in map_in_threads(self._finish_on_own_stream, prepared, _GPU_THREADS):
-                views.pixels.record_stream(torch.cuda.current_stream())
-                yield views
+        with closing(self._prepare_ahead(plan_of, steps)) as prepared:
+            if settings.device.type == "cuda":
+                for views in map_in_threads(self._finish_on_own_stream, prepared, _GPU_THREADS):
+                    views.pixels.record_stream(torch.cuda.current_stream())
+                    yield views
+            elif settings.color == "dali":
+                yield from map_in_threads(self.finish, prepared, threads=1)
+            else:
+                # No thread: torch has the cores, and Triton's interpreter is not thread-safe.
+                yield from map(self.finish, prepared)
+
+    def finish(self, prepared: Prepared[Any]) -> Views:
+        with profiler_range("decode"):
+            pixels = self.backend.finish(prepared)
+        with profiler_range("augment"):
+            pixels = self.recolor(pixels, prepared.plan)
+        return Views(pixels, prepared.plan.ids, prepared.unusable)
+
+    def recolor(self, pixels: Tensor, plan: Plan) -> Tensor:
+        settings = self.settings
+        if settings.color == "dali" or not plan.changes_color:
+            return pixels
+        programs = upload(plan.programs, settings.device).flatten(0, 1)
+        in_triton = settings.runs_in_triton("color")
+        return apply_color(pixels.flatten(0, 1), programs, in_triton).view(pixels.shape)
 
     def _prepare_ahead(
-        self, plan_of: Callable[[T], Plan], steps: Iterable[T], workers: int
+        self, plan_of: Callable[[Step], Plan], steps: Iterable[Step]
     ) -> Generator[Prepared[Any], None, None]:
-        backend = self.backend
+        backend, workers = self.backend, self.settings.workers
         if not (workers and isinstance(backend, EncodedBackend)):
             yield from map_in_processes(lambda step: backend.prepare(plan_of(step)), steps, workers)
             return
 
-        def prepare_into_ring(numbered_step: tuple[int, T]) -> Prepared[EncodedBatch]:
+        def prepare_into_ring(numbered_step: tuple[int, Step]) -> Prepared[EncodedBatch]:
             number, step = numbered_step
             prepared = backend.prepare(plan_of(step))
             ring.write(number, prepared.payload.data)
@@ -115,24 +119,12 @@ class Loader:
                 prepared.payload = replace(prepared.payload, data=data)
                 yield prepared
 
-    def recolor(self, pixels: Tensor, plan: Plan) -> Tensor:
-        if self.config.color == "dali" or not plan.changes_color:
-            return pixels
-        programs = upload(plan.programs, self.device).flatten(0, 1)
-        return apply_color(pixels.flatten(0, 1), programs).view(pixels.shape)
-
-    def finish(self, prepared: Prepared[Any]) -> Views:
-        with profiler_range("decode"):
-            pixels = self.backend.finish(prepared)
-        with profiler_range("augment"):
-            pixels = self.recolor(pixels, prepared.plan)
-        return Views(pixels, prepared.plan.ids, prepared.unusable)
-
     def _finish_on_own_stream(self, prepared: Prepared[Any]) -> Views:
-        if not hasattr(self._thread, "stream"):
-            torch.cuda.set_device(self.device)
-            self._thread.stream = torch.cuda.Stream()
-        with torch.cuda.stream(self._thread.stream):
+        thread = self._of_this_thread
+        if not hasattr(thread, "stream"):
+            torch.cuda.set_device(self.settings.device)
+            thread.stream = torch.cuda.Stream()
+        with torch.cuda.stream(thread.stream):
             views = self.finish(prepared)
-        self._thread.stream.synchronize()
+        thread.stream.synchronize()  # So that any other stream may use the views.
         return views

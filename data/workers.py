@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from mocofast.errors import UsageError
-from mocofast.kernels.dispatch import triton_for
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,8 +34,7 @@ class _Calls(Dataset[Any], Generic[T, R]):
 
     def __getitem__(self, item: T) -> R | UsageError:
         try:
-            with triton_for([]):
-                return self.function(item)
+            return self.function(item)
         except UsageError as error:
             return error  # Raised here, it would reach the user wrapped in a traceback.
 

@@ -1,6 +1,12 @@
-"""Messages and progress, on standard error: a bar on a terminal, plain lines elsewhere."""
+"""Showing the library's log and its progress on standard error.
 
+All messages go through the logger named `mocofast`. A caller silences them by setting its level,
+or takes them over by giving it a handler.
+"""
+
+import logging
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -14,37 +20,67 @@ from rich.progress import (
 
 T = TypeVar("T")
 
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+log = logging.getLogger("mocofast")
+# One for the process, as its terminal is: rich keeps messages above a bar on the same console.
+_console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
-def warn(message: str) -> None:
-    console.print(f"warning: {message}", style="yellow")
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            label = getattr(record, "label", "warning")
+            _console.print(f"{label}: {record.getMessage()}", style="yellow")
+        else:
+            _console.print(record.getMessage())
+
+
+@contextmanager
+def log_to_console() -> Iterator[None]:
+    """For the length of a command, unless the caller has a handler of their own."""
+    if log.handlers:
+        yield
+        return
+    handler, level, propagate = _ConsoleHandler(), log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(level or logging.INFO)
+    log.propagate = False  # A handler on the root logger would show everything twice.
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
 
 
 def announce(setup: dict[str, str], notes: Iterable[str]) -> None:
     for name, value in setup.items():
-        console.print(f"{name:<12} {value}")
+        log.info(f"{name:<12} {value}")
     for note in notes:
-        console.print(f"note: {note}", style="yellow")
+        log.warning(note, extra={"label": "note"})
 
 
 def progress_bar(shown: bool) -> Progress:
+    """Drawn only on a terminal that also gets the log."""
+    logs_here = any(isinstance(handler, _ConsoleHandler) for handler in log.handlers)
+    drawn = shown and _console.is_terminal and logs_here and log.isEnabledFor(logging.INFO)
     return Progress(
         BarColumn(bar_width=16),
         MofNCompleteColumn(),
         TimeRemainingColumn(),
         TextColumn("{task.description}", markup=False),
-        console=console,
-        disable=not (shown and console.is_terminal),
+        console=_console,
+        disable=not drawn,
         redirect_stdout=False,
     )
 
 
 def track(items: Iterable[T], description: str, total: int, shown: bool = True) -> Iterator[T]:
+    """Yields the items under a progress bar, or else logs about ten lines as it goes."""
+    items_per_line = max(20, total // 10)
     with progress_bar(shown) as bar:
         task = bar.add_task(description, total=total)
         for done, item in enumerate(items, start=1):
             yield item
             bar.advance(task)
-            if shown and bar.disable and (done == total or done % max(20, total // 10) == 0):
-                console.print(f"{description}: {done}/{total}")
+            if shown and bar.disable and (done == total or done % items_per_line == 0):
+                log.info(f"{description}: {done}/{total}")

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
-from mocofast.kernels.batch_norm.tiles import EPSILON
+from mocofast.kernels.batch_norm.layer import batch_norm_relu
+from mocofast.kernels.batch_norm.reference import EPSILON, Branch, max_pool
 from mocofast.kernels.color import apply_color
 from mocofast.kernels.color_reference import ColorOp, color_reference
 from mocofast.kernels.crop import crop_and_resize, crop_reference
@@ -120,7 +120,7 @@ class BatchNormCase(Case):
         shortcut = Branch(*other) if self.shortcut == "projection" else leaves.get("shortcut input")
         with torch.set_grad_enabled(self.consumers > 0):
             y, moments = batch_norm_relu(
-                Branch(x, scale, shift), self.group_size, shortcut, self.pool
+                Branch(x, scale, shift), self.group_size, shortcut, self.pool, in_triton=True
             )
         outputs = {"output": y.main.detach()}
         for prefix, pairs in zip(("", "shortcut "), moments, strict=False):
@@ -169,7 +169,7 @@ class BatchNormCase(Case):
         elif self.shortcut == "projection":
             y = y + batch_norm("shortcut ")
         if self.pool:
-            y = F.max_pool2d(y, kernel_size=3, stride=2, padding=1)
+            y = max_pool(y)
         results["output"] = y.detach().relu().to(self.dtype)
         if grads:
             # Within rounding of zero, either side of the ReLU is right. So take the kernel's.
@@ -202,7 +202,7 @@ class InfoNceCase(Case):
 
     def run(self, inputs: Tensors) -> Tensors:
         q = inputs["q"].detach().requires_grad_()
-        loss, top1 = info_nce_with_top1(q, inputs["k"], inputs["queue"], self._TEMPERATURE)
+        loss, top1 = info_nce_with_top1(q, inputs["k"], inputs["queue"], self._TEMPERATURE, True)
         return {"loss": loss.detach(), "top-1": top1, "gradient": torch.autograd.grad(loss, q)[0]}
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
@@ -295,7 +295,7 @@ class ColorCase(Case):
         }
 
     def run(self, inputs: Tensors) -> Tensors:
-        return _by_view(apply_color(**inputs))
+        return _by_view(apply_color(inputs["images"], inputs["programs"], in_triton=True))
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
         # On the host, where the blur's convolution cannot be TF32.
@@ -319,7 +319,7 @@ class CropCase(Case):
         return {"pixels": noise.pixels(3 * side * side), "windows": windows}
 
     def run(self, inputs: Tensors) -> Tensors:
-        return _by_view(crop_and_resize(inputs["pixels"], inputs["windows"], self.size))
+        return _by_view(crop_and_resize(inputs["pixels"], inputs["windows"], self.size, True))
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
         views = crop_reference(inputs["pixels"].cpu(), inputs["windows"].cpu(), self.size)

@@ -13,7 +13,7 @@ from mocofast.kernels.color_reference import (
     ColorOp,
     color_reference,
 )
-from mocofast.kernels.dispatch import INTERPRETED, uses_triton
+from mocofast.kernels.dispatch import INTERPRETED
 from mocofast.kernels.launch import launch, operator, tile
 
 _SLOTS, _LENGTH, _HALO = map(tl.constexpr, (SLOTS, PROGRAM_LENGTH, BLUR_RADIUS))
@@ -22,9 +22,9 @@ _RED, _GREEN, _BLUE = map(tl.constexpr, LUMA)
 _PARTS = tl.constexpr(4)
 
 
-def apply_color(images: Tensor, programs: Tensor) -> Tensor:
+def apply_color(images: Tensor, programs: Tensor, in_triton: bool) -> Tensor:
     """Run row `i` of `programs` on image `i` of a uint8 `[N, H, W, 3]` batch."""
-    if uses_triton("color", images):
+    if in_triton:
         return _color(images.contiguous(), programs.contiguous())
     return color_reference(images, programs)
 

@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mocofast.kernels.dispatch import uses_triton
 from mocofast.kernels.launch import launch, operator, tile
 
 
@@ -34,9 +33,9 @@ def crop_reference(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
     return result
 
 
-def crop_and_resize(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
+def crop_and_resize(pixels: Tensor, windows: Tensor, size: int, in_triton: bool) -> Tensor:
     """One uint8 `[size, size, 3]` view for each row of `windows`."""
-    if uses_triton("crop", pixels):
+    if in_triton:
         return _crop(pixels, windows.contiguous(), size)
     return crop_reference(pixels, windows, size)
 

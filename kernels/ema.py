@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 
-from mocofast.kernels.dispatch import uses_triton
+from mocofast.kernels.dispatch import triton_by_default
 from mocofast.kernels.launch import launch, operator, tile
 
 # A CUDA graph remembers only a table's address, so a captured table must never be freed.
@@ -46,7 +46,7 @@ def ema_update_(
             raise ValueError(f"pair {position} is not on {keys[0].device}, as the first key is")
         if key.is_floating_point() and key.dtype not in (torch.float32, torch.float64):
             raise ValueError(f"key {position} is {key.dtype}, which loses the update: use float32")
-    if keys and uses_triton("ema", keys[0]):
+    if keys and triton_by_default("ema", keys[0]):
         _ema_update(keys, queries, momentum)
     else:
         ema_reference_(keys, queries, momentum)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mocofast.kernels.dispatch import INTERPRETED, uses_triton
+from mocofast.kernels.dispatch import INTERPRETED, triton_by_default
 from mocofast.kernels.launch import MULTIPROCESSORS, launch, operator, tile
 
 MAX_DIM = 512
@@ -35,11 +35,12 @@ def queue_info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> T
     the queue's dtype and summed in fp32. Only `q` gets a gradient. The caller may overwrite the
     queue before `backward()`.
     """
-    return info_nce_with_top1(q, k, queue, temperature)[0]
+    loss, _ = info_nce_with_top1(q, k, queue, temperature, triton_by_default("info_nce", queue))
+    return loss
 
 
 def info_nce_with_top1(
-    q: Tensor, k: Tensor, queue: Tensor, temperature: float
+    q: Tensor, k: Tensor, queue: Tensor, temperature: float, in_triton: bool
 ) -> tuple[Tensor, Tensor]:
     """The loss, and the share of queries whose own key scores highest."""
     if not (q.ndim == queue.ndim == 2 and q.shape == k.shape and q.shape[1] == queue.shape[1]):
@@ -54,9 +55,10 @@ def info_nce_with_top1(
     if not temperature > 0:
         raise ValueError(f"temperature must be positive, got {temperature}")
     q, k, queue = q.to(queue.dtype), k.detach().to(queue.dtype), queue.detach()
-    if not uses_triton("info_nce", queue):
+    if not in_triton:
         return info_nce_reference(q, k, queue, temperature)
-    loss, top1 = _info_nce(q.contiguous(), k.contiguous(), queue, temperature)[0].mean(1)
+    scores, _ = _info_nce(q.contiguous(), k.contiguous(), queue, temperature)
+    loss, top1 = scores.mean(1)
     return loss, top1.detach()
 
 

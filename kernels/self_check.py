@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from mocofast.kernels.check_cases import Case, Noise, norm
-from mocofast.kernels.dispatch import triton_for
 
 
 def find_faults(cases: Iterable[Case], device: torch.device) -> dict[str, str]:
@@ -25,8 +24,7 @@ def find_faults(cases: Iterable[Case], device: torch.device) -> dict[str, str]:
 def _find_fault(case: Case, noise: Noise) -> str | None:
     inputs = case.make_inputs(noise)
     try:
-        with triton_for([case.kernel]):
-            outputs = case.run(inputs)
+        outputs = case.run(inputs)
     except torch.OutOfMemoryError:
         raise  # The step would not fit either, and that is no fault of the kernel's.
     except Exception as error:  # Compilers fail in many ways, and all have one remedy.

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mocofast.kernels.dispatch import uses_triton
 from mocofast.kernels.launch import launch, operator, tile
 
 
@@ -52,11 +51,8 @@ def follow_weights_(buffers: SgdBuffers, rule: SgdRule, finite: Tensor) -> None:
 def sgd_step_(
     buffers: SgdBuffers, rule: SgdRule, lr: Tensor, loss_scale: Tensor, finite: Tensor
 ) -> None:
-    """Update every buffer, or none unless `finite`. The three scalars stay on the device."""
-    if uses_triton("sgd", buffers.weights):
-        _sgd_step(*buffers, lr, loss_scale, finite, *rule)
-    else:
-        sgd_reference_(buffers, rule, lr, loss_scale, finite)
+    """In Triton: update every buffer, or none unless `finite`. The scalars stay on the device."""
+    _sgd_step(*buffers, lr, loss_scale, finite, *rule)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mocofast.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
-    from mocofast.engine.checkpoint.pretrained import load_backbone
+    from mocofast.engine.checkpoint.loading import load_backbone
     from mocofast.engine.config import Config
     from mocofast.engine.training.trainer import pretrain
 
@@ -15,7 +15,7 @@ __all__ = ["Config", "TrainingError", "UsageError", "load_backbone", "pretrain"]
 # Lazy, so that `--help` is instant and TRITON_INTERPRET can be set before Triton is imported.
 _HOMES = {
     "Config": "mocofast.engine.config",
-    "load_backbone": "mocofast.engine.checkpoint.pretrained",
+    "load_backbone": "mocofast.engine.checkpoint.loading",
     "pretrain": "mocofast.engine.training.trainer",
 }
 

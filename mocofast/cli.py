@@ -26,8 +26,9 @@ _PATH_MISTAKES = (
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        for length in (2, 1):
-            if (name := " ".join(words[:length])) in COMMANDS:
+        for length in (2, 1):  # `bench audit` before `bench`.
+            name = " ".join(words[:length])
+            if name in COMMANDS:
                 return _run(name, COMMANDS[name], words[length:])
         listing = "\n".join(f"  {name:<15}{command.help}" for name, command in COMMANDS.items())
         if not {"-h", "--help"} & set(words):
@@ -49,7 +50,9 @@ def _run(name: str, command: Command, words: list[str]) -> int:
     arguments = parser.parse_args(words)
     if "preset" in arguments:
         arguments.config = parser.parse_config(words, arguments)
-    with redirect_stdout(sys.stderr):
+    from mocofast.engine.console import log_to_console  # Not before `--help`, which is instant.
+
+    with redirect_stdout(sys.stderr), log_to_console():
         result = command.run(arguments)
     if os.environ.get("RANK", "0") == "0":
         # A file name that is not UTF-8 must not stop the report.

@@ -1,15 +1,17 @@
 """`demo`: the whole job in a few minutes, on generated images."""
 
+import logging
 from pathlib import Path
 
 from mocofast.data.backends.choice import why_unavailable
 from mocofast.data.tools.synthetic import PATTERNS, write_patterns
 from mocofast.engine.config import Config
-from mocofast.engine.console import console
 from mocofast.engine.distributed.ranks import local_device
 from mocofast.engine.evaluation.jobs import Evaluation
 from mocofast.engine.training.interrupts import stop_requests
 from mocofast.engine.training.trainer import pretrain_until_signalled
+
+log = logging.getLogger(__name__)
 
 _TRAIN_IMAGES, _VAL_IMAGES, _SIZE = 3072, 600, (48, 48)
 # So few steps need a gentle start: the paper's rates spend them leaving the random queue behind.
@@ -24,7 +26,7 @@ _RECIPE: dict[str, dict[str, object]] = {
 
 def run_demo(out: Path) -> tuple[float, float] | None:
     """kNN accuracy before and after pretraining, or None if a signal stopped it."""
-    console.print(
+    log.info(
         f"Generating {_TRAIN_IMAGES} + {_VAL_IMAGES} synthetic JPEGs of {len(PATTERNS)} kinds in "
         f"{out / 'images'}. Pretraining does not see their labels; the kNN test does."
     )

@@ -19,15 +19,6 @@ def private_index_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(autouse=True)
-def kernel_choice():
-    """The definitions, unless a test asks for more. tests/kernels overrides this."""
-    from mocofast.kernels.dispatch import triton_for
-
-    with triton_for([]):
-        yield
-
-
 @pytest.fixture
 def tmp_path(tmp_path):
     """Checkpoints are large, so nothing is left behind."""

@@ -1,7 +1,7 @@
 """`bench audit`: the real step, run on fake tensors and a fake process group, and counted."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,7 +23,6 @@ from mocofast.kernels.check_cases import Noise
 from mocofast.kernels.color import apply_color
 from mocofast.kernels.color_reference import PROGRAM_LENGTH
 from mocofast.kernels.crop import crop_and_resize
-from mocofast.kernels.dispatch import KERNELS, triton_for
 from mocofast.kernels.ema import launch_ema
 from mocofast.kernels.launch import Launch, observe_launches
 
@@ -46,10 +45,8 @@ def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
     require_divisible(config, world_size)
     if config.optim.impl == "apex":
         raise UsageError("apex cannot run on fake tensors. Audit another optim.impl.")
-    with _fake_ranks(world_size) as ranks, FakeTensorMode(), ExitStack() as stack:
-        runtime = plan_runtime(config, ranks, H100)
-        stack.enter_context(triton_for(runtime.kernels))
-        step = TrainStep(config, runtime, _IMAGENET_SAMPLES)
+    with _fake_ranks(world_size) as ranks, FakeTensorMode():
+        step = TrainStep(config, plan_runtime(config, ranks, H100), _IMAGENET_SAMPLES)
         make_batch = BatchMaker(config, ranks, steps_per_epoch=1)
         views = make_batch.noise()
         with tracing() as shuffle:
@@ -61,10 +58,10 @@ def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
 
 def _loader_launches(config: Config) -> list[Launch]:
     launches: list[Launch] = []
-    with torch.device("meta"), triton_for(KERNELS), observe_launches(launches.append):
+    with torch.device("meta"), observe_launches(launches.append):
         pixels, windows = torch.empty(1024, dtype=torch.uint8), torch.empty(2, 7, dtype=torch.int64)
-        views = crop_and_resize(pixels, windows, config.data.image_size)
-        apply_color(views, torch.empty(2, PROGRAM_LENGTH))
+        views = crop_and_resize(pixels, windows, config.data.image_size, in_triton=True)
+        apply_color(views, torch.empty(2, PROGRAM_LENGTH), in_triton=True)
     return launches
 
 
@@ -81,7 +78,7 @@ def unchecked_variants(config: Config, world_size: int, launches: list[Launch]) 
     meta = torch.device("meta")
     runtime = plan_runtime(config, Ranks(meta, size=world_size), H100)
     checked: list[Launch] = []
-    with triton_for(runtime.kernels), observe_launches(checked.append):
+    with observe_launches(checked.append):
         for case in training_cases(config, runtime):
             if case.kernel in runtime.kernels:
                 case.run(case.make_inputs(Noise(meta)))

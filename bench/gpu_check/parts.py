@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mocofast.bench.run import pytest_arguments
-from mocofast.engine.checkpoint.run_folder import RunFolder, read_rows
+from mocofast.engine.checkpoint.run_folder import RunFolder
+from mocofast.engine.metrics.json_lines import read_rows
 
 Command = list[str]
 Findings = dict[str, Any]  # With a "problem" if the part has failed.

@@ -25,13 +25,13 @@ import torch
 from mocofast.bench.gpu_check.parts import Part, Setting, first_round, on_request, second_round
 from mocofast.bench.run import pair_with_baselines
 from mocofast.bench.stamp import stamp
-from mocofast.data.backends.choice import resolve
+from mocofast.data.backends.choice import choose_loader
 from mocofast.data.config import DataConfig
 from mocofast.data.sources.index import open_index
 from mocofast.data.tools.synthetic import write_patterns
-from mocofast.engine.checkpoint.run_folder import read_rows
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import local_device
+from mocofast.engine.metrics.json_lines import read_rows
 from mocofast.files import atomic_write
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -163,7 +163,7 @@ def main() -> int:
             out=out,
             scratch=scratch,
             images=_at_least_one_batch(images, scratch),
-            backend=resolve(DataConfig(), device)[0].backend,
+            backend=choose_loader(DataConfig(), device).backend,
             cifar10=arguments.cifar10,
         )
         parts = _choose_parts(arguments, setting)

@@ -15,7 +15,6 @@ from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.step import TrainStep
-from mocofast.kernels.dispatch import triton_for
 
 _STEPS = 3
 
@@ -25,12 +24,12 @@ def trace_step(config: Config, folder: Path) -> None:
     step = TrainStep(config, runtime, config.train.batch_size)
     make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
     batch = make_batch(make_batch.noise(), 0)
-    with triton_for(runtime.kernels), step_runner(step, make_batch) as run_step:
+    with step_runner(step, make_batch) as run_step:
         run_step(batch)
         with torch.profiler.profile() as profiler:
             for _ in range(_STEPS):
                 run_step(batch)
-            step.meters.cpu()  # Waits for the last step.
+            step.meters.read()  # Waits for the last step.
 
     clock = "self_device_time_total" if runtime.device.type == "cuda" else "self_cpu_time_total"
     table = profiler.key_averages().table(sort_by=clock, row_limit=-1, max_name_column_width=110)

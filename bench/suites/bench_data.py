@@ -16,11 +16,12 @@ from mocofast.bench.endless import endless_plans
 from mocofast.bench.suites.meter import Case, Meter
 from mocofast.data.backends.choice import why_unavailable
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.self_check import open_loader
 from mocofast.data.sources.index import Index
 from mocofast.data.transfer import upload
 from mocofast.data.workers import available_cores, map_in_processes
 from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.inputs import make_loader
 
 each_loader = pytest.mark.parametrize("backend", ["cpu", "dali", "nvjpeg", "paper"])
 
@@ -81,8 +82,10 @@ def bench_one_core(meter: Meter, images: Index, backend: str) -> None:
         pytest.skip("on a GPU machine the cores do only a part of the work")
     config = _config(meter, backend, meter.device, 32)
     pillow = PillowPipeline(images, config.data.image_size)
-    loader = pillow if backend == "paper" else open_loader(images, config.data, meter.device)
-    plans = list(map(endless_plans(config, len(images)), range(meter.size(6, 6, 1))))
+    loader = pillow if backend == "paper" else make_loader(images, config.data, meter.runtime)
+    plans = list(
+        map(endless_plans(config, len(images), Ranks(meter.device)), range(meter.size(6, 6, 1)))
+    )
     case = Case("loader", "one core", images=config.train.batch_size)
     meter.time(case, _contender(backend), lambda: [loader.load(p) for p in plans], len(plans))
 
@@ -90,14 +93,14 @@ def bench_one_core(meter: Meter, images: Index, backend: str) -> None:
 @each_loader
 def bench_all_cores(meter: Meter, images: Index, backend: str) -> None:
     config, cores = _config(meter, backend, meter.device, 256), available_cores()
-    plan_of = endless_plans(config, len(images))
+    plan_of = endless_plans(config, len(images), Ranks(meter.device))
     if backend == "paper":
         pillow = PillowPipeline(images, config.data.image_size)
         loaded = map_in_processes(lambda step: pillow.load(plan_of(step)), count(), cores)
         stream = (upload(batch, meter.device) for batch in loaded)
     else:
         data = config.override({"data.workers": cores} if backend == "cpu" else {}).data
-        loader = open_loader(images, data, meter.device)
+        loader = make_loader(images, data, meter.runtime)
         stream = (views.pixels for views in loader.stream(plan_of, count()))
     # Workers finish together, so a round takes one batch from each, or two.
     batches = cores * meter.size(gpu=1, cpu=2, quick=1)

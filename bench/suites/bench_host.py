@@ -17,12 +17,12 @@ from mocofast.bench.endless import endless_plans
 from mocofast.bench.suites.bench_data import PillowPipeline
 from mocofast.bench.suites.meter import Case, Meter
 from mocofast.data.backends.choice import why_unavailable
-from mocofast.data.self_check import open_loader
 from mocofast.data.sources.index import Index
 from mocofast.data.transfer import upload
 from mocofast.data.workers import map_in_processes
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import BatchMaker
 
 
@@ -67,8 +67,8 @@ def bench_host(meter: Meter, images: Index, contender: str, batch: int) -> None:
             {"data": data, "augment": {"jitter_p": 0, "grey_p": 0, "blur_p": 0}}
         )
     plan_of, loader = (
-        endless_plans(config, len(images)),
-        open_loader(images, config.data, meter.device),
+        endless_plans(config, len(images), Ranks(meter.device)),
+        make_loader(images, config.data, meter.runtime),
     )
 
     source: Generator[object, None, None]
@@ -77,7 +77,7 @@ def bench_host(meter: Meter, images: Index, contender: str, batch: int) -> None:
         source = views = loader.stream(plan_of, count())
         batches = BatchMaker(config, Ranks(meter.device), steps_per_epoch=1).stream(views, first=0)
     else:
-        pillow, workers = PillowPipeline(images, config.data.image_size), loader.config.workers or 0
+        pillow, workers = PillowPipeline(images, config.data.image_size), loader.settings.workers
         source = pixels = map_in_processes(
             lambda step: pillow.load(plan_of(step)), count(), workers
         )

@@ -14,7 +14,8 @@ from mocofast.bench.timing import Work
 from mocofast.engine.config import Config
 from mocofast.engine.optim.optimizer import make_update
 from mocofast.kernels import ema_update_, queue_info_nce
-from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
+from mocofast.kernels.batch_norm.layer import batch_norm_relu
+from mocofast.kernels.batch_norm.reference import Branch
 from mocofast.kernels.sgd import SgdBuffers, SgdRule
 
 each_contender = pytest.mark.parametrize("contender", CONTENDERS)
@@ -84,9 +85,11 @@ def bench_batch_norm(meter: Meter, contender: str, batch: int, channels: int, si
         return F.relu_(norm(x).add_(shortcut))
 
     def ours(x: Tensor, shortcut: Tensor) -> Tensor:
-        return batch_norm_relu(Branch(x, norm.weight, norm.bias), _GROUP_SIZE, shortcut)[0].main
+        branch, in_triton = Branch(x, norm.weight, norm.bias), "batch_norm" in meter.runtime.kernels
+        activation, _ = batch_norm_relu(branch, _GROUP_SIZE, shortcut, in_triton=in_triton)
+        return activation.main
 
-    block = ours if contender == "ours" else stock if paper else meter.compile(stock)
+    block = {"ours": ours, "paper": stock}.get(contender) or meter.compile(stock)
 
     def build() -> Work:
         x, shortcut, grad = (
@@ -114,9 +117,11 @@ def bench_optimizer(meter: Meter, contender: str) -> None:
         weights, grad, velocity, key = torch.rand(4, count, device=device)
         copy, key_copy = (t.to(meter.dtype) if mixed else None for t in (weights, key))
         buffers = SgdBuffers(weights, grad, velocity, copy, key, key_copy)
-        update = make_update(meter.runtime.optimizer, buffers, SgdRule(0.9, 1e-4, 0.999))
+        runtime, rule = meter.runtime, SgdRule(momentum=0.9, weight_decay=1e-4, key_momentum=0.999)
+        update = make_update(runtime.optimizer, buffers, rule, "sgd" in runtime.kernels)
         lr, scale = torch.tensor([0.03, 1.0], device=device)
-        return partial(update, lr, scale, lr > 0)
+        finite = torch.tensor(True, device=device)
+        return partial(update, lr, scale, finite)
 
     def stock() -> Work:
         tuned = contender == "tuned"

@@ -11,11 +11,11 @@ from mocofast.bench.endless import endless_plans
 from mocofast.bench.suites.baselines import StockStep
 from mocofast.bench.suites.meter import Case, Meter
 from mocofast.bench.timing import Work
-from mocofast.data.backends.choice import resolve
-from mocofast.data.self_check import open_loader
+from mocofast.data.backends.choice import choose_loader
 from mocofast.data.sources.index import Index
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.cuda_graph import step_runner
@@ -85,14 +85,15 @@ def bench_job(meter: Meter, contender: str, images: Index) -> None:
     if contender != "ours":
         meter.time(case, contender, _stock_step(meter, config, runtime, contender))
         return
-    # A backend that is asked for by name is never replaced by a slower one.
-    data = resolve(config.data, meter.device)[0] if meter.strict else config.data
-    loader = open_loader(images, data, meter.device)
+    data = config.data
+    if meter.strict:  # A backend that is asked for by name is never replaced by a slower one.
+        data = replace(data, backend=choose_loader(data, meter.device).backend)
+    loader = make_loader(images, data, meter.runtime)
     step = TrainStep(config, runtime, len(images))
     make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
     # A round outlasts what the workers can have loaded ahead.
-    steps = 2 * (loader.config.workers or 1) if meter.on_gpu else 1
-    views = loader.stream(endless_plans(config, len(images)), count())
+    steps = 2 * loader.settings.workers if meter.on_gpu else 1
+    views = loader.stream(endless_plans(config, len(images), Ranks(meter.device)), count())
     with step_runner(step, make_batch) as run_step, closing(views):
         batches = make_batch.stream(views, first=0)
 
@@ -100,4 +101,4 @@ def bench_job(meter: Meter, contender: str, images: Index) -> None:
             for batch, _ in islice(batches, steps):
                 run_step(batch)
 
-        meter.time(case, contender, work, calls=steps, loader=loader.describe())
+        meter.time(case, contender, work, calls=steps, loader=loader.settings.describe())

@@ -12,11 +12,11 @@ from mocofast.bench.suites.meter import Meter
 from mocofast.data.sources.index import Index, open_index
 from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.config import Config
-from mocofast.engine.console import warn
+from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.startup_check import checked_runtime
-from mocofast.kernels.dispatch import INTERPRETED, triton_for
+from mocofast.kernels.dispatch import INTERPRETED
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -36,10 +36,8 @@ def runtime(request: pytest.FixtureRequest) -> Iterator[Runtime]:
         if request.config.getoption("--no-fallback"):
             config = config.override({"train.kernels": "triton", "train.cuda_graph": True})
         chosen = checked_runtime(config, ranks)
-        for note in chosen.notes if ranks.device.type == "cuda" else ():
-            warn(note)
-        with triton_for(chosen.kernels | {"ema"} if chosen.kernels else ()):
-            yield chosen
+        announce({}, chosen.notes)
+        yield chosen
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mocofast.data.config import DataConfig
+from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.decode import Pixels, decode
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
@@ -21,6 +21,8 @@ Payload = TypeVar("Payload")
 
 @dataclass
 class Prepared(Generic[Payload]):
+    """What the host's stage hands to the device's."""
+
     plan: Plan
     payload: Payload
     unusable: list[Unusable] = field(default_factory=list)
@@ -28,8 +30,8 @@ class Prepared(Generic[Payload]):
 
 
 class Backend(ABC, Generic[Payload]):
-    def __init__(self, index: Index, config: DataConfig, device: torch.device) -> None:
-        self.index, self.config, self.device = index, config, device
+    def __init__(self, index: Index, settings: LoaderSettings) -> None:
+        self.index, self.settings, self.device = index, settings, settings.device
 
     @abstractmethod
     def prepare(self, plan: Plan) -> Prepared[Payload]:
@@ -40,7 +42,7 @@ class Backend(ABC, Generic[Payload]):
         """The device's part, in a background thread: uint8 `[images, views, size, size, 3]`."""
 
     def decode(self, sample: int) -> Pixels:
-        return decode(self.index.read(sample), self.config.max_pixels)
+        return decode(self.index.read(sample), self.settings.max_pixels)
 
     def crop_on_host(self, picture: Pixels, plan: Plan, row: int) -> Tensor:
         """The views `[views, size, size, 3]` of the plan's image number `row`."""
@@ -48,7 +50,7 @@ class Backend(ABC, Generic[Payload]):
         boxes = plan.crops.boxes(slice(row, row + 1), sizes)
         windows = crop_windows(boxes, np.zeros(1, np.int64), interleaved_strides(sizes))
         pixels = torch.from_numpy(picture).flatten()
-        return crop_reference(pixels, torch.from_numpy(windows), self.config.image_size)
+        return crop_reference(pixels, torch.from_numpy(windows), self.settings.image_size)
 
 
 def interleaved_strides(sizes: Ints) -> Ints:
@@ -58,6 +60,7 @@ def interleaved_strides(sizes: Ints) -> Ints:
 
 def crop_windows(boxes: Ints, offsets: Ints, strides: Ints) -> Ints:
     """The crop kernel's table, for images at these offsets and strides of one flat buffer."""
-    strides = np.broadcast_to(strides[:, None], (*boxes.shape[:2], 3))
-    origins = offsets[:, None, None] + (boxes[..., :2] * strides[..., 1:]).sum(2, keepdims=True)
-    return np.concatenate([origins, strides, boxes[..., 2:]], axis=2).reshape(-1, 7)
+    corners, sizes_and_flips = boxes[..., :2], boxes[..., 2:]
+    strides = np.broadcast_to(strides[:, None], (*boxes.shape[:2], 3))  # [images, views, 3]
+    origins = offsets[:, None, None] + (corners * strides[..., 1:]).sum(2, keepdims=True)
+    return np.concatenate([origins, strides, sizes_and_flips], axis=2).reshape(-1, 7)

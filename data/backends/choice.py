@@ -1,7 +1,9 @@
-"""Resolving `data.backend` and `data.color`, and saying why anything slower was taken."""
+"""Settling `auto` in `data.backend`, `data.color` and `data.workers`."""
 
-from dataclasses import replace
+from dataclasses import dataclass
 from importlib import import_module
+from itertools import pairwise
+from typing import Literal
 
 import torch
 from packaging.version import Version
@@ -13,6 +15,57 @@ from mocofast.errors import UsageError
 _MOST_WORKERS = 16
 _OLDEST_DALI = Version("2.2")  # The first whose decoder has `adjust_orientation`.
 _INSTALL_DALI = "install mocofast[dali-cuda13] or [dali-cuda12]"
+
+# Where jitter, greyscale and blur run: in the worker processes, in DALI, or as one kernel.
+ColorPlace = Literal["workers", "dali", "fused"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderSettings:
+    device: torch.device
+    backend: BackendName
+    color: ColorPlace
+    workers: int
+    image_size: int
+    max_pixels: int
+    kernels: frozenset[str] = frozenset()  # Those that run in Triton.
+    notes: tuple[str, ...] = ()  # Why anything faster was passed over.
+
+    def runs_in_triton(self, kernel: str) -> bool:
+        # With the colour, the crop is in the workers too, and Triton cannot run after a fork.
+        return kernel in self.kernels and self.color != "workers"
+
+    def describe(self) -> str:
+        color = "in the workers" if self.color == "workers" else self.color
+        return f"{self.backend}, colour {color}, {self.workers} workers"
+
+
+def choose_loader(
+    config: DataConfig, device: torch.device, kernels: frozenset[str] = frozenset()
+) -> LoaderSettings:
+    backend, notes = _choose_backend(config, device)
+    return LoaderSettings(
+        device=device,
+        backend=backend,
+        color=_choose_color(config, backend, device),
+        workers=_choose_workers(config, backend, device),
+        image_size=config.image_size,
+        max_pixels=config.max_pixels,
+        kernels=kernels,
+        notes=tuple(notes),
+    )
+
+
+def validate_backend(config: DataConfig, device: torch.device) -> None:
+    """Raises UsageError if the config asks for a backend that cannot run here."""
+    if config.color == "dali" and config.backend not in ("auto", "dali"):
+        raise UsageError(f"data.color=dali needs data.backend=dali, not {config.backend}.")
+    wanted = _wanted_backend(config)
+    if reason := why_unavailable(wanted, device):
+        raise UsageError(
+            f"The {wanted} backend is unavailable: {reason}. "
+            "Or use --data.backend auto --data.color auto."
+        )
 
 
 def why_unavailable(backend: str, device: torch.device) -> str | None:
@@ -33,29 +86,41 @@ def backends_by_speed(device: torch.device) -> list[BackendName]:
     return ["dali", "nvjpeg", "cpu"] if device.type == "cuda" else ["cpu", "dali"]
 
 
-def resolve(config: DataConfig, device: torch.device) -> tuple[DataConfig, list[str]]:
-    """The config with `auto` settled, and notes on what was passed over.
+def slower_backend(backend: BackendName, device: torch.device) -> BackendName | None:
+    """The next one that is available, if there is one."""
+    usable = [name for name in backends_by_speed(device) if not why_unavailable(name, device)]
+    return dict(pairwise(usable)).get(backend)
 
-    `color` stays `auto` where the worker processes apply it, which is on CPUs without DALI.
-    """
-    if config.color == "dali" and config.backend not in ("auto", "dali"):
-        raise UsageError(f"data.color=dali needs data.backend=dali, not {config.backend}.")
-    wanted = "dali" if config.color == "dali" else config.backend
+
+def _wanted_backend(config: DataConfig) -> BackendName:
+    return "dali" if config.color == "dali" else config.backend
+
+
+def _choose_backend(config: DataConfig, device: torch.device) -> tuple[BackendName, list[str]]:
+    validate_backend(config, device)
+    if _wanted_backend(config) != "auto":
+        return _wanted_backend(config), []
     notes = []
-    for backend in backends_by_speed(device) if wanted == "auto" else [wanted]:
-        if not (reason := why_unavailable(backend, device)):
+    for backend in backends_by_speed(device):  # `cpu` is always available.
+        reason = why_unavailable(backend, device)
+        if reason is None:
             break
         notes.append(f"The {backend} backend is unavailable: {reason}.")
-    else:
-        raise UsageError(f"{notes[0]} Or use --data.backend auto --data.color auto.")
+    return backend, notes
 
-    color, workers = config.color, config.workers
-    if color == "auto" and device.type == "cuda":
-        color = "fused"
-    elif color == "auto" and backend == "dali":
-        color = "dali"
-    if workers is None:
-        # Only the `cpu` backend on a GPU machine has the cores to itself.
-        alone = backend == "cpu" and device.type == "cuda"
-        workers = min(_MOST_WORKERS, max(1, available_cores() // (1 if alone else 2)))
-    return replace(config, backend=backend, color=color, workers=workers), notes
+
+def _choose_color(config: DataConfig, backend: BackendName, device: torch.device) -> ColorPlace:
+    if config.color != "auto":
+        return config.color
+    if device.type == "cuda":
+        return "fused"
+    return "dali" if backend == "dali" else "workers"
+
+
+def _choose_workers(config: DataConfig, backend: BackendName, device: torch.device) -> int:
+    if config.workers is not None:
+        return config.workers
+    # Otherwise the workers share the cores with the decoder's threads, or with the model.
+    has_cores_to_itself = backend == "cpu" and device.type == "cuda"
+    cores = available_cores() if has_cores_to_itself else available_cores() // 2
+    return min(_MOST_WORKERS, max(1, cores))

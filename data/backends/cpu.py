@@ -11,7 +11,7 @@ from mocofast.data.transfer import upload
 
 class CpuBackend(Backend[Tensor]):
     def prepare(self, plan: Plan) -> Prepared[Tensor]:
-        size = self.config.image_size
+        size = self.settings.image_size
         views = torch.empty((len(plan.ids), plan.views, size, size, 3), dtype=torch.uint8)
         unusable: list[Unusable] = []
         for row, sample in enumerate(plan.ids.tolist()):

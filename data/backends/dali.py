@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.dali_pipeline import pipeline_inputs, views_pipeline
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
-from mocofast.data.config import DataConfig
 from mocofast.data.sources.index import Index
 from mocofast.data.workers import available_cores
 
@@ -23,14 +23,14 @@ class _Built(NamedTuple):
 
 
 class DaliBackend(EncodedBackend):
-    def __init__(self, index: Index, config: DataConfig, device: torch.device) -> None:
-        super().__init__(index, config, device)
+    def __init__(self, index: Index, settings: LoaderSettings) -> None:
+        super().__init__(index, settings)
         # With a pipeline for each thread, one's host work overlaps another's GPU work.
         self._idle: list[_Built] = []
 
     def decode_views(self, batch: EncodedBatch) -> Tensor:
         built = self._take_pipeline(*batch.boxes.shape[:2])
-        inputs = pipeline_inputs(batch, self.config.image_size, self.config.color == "dali")
+        inputs = pipeline_inputs(batch, self.settings.image_size, self.settings.color == "dali")
         (output,) = built.pipeline.run(**inputs)
         # DALI reuses a buffer once it is released, whatever torch's streams still have to read.
         views = from_dlpack(output.as_tensor()).clone()
@@ -49,7 +49,7 @@ class DaliBackend(EncodedBackend):
             pipeline = views_pipeline(
                 views=views,
                 on_gpu=on_gpu,
-                with_color=self.config.color == "dali",
+                with_color=self.settings.color == "dali",
                 batch_size=images,
                 num_threads=min(8, available_cores()),
                 device_id=self.device.index if on_gpu else None,

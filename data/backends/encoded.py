@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mocofast.data.backends.backend import Backend, Prepared
-from mocofast.data.config import DataConfig
+from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.decode import decode, plain_jpeg_size
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
@@ -69,8 +69,8 @@ class _File(NamedTuple):
 
 
 class EncodedBackend(Backend[EncodedBatch]):
-    def __init__(self, index: Index, config: DataConfig, device: torch.device) -> None:
-        super().__init__(index, config, device)
+    def __init__(self, index: Index, settings: LoaderSettings) -> None:
+        super().__init__(index, settings)
         self._recent_repairs: deque[bool] = deque(maxlen=_RECENT_BATCHES)
         self._repairs_reported = False
 
@@ -88,7 +88,7 @@ class EncodedBackend(Backend[EncodedBatch]):
 
         is_jpeg = np.array([file.is_jpeg for file in files])
         sizes = np.array([file.size for file in files])
-        boxes, side = plan.crops.boxes(slice(None), sizes), self.config.image_size
+        boxes, side = plan.crops.boxes(slice(None), sizes), self.settings.image_size
         boxes[~is_jpeg] = [[view * side, 0, side, side, 0] for view in range(plan.views)]
         contents = [file.content for file in files]
         data = np.frombuffer(bytearray().join(contents), np.uint8)
@@ -97,7 +97,11 @@ class EncodedBackend(Backend[EncodedBatch]):
         return Prepared(plan, batch, unusable)
 
     def _read_file(self, plan: Plan, row: int, on_host: bool, sample: int) -> _File:
-        data, limit, side = self.index.read(sample), self.config.max_pixels, self.config.image_size
+        data, limit, side = (
+            self.index.read(sample),
+            self.settings.max_pixels,
+            self.settings.image_size,
+        )
         if not on_host and (size := plain_jpeg_size(data, limit)):
             return _File(data, True, size)
         views = self.crop_on_host(decode(data, limit), plan, row)
@@ -128,7 +132,7 @@ class EncodedBackend(Backend[EncodedBatch]):
         if error and repairs >= _REPAIRS_TO_REPORT and not self._repairs_reported:
             self._repairs_reported = True
             log.warning(
-                f"The {self.config.backend} decoder failed on {repairs} of the last "
+                f"The {self.settings.backend} decoder failed on {repairs} of the last "
                 f"{len(self._recent_repairs)} batches, and Pillow redid them, far more slowly. "
                 "Look for damaged files with `mocofast data scan`, or use --data.backend cpu. "
                 f"The decoder said: {error}"

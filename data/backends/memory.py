@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from mocofast.data.backends.backend import Backend, Prepared, crop_windows, interleaved_strides
-from mocofast.data.config import DataConfig
+from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.decode import UnusableImage
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.sources.index import Index
 from mocofast.data.sources.unusable import Unusable, load_or_replace
 from mocofast.data.transfer import upload
-from mocofast.data.workers import available_cores, chunked, map_in_processes
+from mocofast.data.workers import chunked, map_in_processes
 from mocofast.errors import UsageError
 from mocofast.kernels.crop import crop_and_resize
 
@@ -30,11 +30,12 @@ def memory_of(device: torch.device) -> int:
 
 
 class MemoryBackend(Backend[Ints]):
-    def __init__(self, index: Index, config: DataConfig, device: torch.device) -> None:
-        super().__init__(index, config, device)
+    def __init__(self, index: Index, settings: LoaderSettings) -> None:
+        super().__init__(index, settings)
+        device = settings.device
         budget = _SHARE_OF_MEMORY * memory_of(device)
         chunks = chunked(len(index), _CHUNK)
-        workers = available_cores() if config.workers is None else config.workers
+        workers = settings.workers
         pixels, sizes, used = [], [], 0
         self._reasons: dict[int, str] = {}
         with closing(map_in_processes(self._decode_chunk, chunks, workers)) as decoded:
@@ -43,7 +44,8 @@ class MemoryBackend(Backend[Ints]):
                 sizes += chunk_sizes
                 self._reasons |= reasons
                 used += len(chunk_pixels)
-                if (projected := used / len(sizes) * len(index)) > budget:
+                projected = used / len(sizes) * len(index)
+                if projected > budget:
                     raise UsageError(
                         f"Decoded, {index.source} would take about {projected / 1e9:.1f} GB, and "
                         f"data.backend=memory may use {budget / 1e9:.1f} GB. "
@@ -80,5 +82,6 @@ class MemoryBackend(Backend[Ints]):
 
     def finish(self, prepared: Prepared[Ints]) -> Tensor:
         windows = upload(prepared.payload, self.device)
-        views = crop_and_resize(self._pixels, windows, self.config.image_size)
+        size, in_triton = self.settings.image_size, self.settings.runs_in_triton("crop")
+        views = crop_and_resize(self._pixels, windows, size, in_triton)
         return views.view(-1, prepared.plan.views, *views.shape[1:])

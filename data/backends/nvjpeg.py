@@ -28,12 +28,14 @@ class NvjpegBackend(EncodedBackend):
         for row, file in enumerate(files):
             if batch.is_jpeg[row]:
                 picture = next(decoded)
-                strides[row] = picture.stride()
+                strides[row] = picture.stride()  # Planar from the GPU's decoder.
                 pictures.append(picture.as_strided((int(counts[row]),), (1,)))
             else:
-                pictures.append(upload(file[-counts[row] :], self.device))
+                pixels_after_header = file[-counts[row] :]
+                pictures.append(upload(pixels_after_header, self.device))
         windows = upload(crop_windows(batch.boxes, counts.cumsum() - counts, strides), self.device)
-        views = crop_and_resize(torch.cat(pictures), windows, self.config.image_size)
+        size, in_triton = self.settings.image_size, self.settings.runs_in_triton("crop")
+        views = crop_and_resize(torch.cat(pictures), windows, size, in_triton)
         if views.is_cuda:
             # The decoder's own stream would not wait before it wrote to these buffers again.
             torch.cuda.current_stream().synchronize()

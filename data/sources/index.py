@@ -19,7 +19,7 @@ from mocofast.files import atomic_write
 
 FORMAT_VERSION = 1
 PACKED_INDEX = "mocofast-index.pt"
-_PROBES = 16
+_SAMPLED_FILES = 16
 _COARSEST_CLOCK_NS = 2_000_000_000
 
 
@@ -53,7 +53,7 @@ class Index:
             "listed_at": time.time_ns(),
         }
         index = cls(record, source)
-        record["probes"] = index.probe()
+        record["probes"] = index.sample_digests()
         return index
 
     @classmethod
@@ -99,10 +99,10 @@ class Index:
             reason = "a dangling link" if os.path.islink(file) else f"cannot read: {error.strerror}"
             raise UnusableImage(reason) from error
 
-    def probe(self) -> list[str]:
+    def sample_digests(self) -> list[str]:
         """Digests of a few evenly spaced files as they are now; empty for an unreadable one."""
         digests = []
-        for sample in np.unique(np.linspace(0, len(self) - 1, _PROBES).astype(int)):
+        for sample in np.unique(np.linspace(0, len(self) - 1, _SAMPLED_FILES).astype(int)):
             try:
                 digests.append(hashlib.sha256(self.read(sample)).hexdigest()[:16])
             except UnusableImage:
@@ -112,10 +112,11 @@ class Index:
     def is_stale(self) -> bool:
         # A change just before the listing could share its time stamp with one just after.
         settled = self.record["listed_at"] - _COARSEST_CLOCK_NS
-        return any(
-            then > settled or not os.path.exists(path) or os.stat(path).st_mtime_ns != then
-            for path, then in self.record["watched"].items()
-        )
+        for path, modified in self.record["watched"].items():
+            unchanged = os.path.exists(path) and os.stat(path).st_mtime_ns == modified
+            if modified > settled or not unchanged:
+                return True
+        return False
 
 
 def resolve_source(path: str | Path) -> Path:
@@ -136,8 +137,10 @@ def open_index(path: str | Path) -> Index:
         return Index.load(source / PACKED_INDEX, source)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mocofast")
     file = cache / f"{hashlib.sha256(bytes(source)).hexdigest()[:32]}.pt"
-    if file.exists() and not (cached := Index.load(file, source)).is_stale():
-        return cached
+    if file.exists():
+        cached = Index.load(file, source)
+        if not cached.is_stale():
+            return cached
 
     started = time.time_ns()
     listing = list_images(source)

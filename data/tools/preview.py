@@ -1,5 +1,7 @@
 """`data preview`: a sheet of images, each beside the two views that the model will see."""
 
+import math
+
 from PIL import Image, ImageOps
 
 from mocofast.data.loader import Loader
@@ -12,10 +14,10 @@ _SMALLEST_CELL = 128
 
 def preview_sheet(loader: Loader, plan: Plan) -> tuple[Image.Image, list[Unusable]]:
     views, backend = loader.load(plan), loader.backend
-    size = loader.config.image_size
-    cell = size * -(-_SMALLEST_CELL // size)
+    size = loader.settings.image_size
+    cell = size * math.ceil(_SMALLEST_CELL / size)  # Small views grow by a whole factor.
     width, height = 3 * cell + 2 * _GAP + _MARGIN, cell + _MARGIN
-    rows = -(-len(plan.ids) // _COLUMNS)
+    rows = math.ceil(len(plan.ids) / _COLUMNS)
     sheet = Image.new("RGB", (_COLUMNS * width + _MARGIN, rows * height + _MARGIN), "white")
     for number, (sample, pair) in enumerate(zip(plan.ids, views.pixels.cpu().numpy(), strict=True)):
         original = Image.fromarray(load_or_replace(backend.index, sample, backend.decode, []))

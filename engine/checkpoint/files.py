@@ -1,31 +1,39 @@
 """Reading and writing checkpoints. The format is in docs/formats.md."""
 
 import io
+import logging
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mocofast.errors import TrainingError, UsageError
 from mocofast.files import atomic_write
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
-CHECKPOINTS = "checkpoints"  # Their folder in a run.
-_NAME = re.compile(r"step-(\d+)(-milestone)?\.pt")
+_NAME = re.compile(r"step-(?P<step>\d+)(-milestone)?\.pt")
 
 
 class DamagedCheckpoint(UsageError):
     """The file is not as it was written."""
 
 
+class Checkpoint(NamedTuple):
+    path: Path
+    content: dict[str, Any]
+
+
 def list_checkpoints(folder: Path) -> list[Path]:
     """Newest first."""
-    steps = {path: int(m[1]) for path in folder.glob("step-*") if (m := _NAME.fullmatch(path.name))}
+    matches = {path: _NAME.fullmatch(path.name) for path in folder.glob("step-*")}
+    steps = {path: int(match["step"]) for path, match in matches.items() if match}
     return sorted(steps, key=steps.__getitem__, reverse=True)
 
 
@@ -54,14 +62,14 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
     return content
 
 
-def read_newest(folder: Path, warn: Callable[[str], None]) -> tuple[Path, dict[str, Any]] | None:
+def read_newest(folder: Path) -> Checkpoint | None:
     """The newest whole checkpoint, or None if the folder has none at all."""
     candidates = list_checkpoints(folder)
     for path in candidates:
         try:
-            return path, read_checkpoint(path)
+            return Checkpoint(path, read_checkpoint(path))
         except DamagedCheckpoint as damage:
-            warn(f"{damage} Trying the one before it.")
+            log.warning(f"{damage} Trying the one before it.")
     if candidates:
         raise UsageError(f"Every checkpoint in {folder} is damaged. Restore one, or start anew.")
     return None

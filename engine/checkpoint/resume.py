@@ -1,63 +1,75 @@
 """Where a run starts: its pinned index, and the checkpoint that it may continue from."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from mocofast.data.sources.index import Index, open_index, resolve_source
-from mocofast.engine.checkpoint.files import list_checkpoints, read_checkpoint, read_newest
+from mocofast.engine.checkpoint.files import (
+    Checkpoint,
+    list_checkpoints,
+    read_checkpoint,
+    read_newest,
+)
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import OPTIONS, Config, flatten
-from mocofast.engine.console import warn as print_warning
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.errors import UsageError
 
-Checkpoint = dict[str, Any]
 _REMEDY = "Restore that to continue the run, or use another --out (--model.init keeps its weights)."
 
 
-def identify(index: Index) -> dict[str, Any]:
+def describe_dataset(index: Index) -> dict[str, Any]:
     """What a checkpoint remembers of its dataset."""
-    record = index.record
-    return {"samples": len(index), **{k: record[k] for k in ("source", "names_digest", "probes")}}
+    remembered = {key: index.record[key] for key in ("source", "names_digest", "probes")}
+    return {"samples": len(index), **remembered}
 
 
 def open_run(
-    config: Config, folder: RunFolder, ranks: Ranks, warn: Callable[[str], None] = print_warning
-) -> tuple[Index, Checkpoint | None]:
-    checkpoint: Checkpoint | None = None
+    config: Config, folder: RunFolder, ranks: Ranks
+) -> tuple[Index, dict[str, Any] | None]:
+    """The run's index, and the content of the checkpoint to continue from, if there is one."""
+    on_leader: Checkpoint | None = None
 
-    def decide() -> Path | None:
-        nonlocal checkpoint
-        path, checkpoint = read_newest(folder.checkpoints, warn) or (None, None)
-        if path and checkpoint is not None:
-            _check_recipe(config, path, checkpoint)
-            _check_dataset(config, folder, checkpoint["dataset"])
-            _set_aside_newer(path)
-        else:
-            _refuse_foreign_weights(folder)
-            require_one_batch(open_index(config.data.path), config).save(folder.index)
-        return path
+    def prepare() -> Path | None:
+        nonlocal on_leader  # Only its path goes to the other ranks, which read it themselves.
+        on_leader = _prepare_folder(config, folder)
+        return on_leader.path if on_leader else None
 
-    path = ranks.on_leader(decide)
+    path = ranks.on_leader(prepare)
+    content = on_leader.content if on_leader else None
     if path and not ranks.leads:
-        checkpoint = read_checkpoint(path, verify=False)
+        content = read_checkpoint(path, verify=False)
+
     ranks.require_agreement({"sees index.pt": folder.index.exists()}, "the shared run folder")
     ranks.require_agreement({"exists": Path(config.data.path).expanduser().exists()}, "the dataset")
     index = Index.load(folder.index, resolve_source(config.data.path))
-    probes = {f"digest of probe file {n}": digest for n, digest in enumerate(index.probe())}
-    ranks.require_agreement(probes, f"the dataset at {index.source}")
-    return index, checkpoint
+    digests = {f"digest of sampled file {n}": d for n, d in enumerate(index.sample_digests())}
+    ranks.require_agreement(digests, f"the dataset at {index.source}")
+    return index, content
 
 
-def require_one_batch(index: Index, config: Config) -> Index:
+def _prepare_folder(config: Config, folder: RunFolder) -> Checkpoint | None:
+    """Check that the run may continue, or else store the index that a new run keeps."""
+    checkpoint = read_newest(folder.checkpoints)
+    if checkpoint is None:
+        _refuse_foreign_weights(folder)
+        index = open_index(config.data.path)
+        require_one_batch(index, config)
+        index.save(folder.index)
+    else:
+        _check_recipe(config, checkpoint)
+        _check_dataset(config, folder, checkpoint.content["dataset"])
+        _set_aside_newer(checkpoint.path)
+    return checkpoint
+
+
+def require_one_batch(index: Index, config: Config) -> None:
     if len(index) < config.train.batch_size:
         raise UsageError(
             f"{index.source} has {len(index)} images, fewer than one batch of "
             f"{config.train.batch_size}. Add images, or lower train.batch_size."
         )
-    return index
 
 
 def _weights_only(path: Path) -> UsageError:
@@ -73,10 +85,11 @@ def _refuse_foreign_weights(folder: RunFolder) -> None:
             raise _weights_only(path)
 
 
-def _check_recipe(config: Config, path: Path, checkpoint: Checkpoint) -> None:
-    if not any(name.startswith("velocity.") for name in checkpoint.get("tensors", ())):
-        raise _weights_only(path)
-    then, now = flatten(asdict(Config().override(checkpoint["config"]))), flatten(asdict(config))
+def _check_recipe(config: Config, checkpoint: Checkpoint) -> None:
+    if not any(name.startswith("velocity.") for name in checkpoint.content.get("tensors", ())):
+        raise _weights_only(checkpoint.path)
+    then = flatten(asdict(Config().override(checkpoint.content["config"])))
+    now = flatten(asdict(config))
     differences = [
         f"  {key}: was {then[key]}, now {now[key]}"
         for key, spec in OPTIONS.items()
@@ -96,8 +109,10 @@ def _check_dataset(config: Config, folder: RunFolder, then: dict[str, Any]) -> N
     if index.record["names_digest"] != then["names_digest"]:
         difference = f"{len(index)} images under other names"
     else:
-        same = [a == b for a, b in zip(then["probes"], index.probe(), strict=True) if a and b]
-        if 2 * sum(same) < len(same):
+        # A few files may have been repaired or lost. Most of them changed is another dataset.
+        pairs = zip(then["probes"], index.sample_digests(), strict=True)
+        same = [old == new for old, new in pairs if old and new]
+        if same.count(False) > same.count(True):
             difference = f"other content in {same.count(False)} of {len(same)} sampled files"
     if difference:
         raise UsageError(

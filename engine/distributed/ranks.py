@@ -1,5 +1,6 @@
 """The processes of a job, and their collectives."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _abort_process_group
 
-from mocofast.engine.console import warn
 from mocofast.engine.distributed.rendezvous import connect, slurm_environment
 from mocofast.errors import TrainingError, UsageError
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # torch 2.11 has only the old name, which 2.14 deprecates.
@@ -57,11 +58,11 @@ class Ranks:
         return gathered
 
     def any(self, flag: bool) -> bool:
-        """A vote between the hosts, which waits for no GPU."""
-        votes = torch.tensor([int(flag)])
+        """Whether any rank's flag is set. The hosts exchange it, so it waits for no GPU."""
+        count = torch.tensor([int(flag)])
         if self.connected:
-            dist.all_reduce(votes)
-        return bool(votes)
+            dist.all_reduce(count)
+        return bool(count)
 
     def on_leader(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0. All ranks get its result, or its UsageError."""
@@ -106,6 +107,8 @@ def local_device() -> torch.device:
 
 @contextmanager
 def join_ranks(timeout_s: int = 1800) -> Iterator[Ranks]:
+    """Connect to the job's other processes, if there are any. A nested call shares the group."""
+    # torch's rendezvous, and the command line's choice of who prints, read the environment.
     os.environ.update(slurm_environment(os.environ))
     device = local_device()
     owned = "RANK" in os.environ and not dist.is_initialized()
@@ -142,7 +145,7 @@ def _prepare_nccl() -> None:
     # Registering a graph's buffers with NCCL is known to hang on some systems.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if os.environ.get("LOCAL_RANK") == "1" and torch.cuda.device_count() == 1:
-        warn(
+        log.warning(
             "Each rank sees only its own GPU, as under `srun --gpus-per-task=1`. NCCL often fails "
             "then, with 'invalid device ordinal'. Ask for --gpus-per-node instead."
         )

@@ -1,9 +1,10 @@
 """Supervised evaluation: a linear probe on the frozen backbone, or fine-tuning all of it."""
 
+import logging
 import math
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
@@ -14,15 +15,18 @@ from torch.nn.parallel import DistributedDataParallel
 from mocofast.data.config import AugmentConfig
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.transfer import upload
-from mocofast.engine.console import console, track
+from mocofast.engine.console import track
 from mocofast.engine.evaluation.features import Accuracy, ImageSet, Outputs
 from mocofast.engine.evaluation.sync_batch_norm import synchronize_batch_norm
-from mocofast.engine.models.resnet import Backbone
+from mocofast.engine.inputs import make_sampler
+from mocofast.engine.models.resnet import ResNet
 from mocofast.engine.optim.schedule import decay
 from mocofast.errors import TrainingError, UsageError
 
+log = logging.getLogger(__name__)
+
 _CROP_AND_FLIP = AugmentConfig(min_area=0.08, jitter_p=0, grey_p=0, blur_p=0)
-_IGNORED = -100
+_IGNORED = -100  # The label of a row whose image was unusable.
 Batches = Generator[tuple[Tensor, Tensor], None, None]
 
 
@@ -45,6 +49,7 @@ class Classifier(nn.Module):
         nn.init.zeros_(self.fc.bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """`inputs` are images, or features that were computed beforehand."""
         features = inputs if inputs.ndim == 2 else self.backbone(inputs)
         with torch.autocast(inputs.device.type, enabled=False):
             logits: Tensor = self.fc(features.float())
@@ -52,7 +57,7 @@ class Classifier(nn.Module):
 
 
 def evaluate_classifier(
-    backbone: Backbone, train: ImageSet, val: ImageSet, protocol: Protocol
+    backbone: ResNet, train: ImageSet, val: ImageSet, protocol: Protocol
 ) -> tuple[Accuracy, Classifier]:
     ranks = train.runtime.ranks
     if not (protocol.epochs >= 1 and 0 < protocol.lr < math.inf):
@@ -62,14 +67,8 @@ def evaluate_classifier(
         raise UsageError(
             f"{ranks.size} ranks cannot share a batch of {batch_size}. Set --batch_size."
         )
-    sampler = Sampler(
-        count=len(train.index),
-        batch_size=batch_size,
-        augment=_CROP_AND_FLIP,
-        views=1,
-        rank=ranks.rank,
-        ranks=ranks.size,
-    )
+    recipe = replace(train.config, augment=_CROP_AND_FLIP)
+    sampler = make_sampler(recipe, len(train.index), ranks, batch_size, views=1)
     backbone.requires_grad_(protocol.finetune)
     body = synchronize_batch_norm(backbone, ranks) if protocol.finetune else backbone
     model = Classifier(body, backbone.num_features, len(train.index.classes))
@@ -103,7 +102,8 @@ def _cached_batches(images: ImageSet, cache: Outputs, sampler: Sampler) -> Batch
     generator = torch.Generator().manual_seed(sampler.rank)
     while True:
         order = torch.randperm(len(features), generator=generator).to(device)
-        for rows in order.split(share)[: max(1, len(order) // share)]:
+        whole_batches = max(1, len(order) // share)
+        for rows in order.split(share)[:whole_batches]:
             yield features[rows], labels[rows]
 
 
@@ -128,7 +128,8 @@ def _fit(
             scaler.step(optimizer)
             scaler.update()
             total += loss.detach()
-        if not math.isfinite(mean := ranks.gather(total).mean().item() / steps):
+        mean = ranks.gather(total).mean().item() / steps
+        if not math.isfinite(mean):
             raise TrainingError(f"The loss became {mean} in {title}. Lower --lr.")
         if ranks.leads:
-            console.print(f"{title}: loss {mean:.3f}")
+            log.info(f"{title}: loss {mean:.3f}")

@@ -1,8 +1,9 @@
 """Features of unaugmented images: every usable image exactly once, over all ranks."""
 
+import logging
+import math
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,15 +14,17 @@ from torch import Tensor, nn
 
 from mocofast.data.loader import Views
 from mocofast.data.sampling.sampler import centre_crop_plan
-from mocofast.data.self_check import open_loader
 from mocofast.data.sources.index import Index, open_index
 from mocofast.data.sources.unusable import UnusableTally
 from mocofast.engine.config import Config
-from mocofast.engine.console import track, warn
+from mocofast.engine.console import track
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.models.encoder import Normalize
+from mocofast.engine.inputs import make_loader
+from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 
 class Outputs(NamedTuple):
@@ -51,7 +54,7 @@ class ImageSet:
         runtime.ranks.on_leader(lambda: len(open_index(path)))  # The others then find it cached.
         self.index = open_index(path)
         self.config, self.runtime = config, runtime
-        self.loader = open_loader(self.index, replace(config.data, path=path), runtime.device)
+        self.loader = make_loader(self.index, config.data, runtime)
         self.normalize = Normalize(
             config.augment.mean, config.augment.std, runtime.dtype, runtime.device
         )
@@ -60,7 +63,7 @@ class ImageSet:
     def usable_rows(self, views: Views) -> NDArray[np.bool_]:
         """Rows that show their own image. A stand-in would be counted under the wrong label."""
         for _, path, reason in self._tally.add(views.unusable):
-            warn(f"{path} is unusable ({reason}), and is left out.")
+            log.warning(f"{path} is unusable ({reason}), and is left out.")
         self._tally.refuse_too_many()
         return ~np.isin(views.ids, [each.sample for each in views.unusable])
 
@@ -86,14 +89,16 @@ class ImageSet:
             size = self.config.data.image_size
             blank = torch.zeros((1, size, size, 3), dtype=torch.uint8, device=self.runtime.device)
             width = model(self.normalize(blank)).shape[1]
-        capacity, filled = -(-len(self.index) // self.runtime.ranks.size), 0
+        capacity, filled = math.ceil(len(self.index) / self.runtime.ranks.size), 0
         values, ids = torch.empty(capacity, width), torch.empty(capacity, dtype=torch.int64)
         for views in self._centre_crops(description):
             usable = self.usable_rows(views)
             with self.runtime.autocast():
                 output = model(self.normalize(views.pixels[:, 0]))
-            rows = slice(filled, filled := filled + int(usable.sum()))
-            values[rows], ids[rows] = output.cpu()[usable], torch.from_numpy(views.ids[usable])
+            end = filled + int(usable.sum())
+            values[filled:end] = output.cpu()[usable]
+            ids[filled:end] = torch.from_numpy(views.ids[usable])
+            filled = end
         return Outputs(values[:filled], ids[:filled])
 
 
@@ -114,7 +119,8 @@ def labelled_pair(
 
 
 def _require_labels(index: Index) -> None:
-    if len(unlabelled := np.flatnonzero(index.labels < 0)):
+    unlabelled = np.flatnonzero(index.labels < 0)
+    if len(unlabelled):
         raise UsageError(
             f"{len(unlabelled)} images of {index.source} have no class, such as "
             f"{index.name(unlabelled[0])}. Put each image in a folder named after its class."

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mocofast.data.config import BackendName
-from mocofast.engine.checkpoint.pretrained import load_pretrained
+from mocofast.engine.checkpoint.loading import load_pretrained
 from mocofast.engine.config import Config, Features, Precision
 from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import join_ranks
@@ -20,7 +20,6 @@ from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime, loader_runtime
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
-from mocofast.kernels.dispatch import triton_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +43,7 @@ class Evaluation:
                 "data.workers": self.workers,
                 "train.batch_size": self.batch_size,
                 "train.precision": self.precision,
+                # Unused here, but a config must be consistent.
                 "moco": {"bn_group_size": self.batch_size, "queue_size": self.batch_size},
             }
         )
@@ -53,8 +53,7 @@ class Evaluation:
                 setup = runtime.describe()
                 shown = {name: setup[name] for name in ("device", "precision", "collectives")}
                 announce(shown, runtime.notes)
-            with triton_for(runtime.kernels):
-                yield pretrained.encoder(), config, runtime
+            yield pretrained.encoder(), config, runtime
 
     def knn(self, train: str, val: str, features: Features = "pooled") -> Accuracy:
         with self._open() as (encoder, config, runtime):
@@ -104,4 +103,4 @@ class Evaluation:
 
 def _announce_loader(images: ImageSet) -> None:
     if images.runtime.ranks.leads:
-        announce({"loader": images.loader.config.backend}, images.loader.notes)
+        announce({"loader": images.loader.settings.backend}, images.loader.settings.notes)

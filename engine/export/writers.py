@@ -9,12 +9,16 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from mocofast.engine.checkpoint.pretrained import Pretrained, load_pretrained, with_prefix_removed
+from mocofast.engine.checkpoint.authors_layout import to_authors_layout
+from mocofast.engine.checkpoint.loading import load_pretrained
+from mocofast.engine.checkpoint.pretrained import Pretrained, with_prefix_removed
+from mocofast.engine.config import ModelConfig
 from mocofast.engine.export.detectron2 import write_detectron2
 from mocofast.engine.models.resnet import ARCHITECTURES
 from mocofast.errors import TrainingError, UsageError
 
-# A writer stores the files, and returns what computes features from those files alone.
+# A writer takes the weights, the path to write now, and the path that the files will have.
+# It returns what computes features from those files alone.
 Model = Callable[[Tensor], Tensor]
 _TOLERANCE = 1e-4
 
@@ -22,18 +26,12 @@ _TOLERANCE = 1e-4
 def export(checkpoint: str, format: str, out: Path) -> tuple[list[Path], float]:
     """Returns the files written, and the largest feature error relative to the largest feature."""
     pretrained = load_pretrained(checkpoint)
-    model = pretrained.config.model
-    if model.stem != "imagenet" or (ARCHITECTURES[model.arch].width > 1 and format != "detectron2"):
-        raise UsageError(
-            f"{format} has no {model.arch} with the {model.stem} stem. "
-            "Use mocofast.load_backbone for this encoder."
-        )
-    if out.resolve() == Path(checkpoint).resolve() or (
-        out.exists() and out.is_dir() != (format == "timm")
-    ):
-        raise UsageError(
-            f"--out {out} is in use. Name a new {'folder' if format == 'timm' else 'file'}."
-        )
+    _require_supported(pretrained.config.model, format)
+    writes_folder = format == "timm"
+    is_other_kind = out.exists() and out.is_dir() != writes_folder
+    if is_other_kind or out.resolve() == Path(checkpoint).resolve():
+        kind = "folder" if writes_folder else "file"
+        raise UsageError(f"--out {out} is in use. Name a new {kind}.")
 
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -52,6 +50,15 @@ def export(checkpoint: str, format: str, out: Path) -> tuple[list[Path], float]:
             target.parent.mkdir(exist_ok=True)
             written.append(file.replace(target))
     return written, error
+
+
+def _require_supported(model: ModelConfig, format: str) -> None:
+    is_too_wide = ARCHITECTURES[model.arch].width > 1 and format != "detectron2"
+    if model.stem != "imagenet" or is_too_wide:
+        raise UsageError(
+            f"{format} has no {model.arch} with the {model.stem} stem. "
+            "Use mocofast.load_backbone for this encoder."
+        )
 
 
 def _torchvision_backbone(arch: str, weights: dict[str, Tensor]) -> Model:
@@ -97,41 +104,11 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
 
 
 def _write_moco(pretrained: Pretrained, path: Path, _: Path) -> Model:
-    config, tensors = pretrained.config, pretrained.tensors
-    ours, theirs = ("head.", "fc.") if config.model.head == "mlp" else ("head.0.", "fc.")
-    state = {}
-    for role in ("query", "key"):
-        if pretrained.weights(role):
-            for name, tensor in pretrained.encoder(role).state_dict().items():
-                name = name.replace(ours, theirs).removeprefix("backbone.")
-                state[f"module.encoder_{role[0]}.{name}"] = tensor
-    if "queue" in tensors:
-        # Their queue cannot wrap inside a batch, so it is turned to start at its oldest key.
-        queue = tensors["queue"].roll(-int(tensors["queue_oldest"]), 0)
-        state["module.queue"] = queue.float().T.contiguous()
-        state["module.queue_ptr"] = torch.zeros(1, dtype=torch.int64)
-    content = {"epoch": pretrained.epochs_done, "arch": config.model.arch, "state_dict": state}
-    if pretrained.weights("velocity"):
-        content["optimizer"] = _authors_optimizer(pretrained)
-    torch.save(content, path)
-
-    saved = with_prefix_removed(
-        torch.load(path, weights_only=True)["state_dict"], "module.encoder_q."
-    )
-    weights = {name: tensor for name, tensor in saved.items() if not name.startswith("fc.")}
-    return _torchvision_backbone(config.model.arch, weights)
-
-
-def _authors_optimizer(pretrained: Pretrained) -> dict[str, object]:
-    """Their SGD lists the query encoder's parameters, then the key encoder's."""
-    optim, velocity = pretrained.config.optim, pretrained.weights("velocity")
-    query, unused = dict(pretrained.encoder().named_parameters()), pretrained.encoder().parameters()
-    optimizer = torch.optim.SGD(
-        [*query.values(), *unused], optim.lr, optim.momentum, weight_decay=optim.weight_decay
-    )
-    for name, parameter in query.items():
-        optimizer.state[parameter]["momentum_buffer"] = velocity[name]
-    return optimizer.state_dict()
+    torch.save(to_authors_layout(pretrained), path)
+    saved = torch.load(path, weights_only=True)["state_dict"]
+    query = with_prefix_removed(saved, "module.encoder_q.")
+    backbone = {name: tensor for name, tensor in query.items() if not name.startswith("fc.")}
+    return _torchvision_backbone(pretrained.config.model.arch, backbone)
 
 
 _WRITERS: dict[str, Callable[[Pretrained, Path, Path], Model]] = {

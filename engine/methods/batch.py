@@ -1,7 +1,6 @@
 """A step's inputs, all on the device, and their preparation while the previous step runs."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +28,14 @@ class Batch(NamedTuple):
     lr: Tensor
 
 
+def _view_by_view(pixels: Tensor) -> Tensor:
+    """`[n, views, H, W, 3]` to `[views * n, H, W, 3]`."""
+    return pixels.transpose(0, 1).flatten(0, 1).contiguous()
+
+
 class BatchMaker:
+    """From the loader's views to a step's inputs. This is where shuffle-BN moves the keys."""
+
     def __init__(self, config: Config, ranks: Ranks, steps_per_epoch: int) -> None:
         self._config, self._ranks, self._steps_per_epoch = config, ranks, steps_per_epoch
 
@@ -43,11 +49,13 @@ class BatchMaker:
             with profiler_range("shuffle"):
                 keys = shuffle(keys, permutation, self._ranks)
         lr = learning_rate(self._config, step, self._steps_per_epoch)
-        small = permutation.argsort(), views.ids, np.array(step), np.array(lr)
         return Batch(
-            pixels[:, : moco.views].transpose(0, 1).flatten(0, 1).contiguous(),
-            keys.transpose(0, 1).flatten(0, 1).contiguous(),
-            *(upload(values, device) for values in small),
+            queries=_view_by_view(pixels[:, : moco.views]),
+            keys=_view_by_view(keys),
+            unshuffle=upload(permutation.argsort(), device),
+            ids=upload(views.ids, device),
+            step=upload(np.array(step), device),
+            lr=upload(np.array(lr), device),
         )
 
     def noise(self) -> Views:
@@ -74,16 +82,16 @@ class BatchMaker:
         """
         main, side = torch.cuda.current_stream(), torch.cuda.Stream()
         current = None
-        for step, loaded in chain(steps, [(0, None)]):
+        for step, loaded in steps:
             main.wait_stream(side)  # For the current batch only: the next is not queued yet.
-            following = None
-            if loaded is not None:
-                loaded.pixels.record_stream(side)
-                with torch.cuda.stream(side):
-                    batch = self(loaded, step)
-                for tensor in batch:
-                    tensor.record_stream(main)
-                following = batch, loaded.unusable
+            loaded.pixels.record_stream(side)
+            with torch.cuda.stream(side):
+                following = self(loaded, step)
+            for tensor in following:
+                tensor.record_stream(main)
             if current is not None:
                 yield current
-            current = following
+            current = following, loaded.unusable
+        if current is not None:
+            main.wait_stream(side)
+            yield current

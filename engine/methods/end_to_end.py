@@ -17,15 +17,18 @@ class EndToEnd(Mechanism):
         super().__init__(encoder, config, runtime, samples)
         self.negatives = config.train.batch_size - 1
         positions = torch.arange(config.train.batch_size, device=runtime.device)
+        # For each of this rank's queries, the position of its key in the global batch.
         self._own_keys = positions[self.ranks.share(len(positions))].repeat(self.views)
 
     def contrast(self, batch: Batch) -> Contrast:
         # One pass serves both, since no BN group spans the two halves.
         q, k = self.query_encoder(torch.cat([batch.queries, batch.keys])).chunk(2)
         k = gather_in_order(k, self.views, batch.unshuffle, self.ranks)  # [views, N, C]
-        logits = (q.unflatten(0, (self.views, -1)) @ k.mT).flatten(0, 1) / self.config.temperature
+        similarities = q.unflatten(0, (self.views, -1)) @ k.mT  # [views, n, N]
+        logits = similarities.flatten(0, 1) / self.config.temperature
+        loss = F.cross_entropy(logits, self._own_keys)
         top1 = (logits.argmax(1) == self._own_keys).to(q.dtype).mean()
-        return Contrast(F.cross_entropy(logits, self._own_keys), top1, q)
+        return Contrast(loss, top1, q, new_keys=k)
 
-    def commit(self, finite: Tensor) -> None:
+    def commit(self, contrast: Contrast, finite: Tensor) -> None:
         """No keys outlive the step."""

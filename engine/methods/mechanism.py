@@ -1,5 +1,6 @@
 """What the step needs from a contrastive mechanism. The paper compares three."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -12,23 +13,25 @@ from mocofast.engine.methods.batch import Batch
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.optim.flat_encoder import FlatEncoder
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.kernels.info_nce import info_nce_with_top1
 
 
 class Contrast(NamedTuple):
-    """This rank's mean loss and pretext accuracy over all its queries `q`."""
-
-    loss: Tensor
-    top1: Tensor
-    q: Tensor
+    loss: Tensor  # The mean over this rank's queries.
+    top1: Tensor  # The share of them whose own key scores highest.
+    q: Tensor  # [views * n, C]
+    new_keys: Tensor  # What the mechanism may store of the global batch, for later steps.
+    new_ids: Tensor | None = None  # The samples that those stand for, if it needs to know.
 
 
 class Mechanism(ABC):
-    """`encoders` names the query encoder and, as "key", one that the optimizer moves after it."""
+    """`encoders` has the "query" encoder, and any "key" encoder that follows it by momentum."""
 
     negatives: int
 
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, samples: int) -> None:
-        self.config, self.ranks, self.views = config.moco, runtime.ranks, config.moco.views
+        self.config, self.runtime = config.moco, runtime
+        self.ranks, self.views = runtime.ranks, config.moco.views
         self.query_encoder = FlatEncoder(encoder, config, runtime, trained=True)
         self.encoders = {"query": self.query_encoder}
 
@@ -37,14 +40,24 @@ class Mechanism(ABC):
         """Compute the loss, changing nothing that a checkpoint holds."""
 
     @abstractmethod
-    def commit(self, finite: Tensor) -> None:
-        """Store what `contrast` produced, if the device-side flag is true."""
+    def commit(self, contrast: Contrast, finite: Tensor) -> None:
+        """Store the new keys, if the device-side flag is true."""
 
     def tensors(self) -> dict[str, Tensor]:
         """Live state besides the encoders."""
         return {}
 
-    def local(self, vectors: Tensor) -> Tensor:
+    @property
+    def chance_loss(self) -> float:
+        """The loss of an encoder that cannot tell its own key from the negatives."""
+        return self.views * math.log(self.negatives + 1)
+
+    def info_nce(self, q: Tensor, k: Tensor, negatives: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss and the top-1 accuracy, with `k` as each query's positive."""
+        in_triton = "info_nce" in self.runtime.kernels
+        return info_nce_with_top1(q, k, negatives, self.config.temperature, in_triton)
+
+    def of_this_rank(self, vectors: Tensor) -> Tensor:
         """This rank's `[views * n, C]` of the global `[views, N, C]`."""
         return vectors[:, self.ranks.share(vectors.shape[1])].flatten(0, 1)
 
@@ -56,4 +69,5 @@ def random_unit_vectors(count: int, dim: int) -> Tensor:
 
 
 def write_rows_(table: Tensor, rows: Tensor, values: Tensor, finite: Tensor) -> None:
+    """`table[rows] = values` if `finite`, with no wait for the device to tell."""
     table.index_copy_(0, rows, torch.where(finite, values.to(table.dtype), table[rows]))

@@ -12,7 +12,6 @@ from mocofast.engine.methods.mechanism import Contrast, Mechanism, random_unit_v
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
-from mocofast.kernels.info_nce import info_nce_with_top1
 
 _SHARE_OF_MEMORY = 0.25  # A checkpoint holds two more copies for a moment.
 _PRIME = 2**31 - 1
@@ -21,14 +20,15 @@ _PRIME = 2**31 - 1
 class MemoryBank(Mechanism):
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, samples: int) -> None:
         needed = samples * config.moco.dim * runtime.master_dtype.itemsize
-        if needed > (budget := _SHARE_OF_MEMORY * memory_of(runtime.device)):
+        budget = _SHARE_OF_MEMORY * memory_of(runtime.device)
+        if needed > budget:
             raise UsageError(
                 f"A memory bank of {samples:,} x {config.moco.dim} takes {needed / 1e9:.1f} GB on "
                 f"each rank, and may use {budget / 1e9:.1f} GB. "
                 "Lower moco.dim, or use --moco.mechanism moco."
             )
         super().__init__(encoder, config, runtime, samples)
-        self.negatives, self._dtype = config.moco.queue_size, runtime.dtype
+        self.negatives = config.moco.queue_size
         bank = random_unit_vectors(samples, config.moco.dim)
         self.bank = bank.to(runtime.device, runtime.master_dtype)
         self._coefficients = torch.randint(1, _PRIME, (3, self.negatives)).to(runtime.device)
@@ -36,20 +36,23 @@ class MemoryBank(Mechanism):
     def sample_rows(self, step: Tensor) -> Tensor:
         """K rows, with replacement. A random polynomial of the step needs no generator state."""
         a, b, c = self._coefficients.unbind()
-        return ((a * step + b) % _PRIME * step + c) % _PRIME % len(self.bank)
+        polynomial = ((a * step + b) % _PRIME * step + c) % _PRIME  # a step^2 + b step + c
+        return polynomial % len(self.bank)
 
     def contrast(self, batch: Batch) -> Contrast:
-        q = self.query_encoder(batch.queries)  # [n, C]
+        q = self.query_encoder(batch.queries)  # [views * n, C]
         k = self.bank[batch.ids].repeat(self.views, 1)
-        negatives = self.bank[self.sample_rows(batch.step)].to(self._dtype)  # [K, C]
-        loss, top1 = info_nce_with_top1(q, k, negatives, self.config.temperature)
-        self._ids = self.ranks.gather(batch.ids)
-        self._fresh = gather_in_order(q.detach(), self.views, slice(None), self.ranks).mean(0)
-        return Contrast(loss, top1, q)
+        negatives = self.bank[self.sample_rows(batch.step)].to(self.runtime.dtype)  # [K, C]
+        loss, top1 = self.info_nce(q, k, negatives)
+        all_ids = self.ranks.gather(batch.ids)  # [N]
+        all_q = gather_in_order(q.detach(), self.views, slice(None), self.ranks)  # [views, N, C]
+        return Contrast(loss, top1, q, new_keys=all_q.mean(0), new_ids=all_ids)
 
-    def commit(self, finite: Tensor) -> None:
-        moved = self._fresh.lerp(self.bank[self._ids], self.config.bank_momentum)
-        write_rows_(self.bank, self._ids, F.normalize(moved, dim=1), finite)
+    def commit(self, contrast: Contrast, finite: Tensor) -> None:
+        """Each image's stored vector moves toward its new query."""
+        assert contrast.new_ids is not None
+        moved = contrast.new_keys.lerp(self.bank[contrast.new_ids], self.config.bank_momentum)
+        write_rows_(self.bank, contrast.new_ids, F.normalize(moved, dim=1), finite)
 
     def tensors(self) -> dict[str, Tensor]:
         return {"bank": self.bank, "bank_sampler": self._coefficients}

@@ -1,4 +1,17 @@
-"""MoCo: keys from a momentum encoder, negatives from a queue. The paper's Algorithm 1."""
+"""MoCo: keys from a momentum encoder, negatives from a queue. The paper's Algorithm 1.
+
+    x_q, x_k = aug(x), aug(x)                         the loader; `batch.py` shuffles x_k
+    k = f_k(x_k).detach()                             `contrast`
+    q = f_q(x_q)                                      `contrast`
+    loss = cross_entropy([q.k, q.queue] / T, 0)       `contrast`
+    loss.backward()                                   `training/step.py`
+    update(f_q.params)                                `kernels/sgd.py`
+    f_k.params = m f_k.params + (1 - m) f_q.params    `kernels/sgd.py`, in the same pass
+    enqueue(queue, k); dequeue(queue)                 `commit`
+
+The momentum update is fused into the optimizer, which has the new weights in its registers.
+Shapes: n images on this rank, N on all ranks, K negatives, vectors of length C.
+"""
 
 import torch
 from torch import Tensor
@@ -10,15 +23,15 @@ from mocofast.engine.methods.mechanism import Contrast, Mechanism, random_unit_v
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.optim.flat_encoder import FlatEncoder
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.kernels.info_nce import info_nce_with_top1
 
 
 class Moco(Mechanism):
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, samples: int) -> None:
         super().__init__(encoder, config, runtime, samples)
+        # It starts as a copy of the query encoder. Under this name, the optimizer moves it.
         self.key_encoder = FlatEncoder(encoder, config, runtime, trained=False)
-        # The optimizer's pass also does `key = m * key + (1 - m) * query`.
         self.encoders["key"] = self.key_encoder
+
         self.negatives = config.moco.queue_size
         queue = random_unit_vectors(self.negatives, config.moco.dim)
         self.queue = queue.to(runtime.device, runtime.dtype)  # [K, C]
@@ -27,18 +40,19 @@ class Moco(Mechanism):
     def contrast(self, batch: Batch) -> Contrast:
         # Keys first: their activations are freed before the queries' pile up.
         with torch.no_grad():
-            k = self.key_encoder(batch.keys)  # [n, C], shuffled
-            k = gather_in_order(k, self.views, batch.unshuffle, self.ranks)  # [views, N, C]
-        q = self.query_encoder(batch.queries)  # [n, C]
-        loss, top1 = info_nce_with_top1(q, self.local(k), self.queue, self.config.temperature)
-        self._new_keys = k.flatten(0, 1)
-        return Contrast(loss, top1, q)
+            shuffled_k = self.key_encoder(batch.keys)  # [views * n, C]
+            all_k = gather_in_order(shuffled_k, self.views, batch.unshuffle, self.ranks)
+        q = self.query_encoder(batch.queries)  # [views * n, C]
+        k = self.of_this_rank(all_k)  # [views, N, C] to [views * n, C]
+        loss, top1 = self.info_nce(q, k, negatives=self.queue)
+        return Contrast(loss, top1, q, new_keys=all_k.flatten(0, 1))
 
-    def commit(self, finite: Tensor) -> None:
-        count = len(self._new_keys)
-        rows = (self.oldest + torch.arange(count, device=finite.device)) % len(self.queue)
-        write_rows_(self.queue, rows, self._new_keys, finite)
-        self.oldest.add_(finite, alpha=count).remainder_(len(self.queue))
+    def commit(self, contrast: Contrast, finite: Tensor) -> None:
+        """The new keys take the place of the oldest ones."""
+        count, size = len(contrast.new_keys), len(self.queue)
+        rows = (self.oldest + torch.arange(count, device=finite.device)) % size
+        write_rows_(self.queue, rows, contrast.new_keys, finite)
+        self.oldest.copy_(torch.where(finite, (self.oldest + count) % size, self.oldest))
 
     def tensors(self) -> dict[str, Tensor]:
         return {"queue": self.queue, "queue_oldest": self.oldest}

@@ -3,16 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from mocofast.engine.checkpoint.run_folder import Row
 from mocofast.engine.config import PRESETS, Config
+from mocofast.engine.metrics.json_lines import Row
 
 _LOW_SPREAD, _NO_SPREAD = 1e-3, 1e-7
 _LEAKING_TOP1 = 99.0
 _STARVED_SHARE = 0.2
-
-
-def chance_loss(config: Config, negatives: int) -> float:
-    return config.moco.views * math.log(negatives + 1)
 
 
 def config_warnings(config: Config, samples: int) -> Iterator[str]:
@@ -23,8 +19,9 @@ def config_warnings(config: Config, samples: int) -> Iterator[str]:
             f"moco.queue_size ({moco.queue_size}) exceeds the {samples} images, so an image's own "
             f"old keys become its negatives. Use --moco.queue_size {suggested}."
         )
-    stock = {(o.lr, o.base_batch_size) for o in (Config.preset(name).optim for name in PRESETS)}
-    untouched = (optim.lr, optim.base_batch_size) in stock and not optim.scale_lr
+    presets = [Config.preset(name).optim for name in PRESETS]
+    preset_rates = {(preset.lr, preset.base_batch_size) for preset in presets}
+    untouched = (optim.lr, optim.base_batch_size) in preset_rates and not optim.scale_lr
     if untouched and batch != optim.base_batch_size:
         yield (
             f"optim.lr ({optim.lr}) was chosen for batch {optim.base_batch_size}, not {batch}. "
@@ -35,29 +32,31 @@ def config_warnings(config: Config, samples: int) -> Iterator[str]:
         yield "With a single BN group, shuffle-BN does nothing. Lower moco.bn_group_size."
 
 
-class Health:
+class HealthCheck:
     """Gives each warning once."""
 
-    def __init__(self, config: Config, total_steps: int) -> None:
+    def __init__(self, config: Config, total_steps: int, on_gpu: bool) -> None:
+        self._on_gpu = on_gpu
         # Until the random keys have left the queue, the task is trivially easy.
         self._queue_full_at = 2 * config.moco.queue_size // config.train.batch_size
         self._should_learn_by = max(self._queue_full_at, total_steps // 10, 200)
         self._rows = 0
         self._given: set[str] = set()
 
-    def review(self, row: Row, on_gpu: bool) -> list[str]:
+    def review(self, row: Row) -> list[str]:
         self._rows += 1
-        new = {kind: text for kind, text in self._findings(row, on_gpu) if kind not in self._given}
+        new = {kind: text for kind, text in self._findings(row) if kind not in self._given}
         self._given |= new.keys()
         return list(new.values())
 
-    def _findings(self, row: Row, on_gpu: bool) -> Iterator[tuple[str, str]]:
+    def _findings(self, row: Row) -> Iterator[tuple[str, str]]:
         if row["skipped_steps"] and row["loss_scale"] == 1:
             yield "skipped", (
                 f"{row['skipped_steps']} steps gave non-finite values and were skipped. "
                 "If that goes on, lower optim.lr or use --train.precision bf16 or fp32."
             )  # fmt: skip
-        if on_gpu and self._rows > 1 and row["data_wait"] > _STARVED_SHARE:
+        # The first row includes the loader's start.
+        if self._on_gpu and self._rows > 1 and row["data_wait"] > _STARVED_SHARE:
             yield "starved", (
                 f"The GPU waits for data {row['data_wait']:.0%} of the time. "
                 "`mocofast profile` with the same options names the slow stage."

@@ -1,6 +1,7 @@
 """One self-contained HTML page of curves and tables, for one run or several."""
 
 import io
+import math
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ import jinja2
 import yaml
 from matplotlib.figure import Figure
 
-from mocofast.engine.checkpoint.run_folder import Row, RunFolder, read_rows
+from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import flatten
+from mocofast.engine.metrics.json_lines import Row, read_rows
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
 
@@ -22,6 +24,7 @@ _COLORS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
     *("#332288", "#882255", "#999933", "#000000", "#44aa99", "#777777"),
 )
+# For each metric: the chart's title, and the factor that turns a value into the title's unit.
 _CHARTS = {
     "loss": ("Loss, against chance (dashed)", 1),
     "top1": ("Pretext accuracy, %", 1),
@@ -46,14 +49,17 @@ class Run:
         return [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
 
     def summary(self) -> dict[str, float | None]:
-        values = {
-            key: [v for _, v in self.series(key)] for key in ("step", "chance_loss", *_CHARTS)
-        }
-        typical = ("images_per_s", "data_wait")
-        return {
-            key: (median(found) if key in typical else found[-1]) if found else None
-            for key, found in values.items()
-        }
+        """The last value of each metric, and of the two speeds their median."""
+        summary: dict[str, float | None] = {}
+        for key in ("step", "chance_loss", *_CHARTS):
+            values = [value for _, value in self.series(key)]
+            if not values:
+                summary[key] = None
+            elif key in ("images_per_s", "data_wait"):
+                summary[key] = median(values)
+            else:
+                summary[key] = values[-1]
+        return summary
 
 
 def read_run(path: str | Path, number: int = 0) -> Run:
@@ -88,7 +94,7 @@ def _chart(runs: list[Run], key: str, factor: float) -> str | None:
     axes = figure.subplots()
     for run in runs:
         if points := run.series(key):
-            stride = -(-len(points) // _MOST_POINTS)
+            stride = math.ceil(len(points) / _MOST_POINTS)
             windows = [points[at : at + stride] for at in range(0, len(points), stride)]
             steps = [window[-1][0] for window in windows]
             values = [factor * mean(value for _, value in window) for window in windows]

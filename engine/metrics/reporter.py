@@ -1,52 +1,69 @@
-"""What a run tells its owner as it goes: rows of metrics, progress and warnings."""
+"""From the meters' readings to a row of metrics, a line of progress and any warnings."""
 
+import logging
 from datetime import timedelta
 
 from rich.progress import Progress
 
-from mocofast.engine.checkpoint.run_folder import Row, RunFolder
 from mocofast.engine.config import Config
-from mocofast.engine.console import console
-from mocofast.engine.metrics.health import Health, chance_loss
+from mocofast.engine.metrics.health import HealthCheck
+from mocofast.engine.metrics.json_lines import Row
+from mocofast.engine.metrics.meters import Sums
+from mocofast.engine.metrics.run_log import RunLog
+from mocofast.engine.metrics.throughput import Throughput
 from mocofast.engine.optim.schedule import learning_rate
-from mocofast.engine.training.step import METERS, TrainStep
+
+log = logging.getLogger(__name__)
 
 
-class Journal:
-    """Rank 0's. Reading the meters waits for the device, so it happens only at log steps."""
-
+class MetricsReporter:
     def __init__(
-        self, config: Config, folder: RunFolder, steps_per_epoch: int, bar: Progress, done: int
+        self,
+        config: Config,
+        run_log: RunLog,
+        bar: Progress,
+        *,
+        steps_per_epoch: int,
+        steps_done: int,
+        chance_loss: float,
+        on_gpu: bool,
     ) -> None:
-        self._config, self._folder, self._steps_per_epoch = config, folder, steps_per_epoch
-        self._total, self._bar = steps_per_epoch * config.train.epochs, bar
-        self._task = bar.add_task("", total=self._total, completed=done)
-        self._health = Health(config, self._total)
+        self._config, self._run_log, self._bar = config, run_log, bar
+        self._steps_per_epoch, self._chance_loss = steps_per_epoch, chance_loss
+        self._total_steps = steps_per_epoch * config.train.epochs
+        self._task = bar.add_task("", total=self._total_steps, completed=steps_done)
+        self._health = HealthCheck(config, self._total_steps, on_gpu)
 
     def advance(self) -> None:
         self._bar.advance(self._task)
 
-    def log(self, done: int, step: TrainStep, pace: tuple[float, float], extra: Row) -> None:
-        sums = dict(zip(METERS, step.meters.tolist(), strict=True))
-        good, (steps_per_s, data_wait) = sums["good_steps"], pace
+    def report(
+        self, step: int, sums: Sums, throughput: Throughput, loss_scale: float, extra: Row
+    ) -> None:
+        """`step` counts from 1."""
+
+        def mean(total: float) -> float | None:
+            return total / sums.good_steps if sums.good_steps else None
+
         row = {
-            "step": done,
-            "epoch": (done - 1) // self._steps_per_epoch + 1,
-            "loss": sums["loss"] / good if good else None,
-            "chance_loss": chance_loss(self._config, step.mechanism.negatives),
-            "top1": 100 * sums["top1"] / good if good else None,
-            "spread": sums["spread"] / good if good else None,
-            "lr": learning_rate(self._config, done - 1, self._steps_per_epoch),
-            "images_per_s": steps_per_s * self._config.train.batch_size,
-            "data_wait": data_wait,
-            "skipped_steps": int(sums["skipped_steps"]),
-            "loss_scale": step.loss_scale.value.item(),
+            "step": step,
+            "epoch": (step - 1) // self._steps_per_epoch + 1,
+            "loss": mean(sums.loss),
+            "chance_loss": self._chance_loss,
+            "top1": mean(100 * sums.top1),
+            "spread": mean(sums.spread),
+            "lr": learning_rate(self._config, step - 1, self._steps_per_epoch),
+            "images_per_s": throughput.steps_per_s * self._config.train.batch_size,
+            "data_wait": throughput.data_wait,
+            "skipped_steps": int(sums.skipped_steps),
+            "loss_scale": loss_scale,
             **extra,
         }
-        self._folder.log(row)
-        self._show(row, timedelta(seconds=round((self._total - done) / steps_per_s)))
-        for warning in self._health.review(row, on_gpu=step.meters.is_cuda):
-            self._folder.warn(done, warning)
+        self._run_log.add_metrics(row)
+        seconds_left = (self._total_steps - step) / throughput.steps_per_s
+        self._show(row, timedelta(seconds=round(seconds_left)))
+        for warning in self._health.review(row):
+            self._run_log.add_warning(step, warning)
 
     def _show(self, row: Row, left: timedelta) -> None:
         loss = "none" if row["loss"] is None else f"{row['loss']:.3f}"
@@ -57,5 +74,5 @@ class Journal:
         self._bar.update(self._task, description=status)
         knn = f"  kNN {row['knn_top1']:.2f}%" if "knn_top1" in row else ""
         if self._bar.disable or knn:
-            place = f"step {row['step']}/{self._total}  epoch {row['epoch']}"
-            console.print(f"{place}  {status}  {left} left{knn}")
+            place = f"step {row['step']}/{self._total_steps}  epoch {row['epoch']}"
+            log.info(f"{place}  {status}  {left} left{knn}")

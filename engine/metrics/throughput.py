@@ -3,10 +3,14 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+
+class Throughput(NamedTuple):
+    steps_per_s: float
+    data_wait: float
 
 
 class _HostEvent:
@@ -22,7 +26,7 @@ class _HostEvent:
         return 1000 * (later._at - self._at)
 
 
-class Pace:
+class ThroughputMeter:
     """On a GPU the host runs ahead, so only the device's own clock can tell that it starved."""
 
     def __init__(self, device: torch.device) -> None:
@@ -30,24 +34,26 @@ class Pace:
         self.restart()
 
     def restart(self) -> None:
-        self._marks: list[Any] = []
-        self._mark()
-
-    def _mark(self) -> None:
-        self._marks.append(torch.cuda.Event(enable_timing=True) if self._on_gpu else _HostEvent())
-        self._marks[-1].record()
+        self._restarted = self._last_end = self._record_event()
+        self._steps: list[tuple[Any, Any]] = []  # The events at each step's start and end.
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        self._mark()
+        start = self._record_event()
         yield
-        self._mark()
+        previous_end, self._last_end = self._last_end, self._record_event()
+        self._steps.append((start, self._last_end))
         # Stay one step ahead and no more, or queued batches would fill the GPU's memory.
-        self._marks[-3].synchronize()
+        previous_end.synchronize()
 
-    def read(self) -> tuple[float, float]:
-        """Steps per second and the idle share since the last restart."""
-        self._marks[-1].synchronize()
-        spans = [before.elapsed_time(after) for before, after in pairwise(self._marks)]
-        idle, busy = spans[0::2], spans[1::2]
-        return 1000 * len(busy) / sum(spans), sum(idle) / sum(spans)
+    def read(self) -> Throughput:
+        """Since the last restart."""
+        self._last_end.synchronize()
+        total_ms = self._restarted.elapsed_time(self._last_end)
+        busy_ms = sum(start.elapsed_time(end) for start, end in self._steps)
+        return Throughput(1000 * len(self._steps) / total_ms, max(0.0, 1 - busy_ms / total_ms))
+
+    def _record_event(self) -> Any:
+        event = torch.cuda.Event(enable_timing=True) if self._on_gpu else _HostEvent()
+        event.record()
+        return event

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 from torch.optim.sgd import sgd
 
-from mocofast.kernels.sgd import SgdBuffers, SgdRule, follow_weights_, sgd_step_
+from mocofast.kernels.sgd import SgdBuffers, SgdRule, follow_weights_, sgd_reference_, sgd_step_
 
 # Takes the learning rate, the loss scale and the "all finite" flag, each a scalar on the device.
 Update = Callable[[Tensor, Tensor, Tensor], None]
@@ -50,7 +50,9 @@ def _apex_update(buffers: SgdBuffers, rule: SgdRule) -> Update:
     return update
 
 
-def make_update(impl: str, buffers: SgdBuffers, rule: SgdRule) -> Update:
+def make_update(impl: str, buffers: SgdBuffers, rule: SgdRule, in_triton: bool) -> Update:
     if impl == "apex":
         return _apex_update(buffers, rule)
-    return partial(sgd_step_ if impl == "fused" else _torch_step_, buffers, rule)
+    if impl == "fused":
+        return partial(sgd_step_ if in_triton else sgd_reference_, buffers, rule)
+    return partial(_torch_step_, buffers, rule)

@@ -28,7 +28,8 @@ def ablate(name: str, base: Config) -> list[Run] | None:
     configs = ablation_configs(name, base)
     # One list for the whole set, so that a signal in a run's last step stops the next run.
     with stop_requests() as signals, join_ranks(base.train.timeout_s) as ranks:
-        if any(pretrain_until_signalled(config, signals).interrupted for config in configs):
-            return None
+        for config in configs:
+            if pretrain_until_signalled(config, signals).interrupted:
+                return None
         folders = [config.out for config in configs]
         return ranks.on_leader(lambda: write_report(folders, Path(base.out, "report.html")))

@@ -1,6 +1,7 @@
 """What ends a run from outside the step: a signal, or a rank that has stopped moving."""
 
 import faulthandler
+import logging
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ from types import FrameType
 
 from mocofast.data.workers import STOP_SIGNALS
 
+log = logging.getLogger(__name__)
 _STDERR = 2
 
 
@@ -22,10 +24,14 @@ def stop_requests() -> Iterator[list[int]]:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
-        os.write(_STDERR, f"\n{signal.Signals(number).name}: saving after this step.\n".encode())
+        if log.isEnabledFor(logging.WARNING):
+            # Past the logger, since the signal may have arrived in the middle of a message.
+            message = f"\n{signal.Signals(number).name}: saving after this step.\n"
+            os.write(_STDERR, message.encode())
 
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {n: signal.signal(n, note) for n in (STOP_SIGNALS if on_main_thread else ())}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # No other may handle signals.
+        previous = {number: signal.signal(number, note) for number in STOP_SIGNALS}
     try:
         yield received
     finally:

@@ -3,14 +3,13 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.hardware import Hardware, tune_process
 from mocofast.engine.runtime.plan import Runtime, plan_runtime, without_faulty_kernels
-from mocofast.kernels.batch_norm.layer import Activation, Branch
 from mocofast.kernels.check_cases import (
     BatchNormCase,
     Case,
@@ -55,26 +54,31 @@ def _batch_norm_cases(config: Config, images: int, dtype: torch.dtype) -> list[B
     cases: list[BatchNormCase] = []
 
     def note_layer(
-        branch: Branch, group_size: int, shortcut: Branch | Tensor | None = None, pool: bool = False
-    ) -> tuple[Activation, list[Tensor]]:
+        x: Tensor,
+        norm: nn.BatchNorm2d,
+        shortcut: Tensor | None = None,
+        shortcut_norm: nn.BatchNorm2d | None = None,
+        pool: bool = False,
+    ) -> tuple[Tensor, Tensor]:
         # The stem's output, and each block's, feeds the next block and that block's shortcut.
         feeds_a_block = not cases or shortcut is not None
-        is_projected = isinstance(shortcut, Branch)
         case = BatchNormCase(
-            shape=tuple(branch.x.shape),
+            shape=tuple(x.shape),
             dtype=dtype,
-            group_size=group_size,
-            shortcut="none" if shortcut is None else "projection" if is_projected else "identity",
+            group_size=config.moco.bn_group_size,
+            shortcut="none",
             pool=pool,
             consumers=2 if feeds_a_block else 1,
         )
+        if shortcut is not None:
+            case = replace(case, shortcut="identity" if shortcut_norm is None else "projection")
         cases.append(case)
-        y = branch.x[:, :, ::2, ::2] if pool else branch.x
-        return Activation(y, y), [y.new_empty(1, 2, 1)]
+        y = x[:, :, ::2, ::2] if pool else x
+        return y, y
 
     size = config.data.image_size
     with torch.device("meta"), torch.no_grad():
         encoder = Encoder(config.model, config.moco.dim)
-        encoder(torch.empty(images, 3, size, size), config.moco.bn_group_size, note_layer)
+        encoder(torch.empty(images, 3, size, size), note_layer)
     cases[-1] = replace(cases[-1], consumers=1)  # The last block feeds only the head.
     return cases

@@ -9,9 +9,10 @@ from torch import Tensor
 from mocofast.engine.config import Config
 from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.end_to_end import EndToEnd
-from mocofast.engine.methods.mechanism import Mechanism
+from mocofast.engine.methods.mechanism import Contrast, Mechanism
 from mocofast.engine.methods.memory_bank import MemoryBank
 from mocofast.engine.methods.moco import Moco
+from mocofast.engine.metrics.meters import Meters, Scores
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.optim.gradients import GradientSum
 from mocofast.engine.optim.loss_scale import LossScale
@@ -25,7 +26,6 @@ MECHANISMS: dict[str, type[Mechanism]] = {
     "end_to_end": EndToEnd,
     "memory_bank": MemoryBank,
 }
-METERS = ("loss", "top1", "spread", "good_steps", "skipped_steps")
 _BN_MOMENTUM = 0.1
 
 
@@ -39,47 +39,58 @@ class TrainStep:
         self._encoders = self.mechanism.encoders
         query, key = self._encoders["query"], self._encoders.get("key")
 
-        statistics = sum(len(encoder.running) for encoder in self._encoders.values())
-        self._gradients = GradientSum(query, 3 + statistics, runtime.ranks)
+        # The scores and BatchNorm's statistics cross the ranks along with the gradients.
+        statistics = sum(len(encoder.running_statistics) for encoder in self._encoders.values())
+        self._gradients = GradientSum(query, len(Scores._fields) + statistics, runtime.ranks)
         self._velocity = torch.zeros_like(query.weights)
-        follower = (key.weights, key.copy) if key else (None, None)
-        self._update = make_update(
-            runtime.optimizer,
-            SgdBuffers(query.weights, self._gradients.grad, self._velocity, query.copy, *follower),
-            SgdRule(config.optim.momentum, config.optim.weight_decay, config.moco.momentum),
+        buffers = SgdBuffers(
+            weights=query.weights,
+            grad=self._gradients.grad,
+            velocity=self._velocity,
+            weights_copy=query.copy,
+            key_weights=key.weights if key else None,
+            key_copy=key.copy if key else None,
         )
-        self.loss_scale = LossScale(runtime.dtype == torch.float16, runtime.device)
-        self.meters = query.weights.new_zeros(len(METERS))  # Sums since they were last zeroed.
+        rule = SgdRule(config.optim.momentum, config.optim.weight_decay, config.moco.momentum)
+        self._update = make_update(runtime.optimizer, buffers, rule, "sgd" in runtime.kernels)
+        self.loss_scale = LossScale(dynamic=runtime.dtype == torch.float16, device=runtime.device)
+        self.meters = Meters(query.weights.dtype, runtime.device)
 
     def __call__(self, batch: Batch) -> None:
-        loss, top1, q = self.mechanism.contrast(batch)
-        loss = loss * self.mechanism.views  # The symmetric loss is a sum.
+        contrast = self.mechanism.contrast(batch)
+        loss = contrast.loss * self.mechanism.views  # The symmetric loss is a sum.
         (loss * self.loss_scale.value / self.runtime.ranks.size).backward()
+        self._apply(batch, contrast, loss)
 
-        with torch.no_grad():
-            scores = torch.stack([loss, top1, q.var(0).sum()])
-            encoders = self._encoders.values()
-            scores, *moments = self._gradients.finish([scores, *(e.moments for e in encoders)])
+    @torch.no_grad()
+    def _apply(self, batch: Batch, contrast: Contrast, loss: Tensor) -> None:
+        """Everything after the backward pass: all of it takes effect, or none of it."""
+        encoders = self._encoders.values()
+        own_scores = torch.stack(Scores(loss, contrast.top1, spread=contrast.q.var(0).sum()))
+        own_statistics = [encoder.batch_statistics for encoder in encoders]
+        scores, *statistics = self._gradients.finish([own_scores, *own_statistics])
 
-            # The buffer is the same on all ranks, so they all commit everything, or nothing.
-            finite = self._gradients.buffer.sum().isfinite()
-            self._update(batch.lr.to(scores.dtype), self.loss_scale.value, finite)
-            for encoder, new in zip(encoders, moments, strict=True):
-                encoder.running.lerp_(torch.where(finite, new, encoder.running), _BN_MOMENTUM)
-            self.mechanism.commit(finite)
-            self.loss_scale.update(finite)
-            self.meters += torch.cat([torch.where(finite, scores, 0), finite[None], ~finite[None]])
+        # The buffer is now the same on all ranks, so they all decide alike.
+        finite = self._gradients.buffer.sum().isfinite()
+        # SGD on the query encoder, and in the same pass the key encoder's momentum update.
+        self._update(batch.lr.to(scores.dtype), self.loss_scale.value, finite)
+        for encoder, new in zip(encoders, statistics, strict=True):
+            running = encoder.running_statistics
+            running.lerp_(torch.where(finite, new, running), _BN_MOMENTUM)
+        self.mechanism.commit(contrast, finite)
+        self.loss_scale.update(finite)
+        self.meters.add(scores, finite)
 
     def tensors(self) -> dict[str, Tensor]:
         """Live views of all that a checkpoint holds. Their names are in docs/formats.md."""
         groups = {role: encoder.tensors() for role, encoder in self._encoders.items()}
         groups["velocity"] = self._encoders["query"].named_views(self._velocity)
         named = {f"{role}.{name}": t for role, group in groups.items() for name, t in group.items()}
-        return (
-            named | self.mechanism.tensors() | self.loss_scale.tensors() | {"meters": self.meters}
-        )
+        named |= self.mechanism.tensors() | self.loss_scale.tensors()
+        return named | {"meters": self.meters.tensor}
 
     def snapshot(self) -> dict[str, Tensor]:
+        """Copies of `tensors()`, on the host."""
         return {
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, tensor in self.tensors().items()
@@ -102,8 +113,7 @@ class TrainStep:
         for name, tensor in saved.items():
             live[name].copy_(tensor)
         self.loss_scale.bad_streak.zero_()
-        for encoder in self._encoders.values():
-            encoder.refresh_copy()
+        self._refresh_copies()
 
     def copy_from_leader(self) -> None:
         """One seed can draw slightly different numbers on different processors."""
@@ -111,4 +121,8 @@ class TrainStep:
             weights = [encoder.weights for encoder in self._encoders.values()]
             for tensor in (*weights, *self.mechanism.tensors().values()):
                 dist.broadcast(tensor, src=0)
-            self.restore({}, allow_missing=True)
+            self._refresh_copies()
+
+    def _refresh_copies(self) -> None:
+        for encoder in self._encoders.values():
+            encoder.refresh_copy()

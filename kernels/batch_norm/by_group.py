@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mocofast.kernels.batch_norm.tiles import EPSILON
+from mocofast.kernels.batch_norm.reference import EPSILON
 
 
 class TorchBatchNormRelu(torch.autograd.Function):

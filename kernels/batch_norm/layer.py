@@ -1,65 +1,29 @@
 """Grouped BatchNorm fused with what follows it in a ResNet: shortcut, ReLU and max-pool."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mocofast.kernels.batch_norm.backward import input_grad, sum_grads
 from mocofast.kernels.batch_norm.by_group import TorchBatchNormRelu
 from mocofast.kernels.batch_norm.forward import group_moments, normalize
 from mocofast.kernels.batch_norm.pool import normalize_and_pool, unpool
-from mocofast.kernels.batch_norm.tiles import EPSILON
-from mocofast.kernels.dispatch import uses_triton
-
-
-class Branch(NamedTuple):
-    """A convolution's output `[N, C, H, W]`, with the scale and shift of its BatchNorm."""
-
-    x: Tensor
-    weight: Tensor
-    bias: Tensor
-
-
-class Activation(NamedTuple):
-    """A result under two names, one for each consumer.
-
-    The backward kernel then gets both gradients and adds them as it reads,
-    which saves autograd's own pass over memory.
-    """
-
-    main: Tensor
-    skip: Tensor
-
-
-def batch_norm_relu_reference(
-    branch: Branch, group_size: int, shortcut: Branch | Tensor | None = None, pool: bool = False
-) -> tuple[Activation, list[Tensor]]:
-    y, moments = _grouped_batch_norm(branch, group_size)
-    all_moments = [moments]
-    if isinstance(shortcut, Branch):
-        shortcut, moments = _grouped_batch_norm(shortcut, group_size)
-        all_moments.append(moments)
-    y = (y if shortcut is None else y.add_(shortcut)).relu_()
-    if pool:
-        y = F.max_pool2d(y, kernel_size=3, stride=2, padding=1)
-    return Activation(y, y), all_moments
-
-
-def _grouped_batch_norm(branch: Branch, group_size: int) -> tuple[Tensor, Tensor]:
-    x, weight, bias = branch
-    outputs, moments = [], []
-    for group in x.split(group_size) if len(x) > group_size else [x]:
-        # With momentum 1, the "running" statistics are this group's own.
-        mean, variance = weight.new_zeros(len(weight)), weight.new_zeros(len(weight))
-        outputs.append(F.batch_norm(group, mean, variance, weight, bias, True, 1.0, EPSILON))
-        moments.append(torch.stack([mean, variance]))
-    return torch.cat(outputs) if len(outputs) > 1 else outputs[0], torch.stack(moments)
+from mocofast.kernels.batch_norm.reference import (
+    Activation,
+    Branch,
+    batch_norm_relu_reference,
+    max_pool,
+)
 
 
 def batch_norm_relu(
-    branch: Branch, group_size: int, shortcut: Branch | Tensor | None = None, pool: bool = False
+    branch: Branch,
+    group_size: int,
+    shortcut: Branch | Tensor | None = None,
+    pool: bool = False,
+    *,
+    in_triton: bool,
 ) -> tuple[Activation, list[Tensor]]:
     """`relu(bn(branch) + shortcut)`, or with `pool` the stem's `max_pool(relu(bn(branch)))`.
 
@@ -68,14 +32,14 @@ def batch_norm_relu(
     """
     other = shortcut if isinstance(shortcut, Branch) else (shortcut, None, None)
     groups = len(branch.x) // group_size
-    if uses_triton("batch_norm", branch.x):
-        main, skip, *moments = _BatchNormRelu.apply(
+    if in_triton:
+        main, skip, *moments = _TritonBatchNormRelu.apply(
             *branch, *other, groups, pool, torch.is_grad_enabled()
         )
     elif groups > 1 and branch.x.shape[2:] != (1, 1):
         # At 1 x 1 there is nothing to gain, and torch's rounding depends on unused strides.
         y, *moments = TorchBatchNormRelu.apply(*branch, *other, group_size)
-        main = skip = F.max_pool2d(y, kernel_size=3, stride=2, padding=1) if pool else y
+        main = skip = max_pool(y) if pool else y
     else:
         return batch_norm_relu_reference(branch, group_size, shortcut, pool)
     return Activation(main, skip), [each for each in moments if each is not None]
@@ -85,7 +49,9 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-class _BatchNormRelu(torch.autograd.Function):
+class _TritonBatchNormRelu(torch.autograd.Function):
+    """`other` is the shortcut, if there is one. With a weight and a bias, it is normalised too."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -122,21 +88,26 @@ class _BatchNormRelu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         gate, x, moments, weight, *projected = ctx.saved_tensors
-        grad, *rest = (_channels_last(each) for each in grads[:2] if each is not None)
-        second = rest[0] if rest else None
+        # One gradient comes from each of the two consumers, unless it was not used.
+        arrived = [_channels_last(each) for each in grads[:2] if each is not None]
+        grad = arrived[0]
+        second_grad = arrived[1] if len(arrived) == 2 else None
         if ctx.pool:
-            grad, second, gate = unpool(grad, second, gate, x), None, None
+            grad = unpool(grad, second_grad, winners=gate, like=x)
+            second_grad = gate = None
 
         # A shortcut needs the gated gradient in memory; otherwise gating twice is cheaper.
-        keep = ctx.has_shortcut or second is not None
-        sums, gated = sum_grads(grad, second, gate, x, moments, keep)
-        if keep:
+        keep_gated = ctx.has_shortcut or second_grad is not None
+        sums, gated = sum_grads(grad, second_grad, gate, x, moments, keep_gated)
+        if keep_gated:
             grad, gate = gated, None
-        branch_grads = input_grad(grad, gate, x, moments, weight, sums), *sums.sum(0)
+        weight_grad, bias_grad = sums.sum(0)
+        branch_grads = input_grad(grad, gate, x, moments, weight, sums), weight_grad, bias_grad
 
         other_grads: tuple[Tensor | None, ...] = (grad if ctx.has_shortcut else None, None, None)
         if projected:
             x, moments, weight = projected
-            sums, _ = sum_grads(grad, None, None, x, moments, False)
-            other_grads = input_grad(grad, None, x, moments, weight, sums), *sums.sum(0)
+            sums, _ = sum_grads(grad, None, None, x, moments, keep_gated=False)
+            weight_grad, bias_grad = sums.sum(0)
+            other_grads = input_grad(grad, None, x, moments, weight, sums), weight_grad, bias_grad
         return *branch_grads, *other_grads, None, None, None

@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mocofast.kernels.batch_norm.reference import EPSILON
 from mocofast.kernels.launch import MULTIPROCESSORS, launch, tile
 
-EPSILON = 1e-5
 _EPSILON = tl.constexpr(EPSILON)
 
 

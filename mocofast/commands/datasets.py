@@ -1,5 +1,7 @@
 """data scan, data pack and data preview."""
 
+import logging
+import math
 from pathlib import Path
 
 from jsonargparse import Namespace
@@ -10,6 +12,7 @@ from mocofast.data.config import DataConfig
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
 
+log = logging.getLogger(__name__)
 _PREVIEWED = 12
 
 
@@ -64,7 +67,7 @@ def _pack(arguments: Namespace) -> Result:
 
     index, size = open_index(arguments.path), arguments.shard_size
     writing = pack(index, Path(arguments.out), size, arguments.max_side, _workers(arguments))
-    shards = len(list(track(writing, "packing", -(-len(index) // max(1, size)))))
+    shards = len(list(track(writing, "packing", total=math.ceil(len(index) / max(1, size)))))
     text = f"Packed {len(index):,} files into {shards} shards in {arguments.out}."
     return Result({"images": len(index), "shards": shards, "out": arguments.out}, text)
 
@@ -74,31 +77,22 @@ def _preview(arguments: Namespace) -> Result:
     if not arguments.out.lower().endswith(".png"):
         raise UsageError("Set --out to the .png file that the sheet goes to.")
     interpret_if_asked(config)
-    from mocofast.data.sampling.sampler import Sampler
-    from mocofast.data.self_check import open_loader
     from mocofast.data.sources.index import open_index
     from mocofast.data.tools.preview import preview_sheet
-    from mocofast.engine.console import announce, warn
+    from mocofast.engine.console import announce
     from mocofast.engine.distributed.ranks import Ranks, local_device
+    from mocofast.engine.inputs import make_loader, make_sampler
     from mocofast.engine.runtime.plan import loader_runtime
-    from mocofast.kernels.dispatch import triton_for
 
-    index = open_index(config.data.path)
-    sampler = Sampler(
-        count=len(index),
-        batch_size=min(_PREVIEWED, len(index)),
-        augment=config.augment,
-        seed=config.train.seed,
-        order=config.data.order,
-    )
+    index, ranks = open_index(config.data.path), Ranks(local_device())
+    sampler = make_sampler(config, len(index), ranks, batch_size=min(_PREVIEWED, len(index)))
     # No model runs, so the precision that the config asks for does not matter.
-    runtime = loader_runtime(config.override({"train.precision": "fp32"}), Ranks(local_device()))
-    with triton_for(runtime.kernels):
-        loader = open_loader(index, config.data, runtime.device)
-        announce({"loader": loader.describe()}, loader.notes)
-        sheet, unusable = preview_sheet(loader, sampler.plan(0))
+    runtime = loader_runtime(config.override({"train.precision": "fp32"}), ranks)
+    loader = make_loader(index, config.data, runtime)
+    announce({"loader": loader.settings.describe()}, loader.settings.notes)
+    sheet, unusable = preview_sheet(loader, sampler.plan(0))
     for _, path, reason in dict.fromkeys(unusable):
-        warn(f"{path} is unusable ({reason}). Its stand-in is shown.")
+        log.warning(f"{path} is unusable ({reason}). Its stand-in is shown.")
     with atomic_write(Path(arguments.out)) as file:
         sheet.save(file, "PNG")
     text = f"Wrote {arguments.out}: the run's first {sampler.batch_size} images and their views."

@@ -1,18 +1,16 @@
 import pytest
 import torch
 
-from mocofast.kernels.dispatch import KERNELS, triton_for
 from tests.simulated_gpu.device import simulated_gpu
 
 
 @pytest.fixture(autouse=True)
-def kernel_choice(request):
+def gpu(request):
     """With no GPU, a test that is marked `simulated` runs on the simulated one."""
     if torch.cuda.is_available():
-        with triton_for(KERNELS):
-            yield
+        yield
     elif request.node.get_closest_marker("simulated"):
-        with simulated_gpu(), triton_for([]):
+        with simulated_gpu():
             yield
     else:
         pytest.skip("needs a CUDA GPU")

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import mocofast
-from mocofast.data.backends.choice import why_unavailable
+from mocofast.data.backends.choice import choose_loader, why_unavailable
 from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
@@ -13,9 +13,10 @@ from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.cuda_graph import captured
 from mocofast.engine.training.step import TrainStep
-from mocofast.kernels import ema_update_, queue_info_nce
-from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
-from mocofast.kernels.dispatch import INTERPRETED, triton_for
+from mocofast.kernels import dispatch, ema_update_, queue_info_nce
+from mocofast.kernels.batch_norm.layer import batch_norm_relu
+from mocofast.kernels.batch_norm.reference import Branch
+from mocofast.kernels.dispatch import INTERPRETED
 from tests.support import assert_same_training, cli, mean_error, tiny
 
 GPU = torch.device("cuda", 0)
@@ -44,16 +45,15 @@ def test_the_kernels_step_follows_plain_torch_and_never_waits(dtype):
     make_batch = BatchMaker(config, ranks, 100)
     batch = make_batch(make_batch.noise(), 0)
 
-    def update(dtype, optimizer):
-        step = TrainStep(config, Runtime(ranks, dtype, optimizer=optimizer), 100)
+    def update(dtype, optimizer, kernels=()):
+        step = TrainStep(config, Runtime(ranks, dtype, frozenset(kernels), optimizer), 100)
         step.tensors()["loss_scale"].fill_(16)
         before = step.mechanism.query_encoder.weights.clone()
         step(batch)
         return step, step.mechanism.query_encoder.weights.double() - before
 
-    with triton_for([]):
-        exact, plain = update(torch.float64, "torch")[1], update(dtype, "torch")[1]
-    step, fused = update(dtype, "fused")
+    exact, plain = update(torch.float64, "torch")[1], update(dtype, "torch")[1]
+    step, fused = update(dtype, "fused", dispatch.KERNELS)
     # No update at all would be 100% off.
     allowed = 0.01 + 1.25 * (plain - exact).norm() / exact.norm()
     assert (fused - exact).norm() / exact.norm() < min(allowed, 0.75)
@@ -63,7 +63,7 @@ def test_the_kernels_step_follows_plain_torch_and_never_waits(dtype):
         step(batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert step.meters[3] == 2
+    assert step.meters.read().good_steps == 2
 
 
 @pytest.mark.simulated
@@ -72,7 +72,7 @@ def test_a_captured_momentum_update_outlives_its_cache_and_takes_any_pair():
         return torch.randn(shape).to(GPU)
 
     keys, queries = [randn(5000), randn(4, 6)], [randn(5000), randn(6, 4).T]
-    with triton_for(["ema"]), captured(lambda: ema_update_(keys, queries, 0.5)) as replay:
+    with captured(lambda: ema_update_(keys, queries, 0.5)) as replay:
         others = [randn(3) for _ in range(70)]
         for other in others:
             ema_update_([other], [other], 0.5)
@@ -85,7 +85,7 @@ def test_a_captured_momentum_update_outlives_its_cache_and_takes_any_pair():
 def test_a_momentum_update_can_be_captured_on_its_first_call():
     key, query = torch.zeros(4321, device=GPU), torch.ones(4321, device=GPU)
     graph = torch.cuda.CUDAGraph()
-    with triton_for(["ema"]), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         ema_update_([key], [query], 0.75)
     key.zero_()
     graph.replay()
@@ -99,14 +99,13 @@ def test_streamed_views_match_the_hosts(images, backend):
         pytest.skip(reason)
     index, sampler = open_index(images), Sampler(count=100, batch_size=16, augment=AugmentConfig())
     plans = [sampler.plan(step) for step in range(8)]
-    host = Loader(index, DataConfig(image_size=64), torch.device("cpu"))
-    loader = Loader(index, DataConfig(image_size=64, backend=backend, workers=2), GPU)
+    host = Loader(index, choose_loader(DataConfig(image_size=64), torch.device("cpu")))
+    kernels = frozenset(() if INTERPRETED else dispatch.KERNELS)
+    config = DataConfig(image_size=64, backend=backend, workers=2)
+    loader = Loader(index, choose_loader(config, GPU, kernels))
     streamed = [views.pixels.cpu() for views in loader.stream(sampler.plan, range(8))]
-    with triton_for([]):
-        assert (
-            max(mean_error(a, host.load(p).pixels) for a, p in zip(streamed, plans, strict=True))
-            < 2
-        )
+    for views, plan in zip(streamed, plans, strict=True):
+        assert mean_error(views, host.load(plan).pixels) < 2
 
 
 def test_the_loss_takes_under_16_mb():
@@ -124,7 +123,7 @@ def test_batch_norm_past_2_to_the_31_elements():
         pytest.skip("needs 16 GB of free GPU memory")
     x = torch.randn(2688, 112, 112, 64, device=GPU, dtype=torch.bfloat16).permute(0, 3, 1, 2)
     scale, shift = torch.ones(64, device=GPU), torch.zeros(64, device=GPU)
-    y = batch_norm_relu(Branch(x, scale, shift), 32)[0].main
+    y = batch_norm_relu(Branch(x, scale, shift), 32, in_triton=True)[0].main
     wanted = F.batch_norm(x[-32:].float(), None, None, training=True).relu()
     torch.testing.assert_close(y[-32:].float(), wanted, atol=1e-2, rtol=1e-2)
 

@@ -5,10 +5,10 @@ import json
 import torch
 
 from mocofast.bench.audit.machine_code import inspect_launches
-from mocofast.kernels import queue_info_nce
-from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
+from mocofast.kernels.batch_norm.layer import batch_norm_relu
+from mocofast.kernels.batch_norm.reference import Branch
 from mocofast.kernels.color import apply_color
-from mocofast.kernels.dispatch import KERNELS, triton_for
+from mocofast.kernels.info_nce import info_nce_with_top1
 from mocofast.kernels.launch import observe_launches
 
 # The most that one block may use.
@@ -28,7 +28,7 @@ LOSSES = [
 
 def record(work):
     launches = []
-    with torch.device("meta"), triton_for(KERNELS), observe_launches(launches.append):
+    with torch.device("meta"), observe_launches(launches.append):
         work()
     return launches
 
@@ -36,14 +36,14 @@ def record(work):
 def losses():
     for queries, negatives, dim, dtype in LOSSES:
         q = torch.empty(queries, dim, dtype=dtype)
-        queue_info_nce(q, q, torch.empty(negatives, dim, dtype=dtype), 0.2)
+        info_nce_with_top1(q, q, torch.empty(negatives, dim, dtype=dtype), 0.2, in_triton=True)
 
 
 def matrix_kernels_of_v2():
     """Only the kernels that multiply matrices use much shared memory."""
     q, queue = (torch.empty(rows, 128, dtype=torch.bfloat16) for rows in (256, 65536))
-    queue_info_nce(q, q, queue, 0.2)
-    apply_color(torch.empty(2, 224, 224, 3, dtype=torch.uint8), torch.empty(2, 11))
+    info_nce_with_top1(q, q, queue, 0.2, in_triton=True)
+    apply_color(torch.empty(2, 224, 224, 3, dtype=torch.uint8), torch.empty(2, 11), in_triton=True)
 
 
 def huge_batch_norm():
@@ -51,7 +51,7 @@ def huge_batch_norm():
     assert x.numel() > 2**31
     branch = Branch(x.requires_grad_(), torch.empty(64), torch.empty(64))
     for pool in (False, True):
-        y = batch_norm_relu(branch, 32, pool=pool)[0].main
+        y = batch_norm_relu(branch, 32, pool=pool, in_triton=True)[0].main
         torch.autograd.grad(y, x, torch.empty_like(y))
 
 

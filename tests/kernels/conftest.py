@@ -1,13 +1,11 @@
 import pytest
 import torch
 
-from mocofast.kernels import launch
-from mocofast.kernels.dispatch import KERNELS, triton_for
+from mocofast.kernels import ema, info_nce, launch
 
 
 @pytest.fixture(autouse=True)
-def kernel_choice():
-    """Leave the choice to the library, as in a user's own loop."""
+def seeded():
     torch.manual_seed(0)
 
 
@@ -16,9 +14,11 @@ def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-@pytest.fixture(params=["triton", "definition"])
-def either(request, monkeypatch):
-    """The kernel with the tiles that a GPU uses, and then its definition."""
+@pytest.fixture(params=[True, False], ids=["triton", "torch"])
+def in_triton(request, monkeypatch):
+    """The kernel with the tiles that a GPU uses, and then its torch form."""
     monkeypatch.setattr(launch, "_wide_tiles", False)
-    with triton_for(KERNELS if request.param == "triton" else []):
-        yield request.param
+    if not request.param:
+        for module in (ema, info_nce):  # The public kernels choose for themselves.
+            monkeypatch.setattr(module, "triton_by_default", lambda *args: False)
+    return request.param

@@ -11,7 +11,7 @@ BOXES = np.array([[5, 3, 80, 61, 1], [0, 0, 1, 1, 0], [2, 50, 7, 150, 0], [0, 0,
 
 
 @pytest.mark.parametrize("planar", [False, True])
-def test_differently_sized_images_match_torchvision(either, device, planar):
+def test_differently_sized_images_match_torchvision(in_triton, device, planar):
     images = [torch.randint(256, (*size, 3), dtype=torch.uint8) for size in SIZES]
     strides = interleaved_strides(SIZES)
     if planar:
@@ -19,7 +19,7 @@ def test_differently_sized_images_match_torchvision(either, device, planar):
     pixels = torch.cat([(i.permute(2, 0, 1) if planar else i).flatten() for i in images])
     counts = 3 * SIZES.prod(1)
     windows = torch.from_numpy(crop_windows(BOXES[:, None], counts.cumsum() - counts, strides))
-    views = crop_and_resize(pixels.to(device), windows.to(device), 24).cpu()
+    views = crop_and_resize(pixels.to(device), windows.to(device), 24, in_triton).cpu()
     for view, image, box in zip(views, images, BOXES, strict=True):
         assert (view.int() - crop(image, box, 24).int()).abs().max() <= 1
     assert torch.equal(views[3], images[3].flip(1))

@@ -16,12 +16,12 @@ def check(keys, queries, momentum=0.9):
 
 
 @pytest.mark.parametrize("momentum", [0, 0.5, 0.999, 1])
-def test_matches_float64_on_ragged_shapes(either, device, momentum):
+def test_matches_float64_on_ragged_shapes(in_triton, device, momentum):
     shapes = [(), (0,), (4096,), (8193,), *torch.randint(1, 30, (5, 3)).tolist()]
     check(*([torch.randn(s, device=device) for s in shapes] for _ in range(2)), momentum)
 
 
-def test_strides_alignment_and_dtype_may_differ(either, device):
+def test_strides_alignment_and_dtype_may_differ(in_triton, device):
     def randn(*shape):
         return torch.randn(shape, device=device)
 
@@ -69,7 +69,7 @@ def test_bad_input_is_named(keys, queries, momentum, cause):
         ema_update_(keys, queries, momentum)
 
 
-def test_a_state_dicts_integers_are_copied(either, device):
+def test_a_state_dicts_integers_are_copied(in_triton, device):
     key, query = (torch.nn.BatchNorm1d(3).to(device) for _ in range(2))
     for _ in range(7):
         query(torch.randn(4, 3, device=device))

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mocofast.kernels import queue_info_nce
+from mocofast.kernels import info_nce, queue_info_nce
 from mocofast.kernels.info_nce import info_nce_with_top1
 
 SHAPES = [
@@ -33,25 +33,27 @@ def in_float64(q, k, queue, temperature):
 
 
 def check(q, k, queue, temperature, tolerance):
-    loss, top1 = info_nce_with_top1(q, k, queue, temperature)
+    loss, top1 = info_nce_with_top1(
+        q, k, queue, temperature, info_nce.triton_by_default("info_nce", q)
+    )
     actual = loss, top1, *torch.autograd.grad(loss, q)
     for ours, wanted in zip(actual, in_float64(q, k, queue, temperature), strict=True):
         assert (ours - wanted).abs().max() <= tolerance * max(1, wanted.abs().max())
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_fp32_matches_float64(either, device, shape):
+def test_fp32_matches_float64(in_triton, device, shape):
     check(*inputs(*shape, device), 0.2, 1e-5)
 
 
-def test_is_stable_at_the_lowest_temperature(either, device):
+def test_is_stable_at_the_lowest_temperature(in_triton, device):
     q, k, queue = inputs(20, 300, 16, device)
     queue[:5], queue[5:10] = q.detach()[:5], -q.detach()[5:10]
     check(q, k, queue, 0.01, 1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 8e-3), (torch.float16, 1e-3)])
-def test_half_precision(either, device, dtype, tolerance):
+def test_half_precision(in_triton, device, dtype, tolerance):
     q, k, queue = inputs(40, 700, 128, device, dtype)
     loss = queue_info_nce(q, k, queue, 0.07)
     wanted_loss, _, wanted_grad = in_float64(q, k, queue, 0.07)
@@ -63,12 +65,12 @@ def test_the_papers_size(device):
     check(*inputs(256, 65536, 128, device), 0.2, 1e-5)
 
 
-def test_takes_the_authors_transposed_queue(either, device):
+def test_takes_the_authors_transposed_queue(in_triton, device):
     q, k, queue = inputs(9, 100, 32, device)
     check(q, k, queue.T.contiguous().T, 0.2, 1e-5)
 
 
-def test_queue_may_be_overwritten_and_only_q_gets_a_gradient(either, device):
+def test_queue_may_be_overwritten_and_only_q_gets_a_gradient(in_triton, device):
     q, k, queue = inputs(8, 64, 32, device)
     wanted = 3 * in_float64(q, k, queue, 0.2)[2]
     loss = queue_info_nce(q, k.requires_grad_(), queue, 0.2)
@@ -92,7 +94,7 @@ def test_traces_as_one_graph_under_torch_compile(device):
     torch.testing.assert_close(torch.autograd.grad(loss, q)[0].double(), wanted, atol=1e-5, rtol=0)
 
 
-def test_a_nan_key_reaches_the_loss(either, device):
+def test_a_nan_key_reaches_the_loss(in_triton, device):
     q, k, queue = inputs(4, 64, 16, device)
     k[2, 3] = torch.nan
     assert queue_info_nce(q, k, queue, 0.2).isnan()
@@ -109,7 +111,7 @@ def test_bad_input_is_named(dim, queue_dim, temperature, cause):
         )
 
 
-def test_a_learned_temperature_is_refused(either, device):
+def test_a_learned_temperature_is_refused(in_triton, device):
     temperature = torch.nn.Parameter(torch.tensor(0.2, device=device))
     with pytest.raises(ValueError, match="cannot be learned"):
         queue_info_nce(*inputs(4, 64, 16, device), temperature)

@@ -17,11 +17,11 @@ def scalars(device, finite=True):
 
 
 @pytest.mark.parametrize("impl", ["fused", "torch"])
-def test_follows_torchs_plain_sgd_in_float64(either, device, impl):
+def test_follows_torchs_plain_sgd_in_float64(in_triton, device, impl):
     ours = buffers(device)
     weights, key = ours.weights.double(), ours.key_weights.double()
     plain = torch.optim.SGD([weights], 0.1, momentum=0.9, weight_decay=0.01)
-    update = make_update(impl, ours, RULE)
+    update = make_update(impl, ours, RULE, in_triton)
     for _ in range(3):
         weights.grad = ours.grad.normal_().double() / 4
         plain.step()
@@ -39,17 +39,17 @@ def test_follows_torchs_plain_sgd_in_float64(either, device, impl):
 
 
 @pytest.mark.parametrize("impl", ["fused", "torch"])
-def test_changes_nothing_unless_finite(either, device, impl):
+def test_changes_nothing_unless_finite(in_triton, device, impl):
     ours = buffers(device)
     ours.grad[7] = torch.nan
     state = [tensor for tensor in ours if tensor is not ours.grad]
     before = [tensor.clone() for tensor in state]
-    make_update(impl, ours, RULE)(*scalars(device, finite=False))
+    make_update(impl, ours, RULE, in_triton)(*scalars(device, finite=False))
     assert all(map(torch.equal, state, before))
 
 
-def test_works_without_copies_or_a_key_encoder(either, device):
+def test_works_without_copies_or_a_key_encoder(in_triton, device):
     ours = buffers(device)._replace(weights_copy=None, key_weights=None, key_copy=None)
     wanted = ours.weights - 0.1 * (ours.grad / 4 + 0.01 * ours.weights)
-    make_update("fused", ours, RULE)(*scalars(device))
+    make_update("fused", ours, RULE, in_triton)(*scalars(device))
     torch.testing.assert_close(ours.weights, wanted)

@@ -12,20 +12,20 @@ import torch
 
 import mocofast
 from mocofast.cli import main
-from mocofast.data import self_check
-from mocofast.data.backends.choice import why_unavailable
+from mocofast.data.backends.choice import choose_loader, why_unavailable
 from mocofast.data.backends.nvjpeg import NvjpegBackend
 from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.sources.index import open_index
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
+from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.methods.moco import Moco
+from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.cuda_graph import captured
 from mocofast.engine.training.loop import Loop
 from mocofast.kernels import queue_info_nce
-from mocofast.kernels.dispatch import triton_for
 from mocofast.kernels.launch import observe_launches
 from tests.simulated_gpu.device import simulated_gpu
 from tests.simulated_gpu.modes import GPU
@@ -124,9 +124,9 @@ def test_the_loaders_views_may_be_used_with_no_wait(images, backend):
         pytest.skip(reason)
     plain = AugmentConfig(jitter_p=0, grey_p=0, blur_p=0)
     sampler = Sampler(count=100, batch_size=4, augment=plain)
-    with simulated_gpu(), triton_for(["crop"]):
+    with simulated_gpu():
         config = DataConfig(image_size=8, backend=backend, workers=0)
-        loader = Loader(open_index(images), config, GPU)
+        loader = Loader(open_index(images), choose_loader(config, GPU, frozenset({"crop"})))
         with closing(loader.stream(sampler.plan, range(4))) as stream:
             sums = [views.pixels.sum() for views in stream]
         assert all(total.item() > 0 for total in sums)
@@ -143,7 +143,7 @@ def test_a_graph_waits_for_earlier_work_and_is_not_reset_in_flight():
 @pytest.mark.parametrize("asked", [True, None])
 def test_a_failed_capture_stops_the_run_and_names_the_remedy(images, tmp_path, monkeypatch, asked):
     commit = Moco.commit
-    monkeypatch.setattr(Moco, "commit", lambda self, finite: finite.item() and commit(self, finite))
+    monkeypatch.setattr(Moco, "commit", lambda *args: args[-1].item() and commit(*args))
     monkeypatch.setattr("mocofast.engine.runtime.plan.INTERPRETED", False)
     config = tiny(images, tmp_path, GRAPH | {"train.cuda_graph": asked, "train.stop_at_step": 1})
     with simulated_gpu():
@@ -159,7 +159,7 @@ def test_after_an_error_the_graph_is_reset_with_no_wait(
     def fail(*args):
         raise mocofast.TrainingError("a rank is gone")
 
-    monkeypatch.setattr(Loop, "_log", fail)
+    monkeypatch.setattr(Loop, "_log_if_due", fail)
     with simulated_gpu() as device, pytest.raises(mocofast.TrainingError):
         mocofast.pretrain(tiny(images, tmp_path, GRAPH))
     assert device.graphs[0].was_reset_in_flight and not torch.distributed.is_initialized()
@@ -172,11 +172,11 @@ def test_nccl_without_graph_mixing_is_refused(images, tmp_path, one_rank_group):
         mocofast.pretrain(tiny(images, tmp_path, GRAPH))
 
 
-def test_a_rank_that_sees_only_its_own_gpu_is_warned(one_rank_group, capsys):
+def test_a_rank_that_sees_only_its_own_gpu_is_warned(one_rank_group, caplog):
     os.environ["LOCAL_RANK"] = "1"
     with simulated_gpu(gpus=1), join_ranks() as ranks:
         assert ranks.device == GPU
-    assert "--gpus-per-node" in capsys.readouterr().err
+    assert "--gpus-per-node" in caplog.text
 
 
 @pytest.mark.parametrize(("precision", "tf32"), [("fp32", False), ("bf16", True)])
@@ -189,8 +189,7 @@ def test_fp32_means_no_tf32(images, tmp_path, monkeypatch, precision, tf32):
 
 
 @pytest.mark.parametrize(("capability", "launches"), [((7, 5), 0), ((8, 0), 2)])
-def test_the_public_loss_takes_triton_from_ampere_on(monkeypatch, capability, launches):
-    monkeypatch.setattr("mocofast.kernels.dispatch._chosen", None)
+def test_the_public_loss_takes_triton_from_ampere_on(capability, launches):
     seen = []
     with simulated_gpu(capability), observe_launches(seen.append):
         vectors = torch.eye(16, device=GPU)
@@ -206,8 +205,9 @@ def broken_gpu_decoders(monkeypatch):
 
 
 def test_a_loader_that_was_chosen_by_name_must_pass(images, broken_gpu_decoders):
+    config = DataConfig(backend="nvjpeg", image_size=8)
     with simulated_gpu(), pytest.raises(mocofast.UsageError, match="nvjpeg backend FAILED"):
-        self_check.open_loader(open_index(images), DataConfig(backend="nvjpeg", image_size=8), GPU)
+        make_loader(open_index(images), config, Runtime(Ranks(GPU)))
 
 
 def test_every_command_passes_over_the_loader_that_fails(

@@ -14,7 +14,7 @@ from mocofast.bench.suites.baselines import (
 )
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import BatchMaker
-from mocofast.engine.models.encoder import Normalize
+from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
 from tests.engine.training.transcription import their_name
@@ -62,9 +62,9 @@ def test_a_baselines_losses_and_weights_follow_ours(
         for view in range(2):
             stock.views[view].copy_(normalize(views.pixels[dealt, view]))
         stock.order.copy_(dealt.argsort()[batch.unshuffle.argsort()[dealt]])
-        ours.meters.zero_()
+        ours.meters.reset()
         ours(batch)
-        assert stock().item() == pytest.approx(ours.meters[0].item(), abs=1e-4)
+        assert stock().item() == pytest.approx(ours.meters.read().loss, abs=1e-4)
 
     for name in (
         "query.backbone.conv1.weight",

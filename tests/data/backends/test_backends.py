@@ -15,7 +15,7 @@ from mocofast import Config, UsageError
 from mocofast.data import self_check
 from mocofast.data.backends import encoded as encoded_backend
 from mocofast.data.backends import memory as memory_backend
-from mocofast.data.backends.choice import resolve
+from mocofast.data.backends.choice import choose_loader
 from mocofast.data.config import DataConfig
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
@@ -54,14 +54,14 @@ def test_whole_recipe_matches_torchvision(open_loader, photos, preset):
     loader, plan = open_loader(photos), sampler(preset).plan(0)
     pixels = loader.load(plan).pixels
     assert pixels.shape == (12, 2, 32, 32, 3) and pixels.dtype == torch.uint8
-    assert mean_error(pixels, torchvision_views(loader.backend.index, plan)) < 2
+    assert mean_error(pixels, torchvision_views(loader.index, plan)) < 2
 
 
 def test_each_operation_matches_torchvision(open_loader, photos):
     loader = open_loader(photos)
     for name in SINGLE_OPERATIONS:
         plan = replace(sampler().plan(0), programs=np.float32([[single_program(name)] * 2] * 12))
-        wanted = torchvision_views(loader.backend.index, plan)
+        wanted = torchvision_views(loader.index, plan)
         assert mean_error(loader.load(plan).pixels, wanted) < 1, name
 
 
@@ -85,20 +85,20 @@ def test_dalis_gpu_graph_can_be_constructed(with_color):
 def test_a_dataset_too_large_for_memory_is_refused(photos, monkeypatch):
     monkeypatch.setattr(memory_backend, "memory_of", lambda device: 100_000)
     with pytest.raises(UsageError, match=r"would take about .* GB"):
-        Loader(open_index(photos), DataConfig(backend="memory"), CPU)
+        Loader(open_index(photos), choose_loader(DataConfig(backend="memory"), CPU))
 
 
 def test_without_dali_auto_says_why_and_an_explicit_choice_fails(monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
-    config, notes = resolve(DataConfig(), torch.device("cuda"))
-    assert (config.backend, config.color) == ("nvjpeg", "fused")
-    assert "DALI does not import" in notes[0]
+    settings = choose_loader(DataConfig(), torch.device("cuda"))
+    assert (settings.backend, settings.color) == ("nvjpeg", "fused")
+    assert "DALI does not import" in settings.notes[0]
     with pytest.raises(UsageError, match=r"install mocofast\[dali"):
-        resolve(DataConfig(backend="dali"), CPU)
+        choose_loader(DataConfig(backend="dali"), CPU)
 
 
 def test_self_check_passes_a_sound_backend(open_loader, photos):
-    assert self_check.find_fault(open_loader(photos), sampler().plan(0)) is None
+    assert self_check.find_fault(open_loader(photos)) is None
 
 
 def test_the_workers_plan_their_own_steps(open_loader, photos):
@@ -113,7 +113,7 @@ def test_the_workers_plan_their_own_steps(open_loader, photos):
 def test_an_old_dali_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.dali", SimpleNamespace(__version__="2.1.0"))
     with pytest.raises(UsageError, match=r"DALI 2\.1\.0 is older than 2\.2"):
-        resolve(DataConfig(backend="dali"), CPU)
+        choose_loader(DataConfig(backend="dali"), CPU)
 
 
 decodes_batches = pytest.mark.parametrize("open_loader", ["nvjpeg", "dali"], indirect=True)
@@ -171,7 +171,7 @@ def test_repeated_repairs_are_reported_once(open_loader, photos, caplog):
 def test_self_check_is_not_fooled_by_a_repair(open_loader, photos):
     loader = open_loader(photos)
     fail_on_jpegs(loader, RuntimeError("the driver is too old"))
-    assert "cannot decode sound files" in self_check.find_fault(loader, sampler().plan(0))
+    assert "cannot decode sound files" in self_check.find_fault(loader)
 
 
 @decodes_batches
@@ -185,13 +185,13 @@ def test_self_check_sees_a_fault_in_the_images_that_pillow_decoded(open_loader, 
         return views
 
     loader.backend.decode_views = darken_them
-    assert "views differ" in self_check.find_fault(loader, sampler().plan(0))
+    assert "views differ" in self_check.find_fault(loader)
 
 
-def test_a_worker_overwrites_no_batch_that_a_thread_has_yet_to_decode(photos, monkeypatch):
+@pytest.mark.parametrize("open_loader", ["nvjpeg"], indirect=True)
+def test_no_batch_is_overwritten_before_a_thread_has_decoded_it(open_loader, photos, monkeypatch):
     """Each batch is looked at as late as the threads allow, with the worker as far ahead."""
-    monkeypatch.setattr("mocofast.data.loader.resolve", lambda config, device: (config, []))
-    loader = Loader(open_index(photos), DataConfig(backend="nvjpeg", image_size=8), CPU)
+    loader = open_loader(photos, workers=1)
     plan_of, written, write = (
         sampler(batch_size=3).plan,
         multiprocessing.Value("i"),
@@ -203,7 +203,7 @@ def test_a_worker_overwrites_no_batch_that_a_thread_has_yet_to_decode(photos, mo
         written.value = number
 
     monkeypatch.setattr(SharedRing, "write", write_and_count)
-    with closing(loader._prepare_ahead(plan_of, count(), workers=1)) as stream:
+    with closing(loader._prepare_ahead(plan_of, count())) as stream:
         taken = []
         for step in range(12):
             taken.append(next(stream))

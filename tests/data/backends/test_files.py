@@ -2,14 +2,13 @@
 
 import io
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from mocofast import UsageError
-from mocofast.data.config import DataConfig
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import centre_crop_plan
 from mocofast.data.sources.index import open_index
@@ -78,7 +77,7 @@ def good_files():
 
 
 def load_all(loader):
-    count = len(loader.backend.index)
+    count = len(loader.index)
     return loader.load(centre_crop_plan(range(count), 1.0))
 
 
@@ -90,7 +89,7 @@ def test_every_format_gives_the_picture_that_a_viewer_shows(open_loader, tmp_pat
     views = load_all(loader)
     assert views.unusable == [] and len(views.ids) == len(files)
     for sample, (view,) in enumerate(views.pixels):
-        name = loader.backend.index.name(sample)
+        name = loader.index.name(sample)
         assert mean_error(view, files[name][1]) < 2, name
 
 
@@ -126,9 +125,9 @@ def test_unusable_files_are_named_and_get_a_fixed_stand_in(open_loader, tmp_path
     assert found.keys() == reasons.keys()
     assert all(reasons[name] in reason for name, reason in found.items()), found
 
-    index = loader.backend.index
+    index = loader.index
     good = [views.pixels[i] for i in views.ids if index.name(i).startswith("good")]
-    on_host = load_all(Loader(index, DataConfig(image_size=32, backend="cpu"), torch.device("cpu")))
+    on_host = load_all(Loader(index, replace(loader.settings, backend="cpu", color="workers")))
     for view, wanted in zip(views.pixels, on_host.pixels, strict=True):
         assert any(map(view.equal, good)) and mean_error(view, wanted) < 1
 
@@ -139,7 +138,7 @@ def test_a_file_deleted_during_the_run_is_replaced(open_loader, tmp_path):
     loader = open_loader(tmp_path)
     (tmp_path / "1.jpg").unlink()
     found = {(each.sample, each.reason) for each in load_all(loader).unusable}
-    in_memory = loader.config.backend == "memory"
+    in_memory = loader.settings.backend == "memory"
     assert found == (set() if in_memory else {(1, "cannot read: No such file or directory")})
 
 

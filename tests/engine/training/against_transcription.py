@@ -26,12 +26,12 @@ def compare(ranks, changes, steps):
         pixels = torch.from_numpy(rng.integers(0, 256, (8, 2, 36, 36, 3), dtype=np.uint8))
         ids = rng.permutation(SAMPLES)[:8]
         batch = make_batch(Views(pixels[mine], ids[mine], []), number)
-        step.meters.zero_()
+        step.meters.reset()
         step(batch)
         banked = config.moco.mechanism == "memory_bank"
         rows = step.mechanism.sample_rows(batch.step) if banked else None
         loss = plain.step(pixels, ids, key_permutation(8, config.train.seed, number), rows)
-        assert abs(step.meters[0].item() - loss) < 1e-7, (number, step.meters[0].item(), loss)
+        assert abs(step.meters.read().loss - loss) < 1e-7, (number, step.meters.read().loss, loss)
 
     compared = set()
     for name, tensor in step.snapshot().items():

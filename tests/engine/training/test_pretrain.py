@@ -14,7 +14,7 @@ from mocofast import demo
 from mocofast.data.backends.choice import why_unavailable
 from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.methods.moco import Moco
-from mocofast.engine.metrics.health import Health, config_warnings
+from mocofast.engine.metrics.health import HealthCheck, config_warnings
 from mocofast.engine.training.step import TrainStep
 from tests.support import (
     MOCOFAST,
@@ -180,8 +180,9 @@ def test_warnings_about_the_metrics_come_once(changes, remedy):
         "spread": 0.9,
         "data_wait": 0,
     }
-    health, row = Health(mocofast.Config(), 10_000), {**healthy, "skipped_steps": 0, **changes}
-    warnings = [text for _ in range(3) for text in health.review(row, on_gpu=True)]
+    health = HealthCheck(mocofast.Config(), 10_000, on_gpu=True)
+    row = {**healthy, "skipped_steps": 0, **changes}
+    warnings = [text for _ in range(3) for text in health.review(row)]
     assert [remedy in warning for warning in warnings] == ([True] if remedy else [])
 
 

@@ -8,14 +8,17 @@ import torchvision
 from mocofast import Config, TrainingError, UsageError
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.models import grouped_norm
 from mocofast.engine.models.encoder import Encoder
-from mocofast.engine.models.resnet import Backbone
+from mocofast.engine.models.grouped_norm import GroupedNorm
+from mocofast.engine.models.resnet import ResNet
 from mocofast.engine.optim.loss_scale import LossScale
 from mocofast.engine.optim.schedule import learning_rate
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
-from mocofast.kernels.batch_norm.layer import batch_norm_relu, batch_norm_relu_reference
-from mocofast.kernels.dispatch import INTERPRETED, KERNELS, triton_for
+from mocofast.kernels.batch_norm.layer import batch_norm_relu
+from mocofast.kernels.batch_norm.reference import batch_norm_relu_reference
+from mocofast.kernels.dispatch import INTERPRETED
 from tests.engine.training.against_transcription import compare
 from tests.support import assert_same_tensors, tiny
 
@@ -51,8 +54,8 @@ def test_which_samples_share_a_keys_statistics(shuffle_bn):
     step, make_batch, views = build({"moco.shuffle_bn": shuffle_bn, "train.batch_size": 32})
 
     def outputs():
-        q = step.mechanism.contrast(make_batch(views, 0)).q
-        return q.detach(), step.mechanism._new_keys
+        contrast = step.mechanism.contrast(make_batch(views, 0))
+        return contrast.q.detach(), contrast.new_keys
 
     before = outputs()
     views.pixels[0] = 0
@@ -63,6 +66,10 @@ def test_which_samples_share_a_keys_statistics(shuffle_bn):
     assert queries == set(range(8))
     assert len(keys) == 8 and 0 in keys
     assert (keys != queries) == shuffle_bn
+
+
+def reference_layer(*args, in_triton):
+    return batch_norm_relu_reference(*args)
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="tests/gpu covers the compiled kernels")
@@ -79,14 +86,12 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeyp
     images = torch.randn(8, 3, size, size).contiguous(memory_format=torch.channels_last)
     grad_out = torch.randn(8, 16)
 
-    def results(kernels, dtype, norm_layer=batch_norm_relu):
-        with triton_for(kernels):
-            output, moments = encoder.to(dtype)(images.to(dtype), 4, norm_layer)
-            return (
-                output,
-                moments,
-                *torch.autograd.grad(output, encoder.parameters(), grad_out.to(dtype)),
-            )
+    def results(layer, dtype):
+        monkeypatch.setattr(grouped_norm, "batch_norm_relu", layer)
+        norm = GroupedNorm(4, in_triton=True)
+        output = encoder.to(dtype)(images.to(dtype), norm)
+        grads = torch.autograd.grad(output, encoder.parameters(), grad_out.to(dtype))
+        return output, norm.statistics(), *grads
 
     # An input within rounding of zero can take either side of a ReLU, and one such flip moves
     # all earlier gradients. So the plain network takes the kernels' side there, and only there.
@@ -101,9 +106,9 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeyp
         gate = gates.pop(0)
         return y * (torch.where(y.abs() < 1e-4, gate, y > 0) if gate.shape == y.shape else y > 0)
 
-    actual = results(KERNELS, torch.float32, recording)
+    actual = results(recording, torch.float32)
     monkeypatch.setattr(torch.Tensor, "relu_", relu_with_the_same_ties)
-    wanted = results([], torch.float64, batch_norm_relu_reference)
+    wanted = results(reference_layer, torch.float64)
     errors = [((a - b).norm() / b.norm()).item() for a, b in zip(actual, wanted, strict=True)]
     assert max(errors[:2]) < 1e-5
     assert max(errors[2:]) < 1e-4
@@ -144,7 +149,7 @@ def test_a_non_finite_step_changes_nothing(mechanism, fault):
 
     hook.remove()
     step(make_batch(views, 2))
-    assert step.loss_scale.bad_streak == 0 and step.meters[3] == 2
+    assert step.loss_scale.bad_streak == 0 and step.meters.read().good_steps == 2
 
 
 def test_fp16_overflows_count_only_at_the_lowest_scale():
@@ -209,7 +214,7 @@ def test_the_banks_negatives_are_uniform_and_change_with_the_step():
 @pytest.mark.parametrize("arch", ["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"])
 def test_backbones_have_torchvisions_names_and_shapes(arch):
     with torch.device("meta"):
-        ours, theirs = Backbone(arch).state_dict(), torchvision.models.get_model(arch).state_dict()
+        ours, theirs = ResNet(arch).state_dict(), torchvision.models.get_model(arch).state_dict()
     wanted = {name: t.shape for name, t in theirs.items() if not name.startswith("fc.")}
     assert {name: t.shape for name, t in ours.items()} == wanted
 
@@ -219,7 +224,7 @@ def test_backbones_have_torchvisions_names_and_shapes(arch):
 )
 def test_wide_backbones_have_the_papers_sizes(arch, features, millions):
     with torch.device("meta"):
-        backbone = Backbone(arch)
+        backbone = ResNet(arch)
         assert backbone(torch.empty(2, 3, 64, 64)).shape == (2, features)
     assert round(sum(p.numel() for p in backbone.parameters()) / 1e6) == millions
 
@@ -261,14 +266,20 @@ def test_restoring_is_strict_unless_asked():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_cpus_batch_norm_gives_the_same_bits_as_the_reference(dtype):
+def test_the_cpus_batch_norm_gives_the_same_bits_as_the_reference(dtype, monkeypatch):
     config = tiny(changes={"model.arch": "resnet50"})
     encoder = Encoder(config.model, 16).to(memory_format=torch.channels_last)
     images = torch.randn(6, 3, 32, 32).contiguous(memory_format=torch.channels_last)
 
-    def results(norm_layer):
+    def results(layer):
+        monkeypatch.setattr(grouped_norm, "batch_norm_relu", layer)
+        norm = GroupedNorm(2, in_triton=False)
         with Runtime(ALONE, dtype).autocast():
-            output, moments = encoder(images, 2, norm_layer)
-        return output, moments, *torch.autograd.grad(output.square().sum(), encoder.parameters())
+            output = encoder(images, norm)
+        return (
+            output,
+            norm.statistics(),
+            *torch.autograd.grad(output.square().sum(), encoder.parameters()),
+        )
 
-    assert all(map(torch.equal, results(batch_norm_relu), results(batch_norm_relu_reference)))
+    assert all(map(torch.equal, results(batch_norm_relu), results(reference_layer)))

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mocofast.kernels.batch_norm.layer import Branch, batch_norm_relu
-from mocofast.kernels.dispatch import KERNELS, triton_for
+from mocofast.kernels.batch_norm.layer import batch_norm_relu
+from mocofast.kernels.batch_norm.reference import Branch
 from mocofast.kernels.launch import observe_launches
 
 FORMS = ["plain", "identity", "projection", "pool"]
@@ -24,10 +24,12 @@ def by_hand(branch, group_size):
     return y * weight[:, None, None] + bias[:, None, None], moments
 
 
-def check(form, main, other, group_size, tolerance):
+def check(form, main, other, group_size, tolerance, in_triton=True):
     shortcut = {"identity": other.x, "projection": other}.get(form)
     leaves = [*main, *{"identity": other[:1], "projection": other}.get(form, ())]
-    y, moments = batch_norm_relu(main, group_size, shortcut, pool=form == "pool")
+    y, moments = batch_norm_relu(
+        main, group_size, shortcut, pool=form == "pool", in_triton=in_triton
+    )
 
     wanted, *wanted_moments = by_hand(main, group_size)
     if form == "projection":
@@ -51,8 +53,8 @@ def check(form, main, other, group_size, tolerance):
 @pytest.mark.parametrize(
     ("shape", "group_size"), [((6, 72, 7, 5), 3), ((2, 8, 12, 9), 2), ((8, 64, 1, 1), 4)]
 )
-def test_matches_float64(either, device, form, shape, group_size):
-    check(form, branch(shape, device), branch(shape, device), group_size, 1e-5)
+def test_matches_float64(in_triton, device, form, shape, group_size):
+    check(form, branch(shape, device), branch(shape, device), group_size, 1e-5, in_triton)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -71,7 +73,7 @@ def test_half_precision(device, form, dtype, tolerance):
 def test_large_mean_with_small_variance(device):
     """Unshifted fp32 sums of squares would be wrong here by far more than the variance."""
     main = branch((8, 16, 9, 9), device, mean=1000, spread=0.05)
-    y, (moments,) = batch_norm_relu(main, 4)
+    y, (moments,) = batch_norm_relu(main, 4, in_triton=True)
     wanted, wanted_moments = by_hand(main, 4)
     torch.testing.assert_close(moments.double(), wanted_moments, rtol=1e-5, atol=0)
     # The mean itself is an fp32 number, good to 3e-5, which is 6e-4 of the spread.
@@ -79,18 +81,18 @@ def test_large_mean_with_small_variance(device):
 
 
 @pytest.mark.parametrize("pool", [False, True])
-def test_a_nan_shows_in_the_moments(either, device, pool):
+def test_a_nan_shows_in_the_moments(in_triton, device, pool):
     main = branch((4, 8, 5, 5), device)
     main.x.data[3, 2, 1, 1] = torch.nan
-    assert batch_norm_relu(main, 2, pool=pool)[1][0][1, :, 2].isnan().all()
+    assert batch_norm_relu(main, 2, pool=pool, in_triton=in_triton)[1][0][1, :, 2].isnan().all()
 
 
 def launches_for(shape, group_size):
     launches = []
     x = torch.empty(shape, device="meta", memory_format=torch.channels_last)
     scale = torch.empty(shape[1], device="meta", requires_grad=True)
-    with triton_for(KERNELS), observe_launches(launches.append):
-        batch_norm_relu(Branch(x, scale, scale), group_size)
+    with observe_launches(launches.append):
+        batch_norm_relu(Branch(x, scale, scale), group_size, in_triton=True)
     return launches
 
 

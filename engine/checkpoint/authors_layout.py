@@ -1,0 +1,102 @@
+"""The checkpoints of facebookresearch/moco, read and written.
+
+ours                     theirs, in `state_dict`
+query.backbone.NAME      module.encoder_q.NAME
+query.head.0.weight      module.encoder_q.fc.0.weight, or in v1 module.encoder_q.fc.weight
+key.*                    module.encoder_k.*
+queue [K, C]             module.queue [C, K]
+queue_oldest             module.queue_ptr
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mocofast.engine.checkpoint.pretrained import Pretrained, with_prefix_removed
+from mocofast.engine.config import Config
+from mocofast.engine.models.resnet import ARCHITECTURES, ResNet
+from mocofast.errors import UsageError
+
+_ENCODERS = {"query": "encoder_q.", "key": "encoder_k."}
+
+
+def from_authors_layout(content: dict[str, Any], path: Path) -> Pretrained:
+    """Their files hold no config, so it is inferred from the tensors."""
+    state = {name.removeprefix("module."): t for name, t in content.get("state_dict", {}).items()}
+    tensors = {
+        f"{role}.{_our_name(name)}": tensor
+        for role, prefix in _ENCODERS.items()
+        for name, tensor in with_prefix_removed(state, prefix).items()
+        if not name.endswith("num_batches_tracked")
+    }
+    if "queue" in state:
+        tensors |= {"queue": state["queue"].T, "queue_oldest": state["queue_ptr"].squeeze()}
+
+    arch = _recognise(with_prefix_removed(tensors, "query.backbone."))
+    if arch is None or "query.head.0.bias" not in tensors:
+        raise UsageError(
+            f"{path} is neither a mocofast checkpoint nor a ResNet from facebookresearch/moco."
+        )
+    is_v2 = "query.head.2.bias" in tensors
+    dim = len(tensors["query.head.2.bias" if is_v2 else "query.head.0.bias"])
+    config = Config.preset("v2" if is_v2 else "v1").override({"model.arch": arch, "moco.dim": dim})
+    return Pretrained(config, tensors, content.get("epoch", 0))
+
+
+def to_authors_layout(pretrained: Pretrained) -> dict[str, Any]:
+    """With the key encoder, the queue and the optimizer, where `pretrained` has them."""
+    model, tensors = pretrained.config.model, pretrained.tensors
+    state = {}
+    for role, prefix in _ENCODERS.items():
+        if pretrained.weights(role):
+            for name, tensor in pretrained.encoder(role).state_dict().items():
+                state[f"module.{prefix}{_their_name(name, model.head)}"] = tensor
+    if "queue" in tensors:
+        # Their queue cannot wrap inside a batch, so it is turned to start at its oldest key.
+        queue = tensors["queue"].roll(-int(tensors["queue_oldest"]), 0)
+        state["module.queue"] = queue.float().T.contiguous()
+        state["module.queue_ptr"] = torch.zeros(1, dtype=torch.int64)
+    content = {"epoch": pretrained.epochs_done, "arch": model.arch, "state_dict": state}
+    if pretrained.weights("velocity"):
+        content["optimizer"] = _their_optimizer(pretrained)
+    return content
+
+
+def _our_name(name: str) -> str:
+    if name in ("fc.weight", "fc.bias"):
+        return name.replace("fc.", "head.0.")
+    return name.replace("fc.", "head.") if name.startswith("fc.") else f"backbone.{name}"
+
+
+def _their_name(name: str, head: str) -> str:
+    return name.replace("head." if head == "mlp" else "head.0.", "fc.").removeprefix("backbone.")
+
+
+def _recognise(weights: Mapping[str, Tensor]) -> str | None:
+    """The architecture that has exactly these names and shapes."""
+    shapes = {name: tensor.shape for name, tensor in weights.items()}
+    for arch in ARCHITECTURES:
+        with torch.device("meta"):
+            expected = ResNet(arch).state_dict()
+        if shapes == {n: t.shape for n, t in expected.items() if "num_batches_tracked" not in n}:
+            return arch
+    return None
+
+
+def _their_optimizer(pretrained: Pretrained) -> dict[str, object]:
+    """Their SGD lists the query encoder's parameters, then the key encoder's."""
+    optim, velocity = pretrained.config.optim, pretrained.weights("velocity")
+    query = dict(pretrained.encoder().named_parameters())
+    in_place_of_key = pretrained.encoder().parameters()
+    optimizer = torch.optim.SGD(
+        [*query.values(), *in_place_of_key],
+        lr=optim.lr,
+        momentum=optim.momentum,
+        weight_decay=optim.weight_decay,
+    )
+    for name, parameter in query.items():
+        optimizer.state[parameter]["momentum_buffer"] = velocity[name]
+    return optimizer.state_dict()

@@ -1,0 +1,47 @@
+"""The one place where samplers and loaders are built, for training and for every other command."""
+
+from dataclasses import replace
+
+from mocofast.data.backends.choice import choose_loader, slower_backend
+from mocofast.data.config import DataConfig
+from mocofast.data.loader import Loader
+from mocofast.data.sampling.sampler import Sampler
+from mocofast.data.self_check import find_fault
+from mocofast.data.sources.index import Index
+from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.errors import UsageError
+
+
+def make_sampler(
+    config: Config, samples: int, ranks: Ranks, batch_size: int | None = None, views: int = 2
+) -> Sampler:
+    return Sampler(
+        count=samples,
+        batch_size=batch_size or config.train.batch_size,
+        augment=config.augment,
+        seed=config.train.seed,
+        order=config.data.order,
+        views=views,
+        rank=ranks.rank,
+        ranks=ranks.size,
+    )
+
+
+def make_loader(index: Index, config: DataConfig, runtime: Runtime) -> Loader:
+    """On a GPU, the fastest that passes its check. One that the user chose by name must pass."""
+    device = runtime.device
+    settings = choose_loader(config, device, runtime.kernels)
+    loader = Loader(index, settings)
+    while device.type == "cuda" and (fault := find_fault(loader)):
+        problem = f"The {settings.backend} backend FAILED its self-check: {fault}."
+        chosen_by_name = config.backend != "auto" or config.color == "dali"
+        slower = slower_backend(settings.backend, device)
+        if chosen_by_name or slower is None:
+            raise UsageError(f"{problem} Choose another data.backend or data.color.")
+        notes = (*settings.notes, problem)
+        settings = choose_loader(replace(config, backend=slower), device, runtime.kernels)
+        settings = replace(settings, notes=notes)
+        loader = Loader(index, settings)
+    return loader
