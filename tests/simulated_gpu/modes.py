@@ -86,6 +86,9 @@ class Placement(TorchFunctionMode):
     def ___array__(self, tensor, dtype=None):
         return self._numpy(tensor).astype(dtype or self._numpy(tensor).dtype, copy=False)
 
+    def ___deepcopy__(self, tensor, memo):
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
     def _pin_memory(self, tensor):
         return tensor.clone()
 

@@ -5,12 +5,14 @@ import os
 import shutil
 import sys
 from contextlib import closing
+from functools import cache
 from unittest.mock import patch
 
 import pytest
 import torch
 
 import mocofast
+from mocofast.bench import timing
 from mocofast.cli import main
 from mocofast.data.backends.choice import choose_loader, why_unavailable
 from mocofast.data.backends.nvjpeg import NvjpegBackend
@@ -235,3 +237,13 @@ def test_doctor_checks_the_kernels(capsys):
     paths = json.loads(capsys.readouterr().out)["fast_paths"]
     assert paths["batch_norm kernel"] == paths["ema kernel"] == paths["CUDA graph"] == "ok"
     assert "sm_80" in paths["color kernel"] and "no bf16" in paths["bf16"]
+
+
+def test_the_profile_times_each_backend_on_the_devices_clock(val_images, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # The command unsets it for its own process.
+    small = {"train.batch_size": 4, "moco.bn_group_size": 2}
+    monkeypatch.setattr(timing, "_chosen_clock", cache(timing._chosen_clock.__wrapped__))
+    with simulated_gpu():
+        found = cli("profile", *flags(val_images, "", GRAPH | small), "--rounds=1")
+    assert found["device"] == "simulated GPU"
+    assert {stage["backend"] for stage in found["stages"]} >= {"nvjpeg", "cpu"}

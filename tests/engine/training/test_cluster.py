@@ -214,6 +214,7 @@ from mocofast.engine.distributed.ranks import join_ranks
 def threads():
     return [p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm")]
 with contextlib.suppress(mocofast.UsageError), join_ranks() as ranks:
+    ranks.any(False)  # A thread names itself only once it runs.
     assert any("gloo" in name for name in threads())
     ranks.require_agreement({"rank": ranks.rank}, "anything")
 assert not any("gloo" in name for name in threads()), threads()
