@@ -23,7 +23,8 @@ class DataConfig(Section):
         None, "loader processes per rank; by default, from the core count", low=0, recipe=False
     )
     order: Literal["random", "shards"] = option(
-        "random", "`shards` reads runs of neighbours, for storage that is slow to seek"
+        "random",
+        "how an epoch is ordered. `shards` suits storage that is slow to seek",
     )
     max_pixels: int = option(100_000_000, "larger images are unusable", low=1, recipe=False)
     max_unusable: float = option(

@@ -25,7 +25,7 @@ class ModelConfig(Section):
         "resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "resnet50x2", "resnet50x4"
     ] = option("resnet50", "the backbone")
     stem: Literal["imagenet", "cifar"] = option(
-        "imagenet", "`cifar` is a 3 x 3 convolution of stride 1, with no max-pool"
+        "imagenet", "the first layers. `cifar` is a 3 x 3 convolution of stride 1, with no max-pool"
     )
     head: Literal["linear", "mlp"] = option("mlp", "the projection head")
     init: str = option("", "start a new run from this checkpoint's query encoder", recipe=False)
@@ -62,10 +62,10 @@ class OptimConfig(Section):
     base_batch_size: int = option(256, "the batch that `lr` was chosen for", low=1)
     warmup_epochs: int = option(0, "epochs of linear warm-up", low=0)
     schedule: Literal["cosine", "steps"] = option(
-        "cosine", "`steps` is a tenth after 60 and again after 80 percent of the epochs"
+        "cosine", "how the rate falls. `steps` divides it by 10 at 60% and at 80% of the epochs"
     )
     momentum: float = option(0.9, "SGD's momentum", low=0.001, high=1)
-    weight_decay: float = option(1e-4, "applied to all parameters", low=0)
+    weight_decay: float = option(1e-4, "the weight decay, applied to all parameters", low=0)
     impl: Literal["auto", "fused", "torch", "apex"] = option(
         "auto", "whose code computes the update", recipe=False
     )
@@ -77,17 +77,23 @@ class TrainConfig(Section):
 
     batch_size: int = option(256, "the global batch, over all ranks", low=2)
     epochs: int = option(200, "passes over the data", low=1)
-    seed: int = option(0, "fixes weights, order, augmentation and shuffle", low=0, high=2**31 - 1)
-    precision: Precision = option("auto", "of activations and operands", recipe=False)
+    seed: int = option(
+        0, "the seed of weights, order, augmentation and shuffle", low=0, high=2**31 - 1
+    )
+    precision: Precision = option(
+        "auto", "the number format of activations and of matrix products", recipe=False
+    )
     kernels: Literal["auto", "triton", "torch"] = option(
-        "auto", "`triton` on a CPU uses Triton's interpreter", recipe=False
+        "auto", "which kernels run. `triton` on a CPU uses Triton's interpreter", recipe=False
     )
     cuda_graph: bool | None = option(
         None, "replay the step as a CUDA graph; by default, wherever possible", recipe=False
     )
     log_every: int = option(50, "steps between rows of metrics", low=1, recipe=False)
     checkpoint_every: int = option(1000, "steps between checkpoints", low=1, recipe=False)
-    keep_checkpoints: int = option(3, "how many of the newest are kept", low=1, recipe=False)
+    keep_checkpoints: int = option(
+        3, "how many of the newest checkpoints are kept", low=1, recipe=False
+    )
     milestone_every: int | None = option(
         None, "also keep a checkpoint every so many epochs", low=1, recipe=False
     )
@@ -106,10 +112,14 @@ class TrainConfig(Section):
 class MonitorConfig(Section):
     section = "monitor"
 
-    train: str = option("", "labelled images that vote in the kNN monitor", recipe=False)
+    train: str = option(
+        "", "labelled images in which the kNN monitor finds its neighbours", recipe=False
+    )
     val: str = option("", "labelled images that the kNN monitor classifies", recipe=False)
     every: int = option(1, "epochs between kNN measurements", low=1, recipe=False)
-    features: Features = option("pooled", "the backbone's output, or the head's", recipe=False)
+    features: Features = option(
+        "pooled", "what the monitor compares: the backbone's output, or the head's", recipe=False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,11 +19,7 @@ class Parser(ArgumentParser):
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         cause = "\n".join(message.strip().splitlines()[:4])
-        typed = [word.split("=")[0].strip("-:'\"") for word in message.split()]
-        unknown = [word for word in typed if "." in word and word not in OPTIONS]
-        close = get_close_matches(unknown[0], OPTIONS, n=1, cutoff=0.75) if unknown else []
-        hint = f"Did you mean {close[0]}? " if close else ""
-        raise UsageError(f"{cause}\n{hint}See `{self.prog} --help`.")
+        raise UsageError(f"{cause}\n{_suggest_key(message)}See `{self.prog} --help`.")
 
     def add_config_keys(self, out: str | None) -> None:
         """`out` is the help text of `--out`."""
@@ -48,6 +44,14 @@ class Parser(ArgumentParser):
         flags = flatten(self.parse_args(list(argv), defaults=False).as_dict())
         values |= {key: value for key, value in flags.items() if key in values}
         return Config().override(values)
+
+
+def _suggest_key(message: str) -> str:
+    """If the parser's message has something like a misspelt config key, name the right one."""
+    words = [word.split("=")[0].strip("-:'\"") for word in message.split()]
+    unknown = [word for word in words if "." in word and word not in OPTIONS]
+    close = get_close_matches(unknown[0], OPTIONS, n=1, cutoff=0.75) if unknown else []
+    return f"Did you mean {close[0]}? " if close else ""
 
 
 def read_config_file(path: Path) -> dict[str, Any]:

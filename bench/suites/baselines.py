@@ -106,23 +106,22 @@ class StockStep:
         self.query = stock_encoder(config, groups, fold=as_in_paper)
         self.query.to(device).to(memory_format=layout)
         self.key = deepcopy(self.query).requires_grad_(False)
-        self._pairs: Any = list(self.key.parameters()), list(self.query.parameters())
+        self._key_params: list[Tensor] = list(self.key.parameters())
+        self._query_params: list[Tensor] = list(self.query.parameters())
         optim, dtype = config.optim, self._runtime.dtype
         self._optimizer = torch.optim.SGD(
-            self._pairs[1],
-            optim.lr,
-            optim.momentum,
-            0,
-            optim.weight_decay,
+            self._query_params,
+            lr=optim.lr,
+            momentum=optim.momentum,
+            weight_decay=optim.weight_decay,
             fused=None if as_in_paper else True,
         )
         shape = config.train.batch_size, 3, config.data.image_size, config.data.image_size
         self.views = [torch.randn(shape).to(device, dtype, memory_format=layout) for _ in range(2)]
         self.order = torch.randperm(shape[0], device=device)
-        self.queue = F.normalize(torch.randn(self._moco.queue_size, self._moco.dim)).to(
-            device, dtype
-        )
-        self._rows = torch.arange(shape[0], device=device)
+        queue = F.normalize(torch.randn(self._moco.queue_size, self._moco.dim))
+        self.queue = queue.to(device, dtype)
+        self._rows = torch.arange(shape[0], device=device)  # Where the next keys go.
         self._loss_and_keys = compile(self._forward) if compile else self._forward
 
     def _forward(self) -> tuple[Tensor, Tensor]:
@@ -138,7 +137,7 @@ class StockStep:
         self._optimizer.step()
         self._optimizer.zero_grad()
         update = loop_momentum_update if self._as_in_paper else foreach_momentum_update
-        update(self._pairs[0], self._pairs[1], self._moco.momentum)
+        update(self._key_params, self._query_params, self._moco.momentum)
         self.queue.index_copy_(0, self._rows, k.to(self.queue.dtype))
         self._rows.add_(len(k)).remainder_(len(self.queue))
         detached: Tensor = loss.detach()

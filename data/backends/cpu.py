@@ -10,6 +10,8 @@ from mocofast.data.transfer import upload
 
 
 class CpuBackend(Backend[Tensor]):
+    """The payload is the finished views."""
+
     def prepare(self, plan: Plan) -> Prepared[Tensor]:
         size = self.settings.image_size
         views = torch.empty((len(plan.ids), plan.views, size, size, 3), dtype=torch.uint8)

@@ -30,6 +30,8 @@ def memory_of(device: torch.device) -> int:
 
 
 class MemoryBackend(Backend[Ints]):
+    """All pictures lie in one flat buffer. The payload is the crop kernel's table of windows."""
+
     def __init__(self, index: Index, settings: LoaderSettings) -> None:
         super().__init__(index, settings)
         device = settings.device

@@ -112,7 +112,9 @@ def _fit(
 ) -> None:
     runtime, ranks = data.runtime, data.runtime.ranks
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD(trained, protocol.lr, 0.9, weight_decay=protocol.weight_decay)
+    optimizer = torch.optim.SGD(
+        trained, protocol.lr, momentum=0.9, weight_decay=protocol.weight_decay
+    )
     scaler = torch.GradScaler(ranks.device.type, enabled=runtime.dtype == torch.float16)
     parallel = DistributedDataParallel(model, broadcast_buffers=False) if ranks.connected else model
     for epoch in range(protocol.epochs):

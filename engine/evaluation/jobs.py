@@ -69,9 +69,8 @@ class Evaluation:
             self._check_out(out)
             accuracy, model = evaluate_classifier(encoder.backbone, *sets, protocol)
             if out and runtime.ranks.leads:
-                state = {
-                    n.removeprefix("backbone."): t.cpu() for n, t in model.state_dict().items()
-                }
+                named = model.state_dict().items()
+                state = {name.removeprefix("backbone."): tensor.cpu() for name, tensor in named}
                 with atomic_write(Path(out)) as file:
                     torch.save(state, file)
             return accuracy

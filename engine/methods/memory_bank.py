@@ -19,7 +19,7 @@ _PRIME = 2**31 - 1
 
 class MemoryBank(Mechanism):
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, samples: int) -> None:
-        needed = samples * config.moco.dim * runtime.master_dtype.itemsize
+        needed = samples * config.moco.dim * runtime.weights_dtype.itemsize
         budget = _SHARE_OF_MEMORY * memory_of(runtime.device)
         if needed > budget:
             raise UsageError(
@@ -30,7 +30,7 @@ class MemoryBank(Mechanism):
         super().__init__(encoder, config, runtime, samples)
         self.negatives = config.moco.queue_size
         bank = random_unit_vectors(samples, config.moco.dim)
-        self.bank = bank.to(runtime.device, runtime.master_dtype)
+        self.bank = bank.to(runtime.device, runtime.weights_dtype)
         self._coefficients = torch.randint(1, _PRIME, (3, self.negatives)).to(runtime.device)
 
     def sample_rows(self, step: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class FlatEncoder:
         norms = {n: m for n, m in encoder.named_modules() if isinstance(m, nn.BatchNorm2d)}
 
         self.slots, length = _lay_out(encoder, set(norms))
-        self.weights = torch.zeros(length, dtype=runtime.master_dtype, device=runtime.device)
+        self.weights = torch.zeros(length, dtype=runtime.weights_dtype, device=runtime.device)
         for slot in self.slots:
             slot.view(self.weights).copy_(encoder.get_parameter(slot.name).detach())
         self.copy = self.weights.to(runtime.dtype) if runtime.dtype != self.weights.dtype else None

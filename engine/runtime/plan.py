@@ -22,22 +22,23 @@ _PRETRAINING_KERNELS = frozenset(KERNELS) - {"ema"}  # Its work is part of the `
 @dataclass(frozen=True)
 class Runtime:
     ranks: Ranks
-    dtype: torch.dtype = torch.float32
-    kernels: frozenset[str] = frozenset()
+    dtype: torch.dtype = torch.float32  # Of activations.
+    kernels: frozenset[str] = frozenset()  # Those that run in Triton.
     optimizer: str = "torch"
     cuda_graph: bool = False
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # Why anything faster was passed over.
 
     @property
     def device(self) -> torch.device:
         return self.ranks.device
 
     @property
-    def master_dtype(self) -> torch.dtype:
+    def weights_dtype(self) -> torch.dtype:
+        """Weights, statistics and sums are kept in fp32, whatever the activations are."""
         return torch.promote_types(self.dtype, torch.float32)
 
     def autocast(self) -> torch.autocast:
-        mixed = self.dtype != self.master_dtype
+        mixed = self.dtype != self.weights_dtype
         dtype = self.dtype if mixed else None
         return torch.autocast(self.device.type, dtype, enabled=mixed, cache_enabled=False)
 

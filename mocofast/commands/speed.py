@@ -49,17 +49,21 @@ def _bench(arguments: Namespace) -> Result:
 
 
 def _bench_line(row: dict[str, Any]) -> tuple[str, ...]:
-    def time(prefix: str) -> str:
-        return (
-            f"{figure(row[f'{prefix}ms'], '{:.4g}')} ({figure(row[f'{prefix}iqr_ms'], '{:.2g}')})"
-        )
+    def median_and_iqr(prefix: str) -> str:
+        median, iqr = row[f"{prefix}ms"], row[f"{prefix}iqr_ms"]
+        return f"{figure(median, '{:.4g}')} ({figure(iqr, '{:.2g}')})"
 
     return (
-        *(row["component"], row["name"], time(""), row["baseline"], time("baseline_")),
+        row["component"],
+        row["name"],
+        median_and_iqr(""),
+        row["baseline"],
+        median_and_iqr("baseline_"),
         figure(row["speedup"], "{:.2f}x"),
         figure(row.get("images_per_s"), "{:,.1f}"),
         figure(row.get("roofline_share"), "{:.0%}"),
-        *(figure(row.get(key), "{:,.1f}") for key in ("extra_mb", "baseline_extra_mb")),
+        figure(row.get("extra_mb"), "{:,.1f}"),
+        figure(row.get("baseline_extra_mb"), "{:,.1f}"),
     )
 
 
@@ -109,8 +113,9 @@ def _kernel_table(compiled: list[dict[str, Any]]) -> str:
         (
             *name_and_arch,
             len(entries),
-            *(max(entry[key] for entry in entries) for key in ("registers", "spill_bytes")),
-            min(max(entry["load_bits"]) for entry in entries),
+            max(entry["registers"] for entry in entries),
+            max(entry["spill_bytes"] for entry in entries),
+            min(max(entry["load_bits"]) for entry in entries),  # The worst variant's widest load.
             " ".join(sorted({name for entry in entries for name in entry["matrix"]})),
         )
         for name_and_arch, entries in variants.items()

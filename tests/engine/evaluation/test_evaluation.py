@@ -16,26 +16,26 @@ from tests.engine.evaluation.run_commands import fine_tuning_in_float64
 from tests.support import assert_same_tensors, cli, torchrun
 
 
-def scikit_learn(voters, labels, queries):
+def scikit_learn(features, labels, queries):
     classifier = KNeighborsClassifier(
-        min(200, len(voters)),
+        min(200, len(features)),
         metric="cosine",
         weights=lambda distance: np.exp((1 - distance) / 0.1),
     )
-    return classifier.fit(voters, labels).predict(queries)
+    return classifier.fit(features, labels).predict(queries)
 
 
 def test_chunked_knn_agrees_with_scikit_learn(monkeypatch):
     monkeypatch.setattr(knn, "_TRAINING_ROWS_AT_ONCE", 150)
     monkeypatch.setattr(knn, "_QUERIES_AT_ONCE", 70)
     torch.manual_seed(0)
-    voters, labels, queries = (
+    features, labels, queries = (
         torch.randn(1000, 64).double(),
         torch.randint(7, (1000,)),
         torch.randn(300, 64).double(),
     )
-    predicted = knn.knn_predict(voters, labels, queries, Ranks(torch.device("cpu")))
-    assert np.array_equal(predicted, scikit_learn(voters, labels, queries))
+    predicted = knn.knn_predict(features, labels, queries, Ranks(torch.device("cpu")))
+    assert np.array_equal(predicted, scikit_learn(features, labels, queries))
 
 
 def embed(checkpoint, folder, out):
@@ -47,7 +47,7 @@ def embed(checkpoint, folder, out):
 def test_embed_and_knn_agree_with_torchvision_and_scikit_learn(
     trained, images, val_images, tmp_path
 ):
-    (voters, paths), (queries, val_paths) = (
+    (features, paths), (queries, val_paths) = (
         embed(trained, f, tmp_path / "f.npz") for f in (images, val_images)
     )
     assert sorted(paths) == sorted(map(str, images.rglob("*.jpg")))
@@ -63,10 +63,10 @@ def test_embed_and_knn_agree_with_torchvision_and_scikit_learn(
         ]
     )
     wanted = mocofast.load_backbone(trained)(torch.stack([prepare(Image.open(p)) for p in paths]))
-    np.testing.assert_allclose(voters, wanted.detach(), atol=1e-4)
+    np.testing.assert_allclose(features, wanted.detach(), atol=1e-4)
 
     labels, truth = ([path.split("/")[-2] for path in group] for group in (paths, val_paths))
-    top1 = 100 * np.mean(scikit_learn(voters, labels, queries) == truth)
+    top1 = 100 * np.mean(scikit_learn(features, labels, queries) == truth)
     result = cli("eval", "knn", trained, "--train", images, "--val", val_images)
     assert result == {"top1": pytest.approx(top1), "images": 37}
 

@@ -167,7 +167,7 @@ def test_fp16_overflows_count_only_at_the_lowest_scale():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_mixed_precision_keeps_fp32_masters_and_follows_fp32(dtype):
+def test_mixed_precision_keeps_fp32_weights_and_follows_fp32(dtype):
     def train(dtype):
         step, make_batch, views = build({"moco.momentum": 0.999, "data.image_size": 17}, dtype)
         step.tensors()["loss_scale"].fill_(16)
