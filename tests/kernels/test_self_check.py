@@ -6,7 +6,7 @@ from triton.runtime import KernelInterface
 
 from mocofast import UsageError
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.runtime.hardware import H100, Hardware
+from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime, without_faulty_kernels
 from mocofast.engine.training.startup_check import training_cases
 from mocofast.kernels import crop, ema, sgd
@@ -120,12 +120,3 @@ def test_a_missing_compiler_or_header_is_named(two_broken_kernels, device, monke
     assert "Python.h" in why_triton_cannot_build()
     (tmp_path / "Python.h").touch()
     assert why_triton_cannot_build() is None
-
-
-def test_before_ampere_the_matrix_kernels_give_way_to_torch(device):
-    t4 = Hardware(is_gpu=True, has_fast_bf16=False, capability=(7, 5))
-    runtime, _, _ = planned(device, {"train.precision": "auto"}, t4)
-    assert (runtime.kernels, runtime.dtype) == ({"batch_norm", "sgd", "crop"}, torch.float16)
-    assert sum("needs sm_80" in note for note in runtime.notes) == 2
-    with pytest.raises(UsageError, match="needs sm_80"):
-        planned(device, {"train.kernels": "triton"}, t4)

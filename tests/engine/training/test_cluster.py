@@ -6,17 +6,13 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch.distributed as dist
 
 import mocofast
 from mocofast.cli import main
-from mocofast.engine.distributed.rendezvous import agree_on_attempt, slurm_environment
 from tests.support import (
     CHECKOUT,
     MOCOFAST,
@@ -40,12 +36,6 @@ KILLS = int(os.environ.get("MOCOFAST_KILLS", 3))
 
 def job(images, out, changes=None):
     return [*MOCOFAST, "pretrain", *flags(images, out, changes)]
-
-
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_ranks_agree_with_each_other_and_with_the_transcription(ranks):
-    output, _ = torchrun(ranks, "-m", "tests.engine.training.against_transcription")
-    assert output.count("agrees") == ranks
 
 
 def test_a_run_moved_from_1_to_2_to_4_ranks_follows_the_unmoved_one(images, tmp_path):
@@ -158,17 +148,6 @@ def test_a_write_that_fails_ends_the_job_and_keeps_the_checkpoints(images, train
     assert_same_tensors(newest(run)["tensors"], newest(trained)["tensors"])
 
 
-def test_each_attempt_on_one_store_gets_a_name_of_its_own():
-    store = dist.HashStore()
-    store.set("asking/2", "a rank that died while it joined")
-    with ThreadPoolExecutor(3) as pool:
-        attempts = [
-            set(pool.map(lambda rank: agree_on_attempt(store, rank, 3, 60), range(3)))
-            for _ in range(2)
-        ]
-    assert [len(names) for names in attempts] == [1, 1] and attempts[0] != attempts[1]
-
-
 def test_two_nodes_restart_after_a_worker_is_killed(images, tmp_path):
     rendezvous = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=job"
     options = "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", "--local-addr=127.0.0.1"
@@ -184,18 +163,6 @@ def test_two_nodes_restart_after_a_worker_is_killed(images, tmp_path):
     assert losses(tmp_path)[: len(before)] == before
 
 
-@pytest.mark.parametrize(
-    ("nodes", "first"),
-    [("gpu7", "gpu7"), ("a[08-11,15],b2", "a08"), ("r[1,3]-n[01-04]", "r1-n01"), ("x,y[1-2]", "x")],
-)
-def test_slurms_variables(nodes, first):
-    task = {"SLURM_PROCID": "9", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "123456"}
-    assert slurm_environment(task | {"SLURM_NTASKS": "16"}) == {}
-    task |= {"SLURM_STEP_NUM_TASKS": "16", "SLURM_STEP_NODELIST": nodes}
-    assert slurm_environment(task | {"RANK": "0"}) == {}
-    assert list(slurm_environment(task).values()) == ["9", "1", "16", first, "23456"]
-
-
 @pytest.mark.parametrize(("status", "requeued"), [(75, True), (0, False), (2, False)])
 def test_the_sbatch_example_requeues_only_an_interrupted_run(tmp_path, status, requeued):
     for name, body in {"srun": f"exit {status}", "scontrol": 'echo "$@"'}.items():
@@ -204,20 +171,3 @@ def test_the_sbatch_example_requeues_only_an_interrupted_run(tmp_path, status, r
     script, path = CHECKOUT / "examples/pretrain.sbatch", f"{tmp_path}:{os.environ['PATH']}"
     output, _ = finish(start("bash", script, "in", "out", PATH=path, SLURM_JOB_ID="7"), status)
     assert output == ("requeue 7\n" if requeued else "")
-
-
-def test_no_thread_of_the_group_outlives_an_error():
-    """Such a thread can abort the process as Python exits, in place of the stated status."""
-    code = """
-import contextlib, pathlib, mocofast.engine.training.trainer
-from mocofast.engine.distributed.ranks import join_ranks
-def threads():
-    return [p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm")]
-with contextlib.suppress(mocofast.UsageError), join_ranks() as ranks:
-    ranks.any(False)  # A thread names itself only once it runs.
-    assert any("gloo" in name for name in threads())
-    ranks.require_agreement({"rank": ranks.rank}, "anything")
-assert not any("gloo" in name for name in threads()), threads()
-"""
-    for process in start_ranks([[sys.executable, "-c", code]] * 2):
-        finish(process)

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from mocofast import UsageError
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.step import TrainStep
+from tests.engine.steps import ALONE, build
+from tests.engine.training.against_transcription import compare
+from tests.support import tiny
+
+
+@pytest.mark.parametrize(
+    ("changes", "steps", "parts"),
+    [
+        ({}, 5, {"query", "key", "queue"}),
+        ({"moco.symmetric": True}, 2, {"query", "key", "queue"}),
+        ({"model.arch": "resnet50"}, 1, {"query", "key", "queue"}),
+        ({"moco.mechanism": "end_to_end"}, 5, {"query"}),
+        ({"moco.mechanism": "memory_bank"}, 5, {"query", "bank"}),
+    ],
+    ids=["moco", "symmetric", "resnet50", "end_to_end", "memory_bank"],
+)
+def test_matches_the_transcription(changes, steps, parts):
+    assert compare(ALONE, changes, steps) == parts
+
+
+@pytest.mark.parametrize("shuffle_bn", [True, False])
+def test_which_samples_share_a_keys_statistics(shuffle_bn):
+    """Change sample 0, and see whose outputs move."""
+    step, make_batch, views = build({"moco.shuffle_bn": shuffle_bn, "train.batch_size": 32})
+
+    def outputs():
+        contrast = step.mechanism.contrast(make_batch(views, 0))
+        return contrast.q.detach(), contrast.new_keys
+
+    before = outputs()
+    views.pixels[0] = 0
+    queries, keys = (
+        set((a != b).any(1).nonzero().flatten().tolist())
+        for a, b in zip(before, outputs(), strict=True)
+    )
+    assert queries == set(range(8))
+    assert len(keys) == 8 and 0 in keys
+    assert (keys != queries) == shuffle_bn
+
+
+def test_the_queue_wraps_when_the_batch_does_not_divide_it():
+    step, make_batch, views = build({"train.batch_size": 96, "moco.queue_size": 4096})
+    queue, before = step.mechanism.queue, step.mechanism.queue.clone()
+    step.mechanism.oldest.fill_(42 * 96)
+    step(make_batch(views, 0))
+    assert (queue != before).any(1).nonzero().flatten().tolist() == [*range(32), *range(4032, 4096)]
+    assert step.mechanism.oldest == 32
+
+
+def test_a_bank_that_will_not_fit_is_refused_with_its_size():
+    with pytest.raises(UsageError, match=r"512\.0 GB"):
+        TrainStep(tiny(changes={"moco.mechanism": "memory_bank"}), Runtime(ALONE), 10**9)
+
+
+def test_the_banks_negatives_are_uniform_and_change_with_the_step():
+    step, _, _ = build({"moco.mechanism": "memory_bank", "moco.queue_size": 10_000})
+    first, second = (step.mechanism.sample_rows(torch.tensor(n)) for n in (7, 8))
+    assert ((first.bincount() - 100) ** 2 / 100).sum() < 148  # 99 degrees of freedom, p = 0.001
+    assert (first == second).float().mean() < 0.02

@@ -1,0 +1,46 @@
+import pytest
+
+import mocofast
+from mocofast.engine.metrics.health import HealthCheck, config_warnings
+
+
+@pytest.mark.parametrize(
+    ("changes", "samples", "remedy"),
+    [
+        ({}, 5000, "--moco.queue_size 2048"),
+        ({"train.batch_size": 128}, 10**6, "--optim.scale_lr true makes it 0.015"),
+        ({"moco.bn_group_size": 256}, 10**6, "single BN group"),
+        ({}, 10**6, None),
+        ({"train.batch_size": 128, "optim.lr": 0.015}, 10**6, None),
+    ],
+)
+def test_warnings_about_the_config(changes, samples, remedy):
+    warnings = list(config_warnings(mocofast.Config().override(changes), samples))
+    assert [remedy in warning for warning in warnings] == ([True] if remedy else [])
+
+
+@pytest.mark.parametrize(
+    ("changes", "remedy"),
+    [
+        ({}, None),
+        ({"top1": 99.95}, "moco.shuffle_bn"),
+        ({"top1": 100, "step": 3}, None),
+        ({"loss": 11.08}, "collapse"),
+        ({"spread": 3e-4, "step": 30}, None),
+        ({"spread": 3e-4}, "collapse"),
+        ({"data_wait": 0.5}, "mocofast profile"),
+    ],
+)
+def test_warnings_about_the_metrics_come_once(changes, remedy):
+    healthy = {
+        "step": 5000,
+        "loss": 8,
+        "chance_loss": 11.09,
+        "top1": 50,
+        "spread": 0.9,
+        "data_wait": 0,
+    }
+    health = HealthCheck(mocofast.Config(), 10_000, on_gpu=True)
+    row = {**healthy, "skipped_steps": 0, **changes}
+    warnings = [text for _ in range(3) for text in health.review(row)]
+    assert [remedy in warning for warning in warnings] == ([True] if remedy else [])
