@@ -49,6 +49,6 @@ def why_triton_cannot_build() -> str | None:
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(shutil.which(compiler) for compiler in compilers):
         return "Triton needs a C compiler: install gcc, or set CC"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
         return "Triton needs Python.h: install python3-dev"
     return None

@@ -116,7 +116,7 @@ def test_a_missing_compiler_or_header_is_named(two_broken_kernels, device, monke
     monkeypatch.setenv("CC", "no-such-compiler")
     assert "needs a C compiler" in find_faults([CropCase(8)], device)["crop"]
     monkeypatch.setenv("CC", "sh")
-    monkeypatch.setattr(sysconfig, "get_path", lambda name: tmp_path)
+    monkeypatch.setattr(sysconfig, "get_path", lambda *args: tmp_path)
     assert "Python.h" in why_triton_cannot_build()
     (tmp_path / "Python.h").touch()
     assert why_triton_cannot_build() is None
