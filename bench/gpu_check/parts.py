@@ -41,7 +41,7 @@ class Part:
     """Its commands run in turn. `judge` reads what they left, also if their time ran out."""
 
     name: str
-    limit_s: int
+    limit_s: float
     commands: list[Command]
     judge: Callable[[], Findings] = dict
     timed: bool = True  # Only parts that time nothing may share the card.
@@ -85,8 +85,8 @@ def first_round(setting: Setting) -> list[Part]:
     """Our own code, and the baselines that need no compiler. The first three take 180 s at most."""
     large = "batch32" if setting.toy else "batch256"
     parts = [
-        setting.bench("step", 85, "step", f"{large} and ours"),
-        setting.bench("job", 45, "step", "job and ours"),
+        setting.bench("step", 100, "step", f"{large} and ours"),
+        setting.bench("job", 40, "step", "job and ours"),
         _pretrain(setting),
         _trace(setting),
         setting.bench("stock-steps", 90, "step", "eager or paper"),
@@ -127,7 +127,7 @@ def _pretrain(setting: Setting) -> Part:
     keys = {"data.backend": setting.backend, "train.stop_at_step": steps, "train.log_every": every}
     command = setting.pretrain("pretrain", "v2", keys | (_SMALL_RUN if setting.toy else {}))
     wanted = range(every, steps + 1, every)
-    return Part("pretrain", 50, [command], lambda: judge_run(setting.metrics("pretrain"), wanted))
+    return Part("pretrain", 40, [command], lambda: judge_run(setting.metrics("pretrain"), wanted))
 
 
 def _resume(setting: Setting) -> Part:

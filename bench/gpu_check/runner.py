@@ -85,9 +85,12 @@ def _descendants(pid: int) -> list[int]:
 
 def run_parts(parts: list[Part], report: dict[str, Any], out: Path, deadline: float) -> bool:
     """Brings `gpu-check.json` up to date after each part. True if all of them passed."""
+    spare_s = 0.0
     # Neighbours that time nothing run side by side.
     for _, group in groupby(parts, key=lambda part: part.timed and part.name):
-        together = list(group)
+        # What one part leaves of its time goes to the next, up to that one's own limit.
+        together = [replace(p, limit_s=p.limit_s + min(spare_s, p.limit_s)) for p in group]
+        started = time.monotonic()
         with ThreadPoolExecutor(len(together)) as pool:
             results = pool.map(partial(run_part, out=out, deadline=deadline), together)
             for part, result in zip(together, results, strict=True):
@@ -97,6 +100,7 @@ def run_parts(parts: list[Part], report: dict[str, Any], out: Path, deadline: fl
                 with atomic_write(out / "gpu-check.json") as file:
                     file.write(json.dumps(report, indent=1).encode())
                 print(f"{part.name}: {result['status']}", flush=True)
+        spare_s = max(0, max(part.limit_s for part in together) - (time.monotonic() - started))
     return all(report["parts"][part.name]["status"] == "ok" for part in parts)
 
 

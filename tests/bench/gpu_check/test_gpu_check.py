@@ -75,6 +75,16 @@ time.sleep(600)
     wait_until(lambda: not status.exists() or "zombie" in status.read_text())
 
 
+def test_unused_time_passes_to_the_next_part(tmp_path, monkeypatch):
+    limits = []
+    monkeypatch.setattr(
+        gpu_check, "run_part", lambda part, **_: limits.append(part.limit_s) or {"status": "ok"}
+    )
+    parts = [Part(name, limit_s, []) for name, limit_s in {"a": 1e4, "b": 4e4, "c": 2e4}.items()]
+    assert gpu_check.run_parts(parts, {"parts": {}}, tmp_path, 1e18)
+    assert limits == pytest.approx([1e4, 5e4, 4e4], rel=0.1)
+
+
 def test_a_failing_part_and_a_spent_budget_are_reported(tmp_path):
     failing = python_part("part", "raise SystemExit(3)")
     assert gpu_check.run_part(failing, tmp_path)["status"] == "failed with status 3"
