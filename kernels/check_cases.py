@@ -194,7 +194,9 @@ class InfoNceCase(Case):
     def make_inputs(self, noise: Noise) -> Tensors:
         # Keys in all directions would cancel, and leave no trace in the gradient.
         centre = 1 + noise(self.dim).abs()
-        q, queue = (centre + 2 * noise(rows, self.dim) for rows in (self.queries, self.negatives))
+        q = centre + 2 * noise(self.queries, self.dim)
+        # Reversed, since the noise repeats: a query's twin in the queue would tie with its key.
+        queue = centre + 2 * noise(self.negatives, self.dim).flip(1)
         k = q.clone()
         k[::2] = noise(*k[::2].shape)  # So that about half of the queries find their key.
         vectors = {"q": q, "k": k, "queue": queue}

@@ -10,7 +10,7 @@ from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime, without_faulty_kernels
 from mocofast.engine.training.startup_check import training_cases
 from mocofast.kernels import crop, ema, sgd
-from mocofast.kernels.check_cases import BatchNormCase, CropCase, EmaCase, InfoNceCase
+from mocofast.kernels.check_cases import BatchNormCase, CropCase, EmaCase, InfoNceCase, Noise
 from mocofast.kernels.self_check import find_faults, why_triton_cannot_build
 from tests.support import tiny
 
@@ -120,3 +120,11 @@ def test_a_missing_compiler_or_header_is_named(two_broken_kernels, device, monke
     assert "Python.h" in why_triton_cannot_build()
     (tmp_path / "Python.h").touch()
     assert why_triton_cannot_build() is None
+
+
+def test_the_papers_queue_raises_no_false_alarm(device):
+    """A query's twin in the queue would tie with its key, and rounding would decide the top-1."""
+    case = InfoNceCase(queries=256, negatives=65536, dim=128, dtype=torch.bfloat16)
+    inputs = case.make_inputs(Noise(device))
+    assert (inputs["q"].float() @ inputs["queue"].float().T).max() < 0.9
+    assert find_faults([case], device) == {}
