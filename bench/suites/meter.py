@@ -1,6 +1,5 @@
 """One measurement: warm-up, rotated inputs, a graph where it belongs, memory and roofline."""
 
-import json
 import statistics
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from mocofast.bench.timing import Work, as_graph, ceilings, copies_past_cache
+from mocofast.engine.metrics.json_lines import append_row
 from mocofast.engine.runtime.plan import Runtime
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -101,5 +101,4 @@ class Meter:
             "kernels": self.runtime.describe()["kernels"],
             **facts,
         }
-        with self.measurements.open("a", encoding="utf-8") as file:
-            print(json.dumps(measurement), file=file)
+        append_row(self.measurements, measurement)
