@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -28,7 +29,7 @@ _TYPE_NAMES = {
     torch.uint8: "u8",
     torch.bool: "u1",
 }
-_OPTIONS = ("num_warps", "num_stages")
+_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 _BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128}
 
 
@@ -44,6 +45,7 @@ class Variant(NamedTuple):
     def of(cls, launch: Launch) -> "Variant":
         types, constants, multiples_of_16 = {}, dict(launch.constants), []
         for name, value in zip(launch.kernel.arg_names, launch.args, strict=False):
+            value = value.value if isinstance(value, tl.constexpr) else value  # A `loop_bound`.
             if isinstance(value, Tensor):
                 types[name] = f"*{_TYPE_NAMES[value.dtype]}"
                 value = value.storage_offset() * value.itemsize  # The allocator aligns the rest.
@@ -105,6 +107,7 @@ def _inspect(arch: int, variant: Variant, kernel: Any) -> dict[str, Any]:
         "spill_bytes": int(usage["STACK"]),
         "shared_bytes": compiled.metadata.shared,
         "load_bits": _widths(sass, "LDG|LDGSTS"),
+        "pipelined": "LDGSTS" in sass,  # The machine's name for `cp.async`.
         "store_bits": _widths(sass, "STG"),
         "matrix": sorted(set(re.findall(r"\b(HGMMA|HMMA|UTC\w*MMA)\b", sass))),
         "offset_bits": sorted({int(bits) for bits in re.findall(tiles, compiled.asm["ttir"])}),
