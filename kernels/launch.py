@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
+import triton.language as tl
 from torch._subclasses.fake_tensor import is_fake
 
 from mocofast.kernels.dispatch import INTERPRETED
@@ -63,6 +64,14 @@ def observe_launches(observer: Callable[[Launch], None]) -> Iterator[None]:
         yield
     finally:
         _observers.remove(observer)
+
+
+def loop_bound(count: int) -> Any:
+    """A kernel's argument for `range`, which Triton pipelines where it does not a `while`.
+
+    Triton 3.6's interpreter can loop only up to a constant.
+    """
+    return tl.constexpr(count) if INTERPRETED else count
 
 
 def tile(on_gpu: int, interpreted: int) -> int:
