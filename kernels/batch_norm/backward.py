@@ -1,6 +1,7 @@
 """Grouped BatchNorm, backward: one pass for the two sums, and one for the input's gradient.
 
-Activations and their gradients are `[groups, rows, channels]`, as in `tiles.py`.
+Activations and their gradients are `[groups, rows, channels]`, as in `tiles.py`. `moments`,
+`scales`, `sums` and `correction` come from `merge.py`.
 """
 
 import torch
@@ -9,35 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from mocofast.kernels.batch_norm.tiles import (
+    TILE_SHAPES,
     Tiling,
-    load_moments,
     load_pair,
     locate,
     store_pair,
+    through_gate,
     tile_at,
 )
-from mocofast.kernels.launch import launch, operator
-
-
-@triton.jit
-def _through_relu(
-    grad: tl.tensor,
-    gate_ptr: tl.tensor,
-    group: tl.tensor,
-    row_block: tl.tensor,
-    first_channel: tl.tensor,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    BLOCK_R: tl.constexpr,
-    BLOCK_C: tl.constexpr,
-) -> tl.tensor:
-    """`grad` where the ReLU's output was positive, and 0 elsewhere. The gate has a bit for each."""
-    at, inside = tile_at(
-        group, row_block, first_channel // 8, rows, channels // 8, BLOCK_R, BLOCK_C // 8
-    )
-    packed = tl.load(gate_ptr + at, mask=inside, other=0).to(tl.int32)
-    bits = (packed[:, :, None] >> tl.arange(0, 8)[None, None, :]) & 1
-    return tl.where(tl.reshape(bits, [BLOCK_R, BLOCK_C]) != 0, grad, 0.0)
+from mocofast.kernels.launch import launch, loop_bound, operator
 
 
 @triton.jit
@@ -49,43 +30,37 @@ def sum_grads_kernel(
     moments_ptr: tl.tensor,
     gated_ptr: tl.tensor,
     partial_ptr: tl.tensor,
-    splits: tl.tensor,
+    steps: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """Over one split of a group's rows, for each channel:
+    """Over one split of a group's rows, for each channel: sum(g * (x - mean)) and sum(g).
 
-        g = (grad + second_grad) * gate
-        weight_grad = sum(g * (x - mean) * rstd)
-        bias_grad = sum(g)
-
-    `partial` is `[groups, splits, 2, channels]`. `gated`, if there is one, receives g.
+    g = (grad + second_grad) * gate, and `gated`, if there is one, receives it.
     """
     group, split, first_channel = locate(channels, BLOCK_C)
     channel = first_channel + tl.arange(0, BLOCK_C)
-    mean, rstd = load_moments(moments_ptr, group, channel, rows, channels)
+    mean, _ = load_pair(moments_ptr, group, channel, channels)
     centred_sums = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
     sums = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
-    row_block = split
-    while row_block < tl.cdiv(rows, BLOCK_R):
+    for step in tl.range(steps, num_stages=STAGES):
+        row_block = split * steps + step
         at, inside = tile_at(group, row_block, first_channel, rows, channels, BLOCK_R, BLOCK_C)
         x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
         grad = tl.load(grad_ptr + at, mask=inside, other=0.0).to(tl.float32)
         if second_grad_ptr is not None:
             grad += tl.load(second_grad_ptr + at, mask=inside, other=0.0).to(tl.float32)
         if gate_ptr is not None:
-            grad = _through_relu(
-                grad, gate_ptr, group, row_block, first_channel, rows, channels, BLOCK_R, BLOCK_C
-            )
+            grad = through_gate(gate_ptr, grad, group, row_block, first_channel, rows, channels)
         if gated_ptr is not None:
             tl.store(gated_ptr + at, grad, mask=inside)
         centred_sums += grad * (x - mean[None, :])
         sums += grad
-        row_block += splits
-    weight_grad, bias_grad = tl.sum(centred_sums, 0) * rstd, tl.sum(sums, 0)
-    store_pair(partial_ptr, group * splits + split, channel, channels, weight_grad, bias_grad)
+    slot = group * tl.cdiv(rows, steps * BLOCK_R) + split
+    store_pair(partial_ptr, slot, channel, channels, tl.sum(centred_sums, 0), tl.sum(sums, 0))
 
 
 @operator()
@@ -96,17 +71,35 @@ def sum_grads(
     x: Tensor,
     moments: Tensor,
     keep_gated: bool,
+    tiles: str,
 ) -> tuple[Tensor, Tensor]:
-    """Each group's gradients of scale and shift `[groups, 2, C]`, and the gated gradient."""
-    tiling = Tiling.of(x, len(moments))
-    partial_sums = tiling.new_partial_sums(x)
+    """Partial sums for `merge_grads`, and the gated gradient."""
+    tiling = Tiling.for_sums(x, len(moments), tiles)
+    partial = moments.new_empty((tiling.groups, tiling.splits, 2, tiling.channels))
     gated = torch.empty_like(x) if keep_gated else x.new_empty(0)
     launch(
-        sum_grads_kernel, tiling.grid(tiling.splits),
-        grad, second_grad, gate, x, moments, gated if keep_gated else None, partial_sums,
-        tiling.splits, tiling.rows, tiling.channels, **tiling.constants,
+        sum_grads_kernel, tiling.grid,
+        grad, second_grad, gate, x, moments, gated if keep_gated else None, partial, *tiling.sizes,
+        # A third stage of three fp32 tiles would overflow the smaller cards' shared memory.
+        **tiling.constants, STAGES=3 if x.itemsize == 2 else 2,
     )  # fmt: skip
-    return tiling.merge(partial_sums), gated
+    return partial, gated
+
+
+@triton.jit
+def load_gradient_terms(
+    moments_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    correction_ptr: tl.tensor,
+    group: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The four rows of `x_grad = (g - offset - (x - mean) * slope) * scale`."""
+    mean, _ = load_pair(moments_ptr, group, channel, channels)
+    _, scale = load_pair(scales_ptr, group, channel, channels)
+    slope, offset = load_pair(correction_ptr, group, channel, channels)
+    return offset, mean, slope, scale
 
 
 @triton.jit
@@ -115,43 +108,65 @@ def input_grad_kernel(
     gate_ptr: tl.tensor,
     x_ptr: tl.tensor,
     moments_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    correction_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     x_grad_ptr: tl.tensor,
+    totals_ptr: tl.tensor,
+    groups: tl.tensor,
+    steps: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
+    BACKWARDS: tl.constexpr,
 ) -> None:
-    """With g = grad * gate, and the group's two `sums` `[groups, 2, channels]` from above:
+    """x_grad = (grad * gate - offset - (x - mean) * slope) * scale
 
-    x_grad = (g - bias_grad / rows - (x - mean) * rstd * weight_grad / rows) * rstd * weight
+    The first programs also add the groups' `sums` into `totals` `[2, channels]`, the gradients of
+    weight and bias, which would otherwise take a launch of their own.
     """
-    group, row_block, first_channel = locate(channels, BLOCK_C)
+    group, split, first_channel = locate(channels, BLOCK_C, BACKWARDS)
+    if (group == 0) & (split == 0):
+        column = first_channel + tl.arange(0, BLOCK_C)
+        weight_grad, bias_grad = tl.zeros([BLOCK_C], tl.float32), tl.zeros([BLOCK_C], tl.float32)
+        for each in range(groups):
+            of_weight, of_bias = load_pair(sums_ptr, each, column, channels)
+            weight_grad, bias_grad = weight_grad + of_weight, bias_grad + of_bias
+        store_pair(totals_ptr, 0, column, channels, weight_grad, bias_grad)
+
     channel = first_channel + tl.arange(0, BLOCK_C)[None, :]
-    at, inside = tile_at(group, row_block, first_channel, rows, channels, BLOCK_R, BLOCK_C)
-    x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
-    grad = tl.load(grad_ptr + at, mask=inside, other=0.0).to(tl.float32)
-    if gate_ptr is not None:
-        grad = _through_relu(
-            grad, gate_ptr, group, row_block, first_channel, rows, channels, BLOCK_R, BLOCK_C
-        )
-    mean, rstd = load_moments(moments_ptr, group, channel, rows, channels)
-    weight_grad, bias_grad = load_pair(sums_ptr, group, channel, channels)
-    scale = rstd * tl.load(weight_ptr + channel, mask=channel < channels, other=0.0)
-    x_grad = (grad - bias_grad / rows - (x - mean) * (rstd * weight_grad / rows)) * scale
-    tl.store(x_grad_ptr + at, x_grad, mask=inside)
+    offset, mean, slope, scale = load_gradient_terms(
+        moments_ptr, scales_ptr, correction_ptr, group, channel, channels
+    )
+    for step in tl.range(steps, num_stages=3):
+        row_block = split * steps + step
+        at, inside = tile_at(group, row_block, first_channel, rows, channels, BLOCK_R, BLOCK_C)
+        x = tl.load(x_ptr + at, mask=inside, other=0.0).to(tl.float32)
+        grad = tl.load(grad_ptr + at, mask=inside, other=0.0).to(tl.float32)
+        if gate_ptr is not None:
+            grad = through_gate(gate_ptr, grad, group, row_block, first_channel, rows, channels)
+        tl.store(x_grad_ptr + at, (grad - offset - (x - mean) * slope) * scale, mask=inside)
 
 
 @operator()
 def input_grad(
-    grad: Tensor, gate: Tensor | None, x: Tensor, moments: Tensor, weight: Tensor, sums: Tensor
-) -> Tensor:
-    tiling = Tiling.of(x, len(moments))
-    x_grad = torch.empty_like(x)
+    grad: Tensor,
+    gate: Tensor | None,
+    x: Tensor,
+    moments: Tensor,
+    scales: Tensor,
+    correction: Tensor,
+    sums: Tensor,
+    tiles: str,
+) -> tuple[Tensor, Tensor]:
+    """The gradient of `x`, and those of weight and bias `[2, C]`."""
+    tiling = Tiling.for_elements(x, len(moments), tiles)
+    x_grad, totals = torch.empty_like(x), torch.empty_like(sums[0])
     launch(
-        input_grad_kernel, tiling.grid(tiling.row_blocks),
-        grad, gate, x, moments, weight, sums, x_grad, tiling.rows, tiling.channels,
-        **tiling.constants,
+        input_grad_kernel, tiling.grid,
+        grad, gate, x, moments, scales, correction, sums, x_grad, totals,
+        loop_bound(tiling.groups), *tiling.sizes,
+        **tiling.constants, BACKWARDS=TILE_SHAPES[tiles].turns_back,
     )  # fmt: skip
-    return x_grad
+    return x_grad, totals

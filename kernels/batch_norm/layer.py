@@ -7,7 +7,8 @@ from torch import Tensor
 
 from mocofast.kernels.batch_norm.backward import input_grad, sum_grads
 from mocofast.kernels.batch_norm.by_group import TorchBatchNormRelu
-from mocofast.kernels.batch_norm.forward import group_moments, normalize
+from mocofast.kernels.batch_norm.forward import normalize, sum_moments
+from mocofast.kernels.batch_norm.merge import merge_grads, merge_moments
 from mocofast.kernels.batch_norm.pool import normalize_and_pool, unpool
 from mocofast.kernels.batch_norm.reference import (
     Activation,
@@ -15,6 +16,7 @@ from mocofast.kernels.batch_norm.reference import (
     batch_norm_relu_reference,
     max_pool,
 )
+from mocofast.kernels.batch_norm.tiles import DEFAULT_TILES
 
 
 def batch_norm_relu(
@@ -24,17 +26,24 @@ def batch_norm_relu(
     pool: bool = False,
     *,
     in_triton: bool,
+    tiles: str = DEFAULT_TILES,
+    known_sums: Tensor | None = None,
 ) -> tuple[Activation, list[Tensor]]:
     """`relu(bn(branch) + shortcut)`, or with `pool` the stem's `max_pool(relu(bn(branch)))`.
 
     Statistics are taken over each `group_size` consecutive samples. A shortcut that is a `Branch`
     is normalised too. Also returns the mean and unbiased variance `[groups, 2, C]` of each branch.
+
+    If the kernel that wrote `branch.x` also summed it and its squares, those `known_sums`
+    `[groups, splits, 2, C]` save Triton a pass.
     """
     other = shortcut if isinstance(shortcut, Branch) else (shortcut, None, None)
-    groups = len(branch.x) // group_size
-    if in_triton:
+    groups, training = len(branch.x) // group_size, torch.is_grad_enabled()
+    if in_triton and pool:
+        main, skip, *moments = _TritonStem.apply(*branch, groups, tiles, training)
+    elif in_triton:
         main, skip, *moments = _TritonBatchNormRelu.apply(
-            *branch, *other, groups, pool, torch.is_grad_enabled()
+            *branch, *other, known_sums, groups, tiles, training
         )
     elif groups > 1 and branch.x.shape[2:] != (1, 1):
         # At 1 x 1 there is nothing to gain, and torch's rounding depends on unused strides.
@@ -49,6 +58,26 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
+def _rows(x: Tensor, groups: int) -> int:
+    return x.numel() // x.shape[1] // groups
+
+
+def _statistics(
+    x: Tensor, weight: Tensor, groups: int, tiles: str, known_sums: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    if known_sums is not None:
+        return merge_moments(known_sums, None, weight, _rows(x, groups))
+    first_row_of_each_group = x[:: len(x) // groups, :, 0, 0]
+    partial_sums = sum_moments(x, groups, tiles)
+    return merge_moments(partial_sums, first_row_of_each_group, weight, _rows(x, groups))
+
+
+def _arrived(main_grad: Tensor | None, skip_grad: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """One gradient comes from each of an `Activation`'s two consumers, unless it was not used."""
+    grads = [_channels_last(each) for each in (main_grad, skip_grad) if each is not None]
+    return grads[0], grads[1] if len(grads) == 2 else None
+
+
 class _TritonBatchNormRelu(torch.autograd.Function):
     """`other` is the shortcut, if there is one. With a weight and a bias, it is normalised too."""
 
@@ -61,53 +90,72 @@ class _TritonBatchNormRelu(torch.autograd.Function):
         other: Tensor | None,
         other_weight: Tensor | None,
         other_bias: Tensor | None,
+        known_sums: Tensor | None,
         groups: int,
-        pool: bool,
+        tiles: str,
         training: bool,
     ) -> tuple[Tensor | None, ...]:
         x = _channels_last(x)
-        moments, other_moments = group_moments(x, groups), None
+        moments, scales = _statistics(x, weight, groups, tiles, known_sums)
+        other_moments = other_scales = None
         if other is not None:
             other = _channels_last(other)
             if other_weight is not None:
-                other_moments = group_moments(other, groups)
-        if pool:
-            y, gate = normalize_and_pool(x, moments, weight, bias, training)
-        else:
-            y, gate = normalize(
-                x, moments, weight, bias, other, other_moments, other_weight, other_bias, training
-            )
+                other_moments, other_scales = _statistics(other, other_weight, groups, tiles)
+        shortcut = other, other_moments, other_scales, other_bias
+        y, gate = normalize(x, moments, scales, bias, *shortcut, training, tiles)
         if training:
-            ctx.pool, ctx.has_shortcut = pool, other is not None
+            ctx.tiles, ctx.has_shortcut = tiles, other is not None
             ctx.set_materialize_grads(False)
             ctx.mark_non_differentiable(*(m for m in (moments, other_moments) if m is not None))
-            projected = () if other_weight is None else (other, other_moments, other_weight)
-            ctx.save_for_backward(gate, x, moments, weight, *projected)
+            projected = () if other_weight is None else (other, other_moments, other_scales)
+            ctx.save_for_backward(gate, x, moments, scales, *projected)
         return y, y.detach(), moments, other_moments
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        gate, x, moments, weight, *projected = ctx.saved_tensors
-        # One gradient comes from each of the two consumers, unless it was not used.
-        arrived = [_channels_last(each) for each in grads[:2] if each is not None]
-        grad = arrived[0]
-        second_grad = arrived[1] if len(arrived) == 2 else None
-        if ctx.pool:
-            grad = unpool(grad, second_grad, winners=gate, like=x)
-            second_grad = gate = None
+        gate, x, moments, scales, *projected = ctx.saved_tensors
+        grad, second_grad = _arrived(*grads[:2])
+        rows = _rows(x, len(moments))
 
         # A shortcut needs the gated gradient in memory; otherwise gating twice is cheaper.
         keep_gated = ctx.has_shortcut or second_grad is not None
-        sums, gated = sum_grads(grad, second_grad, gate, x, moments, keep_gated)
+        partial, gated = sum_grads(grad, second_grad, gate, x, moments, keep_gated, ctx.tiles)
         if keep_gated:
             grad, gate = gated, None
-        weight_grad, bias_grad = sums.sum(0)
-        branch_grads = input_grad(grad, gate, x, moments, weight, sums), weight_grad, bias_grad
+        sums, correction = merge_grads(partial, scales, rows)
+        x_grad, totals = input_grad(grad, gate, x, moments, scales, correction, sums, ctx.tiles)
+        branch_grads = x_grad, *totals
 
         other_grads: tuple[Tensor | None, ...] = (grad if ctx.has_shortcut else None, None, None)
         if projected:
-            x, moments, weight = projected
-            sums, _ = sum_grads(grad, None, None, x, moments, keep_gated=False)
-            weight_grad, bias_grad = sums.sum(0)
-            other_grads = input_grad(grad, None, x, moments, weight, sums), weight_grad, bias_grad
-        return *branch_grads, *other_grads, None, None, None
+            x, moments, scales = projected
+            partial, _ = sum_grads(grad, None, None, x, moments, False, ctx.tiles)
+            sums, correction = merge_grads(partial, scales, rows)
+            x_grad, totals = input_grad(grad, None, x, moments, scales, correction, sums, ctx.tiles)
+            other_grads = x_grad, *totals
+        return *branch_grads, *other_grads, None, None, None, None
+
+
+class _TritonStem(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, tiles: str, training: bool
+    ) -> tuple[Tensor, ...]:
+        x = _channels_last(x)
+        moments, scales = _statistics(x, weight, groups, tiles)
+        y, *of_pool = normalize_and_pool(x, moments, scales, bias, training)
+        if training:
+            ctx.tiles = tiles
+            ctx.set_materialize_grads(False)
+            ctx.mark_non_differentiable(moments)
+            ctx.save_for_backward(x, moments, scales, *of_pool)
+        return y, y.detach(), moments
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, moments, scales, gate, winners, winning_x = ctx.saved_tensors
+        partial, gated = sum_grads(*_arrived(*grads[:2]), gate, winning_x, moments, True, ctx.tiles)
+        sums, correction = merge_grads(partial, scales, _rows(x, len(moments)))
+        x_grad = unpool(gated, winners, x, moments, scales, correction)
+        return x_grad, *sums.sum(0), None, None, None

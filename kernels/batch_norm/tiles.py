@@ -1,85 +1,104 @@
-"""What the BatchNorm kernels share: the tiling of `[groups, rows, channels]`, and the moments.
+"""What the BatchNorm kernels share: the tiling of `[groups, rows, channels]`.
 
 A row is one pixel of one sample. Channels-last memory already is that array, so no kernel needs
-a layout copy. `rstd` is 1 / sqrt(variance + epsilon).
+a layout copy.
 """
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mocofast.kernels.batch_norm.reference import EPSILON
-from mocofast.kernels.launch import MULTIPROCESSORS, launch, tile
+from mocofast.kernels.launch import MULTIPROCESSORS, loop_bound, tile
 
-_EPSILON = tl.constexpr(EPSILON)
+_PROGRAMS_WANTED = 4 * MULTIPROCESSORS
+
+
+class TileShape(NamedTuple):
+    rows: int
+    channels: int
+    # Whether a layer's second pass starts where its first ended, which may still be in the cache.
+    turns_back: bool = False
+
+
+# The first is the default. The tuner tries the others.
+TILE_SHAPES = {
+    "64 x 64": TileShape(64, 64),
+    "64 x 64, turning back": TileShape(64, 64, turns_back=True),
+    "32 x 64": TileShape(32, 64),
+    "16 x 256": TileShape(16, 256),
+}
+DEFAULT_TILES = next(iter(TILE_SHAPES))
 
 
 class Tiling(NamedTuple):
-    """Program `(tile, group)` covers one block of channels and one or more blocks of rows."""
+    """A program covers one block of channels, and `steps` consecutive blocks of a group's rows."""
 
     groups: int
     rows: int
     channels: int
     block_rows: int
     block_channels: int
+    steps: int
 
     @classmethod
-    def of(cls, x: Tensor, groups: int, block_rows: int = 64) -> "Tiling":
+    def of(cls, x: Tensor, groups: int, shape: TileShape, most_steps: int) -> "Tiling":
         samples, channels, height, width = x.shape
         if channels % 8:
             raise ValueError(f"the ReLU gate packs 8 channels a byte, but there are {channels}")
         rows = samples // groups * height * width
-        return cls(
-            groups,
-            rows,
-            channels,
-            block_rows=tile(on_gpu=block_rows, interpreted=min(1024, triton.next_power_of_2(rows))),
-            block_channels=tile(on_gpu=64, interpreted=min(512, triton.next_power_of_2(channels))),
+        # A layer that is narrower than the tile gets more rows in it instead.
+        columns = min(shape.channels, max(64, triton.next_power_of_2(channels)))
+        block_rows = tile(
+            on_gpu=shape.rows * shape.channels // columns,
+            interpreted=min(1024, triton.next_power_of_2(rows)),
         )
+        block_channels = tile(columns, interpreted=min(512, triton.next_power_of_2(channels)))
+        tiles = groups * triton.cdiv(rows, block_rows) * triton.cdiv(channels, block_channels)
+        steps = min(most_steps, tiles // tile(on_gpu=_PROGRAMS_WANTED, interpreted=4))
+        steps = max(1, min(steps, triton.cdiv(rows, block_rows)))
+        return cls(groups, rows, channels, block_rows, block_channels, steps)
+
+    @classmethod
+    def for_sums(cls, x: Tensor, groups: int, tiles: str) -> "Tiling":
+        """Long loops, since each program ends by adding up its tile."""
+        return cls.of(x, groups, TILE_SHAPES[tiles], most_steps=64)
+
+    @classmethod
+    def for_elements(cls, x: Tensor, groups: int, tiles: str) -> "Tiling":
+        """A few tiles share one load of the coefficients."""
+        return cls.of(x, groups, TILE_SHAPES[tiles], most_steps=8)
+
+    @property
+    def splits(self) -> int:
+        """The programs that share a group's rows."""
+        splits: int = triton.cdiv(self.rows, self.steps * self.block_rows)
+        return splits
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.splits * triton.cdiv(self.channels, self.block_channels), self.groups
+
+    @property
+    def sizes(self) -> tuple[Any, int, int]:
+        return loop_bound(self.steps), self.rows, self.channels
 
     @property
     def constants(self) -> dict[str, int]:
         return {"BLOCK_R": self.block_rows, "BLOCK_C": self.block_channels, "num_warps": 8}
 
-    @property
-    def row_blocks(self) -> int:
-        return math.ceil(self.rows / self.block_rows)
-
-    @property
-    def splits(self) -> int:
-        """Programs that share a group's sum: enough to fill the GPU even with a single group."""
-        columns, groups = self.grid(1)
-        programs_wanted = tile(on_gpu=4 * MULTIPROCESSORS, interpreted=4)
-        return min(self.row_blocks, max(1, programs_wanted // (columns * groups)))
-
-    def grid(self, row_programs: int) -> tuple[int, int]:
-        return row_programs * triton.cdiv(self.channels, self.block_channels), self.groups
-
-    def new_partial_sums(self, like: Tensor) -> Tensor:
-        return like.new_empty((self.groups, self.splits, 2, self.channels), dtype=torch.float32)
-
-    def merge(self, partial_sums: Tensor, shifted_by: Tensor | None = None) -> Tensor:
-        """Add up the splits. Sums of values `shifted_by` their first row become moments."""
-        merged = partial_sums.new_empty((self.groups, 2, self.channels))
-        block = tile(on_gpu=16, interpreted=self.block_channels)
-        launch(
-            merge_sums_kernel, (triton.cdiv(self.channels, block), self.groups),
-            partial_sums, shifted_by, merged, self.splits, self.rows, self.channels,
-            BLOCK_S=tile(on_gpu=128, interpreted=4), BLOCK_C=block, num_warps=4,
-        )  # fmt: skip
-        return merged
-
 
 @triton.jit
-def locate(channels: tl.tensor, BLOCK_C: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's group, row block and first channel. Neighbours read adjacent memory."""
+def locate(
+    channels: tl.tensor, BLOCK_C: tl.constexpr, BACKWARDS: tl.constexpr = False
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's group, split and first channel. Neighbours read adjacent memory."""
+    program, group = tl.program_id(0), tl.program_id(1)
+    if BACKWARDS:
+        program, group = tl.num_programs(0) - 1 - program, tl.num_programs(1) - 1 - group
     columns = tl.cdiv(channels, BLOCK_C)
-    tile_id = tl.program_id(0)
-    return tl.program_id(1).to(tl.int64), tile_id // columns, tile_id % columns * BLOCK_C
+    return group.to(tl.int64), program // columns, program % columns * BLOCK_C
 
 
 @triton.jit
@@ -93,7 +112,7 @@ def tile_at(
     BLOCK_C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Offsets and mask of a tile. `group` is 64-bit, and so the offsets are."""
-    row = row_block.to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
+    row = row_block * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     column = first_column + tl.arange(0, BLOCK_C)[None, :]
     return (group * rows + row) * columns + column, (row < rows) & (column < columns)
 
@@ -103,10 +122,8 @@ def load_pair(
     pointer: tl.tensor, index: tl.tensor, channel: tl.tensor, channels: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Entry `index` of a `[..., 2, channels]` array."""
-    at = pointer + index * 2 * channels + channel
-    return tl.load(at, mask=channel < channels, other=0.0), tl.load(
-        at + channels, mask=channel < channels, other=0.0
-    )
+    at, inside = pointer + index * 2 * channels + channel, channel < channels
+    return tl.load(at, mask=inside, other=0.0), tl.load(at + channels, mask=inside, other=0.0)
 
 
 @triton.jit
@@ -124,65 +141,38 @@ def store_pair(
 
 
 @triton.jit
-def load_moments(
-    pointer: tl.tensor, group: tl.tensor, channel: tl.tensor, rows: tl.tensor, channels: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """A group's mean and reciprocal standard deviation."""
-    mean, unbiased_variance = load_pair(pointer, group, channel, channels)
-    return mean, tl.rsqrt(unbiased_variance * ((rows - 1) / rows) + _EPSILON)
-
-
-@triton.jit
-def load_affine(
-    moments_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
+def store_gate(
+    gate_ptr: tl.tensor,
+    y: tl.tensor,
     group: tl.tensor,
-    channel: tl.tensor,
+    row_block: tl.tensor,
+    first_channel: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The three rows of `(x - mean) * scale + bias`."""
-    mean, rstd = load_moments(moments_ptr, group, channel, rows, channels)
-    scale = rstd * tl.load(weight_ptr + channel, mask=channel < channels, other=0.0)
-    return mean, scale, tl.load(bias_ptr + channel, mask=channel < channels, other=0.0)
+) -> None:
+    """A ReLU's `gate` is `[groups, rows, channels / 8]`: one bit for each y > 0."""
+    BLOCK_R: tl.constexpr = y.shape[0]
+    BYTES: tl.constexpr = y.shape[1] // 8
+    bits = (y > 0).to(tl.int32) << (tl.arange(0, 8 * BYTES) % 8)[None, :]
+    packed = tl.sum(tl.reshape(bits, [BLOCK_R, BYTES, 8]), 2).to(tl.uint8)
+    at, inside = tile_at(group, row_block, first_channel // 8, rows, channels // 8, BLOCK_R, BYTES)
+    tl.store(gate_ptr + at, packed, mask=inside)
 
 
 @triton.jit
-def merge_sums_kernel(
-    partial_ptr: tl.tensor,
-    shift_ptr: tl.tensor,
-    merged_ptr: tl.tensor,
-    splits: tl.tensor,
+def through_gate(
+    gate_ptr: tl.tensor,
+    grad: tl.tensor,
+    group: tl.tensor,
+    row_block: tl.tensor,
+    first_channel: tl.tensor,
     rows: tl.tensor,
     channels: tl.tensor,
-    BLOCK_S: tl.constexpr,
-    BLOCK_C: tl.constexpr,
-) -> None:
-    """Sums `partial` `[groups, splits, 2, channels]` over its splits, into the pair (a, b).
-
-    With a `shift`, that pair becomes the moments:
-
-        mean = shift + a / rows
-        unbiased variance = (b - a * a / rows) / (rows - 1)
-    """
-    group, _, first_channel = locate(channels, BLOCK_C)
-    channel = first_channel + tl.arange(0, BLOCK_C)
-    firsts = tl.zeros([BLOCK_S, BLOCK_C], tl.float32)
-    seconds = tl.zeros([BLOCK_S, BLOCK_C], tl.float32)
-    done = 0
-    while done < splits:
-        split = done + tl.arange(0, BLOCK_S)[:, None]
-        at = partial_ptr + (group * splits + split) * 2 * channels + channel[None, :]
-        inside = (split < splits) & (channel[None, :] < channels)
-        firsts += tl.load(at, mask=inside, other=0.0)
-        seconds += tl.load(at + channels, mask=inside, other=0.0)
-        done += BLOCK_S
-    first, second = tl.sum(firsts, 0), tl.sum(seconds, 0)
-    if shift_ptr is not None:
-        shift = tl.load(
-            shift_ptr + group * rows * channels + channel, mask=channel < channels, other=0.0
-        )
-        second = tl.maximum(second - first * (first / rows), 0.0, tl.PropagateNan.ALL) / (rows - 1)
-        first = shift.to(tl.float32) + first / rows
-    store_pair(merged_ptr, group, channel, channels, first, second)
+) -> tl.tensor:
+    """`grad` where the ReLU's output was positive, and 0 elsewhere."""
+    BLOCK_R: tl.constexpr = grad.shape[0]
+    BYTES: tl.constexpr = grad.shape[1] // 8
+    at, inside = tile_at(group, row_block, first_channel // 8, rows, channels // 8, BLOCK_R, BYTES)
+    packed = tl.load(gate_ptr + at, mask=inside, other=0).to(tl.int32)
+    bits = (packed[:, :, None] >> tl.arange(0, 8)[None, None, :]) & 1
+    return tl.where(tl.reshape(bits, [BLOCK_R, 8 * BYTES]) != 0, grad, 0.0)

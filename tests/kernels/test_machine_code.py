@@ -21,6 +21,6 @@ def test_other_shapes_do_not_spill_and_huge_ones_use_64_bit_offsets():
     for each in found["losses"] + found["small cards"]:
         assert each["shared_bytes"] <= SHARED_MEMORY[each["arch"]] and not each["spill_bytes"], each
 
-    passes = [each for each in found["huge"] if each["kernel"] != "merge_sums_kernel"]
+    passes = [each for each in found["huge"] if not each["kernel"].startswith("merge")]
     assert len({each["kernel"] for each in passes}) == 6
     assert all(each["offset_bits"] == [64] for each in passes)

@@ -17,12 +17,13 @@ from tests.support import tiny
 # Each kernel of a run, its family, and the arguments that it writes.
 OUTPUTS = {
     "moments_kernel": ("batch_norm", "partial"),
-    "merge_sums_kernel": ("batch_norm", "merged"),
+    "merge_moments_kernel": ("batch_norm", "moments", "scales"),
     "normalize_kernel": ("batch_norm", "y", "gate"),
-    "normalize_and_pool_kernel": ("batch_norm", "y", "winner"),
+    "normalize_and_pool_kernel": ("batch_norm", "y", "gate", "winner", "winning_x"),
     "unpool_kernel": ("batch_norm", "x_grad"),
     "sum_grads_kernel": ("batch_norm", "gated", "partial"),
-    "input_grad_kernel": ("batch_norm", "x_grad"),
+    "merge_grads_kernel": ("batch_norm", "sums", "correction"),
+    "input_grad_kernel": ("batch_norm", "x_grad", "totals"),
     "info_nce_stream_kernel": ("info_nce", "maxima", "exp_sums", "key_sums"),
     "info_nce_merge_kernel": ("info_nce", "scores", "q_grad"),
     "sgd_kernel": ("sgd", "weights", "velocity", "weights_copy", "key", "key_copy"),

@@ -1,0 +1,127 @@
+"""Between a layer's two passes: the programs' partial sums become the second pass's coefficients.
+
+Partial sums are `[groups, splits, 2, channels]`, and all results `[groups, 2, channels]`.
+`rstd` is 1 / sqrt(variance + epsilon).
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mocofast.kernels.batch_norm.reference import EPSILON
+from mocofast.kernels.batch_norm.tiles import load_pair, locate, store_pair
+from mocofast.kernels.launch import launch, operator, tile
+
+_EPSILON = tl.constexpr(EPSILON)
+
+
+@triton.jit
+def _add_splits(
+    partial_ptr: tl.tensor,
+    group: tl.tensor,
+    channel: tl.tensor,
+    splits: tl.tensor,
+    channels: tl.tensor,
+    BLOCK_S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    firsts = tl.zeros([BLOCK_S, channel.shape[0]], tl.float32)
+    seconds = tl.zeros_like(firsts)
+    done = 0
+    while done < splits:
+        split = done + tl.arange(0, BLOCK_S)[:, None]
+        at = partial_ptr + (group * splits + split) * 2 * channels + channel[None, :]
+        inside = (split < splits) & (channel[None, :] < channels)
+        firsts += tl.load(at, mask=inside, other=0.0)
+        seconds += tl.load(at + channels, mask=inside, other=0.0)
+        done += BLOCK_S
+    return tl.sum(firsts, 0), tl.sum(seconds, 0)
+
+
+@triton.jit
+def merge_moments_kernel(
+    partial_ptr: tl.tensor,
+    origin_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    moments_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    BLOCK_S: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """From a = sum(x - origin) and b = sum((x - origin)^2), where no `origin` means zero:
+
+    moments = origin + a / rows, (b - a * a / rows) / (rows - 1)      mean, unbiased variance
+    scales = rstd, rstd * weight
+    """
+    group, _, first_channel = locate(channels, BLOCK_C)
+    channel = first_channel + tl.arange(0, BLOCK_C)
+    inside = channel < channels
+    total, squares = _add_splits(partial_ptr, group, channel, splits, channels, BLOCK_S)
+    mean = total / rows
+    deviations = tl.maximum(squares - total * mean, 0.0, tl.PropagateNan.ALL)
+    if origin_ptr is not None:
+        origin = tl.load(origin_ptr + group * rows * channels + channel, mask=inside, other=0.0)
+        mean += origin.to(tl.float32)
+    rstd = tl.rsqrt(deviations / rows + _EPSILON)
+    weight = tl.load(weight_ptr + channel, mask=inside, other=0.0)
+    store_pair(moments_ptr, group, channel, channels, mean, deviations / (rows - 1))
+    store_pair(scales_ptr, group, channel, channels, rstd, rstd * weight)
+
+
+@triton.jit
+def merge_grads_kernel(
+    partial_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    correction_ptr: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    BLOCK_S: tl.constexpr,
+    BLOCK_C: tl.constexpr,
+) -> None:
+    """From a = sum(g * (x - mean)) and b = sum(g):
+
+    sums = a * rstd, b                          the group's gradients of weight and bias
+    correction = a * rstd^2 / rows, b / rows    the line in x - mean that BN takes out of g
+    """
+    group, _, first_channel = locate(channels, BLOCK_C)
+    channel = first_channel + tl.arange(0, BLOCK_C)
+    centred, bias_grad = _add_splits(partial_ptr, group, channel, splits, channels, BLOCK_S)
+    rstd, _ = load_pair(scales_ptr, group, channel, channels)
+    weight_grad = centred * rstd
+    store_pair(sums_ptr, group, channel, channels, weight_grad, bias_grad)
+    slope, offset = weight_grad * rstd / rows, bias_grad / rows
+    store_pair(correction_ptr, group, channel, channels, slope, offset)
+
+
+def _merge(
+    kernel: Any, partial: Tensor, *inputs: Tensor | None, rows: int
+) -> tuple[Tensor, Tensor]:
+    groups, splits, _, channels = partial.shape
+    first, second = (partial.new_empty((groups, 2, channels)) for _ in range(2))
+    block = tile(on_gpu=16, interpreted=min(512, triton.next_power_of_2(channels)))
+    launch(
+        kernel, (triton.cdiv(channels, block), groups),
+        partial, *inputs, first, second, splits, rows, channels,
+        BLOCK_S=tile(on_gpu=128, interpreted=4), BLOCK_C=block, num_warps=4,
+    )  # fmt: skip
+    return first, second
+
+
+@operator()
+def merge_moments(
+    partial: Tensor, origins: Tensor | None, weight: Tensor, rows: int
+) -> tuple[Tensor, Tensor]:
+    """`moments` and `scales`. `origins` is a view of each group's first row."""
+    return _merge(merge_moments_kernel, partial, origins, weight, rows=rows)
+
+
+@operator()
+def merge_grads(partial: Tensor, scales: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """`sums` and `correction`."""
+    return _merge(merge_grads_kernel, partial, scales, rows=rows)
