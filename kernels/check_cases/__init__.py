@@ -1,0 +1,23 @@
+"""One call of each kernel, with random inputs and the result that plain fp32 torch expects.
+
+Triton compiles a kernel anew for each dtype, absent argument and class of size. So a case has the
+sizes and the form of a call that a run really makes, and launches the same compiled variants.
+"""
+
+from mocofast.kernels.check_cases.batch_norm import BatchNormCase
+from mocofast.kernels.check_cases.case import Case, Noise, norm
+from mocofast.kernels.check_cases.loss import InfoNceCase
+from mocofast.kernels.check_cases.updates import EmaCase, SgdCase
+from mocofast.kernels.check_cases.views import ColorCase, CropCase
+
+__all__ = [
+    "BatchNormCase",
+    "Case",
+    "ColorCase",
+    "CropCase",
+    "EmaCase",
+    "InfoNceCase",
+    "Noise",
+    "SgdCase",
+    "norm",
+]

@@ -1,0 +1,128 @@
+"""One BatchNorm layer, with its shortcut, ReLU and pool."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from mocofast.kernels.batch_norm.layer import batch_norm_relu
+from mocofast.kernels.batch_norm.reference import EPSILON, Branch, max_pool
+from mocofast.kernels.check_cases.case import (
+    FP32_TOLERANCE,
+    TOLERANCE,
+    Case,
+    Expected,
+    Noise,
+    Tensors,
+    norm,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchNormCase(Case):
+    """`consumers` is the number of gradients that come back, and 0 in the key encoder."""
+
+    kernel = "batch_norm"
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    group_size: int
+    shortcut: Literal["none", "identity", "projection"]
+    pool: bool
+    consumers: int
+
+    def make_inputs(self, noise: Noise) -> Tensors:
+        samples, channels, height, width = self.shape
+
+        def activation(rows: int, columns: int) -> Tensor:
+            return noise(samples, rows, columns, channels, dtype=self.dtype).permute(0, 3, 1, 2)
+
+        def branch(prefix: str) -> Tensors:
+            sign = torch.where(noise(channels) < -1, -1, 1)
+            return {
+                f"{prefix}input": activation(height, width) + 0.5,
+                f"{prefix}scale": sign * (1 + 0.5 * noise(channels).tanh()),
+                f"{prefix}shift": 0.5 * noise(channels),
+            }
+
+        inputs = branch("")
+        if self.shortcut == "identity":
+            inputs["shortcut input"] = activation(height, width)
+        elif self.shortcut == "projection":
+            inputs |= branch("shortcut ")
+        size = ((height + 1) // 2, (width + 1) // 2) if self.pool else (height, width)
+        return inputs | {f"grad {n}": activation(*size) for n in range(self.consumers)}
+
+    def _leaves_and_grads(self, inputs: Tensors) -> tuple[Tensors, list[Tensor]]:
+        leaves = {
+            name: tensor.detach().requires_grad_(self.consumers > 0)
+            for name, tensor in inputs.items()
+            if not name.startswith("grad")
+        }
+        return leaves, [inputs[f"grad {n}"] for n in range(self.consumers)]
+
+    def run(self, inputs: Tensors) -> Tensors:
+        leaves, grads = self._leaves_and_grads(inputs)
+        x, scale, shift, *other = leaves.values()
+        shortcut = Branch(*other) if self.shortcut == "projection" else leaves.get("shortcut input")
+        with torch.set_grad_enabled(self.consumers > 0):
+            y, moments = batch_norm_relu(
+                Branch(x, scale, shift), self.group_size, shortcut, self.pool, in_triton=True
+            )
+        outputs = {"output": y.main.detach()}
+        for prefix, pairs in zip(("", "shortcut "), moments, strict=False):
+            outputs[f"{prefix}mean"], outputs[f"{prefix}variance"] = pairs.unbind(1)
+        if grads:
+            found = torch.autograd.grad(y[: len(grads)], list(leaves.values()), grads)
+            outputs |= {f"{name}'s gradient": g for name, g in zip(leaves, found, strict=True)}
+        return outputs
+
+    def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
+        # Group by group, or the fp32 copies would take more memory than a training step does.
+        groups = []
+        for start in range(0, self.shape[0], self.group_size):
+            rows = slice(start, start + self.group_size)
+            group = {name: t[rows].float() if t.ndim == 4 else t for name, t in inputs.items()}
+            groups.append(self._expect_of_group(group, outputs["output"][rows] > 0))
+
+        expected = {}
+        for name in groups[0]:
+            parts = [group[name] for group in groups]
+            if name.endswith(("mean", "variance")):
+                expected[name] = Expected(torch.stack(parts), FP32_TOLERANCE)
+            elif parts[0].ndim == 1:
+                expected[name] = Expected(torch.stack(parts).sum(0), TOLERANCE[self.dtype])
+            else:
+                # With only a few rows in a group, BatchNorm cancels nearly all of a gradient.
+                least = 0.25 * norm(inputs["grad 0"]) if name.endswith("gradient") else 0.0
+                expected[name] = Expected(torch.cat(parts), TOLERANCE[self.dtype], least)
+        return expected
+
+    def _expect_of_group(self, inputs: Tensors, kernel_was_positive: Tensor) -> Tensors:
+        leaves, grads = self._leaves_and_grads(inputs)
+        results = {}
+
+        def batch_norm(prefix: str) -> Tensor:
+            x, scale, shift = (leaves[prefix + name] for name in ("input", "scale", "shift"))
+            variance, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
+            results[f"{prefix}mean"] = mean.detach().flatten()
+            results[f"{prefix}variance"] = x.detach().var((0, 2, 3))
+            normalized = (x - mean) * (variance + EPSILON).rsqrt()
+            return normalized * scale[:, None, None] + shift[:, None, None]
+
+        y = batch_norm("")
+        if self.shortcut == "identity":
+            y = y + leaves["shortcut input"]
+        elif self.shortcut == "projection":
+            y = y + batch_norm("shortcut ")
+        if self.pool:
+            y = max_pool(y)
+        results["output"] = y.detach().relu().to(self.dtype)
+        if grads:
+            # Within rounding of zero, either side of the ReLU is right. So take the kernel's.
+            gated = torch.stack(grads).sum(0) * kernel_was_positive
+            found = torch.autograd.grad(y, list(leaves.values()), gated)
+            for name, grad in zip(leaves, found, strict=True):
+                results[f"{name}'s gradient"] = grad.to(self.dtype) if grad.ndim == 4 else grad
+        return results

@@ -1,0 +1,67 @@
+"""The loader's kernels: colour and crop."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mocofast.kernels.check_cases.case import (
+    Case,
+    Expected,
+    Noise,
+    Tensors,
+)
+from mocofast.kernels.color import apply_color
+from mocofast.kernels.color_reference import ColorOp, color_reference
+from mocofast.kernels.crop import crop_and_resize, crop_reference
+
+
+@dataclass(frozen=True)
+class ColorCase(Case):
+    kernel = "color"
+    _TOLERANCE = 4e-3  # Half a level in 255, at a mid grey.
+
+    size: int
+
+    def make_inputs(self, noise: Noise) -> Tensors:
+        ops = [ColorOp.HUE, ColorOp.BRIGHTNESS, ColorOp.CONTRAST, ColorOp.SATURATION, ColorOp.NONE]
+        programs = [[*ops, 0.1, 1.2, 0.6, 1.2, 0, sigma] for sigma in (0.0, 0.8, 2.0)]
+        return {
+            "images": noise.pixels(len(programs), self.size, self.size, 3),
+            "programs": torch.tensor(programs, device=noise.device),
+        }
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return _by_view(apply_color(inputs["images"], inputs["programs"], in_triton=True))
+
+    def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
+        # On the host, where the blur's convolution cannot be TF32.
+        views = color_reference(inputs["images"].cpu(), inputs["programs"].cpu())
+        return {name: Expected(view, self._TOLERANCE) for name, view in _by_view(views).items()}
+
+
+@dataclass(frozen=True)
+class CropCase(Case):
+    kernel = "crop"
+    _TOLERANCE = 1e-2  # torch rounds to uint8 between its two passes.
+
+    size: int
+
+    def make_inputs(self, noise: Noise) -> Tensors:
+        side = 2 * self.size + 3
+        interleaved, planar = (1, 3 * side, 3), (side * side, side, 1)
+        shrunk_and_flipped = (3 * side + 3, *interleaved, side - 2, side - 5, 1)
+        enlarged = (side + 5, *planar, self.size // 2, self.size - 3, 0)
+        windows = torch.tensor([shrunk_and_flipped, enlarged], device=noise.device)
+        return {"pixels": noise.pixels(3 * side * side), "windows": windows}
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return _by_view(crop_and_resize(inputs["pixels"], inputs["windows"], self.size, True))
+
+    def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
+        views = crop_reference(inputs["pixels"].cpu(), inputs["windows"].cpu(), self.size)
+        return {name: Expected(view, self._TOLERANCE) for name, view in _by_view(views).items()}
+
+
+def _by_view(views: Tensor) -> Tensors:
+    return {f"view {number}": view for number, view in enumerate(views)}
