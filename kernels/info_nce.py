@@ -224,7 +224,7 @@ def _info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> tuple[
         queries, negatives, dim, *queue.stride(), 1 / temperature,
         TILES=tiles, CHUNKS=chunks, BLOCK_N=block_n, BLOCK_K=block_k, BLOCK_C=block_c,
         OPERAND=operand, PRECISION="tf32x3",
-        num_warps=8, num_stages=2,
+        num_warps=8, num_stages=2, flops=2 * queries * negatives * dim * (chunks + 1),
     )  # fmt: skip
     launch(
         info_nce_merge_kernel, (queries,),

@@ -29,6 +29,7 @@ class Launch:
     grid: tuple[int, ...]
     args: tuple[Any, ...]
     constants: dict[str, Any]
+    flops: int
 
 
 def operator(*, mutates: Sequence[str] = ()) -> Callable[[Launcher], Launcher]:
@@ -48,10 +49,12 @@ def operator(*, mutates: Sequence[str] = ()) -> Callable[[Launcher], Launcher]:
     return register
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Launch on the device of the first argument, which is a tensor."""
+def launch(
+    kernel: Any, grid: tuple[int, ...], *args: Any, flops: int = 0, **constants: Any
+) -> None:
+    """Launch on the device of the first argument. `flops` tells the audit of matrix products."""
     for observer in _observers:
-        observer(Launch(kernel, grid, args, constants))
+        observer(Launch(kernel, grid, args, constants, flops))
     if not (is_fake(args[0]) or args[0].is_meta):
         with torch.cuda.device_of(args[0]):
             kernel[grid](*args, **constants)
