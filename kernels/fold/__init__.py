@@ -1,0 +1,1 @@
+"""Grouped BatchNorm folded into the 1 x 1 convolution before it. Start at `algebra.py`."""
