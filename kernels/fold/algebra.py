@@ -107,7 +107,8 @@ def outer_products(left: Tensor, right: Tensor | None = None) -> tuple[Tensor, T
 class Product(NamedTuple):
     values: Tensor  # [G, R, columns], in the activations' dtype
     gate: Tensor | None = None  # Where a ReLU's output is positive.
-    sums: Tensor | None = None  # For BatchNorm's kernels: see `batch_norm_relu`.
+    sums: Tensor | None = None  # [G, parts, columns]: colsum of a gradient, before it is rounded
+    moment_sums: Tensor | None = None  # The `known_sums` of `batch_norm_relu`.
 
 
 def multiply(
@@ -117,11 +118,11 @@ def multiply(
     relu: bool = False,
     keep_gate: bool = False,
     gate: Tensor | None = None,
-    keep_sums: bool = False,
+    keep_moment_sums: bool = False,
 ) -> Product:
     """The sum of the `terms` and the `addend`, then through a ReLU or back through its `gate`.
 
-    Only Triton keeps sums, since torch's BatchNorm could not use them.
+    Only Triton keeps moment sums, since torch's BatchNorm could not use them.
     """
     total = None if addend is None else _widened(addend)
     for rows, matrix, affine in terms:
@@ -132,10 +133,12 @@ def multiply(
     assert total is not None
     if relu:
         total = total.relu()
+    sums = None
     if gate is not None:
         total = torch.where(gate, total, 0)
+        sums = total.sum(1, keepdim=True)
     dtype = terms[0].rows.dtype if addend is None else addend.dtype
-    return Product(total.to(dtype), total > 0 if keep_gate else None)
+    return Product(total.to(dtype), total > 0 if keep_gate else None, sums)
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -141,13 +141,13 @@ class _Fold(torch.autograd.Function):
             moments.append(found.moments)
             for_backward += [a, weight, *found]
         addend = None if identity is None else _as_rows(identity, groups)
-        y_rows, gate, _ = operations.multiply(terms, addend, relu=True, keep_gate=training)
+        y_rows, gate, *_ = operations.multiply(terms, addend, relu=True, keep_gate=training)
         y = _as_images(y_rows, size)
 
         following = sums = None
         if next_weight is not None:
             term = Term(y_rows, next_weight.flatten(1).T)
-            following_rows, _, sums = operations.multiply([term], keep_sums=True)
+            following_rows, *_, sums = operations.multiply([term], keep_moment_sums=True)
             following = _as_images(following_rows, size)
         if training:
             ctx.operations, ctx.groups, ctx.has_identity = operations, groups, identity is not None
@@ -167,7 +167,8 @@ class _Fold(torch.autograd.Function):
             terms = [Term(_as_rows(following_grad, ctx.groups), next_weight.flatten(1))]
             next_weight_grad = _weight_grad(following_grad, y, next_weight)
         addend = None if y_grad is None else _as_rows(y_grad, ctx.groups)
-        g = operations.multiply(terms, addend, gate=gate).values
+        g, _, g_sums, _ = operations.multiply(terms, addend, gate=gate)
+        beta_grad = g_sums.sum((0, 1))  # The algebra below needs the sums of g as it was rounded.
 
         input_grads = []
         for a, weight, *forward in _in_parts(branches, 2 + len(Statistics._fields)):
@@ -179,7 +180,7 @@ class _Fold(torch.autograd.Function):
                 _as_images(da.values, size),
                 weight_grad,
                 found.gamma.sum(0),
-                dbeta.sum(0),
+                beta_grad,
             ]
         identity_grad = _as_images(g, size) if ctx.has_identity else None
         return None, None, None, next_weight_grad, identity_grad, *input_grads

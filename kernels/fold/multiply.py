@@ -16,7 +16,7 @@ from mocofast.kernels.batch_norm.tiles import (
     tile_at,
 )
 from mocofast.kernels.fold.algebra import Product, Term
-from mocofast.kernels.fold.tiles import DEFAULT_TILES, TILE_SHAPES, add_product, block, load_block
+from mocofast.kernels.fold.tiles import DEFAULT_TILES, add_product, block, fitted_tiles, load_block
 from mocofast.kernels.launch import launch, loop_bound, operator
 
 
@@ -59,6 +59,7 @@ def multiply_kernel(
     y_ptr: tl.tensor,
     new_gate_ptr: tl.tensor,
     sums_ptr: tl.tensor,
+    moment_sums_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     matrix_ptr: tl.tensor,
     affine_ptr: tl.tensor,
@@ -82,7 +83,8 @@ def multiply_kernel(
     """y = term + other term + addend, then through a ReLU or back through a ReLU's `gate`.
 
     `y` is `[groups, rows, columns]`, and any part of the sum may be absent. `new_gate` receives
-    a bit for each y > 0. `sums` `[groups, row blocks, 2, columns]` receives sum(y) and sum(y^2).
+    a bit for each y > 0. For each block of rows, `sums` receives sum(y) before y is rounded, and
+    `moment_sums` receives the pair sum(y), sum(y^2) after it.
     """
     group, row_block, first_column = locate(columns, BLOCK_C)
     first_row, column = row_block * BLOCK_R, first_column + tl.arange(0, BLOCK_C)
@@ -103,18 +105,21 @@ def multiply_kernel(
     if addend_ptr is not None:
         y += addend.to(tl.float32)
 
-    y = y.to(y_ptr.dtype.element_ty)
+    slot = group * tl.cdiv(rows, BLOCK_R) + row_block
     if RELU:
-        y = tl.where(y.to(tl.float32) < 0, tl.zeros_like(y), y)
+        y = tl.where(y < 0, 0.0, y)
     if gate_ptr is not None:
-        y = through_gate(gate_ptr, y.to(tl.float32), group, row_block, first_column, rows, columns)
+        y = through_gate(gate_ptr, y, group, row_block, first_column, rows, columns)
+        tl.store(sums_ptr + slot * columns + column, tl.sum(y, 0), mask=column < columns)
+    y = y.to(y_ptr.dtype.element_ty)
     tl.store(y_ptr + at, y, mask=inside)
+    stored = y.to(tl.float32)
     if new_gate_ptr is not None:
-        store_gate(new_gate_ptr, y.to(tl.float32), group, row_block, first_column, rows, columns)
-    if sums_ptr is not None:
-        stored = tl.where(inside, y.to(tl.float32), 0.0)
-        slot = group * tl.cdiv(rows, BLOCK_R) + row_block
-        store_pair(sums_ptr, slot, column, columns, tl.sum(stored, 0), tl.sum(stored * stored, 0))
+        store_gate(new_gate_ptr, stored, group, row_block, first_column, rows, columns)
+    if moment_sums_ptr is not None:
+        stored = tl.where(inside, stored, 0.0)
+        total, squares = tl.sum(stored, 0), tl.sum(stored * stored, 0)
+        store_pair(moment_sums_ptr, slot, column, columns, total, squares)
 
 
 def _term_arguments(
@@ -138,9 +143,9 @@ def _multiply(
     gate: Tensor | None,
     relu: bool,
     keep_gate: bool,
-    keep_sums: bool,
+    keep_moment_sums: bool,
     tiles: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if rows is not None and matrix is not None:
         y = rows.new_empty((*rows.shape[:2], matrix.shape[-1]))
     else:
@@ -149,26 +154,32 @@ def _multiply(
     groups, row_count, columns = y.shape
     inner = sum(each.shape[2] for each in (rows, other_rows) if each is not None)
 
-    shape = TILE_SHAPES[tiles]
-    # fp32 takes twice the shared memory, and registers for the parts of each number.
-    if y.itemsize == 4:
-        shape = shape._replace(rows=64, columns=64, inner=32, warps=4)
-    block_rows = block(row_count, shape.rows, interpreted=1024)
-    block_columns = block(columns, shape.columns)
-    row_blocks = triton.cdiv(row_count, block_rows)
+    shape = fitted_tiles(tiles, row_count, columns, y.dtype)
+    row_blocks = triton.cdiv(row_count, shape.rows)
     new_gate = y.new_empty(y.numel() // 8 if keep_gate else 0, dtype=torch.uint8)
-    sums = y.new_empty((groups, row_blocks, 2, columns) if keep_sums else 0, dtype=torch.float32)
+    sums, moment_sums = (
+        y.new_empty(size if wanted else 0, dtype=torch.float32)
+        for size, wanted in (
+            ((groups, row_blocks, columns), gate is not None),
+            ((groups, row_blocks, 2, columns), keep_moment_sums),
+        )
+    )
     launch(
-        multiply_kernel, (row_blocks * triton.cdiv(columns, block_columns), groups),
-        y, new_gate if keep_gate else None, sums if keep_sums else None,
+        multiply_kernel, (row_blocks * triton.cdiv(columns, shape.columns), groups),
+        y, *(_unless_empty(each) for each in (new_gate, sums, moment_sums)),
         *_term_arguments(rows, matrix, affine),
         *_term_arguments(other_rows, other_matrix, other_affine),
         addend, gate, row_count, columns,
         TRANSPOSED=matrix is not None and not matrix.is_contiguous(), RELU=relu,
-        BLOCK_R=block_rows, BLOCK_C=block_columns, BLOCK_K=block(inner, shape.inner),
+        BLOCK_R=shape.rows, BLOCK_C=shape.columns, BLOCK_K=block(inner, shape.inner),
         num_warps=shape.warps, num_stages=shape.stages, flops=2 * y.numel() * inner,
     )  # fmt: skip
-    return y, new_gate, sums
+    return y, new_gate, sums, moment_sums
+
+
+def _unless_empty(tensor: Tensor) -> Tensor | None:
+    """An operator cannot return None."""
+    return tensor if tensor.numel() else None
 
 
 def multiply(
@@ -178,10 +189,10 @@ def multiply(
     relu: bool = False,
     keep_gate: bool = False,
     gate: Tensor | None = None,
-    keep_sums: bool = False,
+    keep_moment_sums: bool = False,
     tiles: str = DEFAULT_TILES,
 ) -> Product:
     """At most two terms. Their matrices are either both dense, or both transposes of dense ones."""
     first, other, *_ = *terms, (None, None, None), (None, None, None)
-    y, new_gate, sums = _multiply(*first, *other, addend, gate, relu, keep_gate, keep_sums, tiles)
-    return Product(y, new_gate if keep_gate else None, sums if keep_sums else None)
+    y, *extras = _multiply(*first, *other, addend, gate, relu, keep_gate, keep_moment_sums, tiles)
+    return Product(y, *map(_unless_empty, extras))

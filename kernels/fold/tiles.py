@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -34,6 +35,13 @@ DEFAULT_TILES = next(iter(TILE_SHAPES))
 def block(size: int, on_gpu: int, interpreted: int = 512) -> int:
     """The side of a tile along a dimension of `size`. Hopper's matrix instruction needs 64."""
     return min(tile(on_gpu, interpreted), max(64, triton.next_power_of_2(size)))
+
+
+def fitted_tiles(name: str, rows: int, columns: int, dtype: torch.dtype) -> TileShape:
+    shape = TILE_SHAPES[name]
+    if dtype == torch.float32:  # It takes twice the shared memory, and registers for its parts.
+        shape = TileShape(64, 64, 32, warps=4, stages=shape.stages)
+    return shape._replace(rows=block(rows, shape.rows, 1024), columns=block(columns, shape.columns))
 
 
 @triton.jit
