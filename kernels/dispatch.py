@@ -4,14 +4,14 @@ import torch
 import triton
 from torch import Tensor
 
-KERNELS = ("ema", "info_nce", "batch_norm", "sgd", "color", "crop")
+KERNELS = ("ema", "info_nce", "batch_norm", "fold", "sgd", "color", "crop")
 # Triton reads TRITON_INTERPRET once, as it is imported, so this holds for the whole process.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 def runs_on(kernel: str, capability: tuple[int, int]) -> bool:
     """Before Ampere, the kernels that multiply matrices spill, or overflow the shared memory."""
-    return capability >= (8, 0) or kernel not in ("info_nce", "color")
+    return capability >= (8, 0) or kernel not in ("info_nce", "fold", "color")
 
 
 def triton_by_default(kernel: str, tensor: Tensor) -> bool:

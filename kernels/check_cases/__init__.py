@@ -6,6 +6,7 @@ sizes and the form of a call that a run really makes, and launches the same comp
 
 from mocofast.kernels.check_cases.batch_norm import BatchNormCase
 from mocofast.kernels.check_cases.case import Case, Noise, norm
+from mocofast.kernels.check_cases.fold import FoldCase
 from mocofast.kernels.check_cases.loss import InfoNceCase
 from mocofast.kernels.check_cases.updates import EmaCase, SgdCase
 from mocofast.kernels.check_cases.views import ColorCase, CropCase
@@ -16,6 +17,7 @@ __all__ = [
     "ColorCase",
     "CropCase",
     "EmaCase",
+    "FoldCase",
     "InfoNceCase",
     "Noise",
     "SgdCase",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import EPSILON, Branch, max_pool
+from mocofast.kernels.batch_norm.tiles import DEFAULT_TILES
 from mocofast.kernels.check_cases.case import (
     FP32_TOLERANCE,
     TOLERANCE,
@@ -31,6 +32,8 @@ class BatchNormCase(Case):
     shortcut: Literal["none", "identity", "projection"]
     pool: bool
     consumers: int
+    known_splits: int | None = None  # The parts in which the input's sums arrive, if they do.
+    tiles: str = DEFAULT_TILES
 
     def make_inputs(self, noise: Noise) -> Tensors:
         samples, channels, height, width = self.shape
@@ -68,8 +71,9 @@ class BatchNormCase(Case):
         shortcut = Branch(*other) if self.shortcut == "projection" else leaves.get("shortcut input")
         with torch.set_grad_enabled(self.consumers > 0):
             y, moments = batch_norm_relu(
-                Branch(x, scale, shift), self.group_size, shortcut, self.pool, in_triton=True
-            )
+                Branch(x, scale, shift), self.group_size, shortcut, self.pool,
+                in_triton=True, tiles=self.tiles, known_sums=self._known_sums(x.detach()),
+            )  # fmt: skip
         outputs = {"output": y.main.detach()}
         for prefix, pairs in zip(("", "shortcut "), moments, strict=False):
             outputs[f"{prefix}mean"], outputs[f"{prefix}variance"] = pairs.unbind(1)
@@ -77,6 +81,15 @@ class BatchNormCase(Case):
             found = torch.autograd.grad(y[: len(grads)], list(leaves.values()), grads)
             outputs |= {f"{name}'s gradient": g for name, g in zip(leaves, found, strict=True)}
         return outputs
+
+    def _known_sums(self, x: Tensor) -> Tensor | None:
+        if self.known_splits is None:
+            return None
+        groups = x.unflatten(0, (-1, self.group_size))
+        sums = groups.sum((1, 3, 4), dtype=torch.float32)
+        squares = torch.linalg.vector_norm(groups, dim=(1, 3, 4), dtype=torch.float32) ** 2
+        shares = torch.stack([sums, squares], dim=1)[:, None] / self.known_splits
+        return shares.repeat(1, self.known_splits, 1, 1)
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
         # Group by group, or the fp32 copies would take more memory than a training step does.

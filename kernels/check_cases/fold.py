@@ -1,0 +1,159 @@
+"""The folded end of a bottleneck, against the unfolded formulas in float64."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mocofast.kernels.batch_norm.reference import EPSILON
+from mocofast.kernels.check_cases.case import (
+    FP32_TOLERANCE,
+    TOLERANCE,
+    Case,
+    Expected,
+    Noise,
+    Tensors,
+    norm,
+)
+from mocofast.kernels.fold.layer import ConvBranch, folded_block_end
+from mocofast.kernels.fold.tiles import DEFAULT_TILES
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldCase(Case):
+    kernel = "fold"
+
+    shape: tuple[int, ...]  # Of the last convolution's input.
+    width: int  # The channels of its output.
+    shortcut_shape: tuple[int, ...]
+    projection_stride: int | None
+    next_width: int | None
+    dtype: torch.dtype
+    group_size: int
+    training: bool
+    tiles: str = DEFAULT_TILES
+
+    def make_inputs(self, noise: Noise) -> Tensors:
+        def activation(samples: int, channels: int, height: int, width: int) -> Tensor:
+            # Off centre, or the terms that correct for means would leave no trace.
+            return noise(samples, height, width, channels, dtype=self.dtype).permute(0, 3, 1, 2) + 1
+
+        def weight(outputs: int, inputs: int) -> Tensor:
+            # Reversed, since the noise repeats: a row would meet its twin among the inputs.
+            return (noise(outputs, inputs, 1, 1).flip(1) * inputs**-0.5).to(self.dtype)
+
+        def branch(prefix: str, shape: tuple[int, ...]) -> Tensors:
+            sign = torch.where(noise(self.width) < -1, -1, 1)
+            return {
+                f"{prefix}input": activation(*shape),
+                f"{prefix}weight": weight(self.width, shape[1]),
+                f"{prefix}scale": sign * (1 + 0.5 * noise(self.width).tanh()),
+                f"{prefix}shift": 0.5 * noise(self.width),
+            }
+
+        inputs, (samples, _, *size) = branch("", self.shape), self.shape
+        if self.projection_stride:
+            inputs |= branch("shortcut ", self.shortcut_shape)
+        else:
+            inputs["shortcut input"] = activation(*self.shortcut_shape)
+        widths = [self.width]
+        if self.next_width:
+            inputs["next weight"] = weight(self.next_width, self.width)
+            widths.append(self.next_width)
+        if self.training:
+            inputs |= {f"grad {n}": activation(samples, w, *size) for n, w in enumerate(widths)}
+        return inputs
+
+    def _leaves_and_grads(self, inputs: Tensors) -> tuple[Tensors, list[Tensor]]:
+        grads = {name: tensor for name, tensor in inputs.items() if name.startswith("grad")}
+        leaves = {name: tensor.detach() for name, tensor in inputs.items() if name not in grads}
+        return {n: t.requires_grad_(self.training) for n, t in leaves.items()}, [*grads.values()]
+
+    def run(self, inputs: Tensors) -> Tensors:
+        leaves, grads = self._leaves_and_grads(inputs)
+
+        def branch(prefix: str, stride: int) -> ConvBranch:
+            x, weight, scale, shift = (
+                leaves[prefix + name] for name in ("input", "weight", "scale", "shift")
+            )
+            return ConvBranch(x, weight, scale, shift, stride)
+
+        stride = self.projection_stride
+        shortcut = branch("shortcut ", stride) if stride else leaves["shortcut input"]
+        with torch.set_grad_enabled(self.training):
+            found = folded_block_end(
+                branch("", 1), self.group_size, shortcut, leaves.get("next weight"),
+                in_triton=True, tiles=self.tiles,
+            )  # fmt: skip
+        results, outputs = [found.y], {"output": found.y.detach()}
+        if found.following is not None and found.following_sums is not None:
+            results.append(found.following)
+            outputs["next output"] = found.following.detach()
+            outputs["next sums"] = found.following_sums.sum(1)
+        for prefix, pairs in zip(("", "shortcut "), found.moments, strict=False):
+            outputs[f"{prefix}mean"], outputs[f"{prefix}variance"] = pairs.unbind(1)
+        if grads:
+            gradients = torch.autograd.grad(results, list(leaves.values()), grads)
+            outputs |= {f"{name}'s gradient": g for name, g in zip(leaves, gradients, strict=True)}
+        return outputs
+
+    def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
+        # Group by group, or the float64 copies would take more memory than a training step does.
+        groups = []
+        for start in range(0, self.shape[0], self.group_size):
+            rows = slice(start, start + self.group_size)
+            group = {
+                name: (
+                    tensor[rows] if name.endswith("input") or "grad" in name else tensor
+                ).double()
+                for name, tensor in inputs.items()
+            }
+            of_kernel = {name: t[rows] for name, t in outputs.items() if name.endswith("output")}
+            groups.append(self._expect_of_group(group, of_kernel))
+
+        expected, tolerance = {}, TOLERANCE[self.dtype]
+        for name in groups[0]:
+            parts = [group[name] for group in groups]
+            if name.endswith(("mean", "variance", "sums")):
+                expected[name] = Expected(torch.stack(parts), FP32_TOLERANCE)
+            elif name.endswith("output"):
+                expected[name] = Expected(torch.cat(parts), tolerance)
+            else:
+                # With only a few rows in a group, BatchNorm cancels nearly all of a gradient.
+                whole = torch.cat(parts) if "input" in name else torch.stack(parts).sum(0)
+                expected[name] = Expected(whole, tolerance, 0.1 * norm(inputs["grad 0"]))
+        return expected
+
+    def _expect_of_group(self, inputs: Tensors, of_kernel: Tensors) -> Tensors:
+        leaves, grads = self._leaves_and_grads(inputs)
+        results = {}
+
+        def convolve(x: Tensor, weight: Tensor) -> Tensor:
+            return torch.einsum("nkhw,ck->nchw", x, weight.flatten(1))
+
+        def normalized(prefix: str, stride: int) -> Tensor:
+            x = convolve(
+                leaves[f"{prefix}input"][:, :, ::stride, ::stride], leaves[f"{prefix}weight"]
+            )
+            variance, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
+            results[f"{prefix}mean"] = mean.detach().flatten()
+            results[f"{prefix}variance"] = x.detach().var((0, 2, 3))
+            scale, shift = (leaves[prefix + name][:, None, None] for name in ("scale", "shift"))
+            return (x - mean) * (variance + EPSILON).rsqrt() * scale + shift
+
+        stride = self.projection_stride
+        shortcut = normalized("shortcut ", stride) if stride else leaves["shortcut input"]
+        total = normalized("", 1) + shortcut
+        results["output"] = total.detach().relu().to(self.dtype)
+        # Within rounding of zero, either side of the ReLU is right. So take the kernel's.
+        outputs = [total * (of_kernel["output"] > 0)]
+        if self.next_width:
+            outputs.append(convolve(outputs[0], leaves["next weight"]))
+            results["next output"] = outputs[1].detach().to(self.dtype)
+            stored = of_kernel["next output"].double()
+            results["next sums"] = torch.stack([t.sum((0, 2, 3)) for t in (stored, stored**2)])
+        if grads:
+            gradients = torch.autograd.grad(outputs, list(leaves.values()), grads)
+            for name, grad in zip(leaves, gradients, strict=True):
+                results[f"{name}'s gradient"] = grad.to(self.dtype) if "input" in name else grad
+        return results
