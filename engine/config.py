@@ -30,6 +30,15 @@ class ModelConfig(Section):
     head: Literal["linear", "mlp"] = option("mlp", "the projection head")
     init: str = option("", "start a new run from this checkpoint's query encoder", recipe=False)
 
+    @property
+    def has_bottlenecks(self) -> bool:
+        return self.arch not in ("resnet18", "resnet34")
+
+    @property
+    def width(self) -> int:
+        """How many times wider than usual every layer is."""
+        return {"resnet50x2": 2, "resnet50x4": 4}.get(self.arch, 1)
+
 
 @dataclass(frozen=True, kw_only=True)
 class MocoConfig(Section):
@@ -85,6 +94,9 @@ class TrainConfig(Section):
     )
     kernels: Literal["auto", "triton", "torch"] = option(
         "auto", "which kernels run. `triton` on a CPU uses Triton's interpreter", recipe=False
+    )
+    fold: Literal["auto", "always", "never"] = option(
+        "auto", "fold BatchNorm into a bottleneck's 1 x 1 convolutions", recipe=False
     )
     cuda_graph: bool | None = option(
         None, "replay the step as a CUDA graph; by default, wherever possible", recipe=False

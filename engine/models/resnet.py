@@ -25,10 +25,9 @@ ARCHITECTURES = {
 
 
 class FusedNorm(Protocol):
-    """`relu(norm(x) + shortcut_norm(shortcut))` as one operation, max-pooled if `pool`.
+    """What the pretraining pass calls in place of the BatchNorm modules."""
 
-    It returns its result twice: for the next convolution, and for the next shortcut.
-    """
+    folded_stages: tuple[int, ...]
 
     def __call__(
         self,
@@ -37,7 +36,20 @@ class FusedNorm(Protocol):
         shortcut: Tensor | None = None,
         shortcut_norm: nn.BatchNorm2d | None = None,
         pool: bool = False,
-    ) -> tuple[Tensor, Tensor]: ...
+        known_sums: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """`relu(norm(x) + shortcut_norm(shortcut))` as one operation, max-pooled if `pool`.
+
+        It returns its result twice: for the next convolution, and for the next shortcut.
+        """
+
+    def fold(
+        self, x: Tensor, skip: Tensor, block: Bottleneck, next_conv: nn.Conv2d | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The rest of `block` from its last convolution on, and then `next_conv`, as one operation.
+
+        It returns the last of those results, the block's output, and any sums for the next norm.
+        """
 
 
 class ResNet(nn.Module):
@@ -75,17 +87,26 @@ class ResNet(nn.Module):
     def forward_fused(self, images: Tensor, fused_norm: FusedNorm) -> Tensor:
         """The same network for pretraining, with each BatchNorm and what follows it fused."""
         x, skip = fused_norm(self.conv1(images), self.bn1, pool=self.pools)
-        for block in (*self.layer1, *self.layer2, *self.layer3, *self.layer4):
+        stages = self.layer1, self.layer2, self.layer3, self.layer4
+        blocks = [(number, block) for number, stage in enumerate(stages, 1) for block in stage]
+        # A round of the loop ends with the next block's first convolution, which a fold takes in.
+        first_conv, *next_convs = (block.conv1 for _, block in blocks)
+        x, known_sums = first_conv(x), None
+        for (stage, block), next_conv in zip(blocks, [*next_convs, None], strict=True):
+            x, _ = fused_norm(x, block.bn1, known_sums=known_sums)
+            last_conv, last_norm = block.conv2, block.bn2
+            if isinstance(block, Bottleneck):
+                x, _ = fused_norm(block.conv2(x), block.bn2)
+                last_conv, last_norm = block.conv3, block.bn3
+            if stage in fused_norm.folded_stages:
+                x, skip, known_sums = fused_norm.fold(x, skip, block, next_conv)
+                continue
             shortcut, shortcut_norm = skip, None
             if block.downsample is not None:
                 projection, shortcut_norm = block.downsample
                 shortcut = projection(skip)
-            x, _ = fused_norm(block.conv1(x), block.bn1)
-            if isinstance(block, Bottleneck):
-                x, _ = fused_norm(block.conv2(x), block.bn2)
-                x, skip = fused_norm(block.conv3(x), block.bn3, shortcut, shortcut_norm)
-            else:
-                x, skip = fused_norm(block.conv2(x), block.bn2, shortcut, shortcut_norm)
+            x, skip = fused_norm(last_conv(x), last_norm, shortcut, shortcut_norm)
+            x, known_sums = x if next_conv is None else next_conv(x), None
         return F.adaptive_avg_pool2d(x, 1).flatten(1)
 
 

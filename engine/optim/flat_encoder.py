@@ -78,7 +78,15 @@ class FlatEncoder:
     def __call__(self, pixels: Tensor) -> Tensor:
         """uint8 `[N, H, W, 3]` to unit vectors `[N, C]`."""
         images = self._normalize(pixels)
-        norm = GroupedNorm(self._group_size, in_triton="batch_norm" in self._runtime.kernels)
+        choices = self._runtime.choices
+        norm = GroupedNorm(
+            group_size=self._group_size,
+            kernels=self._runtime.kernels,
+            compiled=choices.batch_norm == "compiled",
+            tiles=choices.batch_norm_tiles,
+            folded_stages=choices.folded_stages,
+            fold_tiles=choices.fold_tiles,
+        )
         with self._runtime.autocast():
             output = self._encoder(images, norm)
         self.batch_statistics = norm.statistics()

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 
 import torch
 
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.runtime.choices import Choices, expected_choices
 from mocofast.engine.runtime.hardware import Hardware, describe_device, tune_process
 from mocofast.errors import UsageError
 from mocofast.kernels.check_cases import Case, ColorCase, CropCase
@@ -27,6 +28,7 @@ class Runtime:
     optimizer: str = "torch"
     cuda_graph: bool = False
     notes: tuple[str, ...] = ()  # Why anything faster was passed over.
+    choices: Choices = field(default_factory=Choices)
 
     @property
     def device(self) -> torch.device:
@@ -62,9 +64,22 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
     notes: list[str] = []
     cuda_graph = _choose_cuda_graph(config, ranks, hardware, notes)
     dtype = choose_dtype(config, hardware, notes)
-    kernels = choose_kernels(config, hardware, _PRETRAINING_KERNELS, notes)
+    needed = _PRETRAINING_KERNELS
+    if config.train.fold == "never" or not config.model.has_bottlenecks:
+        needed -= {"fold"}
+    if config.train.fold == "always" and not config.model.has_bottlenecks:
+        notes.append(f"{config.model.arch} has no bottleneck blocks, so nothing is folded.")
+    kernels = choose_kernels(config, hardware, needed, notes)
     optimizer = _choose_optimizer(config, kernels)
-    return Runtime(ranks, dtype, kernels, optimizer, cuda_graph, tuple(notes))
+    can_fold = hardware.is_gpu and "fold" in kernels
+    choices = expected_choices(config, images_in_a_pass(config, ranks.size), dtype, can_fold)
+    return Runtime(ranks, dtype, kernels, optimizer, cuda_graph, tuple(notes), choices)
+
+
+def images_in_a_pass(config: Config, ranks: int) -> int:
+    """What one encoder takes at once. End-to-end passes the queries and the keys together."""
+    queries = config.moco.views * config.train.batch_size // ranks
+    return 2 * queries if config.moco.mechanism == "end_to_end" else queries
 
 
 def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: Config) -> Runtime:

@@ -8,7 +8,7 @@ from mocofast import UsageError
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime, without_faulty_kernels
-from mocofast.engine.training.startup_check import training_cases
+from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.kernels import crop, ema, sgd
 from mocofast.kernels.check_cases import BatchNormCase, CropCase, EmaCase, InfoNceCase, Noise
 from mocofast.kernels.self_check import find_faults, why_triton_cannot_build

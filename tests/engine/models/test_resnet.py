@@ -14,7 +14,7 @@ from tests.engine.steps import ALONE
 from tests.support import tiny
 
 
-def reference_layer(*args, in_triton):
+def reference_layer(*args, **options):
     return batch_norm_relu_reference(*args)
 
 
@@ -34,7 +34,7 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeyp
 
     def results(layer, dtype):
         monkeypatch.setattr(grouped_norm, "batch_norm_relu", layer)
-        norm = GroupedNorm(4, in_triton=True)
+        norm = GroupedNorm(group_size=4, kernels=frozenset({"batch_norm"}))
         output = encoder.to(dtype)(images.to(dtype), norm)
         grads = torch.autograd.grad(output, encoder.parameters(), grad_out.to(dtype))
         return output, norm.statistics(), *grads
@@ -86,7 +86,7 @@ def test_the_cpus_batch_norm_gives_the_same_bits_as_the_reference(dtype, monkeyp
 
     def results(layer):
         monkeypatch.setattr(grouped_norm, "batch_norm_relu", layer)
-        norm = GroupedNorm(2, in_triton=False)
+        norm = GroupedNorm(group_size=2)
         with Runtime(ALONE, dtype).autocast():
             output = encoder(images, norm)
         return (

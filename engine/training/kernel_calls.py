@@ -1,0 +1,107 @@
+"""Every kernel call that a run will make, as cases for the self-check."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.resnet import Bottleneck
+
+from mocofast.engine.config import Config
+from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.runtime.plan import Runtime, images_in_a_pass
+from mocofast.kernels.check_cases import (
+    BatchNormCase,
+    Case,
+    ColorCase,
+    CropCase,
+    FoldCase,
+    InfoNceCase,
+    SgdCase,
+)
+from mocofast.kernels.fold.tiles import fitted_tiles
+
+
+def training_cases(config: Config, runtime: Runtime) -> list[Case]:
+    moco, dtype, size = config.moco, runtime.dtype, config.data.image_size
+    has_key_encoder = moco.mechanism == "moco"
+    images = images_in_a_pass(config, runtime.ranks.size)
+    cases: list[Case] = [ColorCase(size), CropCase(size)]
+    for training in (True, False) if has_key_encoder else (True,):
+        recorder = _LayerRecorder(config, runtime, training)
+        with torch.device("meta"), torch.no_grad():
+            Encoder(config.model, moco.dim)(torch.empty(images, 3, size, size), recorder)
+        cases += recorder.finished_cases()
+    if moco.mechanism != "end_to_end":
+        cases += [InfoNceCase(queries=images, negatives=moco.queue_size, dim=moco.dim, dtype=dtype)]
+    for finite in (True, False):
+        cases += [SgdCase(dtype=dtype, has_key_encoder=has_key_encoder, finite=finite)]
+    return list(dict.fromkeys(cases))
+
+
+@dataclass
+class _LayerRecorder:
+    """A `FusedNorm` for a forward pass that has shapes but no values."""
+
+    config: Config
+    runtime: Runtime
+    training: bool
+
+    def __post_init__(self) -> None:
+        self.folded_stages = self.runtime.choices.folded_stages
+        self._cases: list[BatchNormCase | FoldCase] = []
+
+    def __call__(
+        self,
+        x: Tensor,
+        norm: nn.BatchNorm2d,
+        shortcut: Tensor | None = None,
+        shortcut_norm: nn.BatchNorm2d | None = None,
+        pool: bool = False,
+        known_sums: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        # The stem's output, and each block's, feeds the next block and that block's shortcut.
+        consumers = 2 if not self._cases or shortcut is not None else 1
+        case = BatchNormCase(
+            shape=tuple(x.shape),
+            dtype=self.runtime.dtype,
+            group_size=self.config.moco.bn_group_size,
+            shortcut="none",
+            pool=pool,
+            consumers=consumers if self.training else 0,
+            known_splits=None if known_sums is None else known_sums.shape[1],
+            tiles=self.runtime.choices.batch_norm_tiles,
+        )
+        if shortcut is not None:
+            case = replace(case, shortcut="identity" if shortcut_norm is None else "projection")
+        self._cases.append(case)
+        y = x[:, :, ::2, ::2] if pool else x
+        return y, y
+
+    def fold(
+        self, x: Tensor, skip: Tensor, block: Bottleneck, next_conv: nn.Conv2d | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        case = FoldCase(
+            shape=tuple(x.shape),
+            width=block.conv3.out_channels,
+            shortcut_shape=tuple(skip.shape),
+            projection_stride=None if block.downsample is None else block.stride,
+            next_width=None if next_conv is None else next_conv.out_channels,
+            dtype=self.runtime.dtype,
+            group_size=self.config.moco.bn_group_size,
+            training=self.training,
+            tiles=self.runtime.choices.fold_tiles,
+        )
+        self._cases.append(case)
+        y = block.conv3(x)
+        if next_conv is None or "fold" not in self.runtime.kernels:
+            return y if next_conv is None else next_conv(y), y, None
+        rows = case.group_size * y[0, 0].numel()
+        splits = math.ceil(rows / fitted_tiles(case.tiles, rows, case.width, case.dtype).rows)
+        return next_conv(y), y, torch.empty(0, splits)  # Only their number is read above.
+
+    def finished_cases(self) -> list[Case]:
+        *earlier, last = self._cases
+        if isinstance(last, BatchNormCase) and self.training:
+            last = replace(last, consumers=1)  # The last block feeds only the head.
+        return [*earlier, last]
