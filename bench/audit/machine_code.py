@@ -114,11 +114,15 @@ def _inspect(arch: int, variant: Variant, kernel: Any) -> dict[str, Any]:
     }
 
 
-def inspect_launches(launches: Iterable[Launch], architectures: list[int]) -> list[dict[str, Any]]:
-    """One entry for each distinct compilation and each architecture."""
+def variants_of(launches: Iterable[Launch]) -> dict[Variant, Any]:
+    """Each distinct compilation, with its kernel."""
+    return {Variant.of(launch): launch.kernel for launch in launches}
+
+
+def inspect_variants(kernels: dict[Variant, Any], architectures: list[int]) -> list[dict[str, Any]]:
+    """One entry for each variant and each architecture."""
     if INTERPRETED:
         raise UsageError("Unset TRITON_INTERPRET: interpreted kernels cannot be compiled.")
-    kernels = {Variant.of(launch): launch.kernel for launch in launches}
     with ThreadPoolExecutor(available_cores()) as pool:
         return [
             entry

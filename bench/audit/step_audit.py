@@ -1,7 +1,9 @@
 """`bench audit`: the real step, run on fake tensors and a fake process group, and counted."""
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -9,14 +11,15 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from mocofast.bench.audit.machine_code import Variant, inspect_launches
+from mocofast.bench.audit.live_memory import LiveMemory
+from mocofast.bench.audit.machine_code import Variant, inspect_variants, variants_of
 from mocofast.bench.audit.trace import Trace, tracing
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime, require_divisible
-from mocofast.engine.training.startup_check import training_cases
+from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.engine.training.step import TrainStep
 from mocofast.errors import UsageError
 from mocofast.kernels.check_cases import Noise
@@ -27,6 +30,7 @@ from mocofast.kernels.ema import launch_ema
 from mocofast.kernels.launch import Launch, observe_launches
 
 _IMAGENET_SAMPLES = 1_281_167  # Only a memory bank's size depends on it.
+_META = torch.device("meta")
 
 
 @contextmanager
@@ -41,18 +45,21 @@ def _fake_ranks(size: int) -> Iterator[Ranks]:
 
 
 def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
-    """Rank 0's shuffle and its step, with the precision and kernels that an H100 would use."""
+    """Rank 0's shuffle and its step, with the choices that we expect an H100 to make."""
     require_divisible(config, world_size)
     if config.optim.impl == "apex":
         raise UsageError("apex cannot run on fake tensors. Audit another optim.impl.")
-    with _fake_ranks(world_size) as ranks, FakeTensorMode():
+    with _fake_ranks(world_size) as ranks, FakeTensorMode(), LiveMemory() as memory:
         step = TrainStep(config, plan_runtime(config, ranks, H100), _IMAGENET_SAMPLES)
         make_batch = BatchMaker(config, ranks, steps_per_epoch=1)
         views = make_batch.noise()
         with tracing() as shuffle:
             batch = make_batch(views, 0)
+        gc.collect()  # What building the step left behind.
+        memory.peak = memory.live
         with tracing() as trace:
             step(batch)
+        trace.peak_bytes = memory.peak
     return shuffle, trace
 
 
@@ -73,35 +80,41 @@ def _ema_launches(config: Config) -> list[Launch]:
     return launches
 
 
-def unchecked_variants(config: Config, world_size: int, launches: list[Launch]) -> list[str]:
-    """What these launches compile, and the start-up check of the same config does not run."""
-    meta = torch.device("meta")
-    runtime = plan_runtime(config, Ranks(meta, size=world_size), H100)
+def unchecked_variants(config: Config, world_size: int, variants: Iterable[Variant]) -> list[str]:
+    """Those of the `variants` that the start-up check of the same config does not run."""
+    runtime = plan_runtime(config, Ranks(_META, size=world_size), H100)
     checked: list[Launch] = []
     with observe_launches(checked.append):
         for case in training_cases(config, runtime):
             if case.kernel in runtime.kernels:
-                case.run(case.make_inputs(Noise(meta)))
-    unchecked = set(map(Variant.of, launches)) - set(map(Variant.of, checked))
-    return sorted(map(str, unchecked))
+                case.run(case.make_inputs(Noise(_META)))
+    return sorted(map(str, set(variants) - variants_of(checked).keys()))
 
 
 def audit(config: Config, world_size: int, architectures: list[int]) -> dict[str, Any]:
     shuffle, step = trace_step(config, world_size)
-    trained_with = step.triton + _loader_launches(config) if step.triton else []
-    launches = trained_with + _ema_launches(config) if step.triton else []
-    compiled = inspect_launches(launches, architectures) if architectures else []
+    trained_with = step.variants | variants_of(_loader_launches(config)) if step.variants else {}
+    variants = trained_with | variants_of(_ema_launches(config)) if step.variants else {}
+    compiled = inspect_variants(variants, architectures) if architectures else []
     return {
         "world_size": world_size,
         "images_per_rank": config.train.batch_size // world_size,
         "host_syncs": len(shuffle.host_waits + step.host_waits),
         "launches": step.launches.total(),
         "memory_gb": step.moved.total() / 1e9,
+        "tflop": step.flops.total() / 1e12,
+        "peak_memory_gb": step.peak_bytes / 1e9,
+        "choices": asdict(plan_runtime(config, Ranks(_META, size=world_size), H100).choices),
         "shuffle_mb_per_rank": shuffle.received_images / 1e6,
         "spilling_kernels": sorted({each["kernel"] for each in compiled if each["spill_bytes"]}),
         "unchecked_variants": unchecked_variants(config, world_size, trained_with),
         "operations": [
-            {"name": name, "launches": step.launches[name], "gb": moved / 1e9}
+            {
+                "name": name,
+                "launches": step.launches[name],
+                "gb": moved / 1e9,
+                "gflop": step.flops[name] / 1e9,
+            }
             for name, moved in step.moved.most_common()
         ],
         "collectives": [

@@ -1,4 +1,4 @@
-"""Counting what code does on fake tensors: host waits, launches, bytes and collectives."""
+"""Counting what code does on fake tensors: host waits, launches, bytes, FLOPs, collectives."""
 
 import sys
 from collections import Counter
@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
 
+from mocofast.bench.audit.machine_code import Variant, variants_of
 from mocofast.kernels.launch import LAUNCHERS, Launch, observe_launches
 
 # Each of these makes the host wait for the GPU: to read a value, to learn a shape, or to upload.
@@ -31,17 +33,20 @@ class Trace:
     host_waits: list[str] = field(default_factory=list)
     launches: Counter[str] = field(default_factory=Counter)
     moved: Counter[str] = field(default_factory=Counter)
+    flops: Counter[str] = field(default_factory=Counter)  # Of convolutions and matrix products.
     collectives: list[tuple[str, int]] = field(default_factory=list)
-    triton: list[Launch] = field(default_factory=list)
+    variants: dict[Variant, Any] = field(default_factory=dict)  # Of the Triton kernels.
     received_images: int = 0
+    peak_bytes: int = 0
 
-    def count(self, name: str, moved: int) -> None:
+    def count(self, name: str, moved: int, flops: int) -> None:
         self.launches[name] += 1
         self.moved[name] += moved
+        self.flops[name] += flops
 
     def count_triton(self, launch: Launch) -> None:
-        self.triton.append(launch)
-        self.count(launch.kernel.fn.__name__, _bytes(launch.args))
+        self.variants |= variants_of([launch])
+        self.count(launch.kernel.fn.__name__, _bytes(launch.args), launch.flops)
 
 
 def _bytes(values: Any) -> int:
@@ -97,9 +102,12 @@ class _Operations(TorchDispatchMode):
         ]
         launcher: Callable[..., Any] | None = LAUNCHERS.get(func._schema.name)
         if launcher:
-            with self, observe_launches(trace.count_triton):
+            launches: list[Launch] = []
+            with self, observe_launches(launches.append):
                 result = launcher(*args, **kwargs)
-            trace.moved[trace.triton[-1].kernel.fn.__name__] += _bytes(written)
+            for launch in launches:
+                trace.count_triton(launch)
+            trace.moved[launches[-1].kernel.fn.__name__] += _bytes(written)
             return result
         if name in _HOST_WAITS:
             trace.host_waits.append(name)
@@ -113,7 +121,9 @@ class _Operations(TorchDispatchMode):
         elif func.namespace == "aten" and not func.is_view and name not in _FREE:
             read = args[1:] if name in _OVERWRITES_FIRST else args
             read_again = args[: _READ_TWICE.get(name, 0)]
-            trace.count(name, _bytes(read) + _bytes(read_again) + _bytes(written or result))
+            formula = flop_registry.get(func.overloadpacket)
+            flops = formula(*args, **kwargs, out_val=result) if formula else 0
+            trace.count(name, _bytes(read) + _bytes(read_again) + _bytes(written or result), flops)
         return result
 
 

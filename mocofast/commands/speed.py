@@ -82,26 +82,34 @@ def _audit(arguments: Namespace) -> Result:
     from mocofast.bench.audit.step_audit import audit
 
     found = audit(arguments.config, arguments.world_size, arguments.sm)
+    folded = [stage for stage in "1234" if found["choices"][f"fold_stage_{stage}"]]
     totals = [
         ("ranks x images", f"{found['world_size']} x {found['images_per_rank']}"),
         ("host waits", found["host_syncs"]),
         ("launches", found["launches"]),
         ("memory moved, GB", f"{found['memory_gb']:.1f}"),
+        ("matrix TFLOP", f"{found['tflop']:.2f}"),
+        ("peak of live memory, GB", f"{found['peak_memory_gb']:.1f}"),
+        ("folded stages", ", ".join(folded) or "none"),
         ("shuffle received, MB", f"{found['shuffle_mb_per_rank']:.2f}"),
         ("spilling kernels", ", ".join(found["spilling_kernels"]) or "none"),
         ("unchecked variants", len(found["unchecked_variants"])),
     ]
     operations = [
-        (op["name"], op["launches"], f"{op['gb']:.2f}") for op in found["operations"][:12]
+        (op["name"], op["launches"], f"{op['gb']:.2f}", f"{op['gflop']:,.0f}")
+        for op in found["operations"][:12]
     ]
-    parts = [table(totals), table([("operation", "launches", "GB"), *operations])]
+    parts = [table(totals), table([("operation", "launches", "GB", "GFLOP"), *operations])]
     if collectives := [(each["name"], f"{each['mb']:.2f}") for each in found["collectives"]]:
         parts.append(table([("collective", "MB"), *collectives]))
     if found["kernels"]:
         parts.append(_kernel_table(found["kernels"]))
     if found["unchecked_variants"]:
         parts.append("\n".join(["The start-up check does not run:", *found["unchecked_variants"]]))
-    title = "Counted for one rank's step, as an H100 would run it. Nothing is timed."
+    title = (
+        "Counted for one rank's step, with the choices that we expect the tuner to make on an "
+        "H100.\nNothing is timed."
+    )
     return Result(found, "\n\n".join([title, *parts]))
 
 
@@ -116,11 +124,12 @@ def _kernel_table(compiled: list[dict[str, Any]]) -> str:
             max(entry["registers"] for entry in entries),
             max(entry["spill_bytes"] for entry in entries),
             min(max(entry["load_bits"]) for entry in entries),  # The worst variant's widest load.
+            "yes" if any(entry["pipelined"] for entry in entries) else "",
             " ".join(sorted({name for entry in entries for name in entry["matrix"]})),
         )
         for name_and_arch, entries in variants.items()
     ]
-    header = "kernel", "arch", "variants", "registers", "spilled bytes", "load bits", "matrix"
+    header = "kernel", "arch", "variants", "registers", "spills", "load bits", "pipelined", "matrix"
     return table([header, *rows])
 
 

@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from mocofast.bench.audit.machine_code import inspect_launches
+from mocofast.bench.audit.machine_code import inspect_variants, variants_of
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
 from mocofast.kernels.color import apply_color
@@ -30,7 +30,7 @@ def record(work):
     launches = []
     with torch.device("meta"), observe_launches(launches.append):
         work()
-    return launches
+    return variants_of(launches)
 
 
 def losses():
@@ -57,8 +57,8 @@ def huge_batch_norm():
 
 if __name__ == "__main__":
     found = {
-        "losses": inspect_launches(record(losses), [80, 90, 100]),
-        "small cards": inspect_launches(record(matrix_kernels_of_v2), [86, 89]),
-        "huge": inspect_launches(record(huge_batch_norm), [90]),
+        "losses": inspect_variants(record(losses), [80, 90, 100]),
+        "small cards": inspect_variants(record(matrix_kernels_of_v2), [86, 89]),
+        "huge": inspect_variants(record(huge_batch_norm), [90]),
     }
     print(json.dumps(found))

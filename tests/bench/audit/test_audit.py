@@ -11,7 +11,7 @@ from mocofast import Config
 from mocofast.bench.audit.step_audit import audit, trace_step
 from mocofast.bench.audit.trace import tracing
 from mocofast.data.transfer import upload
-from mocofast.engine.training.startup_check import training_cases
+from mocofast.engine.training.kernel_calls import training_cases
 from tests.kernels.compile_variants import SHARED_MEMORY
 from tests.support import MOCOFAST, finish, start, tiny
 
