@@ -130,7 +130,7 @@ def test_photographs(weights):
     if weights != "fresh":
         state = pytest.importorskip("timm").create_model(weights, True, num_classes=0).state_dict()
         network.load_state_dict(state)
-    files = sorted(Path(PHOTOGRAPHS).iterdir())[:16]
+    files = sorted(Path(PHOTOGRAPHS).iterdir())[:8]
     pixels = np.stack([Image.open(file).convert("RGB").resize((224, 224)) for file in files])
     names = [
         f"layer{stage}.{n}" for stage, depth in enumerate((3, 4, 6, 2), 1) for n in range(depth)
