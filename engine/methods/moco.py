@@ -20,6 +20,7 @@ from mocofast.engine.config import Config
 from mocofast.engine.distributed.shuffle import gather_in_order
 from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.mechanism import Contrast, Mechanism, random_unit_vectors, write_rows_
+from mocofast.engine.methods.side_stream import SideStream
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.optim.flat_encoder import FlatEncoder
 from mocofast.engine.runtime.plan import Runtime
@@ -31,7 +32,7 @@ class Moco(Mechanism):
         # It starts as a copy of the query encoder. Under this name, the optimizer moves it.
         self.key_encoder = FlatEncoder(encoder, config, runtime, trained=False)
         self.encoders["key"] = self.key_encoder
-
+        self._key_stream = SideStream(enabled=runtime.choices.key_stream)
         self.negatives = config.moco.queue_size
         queue = random_unit_vectors(self.negatives, config.moco.dim)
         self.queue = queue.to(runtime.device, runtime.dtype)  # [K, C]
@@ -39,10 +40,11 @@ class Moco(Mechanism):
 
     def contrast(self, batch: Batch) -> Contrast:
         # Keys first: their activations are freed before the queries' pile up.
-        with torch.no_grad():
+        with torch.no_grad(), self._key_stream.fork(batch.keys):
             shuffled_k = self.key_encoder(batch.keys)  # [views * n, C]
-            all_k = gather_in_order(shuffled_k, self.views, batch.unshuffle, self.ranks)
         q = self.query_encoder(batch.queries)  # [views * n, C]
+        self._key_stream.join(shuffled_k, self.key_encoder.batch_statistics)
+        all_k = gather_in_order(shuffled_k, self.views, batch.unshuffle, self.ranks)
         k = self.of_this_rank(all_k)  # [views, N, C] to [views * n, C]
         loss, top1 = self.info_nce(q, k, negatives=self.queue)
         return Contrast(loss, top1, q, new_keys=all_k.flatten(0, 1))
