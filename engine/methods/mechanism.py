@@ -34,6 +34,9 @@ class Mechanism(ABC):
         self.ranks, self.views = runtime.ranks, config.moco.views
         self.query_encoder = FlatEncoder(encoder, config, runtime, trained=True)
         self.encoders = {"query": self.query_encoder}
+        self._info_nce = info_nce_with_top1
+        if runtime.choices.info_nce == "compiled":
+            self._info_nce = torch.compile(info_nce_with_top1, fullgraph=True, dynamic=False)
 
     @abstractmethod
     def contrast(self, batch: Batch) -> Contrast:
@@ -55,7 +58,7 @@ class Mechanism(ABC):
     def info_nce(self, q: Tensor, k: Tensor, negatives: Tensor) -> tuple[Tensor, Tensor]:
         """The loss and the top-1 accuracy, with `k` as each query's positive."""
         in_triton = "info_nce" in self.runtime.kernels
-        return info_nce_with_top1(q, k, negatives, self.config.temperature, in_triton)
+        return self._info_nce(q, k, negatives, self.config.temperature, in_triton)
 
     def of_this_rank(self, vectors: Tensor) -> Tensor:
         """This rank's `[views * n, C]` of the global `[views, N, C]`."""

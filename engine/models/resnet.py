@@ -88,7 +88,9 @@ class ResNet(nn.Module):
         """The same network for pretraining, with each BatchNorm and what follows it fused."""
         x, skip = fused_norm(self.conv1(images), self.bn1, pool=self.pools)
         stages = self.layer1, self.layer2, self.layer3, self.layer4
-        blocks = [(number, block) for number, stage in enumerate(stages, 1) for block in stage]
+        blocks: list[tuple[int, BasicBlock | Bottleneck]] = [
+            (number, block) for number, stage in enumerate(stages, 1) for block in stage
+        ]
         # A round of the loop ends with the next block's first convolution, which a fold takes in.
         first_conv, *next_convs = (block.conv1 for _, block in blocks)
         x, known_sums = first_conv(x), None

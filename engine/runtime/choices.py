@@ -1,7 +1,8 @@
 """The ways to compute one and the same step, among which the tuner chooses."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -27,27 +28,46 @@ class Choices:
     batch_norm_tiles: str = batch_norm_tiles.DEFAULT_TILES
     fold_tiles: str = fold_tiles.DEFAULT_TILES
 
+    def __post_init__(self) -> None:
+        """They may have been read from a file."""
+        known = {self.batch_norm, self.info_nce, self.sgd} <= set(get_args(Implementation))
+        known &= self.batch_norm_tiles in batch_norm_tiles.TILE_SHAPES
+        if not (known and self.fold_tiles in fold_tiles.TILE_SHAPES):
+            raise ValueError(f"no such choices: {self}")
+
     @property
     def folded_stages(self) -> tuple[int, ...]:
         return tuple(stage for stage in STAGES if getattr(self, f"fold_stage_{stage}"))
 
+    def with_folded_stages(self, stages: Container[int]) -> "Choices":
+        folds: dict[str, Any] = {f"fold_stage_{stage}": stage in stages for stage in STAGES}
+        return replace(self, **folds)
+
+    def describe(self) -> str:
+        """Those that differ from the plain step."""
+        stages = ", ".join(map(str, self.folded_stages))
+        changes = [f"BN folded in stages {stages}"] if stages else []
+        plain = vars(Choices().with_folded_stages(self.folded_stages))
+        changes += [f"{name} = {v}" for name, v in vars(self).items() if v != plain[name]]
+        return "; ".join(changes) or "nothing folded"
+
 
 def expected_choices(config: Config, images: int, dtype: torch.dtype, can_fold: bool) -> Choices:
     """What we expect an H100 to choose for passes of so many `images`. The tuner starts here."""
-    folds = [_should_fold(config, stage, images, dtype, can_fold) for stage in STAGES]
-    return Choices(
-        fold_stage_1=folds[0], fold_stage_2=folds[1], fold_stage_3=folds[2], fold_stage_4=folds[3]
-    )
+    stages: tuple[int, ...] = ()
+    if config.train.fold == "always" and config.model.has_bottlenecks:
+        stages = STAGES
+    elif config.train.fold == "auto" and can_fold:
+        stages = tuple(stage for stage in STAGES if _fold_should_pay(config, stage, images, dtype))
+    return Choices().with_folded_stages(stages)
 
 
-def _should_fold(config: Config, stage: int, images: int, dtype: torch.dtype, can: bool) -> bool:
-    if not config.model.has_bottlenecks or config.train.fold != "auto":
-        return config.model.has_bottlenecks and config.train.fold == "always"
+def _fold_should_pay(config: Config, stage: int, images: int, dtype: torch.dtype) -> bool:
     stem_stride = 4 if config.model.stem == "imagenet" else 1
     pixels = (config.data.image_size // stem_stride // 2 ** (stage - 1)) ** 2
     narrow = 64 * config.model.width * 2 ** (stage - 1)
-    # The fold moves small matrices for each group, and takes about 20 launches more a block.
+    # The fold moves small matrices for each group, and takes about 10 launches more a block.
     outweighs_the_matrices = config.moco.bn_group_size * pixels >= 8 * narrow
     outweighs_the_launches = images * pixels * 4 * narrow * dtype.itemsize >= 20e6
     # In fp32, each product takes three passes over the tensor cores.
-    return can and dtype.itemsize == 2 and outweighs_the_matrices and outweighs_the_launches
+    return dtype.itemsize == 2 and outweighs_the_matrices and outweighs_the_launches

@@ -50,6 +50,7 @@ class Runtime:
             "device": describe_device(self.device),
             "precision": str(self.dtype).removeprefix("torch."),
             "kernels": f"{triton} ({', '.join(sorted(self.kernels))})" if self.kernels else "torch",
+            "choices": self.choices.describe(),
             "optimizer": self.optimizer,
             "step": "CUDA graph" if self.cuda_graph else "eager",
             "collectives": self.ranks.describe(),
@@ -74,6 +75,14 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
     can_fold = hardware.is_gpu and "fold" in kernels
     choices = expected_choices(config, images_in_a_pass(config, ranks.size), dtype, can_fold)
     return Runtime(ranks, dtype, kernels, optimizer, cuda_graph, tuple(notes), choices)
+
+
+def with_choices(runtime: Runtime, choices: Choices, config: Config) -> Runtime:
+    """Without the kernels that the choices replace."""
+    implementations = {name: getattr(choices, name) for name in ("batch_norm", "info_nce", "sgd")}
+    kernels = runtime.kernels - {name for name, whose in implementations.items() if whose != "ours"}
+    optimizer = _choose_optimizer(config, kernels)
+    return replace(runtime, kernels=kernels, optimizer=optimizer, choices=choices)
 
 
 def images_in_a_pass(config: Config, ranks: int) -> int:
@@ -149,7 +158,7 @@ def choose_kernels(
 def _give_up_kernel(config: Config, problem: str, notes: list[str]) -> None:
     if config.train.kernels == "triton":
         raise UsageError(f"{problem} Use --train.kernels auto to run without it.")
-    notes.append(f"{problem} Slower plain torch runs in its place.")
+    notes.append(f"{problem} A slower path runs in its place.")
 
 
 def _choose_optimizer(config: Config, kernels: frozenset[str]) -> str:

@@ -1,16 +1,35 @@
 """Before the first step on a GPU: every kernel call that the run will make, checked once."""
 
+from dataclasses import replace
+
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.hardware import Hardware, tune_process
-from mocofast.engine.runtime.plan import Runtime, plan_runtime, without_faulty_kernels
+from mocofast.engine.runtime.plan import (
+    Runtime,
+    plan_runtime,
+    with_choices,
+    without_faulty_kernels,
+)
 from mocofast.engine.training.kernel_calls import training_cases
 
 
-def checked_runtime(config: Config, ranks: Ranks) -> Runtime:
-    """The fastest runtime whose kernels pass on every rank. It also tunes this process."""
+def checked_runtime(config: Config, ranks: Ranks, choices: Choices | None = None) -> Runtime:
+    """A runtime whose kernels pass on every rank. It also tunes this process."""
     runtime = plan_runtime(config, ranks, Hardware.of(ranks.device))
+    if choices:
+        runtime = with_choices(runtime, choices, config)
     if ranks.device.type == "cuda" and runtime.kernels:
-        runtime = without_faulty_kernels(runtime, training_cases(config, runtime), config)
+        runtime = _without_faults(runtime, config)
     tune_process(ranks.device, runtime.dtype)
     return runtime
+
+
+def _without_faults(runtime: Runtime, config: Config) -> Runtime:
+    passed = without_faulty_kernels(runtime, training_cases(config, runtime), config)
+    if "fold" not in runtime.kernels - passed.kernels:
+        return passed
+    if config.train.fold == "auto":
+        passed = replace(passed, choices=passed.choices.with_folded_stages(()))
+    return _without_faults(passed, config)  # BatchNorm's kernels now get other calls.

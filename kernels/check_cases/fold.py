@@ -1,5 +1,6 @@
 """The folded end of a bottleneck, against the unfolded formulas in float64."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -40,7 +41,7 @@ class FoldCase(Case):
 
         def weight(outputs: int, inputs: int) -> Tensor:
             # Reversed, since the noise repeats: a row would meet its twin among the inputs.
-            return (noise(outputs, inputs, 1, 1).flip(1) * inputs**-0.5).to(self.dtype)
+            return (noise(outputs, inputs, 1, 1).flip(1) / math.sqrt(inputs)).to(self.dtype)
 
         def branch(prefix: str, shape: tuple[int, ...]) -> Tensors:
             sign = torch.where(noise(self.width) < -1, -1, 1)

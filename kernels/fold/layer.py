@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from mocofast.kernels.fold import algebra
 from mocofast.kernels.fold.algebra import Gradients, Product, Statistics, Term
@@ -188,5 +189,5 @@ class _Fold(torch.autograd.Function):
 
 def _weight_grad(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     """Of a 1 x 1 convolution. There is nothing to fuse here, so the library computes it."""
-    weight_grad: Tensor = torch.nn.grad.conv2d_weight(x, weight.shape, grad)
+    weight_grad: Tensor = conv2d_weight(x, weight.shape, grad)
     return weight_grad
