@@ -1,0 +1,56 @@
+"""What the tuner may change, the largest expected gains first."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from mocofast.engine.config import Config
+from mocofast.engine.runtime.choices import Choices
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
+from mocofast.kernels.fold import tiles as fold_tiles
+
+
+class Candidate(NamedTuple):
+    """Another value for one field of `Choices`."""
+
+    name: str
+    value: Any
+
+    def applied_to(self, choices: Choices) -> Choices:
+        return replace(choices, **{self.name: self.value})
+
+    def can_matter(self, choices: Choices) -> bool:
+        """Tiles matter only while their kernels run."""
+        if self.name == "fold_tiles":
+            return bool(choices.folded_stages)
+        return self.name != "batch_norm_tiles" or choices.batch_norm == "ours"
+
+
+def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
+    """None of them overrules what the config asks for by name."""
+    found, free_kernels = [], config.train.kernels == "auto"
+    # On a GPU, the fold's torch form would multiply in fp32.
+    can_fold = "fold" in runtime.kernels or runtime.device.type == "cpu"
+    if config.train.fold == "auto" and config.model.has_bottlenecks and can_fold:
+        names = [f"fold_stage_{stage}" for stage in (1, 2, 3, 4)]
+        found += [Candidate(name, not getattr(runtime.choices, name)) for name in names]
+    if runtime.cuda_graph and config.moco.mechanism == "moco":
+        found.append(Candidate("key_stream", True))
+
+    operations = ["batch_norm"]
+    if config.moco.mechanism != "end_to_end":
+        operations.append("info_nce")
+    if free_kernels:
+        found += [Candidate(name, "torch") for name in operations if name in runtime.kernels]
+    if free_kernels and config.optim.impl == "auto" and "sgd" in runtime.kernels:
+        found.append(Candidate("sgd", "torch"))
+    if not wide:
+        return found
+
+    for kernel, module in ("batch_norm", batch_norm_tiles), ("fold", fold_tiles):
+        others = [name for name in module.TILE_SHAPES if name != module.DEFAULT_TILES]
+        if kernel in runtime.kernels:
+            found += [Candidate(f"{kernel}_tiles", name) for name in others]
+    if free_kernels:
+        found += [Candidate(name, "compiled") for name in operations]
+    return found
