@@ -25,8 +25,9 @@ from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.interrupts import stop_requests
 from mocofast.engine.training.loop import Loop
 from mocofast.engine.training.monitor import KnnMonitor
-from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.step import TrainStep
+from mocofast.engine.training.tuning.store import ChoiceStore
+from mocofast.engine.training.tuning.tuner import tuned_runtime
 from mocofast.errors import TrainingError, UsageError
 
 
@@ -51,7 +52,7 @@ def pretrain_until_signalled(config: Config, signals: list[int]) -> Outcome:
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as resources:
         _check_input(config, ranks)
         try:
-            runtime = checked_runtime(config, ranks)
+            runtime = tuned_runtime(config, ranks)
             ranks.require_agreement({"precision": str(runtime.dtype)}, "their hardware")
             return _train(config, runtime, signals, resources)
         except torch.OutOfMemoryError as error:
@@ -93,6 +94,7 @@ def _train(config: Config, runtime: Runtime, signals: list[int], resources: Exit
     run_log = RunLog(folder)
     if ranks.leads:
         folder.begin(config)
+        ChoiceStore(config, runtime).keep_for_run(runtime.choices)
         run_log.rewind(done)
         setup = runtime.describe()
         setup["loader"] = loader.settings.describe()

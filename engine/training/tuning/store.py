@@ -1,0 +1,66 @@
+"""Where choices are kept: in a cache for the next run, and in the run folder for a resume."""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+
+from mocofast.engine.checkpoint.run_folder import RunFolder
+from mocofast.engine.config import Config, flatten
+from mocofast.engine.runtime.choices import Choices
+from mocofast.engine.runtime.hardware import describe_device
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.files import atomic_write
+
+# The shapes of a step, and what a user may ask for by name.
+_SETTING_KEYS = (
+    *("data.image_size", "model.arch", "model.stem", "model.head"),
+    *("moco.mechanism", "moco.queue_size", "moco.dim", "moco.symmetric", "moco.bn_group_size"),
+    *("optim.impl", "train.kernels", "train.fold"),
+)
+
+
+class ChoiceStore:
+    """A stored choice holds for one setting. A run's outlasts an upgrade; the cache's does not."""
+
+    def __init__(self, config: Config, runtime: Runtime) -> None:
+        values = flatten(asdict(config))
+        self._setting = {
+            "device": describe_device(runtime.device),
+            "dtype": str(runtime.dtype),
+            "cuda_graph": runtime.cuda_graph,
+            "images_per_rank": config.train.batch_size // runtime.ranks.size,
+            **{key: values[key] for key in _SETTING_KEYS},
+        }
+        versions = torch.__version__, triton.__version__, torch.backends.cudnn.version()
+        digest = hashlib.sha256(json.dumps([self._setting, versions]).encode()).hexdigest()
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self.cache_file = cache / "mocofast" / f"choices-{digest[:32]}.json"
+        self._run_file = RunFolder(config.out).path / "choices.json"
+
+    def find(self) -> Choices | None:
+        return self._read(self._run_file) or self._read(self.cache_file)
+
+    def keep_for_run(self, choices: Choices) -> None:
+        self._write(self._run_file, choices)
+
+    def cache(self, choices: Choices) -> None:
+        self._write(self.cache_file, choices)
+
+    def _read(self, file: Path) -> Choices | None:
+        """A file that is missing or damaged costs only the time to tune again."""
+        try:
+            stored: dict[str, Any] = json.loads(file.read_bytes())
+            return Choices(**stored["choices"]) if stored["setting"] == self._setting else None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _write(self, file: Path, choices: Choices) -> None:
+        stored = {"setting": self._setting, "choices": asdict(choices)}
+        with atomic_write(file) as stream:
+            stream.write(json.dumps(stored, indent=1).encode())
