@@ -1,0 +1,139 @@
+"""The tuner, timing real steps of a small ResNet-50 on the CPU."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+
+import mocofast
+from mocofast.engine.runtime.choices import Choices
+from mocofast.engine.runtime.hardware import H100
+from mocofast.engine.runtime.plan import plan_runtime
+from mocofast.engine.training.startup_check import checked_runtime
+from mocofast.engine.training.tuning.candidates import Candidate, candidates
+from mocofast.engine.training.tuning.search import Search
+from mocofast.engine.training.tuning.store import ChoiceStore
+from tests.engine.steps import ALONE
+from tests.engine.training.tuning.handicaps import SMALL, handicap, shallow_resnet50
+from tests.support import assert_same_tensors, cli, finish, flags, newest, start_ranks, tiny
+
+
+@pytest.fixture(autouse=True)
+def small_and_private(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    shallow_resnet50(monkeypatch)
+
+
+def stored_in(run):
+    return json.loads(Path(run, "choices.json").read_text())["choices"]
+
+
+def test_the_slow_lose_and_the_wrong_or_crashing_are_dropped(monkeypatch, capsys):
+    faults = {"unfolded 1": "slow", "folded 2": "slow", "folded 3": "wrong", "folded 4": "crash"}
+    handicap(monkeypatch, faults)
+    found = cli("tune", "--quick", *flags("", "", SMALL))
+    outcomes = [(each["choice"], each["outcome"]) for each in found["candidates"]]
+    assert outcomes == [
+        ("fold_stage_1", "won"),
+        ("fold_stage_2", "lost"),
+        ("fold_stage_3", "dropped"),
+        ("fold_stage_4", "dropped"),
+    ]
+    assert found["choices"] == asdict(Choices(fold_stage_1=True))
+    assert found["ms"] < found["untuned_ms"]
+    messages = capsys.readouterr().err
+    assert "fold_stage_3 = True dropped: WrongResult: its gradient is off by" in messages
+    assert "fold_stage_4 = True dropped: RuntimeError: ptxas failed" in messages
+    config = tiny(changes=SMALL)
+    assert ChoiceStore(config, checked_runtime(config, ALONE)).find() == Choices(fold_stage_1=True)
+
+
+def test_two_ranks_agree_although_each_alone_would_choose_otherwise(tmp_path):
+    script = Path(__file__).with_name("handicaps.py")
+    faults = [
+        {"unfolded 1": "slow", "folded 2": "slow", "folded 3": "crash"},
+        {"folded 2": "slow", "folded 4": "crash"},
+    ]
+    commands = [[sys.executable, script, json.dumps(each)] for each in faults]
+    first, second = (json.loads(finish(process)[0]) for process in start_ranks(commands))
+    assert first == second
+    assert [each["outcome"] for each in first["candidates"]] == ["won", "lost", *["dropped"] * 2]
+
+
+def test_a_resume_keeps_the_choice_that_the_run_started_with(images, tmp_path):
+    def train(name, stop, changes=None):
+        changes = SMALL | {"train.stop_at_step": stop} | (changes or {})
+        mocofast.pretrain(tiny(images, tmp_path / name, changes))
+        return stored_in(tmp_path / name)
+
+    config, tuned = tiny(changes=SMALL), Choices(fold_stage_2=True)
+    store = ChoiceStore(config, checked_runtime(config, ALONE))
+    store.cache(tuned)
+    assert train("whole", 2) == train("parts", 1) == asdict(tuned)
+    store.cache(Choices())
+    assert train("parts", 2) == asdict(tuned)
+    assert train("new", 2) == asdict(Choices())
+    whole, parts, new = (newest(tmp_path / name)["tensors"] for name in ("whole", "parts", "new"))
+    assert_same_tensors(parts, whole)
+    assert not torch.equal(new["queue"], whole["queue"])  # So the choice did reach the step.
+    assert train("parts", 3, {"train.fold": "never"}) == asdict(Choices())
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: text[:40],
+        lambda text: "[]",
+        lambda text: text.replace("128 x 64", "7 x 7"),
+        lambda text: text.replace("key_stream", "unknown"),
+        lambda text: text.replace("CPU", "another card"),
+    ],
+)
+def test_a_damaged_or_foreign_file_counts_as_none(spoil):
+    config = tiny(changes=SMALL)
+    store = ChoiceStore(config, checked_runtime(config, ALONE))
+    store.cache(Choices(fold_stage_1=True))
+    assert store.find()
+    store.cache_file.write_text(spoil(store.cache_file.read_text()))
+    assert store.find() is None
+
+
+def test_a_search_stops_when_its_time_is_spent():
+    config = tiny(changes=SMALL)
+    search = Search(config, checked_runtime(config, ALONE))
+    folds = [Candidate(f"fold_stage_{stage}", True) for stage in (1, 2, 3)]
+    assert not search.run(folds, budget_s=0.7)  # A trial takes 0.4 s at least.
+    assert len(search.verdicts) == 1
+
+
+def test_the_compiled_candidates_give_the_plain_results(monkeypatch):
+    """Traced whole, but with no code generated, which takes minutes."""
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **k: compile(f, backend="eager", **k))
+    config = tiny(changes=SMALL)
+    search = Search(config, checked_runtime(config, ALONE))
+    search.run([Candidate("batch_norm", "compiled"), Candidate("info_nce", "compiled")])
+    assert [verdict.reason for verdict in search.verdicts] == ["", ""]
+
+
+@pytest.mark.parametrize(
+    ("changes", "absent"),
+    [
+        ({}, set()),
+        ({"train.fold": "never"}, {"fold_stage", "fold_tiles"}),
+        ({"train.fold": "always"}, {"fold_stage"}),
+        ({"train.kernels": "triton"}, {"batch_norm", "info_nce", "sgd"}),
+        ({"optim.impl": "fused"}, {"sgd"}),
+        ({"train.cuda_graph": False}, {"key_stream"}),
+        ({"moco.mechanism": "end_to_end"}, {"key_stream", "info_nce"}),
+    ],
+    ids=str,
+)
+def test_what_the_config_names_is_not_tuned(changes, absent):
+    config = mocofast.Config().override({"train.cuda_graph": True, **changes})
+    offered = candidates(config, plan_runtime(config, ALONE, H100), wide=True)
+    everything = {name.rstrip("_1234") for name in asdict(Choices())}
+    assert everything - {each.name.rstrip("_1234") for each in offered} == absent
