@@ -1,5 +1,6 @@
 """The ways to compute one and the same step, among which the tuner chooses."""
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
@@ -11,6 +12,8 @@ from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
 from mocofast.kernels.fold import tiles as fold_tiles
 
 STAGES = (1, 2, 3, 4)
+# Over fewer pixels in a BN group, the fold's terms cancel so nearly that it loses accuracy.
+LEAST_FOLDED_ROWS = 8
 # "ours" is the Triton kernel wherever that runs, and its torch form elsewhere.
 Implementation = Literal["ours", "torch", "compiled"]
 
@@ -54,17 +57,27 @@ class Choices:
 
 def expected_choices(config: Config, images: int, dtype: torch.dtype, can_fold: bool) -> Choices:
     """What we expect an H100 to choose for passes of so many `images`. The tuner starts here."""
-    stages: tuple[int, ...] = ()
-    if config.train.fold == "always" and config.model.has_bottlenecks:
-        stages = STAGES
-    elif config.train.fold == "auto" and can_fold:
-        stages = tuple(stage for stage in STAGES if _fold_should_pay(config, stage, images, dtype))
+    stages = foldable_stages(config)
+    if config.train.fold != "always":
+        stages = [s for s in stages if can_fold and _fold_should_pay(config, s, images, dtype)]
     return Choices().with_folded_stages(stages)
 
 
-def _fold_should_pay(config: Config, stage: int, images: int, dtype: torch.dtype) -> bool:
+def foldable_stages(config: Config) -> list[int]:
+    if config.train.fold == "never" or not config.model.has_bottlenecks:
+        return []
+    group_size = config.moco.bn_group_size
+    return [stage for stage in STAGES if group_size * _pixels(config, stage) >= LEAST_FOLDED_ROWS]
+
+
+def _pixels(config: Config, stage: int) -> int:
+    """Of one image, at the stage's output."""
     stem_stride = 4 if config.model.stem == "imagenet" else 1
-    pixels = (config.data.image_size // stem_stride // 2 ** (stage - 1)) ** 2
+    return math.ceil(config.data.image_size / (stem_stride << (stage - 1))) ** 2
+
+
+def _fold_should_pay(config: Config, stage: int, images: int, dtype: torch.dtype) -> bool:
+    pixels = _pixels(config, stage)
     narrow = 64 * config.model.width * 2 ** (stage - 1)
     # The fold moves small matrices for each group, and takes about 10 launches more a block.
     outweighs_the_matrices = config.moco.bn_group_size * pixels >= 8 * narrow

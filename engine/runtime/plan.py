@@ -9,7 +9,13 @@ import torch
 
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.runtime.choices import Choices, expected_choices
+from mocofast.engine.runtime.choices import (
+    LEAST_FOLDED_ROWS,
+    STAGES,
+    Choices,
+    expected_choices,
+    foldable_stages,
+)
 from mocofast.engine.runtime.hardware import Hardware, describe_device, tune_process
 from mocofast.errors import UsageError
 from mocofast.kernels.check_cases import Case, ColorCase, CropCase
@@ -65,11 +71,13 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
     notes: list[str] = []
     cuda_graph = _choose_cuda_graph(config, ranks, hardware, notes)
     dtype = choose_dtype(config, hardware, notes)
-    needed = _PRETRAINING_KERNELS
-    if config.train.fold == "never" or not config.model.has_bottlenecks:
-        needed -= {"fold"}
-    if config.train.fold == "always" and not config.model.has_bottlenecks:
-        notes.append(f"{config.model.arch} has no bottleneck blocks, so nothing is folded.")
+    foldable = foldable_stages(config)
+    needed = _PRETRAINING_KERNELS if foldable else _PRETRAINING_KERNELS - {"fold"}
+    if config.train.fold == "always" and len(foldable) < len(STAGES):
+        notes.append(
+            f"Only {len(foldable)} of the {len(STAGES)} stages can be folded. A fold needs "
+            f"bottleneck blocks, and {LEAST_FOLDED_ROWS} pixels in a BN group."
+        )
     kernels = choose_kernels(config, hardware, needed, notes)
     optimizer = _choose_optimizer(config, kernels)
     can_fold = hardware.is_gpu and "fold" in kernels

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mocofast.engine.config import Config
-from mocofast.engine.runtime.choices import Choices
+from mocofast.engine.runtime.choices import Choices, foldable_stages
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
 from mocofast.kernels.fold import tiles as fold_tiles
@@ -31,8 +31,8 @@ def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
     found, free_kernels = [], config.train.kernels == "auto"
     # On a GPU, the fold's torch form would multiply in fp32.
     can_fold = "fold" in runtime.kernels or runtime.device.type == "cpu"
-    if config.train.fold == "auto" and config.model.has_bottlenecks and can_fold:
-        names = [f"fold_stage_{stage}" for stage in (1, 2, 3, 4)]
+    if config.train.fold == "auto" and can_fold:
+        names = [f"fold_stage_{stage}" for stage in foldable_stages(config)]
         found += [Candidate(name, not getattr(runtime.choices, name)) for name in names]
     if runtime.cuda_graph and config.moco.mechanism == "moco":
         found.append(Candidate("key_stream", True))
