@@ -178,6 +178,7 @@ def _color(images: Tensor, programs: Tensor) -> Tensor:
         color_kernel, (count, triton.cdiv(height, core), triton.cdiv(width, core)),
         images, programs, sums, result, height, width,
         TILE=side, OPERAND=tl.float32 if INTERPRETED else tl.float16, num_warps=8,
-        maxnreg=128,  # With any more, a multiprocessor holds one block instead of two.
+        # Two blocks then fit a multiprocessor. On other cards, so few registers would spill.
+        maxnreg_on_sm_90=128,
     )  # fmt: skip
     return result

@@ -57,7 +57,15 @@ def launch(
         observer(Launch(kernel, grid, args, constants, flops))
     if not (is_fake(args[0]) or args[0].is_meta):
         with torch.cuda.device_of(args[0]):
-            kernel[grid](*args, **constants)
+            on_sm_90 = args[0].is_cuda and torch.cuda.get_device_capability() == (9, 0)
+            kernel[grid](*args, **for_architecture(constants, on_sm_90))
+
+
+def for_architecture(constants: dict[str, Any], is_sm_90: bool) -> dict[str, Any]:
+    """`maxnreg_on_sm_90` becomes Triton's `maxnreg` there, and is dropped elsewhere."""
+    others = dict(constants)
+    registers = others.pop("maxnreg_on_sm_90", None)
+    return others | {"maxnreg": registers} if registers and is_sm_90 else others
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from triton.compiler import ASTSource
 from mocofast.data.workers import available_cores
 from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import INTERPRETED
-from mocofast.kernels.launch import Launch
+from mocofast.kernels.launch import Launch, for_architecture
 
 _TYPE_NAMES = {
     torch.float32: "fp32",
@@ -70,7 +70,7 @@ class Variant(NamedTuple):
 
 
 def _compile(arch: int, variant: Variant, kernel: Any) -> Any:
-    constants = dict(variant.constants)
+    constants = for_architecture(dict(variant.constants), is_sm_90=arch == 90)
     options = {name: constants.pop(name) for name in _OPTIONS if name in constants}
     signature = dict.fromkeys(kernel.arg_names, "constexpr") | dict(variant.types)
     hints = {

@@ -57,8 +57,10 @@ def outer_products_kernel(
     products_at = products_ptr + slot * lefts * rights
     store_block(products_at, left_column, right_column, lefts, rights, products)
     if right_block == 0:
-        total = tl.sum(sums, 1) / _SUM_COLUMNS
-        tl.store(sums_ptr + slot * lefts + left_column, total, mask=left_column < lefts)
+        # All its columns are the same, and the first is stored.
+        store_block(
+            sums_ptr + slot * lefts, left_column, tl.arange(0, _SUM_COLUMNS), lefts, 1, sums
+        )
 
 
 @operator()

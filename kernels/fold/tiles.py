@@ -24,8 +24,8 @@ class TileShape(NamedTuple):
 
 # The first is the default. The tuner tries the others.
 TILE_SHAPES = {
-    "128 x 64": TileShape(128, 64, 64, warps=4, stages=3),
-    "128 x 64, 8 warps": TileShape(128, 64, 64, warps=8, stages=3),
+    "128 x 64": TileShape(128, 64, 64, warps=8, stages=3),
+    "128 x 64, 4 warps": TileShape(128, 64, 64, warps=4, stages=3),
     "128 x 128": TileShape(128, 128, 32, warps=8, stages=4),
     "64 x 128": TileShape(64, 128, 64, warps=4, stages=3),
 }
