@@ -17,6 +17,7 @@ from PIL import Image
 
 from mocofast import Config
 from mocofast.cli import main
+from mocofast.engine.models import resnet
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 MOCOFAST = (sys.executable, "-m", "mocofast")
@@ -37,6 +38,12 @@ TINY = {
 
 def tiny(images="", out="", changes=None):
     return Config().override({**TINY, "data.path": images, "out": out, **(changes or {})})
+
+
+def shallow_resnet50(monkeypatch):
+    """One block in each stage, and a second in the first, where the shortcut is no projection."""
+    shallow = resnet.ARCHITECTURES["resnet50"]._replace(depths=(2, 1, 1, 1))
+    monkeypatch.setitem(resnet.ARCHITECTURES, "resnet50", shallow)
 
 
 def flags(images, out, changes=None):

@@ -11,9 +11,9 @@ from tests.support import tiny
 ALONE = Ranks(torch.device("cpu"))
 
 
-def build(changes=None, dtype=torch.float32, optimizer="torch"):
+def build(changes=None, dtype=torch.float32, optimizer="torch", **runtime):
     config = tiny(changes=changes)
     make_batch = BatchMaker(config, ALONE, 100)
     torch.manual_seed(0)
-    step = TrainStep(config, Runtime(ALONE, dtype, optimizer=optimizer), 100)
+    step = TrainStep(config, Runtime(ALONE, dtype, optimizer=optimizer, **runtime), 100)
     return step, make_batch, make_batch.noise()

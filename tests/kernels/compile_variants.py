@@ -7,6 +7,7 @@ import torch
 from mocofast.bench.audit.machine_code import inspect_variants, variants_of
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
+from mocofast.kernels.check_cases import FoldCase, Noise
 from mocofast.kernels.color import apply_color
 from mocofast.kernels.info_nce import info_nce_with_top1
 from mocofast.kernels.launch import observe_launches
@@ -46,6 +47,15 @@ def matrix_kernels_of_v2():
     apply_color(torch.empty(2, 224, 224, 3, dtype=torch.uint8), torch.empty(2, 11), in_triton=True)
 
 
+def folds(dtype):
+    """The first block of ResNet-50's third stage, which takes every part of every kernel."""
+    case = FoldCase(
+        shape=(256, 256, 14, 14), width=1024, shortcut_shape=(256, 512, 28, 28),
+        projection_stride=2, next_width=256, dtype=dtype, group_size=32, training=True,
+    )  # fmt: skip
+    return lambda: case.run(case.make_inputs(Noise(torch.device("meta"))))
+
+
 def huge_batch_norm():
     x = torch.empty(4096, 64, 112, 112, dtype=torch.bfloat16, memory_format=torch.channels_last)
     assert x.numel() > 2**31
@@ -59,6 +69,8 @@ if __name__ == "__main__":
     found = {
         "losses": inspect_variants(record(losses), [80, 90, 100]),
         "small cards": inspect_variants(record(matrix_kernels_of_v2), [86, 89]),
+        "folds": inspect_variants(record(folds(torch.float16)), [86])
+        + inspect_variants(record(folds(torch.float32)), [90]),
         "huge": inspect_variants(record(huge_batch_norm), [90]),
     }
     print(json.dumps(found))

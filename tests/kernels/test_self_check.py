@@ -10,9 +10,16 @@ from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime, without_faulty_kernels
 from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.kernels import crop, ema, sgd
-from mocofast.kernels.check_cases import BatchNormCase, CropCase, EmaCase, InfoNceCase, Noise
+from mocofast.kernels.check_cases import (
+    BatchNormCase,
+    CropCase,
+    EmaCase,
+    FoldCase,
+    InfoNceCase,
+    Noise,
+)
 from mocofast.kernels.self_check import find_faults, why_triton_cannot_build
-from tests.support import tiny
+from tests.support import shallow_resnet50, tiny
 
 # Each kernel of a run, its family, and the arguments that it writes.
 OUTPUTS = {
@@ -24,6 +31,12 @@ OUTPUTS = {
     "sum_grads_kernel": ("batch_norm", "gated", "partial"),
     "merge_grads_kernel": ("batch_norm", "sums", "correction"),
     "input_grad_kernel": ("batch_norm", "x_grad", "totals"),
+    "outer_products_kernel": ("fold", "products", "sums"),
+    "statistics_kernel": ("fold", "moments", "affine", "r", "mu", "ws"),
+    "multiply_kernel": ("fold", "y", "new_gate", "sums", "moment_sums"),
+    "weight_gradients_kernel": ("fold", "dw", "dgamma", "e", "of_g"),
+    "weighted_gram_kernel": ("fold", "wew"),
+    "input_terms_kernel": ("fold", "of_a", "affine"),
     "info_nce_stream_kernel": ("info_nce", "maxima", "exp_sums", "key_sums"),
     "info_nce_merge_kernel": ("info_nce", "scores", "q_grad"),
     "sgd_kernel": ("sgd", "weights", "velocity", "weights_copy", "key", "key_copy"),
@@ -31,6 +44,9 @@ OUTPUTS = {
     "color_kernel": ("color", "result"),
     "crop_kernel": ("crop", "result"),
 }
+
+
+FOLDED = {"model.arch": "resnet50", "train.fold": "always"}
 
 
 def planned(device, changes=None, hardware=H100):
@@ -45,11 +61,29 @@ def test_every_kernel_passes(device, precision):
     assert find_faults([*cases, EmaCase()], device) == {}
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_fold_and_the_layers_after_it_pass(device, monkeypatch, precision):
+    shallow_resnet50(monkeypatch)
+    _, cases, _ = planned(device, FOLDED | {"train.precision": precision})
+    chosen = [c for c in cases if c.kernel == "fold" or getattr(c, "known_splits", None)]
+    assert find_faults([c for c in chosen if c.shape[1] <= 128], device) == {}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_smallest_sizes_raise_no_false_alarm(device, dtype):
     form = {"dtype": dtype, "group_size": 2, "pool": False, "consumers": 2}
     cases = [
         BatchNormCase(shape=(4, 512, 1, 1), shortcut="projection", **form),
+        FoldCase(
+            shape=(16, 64, 1, 1),
+            width=64,
+            shortcut_shape=(16, 64, 2, 2),
+            projection_stride=2,
+            next_width=None,
+            dtype=dtype,
+            group_size=8,
+            training=True,
+        ),
         InfoNceCase(queries=2, negatives=2, dim=2, dtype=dtype),
         CropCase(8),
     ]
@@ -71,14 +105,16 @@ def test_an_output_that_is_3_percent_wrong_is_caught_in_bf16(device, monkeypatch
         return run
 
     def spoil(tensor):
-        if tensor is not None and output in ("gate", "winner"):
-            tensor[::33] ^= 255 if output == "gate" else 1  # These hold choices, not amounts.
+        if tensor is not None and output in ("gate", "new_gate", "winner"):
+            tensor[::33] ^= 1 if output == "winner" else 255  # These hold choices, not amounts.
         elif tensor is not None:
             tensor.copy_(tensor * 0.97)
 
     monkeypatch.setattr(KernelInterface, "__getitem__", bind_with_fault)
     family = OUTPUTS[kernel][0]
-    cases = [c for c in planned(device, {"train.precision": "bf16"})[1] if c.kernel == family]
+    changes = {"train.precision": "bf16"} | (FOLDED if family == "fold" else {})
+    shallow_resnet50(monkeypatch)
+    cases = [case for case in planned(device, changes)[1] if case.kernel == family]
     assert "is off by" in find_faults(cases, device)[family]
 
 

@@ -1,6 +1,7 @@
 """The tuner's GPU branches and the second stream, on the simulated device."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -16,10 +17,10 @@ from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning import trial, tuner
 from mocofast.kernels.fold import layer
-from tests.engine.training.tuning.handicaps import SMALL, shallow_resnet50
+from tests.engine.training.tuning.handicaps import SMALL
 from tests.simulated_gpu.device import simulated_gpu
 from tests.simulated_gpu.modes import GPU
-from tests.support import assert_same_tensors, tiny
+from tests.support import assert_same_tensors, shallow_resnet50, tiny
 
 SMALLEST = {"train.batch_size": 4, "moco.bn_group_size": 2}
 
@@ -62,6 +63,31 @@ def test_the_first_run_tunes_at_start_up_and_the_next_does_not(
             mocofast.pretrain(tiny(images, tmp_path / run, recipe | {"train.stop_at_step": 1}))
         assert ("key_stream = True won" in capsys.readouterr().err) == tunes
         assert json.loads((tmp_path / run / "choices.json").read_text())["choices"]["key_stream"]
+
+
+def test_a_graph_of_the_folds_kernels_gives_the_plain_steps_gradient(monkeypatch):
+    def gradient(device, **runtime):
+        ranks = Ranks(device)
+        step = TrainStep(config, Runtime(ranks, **runtime), 100)
+        # Shifts that keep the ReLUs' inputs away from zero, where rounding would pick the side.
+        shifts = {
+            n: t + 3 for n, t in step.snapshot().items() if re.match(r"[qk].*\.bn\d\.bias", n)
+        }
+        step.restore(shifts, allow_missing=True)
+        make_batch = BatchMaker(config, ranks, 100)
+        with step_runner(step, make_batch) as run_step:
+            run_step(make_batch(views._replace(pixels=views.pixels.to(device)), 0))
+            return step._velocity.cpu()
+
+    shallow_resnet50(monkeypatch)
+    monkeypatch.setattr("mocofast.engine.training.cuda_graph._WARM_UP_CALLS", 0)
+    config, cpu = tiny(changes=SMALL), torch.device("cpu")
+    views = BatchMaker(config, Ranks(cpu), 100).noise()
+    with simulated_gpu():
+        choices = Choices(key_stream=True).with_folded_stages((1, 2))
+        folded = gradient(GPU, kernels=frozenset({"fold"}), cuda_graph=True, choices=choices)
+    plain = gradient(cpu)
+    assert (folded - plain).norm() < 0.01 * plain.norm()
 
 
 def test_a_faulty_fold_gives_way_to_unfolded_layers_that_are_checked(monkeypatch):

@@ -8,6 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mocofast import Config
+from mocofast.bench.audit.live_memory import LiveMemory
 from mocofast.bench.audit.step_audit import audit, trace_step
 from mocofast.bench.audit.trace import tracing
 from mocofast.data.transfer import upload
@@ -25,6 +26,8 @@ STREAMING = {
     "input_grad",
     "unpool",
 }
+REDUCTIONS = {"moments", "sum_grads", "outer_products"}
+MATRIX_PRODUCTS = {"info_nce_stream", "multiply", "outer_products", "statistics", "weighted_gram"}
 # A thread's share of the ReLU gate is 16 bits, and `moments` reads one row to shift by.
 ONE_NARROW_LOAD = {"sum_grads", "input_grad", "moments"}
 
@@ -34,25 +37,45 @@ def test_v2_keeps_its_budgets_on_three_architectures():
     found = json.loads(finish(start(*MOCOFAST, "bench", "audit", "--json", "--sm", 80, 90, 100))[0])
     assert found["host_syncs"] == 0 and found["spilling_kernels"] == []
     assert found["unchecked_variants"] == []
-    assert 100 < found["memory_gb"] <= 120
+    assert 75 < found["memory_gb"] <= 85
     assert found["launches"] <= 900
+    unfolded = audit(Config().override({"train.fold": "never"}), 1, [])
+    assert unfolded["launches"] < 750 and 100 < unfolded["memory_gb"] <= 120
+    assert unfolded["tflop"] < found["tflop"] <= 1.1 * unfolded["tflop"]
+    assert found["peak_memory_gb"] < 0.75 * unfolded["peak_memory_gb"]
 
     names = {each["kernel"].removesuffix("_kernel") for each in found["kernels"]}
-    assert names >= STREAMING | {"color", "grey_sum", "crop", "info_nce_stream"}
+    assert names >= STREAMING | MATRIX_PRODUCTS | {"color", "grey_sum", "crop"}
     for each in found["kernels"]:
         name = each["kernel"].removesuffix("_kernel")
         assert each["shared_bytes"] <= SHARED_MEMORY[each["arch"]], each
-        if name in STREAMING | {"info_nce_stream"}:
+        if name in STREAMING | {"info_nce_stream", "outer_products"}:
             assert "128" in each["load_bits"], each
             # Wide loads of the small vectors alone would not do: no activation is read singly.
             assert each["load_bits"].get("16", 0) <= (name in ONE_NARROW_LOAD), each
-        if name == "info_nce_stream" and each["arch"] == "sm_90":
-            assert each["matrix"] == ["HGMMA"]
+        if name in MATRIX_PRODUCTS and each["arch"] == "sm_90":
+            assert each["matrix"] == ["HGMMA"], each
+        if name in REDUCTIONS | MATRIX_PRODUCTS:
+            assert each["pipelined"], each
+        if name == "color" and each["arch"] == "sm_90":
+            assert each["registers"] <= 128
 
 
 def test_the_counter_finds_the_170_gb_of_an_eager_step():
     eager = Config().override({"train.kernels": "torch", "moco.bn_group_size": 256})
-    assert trace_step(eager, 1)[1].moved.total() == pytest.approx(170e9, rel=0.05)
+    step = trace_step(eager, 1)[1]
+    assert step.moved.total() == pytest.approx(170e9, rel=0.05)
+    # torchvision gives 4.09 G multiply-adds for a pass. Backward is two more, and the key one.
+    assert step.flops.total() == pytest.approx(256 * 4 * 2 * 4.09e9, rel=0.02)
+
+
+def test_live_memory_rises_and_falls_with_the_tensors():
+    with FakeTensorMode(), LiveMemory() as memory:
+        x = torch.empty(1000)
+        y = (x + x).view(10, 100).relu_() + 1
+        assert (memory.live, memory.peak) == (8000, 12_000)
+        del x, y
+    assert memory.live == 0
 
 
 @pytest.mark.parametrize("ranks", [8, 64])
@@ -105,6 +128,7 @@ def test_a_wait_in_the_shuffle_is_counted(monkeypatch):
     ("preset", "changes", "ranks"),
     [
         ("v2", {}, 8),
+        ("v2", {"train.fold": "always", "data.image_size": 100, "train.precision": "fp32"}, 4),
         ("cifar10", {"moco.symmetric": True, "train.precision": "fp16"}, 1),
         ("cifar10-cpu", {"moco.mechanism": "end_to_end", "train.precision": "fp32"}, 2),
         ("cifar10-cpu", {"moco.mechanism": "memory_bank", "data.image_size": 50}, 1),

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from mocofast import UsageError
+from mocofast.engine.runtime.choices import Choices
 from tests.engine.steps import build
 from tests.support import assert_same_tensors
 
@@ -33,6 +34,23 @@ def test_a_non_finite_step_changes_nothing(mechanism, fault):
     hook.remove()
     step(make_batch(views, 2))
     assert step.loss_scale.bad_streak == 0 and step.meters.read().good_steps == 2
+
+
+def test_in_float64_a_folded_resnet50_step_equals_the_plain_one():
+    sizes = {"train.batch_size": 8, "moco.bn_group_size": 4, "data.image_size": 40}
+
+    def results(stages):
+        choices = Choices().with_folded_stages(stages)
+        changes = sizes | {"model.arch": "resnet50", "optim.weight_decay": 0}
+        step, make_batch, views = build(changes, torch.float64, choices=choices)
+        step(make_batch(views, 0))
+        return step.tensors()  # `meters` has the loss, and `velocity` is now the gradient.
+
+    plain, folded = results(()), results((1, 2, 3, 4))
+    assert not torch.equal(plain["queue"], folded["queue"])
+    for name, wanted in plain.items():
+        if wanted.is_floating_point():
+            assert (folded[name] - wanted).norm() <= 1e-9 * wanted.norm(), name
 
 
 def test_restoring_is_strict_unless_asked():

@@ -5,20 +5,14 @@ import sys
 import time
 
 import pytest
-from torchvision.models.resnet import Bottleneck
 
-from mocofast.engine.models import resnet
 from mocofast.engine.models.grouped_norm import GroupedNorm
 from mocofast.engine.training.tuning.tuner import tune
-from tests.support import tiny
+from tests.support import shallow_resnet50, tiny
 
 SMALL = {"model.arch": "resnet50", "model.head": "linear", "train.batch_size": 8}
 SMALL |= {"moco.bn_group_size": 4, "data.image_size": 40}
 HOUR = 3600
-
-
-def shallow_resnet50(monkeypatch):
-    monkeypatch.setitem(resnet.ARCHITECTURES, "resnet50", resnet.Architecture(Bottleneck, (1,) * 4))
 
 
 def handicap(monkeypatch, faults):

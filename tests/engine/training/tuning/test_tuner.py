@@ -17,8 +17,17 @@ from mocofast.engine.training.tuning.candidates import Candidate, candidates
 from mocofast.engine.training.tuning.search import Search
 from mocofast.engine.training.tuning.store import ChoiceStore
 from tests.engine.steps import ALONE
-from tests.engine.training.tuning.handicaps import SMALL, handicap, shallow_resnet50
-from tests.support import assert_same_tensors, cli, finish, flags, newest, start_ranks, tiny
+from tests.engine.training.tuning.handicaps import SMALL, handicap
+from tests.support import (
+    assert_same_tensors,
+    cli,
+    finish,
+    flags,
+    newest,
+    shallow_resnet50,
+    start_ranks,
+    tiny,
+)
 
 
 @pytest.fixture(autouse=True)
