@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
+from mocofast.kernels.batch_norm.tiles import TILE_SHAPES
 from mocofast.kernels.launch import observe_launches
 
 FORMS = ["plain", "identity", "projection", "pool"]
@@ -24,11 +25,11 @@ def by_hand(branch, group_size):
     return y * weight[:, None, None] + bias[:, None, None], moments
 
 
-def check(form, main, other, group_size, tolerance, in_triton=True):
+def check(form, main, other, group_size, tolerance, in_triton=True, **options):
     shortcut = {"identity": other.x, "projection": other}.get(form)
     leaves = [*main, *{"identity": other[:1], "projection": other}.get(form, ())]
     y, moments = batch_norm_relu(
-        main, group_size, shortcut, pool=form == "pool", in_triton=in_triton
+        main, group_size, shortcut, pool=form == "pool", in_triton=in_triton, **options
     )
 
     wanted, *wanted_moments = by_hand(main, group_size)
@@ -61,6 +62,21 @@ def test_matches_float64(in_triton, device, form, shape, group_size):
 def test_many_row_blocks_for_each_program(device, form):
     shape = (8, 16, 41, 37)
     check(form, branch(shape, device), branch(shape, device), 4, 1e-5)
+
+
+@pytest.mark.parametrize("tiles", TILE_SHAPES)
+def test_each_tile_shape_with_a_loop_in_each_program(device, monkeypatch, tiles):
+    monkeypatch.setattr("mocofast.kernels.launch._wide_tiles", False)
+    monkeypatch.setattr("mocofast.kernels.batch_norm.tiles._PROGRAMS_WANTED", 8)
+    shape = (4, 136, 13, 11)
+    check("projection", branch(shape, device), branch(shape, device), 2, 1e-5, tiles=tiles)
+
+
+def test_the_pool_with_a_scale_of_zero(device):
+    """All nine inputs then tie, and the scale's gradient depends on which is taken."""
+    main = branch((4, 8, 7, 6), device)
+    main.weight.data[:4], main.bias.data[:4] = 0, 1
+    check("pool", main, main, 2, 1e-5)
 
 
 @pytest.mark.parametrize("form", FORMS)
