@@ -1,5 +1,7 @@
 """The baselines compute MoCo, and are not slowed by anything that stock torch could avoid."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -12,6 +14,7 @@ from mocofast.bench.suites.baselines import (
     concatenation_free_loss,
     queue_loss,
 )
+from mocofast.bench.suites.bench_fold import make_block
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.models.normalize import Normalize
@@ -99,3 +102,13 @@ def test_the_baselines_compute_the_same_loss():
     torch.testing.assert_close(
         concatenation_free_loss(q, k, queue, 0.2), queue_loss(q, k, queue, 0.2)
     )
+
+
+def test_the_folded_blocks_contenders_compute_the_same():
+    torch.manual_seed(0)
+    meter = SimpleNamespace(runtime=Runtime(Ranks(torch.device("cpu"))), compile=lambda f: f)
+    norms = [GroupedNorm(channels, 2, fold=False) for channels in (32, 8)]
+    shapes = (64, 8, 3, 3), (32, 8, 1, 1), (64, 32, 3, 3), (8, 32, 1, 1)
+    inputs = [torch.randn(shape) for shape in shapes]
+    ours, *others = (make_block(meter, c, *norms)(*inputs) for c in ("ours", "unfolded", "tuned"))
+    torch.testing.assert_close(others, [ours] * 2, atol=1e-4, rtol=1e-4)

@@ -1,0 +1,83 @@
+"""The folded end of a bottleneck at each stage's shape, beside the unfolded and the compiled."""
+
+from collections.abc import Callable
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mocofast.bench.suites import baselines
+from mocofast.bench.suites.meter import Case, Meter
+from mocofast.bench.timing import Work
+from mocofast.kernels.batch_norm.layer import batch_norm_relu
+from mocofast.kernels.batch_norm.reference import Branch
+from mocofast.kernels.fold.layer import ConvBranch, folded_block_end
+
+_GROUP_SIZE = 32
+# From conv3's input and weight, the shortcut and the next conv1's weight, to the two outputs.
+Block = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def make_block(
+    meter: Meter, contender: str, norm: torch.nn.BatchNorm2d, next_norm: torch.nn.BatchNorm2d
+) -> Block:
+    """conv3, BN, the shortcut's add and ReLU, and then the next block's conv1, BN and ReLU."""
+    kernels = meter.runtime.kernels
+
+    def our_norm(
+        x: Tensor, of: torch.nn.BatchNorm2d, add: Tensor | None = None, sums: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        branch, in_triton = Branch(x, of.weight, of.bias), "batch_norm" in kernels
+        return batch_norm_relu(branch, _GROUP_SIZE, add, in_triton=in_triton, known_sums=sums)[0]
+
+    def folded(a: Tensor, w: Tensor, skip: Tensor, next_w: Tensor) -> tuple[Tensor, Tensor]:
+        branch = ConvBranch(a, w, norm.weight, norm.bias)
+        found = folded_block_end(branch, _GROUP_SIZE, skip, next_w, in_triton="fold" in kernels)
+        assert found.following is not None
+        return found.y, our_norm(found.following, next_norm, sums=found.following_sums)[0]
+
+    def unfolded(a: Tensor, w: Tensor, skip: Tensor, next_w: Tensor) -> tuple[Tensor, Tensor]:
+        y, skip = our_norm(F.conv2d(a, w), norm, add=skip)
+        return skip, our_norm(F.conv2d(y, next_w), next_norm)[0]
+
+    def stock(a: Tensor, w: Tensor, skip: Tensor, next_w: Tensor) -> tuple[Tensor, Tensor]:
+        y = F.relu(norm(F.conv2d(a, w)) + skip)
+        return y, F.relu(next_norm(F.conv2d(y, next_w)))
+
+    return {"ours": folded, "unfolded": unfolded}.get(contender) or meter.compile(stock)
+
+
+@pytest.mark.parametrize("contender", ["ours", "unfolded", "tuned"])
+@pytest.mark.parametrize("stage", [1, 2, 3, 4])
+@pytest.mark.parametrize("batch", [256, 32], ids=["batch256", "batch32"])
+def bench_folded_block(meter: Meter, contender: str, stage: int, batch: int) -> None:
+    """Forward and backward."""
+    if not meter.on_gpu and batch > 32:
+        pytest.skip("too slow for a CPU")
+    if meter.quick and stage > 1:
+        pytest.skip("too large for --quick")
+    narrow, side = 32 << stage, 7 if meter.quick else 112 >> stage
+    wide = 4 * narrow
+    norms = [
+        baselines.GroupedNorm(channels, batch // _GROUP_SIZE, fold=False).to(meter.device)
+        for channels in (wide, narrow)
+    ]
+    block = make_block(meter, contender, *norms)
+
+    def random(*shape: int) -> Tensor:
+        values = torch.randn(shape, device=meter.device)
+        return values.to(meter.dtype, memory_format=torch.channels_last)
+
+    def build() -> Work:
+        a, skip, *grads = (random(batch, c, side, side) for c in (narrow, wide, wide, narrow))
+        w, next_w = random(wide, narrow, 1, 1) / 16, random(narrow, wide, 1, 1) / 16
+        inputs = [tensor.requires_grad_() for tensor in (a, w, skip, next_w)]
+        leaves = [*inputs, *(parameter for norm in norms for parameter in norm.parameters())]
+        return lambda: torch.autograd.grad(block(*inputs), leaves, grads)
+
+    # Each of the four activations and of their gradients crosses once, and six products remain.
+    rows = batch * side * side
+    size, flops = 4 * rows * (wide + narrow) * meter.dtype.itemsize, 12 * rows * wide * narrow
+    name = f"stage {stage}, {batch}x{wide}x{side}x{side}"
+    meter.kernel(Case("folded block", name, size, flops), contender, build)
