@@ -88,11 +88,11 @@ def _row(ours: Row, baseline: Row) -> Row:
         "component": ours["component"],
         "name": ours["name"] + ours["contender"].removeprefix("ours"),
         "baseline": baseline.get("contender"),
-        "speedup": baseline["ms"] / ours["ms"] if baseline else None,
+        "speedup": baseline["ms"] / ours["ms"] if baseline and ours["ms"] > 0 else None,
         **{key: ours[key] for key in measures},
         **{f"baseline_{key}": baseline.get(key) for key in measures},
     }
-    row |= {key: ours[key] for key in ("kernels", "loader") if key in ours}
+    row |= {key: ours[key] for key in ("kernels", "choices", "loader") if key in ours}
     if ours["images"]:
         row["images_per_s"] = 1000 * ours["images"] / ours["ms"]
     if "roofline_ms" in ours:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mocofast.bench.suites import baselines
 from mocofast.bench.suites.meter import CONTENDERS, Case, Meter
-from mocofast.bench.timing import Work
+from mocofast.bench.timing import Work, as_graph, seconds_per_call
 from mocofast.engine.config import Config
 from mocofast.engine.optim.optimizer import make_update
 from mocofast.kernels import ema_update_, queue_info_nce
@@ -44,6 +44,34 @@ def bench_momentum_update(meter: Meter, contender: str) -> None:
         return partial(updates[contender], keys, queries, 0.999)
 
     meter.kernel(Case("momentum update", arch, 12 * count), contender, build)
+
+
+def _our_update(meter: Meter, count: int, with_key: bool) -> Work:
+    weights, grad, velocity, key = torch.rand(4, count, device=meter.device)
+    mixed = meter.dtype != torch.float32
+    copy, key_copy = (t.to(meter.dtype) if mixed else None for t in (weights, key))
+    buffers = SgdBuffers(weights, grad, velocity, copy, key, key_copy)
+    if not with_key:
+        buffers = buffers._replace(key_weights=None, key_copy=None)
+    runtime, rule = meter.runtime, SgdRule(momentum=0.9, weight_decay=1e-4, key_momentum=0.999)
+    update = make_update(runtime.optimizer, buffers, rule, "sgd" in runtime.kernels)
+    lr, scale = torch.tensor([0.03, 1.0], device=meter.device)
+    return partial(update, lr, scale, torch.tensor(True, device=meter.device))
+
+
+def bench_momentum_update_in_training(meter: Meter) -> None:
+    """Training fuses it into the optimizer's pass. This is the time that it adds there."""
+    arch, _, count = _model(meter.quick)
+    calls, device = meter.size(gpu=20, cpu=3, quick=1), meter.device
+    with (
+        as_graph(_our_update(meter, count, with_key=True), device) as both,
+        as_graph(_our_update(meter, count, with_key=False), device) as sgd_alone,
+    ):
+        added = [
+            seconds_per_call(both, calls) - seconds_per_call(sgd_alone, calls)
+            for _ in range(meter.size(gpu=25, cpu=9, quick=3))
+        ]
+    meter.record(Case("momentum update", arch), "ours, as a part of the optimizer", added)
 
 
 @pytest.mark.parametrize("contender", [*CONTENDERS, "eager, same precision"])
@@ -113,16 +141,6 @@ def bench_optimizer(meter: Meter, contender: str) -> None:
     arch, shapes, count = _model(meter.quick)
     mixed, device = meter.dtype != torch.float32, meter.device
 
-    def ours() -> Work:
-        weights, grad, velocity, key = torch.rand(4, count, device=device)
-        copy, key_copy = (t.to(meter.dtype) if mixed else None for t in (weights, key))
-        buffers = SgdBuffers(weights, grad, velocity, copy, key, key_copy)
-        runtime, rule = meter.runtime, SgdRule(momentum=0.9, weight_decay=1e-4, key_momentum=0.999)
-        update = make_update(runtime.optimizer, buffers, rule, "sgd" in runtime.kernels)
-        lr, scale = torch.tensor([0.03, 1.0], device=device)
-        finite = torch.tensor(True, device=device)
-        return partial(update, lr, scale, finite)
-
     def stock() -> Work:
         tuned = contender == "tuned"
         queries, keys = ([torch.rand(s, device=device) for s in shapes] for _ in range(2))
@@ -141,4 +159,5 @@ def bench_optimizer(meter: Meter, contender: str) -> None:
         return work
 
     case = Case("optimizer", arch, (32 if mixed else 28) * count)
+    ours = partial(_our_update, meter, count, with_key=True)
     meter.kernel(case, contender, ours if contender == "ours" else stock)
