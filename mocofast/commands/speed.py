@@ -1,4 +1,4 @@
-"""bench, bench audit and profile."""
+"""bench, bench compare, bench audit and profile."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from mocofast.commands.command import Command, Result, figure, table
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
 
-SUITES = ("kernels", "data", "host", "shuffle", "step")
+SUITES = ("kernels", "fold", "data", "host", "shuffle", "step")
 
 
 def _declare_bench(parser: Parser) -> None:
@@ -48,23 +48,49 @@ def _bench(arguments: Namespace) -> Result:
     return Result(found, f"{title}. Medians, with (IQR).\n{text}", 0 if found["complete"] else 1)
 
 
-def _bench_line(row: dict[str, Any]) -> tuple[str, ...]:
-    def median_and_iqr(prefix: str) -> str:
-        median, iqr = row[f"{prefix}ms"], row[f"{prefix}iqr_ms"]
-        return f"{figure(median, '{:.4g}')} ({figure(iqr, '{:.2g}')})"
+def _median_and_iqr(row: dict[str, Any], prefix: str) -> str:
+    median, iqr = row[f"{prefix}ms"], row[f"{prefix}iqr_ms"]
+    return f"{figure(median, '{:.4g}')} ({figure(iqr, '{:.2g}')})"
 
+
+def _bench_line(row: dict[str, Any]) -> tuple[str, ...]:
     return (
         row["component"],
         row["name"],
-        median_and_iqr(""),
+        _median_and_iqr(row, ""),
         row["baseline"],
-        median_and_iqr("baseline_"),
+        _median_and_iqr(row, "baseline_"),
         figure(row["speedup"], "{:.2f}x"),
         figure(row.get("images_per_s"), "{:,.1f}"),
         figure(row.get("roofline_share"), "{:.0%}"),
         figure(row.get("extra_mb"), "{:,.1f}"),
         figure(row.get("baseline_extra_mb"), "{:,.1f}"),
     )
+
+
+def _declare_compare(parser: Parser) -> None:
+    parser.add_argument("a", type=str, help="a folder that `bench --out` or the GPU check wrote")
+    parser.add_argument("b", type=str, help="another one")
+
+
+def _compare(arguments: Namespace) -> Result:
+    from mocofast.bench.compare import compare
+
+    found = compare(Path(arguments.a), Path(arguments.b))
+    stamps = [f"{side.upper()}: {', '.join(map(str, found[side].values()))}" for side in "ab"]
+    rows = [
+        (
+            f"{row['component']}: {row['name']}",
+            _median_and_iqr(row, "a_"),
+            _median_and_iqr(row, "b_"),
+            figure(row["speedup"], "{:.2f}x"),
+            row["moved"],
+        )
+        for row in found["rows"]
+    ]
+    title = "Our medians, with (IQR). A case has moved if they differ by more than both IQRs."
+    listing = table([("case", "A, ms", "B, ms", "B's speed", "moved"), *rows])
+    return Result(found, "\n".join([*stamps, title, listing]))
 
 
 def _declare_audit(parser: Parser) -> None:
@@ -173,6 +199,7 @@ def _profile(arguments: Namespace) -> Result:
 
 COMMANDS = [
     Command("bench", "time each component beside its baselines", _declare_bench, _bench),
+    Command("bench compare", "set two result folders side by side", _declare_compare, _compare),
     Command(
         "bench audit", "count what one step does; needs no GPU or data", _declare_audit, _audit
     ),

@@ -1,0 +1,40 @@
+import json
+
+import pytest
+
+from mocofast.cli import main
+from tests.support import cli
+
+
+def write(file, times):
+    rows = [
+        {"component": "step", "name": name, "ms": ms, "iqr_ms": 1.0, "baseline": baseline}
+        for name, ms in times.items()
+        for baseline in ("eager", "paper")
+    ]
+    file.parent.mkdir()
+    file.write_text(json.dumps({"device": "a card", "commit": None, "date": "", "rows": rows}))
+    return file.parent
+
+
+def test_only_what_moved_beyond_both_spreads_is_marked(tmp_path, capsys):
+    a = write(tmp_path / "a/bench.json", {"up": 10, "down": 10, "same": 10, "old": 1})
+    b = write(tmp_path / "b/gpu-check.json", {"up": 12.5, "down": 5, "same": 11.9, "new": 1})
+    rows = cli("bench", "compare", a, b)["rows"]
+    assert {row["name"]: (row["moved"], row["speedup"]) for row in rows} == {
+        "up": ("slower", 0.8),
+        "down": ("faster", 2.0),
+        "same": (None, 10 / 11.9),
+        "old": ("only in A", None),
+        "new": ("only in B", None),
+    }
+    assert main(["bench", "compare", str(a), str(b)]) == 0
+    assert "2.00x      faster" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("content", [None, "", "[]", '{"rows": [{}]}'])
+def test_a_folder_without_results_is_named(tmp_path, capsys, content):
+    if content is not None:
+        (tmp_path / "bench.json").write_text(content)
+    assert main(["bench", "compare", str(tmp_path), str(tmp_path)]) == 2
+    assert str(tmp_path) in capsys.readouterr().err
