@@ -82,22 +82,24 @@ class Setting:
 
 
 def first_round(setting: Setting) -> list[Part]:
-    """Our own code, and the baselines that need no compiler. The first three take 180 s at most."""
+    """Our own code, and the baselines that need no compiler. The first three take 240 s at most."""
     large = "batch32" if setting.toy else "batch256"
     parts = [
-        setting.bench("step", 100, "step", f"{large} and ours"),
+        setting.bench("step", 100, "step", f"{large} and ours and not folded"),
         setting.bench("job", 40, "step", "job and ours"),
         _pretrain(setting),
         _trace(setting),
         setting.bench("stock-steps", 90, "step", "eager or paper"),
     ]
     if not setting.toy:
-        parts.append(setting.bench("step32", 60, "step", "batch32 and ours"))
+        parts.append(setting.bench("step32", 60, "step", "batch32 and ours and not folded"))
+        parts.append(setting.bench("step-folds", 120, "step", "folded"))
     parts += [
         _tests(setting),
         _resume(setting),
         _doctor(setting),
         setting.bench("kernels", 90, "kernels", "not tuned"),
+        setting.bench("fold", 90, "fold", "not tuned"),
         setting.bench("data", 120, "data", ""),
         setting.bench("host", 90, "host", ""),
         setting.bench("shuffle", 40, "shuffle", "", group=True),
@@ -113,21 +115,26 @@ def second_round(setting: Setting) -> list[Part]:
         setting.bench("tuned-step32", 300, "step", f"batch32 and {whole_batch}"),
         setting.bench("tuned-grouped", 300, "step", "batch256 and tuned and not whole"),
         setting.bench("tuned-kernels", 300, "kernels", "tuned"),
+        setting.bench("tuned-fold", 300, "fold", "tuned"),
     ]
     return parts[1:2] if setting.toy else parts
 
 
 def on_request(setting: Setting) -> list[Part]:
-    return [setting.bench("max-autotune", 1800, "step", "batch256 and autotune")]
+    tune = [*_PYTHON, "mocofast", "tune", "--json"]
+    return [
+        setting.bench("max-autotune", 1800, "step", "batch256 and autotune"),
+        Part("tune", 1200, [tune, [*tune, "--train.batch_size=32"]]),
+    ]
 
 
 def _pretrain(setting: Setting) -> Part:
-    """The main job, as a user starts it."""
+    """The main job, as a user starts it: with up to a minute of tuning."""
     steps, every = (2, 1) if setting.toy else (100, 10)
     keys = {"data.backend": setting.backend, "train.stop_at_step": steps, "train.log_every": every}
     command = setting.pretrain("pretrain", "v2", keys | (_SMALL_RUN if setting.toy else {}))
     wanted = range(every, steps + 1, every)
-    return Part("pretrain", 40, [command], lambda: judge_run(setting.metrics("pretrain"), wanted))
+    return Part("pretrain", 100, [command], lambda: judge_run(setting.metrics("pretrain"), wanted))
 
 
 def _resume(setting: Setting) -> Part:

@@ -13,14 +13,14 @@ from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks, local_device
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.training.cuda_graph import step_runner
-from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.step import TrainStep
+from mocofast.engine.training.tuning.tuner import tuned_runtime
 
 _STEPS = 3
 
 
 def trace_step(config: Config, folder: Path) -> None:
-    runtime = checked_runtime(config, Ranks(local_device()))
+    runtime = tuned_runtime(config, Ranks(local_device()), may_search=False)
     step = TrainStep(config, runtime, config.train.batch_size)
     make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
     batch = make_batch(make_batch.noise(), 0)

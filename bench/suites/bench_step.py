@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
+from typing import Any
 
 import pytest
 
@@ -20,9 +21,11 @@ from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.step import TrainStep
+from mocofast.engine.training.tuning.tuner import tuned_runtime
 
-# Counted for v2: an image's FLOP, and its bytes with BN, add and ReLU fused.
-_V2_FLOPS, _V2_BYTES = 8.32e12 / 256, 113e9 / 256
+# Counted for v2: an image's FLOP, and its bytes if all BN were inside the convolutions.
+_V2_FLOPS, _V2_BYTES = 8.32e12 / 256, 64e9 / 256
+_FOLDS = {"ours": "auto", "ours, folded": "always", "ours, unfolded": "never"}
 _AUTOTUNED = "tuned, whole-batch BN, max-autotune"
 
 
@@ -36,6 +39,13 @@ def step_setting(meter: Meter, component: str, batch: int) -> tuple[Config, Runt
     counted = 0 if meter.quick else batch
     case = Case(component, name, counted * _V2_BYTES, counted * _V2_FLOPS, images=batch)
     return config, replace(meter.runtime, ranks=Ranks(meter.device)), case
+
+
+def _our_runtime(meter: Meter, config: Config) -> Runtime:
+    """With the choices that the tuner has stored for this step, or else the expected ones."""
+    if meter.strict:
+        config = config.override({"train.kernels": "triton", "train.cuda_graph": True})
+    return tuned_runtime(config, Ranks(meter.device), may_search=False)
 
 
 def _our_step(config: Config, runtime: Runtime) -> Work:
@@ -56,7 +66,7 @@ def _stock_step(meter: Meter, config: Config, runtime: Runtime, contender: str) 
 
 
 @pytest.mark.parametrize(
-    "contender", ["ours", "eager", "tuned, whole-batch BN", "tuned", "paper", _AUTOTUNED]
+    "contender", [*_FOLDS, "eager", "tuned, whole-batch BN", "tuned", "paper", _AUTOTUNED]
 )
 @pytest.mark.parametrize("batch", [256, 32], ids=["batch256", "batch32"])
 def bench_step(request: pytest.FixtureRequest, meter: Meter, contender: str, batch: int) -> None:
@@ -67,15 +77,19 @@ def bench_step(request: pytest.FixtureRequest, meter: Meter, contender: str, bat
     config, runtime, case = step_setting(meter, "step", batch)
     if contender == "tuned" and batch == config.moco.bn_group_size:
         pytest.skip("one group is whole-batch BN")
-    if contender == "ours":
-        work = _our_step(config, runtime)
+    facts: dict[str, Any] = {}
+    if contender in _FOLDS:
+        if contender != "ours" and not config.model.has_bottlenecks:
+            pytest.skip("there is nothing to fold")
+        runtime = _our_runtime(meter, config.override({"train.fold": _FOLDS[contender]}))
+        work, facts = _our_step(config, runtime), {"choices": runtime.choices.describe()}
     else:
         work = _stock_step(meter, config, runtime, contender)
     if meter.on_gpu:
         work()  # So that the memory's peak is not that of compiling and autotuning.
     memory = meter.memory(work)
     with meter.graph_unless_eager(contender, work) as timed:
-        meter.time(case, contender, timed, calls=1, **memory)
+        meter.time(case, contender, timed, calls=1, **memory, **facts)
 
 
 @pytest.mark.parametrize("contender", ["ours", "eager"])
@@ -85,7 +99,7 @@ def bench_job(meter: Meter, contender: str, images: Index) -> None:
     if contender != "ours":
         meter.time(case, contender, _stock_step(meter, config, runtime, contender))
         return
-    data = config.data
+    data, runtime = config.data, _our_runtime(meter, config)
     if meter.strict:  # A backend that is asked for by name is never replaced by a slower one.
         data = replace(data, backend=choose_loader(data, meter.device).backend)
     loader = make_loader(images, data, meter.runtime)

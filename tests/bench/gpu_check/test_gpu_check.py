@@ -24,7 +24,11 @@ def test_the_gpu_check_at_toy_size(tmp_path):
     rows = report["rows"]
     components = {"momentum update", "loss", "BN block", "optimizer", "shuffle", "step", "loader"}
     assert {row["component"] for row in rows if row["baseline"] == "paper"} >= components
-    assert all(row["speedup"] > 0 and row["kernels"] == "torch" for row in rows)
+    assert all(row["kernels"] == "torch" for row in rows)
+    # The fused update's time is a difference of two, which noise may take below zero.
+    fused = [row for row in rows if "a part of the optimizer" in row["name"]]
+    assert fused and all(row["speedup"] > 0 for row in rows if row not in fused)
+    assert [row["baseline"] for row in rows if row["component"] == "folded block"] == ["unfolded"]
     steps = {row["baseline"] for row in rows if row["component"] == "step"}
     assert steps == {"paper", "eager", "tuned, whole-batch BN, not compiled"}
     assert "convolution" in (tmp_path / "time-by-kernel.txt").read_text()
@@ -35,7 +39,7 @@ def test_our_step_and_job_come_first_and_nothing_compiles_beside_other_work(tmp_
     setting = Setting(False, tmp_path, tmp_path, tmp_path, "nvjpeg", tmp_path)
     first, second = first_round(setting), second_round(setting)
     assert [part.name for part in first[:3]] == ["step", "job", "pretrain"]
-    assert sum(part.limit_s for part in first[:3]) <= 180
+    assert sum(part.limit_s for part in first[:3]) <= 180 + 60  # The job also tunes.
     assert all(part.timed for part in second)
     for part in first:
         for command in part.commands:
