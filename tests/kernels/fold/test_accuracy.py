@@ -37,9 +37,13 @@ def bf16_rounds_as_on_a_gpu(monkeypatch):
     monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert)
 
 
+def device_for(in_triton):
+    return "cuda" if in_triton and torch.cuda.is_available() else "cpu"
+
+
 def ratios(block, dtype, in_triton):
     """Kernels against kernels, or torch against torch."""
-    block = block.to(dtype, "cuda" if in_triton and torch.cuda.is_available() else "cpu")
+    block = block.to(dtype, device_for(in_triton))
     ours, plain = (errors(way(block, in_triton), block) for way in (folded, unfolded))
     # Below this, both are at the rounding of fp32 itself, and a ratio says nothing.
     return {name: ours[name] / max(plain[name], 1e-6) for name in ours}
@@ -121,6 +125,20 @@ def test_hard_inputs(dtype, in_triton, spoil):
     block = block._replace(grads=[0.01 * grad for grad in block.grads])
     found = ratios(block, dtype, in_triton)
     assert max(found.values()) <= ALLOWED, found
+
+
+@each_form
+def test_a_large_mean_costs_the_inputs_gradient_nothing(in_triton):
+    """The unfolded layers are no yardstick here: they lose most of their digits to it."""
+
+    def error():
+        on_device = block.to(torch.bfloat16, device_for(in_triton))
+        return errors(folded(on_device, in_triton), on_device)["da"]
+
+    block = random_block((4, 64, 5, 5), 256, 2)
+    before = error()
+    block.leaves["a"] += 30
+    assert error() <= ALLOWED * before
 
 
 @pytest.mark.skipif(not PHOTOGRAPHS, reason="set MOCOFAST_PHOTOGRAPHS to a folder of photographs")
