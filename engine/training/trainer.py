@@ -20,7 +20,8 @@ from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import RunLog
-from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.runtime.hardware import Hardware
+from mocofast.engine.runtime.plan import plan_runtime
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.interrupts import stop_requests
 from mocofast.engine.training.loop import Loop
@@ -52,9 +53,7 @@ def pretrain_until_signalled(config: Config, signals: list[int]) -> Outcome:
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as resources:
         _check_input(config, ranks)
         try:
-            runtime = tuned_runtime(config, ranks)
-            ranks.require_agreement({"precision": str(runtime.dtype)}, "their hardware")
-            return _train(config, runtime, signals, resources)
+            return _train(config, ranks, signals, resources)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
                 f"Out of memory with {config.train.batch_size // ranks.size} images per rank. Use "
@@ -69,10 +68,12 @@ def _check_input(config: Config, ranks: Ranks) -> None:
     ranks.require_agreement(flatten(asdict(shared)), "the config")
     ranks.on_leader(partial(resolve_source, config.data.path))
     validate_backend(config.data, ranks.device)
+    planned = plan_runtime(config, ranks, Hardware.of(ranks.device))
+    ranks.require_agreement({"precision": str(planned.dtype)}, "their hardware")
 
 
-def _train(config: Config, runtime: Runtime, signals: list[int], resources: ExitStack) -> Outcome:
-    ranks, folder, train = runtime.ranks, RunFolder(config.out), config.train
+def _train(config: Config, ranks: Ranks, signals: list[int], resources: ExitStack) -> Outcome:
+    folder, train = RunFolder(config.out), config.train
     ranks.on_leader(partial(folder.lock, resources))
     index, checkpoint = open_run(config, folder, ranks)
     sampler = make_sampler(config, len(index), ranks)
@@ -80,6 +81,8 @@ def _train(config: Config, runtime: Runtime, signals: list[int], resources: Exit
     total = sampler.steps_per_epoch * train.epochs
     last = total if train.stop_at_step is None else min(total, train.stop_at_step)
 
+    # Only now, so that a mistake in the dataset or the folder is named before minutes of compiling.
+    runtime = tuned_runtime(config, ranks)
     step = TrainStep(config, runtime, len(index))
     step.copy_from_leader()
     if checkpoint:
