@@ -85,10 +85,10 @@ class BatchNormCase(Case):
     def _known_sums(self, x: Tensor) -> Tensor | None:
         if self.known_splits is None:
             return None
-        groups = x.unflatten(0, (-1, self.group_size))
-        sums = groups.sum((1, 3, 4), dtype=torch.float32)
-        squares = torch.linalg.vector_norm(groups, dim=(1, 3, 4), dtype=torch.float32) ** 2
-        shares = torch.stack([sums, squares], dim=1)[:, None] / self.known_splits
+        # In float64, since an error in these would be laid at the kernel's door.
+        groups = (group.double() for group in x.split(self.group_size))
+        sums = [torch.stack([g.sum((0, 2, 3)), g.square().sum((0, 2, 3))]) for g in groups]
+        shares = (torch.stack(sums)[:, None] / self.known_splits).float()
         return shares.repeat(1, self.known_splits, 1, 1)
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:

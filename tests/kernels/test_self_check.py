@@ -159,6 +159,12 @@ def test_a_missing_compiler_or_header_is_named(two_broken_kernels, device, monke
     assert why_triton_cannot_build() is None
 
 
+def test_known_sums_over_a_whole_group_of_v2_raise_no_false_alarm(device):
+    form = {"dtype": torch.bfloat16, "shortcut": "none", "pool": False, "consumers": 0}
+    case = BatchNormCase(shape=(32, 8, 56, 56), group_size=32, known_splits=784, **form)
+    assert find_faults([case], device) == {}
+
+
 def test_the_papers_queue_raises_no_false_alarm(device):
     """A query's twin in the queue would tie with its key, and rounding would decide the top-1."""
     case = InfoNceCase(queries=256, negatives=65536, dim=128, dtype=torch.bfloat16)
