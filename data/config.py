@@ -7,6 +7,14 @@ from mocofast.errors import UsageError
 from mocofast.options import Section, option
 
 BackendName = Literal["auto", "dali", "nvjpeg", "cpu", "memory"]
+ValueRange = tuple[float, float]
+
+
+def _is_range(value: object) -> bool:
+    match value:
+        case (int() | float() as low, int() | float() as high):
+            return low < high
+    return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +38,17 @@ class DataConfig(Section):
     max_unusable: float = option(
         0.01, "stop once more than this share of files is unusable", low=0, high=1, recipe=False
     )
+    value_range: ValueRange | None = option(
+        None, "`[low, high]`: the values of a deeper-than-8-bit image that become black and white"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.value_range is not None and not _is_range(self.value_range):
+            raise UsageError(
+                f"data.value_range is {self.value_range}. "
+                "Give two numbers, the lower one first, such as [0,4095]."
+            )
 
     @property
     def centre_crop_share(self) -> float:

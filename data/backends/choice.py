@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from packaging.version import Version
 
-from mocofast.data.config import BackendName, DataConfig
+from mocofast.data.config import BackendName, DataConfig, ValueRange
 from mocofast.data.workers import available_cores
 from mocofast.errors import UsageError
 
@@ -28,6 +28,7 @@ class LoaderSettings:
     workers: int
     image_size: int
     max_pixels: int
+    value_range: ValueRange | None = None
     kernels: frozenset[str] = frozenset()  # Those that run in Triton.
     notes: tuple[str, ...] = ()  # Why anything faster was passed over.
 
@@ -51,6 +52,7 @@ def choose_loader(
         workers=_choose_workers(config, backend, device),
         image_size=config.image_size,
         max_pixels=config.max_pixels,
+        value_range=config.value_range,
         kernels=kernels,
         notes=tuple(notes),
     )
