@@ -1,0 +1,1 @@
+"""What Pillow's `convert("RGB")` gets wrong: broken metadata, deep values and extra bands."""

@@ -1,0 +1,38 @@
+"""Why a file gives no picture."""
+
+
+class UnusableImage(Exception):
+    """The message is the reason."""
+
+
+class UnreadableFile(UnusableImage):
+    """The storage did not deliver the file, which may pass."""
+
+
+def require_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise UnusableImage(f"{width} x {height} is over data.max_pixels ({max_pixels:,})")
+
+
+# What people's files turn out to be, by the bytes at an offset.
+_SIGNATURES = (
+    (0, b"version https://git-lfs", "a Git LFS pointer, which `git lfs pull` replaces"),
+    (0, b"/annex/objects/", "a git-annex pointer, which `git annex get` replaces"),
+    (0, (b"<!doctype html", b"<html"), "a web page"),
+    (0, (b"<?xml", b"<svg"), "XML or SVG"),
+    (0, b"%pdf", "a PDF"),
+    (0, (b"\xff\x0a", b"\0\0\0\x0cjxl "), "JPEG XL"),
+    (0, (b"\xff\x4f\xff\x51", b"\0\0\0\x0cjp  "), "JPEG 2000"),
+    (0, b"\x93numpy", "a NumPy array"),
+    (4, (b"ftyphei", b"ftypmif1"), "HEIC"),
+    (128, b"dicm", "DICOM"),
+    (257, b"ustar", "a tar file"),
+)
+
+
+def not_an_image(data: bytes) -> UnusableImage:
+    start = data[:512].lower()
+    for offset, signatures, kind in _SIGNATURES:
+        if start.startswith(signatures, offset):
+            return UnusableImage(f"not an image that can be decoded: it is {kind}")
+    return UnusableImage("not an image")
