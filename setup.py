@@ -11,6 +11,8 @@ PACKAGES = {*FOLDERS} | {
     f"{package}.{inner}" for package, folder in FOLDERS.items() for inner in find_packages(folder)
 }
 
+TIFF = ["imagecodecs", "tifffile>=2023.2"]
+
 setup(
     name="mocofast",
     version="0.1.0",
@@ -42,7 +44,9 @@ setup(
         "dali-cuda12": ["nvidia-dali-cuda120>=2.2"],
         "dali-cuda13": ["nvidia-dali-cuda130>=2.2"],
         "timm": ["timm>=1.0.16"],
+        "tiff": TIFF,
         "dev": [
+            *TIFF,
             "hypothesis",
             "import-linter",
             "mypy",

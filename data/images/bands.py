@@ -1,0 +1,115 @@
+"""An image's stored values, at their own depth, and how they become 8-bit RGB."""
+
+import io
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from PIL import Image, ImageFile
+
+from mocofast.data.config import ValueRange
+
+Values = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Bands:
+    """`full_range` is what the file's type spans. `alpha` is `[H, W]`, in that range too."""
+
+    colors: Values  # [H, W, 1 or 3]
+    full_range: ValueRange
+    alpha: Values | None = None
+    white_is_zero: bool = False
+
+    @classmethod
+    def of(cls, values: Values, full_range: ValueRange, has_alpha: bool = False) -> "Bands":
+        """From `[H, W]` or `[H, W, bands]`. A fourth band that is not alpha is dropped."""
+        values = np.atleast_3d(values)
+        colors = values[..., : 3 if values.shape[2] >= 3 else 1]
+        return cls(colors, full_range, values[..., -1] if has_alpha else None)
+
+    @property
+    def is_deep(self) -> bool:
+        return self.colors.itemsize > 1
+
+    def applied_range(self, value_range: ValueRange | None) -> ValueRange:
+        return value_range if value_range and self.is_deep else self.full_range
+
+    def to_image(self, value_range: ValueRange | None) -> Image.Image:
+        levels = to_levels(self.colors, self.applied_range(value_range))
+        if self.white_is_zero:
+            levels = 255 - levels
+        image = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
+        if self.alpha is not None:
+            image.putalpha(Image.fromarray(to_levels(self.alpha, self.full_range)))
+        return image
+
+
+def type_range(dtype: DTypeLike) -> ValueRange:
+    """Integers span their type, and floats 0 to 1."""
+    if np.issubdtype(dtype, np.floating):
+        return 0, 1
+    limits = np.iinfo(np.dtype(dtype).name)
+    return limits.min, limits.max
+
+
+def to_levels(values: Values, value_range: ValueRange) -> NDArray[np.uint8]:
+    """The range in 256 equal steps, so that 16 bits give their high byte. NaN is black."""
+    low, high = value_range
+    with np.errstate(over="ignore", invalid="ignore"):
+        steps = (values.astype(np.float64) - low) * (256 / (high - low))
+        levels: NDArray[np.uint8] = np.nan_to_num(steps.clip(0, 255), copy=False).astype(np.uint8)
+    return levels
+
+
+def deep_bands(image: ImageFile.ImageFile, data: bytes) -> Bands | None:
+    """The bands of a PNG or PPM of more than 8 bits. The image must not be loaded yet."""
+    if image.format == "PPM":
+        return _deep_ppm(image, data)
+    if image.format != "PNG" or ";16" not in str(image.tile[0].args):
+        return None
+    if image.mode == "I;16":
+        values = np.asarray(image)
+    elif image.tile[0].args == "LA;16B":
+        values = _unpack_as(data, "RGBA").view(">u2")  # Its four bytes, as they are stored.
+    else:
+        values = sixteen_bit_color(image, data)
+    return Bands.of(values, type_range(np.uint16), has_alpha=image.mode == "RGBA")
+
+
+def sixteen_bit_color(image: ImageFile.ImageFile, data: bytes) -> NDArray[np.uint16]:
+    """Pillow keeps only the high bytes. Told the other byte order, it gives the low ones."""
+    arguments = image.tile[0].args
+    layout = str(arguments[0] if isinstance(arguments, tuple) else arguments)  # Such as RGB;16B.
+    is_big_endian = layout.endswith("B") or (layout.endswith("N") and sys.byteorder == "big")
+    low_bytes = _unpack_as(data, layout[:-1] + ("L" if is_big_endian else "B"))
+    return np.asarray(image).astype(np.uint16) << 8 | low_bytes
+
+
+def _unpack_as(data: bytes, layout: str) -> NDArray[np.uint8]:
+    image = Image.open(io.BytesIO(data))
+    image.tile = [
+        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
+        for tile in image.tile
+    ]
+    return np.asarray(image)
+
+
+def _deep_ppm(image: ImageFile.ImageFile, data: bytes) -> Bands | None:
+    """Its header states the value of white, to which Pillow would rescale it."""
+    if image.mode == "F":
+        return Bands.of(np.asarray(image), type_range(np.float32))
+    decoder, _, offset, arguments = image.tile[0]
+    if not isinstance(arguments, tuple):  # White is 255 or 65535, so nothing is rescaled.
+        return Bands.of(np.asarray(image), type_range(np.uint16)) if image.mode == "I" else None
+    white = int(arguments[1])
+    if white < 256:
+        return None
+    shape = image.height, image.width, len(image.getbands())
+    if decoder == "ppm_plain":
+        values = np.array(data[offset:].split()[: np.prod(shape)], np.uint16)
+    else:
+        values = np.frombuffer(data, ">u2", int(np.prod(shape)), offset)
+    return Bands.of(values.reshape(shape), (0, white))

@@ -1,0 +1,149 @@
+"""TIFFs as instruments and scientific libraries write them: any type, and any number of bands."""
+
+import io
+import json
+import logging
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import TiffImageFile
+
+from mocofast.data.images.bands import Bands, sixteen_bit_color, type_range
+from mocofast.data.images.errors import UnusableImage, require_size
+from mocofast.data.images.metadata import TURNS
+
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+_Tag = ExifTags.Base
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _CMYK = 0, 1, 2, 5  # PhotometricInterpretation
+_NUMBER_KINDS = {1: "u", 2: "i", 3: "f"}  # SampleFormat
+_PREMULTIPLIED_ALPHA, _ALPHA = 1, 2  # ExtraSamples
+_MOST_BANDS = 4
+_FIRST_PAGE = "have several pages, of which only the first is used"
+_FOURTH_BAND = "have a fourth band that is not alpha, and is dropped"
+
+# Both log what they then raise, and with no handler Python would print it.
+for _name in ("PIL.TiffImagePlugin", "tifffile"):
+    logging.getLogger(_name).addHandler(logging.NullHandler())
+
+
+class Tiff(NamedTuple):
+    """`remark` says what was left out, and completes "N files ..."."""
+
+    content: Image.Image | Bands
+    remark: str
+    turn: Image.Transpose | None = None  # What has yet to turn it upright.
+
+
+def read_tiff(data: bytes, max_pixels: int) -> Tiff:
+    """With Pillow where that reads it right, since it needs no further package for its codecs."""
+    try:
+        image = TiffImageFile(io.BytesIO(data))
+    except (SyntaxError, ValueError, OSError):  # It does not know this layout.
+        return _read_with_tifffile(data, max_pixels)
+    require_size(image.width, image.height, max_pixels)
+    return _read_with_pillow(image, data) or _read_with_tifffile(data, max_pixels)
+
+
+def _read_with_pillow(image: TiffImageFile, data: bytes) -> Tiff | None:
+    tags = image.tag_v2
+    _refuse_stack(str(tags.get(_Tag.ImageDescription)), image.is_animated)
+    bits = tags.get(_Tag.BitsPerSample, (1,))[0]
+    kind = _NUMBER_KINDS[tags.get(_Tag.SampleFormat, (1,))[0]]
+    bands, extra = tags.get(_Tag.SamplesPerPixel, 1), tags.get(_Tag.ExtraSamples, ())
+    photometric = tags.get(_Tag.PhotometricInterpretation)
+    has_alpha = _ALPHA in extra or _PREMULTIPLIED_ALPHA in extra
+    interleaved = bands == 1 or tags.get(_Tag.PlanarConfiguration, 1) == 1
+    if photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO) and bands > 1 + has_alpha:
+        return None
+    if photometric == _RGB and bands > _MOST_BANDS:
+        return None
+    drops_band = photometric == _RGB and bands == 4 and not has_alpha
+    remark = _remark(drops_band, image.is_animated)
+
+    if kind == "u" and (bits <= 8 or photometric == _CMYK):
+        if drops_band and not interleaved:
+            return None
+        return Tiff(image.convert("RGB") if drops_band else image, remark)
+    if bands == 1 and bits > 8:
+        if tags.prefix == b"MM" and image.use_load_libtiff and (kind, bits) != ("u", 16):
+            return None  # Pillow would swap the bytes twice.
+        dtype = np.dtype(f"{kind}{math.ceil(bits / 8)}")
+        full_range = (0, 2**bits - 1) if kind == "u" else type_range(dtype)
+        grey = Bands.of(np.asarray(image).astype(dtype), full_range)
+        return Tiff(replace(grey, white_is_zero=photometric == _WHITE_IS_ZERO), remark)
+    if (kind, bits) == ("u", 16) and interleaved and _PREMULTIPLIED_ALPHA not in extra:
+        values = sixteen_bit_color(image, data)
+        return Tiff(Bands.of(values, type_range(np.uint16), has_alpha), remark)
+    return None
+
+
+def _read_with_tifffile(data: bytes, max_pixels: int) -> Tiff:
+    try:
+        import tifffile
+    except ImportError as error:
+        raise UnusableImage("a TIFF that needs tifffile: pip install 'mocofast[tiff]'") from error
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        page = file.pages.first
+        require_size(page.imagewidth, page.imagelength, max_pixels)
+        _refuse_stack(page.description, file.pages.is_multipage)
+        bands, extra = page.samplesperpixel, page.extrasamples
+        has_alpha = bands in (2, 4) and (_ALPHA in extra or _PREMULTIPLIED_ALPHA in extra)
+        _refuse_layout(bands, has_alpha, page.dtype, page.photometric)
+        try:
+            values = page.asarray(maxworkers=1)
+        except Exception as error:
+            if "imagecodecs" not in str(error):
+                raise
+            needs = "a TIFF that needs imagecodecs: pip install 'mocofast[tiff]'"
+            raise UnusableImage(needs) from error
+        if page.axes.startswith("S"):
+            values = np.moveaxis(values, 0, -1)
+        content = Bands.of(values, type_range(values.dtype), has_alpha)
+        if _PREMULTIPLIED_ALPHA in extra:
+            content = _divided_by_alpha(content)
+        return Tiff(
+            replace(content, white_is_zero=page.photometric == _WHITE_IS_ZERO),
+            _remark(bands == 4 and not has_alpha, file.pages.is_multipage),
+            TURNS.get(page.tags.valueof(_Tag.Orientation, 1)),
+        )
+
+
+def _divided_by_alpha(bands: Bands) -> Bands:
+    if bands.alpha is None:
+        return bands
+    _, opaque = bands.full_range
+    opacity = np.where(bands.alpha > 0, bands.alpha / opaque, 1)
+    colors = np.minimum(bands.colors / opacity[..., None], opaque)
+    return replace(bands, colors=colors.astype(bands.colors.dtype))
+
+
+def _remark(drops_band: bool, has_more_pages: bool) -> str:
+    if drops_band:
+        return _FOURTH_BAND
+    return _FIRST_PAGE if has_more_pages else ""
+
+
+def _refuse_layout(bands: int, has_alpha: bool, dtype: np.dtype | None, photometric: int) -> None:
+    if bands > _MOST_BANDS or (bands == 2 and not has_alpha):
+        raise UnusableImage(f"a TIFF of {bands} bands. Save the one or three to train on")
+    if dtype is None or dtype.kind not in "uif":
+        raise UnusableImage(f"a TIFF of {dtype or 'unknown'} values, which are no brightness")
+    if photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
+        space = getattr(photometric, "name", photometric)
+        raise UnusableImage(f"a TIFF of {dtype} values in the colour space {space}. Save it as RGB")
+
+
+def _refuse_stack(description: str, has_more_pages: bool) -> None:
+    """tifffile spreads an array's first axis over pages, so one page is only a slice of it."""
+    if has_more_pages and description.startswith('{"shape":'):
+        shape = [length for length in json.loads(description)["shape"] if length > 1]
+        is_one_picture = len(shape) == 2 or (len(shape) == 3 and shape[2] in (3, 4))
+        if not is_one_picture:
+            raise UnusableImage(
+                f"a TIFF of {min(shape)} bands or slices, {' x '.join(map(str, shape))} in all. "
+                "Save the one or three to train on as one page"
+            )
