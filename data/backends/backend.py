@@ -42,7 +42,7 @@ class Backend(ABC, Generic[Payload]):
         """The device's part, in a background thread: uint8 `[images, views, size, size, 3]`."""
 
     def decode(self, sample: int) -> Pixels:
-        return decode(self.index.read(sample), self.settings.max_pixels)
+        return decode(self.index.read(sample), self.settings.max_pixels, self.settings.value_range)
 
     def crop_on_host(self, picture: Pixels, plan: Plan, row: int) -> Tensor:
         """The views `[views, size, size, 3]` of the plan's image number `row`."""

@@ -104,7 +104,7 @@ class EncodedBackend(Backend[EncodedBatch]):
         )
         if not on_host and (size := plain_jpeg_size(data, limit)):
             return _File(data, True, size)
-        views = self.crop_on_host(decode(data, limit), plan, row)
+        views = self.crop_on_host(decode(data, limit, self.settings.value_range), plan, row)
         header = f"P6 {side} {plan.views * side} 255\n".encode()
         return _File(header + views.numpy().tobytes(), False, (plan.views * side, side))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mocofast.data.backends.backend import Backend, Prepared, crop_windows, interleaved_strides
 from mocofast.data.backends.choice import LoaderSettings
-from mocofast.data.decode import UnusableImage
+from mocofast.data.images.errors import UnusableImage
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.sources.index import Index

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mocofast.data.decode import UnusableImage
+from mocofast.data.images.errors import UnusableImage
 from mocofast.data.randomness import Ints
 from mocofast.data.sources.listing import IMAGE_SUFFIXES, Listing, list_images
 from mocofast.errors import UsageError

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from mocofast.data.decode import UnusableImage
+from mocofast.data.images.errors import UnusableImage
 from mocofast.data.randomness import Purpose, hash64
 from mocofast.data.sources.index import Index
 from mocofast.errors import UsageError

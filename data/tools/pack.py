@@ -12,7 +12,8 @@ from pathlib import Path
 from PIL import Image
 
 from mocofast.data.config import DataConfig
-from mocofast.data.decode import UnusableImage, decode
+from mocofast.data.decode import decode
+from mocofast.data.images.errors import UnusableImage
 from mocofast.data.sources.index import PACKED_INDEX, Index
 from mocofast.data.sources.listing import IMAGE_SUFFIXES, Listing
 from mocofast.data.workers import chunked, map_in_processes

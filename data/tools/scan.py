@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from mocofast.data.decode import UnusableImage, decode, open_image
+from mocofast.data.decode import read_picture
+from mocofast.data.images.errors import UnusableImage
 from mocofast.data.sources.index import Index
 from mocofast.data.sources.unusable import Unusable
 from mocofast.data.workers import chunked, map_in_processes
@@ -21,10 +22,8 @@ def _describe(index: Index, max_pixels: int, samples: range) -> list[Described |
     found: list[Described | Unusable] = []
     for sample in samples:
         try:
-            data = index.read(sample)
-            height, width, _ = decode(data, max_pixels).shape
-            with open_image(data, max_pixels) as image:
-                found.append(Described(f"{image.format} {image.mode}", height, width))
+            picture = read_picture(index.read(sample), max_pixels)
+            found.append(Described(picture.kind, *picture.pixels.shape[:2]))
         except UnusableImage as error:
             found.append(Unusable(sample, index.path(sample), str(error)))
     return found
