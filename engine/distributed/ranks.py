@@ -2,7 +2,9 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -18,6 +20,7 @@ from mocofast.errors import TrainingError, UsageError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_HEARTBEAT_S = 0.25  # Well within the shortest `train.timeout_s`.
 # torch 2.11 has only the old name, which 2.14 deprecates.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
@@ -65,16 +68,39 @@ class Ranks:
         return bool(count)
 
     def on_leader(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0. All ranks get its result, or its UsageError."""
+        """Run `work` on rank 0, however long it takes. All ranks get its result or its UsageError.
+
+        `work` must make no collective call.
+        """
         outcome: Any = None
-        try:
-            outcome = work() if self.leads else None
-        except UsageError as error:
-            outcome = error
+        if self.leads:
+            with self._heartbeat():
+                try:
+                    outcome = work()
+                except UsageError as error:
+                    outcome = error
+        while self.size > 1 and self.any(False):  # Each beat starts the time-out anew.
+            pass
         result: T = self.gather_objects(outcome)[0]
         if isinstance(result, UsageError):
             raise result
         return result
+
+    @contextmanager
+    def _heartbeat(self) -> Iterator[None]:
+        finished = threading.Event()
+
+        def beat() -> None:
+            while self.size > 1 and not finished.wait(_HEARTBEAT_S):
+                self.any(True)
+
+        with ThreadPoolExecutor(1) as thread:
+            beating = thread.submit(beat)
+            try:
+                yield
+            finally:
+                finished.set()
+        beating.result()  # Raises if contact was lost.
 
     def require_agreement(self, values: Mapping[str, Any], subject: str) -> None:
         first, *others = self.gather_objects(dict(values))
