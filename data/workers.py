@@ -1,10 +1,13 @@
 """Ordered maps over worker processes and threads."""
 
+import multiprocessing
 import os
 import signal
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -17,6 +20,7 @@ R = TypeVar("R")
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 ITEMS_PER_WORKER = 2  # How far each worker process runs ahead.
+_JOBS_PER_WORKER = 4  # Jobs differ in length, and a slow one must not leave the others idle.
 
 
 def available_cores() -> int:
@@ -24,8 +28,8 @@ def available_cores() -> int:
     return max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-def chunked(count: int, size: int) -> list[range]:
-    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+def chunked(count: int, size: int) -> Iterator[range]:
+    return (range(start, min(start + size, count)) for start in range(0, count, size))
 
 
 class _Calls(Dataset[Any], Generic[T, R]):
@@ -78,10 +82,62 @@ def map_in_threads(
     function: Callable[[T], R], items: Iterable[T], threads: int
 ) -> Generator[R, None, None]:
     with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[R]] = deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
+        yield from _in_order(pool, function, items, ahead=threads)
+
+
+def map_jobs(
+    function: Callable[[T], R], jobs: Iterable[T], workers: int
+) -> Generator[R, None, None]:
+    """For jobs that take long and write files: the workers end at once when the caller does."""
+    if workers <= 1:
+        yield from map(function, jobs)
+        return
+    # Only the parent holds the writing end, so even its `kill -9` closes the pipe.
+    reading_end, writing_end = os.pipe()
+    arguments = function, reading_end, writing_end
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(workers, context, _start_job_worker, arguments)
+    try:
+        yield from _in_order(pool, _run_job, jobs, ahead=_JOBS_PER_WORKER * workers)
+        pool.shutdown()
+    except BrokenProcessPool as error:
+        raise UsageError(
+            "A worker process was killed, perhaps for want of memory. Run the same command again, "
+            "on fewer workers or cores."
+        ) from error
+    finally:
+        os.close(writing_end)
+        os.close(reading_end)
+        pool.shutdown()
+
+
+_job_function: Callable[[Any], Any]  # In a worker. It is inherited, so it need not be pickled.
+
+
+def _start_job_worker(function: Callable[[Any], Any], reading_end: int, writing_end: int) -> None:
+    global _job_function
+    _job_function = function
+    _leave_signals_to_parent(0)
+    os.close(writing_end)
+
+    def exit_with_parent() -> None:
+        os.read(reading_end, 1)
+        os._exit(1)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+
+
+def _run_job(job: Any) -> Any:
+    return _job_function(job)
+
+
+def _in_order(
+    pool: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int
+) -> Generator[R, None, None]:
+    pending: deque[Future[R]] = deque()
+    for item in items:
+        pending.append(pool.submit(function, item))
+        if len(pending) > ahead:
             yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
