@@ -1,0 +1,73 @@
+"""A list, and a sort, that move to a scratch folder once they grow long."""
+
+import heapq
+import pickle
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from uuid import uuid4
+
+T = TypeVar("T")
+
+BATCH = 1024
+SORTED_AT_ONCE = 256 * BATCH
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch
+
+
+class Spill(Generic[T]):
+    """It holds no file open, so there may be many, and a worker process may return one."""
+
+    def __init__(self, scratch: Path, items: Iterable[T] = ()) -> None:
+        self._scratch = scratch
+        self._file: Path | None = None
+        self._written_batches = 0
+        self._newest: list[T] = []
+        for item in items:
+            self.append(item)
+
+    def append(self, item: T) -> None:
+        self._newest.append(item)
+        if len(self._newest) == BATCH:
+            self._file = self._file or self._scratch / uuid4().hex
+            with self._file.open("ab") as stream:
+                pickle.dump(self._newest, stream)
+            self._written_batches += 1
+            self._newest = []
+
+    def __len__(self) -> int:
+        return self._written_batches * BATCH + len(self._newest)
+
+    def __iter__(self) -> Iterator[T]:
+        offset = 0
+        for _ in range(self._written_batches):
+            assert self._file is not None
+            with self._file.open("rb") as stream:
+                stream.seek(offset)
+                batch, offset = pickle.load(stream), stream.tell()
+            yield from batch
+        yield from self._newest
+
+    def drain(self) -> Iterator[T]:
+        """The last pass over the items, which then frees their file."""
+        yield from self
+        if self._file:
+            self._file.unlink()
+
+
+Row = TypeVar("Row", bound=tuple[Any, ...])
+
+
+def sorted_on_disk(rows: Iterable[Row], scratch: Path) -> Iterator[Row]:
+    """A merge sort. It reads all rows before it returns."""
+    runs = []
+    for run in batched(rows, SORTED_AT_ONCE):
+        run.sort()
+        is_last = len(run) < SORTED_AT_ONCE
+        runs.append(iter(run) if is_last else Spill(scratch, run).drain())
+    return iter(heapq.merge(*runs))
