@@ -9,6 +9,10 @@ class UnreadableFile(UnusableImage):
     """The storage did not deliver the file, which may pass."""
 
 
+class ShardRewritten(UnreadableFile):
+    """The image is no longer where the index has it."""
+
+
 def require_size(width: int, height: int, max_pixels: int) -> None:
     if width * height > max_pixels:
         raise UnusableImage(f"{width} x {height} is over data.max_pixels ({max_pixels:,})")
