@@ -1,0 +1,94 @@
+"""The files below a folder, in an order that never varies, and which of them are the dataset."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from mocofast.data.disk.spill import Spill, sorted_on_disk
+from mocofast.data.progress import Progress
+from mocofast.data.sources.kinds import ARCHIVE_SUFFIXES, PARQUET_SUFFIXES, is_image, suffix_of
+from mocofast.data.sources.records import Ignored, Listing, reading
+
+ContentKind = Literal["images", "archives", "parquet"]
+
+
+class Contents(NamedTuple):
+    kind: ContentKind
+    names: Spill[str]
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "lost+found"
+
+
+def walk(root: str | Path, listing: Listing) -> Iterator[str]:
+    """Each file's path below `root`. Links are followed, and a cycle of them ends."""
+    return _walk(str(root), "", frozenset(), listing, Progress("listing", "files"))
+
+
+def _walk(
+    folder: str, prefix: str, ancestors: frozenset[str], listing: Listing, progress: Progress
+) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    entries = sorted_on_disk(_entries(folder, listing, progress), listing.scratch)
+    for name, is_folder in entries:
+        if is_folder:
+            inner = os.path.join(folder, name)
+            yield from _walk(inner, f"{prefix}{name}/", ancestors | {real}, listing, progress)
+        else:
+            yield prefix + name
+
+
+def _entries(folder: str, listing: Listing, progress: Progress) -> Iterator[tuple[str, bool]]:
+    with reading(folder), os.scandir(folder) as scan:
+        listing.watch(folder)
+        for entry in progress.count(scan):
+            if is_hidden(entry.name):
+                continue
+            if not entry.is_symlink():
+                yield entry.name, entry.is_dir()
+            elif "." in entry.name or os.path.exists(entry):
+                # Unlike `entry.is_dir`, `os.path.isdir` does not raise on a link to itself.
+                yield entry.name, os.path.isdir(entry)
+            else:
+                listing.ignored.add("dangling links, perhaps to folders")
+
+
+def choose_contents(names: Iterable[str], listing: Listing) -> Contents:
+    """The majority decides: there may be a cover picture beside shards, or a zip beside images."""
+    images, archives, parquet = (Spill[str](listing.scratch) for _ in range(3))
+    for name in names:
+        if is_image(name):
+            images.append(name)
+        elif name.lower().endswith(ARCHIVE_SUFFIXES):
+            archives.append(name)
+        elif name.lower().endswith(PARQUET_SUFFIXES) and not _is_arrow_cache(name):
+            parquet.append(name)
+        else:
+            listing.ignored.add(suffix_of(name))
+
+    # Beside tars, parquet files hold only captions and the like, as img2dataset writes them.
+    has_tars = any(name.lower().endswith(".tar") for name in archives)
+    if len(archives) >= max(1, len(images), 0 if has_tars else len(parquet)):
+        chosen = Contents("archives", archives)
+    elif len(parquet) >= max(1, len(images)):
+        chosen = Contents("parquet", parquet)
+    else:
+        chosen = Contents("images", images)
+    for others in (images, archives, parquet):
+        if others is not chosen.names:
+            ignore(others, listing.ignored)
+    return chosen
+
+
+def ignore(names: Iterable[str], ignored: Ignored) -> None:
+    for name in names:
+        ignored.add(suffix_of(name))
+
+
+def _is_arrow_cache(name: str) -> bool:
+    """`datasets` keeps the results of `map` beside a saved dataset. They would repeat it."""
+    return name.endswith(".arrow") and os.path.basename(name).startswith("cache-")
