@@ -79,7 +79,7 @@ def deep_bands(image: ImageFile.ImageFile, data: bytes) -> Bands | None:
     return Bands.of(values, type_range(np.uint16), has_alpha=image.mode == "RGBA")
 
 
-def sixteen_bit_color(image: ImageFile.ImageFile, data: bytes) -> NDArray[np.uint16]:
+def sixteen_bit_color(image: ImageFile.ImageFile, data: bytes) -> Values:
     """Pillow keeps only the high bytes. Told the other byte order, it gives the low ones."""
     arguments = image.tile[0].args
     layout = str(arguments[0] if isinstance(arguments, tuple) else arguments)  # Such as RGB;16B.
