@@ -11,7 +11,15 @@ PACKAGES = {*FOLDERS} | {
     f"{package}.{inner}" for package, folder in FOLDERS.items() for inner in find_packages(folder)
 }
 
-TIFF = ["imagecodecs", "tifffile>=2023.2"]
+# What `data pack` and the decoder import only when a dataset needs it.
+FORMATS = {
+    "gcs": ["gcsfs"],
+    "http": ["fsspec[http]>=2024.3"],
+    "parquet": ["pyarrow>=15"],
+    "s3": ["s3fs>=2024.3"],
+    "tiff": ["imagecodecs", "tifffile>=2023.2"],
+    "zstd": ["zstandard"],
+}
 
 setup(
     name="mocofast",
@@ -44,11 +52,14 @@ setup(
         "dali-cuda12": ["nvidia-dali-cuda120>=2.2"],
         "dali-cuda13": ["nvidia-dali-cuda130>=2.2"],
         "timm": ["timm>=1.0.16"],
-        "tiff": TIFF,
+        **FORMATS,
         "dev": [
-            *TIFF,
+            *(package for name in FORMATS if name != "gcs" for package in FORMATS[name]),
+            "datasets>=3",
+            "flask-cors",  # With Flask, all that moto's server needs for S3.
             "hypothesis",
             "import-linter",
+            "moto[s3]>=5",
             "mypy",
             "pytest-xdist",
             "ruff",
@@ -56,6 +67,7 @@ setup(
             "setuptools>=70.1",
             "timm>=1.0.16",
             "types-PyYAML",
+            "webdataset",
         ],
     },
 )
