@@ -21,6 +21,18 @@ class Unusable(NamedTuple):
     path: str
     reason: str
 
+    def as_row(self) -> dict[str, str]:
+        return {"path": self.path, "reason": self.reason}
+
+
+def is_too_many(unusable: int, total: int, max_share: float) -> bool:
+    return unusable >= _FEWEST_TO_STOP and unusable > max_share * total
+
+
+def is_mostly_unusable(unusable: int, read: int, max_share: float) -> bool:
+    """The verdict on a sample, which must leave no doubt."""
+    return unusable == read or is_too_many(unusable, read, max(0.5, max_share))
+
 
 def load_or_replace(
     index: Index, sample: int, load: Callable[[int], T], found: list[Unusable]
@@ -55,7 +67,7 @@ class UnusableTally:
 
     def refuse_too_many(self) -> None:
         count, total = len(self._seen), len(self._index)
-        if count >= _FEWEST_TO_STOP and count > self._max_share * total:
+        if is_too_many(count, total, self._max_share):
             example = next(iter(self._seen.values()))
             raise UsageError(
                 f"{count} of {total} files are unusable so far, more than data.max_unusable "
