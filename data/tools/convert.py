@@ -1,0 +1,71 @@
+"""What `data pack` makes of each file: the same bytes, unless it is to be shrunk or flattened."""
+
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from PIL import Image
+
+from mocofast.data.config import DataConfig
+from mocofast.data.decode import Picture, plain_jpeg_size, read_picture
+from mocofast.data.images.contrast import Contrast, ContrastTally, measure
+from mocofast.data.images.errors import UnusableImage
+from mocofast.errors import UsageError
+
+_JPEG_QUALITY = 95
+
+
+@dataclass(frozen=True)
+class Converter:
+    config: DataConfig
+    max_side: int | None
+
+    @property
+    def changes_files(self) -> bool:
+        return self.max_side is not None or self.config.value_range is not None
+
+    def convert(self, data: bytes) -> bytes:
+        """Raises UnusableImage. A second conversion changes nothing more."""
+        if self.max_side is None and plain_jpeg_size(data, self.config.max_pixels):
+            return data  # As in training, where only the decoder would find a fault in it.
+        picture = self._read(data)
+        is_large = self.max_side is not None and max(picture.pixels.shape[:2]) > self.max_side
+        if picture.deep is None:
+            return self._encode(picture, is_large) if is_large else data
+        # With a range, all deep files become 8-bit, so that training needs none. Without one, a
+        # file that would come out flat keeps its values.
+        if self.config.value_range or (is_large and not self._contrast(picture).is_ruined):
+            return self._encode(picture, is_large)
+        return data
+
+    def convert_if_usable(self, data: bytes) -> bytes:
+        try:
+            return self.convert(data)
+        except UnusableImage:
+            return data
+
+    def refuse_flat(self, files: Iterable[bytes], source: str) -> None:
+        """Before the work, on a sample of the files."""
+        tally = ContrastTally(self.config.value_range)
+        for data in files:
+            try:
+                tally.add(self._contrast(self._read(data)))
+            except UnusableImage:
+                continue
+        if tally.needs_a_range():
+            raise UsageError(f"In {source}, {tally.findings('sampled images')[0]}")
+
+    def _read(self, data: bytes) -> Picture:
+        return read_picture(data, self.config.max_pixels, self.config.value_range)
+
+    def _contrast(self, picture: Picture) -> Contrast:
+        return measure(picture.pixels, picture.deep, self.config.value_range)
+
+    def _encode(self, picture: Picture, is_large: bool) -> bytes:
+        image, file = Image.fromarray(picture.pixels), io.BytesIO()
+        if is_large and self.max_side is not None:
+            image.thumbnail((self.max_side, self.max_side), Image.Resampling.LANCZOS)
+            image.save(file, "JPEG", quality=_JPEG_QUALITY)
+        else:
+            image.save(file, "PNG")
+        return file.getvalue()
