@@ -98,7 +98,8 @@ def _read(data: bytes, max_pixels: int, value_range: ValueRange | None) -> Pictu
             opened = _open(data, max_pixels)
             file_format, remark = str(opened.format), ""
             content = deep_bands(opened, data) or opened
-            opened.load()  # Before the EXIF, whose errors are ignored: a PNG's can follow its pixels.
+            # Reading a PNG's EXIF can load its pixels, and would hide their errors.
+            opened.load()
             turn = exif_turn(opened)
 
         if isinstance(content, Bands):

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
+from mocofast.data.config import ValueRange
 from mocofast.engine.config import OPTIONS, PRESETS, Config, flatten
 from mocofast.errors import UsageError
 
@@ -28,6 +29,11 @@ class Parser(ArgumentParser):
             self.add_argument(
                 f"--{key}", type=spec.type, default=spec.default, help=spec.metadata["help"]
             )
+
+    def add_value_range(self, help: str) -> None:
+        """Also under the config key's name, which messages give for every command."""
+        names = "--value_range", "--data.value_range"
+        self.add_argument(*names, type=ValueRange | None, help=f"as data.value_range; {help}")
 
     def add_pretrain_options(self, out: str | None = None) -> None:
         self.add_argument(

@@ -1,143 +1,134 @@
-"""Listing the images of a folder, a list file or tar shards, in an order that never varies."""
+"""The records of a folder, a list file or tar shards, in an order that never varies."""
 
-import os
 import tarfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+from mocofast.data.disk.spill import Spill
+from mocofast.data.progress import Progress
+from mocofast.data.sources.folders import choose_contents, ignore, walk
+from mocofast.data.sources.kinds import (
+    ARCHIVE_SUFFIXES,
+    PARQUET_SUFFIXES,
+    NeedsPacking,
+    compression_of,
+    is_image,
+    splits_among,
+)
+from mocofast.data.sources.lists import list_records
+from mocofast.data.sources.records import Ignored, Listing, Record, Shard, first_folder, reading
+from mocofast.data.sources.samples import Member, read_label, samples, wanted_name
+from mocofast.data.sources.tars import tar_entries
+from mocofast.data.workers import map_jobs
 from mocofast.errors import UsageError
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp"),
-    *(".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm"),
-)
-_ARCHIVE_SUFFIXES = (".gz", ".tgz", ".xz", ".bz2", ".zst", ".zip")
+_COMPRESSED_FILES = (*ARCHIVE_SUFFIXES, ".gz", ".xz", ".bz2", ".zst")
+_OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".jsonl")
+_MOST_NAMED_SHARDS = 10
+_BYTES_FOR_A_WORKER = 1 << 24  # Less is listed sooner than a process starts.
 
 
-@dataclass
-class Listing:
-    """`spans` has one (shard, offset, size) per name if the images lie in `shards`.
-
-    `watched` maps each folder or file that the listing came from to its modification time.
-    """
-
-    names: list[str] = field(default_factory=list)
-    labels: list[str] = field(default_factory=list)
-    shards: list[str] = field(default_factory=list)
-    spans: list[tuple[int, int, int]] = field(default_factory=list)
-    watched: dict[str, int] = field(default_factory=dict)
-
-    def watch(self, path: str | Path) -> None:
-        self.watched[str(path)] = os.stat(path).st_mtime_ns
+class _ListedShard(NamedTuple):
+    records: Spill[Record]
+    ignored: dict[str, int]
+    damage: str = ""
+    needs_packing: str = ""
 
 
-def list_images(path: Path) -> Listing:
+def list_images(path: Path, listing: Listing, workers: int) -> Iterator[Record]:
     """Names and shards are relative to `path` if it is a folder, and else to its parent."""
+    name = path.name.lower()
     if path.is_dir():
-        return _list_folder(path)
-    if path.suffix.lower() == ".tar":
-        return _list_shards(path.parent, [path.name], Listing())
-    if path.suffix.lower() in _ARCHIVE_SUFFIXES:
-        raise UsageError(f"{path} is compressed, so it cannot be read at random. Unpack it first.")
-    if path.suffix.lower() in IMAGE_SUFFIXES:
+        return _list_folder(path, listing, workers)
+    if name.endswith(".tar"):
+        return _list_shards(path, [path.name], listing, workers)
+    if name.endswith(_COMPRESSED_FILES):
+        raise NeedsPacking(path, "is compressed")
+    if name.endswith(PARQUET_SUFFIXES):
+        raise NeedsPacking(path, "holds its images in a column")
+    if name.endswith(_OTHER_TABLES):
+        raise UsageError(f"{path} is no list of paths. Save it as CSV, with a column `path`.")
+    if is_image(name):
         raise UsageError(f"{path} is a single image. Give the folder that holds your images.")
-    return _list_text_file(path)
+    return list_records(path, listing)
 
 
-def _first_folder(name: str) -> str:
-    folder, separator, _ = name.partition("/")
-    return folder if separator else ""
+def _list_folder(root: Path, listing: Listing, workers: int) -> Iterator[Record]:
+    kind, names = choose_contents(walk(root, listing), listing)
+    if kind == "images":
+        return (Record(name, first_folder(name)) for name in names.drain())
+    if kind == "parquet":
+        raise NeedsPacking(root, "holds parquet or Arrow files")
+    tars = [name for name in names if name.lower().endswith(".tar")]
+    if 2 * len(tars) < len(names):
+        raise NeedsPacking(root, "holds compressed archives")
+    ignore((name for name in names if not name.lower().endswith(".tar")), listing.ignored)
+    return _list_shards(root, tars, listing, workers)
 
 
-def _list_folder(root: Path) -> Listing:
-    listing = Listing()
-    shards: list[str] = []
-    for name in _walk(str(root), "", frozenset(), listing):
-        if name.lower().endswith(IMAGE_SUFFIXES):
-            listing.names.append(name)
-        elif name.lower().endswith(".tar"):
-            shards.append(name)
-    # The majority decides: there may be a cover picture beside shards, or an archive beside images.
-    if len(shards) >= len(listing.names):
-        return _list_shards(root, shards, Listing(watched=listing.watched))
-    listing.labels = [_first_folder(name) for name in listing.names]
-    return listing
+def note_on_splits(archives: list[str]) -> list[str]:
+    splits = splits_among(archives)
+    return [f"The archives of {' and '.join(splits)} are taken as one dataset."] if splits else []
 
 
-def _walk(folder: str, prefix: str, ancestors: frozenset[str], listing: Listing) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in ancestors:
-        return
-    listing.watch(folder)
-    with os.scandir(folder) as scan:
-        entries = sorted(scan, key=lambda entry: entry.name)
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name == "lost+found":
-            continue
-        # Unlike `entry.is_dir`, `os.path.isdir` does not raise on a link to itself.
-        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real}, listing)
-        else:
-            yield prefix + entry.name
+def _list_shards(
+    source: Path, names: list[str], listing: Listing, workers: int
+) -> Iterator[Record]:
+    root = source if source.is_dir() else source.parent
+    for name in names:
+        if not (root / name).is_file():
+            raise UsageError(f"{root / name} is a dangling link, or no file. Restore or remove it.")
+        listing.watch(root / name)
+        listing.shards.append(Shard.at(root, name))
+    listing.notes += note_on_splits(names)
+    size = sum(shard.size for shard in listing.shards)
+    workers = min(workers, len(names), size // _BYTES_FOR_A_WORKER)
+    list_shard = partial(_list_shard, root, listing.scratch, Progress("listing", "files in shards"))
+    damaged = []
+    with closing(map_jobs(list_shard, enumerate(names), workers)) as listed:
+        for name, shard in zip(names, listed, strict=True):
+            if shard.needs_packing:
+                subject = "" if source.is_file() else f"holds {name}, which "
+                raise NeedsPacking(source, subject + shard.needs_packing)
+            if shard.damage:
+                damaged.append(f"  {root / name}: {shard.damage}")
+            listing.ignored.merge(shard.ignored)
+            yield from shard.records.drain()
+    if damaged:
+        heading = f"{len(damaged)} of {len(names)} shards are not a whole tar file:"
+        remedy = "Replace them or move them away."
+        raise UsageError("\n".join([heading, *damaged[:_MOST_NAMED_SHARDS], remedy]))
 
 
-def _list_text_file(path: Path) -> Listing:
-    listing = Listing()
-    listing.watch(path)
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
-        for line in lines:
-            if "\0" in line:
-                raise UsageError(f"{path} is not UTF-8 text. Save it so, with one path a line.")
-            if line.strip():
-                listing.names.append(os.path.normpath(line.strip()))
-    absolute = [os.path.normpath(os.path.join(path.parent, name)) for name in listing.names]
-    listing.labels = _labels_below_shared_folder(absolute)
-    return listing
+def _list_shard(
+    root: Path, scratch: Path, progress: Progress, job: tuple[int, str]
+) -> _ListedShard:
+    number, name = job
+    ignored, nothing = Ignored(), Spill[Record](scratch)
+    try:
+        members = _members(root, number, name, ignored, progress)
+        records = Spill(scratch, samples(members, scratch, ignored))
+    except tarfile.CompressionError:
+        return _ListedShard(nothing, {}, needs_packing="is compressed")
+    except tarfile.TarError as error:
+        return _ListedShard(nothing, {}, damage=str(error))
+    if sum(ignored[suffix] for suffix in ARCHIVE_SUFFIXES) >= max(1, len(records)):
+        return _ListedShard(nothing, {}, needs_packing="holds further archives")
+    return _ListedShard(records, dict(ignored))
 
 
-def _labels_below_shared_folder(names: list[str]) -> list[str]:
-    folders = {os.path.dirname(name) for name in names}
-    shared = os.path.commonpath(folders) if folders else ""
-    return [_first_folder(name[len(shared) :].lstrip("/")) for name in names]
-
-
-def _list_shards(root: Path, shards: list[str], listing: Listing) -> Listing:
-    """A sample's label is its WebDataset `.cls` member, or else its folder in the archive."""
-    listing.shards = shards
-    stated_labels: list[str | None] = []
-    for number, shard in enumerate(shards):
-        listing.watch(root / shard)
-        try:
-            stated_labels += _list_shard(root / shard, number, listing)
-        except tarfile.TarError as error:
-            raise UsageError(
-                f"{root / shard} is not a whole, uncompressed tar file ({error}). "
-                "Replace it or move it away."
-            ) from error
-    folders = _labels_below_shared_folder(listing.names)
-    listing.labels = [
-        stated or folder for stated, folder in zip(stated_labels, folders, strict=True)
-    ]
-    return listing
-
-
-def _list_shard(path: Path, number: int, listing: Listing) -> list[str | None]:
-    """Adds the shard's images to `listing`, and returns the `.cls` label of each, if it has one."""
-    image_keys, labels = [], {}
-    with tarfile.open(path, "r:") as archive:
-        for member in archive:
-            name = os.path.normpath(member.name).lstrip("/")
-            is_hidden = any(part.startswith(".") for part in name.split("/"))
-            if is_hidden or not member.isreg():
-                continue
-            # In WebDataset, a sample's members share their name up to its first dot.
-            folder, base = os.path.split(name)
-            key = folder, base.partition(".")[0]
-            if name.lower().endswith(IMAGE_SUFFIXES):
-                image_keys.append(key)
-                listing.names.append(name)
-                listing.spans.append((number, member.offset_data, member.size))
-            elif name.endswith(".cls") and (content := archive.extractfile(member)):
-                labels[key] = content.read().decode("utf-8-sig", "replace").strip()
-    return [labels.get(key) for key in image_keys]
+def _members(
+    root: Path, number: int, shard: str, ignored: Ignored, progress: Progress
+) -> Iterator[Member]:
+    with reading(root / shard), open(root / shard, "rb") as stream:
+        if compression_of(stream.peek()):
+            raise tarfile.CompressionError
+        for entry in progress.count(tar_entries(stream, ignored)):
+            name = wanted_name(entry, ignored)
+            if name and is_image(name):
+                yield Member(name, (shard,), (number, entry.offset, entry.size))
+            elif name:
+                yield Member(name, (shard,), None, read_label(entry))

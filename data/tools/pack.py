@@ -1,97 +1,210 @@
 """`data pack`: a dataset as ordinary WebDataset-style tar shards, with their index."""
 
-import io
-import os
-import tarfile
-import tempfile
+import fcntl
+import hashlib
+import logging
+import shutil
 from collections.abc import Iterator
-from contextlib import closing
-from functools import partial
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
-from PIL import Image
-
-from mocofast.data.config import DataConfig
-from mocofast.data.decode import decode
 from mocofast.data.images.errors import UnusableImage
-from mocofast.data.sources.index import PACKED_INDEX, Index
-from mocofast.data.sources.listing import IMAGE_SUFFIXES, Listing
-from mocofast.data.workers import chunked, map_in_processes
+from mocofast.data.sources.index import PACKED_INDEX, UNFINISHED_PACK, Index, open_index
+from mocofast.data.sources.index_format import recorded_shards
+from mocofast.data.sources.kinds import ARCHIVE_SUFFIXES, NeedsPacking, is_url
+from mocofast.data.sources.records import Ignored, Listing
+from mocofast.data.sources.unusable import Unusable, is_mostly_unusable, is_too_many
+from mocofast.data.streams.fetch import Fetch, fingerprint
+from mocofast.data.streams.parquet import Columns
+from mocofast.data.streams.parts import find_parts
+from mocofast.data.streams.reading import PartReader
+from mocofast.data.streams.storage import storage_of
+from mocofast.data.survey import SAMPLED_FILES, index_notes, listing_notes, sampled, show_notes
+from mocofast.data.tools.convert import Converter
+from mocofast.data.tools.shards import ShardWriter
+from mocofast.data.workers import chunked
 from mocofast.errors import UsageError
+from mocofast.files import PARTIAL_SUFFIX
 
-_JPEG_QUALITY = 95
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 10
 
 
-def pack(
-    index: Index, out: Path, shard_size: int, max_side: int | None, workers: int
-) -> Iterator[str]:
-    """Yields each shard's name as it is written. `out` appears only once it is complete.
+class Packed(NamedTuple):
+    images: int
+    shards: int
+    unusable: list[Unusable]
+    ignored: dict[str, int]
 
-    An unreadable file becomes an empty member, so that every sample keeps its number.
-    """
-    out = out.resolve()
-    if shard_size < 1 or (max_side is not None and max_side < 1):
-        raise UsageError("--shard_size and --max_side must be at least 1.")
-    if out.exists() and (out.is_file() or any(out.iterdir())):
-        raise UsageError(f"{out} is not an empty folder. Use another --out.")
-    if out.is_relative_to(index.source.resolve()):
-        raise UsageError(f"{out} is inside the dataset. Use an --out beside it.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    listing = Listing(
-        names=[index.name(sample) for sample in range(len(index))],
-        labels=[index.classes[label] if label >= 0 else "" for label in index.labels],
+
+@dataclass(frozen=True, kw_only=True)
+class Pack:
+    """The work is kept in `OUT.partial`, so `out` appears only once it is complete."""
+
+    source: str
+    out: Path
+    shard_size: int
+    converter: Converter
+    columns: Columns
+    workers: int
+
+    @property
+    def _partial(self) -> Path:
+        return self.out.with_name(self.out.name + PARTIAL_SUFFIX)
+
+    def run(self) -> Packed:
+        self._check_arguments()
+        index = self._index_if_readable_at_random()
+        with self._working() as scratch:
+            if index is None:
+                return self._pack_stream(scratch)
+            show_notes(index_notes(index))
+            if self.converter.changes_files:
+                self.converter.refuse_flat(_sampled_files(index), self.source)
+            job = self._job_folder(_identity(index))
+            return self._write(index, job, scratch)
+
+    def _check_arguments(self) -> None:
+        out, max_side = self.out, self.converter.max_side
+        if self.shard_size < 1 or (max_side is not None and max_side < 1):
+            raise UsageError("--shard_size and --max_side must be at least 1.")
+        if out.exists() and (out.is_file() or any(out.iterdir())):
+            raise UsageError(f"{out} is not an empty folder. Use another --out.")
+        is_local = self.source and not is_url(self.source)
+        if is_local and out.is_relative_to(Path(self.source).expanduser().resolve()):
+            raise UsageError(f"{out} is inside the dataset. Use an --out beside it.")
+        if self._partial.exists() and not (self._partial / UNFINISHED_PACK).exists():
+            raise UsageError(f"{self._partial} is in the way. Move it, or use another --out.")
+
+    def _index_if_readable_at_random(self) -> Index | None:
+        try:
+            index = open_index(self.source, self.workers)
+        except NeedsPacking:
+            return None
+        if index.shards and index.ignored.keys() & ARCHIVE_SUFFIXES:
+            return None  # Training passes over those archives. Here they can be taken.
+        self._refuse_columns()
+        return index
+
+    def _refuse_columns(self) -> None:
+        if any(self.columns):
+            raise UsageError(
+                "--image_column and --label_column are for parquet files. "
+                "In a CSV file, call those columns `path` and `label`."
+            )
+
+    @contextmanager
+    def _working(self) -> Iterator[Path]:
+        """Holds the partial folder's lock, and yields a scratch folder in it."""
+        partial, scratch = self._partial, self._partial / "scratch"
+        partial.mkdir(parents=True, exist_ok=True)
+        with (partial / UNFINISHED_PACK).open("w") as lock:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError) as error:
+                raise UsageError(f"Another pack is writing to {partial}. Wait for it.") from error
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            if self._has_work():
+                log.info(f"Continuing from {partial}.")
+            try:
+                yield scratch
+            except BaseException:
+                if self._has_work():
+                    log.info(f"The work so far is in {partial}. The same command continues it.")
+                else:
+                    shutil.rmtree(partial, ignore_errors=True)
+                raise
+        shutil.rmtree(partial)
+
+    def _has_work(self) -> bool:
+        return any(self._partial.glob("*/*/*.json"))
+
+    def _settings(self) -> object:
+        """What changes the stored bytes."""
+        config = self.converter.config
+        return self.converter.max_side, config.value_range, config.max_pixels, self.columns
+
+    def _job_folder(self, *source: object) -> Path:
+        """Shards of another source or other settings are dropped, with what they were made from."""
+        job = self._partial / f"job-{fingerprint(source, self._settings(), self.shard_size)}"
+        for other in set(self._partial.glob("job-*")) - {job}:
+            log.info("The source or the options have changed, so the work starts anew.")
+            shutil.rmtree(self._partial / "fetched", ignore_errors=True)
+            shutil.rmtree(other)
+        return job
+
+    def _pack_stream(self, scratch: Path) -> Packed:
+        storage, listing = storage_of(self.source), Listing(self.source, scratch)
+        parts = find_parts(self.source, storage, listing)
+        reader = PartReader(storage, self.columns, scratch)
+        if any(part.kind != "parquet" for part in islice(parts, 1)):
+            self._refuse_columns()
+        convert = None
+        if self.converter.changes_files:
+            convert = self.converter.convert_if_usable
+            items = chain.from_iterable(reader.items(part, Ignored()) for part in parts)
+            first_files = islice((item.data for item in items if item.data), SAMPLED_FILES)
+            self.converter.refuse_flat(first_files, self.source)
+
+        fetch = Fetch(reader, parts, self._partial / "fetched", convert, self._settings())
+        job = self._job_folder(fetch.identity())
+        index = fetch.run(listing, self.workers)
+        show_notes(listing_notes(index, self.source))
+        if self._is_past_limit(len(index.problems), len(index)):
+            fetch.forget_unreadable()
+            raise self._too_many(list(index.problems.items()), len(index))
+        return self._write(index, job, scratch)
+
+    def _write(self, index: Index, job: Path, scratch: Path) -> Packed:
+        shards = job / "shards"
+        writer = ShardWriter(index, self.converter, self.shard_size, shards, job / "receipts")
+        unusable = writer.write_all(self.workers)
+        if self._is_past_limit(len(unusable), len(index)):
+            raise self._too_many([(path, reason) for _, path, reason in unusable], len(index))
+        for leftover in shards.glob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+        listing = Listing(self.source, scratch / "packed")
+        listing.scratch.mkdir()
+        Index.build(writer.records(listing), listing, shards, shards / PACKED_INDEX)
+        shards.replace(self.out)
+        return Packed(len(index), writer.count, unusable, index.ignored)
+
+    def _is_past_limit(self, unusable: int, total: int) -> bool:
+        limit = self.converter.config.max_unusable
+        return is_too_many(unusable, total, limit) or is_mostly_unusable(unusable, total, limit)
+
+    def _too_many(self, reasons: list[tuple[str, str]], total: int) -> UsageError:
+        limit = self.converter.config.max_unusable
+        lines = [
+            f"At least {len(reasons):,} of {total:,} files are unusable, more than --max_unusable "
+            f"({limit:.1%}) allows, such as:",
+            *(f"  {path}: {reason}" for path, reason in reasons[:_MOST_NAMED]),
+            "Restore them or raise the limit, then run the command again.",
+        ]
+        return UsageError("\n".join(lines))
+
+
+def _identity(index: Index) -> object:
+    """What stays the same while a dataset does, even if its index is built anew."""
+    labels = hashlib.sha256()
+    for chunk in chunked(len(index), 1 << 24):
+        labels.update(index.labels[chunk.start : chunk.stop].tobytes())
+    names = index.record["names_digest"]
+    return (
+        str(index.source),
+        names,
+        index.classes,
+        labels.hexdigest(),
+        recorded_shards(index.record),
     )
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".pack-") as temporary:
-        staging = Path(temporary, "shards")
-        staging.mkdir()
-        write = partial(_write_shard, index, staging, max_side)
-        jobs = enumerate(chunked(len(index), shard_size))
-        with closing(map_in_processes(write, jobs, workers)) as shards:
-            for name, spans in shards:
-                listing.shards.append(name)
-                listing.spans += spans
-                yield name
-        Index.of(listing, staging).save(staging / PACKED_INDEX)
-        staging.replace(out)
 
 
-def _write_shard(
-    index: Index, folder: Path, max_side: int | None, job: tuple[int, range]
-) -> tuple[str, list[tuple[int, int, int]]]:
-    number, samples = job
-    name, spans = f"shard-{number:06d}.tar", []
-    with tarfile.open(folder / name, "w", format=tarfile.USTAR_FORMAT) as archive:
-        for sample in samples:
-            data, suffix = _content(index, sample, max_side)
-            spans.append((number, archive.offset + tarfile.BLOCKSIZE, len(data)))
-            _add(archive, f"{sample:010d}{suffix}", data)
-            label = index.labels[sample]
-            if label >= 0:
-                _add(archive, f"{sample:010d}.cls", str(label).encode())
-    return name, spans
-
-
-def _add(archive: tarfile.TarFile, name: str, data: bytes) -> None:
-    member = tarfile.TarInfo(name)
-    member.size = len(data)
-    archive.addfile(member, io.BytesIO(data))
-
-
-def _content(index: Index, sample: int, max_side: int | None) -> tuple[bytes, str]:
-    suffix = os.path.splitext(index.name(sample))[1].lower()
-    if suffix not in IMAGE_SUFFIXES:
-        suffix = ".jpg"
-    data = b""
-    try:
-        data = index.read(sample)
-        if max_side is None:
-            return data, suffix
-        image = Image.fromarray(decode(data, DataConfig().max_pixels))
-    except UnusableImage:
-        return data, suffix
-    if max(image.size) <= max_side:
-        return data, suffix
-    image.thumbnail((max_side, max_side), Image.Resampling.LANCZOS)
-    shrunk = io.BytesIO()
-    image.save(shrunk, "JPEG", quality=_JPEG_QUALITY)
-    return shrunk.getvalue(), ".jpg"
+def _sampled_files(index: Index) -> Iterator[bytes]:
+    for sample in sampled(index):
+        with suppress(UnusableImage):
+            yield index.read(sample)

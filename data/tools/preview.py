@@ -1,31 +1,63 @@
 """`data preview`: a sheet of images, each beside the two views that the model will see."""
 
 import math
+import os
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
 
-from PIL import Image, ImageOps
+import matplotlib
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Plan
+from mocofast.data.sources.index import Index
 from mocofast.data.sources.unusable import Unusable, load_or_replace
 
 _COLUMNS, _GAP, _MARGIN = 3, 4, 20
 _SMALLEST_CELL = 128
+_FONT_SIZE, _LONGEST_CLASS = 11, 24
 
 
-def preview_sheet(loader: Loader, plan: Plan) -> tuple[Image.Image, list[Unusable]]:
-    views, backend = loader.load(plan), loader.backend
+class Preview(NamedTuple):
+    sheet: Image.Image
+    shown: list[int]  # The samples, with a stand-in in place of each unusable one.
+    unusable: list[Unusable]
+
+
+def preview_sheet(loader: Loader, plan: Plan) -> Preview:
+    views, backend, shown = loader.load(plan), loader.backend, []
     size = loader.settings.image_size
     cell = size * math.ceil(_SMALLEST_CELL / size)  # Small views grow by a whole factor.
     width, height = 3 * cell + 2 * _GAP + _MARGIN, cell + _MARGIN
     rows = math.ceil(len(plan.ids) / _COLUMNS)
     sheet = Image.new("RGB", (_COLUMNS * width + _MARGIN, rows * height + _MARGIN), "white")
     for number, (sample, pair) in enumerate(zip(plan.ids, views.pixels.cpu().numpy(), strict=True)):
-        original = Image.fromarray(load_or_replace(backend.index, sample, backend.decode, []))
-        tiles = [ImageOps.pad(original, (cell, cell), color="lightgrey")]
+        used, pixels = load_or_replace(backend.index, sample, lambda s: (s, backend.decode(s)), [])
+        shown.append(int(used))
+        tiles = [ImageOps.pad(Image.fromarray(pixels), (cell, cell), color="lightgrey")]
         tiles += [Image.fromarray(v).resize((cell, cell), Image.Resampling.NEAREST) for v in pair]
         row, column = divmod(number, _COLUMNS)
+        left, top = _MARGIN + column * width, _MARGIN + row * height
         for place, tile in enumerate(tiles):
-            sheet.paste(
-                tile, (_MARGIN + column * width + place * (cell + _GAP), _MARGIN + row * height)
-            )
-    return sheet, views.unusable
+            sheet.paste(tile, (left + place * (cell + _GAP), top))
+        caption = _caption(number + 1, backend.index, used, width - _MARGIN)
+        ImageDraw.Draw(sheet).text((left, top + cell + 2), caption, "black", _font())
+    return Preview(sheet, shown, views.unusable)
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont:
+    """matplotlib brings DejaVu along. Pillow's own font has only Latin letters."""
+    folder = Path(matplotlib.get_data_path(), "fonts/ttf")
+    return ImageFont.truetype(folder / "DejaVuSans.ttf", _FONT_SIZE)
+
+
+def _caption(number: int, index: Index, sample: int, width: int) -> str:
+    """The number, the end of the path that fits, and the class."""
+    path = os.path.relpath(index.path(sample), index.root)
+    label = f"  [{index.class_of(sample)[:_LONGEST_CLASS]}]" if index.class_of(sample) else ""
+    text = "".join(c if c.isprintable() else "?" for c in path + label)
+    while _font().getlength(f"{number}  {text}") > width:
+        text = "…" + text[2:]
+    return f"{number}  {text}"

@@ -1,56 +1,40 @@
 """`data scan`: decode every image, and report formats, sizes and unusable files."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from mocofast.data.decode import read_picture
-from mocofast.data.images.errors import UnusableImage
+from mocofast.data.config import DataConfig
 from mocofast.data.sources.index import Index
 from mocofast.data.sources.unusable import Unusable
+from mocofast.data.survey import Described, Survey, describe
 from mocofast.data.workers import chunked, map_in_processes
 
 
-class Described(NamedTuple):
-    format: str
-    height: int
-    width: int
+def _describe_all(index: Index, config: DataConfig, samples: range) -> list[Described | Unusable]:
+    return [describe(index, config, sample) for sample in samples]
 
 
-def _describe(index: Index, max_pixels: int, samples: range) -> list[Described | Unusable]:
-    found: list[Described | Unusable] = []
-    for sample in samples:
-        try:
-            picture = read_picture(index.read(sample), max_pixels)
-            found.append(Described(picture.kind, *picture.pixels.shape[:2]))
-        except UnusableImage as error:
-            found.append(Unusable(sample, index.path(sample), str(error)))
-    return found
-
-
-def scan(index: Index, max_pixels: int, workers: int) -> Iterator[Described | Unusable]:
-    describe = partial(_describe, index, max_pixels)
-    for found in map_in_processes(describe, chunked(len(index), 64), workers):
+def scan(index: Index, config: DataConfig, workers: int) -> Iterator[Described | Unusable]:
+    describe_all = partial(_describe_all, index, config)
+    for found in map_in_processes(describe_all, chunked(len(index), 64), workers):
         yield from found
 
 
-def summarise(results: Iterator[Described | Unusable]) -> dict[str, Any]:
-    formats, sizes, unusable = Counter[str](), Counter[tuple[int, int]](), []
+def summarise(results: Iterable[Described | Unusable], config: DataConfig) -> dict[str, Any]:
+    survey = Survey(config)
     for result in results:
-        if isinstance(result, Unusable):
-            unusable.append({"path": result.path, "reason": result.reason})
-        else:
-            formats[result.format] += 1
-            sizes[result.width, result.height] += 1
+        survey.add(result)
     picks = {}
-    if sizes:
+    if sizes := survey.sizes:
         by_area = sorted(sizes, key=lambda size: size[0] * size[1])
         commonest = max(sizes, key=sizes.__getitem__)
         picks = {"smallest": by_area[0], "commonest": commonest, "largest": by_area[-1]}
     return {
-        "usable": formats.total(),
-        "formats": dict(formats.most_common()),
+        "usable": survey.kinds.total(),
+        "formats": dict(survey.kinds.most_common()),
         "sizes": {name: f"{width} x {height}" for name, (width, height) in picks.items()},
-        "unusable": unusable,
+        "unusable": [each.as_row() for each in survey.unusable],
+        "value_range": survey.contrast.range_to_set(),
+        "notes": survey.notes("images"),
     }

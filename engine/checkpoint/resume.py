@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mocofast.data.sources.index import Index, open_index, resolve_source
+from mocofast.data.sources.records import describe_ignored
+from mocofast.data.survey import check_dataset
 from mocofast.engine.checkpoint.files import (
     Checkpoint,
     list_checkpoints,
@@ -21,8 +23,8 @@ _REMEDY = "Restore that to continue the run, or use another --out (--model.init 
 
 def describe_dataset(index: Index) -> dict[str, Any]:
     """What a checkpoint remembers of its dataset."""
-    remembered = {key: index.record[key] for key in ("source", "names_digest", "probes")}
-    return {"samples": len(index), **remembered}
+    remembered = {key: index.record[key] for key in ("names_digest", "probes")}
+    return {"samples": len(index), "source": str(index.source), **remembered}
 
 
 def open_run(
@@ -55,11 +57,14 @@ def _prepare_folder(config: Config, folder: RunFolder) -> Checkpoint | None:
     if checkpoint is None:
         _refuse_foreign_weights(folder)
         index = open_index(config.data.path)
+        check_dataset(index, config.data)
         require_one_batch(index, config)
-        index.save(folder.index)
+        index.pin(folder.index)
     else:
         _check_recipe(config, checkpoint)
-        _check_dataset(config, folder, checkpoint.content["dataset"])
+        index = _same_dataset(config, folder, checkpoint.content["dataset"])
+        # A run that has trained on these images may go on, flat as they may be.
+        check_dataset(index, config.data, refuse_flat=False)
         _set_aside_newer(checkpoint.path)
     return checkpoint
 
@@ -68,7 +73,8 @@ def require_one_batch(index: Index, config: Config) -> None:
     if len(index) < config.train.batch_size:
         raise UsageError(
             f"{index.source} has {len(index)} images, fewer than one batch of "
-            f"{config.train.batch_size}. Add images, or lower train.batch_size."
+            f"{config.train.batch_size}. {describe_ignored(index.ignored)}"
+            "Add images, or lower train.batch_size."
         )
 
 
@@ -90,6 +96,8 @@ def _check_recipe(config: Config, checkpoint: Checkpoint) -> None:
         raise _weights_only(checkpoint.path)
     then = flatten(asdict(Config().override(checkpoint.content["config"])))
     now = flatten(asdict(config))
+    if "value_range" not in checkpoint.content["config"]["data"]:
+        then["data.value_range"] = config.data.value_range  # The run could not have set one.
     differences = [
         f"  {key}: was {then[key]}, now {now[key]}"
         for key, spec in OPTIONS.items()
@@ -99,12 +107,14 @@ def _check_recipe(config: Config, checkpoint: Checkpoint) -> None:
         raise UsageError("\n".join([f"{config.out} has another recipe:", *differences, _REMEDY]))
 
 
-def _check_dataset(config: Config, folder: RunFolder, then: dict[str, Any]) -> None:
+def _same_dataset(config: Config, folder: RunFolder, then: dict[str, Any]) -> Index:
     """At its old path a dataset may gain and lose files. At a new path it must list the same."""
     source = resolve_source(config.data.path)
     pinned = Index.load(folder.index, source) if folder.index.exists() else None
     unmoved = pinned is not None and pinned.record["source"] == str(source)
     index = pinned if pinned is not None and unmoved else open_index(source)
+    if index.record["names_digest"] != then["names_digest"] and _listed_by_old_rules(pinned, then):
+        index = pinned or index
     difference = None
     if index.record["names_digest"] != then["names_digest"]:
         difference = f"{len(index)} images under other names"
@@ -119,9 +129,21 @@ def _check_dataset(config: Config, folder: RunFolder, then: dict[str, Any]) -> N
             f"{config.out} has another dataset:\n  was {then['source']}: {then['samples']} images"
             f"\n  now {source}: {difference}\n{_REMEDY}"
         )
-    if not unmoved:
-        index.record["source"] = str(source)
-        index.save(folder.index)
+    if index is not pinned:
+        index.pin(folder.index)
+    return index
+
+
+def _listed_by_old_rules(pinned: Index | None, then: dict[str, Any]) -> bool:
+    """Version 1 took a shard's masks, and a list's header line, for images.
+
+    Such a dataset no longer lists the same once it has moved. Its run keeps the old list, if the
+    sampled files are all in their places.
+    """
+    if pinned is None or pinned.record["format_version"] != 1:
+        return False
+    is_folder_of_images = pinned.source.is_dir() and not pinned.shards
+    return not is_folder_of_images and pinned.sample_digests() == then["probes"]
 
 
 def _set_aside_newer(whole: Path) -> None:

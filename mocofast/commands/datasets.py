@@ -1,7 +1,6 @@
 """data scan, data pack and data preview."""
 
 import logging
-import math
 from pathlib import Path
 
 from jsonargparse import Namespace
@@ -16,9 +15,11 @@ log = logging.getLogger(__name__)
 _PREVIEWED = 12
 
 
-def _declare_source(parser: Parser) -> None:
-    parser.add_argument("path", type=str, help="a folder of images or tar shards, or a list file")
+def _declare_source(parser: Parser, sources: str) -> None:
+    parser.add_argument("path", type=str, help=sources)
     parser.add_argument("--workers", type=int | None, help="processes; by default, one a core")
+    limit = DataConfig().max_pixels
+    parser.add_argument("--max_pixels", type=int, default=limit, help="larger images are unusable")
 
 
 def _workers(arguments: Namespace) -> int:
@@ -29,47 +30,76 @@ def _workers(arguments: Namespace) -> int:
 
 
 def _declare_scan(parser: Parser) -> None:
-    _declare_source(parser)
-    limit = DataConfig().max_pixels
-    parser.add_argument("--max_pixels", type=int, default=limit, help="larger images are unusable")
+    _declare_source(parser, "a folder of images or tar shards, or a list file")
+    parser.add_value_range("to see whether it suits the images")
 
 
 def _scan(arguments: Namespace) -> Result:
     from mocofast.data.sources.index import open_index
+    from mocofast.data.survey import index_notes
     from mocofast.data.tools.scan import scan, summarise
     from mocofast.engine.console import track
 
-    index = open_index(arguments.path)
-    results = scan(index, arguments.max_pixels, _workers(arguments))
-    found = summarise(track(results, "scanning", len(index)))
-    found["classes"] = len(index.classes)
+    config = DataConfig(max_pixels=arguments.max_pixels, value_range=arguments.value_range)
+    index = open_index(arguments.path, _workers(arguments))
+    notes = index_notes(index)
+    results = scan(index, config, _workers(arguments))
+    found = summarise(track(results, "scanning", len(index)), config)
+    found |= {"classes": len(index.classes), "ignored": index.ignored}
+    found["notes"] = notes + found["notes"]
     counts = {
         "usable": found["usable"],
         "unusable": len(found["unusable"]),
         "classes": found["classes"],
     }
+    if found["value_range"]:
+        counts["deep values"] = "{:g} to {:g}".format(*found["value_range"])
     lines = [table((counts | found["formats"] | found["sizes"]).items())]
-    lines += [f"{each['path']}: {each['reason']}" for each in found["unusable"]]
+    lines += _listed(found["unusable"]) + [f"note: {note}" for note in found["notes"]]
     return Result(found, "\n".join(lines))
 
 
+def _listed(unusable: list[dict[str, str]]) -> list[str]:
+    return [f"{each['path']}: {each['reason']}" for each in unusable]
+
+
 def _declare_pack(parser: Parser) -> None:
-    _declare_source(parser)
+    _declare_source(parser, "any dataset: also parquet, a compressed archive, a pattern or a URL")
     parser.add_argument("--out", type=str, required=True, help="a new folder")
     parser.add_argument("--shard_size", type=int, default=4096, help="images in a shard")
     parser.add_argument("--max_side", type=int | None, help="shrink larger images to this, as JPEG")
+    parser.add_value_range("deeper images are stored with 8 bits")
+    limit = DataConfig().max_unusable
+    names = "--max_unusable", "--data.max_unusable"
+    parser.add_argument(*names, type=float, default=limit, help="fail past this share of files")
+    for role in ("image", "label"):
+        parser.add_argument(
+            f"--{role}_column", type=str | None, help="of parquet, if it is ambiguous"
+        )
 
 
 def _pack(arguments: Namespace) -> Result:
-    from mocofast.data.sources.index import open_index
-    from mocofast.data.tools.pack import pack
-    from mocofast.engine.console import track
+    from mocofast.data.streams.parquet import Columns
+    from mocofast.data.tools.convert import Converter
+    from mocofast.data.tools.pack import Pack
 
-    index, size = open_index(arguments.path), arguments.shard_size
-    writing = pack(index, Path(arguments.out), size, arguments.max_side, _workers(arguments))
-    shards = len(list(track(writing, "packing", total=math.ceil(len(index) / max(1, size)))))
-    text = f"Packed {len(index):,} files into {shards} shards in {arguments.out}."
-    return Result({"images": len(index), "shards": shards, "out": arguments.out}, text)
+    keys = ("max_pixels", "max_unusable", "value_range")
+    packed = Pack(
+        source=arguments.path,
+        out=Path(arguments.out).resolve(),
+        shard_size=arguments.shard_size,
+        converter=Converter(
+            DataConfig(**{key: arguments[key] for key in keys}), arguments.max_side
+        ),
+        columns=Columns(arguments.image_column, arguments.label_column),
+        workers=_workers(arguments),
+    ).run()
+    unusable = [each.as_row() for each in packed.unusable]
+    text = f"Packed {packed.images:,} files into {packed.shards} shards in {arguments.out}."
+    if unusable:
+        text += f" {len(unusable):,} of them are unusable, and training will replace them:"
+    values = packed._asdict() | {"unusable": unusable, "out": arguments.out}
+    return Result(values, "\n".join([text, *_listed(unusable)]))
 
 
 def _preview(arguments: Namespace) -> Result:
@@ -78,6 +108,7 @@ def _preview(arguments: Namespace) -> Result:
         raise UsageError("Set --out to the .png file that the sheet goes to.")
     interpret_if_asked(config)
     from mocofast.data.sources.index import open_index
+    from mocofast.data.survey import check_dataset
     from mocofast.data.tools.preview import preview_sheet
     from mocofast.engine.console import announce
     from mocofast.engine.distributed.ranks import Ranks, local_device
@@ -85,18 +116,21 @@ def _preview(arguments: Namespace) -> Result:
     from mocofast.engine.runtime.plan import loader_runtime
 
     index, ranks = open_index(config.data.path), Ranks(local_device())
+    check_dataset(index, config.data, refuse_flat=False)  # Flat images are what one looks for.
     sampler = make_sampler(config, len(index), ranks, batch_size=min(_PREVIEWED, len(index)))
     # No model runs, so the precision that the config asks for does not matter.
     runtime = loader_runtime(config.override({"train.precision": "fp32"}), ranks)
     loader = make_loader(index, config.data, runtime)
     announce({"loader": loader.settings.describe()}, loader.settings.notes)
-    sheet, unusable = preview_sheet(loader, sampler.plan(0))
+    sheet, shown, unusable = preview_sheet(loader, sampler.plan(0))
     for _, path, reason in dict.fromkeys(unusable):
         log.warning(f"{path} is unusable ({reason}). Its stand-in is shown.")
     with atomic_write(Path(arguments.out)) as file:
         sheet.save(file, "PNG")
-    text = f"Wrote {arguments.out}: the run's first {sampler.batch_size} images and their views."
-    return Result({"images": sampler.batch_size, "out": arguments.out}, text)
+    files = [index.path(sample) for sample in shown]
+    lines = [f"Wrote {arguments.out}: the run's first {len(files)} images and their views."]
+    lines += [f"{number:>2}  {path}" for number, path in enumerate(files, start=1)]
+    return Result({"images": len(files), "files": files, "out": arguments.out}, "\n".join(lines))
 
 
 COMMANDS = [

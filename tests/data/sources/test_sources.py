@@ -77,7 +77,7 @@ def test_webdataset_shards(tmp_path):
         ("list.txt", "a.jpg".encode("utf-16"), "not UTF-8"),
         ("list.txt", b"\n", "no images"),
         ("0.tar", b"no archive" * 99, "not a whole"),
-        ("0.tar.gz", b"", "Unpack it"),
+        ("0.tar.gz", b"", "mocofast data pack"),
         ("one.jpg", b"", "single image"),
     ],
 )

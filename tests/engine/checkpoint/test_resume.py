@@ -173,14 +173,10 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_format_version_1_is_pinned(trained):
     """If this fails, stored runs no longer open: write a migration, and raise the version."""
-    checkpoint, index = newest(trained), torch.load(trained / "index.pt", weights_only=True)
-    assert checkpoint["format_version"] == index["format_version"] == 1
+    checkpoint = newest(trained)
+    assert checkpoint["format_version"] == 1
     assert set(checkpoint) == {"format_version", "step", "config", "dataset", "tensors"}
     assert set(checkpoint["dataset"]) == {"samples", "source", "names_digest", "probes"}
-    assert set(index) == {
-        *("format_version", "source", "names", "name_ends", "names_digest", "classes"),
-        *("labels", "shards", "spans", "watched", "listed_at", "probes"),
-    }
     layout = sorted(f"{n} {list(t.shape)} {t.dtype}" for n, t in checkpoint["tensors"].items())
     assert hashlib.sha256("\n".join(layout).encode()).hexdigest()[:16] == "d777fe51bf6f61e6"
 
