@@ -90,8 +90,8 @@ def _augmented_batches(images: ImageSet, sampler: Sampler, epochs: int) -> Batch
     steps = range(epochs * sampler.steps_per_epoch)
     with closing(images.loader.stream(sampler.plan, steps)) as stream:
         for views in stream:
-            labels = images.index.labels[views.ids]
-            labels[~images.usable_rows(views)] = _IGNORED
+            labels = images.labels(torch.from_numpy(views.ids))
+            labels[torch.from_numpy(~images.usable_rows(views))] = _IGNORED
             yield images.normalize(views.pixels[:, 0]), upload(labels, images.runtime.device)
 
 

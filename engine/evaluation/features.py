@@ -16,6 +16,7 @@ from mocofast.data.loader import Views
 from mocofast.data.sampling.sampler import centre_crop_plan
 from mocofast.data.sources.index import Index, open_index
 from mocofast.data.sources.unusable import UnusableTally
+from mocofast.data.survey import check_dataset
 from mocofast.engine.config import Config
 from mocofast.engine.console import track
 from mocofast.engine.distributed.ranks import Ranks
@@ -51,8 +52,10 @@ class ImageSet:
     """A dataset as an encoder of this config sees it."""
 
     def __init__(self, path: str, config: Config, runtime: Runtime) -> None:
-        runtime.ranks.on_leader(lambda: len(open_index(path)))  # The others then find it cached.
+        # The other ranks then find the index in the cache.
+        runtime.ranks.on_leader(lambda: check_dataset(open_index(path), config.data))
         self.index = open_index(path)
+        self._class_numbers = np.arange(len(self.index.classes))
         self.config, self.runtime = config, runtime
         self.loader = make_loader(self.index, config.data, runtime)
         self.normalize = Normalize(
@@ -67,8 +70,18 @@ class ImageSet:
         self._tally.refuse_too_many()
         return ~np.isin(views.ids, [each.sample for each in views.unusable])
 
+    def number_classes_as(self, other: "ImageSet") -> None:
+        """Match the classes by name. The other set must have all of this one's."""
+        numbers = {name: number for number, name in enumerate(other.index.classes)}
+        if unknown := [name for name in self.index.classes if name not in numbers]:
+            raise UsageError(
+                f"{self.index.source} has classes that {other.index.source} lacks: {unknown[:10]}. "
+                f"That has {other.index.classes[:10]}. Give the classes the same names in both."
+            )
+        self._class_numbers = np.array([numbers[name] for name in self.index.classes])
+
     def labels(self, ids: Tensor) -> Tensor:
-        return torch.from_numpy(self.index.labels[ids.numpy()])
+        return torch.from_numpy(self._class_numbers[self.index.labels[ids.numpy()]])
 
     def accuracy(self, predicted: Tensor, ids: Tensor) -> Accuracy:
         return Accuracy(100 * int((predicted == self.labels(ids)).sum()) / len(ids), len(ids))
@@ -105,17 +118,17 @@ class ImageSet:
 def labelled_pair(
     train: str, val: str, config: Config, runtime: Runtime
 ) -> tuple[ImageSet, ImageSet]:
-    """Two sets with the same classes. Each numbers its classes in sorted order, so they match."""
-    pair = ImageSet(train, config, runtime), ImageSet(val, config, runtime)
-    for images in pair:
+    """Both number their classes as the training set does."""
+    known, asked = ImageSet(train, config, runtime), ImageSet(val, config, runtime)
+    for images in (known, asked):
         _require_labels(images.index)
-    first, second = (set(images.index.classes) for images in pair)
-    if first != second:
+    if len(known.index.classes) == 1:
         raise UsageError(
-            f"The classes differ. Only in {train}: {sorted(first - second)[:10]}. "
-            f"Only in {val}: {sorted(second - first)[:10]}. Give both the same class folders."
+            f"All images of {train} have the one class {known.index.classes[0]!r}, so any model "
+            "would score 100%. Give the folder that holds the class folders, or a list with labels."
         )
-    return pair
+    asked.number_classes_as(known)
+    return known, asked
 
 
 def _require_labels(index: Index) -> None:
@@ -123,5 +136,6 @@ def _require_labels(index: Index) -> None:
     if len(unlabelled):
         raise UsageError(
             f"{len(unlabelled)} images of {index.source} have no class, such as "
-            f"{index.name(unlabelled[0])}. Put each image in a folder named after its class."
+            f"{index.name(unlabelled[0])}. Put each image in a folder named after its class, "
+            "or give a list with a label for each."
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from mocofast.data.config import BackendName
+from mocofast.data.config import BackendName, ValueRange
 from mocofast.engine.checkpoint.loading import load_pretrained
 from mocofast.engine.config import Config, Features, Precision
 from mocofast.engine.console import announce
@@ -30,6 +30,7 @@ class Evaluation:
     precision: Precision = "fp32"
     backend: BackendName = "auto"
     workers: int | None = None
+    value_range: ValueRange | None = None  # By default, as in pretraining.
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Encoder, Config, Runtime]]:
@@ -39,6 +40,7 @@ class Evaluation:
         config = Config(model=pretrained.config.model, augment=pretrained.config.augment).override(
             {
                 "data.image_size": self.image_size or pretrained.config.data.image_size,
+                "data.value_range": self.value_range or pretrained.config.data.value_range,
                 "data.backend": self.backend,
                 "data.workers": self.workers,
                 "train.batch_size": self.batch_size,

@@ -27,6 +27,7 @@ def _declare_loading(parser: Parser, precision: Precision) -> None:
     parser.add_argument("--precision", type=Precision, default=precision, help="of the backbone")
     parser.add_argument("--backend", type=BackendName, default="auto", help="as data.backend")
     parser.add_argument("--workers", type=int | None, help="as data.workers")
+    parser.add_value_range("by default, as in pretraining")
 
 
 def _declare_labelled(parser: Parser, precision: Precision) -> None:
