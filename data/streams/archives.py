@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, cast
@@ -24,6 +24,14 @@ DEEPEST_NESTING = 3
 _ZIP_NAME_IS_UTF8 = 0x800
 
 
+@contextmanager
+def damage_in(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+        raise tarfile.ReadError(f"in {name}: {error}") from error
+
+
 def archive_files(
     stream: IO[bytes], scratch: Path, ignored: Ignored, inside: tuple[str, ...] = ()
 ) -> Iterator[tuple[tuple[str, ...], Entry]]:
@@ -33,10 +41,8 @@ def archive_files(
             name = os.path.normpath(entry.name).lstrip("/")
             is_archive = name.lower().endswith(ARCHIVE_SUFFIXES) and not is_hidden_member(name)
             if is_archive and len(inside) < DEEPEST_NESTING:
-                try:
+                with damage_in(name):
                     yield from archive_files(entry.open(), scratch, ignored, (*inside, name))
-                except tarfile.TarError as error:
-                    raise tarfile.ReadError(f"in {name}, {error}") from error
             elif wanted := wanted_name(entry, ignored):
                 yield inside, entry._replace(name=wanted)
 

@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 from mocofast.data.sources.kinds import is_image
 from mocofast.data.sources.records import Ignored, first_folder, folder_of
 from mocofast.data.sources.samples import read_label
-from mocofast.data.streams.archives import archive_files
+from mocofast.data.streams.archives import archive_files, damage_in
 from mocofast.data.streams.parquet import Columns, table_rows
 from mocofast.data.streams.parts import REQUESTS_AT_ONCE, Part
 from mocofast.data.streams.storage import (
@@ -80,9 +80,11 @@ class PartReader:
 
     def _archive(self, stream: IO[bytes], ignored: Ignored, skip: int) -> Iterator[Item]:
         for inside, entry in islice(archive_files(stream, self.scratch, ignored), skip, None):
-            if not is_image(entry.name):
-                yield Item(entry.name, None, read_label(entry), inside)
-            elif entry.size > LARGEST_IMAGE_BYTES:
-                yield Item(entry.name, b"", None, inside, "a file of over 1 GiB")
-            else:
-                yield Item(entry.name, entry.open().read(), None, inside)
+            with damage_in("/".join([*inside, entry.name])):
+                if not is_image(entry.name):
+                    item = Item(entry.name, None, read_label(entry), inside)
+                elif entry.size > LARGEST_IMAGE_BYTES:
+                    item = Item(entry.name, b"", None, inside, "a file of over 1 GiB")
+                else:
+                    item = Item(entry.name, entry.open().read(), None, inside)
+            yield item
