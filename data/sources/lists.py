@@ -208,9 +208,10 @@ class _Survey:
             raise ambiguous("path", [names[at] for at in candidates], self.file, remedy)
         return candidates[0]
 
-    def has_only_suffixed_paths(self, layout: _Layout) -> bool:
+    def paths_have_suffixes(self, layout: _Layout) -> bool:
         cells = _column(self._rows[layout.first_row :], layout.path)
-        return 2 * sum(map(is_image, cells)) > len(cells)
+        others = [cell for cell in cells if not is_image(cell)]
+        return len(cells) - len(others) > sum(map(self._exists, others))
 
 
 def _column(rows: list[Row], at: int) -> list[str]:
@@ -232,7 +233,7 @@ def _records(
     rows: Iterable[Row], layout: _Layout, survey: _Survey, listing: Listing
 ) -> Iterator[Record]:
     file, path_at, label_at = survey.file, layout.path, layout.label
-    expects_suffix = survey.has_only_suffixed_paths(layout)
+    expects_suffix = survey.paths_have_suffixes(layout)
     from_windows = not survey.backslash_is_a_letter
     if label_at is None and layout.header is None and path_at == 0:
         label_at = 1  # A label is optional, so the first lines may all lack it.
