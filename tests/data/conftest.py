@@ -26,3 +26,8 @@ def open_loader(request):
         return Loader(open_index(path), choose_loader(DataConfig(**keys, backend=backend), CPU))
 
     return build
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("mocofast.data.streams.storage.PAUSES_S", (0.01,) * 6)

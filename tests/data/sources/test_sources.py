@@ -1,24 +1,13 @@
-import io
 import os
-import tarfile
+import shlex
 
 import pytest
 
 from mocofast import UsageError
 from mocofast.data.sources import index as index_module
 from mocofast.data.sources.index import open_index
-
-
-def write(root, *names):
-    for name in names:
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(name.encode())
-
-
-def listed(path):
-    index = open_index(path)
-    classes = [index.classes[label] if label >= 0 else None for label in index.labels]
-    return [(index.name(i), classes[i]) for i in range(len(index))]
+from tests.data.writing import listed, photo, refusal, tar_of, write, write_files
+from tests.support import cli, flags
 
 
 def test_nested_folders_links_and_clutter(tmp_path):
@@ -39,39 +28,6 @@ def test_nested_folders_links_and_clutter(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "set/b/é 1.jpg\nset/a/2.jpg\n",
-        "\ufeffset/b/é 1.jpg\r\n\r\n./set/a/2.jpg \r\n\r\n",
-        "\nset/b/é 1.jpg\rset/a/2.jpg",
-    ],
-)
-def test_a_list_file_however_it_was_saved(tmp_path, text):
-    write(tmp_path, "set/b/é 1.jpg", "set/a/2.jpg")
-    (tmp_path / "list.txt").write_bytes(text.encode())
-    assert listed(tmp_path / "list.txt") == [("set/b/é 1.jpg", "b"), ("set/a/2.jpg", "a")]
-    assert open_index(tmp_path / "list.txt").read(1) == b"set/a/2.jpg"
-
-
-def write_tar(path, members):
-    with tarfile.open(path, "w") as archive:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-
-
-def test_webdataset_shards(tmp_path):
-    long_name = "x" * 150
-    write_tar(
-        tmp_path / "0.tar", {"./a.cls": b"7\n", "./a.jpg": b"A", "./._a.jpg": b"", "a.json": b"{}"}
-    )
-    write_tar(tmp_path / "1.tar", {f"{long_name}.png": b"B" * 600, f"{long_name}.cls": b"3"})
-    assert listed(tmp_path) == [("a.jpg", "7"), (f"{long_name}.png", "3")]
-    assert [open_index(tmp_path).read(i) for i in range(2)] == [b"A", b"B" * 600]
-
-
-@pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
         ("list.txt", "a.jpg".encode("utf-16"), "not UTF-8"),
@@ -79,7 +35,11 @@ def test_webdataset_shards(tmp_path):
         ("0.tar", b"no archive" * 99, "not a whole"),
         ("0.tar.gz", b"", "mocofast data pack"),
         ("one.jpg", b"", "single image"),
+        ("list.xlsx", b"PK", "Save it as CSV"),
+        ("list.txt", b"x" * 200_000, "a line of over"),
+        ("list.txt", b"https://127.0.0.1/a.jpg", "lists URLs"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_wrong_sources_are_named(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
@@ -98,3 +58,41 @@ def test_the_index_is_cached_outside_and_rebuilt_when_stale(tmp_path, monkeypatc
     write(tmp_path, "a/deep/2.jpg")
     assert len(open_index(tmp_path)) == 2
     assert sorted(p.name for p in tmp_path.rglob("*")) == ["1.jpg", "2.jpg", "a", "deep"]
+
+
+def test_what_is_ignored_is_counted_by_suffix(tmp_path, capsys):
+    data = write(tmp_path / "data", *(f"{n}.HEIC" for n in range(20)), "a.txt", ".DS_Store")
+    assert "Ignored: 20 .heic, 1 .txt" in refusal(capsys, "data", "scan", data)
+    write_files(data, {"only.png": photo(0, "PNG")})
+    (data / "unmounted").symlink_to("/no/such/folder")
+    found = cli("data", "scan", data)
+    assert found["usable"] == 1
+    assert found["ignored"] == {".heic": 20, ".txt": 1, "dangling links, perhaps to folders": 1}
+    error = refusal(capsys, "pretrain", *flags(data, tmp_path / "run")).splitlines()[-1]
+    assert "fewer than one batch" in error and "20 .heic" in error
+
+
+@pytest.mark.parametrize(
+    ("files", "path"),
+    [
+        ({"0.tar.gz": b""}, ""),
+        ({"a.zip": b"", "b.zip": b"", "cover.jpg": b""}, ""),
+        ({"data/train.parquet": b"", "README.md": b""}, ""),
+        ({"train.parquet": b""}, "train.parquet"),
+        ({"0.tar": tar_of({"a.jpg": b"A"}, "w:gz")}, ""),
+        ({"train.tar": tar_of({"n01.tar": tar_of({"a.jpg": b"A"})})}, "train.tar"),
+        ({"0.tar": b"", "1.tar": b""}, "{0..1}.tar"),
+        ({}, "s3://bucket/shard-{000..127}.tar"),
+    ],
+    ids=range(8),
+)
+def test_other_commands_name_the_pack_command(trained, tmp_path, capsys, files, path):
+    data = write_files(tmp_path / "data", files)
+    source = path if "://" in path else str(data / path)
+    for words in (
+        ["data", "scan", source],
+        ["data", "preview", f"--data.path={source}", f"--out={tmp_path}/a.png"],
+        ["pretrain", *flags(source, tmp_path / "run")],
+        ["embed", trained, "--data", source, "--out", tmp_path / "a.npz"],
+    ):
+        assert f"mocofast data pack {shlex.quote(source)} --out" in refusal(capsys, *words)
