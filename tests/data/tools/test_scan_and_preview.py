@@ -1,3 +1,6 @@
+import os
+from itertools import combinations
+
 import numpy as np
 from PIL import Image
 
@@ -21,3 +24,19 @@ def test_preview_shows_an_image_beside_its_views(tmp_path):
     cli("data", "preview", "--data.path", tmp_path / "in", *grey_only, "--out", tmp_path / "p.png")
     row = np.asarray(Image.open(tmp_path / "p.png"))[80]
     assert row[[80, 210, 340]].tolist() == [[200, 0, 0], [60, 60, 60], [60, 60, 60]]
+
+
+def test_preview_names_the_file_that_each_row_shows(tmp_path):
+    shades = {f"{shade}.png": shade for shade in (50, 100, 150)}
+    (tmp_path / "in").mkdir()
+    for name, shade in shades.items():
+        Image.new("L", (9, 9), shade).save(tmp_path / "in" / name)
+    (tmp_path / "in/empty.png").touch()
+    options = "--data.path", tmp_path / "in", "--data.image_size=32", "--out", tmp_path / "p.png"
+    files = cli("data", "preview", *options)["files"]
+    sheet = np.asarray(Image.open(tmp_path / "p.png").convert("L"))
+    corners = [(20, 20), (20, 432), (20, 844), (168, 20)]
+    assert [sheet[at] for at in corners] == [shades[os.path.basename(file)] for file in files]
+    captions = [sheet[top + 128 : top + 148, left + 12 : left + 200] for top, left in corners]
+    for (first, one), (second, other) in combinations(zip(files, captions, strict=True), 2):
+        assert np.array_equal(one, other) == (first == second)
