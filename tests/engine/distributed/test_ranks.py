@@ -56,3 +56,19 @@ assert not any("gloo" in name for name in threads()), threads()
 """
     for process in start_ranks([[sys.executable, "-c", code]] * 2):
         finish(process)
+
+
+def test_ranks_wait_for_a_busy_leader_past_the_time_out_but_not_for_a_dead_one():
+    code = """
+import datetime, os, time, torch.distributed as dist
+from mocofast.engine.distributed.ranks import join_ranks
+with join_ranks() as ranks:
+    ranks.any(False)
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))
+    print(ranks.on_leader(lambda: time.sleep(3) or "indexed"), flush=True)
+    ranks.on_leader(lambda: time.sleep(0.5) or os._exit(9))
+"""
+    leader, other = start_ranks([[sys.executable, "-c", code]] * 2)
+    assert finish(leader, 9)[0] == "indexed\n"
+    output, errors = finish(other, 1)
+    assert output == "indexed\n" and "Lost contact" in errors

@@ -12,6 +12,7 @@ import mocofast
 from mocofast.cli import main
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.evaluation import knn
+from tests.data.writing import refusal
 from tests.engine.evaluation.run_commands import fine_tuning_in_float64
 from tests.support import assert_same_tensors, cli, torchrun
 
@@ -153,3 +154,28 @@ def test_other_classes_and_missing_labels_are_named(trained, images, val_images,
     for folder, cause in (val, "['stripes']"), (val / "dots", "have no class"):
         assert main(["eval", "knn", str(trained), f"--train={images}", f"--val={folder}"]) == 2
         assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "mode", [["knn"], ["linear", "--cached", "--epochs=20", "--lr=0.1"]], ids=str
+)
+def test_validation_may_lack_a_class(trained, colours, tmp_path, mode):
+    shutil.copytree(colours / "red", tmp_path / "red")  # It is second in training, and first here.
+    sets = "--train", colours, "--val", tmp_path
+    result = cli("eval", mode[0], trained, *sets, "--precision=fp32", "--batch_size=20", *mode[1:])
+    assert result == {"top1": 100, "images": 20}
+
+
+def test_one_class_in_all_is_refused(trained, colours, tmp_path, capsys):
+    shutil.copytree(colours / "red", tmp_path / "red")
+    errors = refusal(capsys, "eval", "knn", trained, "--train", tmp_path, "--val", tmp_path)
+    assert "the one class 'red'" in errors
+
+
+def test_a_list_with_a_header_scores_as_its_folder_does(trained, images, val_images, tmp_path):
+    for name, folder in ("train", images), ("val", val_images):
+        paths = map(str, sorted(folder.rglob("*.jpg")))
+        (tmp_path / name).write_text("\n".join(["path", *paths]))
+    listed = cli("eval", "knn", trained, "--train", tmp_path / "train", "--val", tmp_path / "val")
+    assert listed == cli("eval", "knn", trained, "--train", images, "--val", val_images)
+    assert listed["top1"] < 100
