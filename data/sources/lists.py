@@ -92,7 +92,7 @@ def _split_after_path(line: str) -> Row:
 @dataclass(frozen=True)
 class _Layout:
     delimiter: str
-    titles: list[Row]  # The rows before the first image. The last of them may be the header.
+    titles: list[Row]  # The rows before the first image. One of them may be the header.
     header: Row | None
     path: int
     label: int | None
@@ -107,7 +107,7 @@ class _Layout:
         skipped = len(self.titles) - (self.header is not None)
         if skipped:
             notes.append(
-                f"The list's first {skipped} lines name no image, and are taken as a title."
+                f"{skipped} of the list's first lines name no image, and are taken as a title."
             )
         if self.header is not None:
             used = (self.path, self.label)
@@ -144,10 +144,7 @@ class _Survey:
 
     def _fit(self, delimiter: str) -> tuple[int, int, bool]:
         rows = self._split(delimiter)
-        has_header = any(
-            len(row) > 1 and any(_PATH_NAME.fullmatch(plain(cell)) for cell in row)
-            for row in rows[:1]
-        )
+        has_header = any(len(row) > 1 and any(map(_is_path_name, row)) for row in rows[:1])
         return (
             sum(any(map(self._exists, row)) for row in rows),
             sum(any(map(is_image, row)) for row in rows),
@@ -164,7 +161,7 @@ class _Survey:
         first = next((at for at, row in enumerate(rows) if any(map(self._is_path, row))), None)
         if first is None or first > _MOST_TITLE_ROWS:
             # Nothing looks like an image. The check before the first step will say why.
-            first = int(any(_PATH_NAME.fullmatch(plain(cell)) for row in rows[:1] for cell in row))
+            first = int(any(_is_path_name(cell) for row in rows[:1] for cell in row))
         titles, body = rows[:first], rows[first:]
         width = max((at + 1 for row in body for at, cell in enumerate(row) if cell), default=1)
         header = self._header(titles, body, width)
@@ -182,9 +179,13 @@ class _Survey:
         return _Layout(self._delimiter, titles, header, path, names.index(label) if label else None)
 
     def _header(self, titles: list[Row], body: list[Row], width: int) -> Row | None:
-        if not titles:
-            return None
-        header = titles[-1]
+        """The last row that has a familiar name, or else the last that fits the columns."""
+        fitting = list(filter(None, (self._as_header(row, body, width) for row in titles)))
+        familiar = [row for row in fitting if any(map(_is_path_name, row))]
+        familiar = familiar or [row for row in fitting if any(map(is_label_name, row))]
+        return (familiar or fitting)[-1] if fitting else None
+
+    def _as_header(self, header: Row, body: list[Row], width: int) -> Row | None:
         if self._delimiter == _PATH_THEN_LABEL and width > 1:
             header = header[0].lstrip("# ").split()
             return header if len(header) == width else None
@@ -201,7 +202,7 @@ class _Survey:
             if candidates := [at for at in places if 2 * counts[at] > max(counts)]:
                 break
         else:
-            candidates = [at for at in places if _PATH_NAME.fullmatch(plain(names[at]))] or [0]
+            candidates = [at for at in places if _is_path_name(names[at])] or [0]
         candidates = [at for at in candidates if plain(names[at]) == "path"] or candidates
         if len(candidates) > 1:
             remedy = "Call that one `path`" + ("." if has_header else ", in a header line.")
@@ -212,6 +213,10 @@ class _Survey:
         cells = _column(self._rows[layout.first_row :], layout.path)
         others = [cell for cell in cells if not is_image(cell)]
         return len(cells) - len(others) > sum(map(self._exists, others))
+
+
+def _is_path_name(name: str) -> bool:
+    return _PATH_NAME.fullmatch(plain(name)) is not None
 
 
 def _column(rows: list[Row], at: int) -> list[str]:

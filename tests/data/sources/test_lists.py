@@ -67,6 +67,7 @@ def test_without_labels_the_folder_is_the_class(folder, form):
         ("path | label\n", "{path} | {label}\n"),
         ("\ufeffsep=;\r\nDatei;Klasse;;\r\n", "{windows};{label},0;;\r\n", ";;;\r\nTotal;32;;\r\n"),
         ("My photographs,,\n,,\nid,file_name,class\n", "{n},{path},{label}\n"),
+        ("Images\npath,label\n(text),(number)\n", "{path},{label}\n"),
         ("My photographs,\n", "{path},{label}\n"),
         (",path,label\n", "{n},{path},{label}.0\n"),
         ('"path", "label"\n', '"{path}", "{label}"\n'),
