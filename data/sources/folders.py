@@ -1,13 +1,21 @@
 """The files below a folder, in an order that never varies, and which of them are the dataset."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from mocofast.data.disk.spill import Spill, sorted_on_disk
 from mocofast.data.progress import Progress
-from mocofast.data.sources.kinds import ARCHIVE_SUFFIXES, PARQUET_SUFFIXES, is_image, suffix_of
+from mocofast.data.sources.kinds import (
+    ARCHIVE_SUFFIXES,
+    PARQUET_SUFFIXES,
+    is_image,
+    is_plain_tar,
+    stem_of,
+    suffix_of,
+)
 from mocofast.data.sources.records import Ignored, Listing, reading
 
 ContentKind = Literal["images", "archives", "parquet"]
@@ -57,7 +65,7 @@ def _entries(folder: str, listing: Listing, progress: Progress) -> Iterator[tupl
                 listing.ignored.add("dangling links, perhaps to folders")
 
 
-def choose_contents(names: Iterable[str], listing: Listing) -> Contents:
+def choose_contents(names: Iterable[str], listing: Listing, by_pattern: bool = False) -> Contents:
     """The majority decides: there may be a cover picture beside shards, or a zip beside images."""
     images, archives, parquet = (Spill[str](listing.scratch) for _ in range(3))
     for name in names:
@@ -70,8 +78,10 @@ def choose_contents(names: Iterable[str], listing: Listing) -> Contents:
         else:
             listing.ignored.add(suffix_of(name))
 
+    if not by_pattern:
+        archives = Spill(listing.scratch, _without_strays(list(archives), listing.ignored))
     # Beside tars, parquet files hold only captions and the like, as img2dataset writes them.
-    has_tars = any(name.lower().endswith(".tar") for name in archives)
+    has_tars = any(map(is_plain_tar, archives))
     if len(archives) >= max(1, len(images), 0 if has_tars else len(parquet)):
         chosen = Contents("archives", archives)
     elif len(parquet) >= max(1, len(images)):
@@ -80,13 +90,30 @@ def choose_contents(names: Iterable[str], listing: Listing) -> Contents:
         chosen = Contents("images", images)
     for others in (images, archives, parquet):
         if others is not chosen.names:
-            ignore(others, listing.ignored)
+            for name in others:
+                listing.ignored.add(suffix_of(name))
     return chosen
 
 
-def ignore(names: Iterable[str], ignored: Ignored) -> None:
-    for name in names:
-        ignored.add(suffix_of(name))
+def _without_strays(archives: list[str], ignored: Ignored) -> Iterator[str]:
+    """Among plain tars, a compressed archive counts only if it fills a gap in their series.
+
+    Otherwise it is a copy of one of them, or something else, such as a zip of annotations.
+    """
+    plain = {stem_of(name) for name in archives if is_plain_tar(name)}
+    series = {_without_digits(stem) for stem in plain}
+    are_most_plain = 2 * len(plain) >= len(archives)
+    for name in archives:
+        stem = stem_of(name)
+        is_stray = stem in plain or (are_most_plain and _without_digits(stem) not in series)
+        if is_stray and not is_plain_tar(name):
+            ignored.add(suffix_of(name))
+        else:
+            yield name
+
+
+def _without_digits(name: str) -> str:
+    return re.sub(r"\d+", "", name)
 
 
 def _is_arrow_cache(name: str) -> bool:

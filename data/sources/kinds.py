@@ -26,7 +26,7 @@ COMPRESSION_STARTS = {
 }
 
 _ANNOTATION = re.compile(
-    r"(masks?|seg|segmentations?|segmaps?|labels?|annotations?|gt|depths?|normals?|alpha"
+    r"(masks?|seg|segmentations?|segmaps?|labels?|annotations?|gt|depths?|normals|alpha"
     r"|thumb|thumbnails?|panoptic|semantic|instances?)([_-]\w+)?",
     re.IGNORECASE,
 )
@@ -57,6 +57,15 @@ def suffix_of(name: str) -> str:
     name = name.lower()
     known = next((suffix for suffix in COMPRESSED_SUFFIXES if name.endswith(suffix)), None)
     return known or os.path.splitext(name)[1] or "without a suffix"
+
+
+def is_plain_tar(name: str) -> bool:
+    return name.lower().endswith(".tar")
+
+
+def stem_of(name: str) -> str:
+    suffix = suffix_of(name)
+    return name[: -len(suffix)] if name.lower().endswith(suffix) else name
 
 
 def compression_of(start: bytes) -> str | None:

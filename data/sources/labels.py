@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from mocofast.data.sources.kinds import suffix_of
+from mocofast.data.sources.kinds import stem_of
 from mocofast.data.sources.records import Record, first_folder, folder_of
 
 MOST_CLASSES = 1_000_000
@@ -86,7 +86,5 @@ def _below_shared(folders: list[str]) -> list[str]:
 
 def _as_folder(archive: str) -> str:
     folder = folder_of(archive)
-    stem = archive[len(folder) :]
-    if stem.lower().endswith(suffix := suffix_of(stem)):
-        stem = stem[: -len(suffix)]
+    stem = stem_of(archive[len(folder) :])
     return folder if not stem or _SERIAL_NAME.fullmatch(stem) else f"{folder}{stem}/"

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from mocofast.data.disk.spill import Spill
 from mocofast.data.progress import Progress
-from mocofast.data.sources.folders import choose_contents, ignore, walk
+from mocofast.data.sources.folders import choose_contents, walk
 from mocofast.data.sources.kinds import (
     ARCHIVE_SUFFIXES,
     PARQUET_SUFFIXES,
     NeedsPacking,
     compression_of,
     is_image,
+    is_plain_tar,
     splits_among,
 )
 from mocofast.data.sources.lists import list_records
@@ -24,6 +25,8 @@ from mocofast.data.sources.samples import Member, read_label, samples, wanted_na
 from mocofast.data.sources.tars import tar_entries
 from mocofast.data.workers import map_jobs
 from mocofast.errors import UsageError
+
+INNER_ARCHIVES = "archives inside a shard, which `data pack` would open"
 
 _COMPRESSED_FILES = (*ARCHIVE_SUFFIXES, ".gz", ".xz", ".bz2", ".zst")
 _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".jsonl")
@@ -43,7 +46,7 @@ def list_images(path: Path, listing: Listing, workers: int) -> Iterator[Record]:
     name = path.name.lower()
     if path.is_dir():
         return _list_folder(path, listing, workers)
-    if name.endswith(".tar"):
+    if is_plain_tar(name):
         return _list_shards(path, [path.name], listing, workers)
     if name.endswith(_COMPRESSED_FILES):
         raise NeedsPacking(path, "is compressed")
@@ -62,11 +65,9 @@ def _list_folder(root: Path, listing: Listing, workers: int) -> Iterator[Record]
         return (Record(name, first_folder(name)) for name in names.drain())
     if kind == "parquet":
         raise NeedsPacking(root, "holds parquet or Arrow files")
-    tars = [name for name in names if name.lower().endswith(".tar")]
-    if 2 * len(tars) < len(names):
+    if not all(map(is_plain_tar, names)):
         raise NeedsPacking(root, "holds compressed archives")
-    ignore((name for name in names if not name.lower().endswith(".tar")), listing.ignored)
-    return _list_shards(root, tars, listing, workers)
+    return _list_shards(root, list(names), listing, workers)
 
 
 def note_on_splits(archives: list[str]) -> list[str]:
@@ -115,8 +116,10 @@ def _list_shard(
         return _ListedShard(nothing, {}, needs_packing="is compressed")
     except tarfile.TarError as error:
         return _ListedShard(nothing, {}, damage=str(error))
-    if sum(ignored[suffix] for suffix in ARCHIVE_SUFFIXES) >= max(1, len(records)):
-        return _ListedShard(nothing, {}, needs_packing="holds further archives")
+    if inner := sum(ignored.pop(suffix, 0) for suffix in ARCHIVE_SUFFIXES):
+        if inner >= len(records):
+            return _ListedShard(nothing, {}, needs_packing="holds further archives")
+        ignored[INNER_ARCHIVES] = inner
     return _ListedShard(records, dict(ignored))
 
 

@@ -75,7 +75,7 @@ def _decompressed(stream: IO[bytes], compression: str | None) -> IO[bytes]:
 def _zip_entries(archive: zipfile.ZipFile) -> Iterator[Entry]:
     for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
         name = member.filename
-        if not member.flag_bits & _ZIP_NAME_IS_UTF8:
+        if not member.flag_bits & _ZIP_NAME_IS_UTF8 and name == member.orig_filename:
             # Linux's and macOS's `zip` store a name's own bytes, which Python reads as DOS text.
             name = os.fsdecode(name.encode("cp437"))
         name = name.replace("\\", "/")

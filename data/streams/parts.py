@@ -63,7 +63,7 @@ def find_parts(source: str, storage: Storage, listing: Listing) -> Spill[Part]:
     else:
         folder = folder_of(re.split(r"[{*]", path)[0])
         matches = (match.removeprefix(folder) for match in _matches(path, storage, listing))
-        kind, names = choose_contents(matches, listing)
+        kind, names = choose_contents(matches, listing, by_pattern=True)
 
     if kind == "images":
         batches = batched(names, _LOOSE_IMAGES_IN_A_PART)

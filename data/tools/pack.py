@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -14,12 +14,13 @@ from typing import NamedTuple
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.sources.index import PACKED_INDEX, UNFINISHED_PACK, Index, open_index
 from mocofast.data.sources.index_format import recorded_shards
-from mocofast.data.sources.kinds import ARCHIVE_SUFFIXES, NeedsPacking, is_url
+from mocofast.data.sources.kinds import NeedsPacking, is_url
+from mocofast.data.sources.listing import INNER_ARCHIVES
 from mocofast.data.sources.records import Ignored, Listing
 from mocofast.data.sources.unusable import Unusable, is_mostly_unusable, is_too_many
 from mocofast.data.streams.fetch import Fetch, fingerprint
 from mocofast.data.streams.parquet import Columns
-from mocofast.data.streams.parts import find_parts
+from mocofast.data.streams.parts import Part, find_parts
 from mocofast.data.streams.reading import PartReader
 from mocofast.data.streams.storage import storage_of
 from mocofast.data.survey import SAMPLED_FILES, index_notes, listing_notes, sampled, show_notes
@@ -36,6 +37,7 @@ _MOST_NAMED = 10
 
 class Packed(NamedTuple):
     images: int
+    classes: int
     shards: int
     unusable: list[Unusable]
     ignored: dict[str, int]
@@ -85,8 +87,8 @@ class Pack:
             index = open_index(self.source, self.workers)
         except NeedsPacking:
             return None
-        if index.shards and index.ignored.keys() & ARCHIVE_SUFFIXES:
-            return None  # Training passes over those archives. Here they can be taken.
+        if INNER_ARCHIVES in index.ignored:
+            return None
         self._refuse_columns()
         return index
 
@@ -147,9 +149,7 @@ class Pack:
         convert = None
         if self.converter.changes_files:
             convert = self.converter.convert_if_usable
-            items = chain.from_iterable(reader.items(part, Ignored()) for part in parts)
-            first_files = islice((item.data for item in items if item.data), SAMPLED_FILES)
-            self.converter.refuse_flat(first_files, self.source)
+            self.converter.refuse_flat(_first_files(reader, parts), self.source)
 
         fetch = Fetch(reader, parts, self._partial / "fetched", convert, self._settings())
         job = self._job_folder(fetch.identity())
@@ -172,7 +172,7 @@ class Pack:
         listing.scratch.mkdir()
         Index.build(writer.records(listing), listing, shards, shards / PACKED_INDEX)
         shards.replace(self.out)
-        return Packed(len(index), writer.count, unusable, index.ignored)
+        return Packed(len(index), len(index.classes), writer.count, unusable, index.ignored)
 
     def _is_past_limit(self, unusable: int, total: int) -> bool:
         limit = self.converter.config.max_unusable
@@ -202,6 +202,11 @@ def _identity(index: Index) -> object:
         labels.hexdigest(),
         recorded_shards(index.record),
     )
+
+
+def _first_files(reader: PartReader, parts: Iterable[Part]) -> Iterator[bytes]:
+    items = chain.from_iterable(reader.items(part, Ignored()) for part in parts)
+    return islice((item.data for item in items if item.data), SAMPLED_FILES)
 
 
 def _sampled_files(index: Index) -> Iterator[bytes]:

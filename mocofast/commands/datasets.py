@@ -95,7 +95,10 @@ def _pack(arguments: Namespace) -> Result:
         workers=_workers(arguments),
     ).run()
     unusable = [each.as_row() for each in packed.unusable]
-    text = f"Packed {packed.images:,} files into {packed.shards} shards in {arguments.out}."
+    text = (
+        f"Packed {packed.images:,} files of {packed.classes:,} classes "
+        f"into {packed.shards:,} shards in {arguments.out}."
+    )
     if unusable:
         text += f" {len(unusable):,} of them are unusable, and training will replace them:"
     values = packed._asdict() | {"unusable": unusable, "out": arguments.out}

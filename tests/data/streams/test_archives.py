@@ -22,6 +22,7 @@ from tests.data.writing import (
     tar_of,
     write_files,
 )
+from tests.support import cli
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
 
@@ -92,11 +93,28 @@ def test_gnu_tar_with_gzip_and_the_labels_far_from_their_images(tmp_path):
     assert listed(tmp_path / "out") == [(f"{n:04d}.jpg", str(n % 2)) for n in range(9)]
 
 
-def test_compressed_shards_among_plain_ones_are_packed_too(tmp_path):
+def test_compressed_shards_among_plain_ones_are_packed_too(tmp_path, capsys):
     files = {f"{n}.tar": tar_of(photos(2, first=2 * n)) for n in (0, 2)}
     source = write_files(tmp_path / "in", files | {"1.tar.gz": tar_of(photos(2, first=2), "w:gz")})
+    assert "mocofast data pack" in refusal(capsys, "data", "scan", source)
     pack(source, tmp_path / "out", "--workers=2")
     assert [content for content, _ in contents(tmp_path / "out")] == list(photos(6).values())
+
+
+def test_a_compressed_copy_or_a_stray_zip_beside_shards_adds_nothing(tmp_path):
+    files = {f"{n}.tar": tar_of(photos(2, first=2 * n)) for n in (0, 1)}
+    strays = {"0.tar.gz": tar_of(photos(2), "w:gz"), "annotations.zip": zip_of(photos(1))}
+    source = write_files(tmp_path / "in", files | strays)
+    for out, path in ("local", source), ("url", f"file://{source}"):
+        packed = pack(path, tmp_path / out)
+        assert (packed["images"], packed["ignored"]) == (4, {".tar.gz": 1, ".zip": 1})
+    assert pack(source / "{1.tar,annotations.zip}", tmp_path / "named")["images"] == 3
+
+
+def test_an_archive_among_a_shards_images_is_noted_and_pack_opens_it(tmp_path):
+    write_files(tmp_path, {"a.tar": tar_of(photos(3) | {"more.zip": zip_of(photos(2, first=3))})})
+    assert "1 archives inside" in cli("data", "scan", tmp_path / "a.tar")["notes"][0]
+    assert pack(tmp_path / "a.tar", tmp_path / "out")["images"] == 5
 
 
 def test_a_range_takes_just_its_shards_and_names_a_missing_one(tmp_path, capsys):

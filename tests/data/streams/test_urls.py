@@ -108,7 +108,7 @@ def web(tmp_path, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
     class Handler(SimpleHTTPRequestHandler):
-        knows_ranges, drops, status_of, requests = False, 0, staticmethod(lambda path: None), []  # noqa: RUF012
+        knows_ranges, drops, status_of, requests = False, 0, staticmethod(lambda path: None), []
 
         def do_GET(self):
             self.requests.append((self.path, self.headers["Range"]))
