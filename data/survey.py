@@ -41,6 +41,7 @@ class Described(NamedTuple):
     width: int
     contrast: Contrast
     remark: str
+    is_named_like_a_mask: bool
 
 
 def describe(index: Index, config: DataConfig, sample: int) -> Described | Unusable:
@@ -50,16 +51,15 @@ def describe(index: Index, config: DataConfig, sample: int) -> Described | Unusa
         return Unusable(sample, index.path(sample), str(error))
     height, width, _ = picture.pixels.shape
     contrast = measure(picture.pixels, picture.deep, config.value_range)
-    remark = picture.remark or _remark_on_name(index.name(sample))
-    return Described(picture.kind, height, width, contrast, remark)
+    like_a_mask = _is_named_like_a_mask(index.name(sample))
+    return Described(picture.kind, height, width, contrast, picture.remark, like_a_mask)
 
 
-def _remark_on_name(name: str) -> str:
+def _is_named_like_a_mask(name: str) -> bool:
+    """Such as `masks/1.png` or `1_mask.png`."""
     *folders, file = name.split("/")
-    stem = os.path.splitext(file)[0]
-    if any(map(is_annotation, [*folders[-2:], *re.split(r"[._-]", stem)[1:][-1:]])):
-        return "are named like masks or other annotations, but are used as images"
-    return ""
+    later_words = re.split(r"[._-]", os.path.splitext(file)[0])[1:]
+    return any(map(is_annotation, [*folders[-2:], *later_words[-1:]]))
 
 
 class Survey:
@@ -68,6 +68,7 @@ class Survey:
         self.contrast = ContrastTally(config.value_range)
         self.unusable: list[Unusable] = []
         self._remarks = Counter[str]()
+        self._named_like_masks = 0
 
     def __len__(self) -> int:
         return self.contrast.count + len(self.unusable)
@@ -79,11 +80,15 @@ class Survey:
         self.kinds[result.kind] += 1
         self.sizes[result.width, result.height] += 1
         self.contrast.add(result.contrast)
+        self._named_like_masks += result.is_named_like_a_mask
         if result.remark:
             self._remarks[result.remark] += 1
 
     def notes(self, noun: str) -> list[str]:
-        remarks = [f"{n:,} of {len(self):,} {noun} {text}." for text, n in self._remarks.items()]
+        counts = dict(self._remarks)
+        if 0.1 <= self._named_like_masks / len(self) <= 0.9:  # A few, or all, is a coincidence.
+            counts["are named like masks, but are used as images"] = self._named_like_masks
+        remarks = [f"{count:,} of {len(self):,} {noun} {text}." for text, count in counts.items()]
         return [*self.contrast.findings(noun), *remarks]
 
 
