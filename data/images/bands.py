@@ -73,7 +73,7 @@ def deep_bands(image: ImageFile.ImageFile, data: bytes) -> Bands | None:
     if image.mode == "I;16":
         values = np.asarray(image)
     elif image.tile[0].args == "LA;16B":
-        values = _unpack_as(data, "RGBA").view(">u2")  # Its four bytes, as they are stored.
+        values = _unpack_as(image, data, "RGBA").view(">u2")  # Its four bytes, as they are stored.
     else:
         values = sixteen_bit_color(image, data)
     return Bands.of(values, type_range(np.uint16), has_alpha=image.mode == "RGBA")
@@ -84,17 +84,18 @@ def sixteen_bit_color(image: ImageFile.ImageFile, data: bytes) -> Values:
     arguments = image.tile[0].args
     layout = str(arguments[0] if isinstance(arguments, tuple) else arguments)  # Such as RGB;16B.
     is_big_endian = layout.endswith("B") or (layout.endswith("N") and sys.byteorder == "big")
-    low_bytes = _unpack_as(data, layout[:-1] + ("L" if is_big_endian else "B"))
+    low_bytes = _unpack_as(image, data, layout[:-1] + ("L" if is_big_endian else "B"))
     return np.asarray(image).astype(np.uint16) << 8 | low_bytes
 
 
-def _unpack_as(data: bytes, layout: str) -> NDArray[np.uint8]:
-    image = Image.open(io.BytesIO(data))
-    image.tile = [
+def _unpack_as(image: ImageFile.ImageFile, data: bytes, layout: str) -> NDArray[np.uint8]:
+    again = Image.open(io.BytesIO(data))
+    again.info = dict(image.info)  # Without any broken metadata that the caller has removed.
+    again.tile = [
         tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
-        for tile in image.tile
+        for tile in again.tile
     ]
-    return np.asarray(image)
+    return np.asarray(again)
 
 
 def _deep_ppm(image: ImageFile.ImageFile, data: bytes) -> Bands | None:

@@ -1,5 +1,6 @@
 """An image's metadata, which may be broken while its picture is whole."""
 
+import re
 from collections.abc import Iterator
 
 from PIL import ExifTags, Image
@@ -31,7 +32,9 @@ def exif_turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def with_less_metadata(data: bytes) -> Iterator[bytes]:
-    """A JPEG or PNG with only its EXIF left, and then with no metadata at all."""
+    """The file with only its EXIF left, and then with no metadata at all."""
+    if data.startswith(b"ftyp", 4):  # AVIF, whose decoder skips an item of an unknown type.
+        yield re.sub(rb"(?s)(infe.{8})Exif", rb"\1skip", data, count=1)
     for keep_exif in (True, False):
         if data.startswith(JPEG_START):
             yield b"".join(_jpeg_segments(data, keep_exif))
