@@ -9,19 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
-from PIL.TiffImagePlugin import TiffImageFile
+from PIL.TiffImagePlugin import PREFIXES, TiffImageFile
 
-from mocofast.data.images.bands import Bands, sixteen_bit_color, type_range
+from mocofast.data.images.bands import Bands, sixteen_bit_color, to_levels, type_range
 from mocofast.data.images.errors import UnusableImage, require_size
 from mocofast.data.images.metadata import TURNS
 
-TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_STARTS = tuple(PREFIXES)
 
 _Tag = ExifTags.Base
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _CMYK = 0, 1, 2, 5  # PhotometricInterpretation
 _NUMBER_KINDS = {1: "u", 2: "i", 3: "f"}  # SampleFormat
 _PREMULTIPLIED_ALPHA, _ALPHA = 1, 2  # ExtraSamples
 _MOST_BANDS = 4
+_LEAST_OPAQUE = 0.1  # Of the pixels that a true alpha band shows at all.
 _FIRST_PAGE = "have several pages, of which only the first is used"
 _FOURTH_BAND = "have a fourth band that is not alpha, and is dropped"
 
@@ -43,9 +44,29 @@ def read_tiff(data: bytes, max_pixels: int) -> Tiff:
     try:
         image = TiffImageFile(io.BytesIO(data))
     except (SyntaxError, ValueError, OSError):  # It does not know this layout.
-        return _read_with_tifffile(data, max_pixels)
+        return _without_false_alpha(_read_with_tifffile(data, max_pixels))
     require_size(image.width, image.height, max_pixels)
-    return _read_with_pillow(image, data) or _read_with_tifffile(data, max_pixels)
+    if not isinstance(image.info.get("xmp", b""), bytes):  # Pillow would fail on it as it loads.
+        del image.info["xmp"]
+    tiff = _read_with_pillow(image, data) or _read_with_tifffile(data, max_pixels)
+    return _without_false_alpha(tiff)
+
+
+def _without_false_alpha(tiff: Tiff) -> Tiff:
+    """tifffile and GDAL call any fourth band alpha, also infrared. True alpha is often opaque."""
+    content = tiff.content
+    without: Image.Image | Bands
+    if isinstance(content, Bands):
+        if content.alpha is None or content.colors.shape[2] == 1:
+            return tiff
+        alpha, without = to_levels(content.alpha, content.full_range), replace(content, alpha=None)
+    else:
+        if content.mode != "RGBA":
+            return tiff
+        alpha, without = np.asarray(content.getchannel("A")), content.convert("RGB")
+    if np.count_nonzero(alpha == 255) > _LEAST_OPAQUE * np.count_nonzero(alpha):
+        return tiff
+    return Tiff(without, _FOURTH_BAND, tiff.turn)
 
 
 def _read_with_pillow(image: TiffImageFile, data: bytes) -> Tiff | None:
@@ -55,19 +76,17 @@ def _read_with_pillow(image: TiffImageFile, data: bytes) -> Tiff | None:
     kind = _NUMBER_KINDS[tags.get(_Tag.SampleFormat, (1,))[0]]
     bands, extra = tags.get(_Tag.SamplesPerPixel, 1), tags.get(_Tag.ExtraSamples, ())
     photometric = tags.get(_Tag.PhotometricInterpretation)
-    has_alpha = _ALPHA in extra or _PREMULTIPLIED_ALPHA in extra
+    has_alpha = image.mode in ("RGBA", "LA", "PA")
     interleaved = bands == 1 or tags.get(_Tag.PlanarConfiguration, 1) == 1
     if photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO) and bands > 1 + has_alpha:
         return None
-    if photometric == _RGB and bands > _MOST_BANDS:
-        return None
-    drops_band = photometric == _RGB and bands == 4 and not has_alpha
+    drops_band = photometric == _RGB and bands > 3 + has_alpha
     remark = _remark(drops_band, image.is_animated)
 
     if kind == "u" and (bits <= 8 or photometric == _CMYK):
         if drops_band and not interleaved:
             return None
-        return Tiff(image.convert("RGB") if drops_band else image, remark)
+        return Tiff(image, remark)
     if bands == 1 and bits > 8:
         if tags.prefix == b"MM" and image.use_load_libtiff and (kind, bits) != ("u", 16):
             return None  # Pillow would swap the bytes twice.

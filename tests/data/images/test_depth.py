@@ -53,6 +53,7 @@ def test_the_range_applies_however_a_tiff_is_laid_out(dtype):
         "planes": (np.moveaxis(color, 2, 0), {"photometric": "rgb", "planarconfig": "separate"}),
         "three bands": (color, {"photometric": "minisblack", "planarconfig": "contig"}),
         "rgb and infrared": (four, {"photometric": "rgb", "extrasamples": ["unspecified"]}),
+        "infrared called alpha": (four, {"photometric": "rgb"}),
         "four bands": (four, {"photometric": "minisblack", "planarconfig": "contig"}),
     }
     storage = [{}, {"compression": "lzw"}, {"compression": "zlib", "tile": (16, 16)}]
@@ -94,6 +95,10 @@ def twelve_bit_files():
             as_rgb(np.where(opaque, GREY, 255)),
         ),
         "rgba.tif": (tiff(np.dstack([color, alpha]), photometric="rgb"), over_white),
+        "8-bit rgba.tif": (
+            tiff(np.dstack([RGB, np.uint8(255) * opaque]), photometric="rgb"),
+            over_white,
+        ),
         "premultiplied.tif": (tiff(premultiplied, photometric="rgb", extrasamples=[1]), over_white),
         "negative.tif": (tiff(grey, photometric="miniswhite"), as_rgb(255 - GREY)),
         "turned.tif": (tiff(np.rot90(color), photometric="rgb", extratags=turned), RGB),
@@ -132,6 +137,9 @@ def test_a_fourth_band_that_is_not_alpha_is_dropped_whatever_the_range():
     planes = np.moveaxis(four, 2, 0)
     for file in (
         stated,
+        tiff(four, photometric="rgb"),
+        tiff(np.dstack([RGB, 0 * GREY]), photometric="rgb"),
+        tiff(np.dstack([four, GREY]), photometric="rgb", extrasamples=["unspecified"] * 2),
         stated.replace(extra_samples, unknown_tag),
         tiff(four, photometric="minisblack", planarconfig="contig"),
         tiff(planes, photometric="minisblack", planarconfig="separate"),
@@ -150,7 +158,7 @@ def test_a_fourth_band_that_is_not_alpha_is_dropped_whatever_the_range():
         ((20, 30, 13), {}, "13 bands"),
         ((13, 20, 30), {}, "13 bands"),
         ((20, 30, 2), {"planarconfig": "contig"}, "2 bands"),
-        ((20, 30, 6), {"photometric": "rgb", "planarconfig": "contig"}, "6 bands"),
+        ((20, 30, 13), {"photometric": "rgb", "planarconfig": "contig"}, "13 bands"),
         ((1001, 1000), {}, "max_pixels"),
     ],
     ids=str,

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin, TiffTags
 
 from mocofast.data.decode import decode
 from mocofast.data.images.errors import UnusableImage
@@ -16,6 +16,7 @@ JUNK_EXIF = b"Exif\0\0no TIFF header here"
 # Orientation 6, beside a text tag that is stored as a fraction.
 ODD_TAGS = struct.pack("<HHIIHHII", 271, 5, 1, 38, 274, 3, 1, 6) + struct.pack("<III", 0, 1, 2)
 ODD_EXIF = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + ODD_TAGS
+PLAIN_EXIF = b"Exif\0\0II*\0\x08\0\0\0\x01\0" + struct.pack("<HHIII", 296, 3, 1, 2, 0)
 ON_ITS_SIDE = Image.fromarray(np.rot90(RGB))
 
 
@@ -33,7 +34,12 @@ def with_chunk(file, kind, content, checksum=None):
 
 def broken_metadata():
     png, turned = encode(IMAGE, "PNG"), jpeg(ON_ITS_SIDE, exif=ODD_EXIF)
+    avif = encode(IMAGE, "AVIF", quality=100, subsampling="4:4:4", exif=PLAIN_EXIF)
+    text_xmp = TiffImagePlugin.ImageFileDirectory_v2()
+    text_xmp.tagtype[700], text_xmp[700] = TiffTags.ASCII, "text, where bytes belong"
     return {
+        "junk.avif": avif.replace(b"II*\0", b"junk"),
+        "xmp.tif": encode(IMAGE, "TIFF", tiffinfo=text_xmp),
         "junk.jpg": jpeg(exif=JUNK_EXIF, dpi=(72, 72)),
         "junk, no dpi.jpg": jpeg(exif=JUNK_EXIF),
         "junk, no end.jpg": jpeg(exif=JUNK_EXIF, dpi=(72, 72))[:-2],
