@@ -5,7 +5,13 @@ import os
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
-from mocofast.data.sources.columns import ambiguous, is_label_name, label_column, label_text, plain
+from mocofast.data.sources.tables.columns import (
+    ambiguous,
+    is_label_name,
+    label_column,
+    label_text,
+    plain,
+)
 from mocofast.data.streams.storage import require
 from mocofast.errors import UsageError
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from mocofast.errors import UsageError
 
+_PATHS = re.compile(r"(image|img|file|rel|relative|full)*(path|name|file|image|img|id)s?")
 _LABELS = ("label", "class", "category", "target")
 _OTHER_LABELS = re.compile(rf"y|.*({'|'.join(_LABELS)})(s|es|id|idx|index|name)?")
 _NO_LABELS = re.compile(
@@ -20,11 +21,15 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+def is_path_name(name: str) -> bool:
+    return _PATHS.fullmatch(plain(name)) is not None
+
+
 def is_label_name(name: str) -> bool:
     return _OTHER_LABELS.fullmatch(plain(name)) is not None
 
 
-def may_be_label(name: str) -> bool:
+def _may_be_label(name: str) -> bool:
     return _NO_LABELS.fullmatch(plain(name)) is None
 
 
@@ -33,7 +38,7 @@ def label_column(names: Sequence[str], source: object, remedy: str) -> str | Non
     candidates = (
         [name for name in names if plain(name) in _LABELS]
         or [name for name in names if is_label_name(name)]
-        or [name for name in names if may_be_label(name)]
+        or [name for name in names if _may_be_label(name)]
     )
     if len(candidates) > 1:
         raise ambiguous("label", candidates, source, remedy)

@@ -1,0 +1,1 @@
+"""Tables of images and labels: their rows, their layout, and what their columns' names mean."""
