@@ -1,13 +1,10 @@
 """Ordered maps over worker processes and threads."""
 
-import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -20,7 +17,6 @@ R = TypeVar("R")
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 ITEMS_PER_WORKER = 2  # How far each worker process runs ahead.
-_JOBS_PER_WORKER = 4  # Jobs differ in length, and a slow one must not leave the others idle.
 
 
 def available_cores() -> int:
@@ -43,7 +39,7 @@ class _Calls(Dataset[Any], Generic[T, R]):
             return error  # Raised here, it would reach the user wrapped in a traceback.
 
 
-def _leave_signals_to_parent(_: int) -> None:
+def leave_signals_to_parent(_: int) -> None:
     # Schedulers and terminals signal every process, and the parent needs data until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -64,7 +60,7 @@ def map_in_processes(
             collate_fn=lambda result: result,
             num_workers=workers,
             prefetch_factor=ITEMS_PER_WORKER,
-            worker_init_fn=_leave_signals_to_parent,
+            worker_init_fn=leave_signals_to_parent,
             multiprocessing_context="fork",
             generator=torch.Generator(),
         )
@@ -82,56 +78,10 @@ def map_in_threads(
     function: Callable[[T], R], items: Iterable[T], threads: int
 ) -> Generator[R, None, None]:
     with ThreadPoolExecutor(threads) as pool:
-        yield from _in_order(pool, function, items, ahead=threads)
+        yield from in_order(pool, function, items, ahead=threads)
 
 
-def map_jobs(
-    function: Callable[[T], R], jobs: Iterable[T], workers: int
-) -> Generator[R, None, None]:
-    """For jobs that take long and write files: the workers end at once when the caller does."""
-    if workers <= 1:
-        yield from map(function, jobs)
-        return
-    # Only the parent holds the writing end, so even its `kill -9` closes the pipe.
-    reading_end, writing_end = os.pipe()
-    arguments = function, reading_end, writing_end
-    context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(workers, context, _start_job_worker, arguments)
-    try:
-        yield from _in_order(pool, _run_job, jobs, ahead=_JOBS_PER_WORKER * workers)
-        pool.shutdown()
-    except BrokenProcessPool as error:
-        raise UsageError(
-            "A worker process was killed, perhaps for want of memory. Run the same command again, "
-            "on fewer workers or cores."
-        ) from error
-    finally:
-        os.close(writing_end)
-        os.close(reading_end)
-        pool.shutdown()
-
-
-_job_function: Callable[[Any], Any]  # In a worker. It is inherited, so it need not be pickled.
-
-
-def _start_job_worker(function: Callable[[Any], Any], reading_end: int, writing_end: int) -> None:
-    global _job_function
-    _job_function = function
-    _leave_signals_to_parent(0)
-    os.close(writing_end)
-
-    def exit_with_parent() -> None:
-        os.read(reading_end, 1)
-        os._exit(1)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-
-
-def _run_job(job: Any) -> Any:
-    return _job_function(job)
-
-
-def _in_order(
+def in_order(
     pool: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int
 ) -> Generator[R, None, None]:
     pending: deque[Future[R]] = deque()

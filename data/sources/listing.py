@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mocofast.data.disk.spill import Spill
+from mocofast.data.jobs import map_jobs
 from mocofast.data.progress import Progress
 from mocofast.data.sources.folders import choose_contents, walk
 from mocofast.data.sources.kinds import (
@@ -23,7 +24,6 @@ from mocofast.data.sources.lists import list_records
 from mocofast.data.sources.records import Ignored, Listing, Record, Shard, first_folder, reading
 from mocofast.data.sources.samples import Member, read_label, samples, wanted_name
 from mocofast.data.sources.tars import tar_entries
-from mocofast.data.workers import map_jobs
 from mocofast.errors import UsageError
 
 INNER_ARCHIVES = "archives inside a shard, which `data pack` would open"

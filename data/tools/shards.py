@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from mocofast.data.images.errors import UnreadableFile, UnusableImage
 from mocofast.data.images.metadata import JPEG_START, PNG_START
+from mocofast.data.jobs import map_jobs
 from mocofast.data.progress import Progress
 from mocofast.data.sources.index import Index
 from mocofast.data.sources.kinds import is_image
@@ -22,7 +23,6 @@ from mocofast.data.sources.unusable import Unusable, is_too_many
 from mocofast.data.streams import storage
 from mocofast.data.streams.fetch import FetchedIndex, write_json
 from mocofast.data.tools.convert import Converter
-from mocofast.data.workers import map_jobs
 from mocofast.files import atomic_write
 
 log = logging.getLogger(__name__)
