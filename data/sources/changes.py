@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from mocofast.data.images.errors import ShardRewritten, UnusableImage
-from mocofast.data.sources.index import PACKED_INDEX, Index
+from mocofast.data.sources.index import Index
 from mocofast.data.sources.index_format import recorded_shards
-from mocofast.data.sources.kinds import ARCHIVE_SUFFIXES
+from mocofast.data.sources.kinds import ARCHIVE_SUFFIXES, PACKED_INDEX
 from mocofast.data.sources.records import Shard
 from mocofast.errors import UsageError
 

@@ -10,13 +10,16 @@ from mocofast.data.disk.spill import Spill, sorted_on_disk
 from mocofast.data.progress import Progress
 from mocofast.data.sources.kinds import (
     ARCHIVE_SUFFIXES,
+    PACKED_INDEX,
     PARQUET_SUFFIXES,
+    UNFINISHED_PACK,
     is_image,
     is_plain_tar,
     stem_of,
     suffix_of,
 )
 from mocofast.data.sources.records import Ignored, Listing, reading
+from mocofast.errors import UsageError
 
 ContentKind = Literal["images", "archives", "parquet"]
 
@@ -75,6 +78,16 @@ def choose_contents(names: Iterable[str], listing: Listing, by_pattern: bool = F
             archives.append(name)
         elif name.lower().endswith(PARQUET_SUFFIXES) and not _is_arrow_cache(name):
             parquet.append(name)
+        elif os.path.basename(name) == UNFINISHED_PACK:
+            raise UsageError(
+                f"{listing.subject} takes in {os.path.dirname(name)}, an unfinished pack. "
+                "Keep the output of `mocofast data pack` outside the dataset."
+            )
+        elif os.path.basename(name) == PACKED_INDEX:
+            listing.notes.append(
+                f"{name} is not read, so that pack's classes are only its own numbers. "
+                "To keep their names, give the packed folder itself, on a mounted file system."
+            )
         else:
             listing.ignored.add(suffix_of(name))
 

@@ -27,15 +27,20 @@ from mocofast.data.sources.index_format import (
     sample_table,
     write_columns,
 )
-from mocofast.data.sources.kinds import IMAGE_SUFFIXES, NeedsPacking, is_pattern, is_url
+from mocofast.data.sources.kinds import (
+    IMAGE_SUFFIXES,
+    PACKED_INDEX,
+    UNFINISHED_PACK,
+    NeedsPacking,
+    is_pattern,
+    is_url,
+)
 from mocofast.data.sources.listing import list_images
 from mocofast.data.sources.records import Listing, Record, describe_ignored, stamp_of
 from mocofast.data.sources.tars import is_header_of
 from mocofast.errors import UsageError
 from mocofast.files import PARTIAL_SUFFIX, atomic_write
 
-PACKED_INDEX = "mocofast-index.pt"
-UNFINISHED_PACK = "mocofast-pack.lock"
 _SAMPLED_FILES = 16
 _COARSEST_CLOCK_NS = 2_000_000_000
 _MOST_WORKERS = 64

@@ -17,6 +17,7 @@ COMPRESSED_SUFFIXES = (
 )
 ARCHIVE_SUFFIXES = (".tar", *COMPRESSED_SUFFIXES)
 PARQUET_SUFFIXES = (".parquet", ".arrow")  # Hugging Face's `datasets` writes both.
+PACKED_INDEX, UNFINISHED_PACK = "mocofast-index.pt", "mocofast-pack.lock"
 COMPRESSION_STARTS = {
     b"\x1f\x8b": "gzip",
     b"\xfd7zXZ": "xz",

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mocofast.data.images.errors import UnusableImage
-from mocofast.data.sources.index import PACKED_INDEX, UNFINISHED_PACK, Index, open_index
+from mocofast.data.sources.index import Index, open_index
 from mocofast.data.sources.index_format import recorded_shards
-from mocofast.data.sources.kinds import NeedsPacking, is_url
+from mocofast.data.sources.kinds import PACKED_INDEX, UNFINISHED_PACK, NeedsPacking, is_url
 from mocofast.data.sources.listing import INNER_ARCHIVES
 from mocofast.data.sources.records import Ignored, Listing
 from mocofast.data.sources.unusable import Unusable, is_mostly_unusable, is_too_many

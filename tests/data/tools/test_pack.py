@@ -239,3 +239,11 @@ def test_continuing_among_the_shards_also_with_other_options(tmp_path, monkeypat
     pack(source, out, *then)
     pack(source, tmp_path / "calm", *then)
     assert_same_pack(out, tmp_path / "calm")
+
+
+def test_a_pack_inside_a_dataset_does_not_join_it_unnoticed(tmp_path, capsys):
+    source = write_files(tmp_path / "in", {"a.tar.gz": tar_of(by_class(2), "w:gz")})
+    errors = refusal(capsys, "data", "pack", source / "*", "--out", source / "out")
+    assert "an unfinished pack" in errors and os.listdir(source) == ["a.tar.gz"]
+    pack(source, tmp_path / "packs/first")
+    assert "only its own numbers" in cli("data", "scan", tmp_path / "packs")["notes"][0]
