@@ -4,6 +4,7 @@ torch would make a new segment for each batch. Receiving, mapping and freeing it
 process several milliseconds, which is as long as a GPU's step can be.
 """
 
+import ctypes
 import mmap
 import os
 
@@ -11,11 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+def _memory_file() -> int:
+    """`os.memfd_create`, which conda's builds of Python lack."""
+    file: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"mocofast", 0)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.set_inheritable(file, False)
+    return file
+
+
 class SharedRing:
     """Make it before the workers are forked. Item `n` overwrites item `n - slots`."""
 
     def __init__(self, slots: int) -> None:
-        self._files = [os.memfd_create("mocofast") for _ in range(slots)]
+        self._files = [_memory_file() for _ in range(slots)]
         self._mapped = [np.empty(0, np.uint8)] * slots
 
     def write(self, number: int, data: NDArray[np.uint8]) -> None:
