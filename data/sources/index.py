@@ -7,7 +7,6 @@ import pickle
 import shutil
 import stat
 import tarfile
-import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -60,14 +59,13 @@ class Index:
 
     @classmethod
     def build(cls, records: Iterable[Record], listing: Listing, source: Path, file: Path) -> Self:
-        started = time.time_ns()
         plain, columns = write_columns(records, listing)
         if not len(columns["labels"]):
             raise UsageError(
                 f"{listing.subject} holds no images. {describe_ignored(listing.ignored)}Give a "
                 f"folder with {', '.join(IMAGE_SUFFIXES)} files or .tar shards, or a list of paths."
             )
-        plain |= {"source": str(source), "listed_at": started}
+        plain |= {"source": str(source), "listed_at": listing.started_ns}
         mapped = {name: column.mapped() for name, column in columns.items()}
         plain["probes"] = Index(plain | mapped, source).sample_digests()
         save_columns(plain, columns, file)

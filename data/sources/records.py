@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -55,6 +56,7 @@ class Listing:
 
     subject: str  # The source, as the user named it.
     scratch: Path
+    started_ns: int = field(default_factory=time.time_ns)
     shards: list[Shard] = field(default_factory=list)
     ignored: Ignored = field(default_factory=Ignored)
     notes: list[str] = field(default_factory=list)
