@@ -35,6 +35,10 @@ log = logging.getLogger(__name__)
 _MOST_NAMED = 10
 
 
+class _TooManyUnusable(UsageError):
+    pass
+
+
 class Packed(NamedTuple):
     images: int
     classes: int
@@ -131,7 +135,7 @@ class Pack:
         config = self.converter.config
         return self.converter.max_side, config.value_range, config.max_pixels, self.columns
 
-    def _job_folder(self, *source: object) -> Path:
+    def _job_folder(self, source: object) -> Path:
         """Shards of another source or other settings are dropped, with what they were made from."""
         job = self._partial / f"job-{fingerprint(source, self._settings(), self.shard_size)}"
         for other in set(self._partial.glob("job-*")) - {job}:
@@ -144,7 +148,8 @@ class Pack:
         storage, listing = storage_of(self.source), Listing(self.source, scratch)
         parts = find_parts(self.source, storage, listing)
         reader = PartReader(storage, self.columns, scratch)
-        if any(part.kind != "parquet" for part in islice(parts, 1)):
+        kind = next((part.kind for part in parts), None)
+        if kind != "parquet":
             self._refuse_columns()
         convert = None
         if self.converter.changes_files:
@@ -158,7 +163,13 @@ class Pack:
         if self._is_past_limit(len(index.problems), len(index)):
             fetch.forget_unreadable()
             raise self._too_many(list(index.problems.items()), len(index))
-        return self._write(index, job, scratch)
+        try:
+            return self._write(index, job, scratch)
+        except _TooManyUnusable:
+            if kind == "images":  # Their versions are not known, so a repair would go unnoticed.
+                shutil.rmtree(fetch.folder)
+                shutil.rmtree(job)
+            raise
 
     def _write(self, index: Index, job: Path, scratch: Path) -> Packed:
         shards = job / "shards"
@@ -186,7 +197,7 @@ class Pack:
             *(f"  {path}: {reason}" for path, reason in reasons[:_MOST_NAMED]),
             "Restore them or raise the limit, then run the command again.",
         ]
-        return UsageError("\n".join(lines))
+        return _TooManyUnusable("\n".join(lines))
 
 
 def _identity(index: Index) -> object:
@@ -194,14 +205,8 @@ def _identity(index: Index) -> object:
     labels = hashlib.sha256()
     for chunk in chunked(len(index), 1 << 24):
         labels.update(index.labels[chunk.start : chunk.stop].tobytes())
-    names = index.record["names_digest"]
-    return (
-        str(index.source),
-        names,
-        index.classes,
-        labels.hexdigest(),
-        recorded_shards(index.record),
-    )
+    names, shards = index.record["names_digest"], recorded_shards(index.record)
+    return str(index.source), names, shards, index.classes, labels.hexdigest()
 
 
 def _first_files(reader: PartReader, parts: Iterable[Part]) -> Iterator[bytes]:

@@ -247,3 +247,10 @@ def test_a_pack_inside_a_dataset_does_not_join_it_unnoticed(tmp_path, capsys):
     assert "an unfinished pack" in errors and os.listdir(source) == ["a.tar.gz"]
     pack(source, tmp_path / "packs/first")
     assert "only its own numbers" in cli("data", "scan", tmp_path / "packs")["notes"][0]
+
+
+def test_loose_files_behind_a_url_are_fetched_again_once_they_are_repaired(tmp_path, capsys):
+    source = write_files(tmp_path / "in", dict.fromkeys(by_class(12), b""))
+    refusal(capsys, "data", "pack", f"file://{source}", "--out", tmp_path / "out", "--workers=0")
+    write_files(source, by_class(12))
+    assert pack(f"file://{source}", tmp_path / "out")["unusable"] == []
