@@ -126,7 +126,7 @@ def web(tmp_path, monkeypatch):
 
         def copyfile(self, source, target):
             Handler.drops -= 1
-            target.write(source.read(3000 if Handler.drops >= 0 else -1))
+            target.write(source.read(1000 if Handler.drops >= 0 else -1))
 
         def log_message(self, *args):
             pass
