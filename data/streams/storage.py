@@ -193,8 +193,12 @@ class RemoteStorage:
         headers = {"Range": f"bytes={position}-", "Accept-Encoding": "identity"}
         file = self._files.open(url, "rb", block_size=0, headers=headers)
         unwanted = 0 if file.r.status == 206 else position
-        while unwanted and (skipped := file.read(min(unwanted, _BUFFER_BYTES))):
-            unwanted -= len(skipped)
+        try:
+            while unwanted and (skipped := file.read(min(unwanted, _BUFFER_BYTES))):
+                unwanted -= len(skipped)
+        except Exception:
+            file.close()
+            raise
         return cast(BinaryIO, file)
 
 
