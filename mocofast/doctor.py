@@ -11,7 +11,7 @@ from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks, local_device
 from mocofast.engine.runtime.hardware import Hardware
 from mocofast.engine.runtime.plan import plan_runtime, why_no_apex
-from mocofast.engine.training.startup_check import training_cases
+from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.kernels.check_cases import EmaCase
 from mocofast.kernels.dispatch import KERNELS, runs_on
 from mocofast.kernels.self_check import find_faults, why_triton_cannot_build
@@ -19,7 +19,8 @@ from mocofast.kernels.self_check import find_faults, why_triton_cannot_build
 _NO_GPU = "there is no CUDA GPU"
 # Small enough for any card. A real run checks its own sizes as it starts.
 _CHECKED_RUN = {
-    "model.arch": "resnet18",
+    "model.arch": "resnet50",
+    "train.fold": "always",
     "data.image_size": 64,
     "train.batch_size": 16,
     "moco": {"bn_group_size": 8, "queue_size": 4096},
