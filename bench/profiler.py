@@ -29,8 +29,8 @@ from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.cuda_graph import step_runner
-from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.step import TrainStep
+from mocofast.engine.training.tuning.tuner import tuned_runtime
 from mocofast.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -153,7 +153,7 @@ def profile(config: Config, rounds: int, trace: Path | None = None) -> dict[str,
         raise UsageError("--rounds must be at least 1.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
         ranks.on_leader(lambda: require_one_batch(open_index(config.data.path), config))
-        index, runtime = open_index(config.data.path), checked_runtime(config, ranks)
+        index, runtime = open_index(config.data.path), tuned_runtime(config, ranks)
         stages = _Stages(config, runtime, index, rounds)
         chosen = make_loader(index, config.data, runtime)
         if ranks.leads:
