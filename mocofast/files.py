@@ -1,4 +1,4 @@
-"""Writing a file so that a crash leaves the old content or the new, never a part."""
+"""Where cached files go, and writing a file so that a crash never leaves a part of it."""
 
 import os
 from collections.abc import Iterator
@@ -7,6 +7,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mocofast")
 
 
 @contextmanager

@@ -38,7 +38,7 @@ from mocofast.data.sources.listing import list_images
 from mocofast.data.sources.records import Listing, Record, describe_ignored, stamp_of
 from mocofast.data.sources.tars import is_header_of
 from mocofast.errors import UsageError
-from mocofast.files import PARTIAL_SUFFIX, atomic_write
+from mocofast.files import PARTIAL_SUFFIX, atomic_write, cache_folder
 
 _SAMPLED_FILES = 16
 _COARSEST_CLOCK_NS = 2_000_000_000
@@ -206,9 +206,8 @@ def open_index(path: str | Path, workers: int | None = None) -> Index:
     source = resolve_source(path)
     if (source / PACKED_INDEX).is_file():
         return Index.load(source / PACKED_INDEX, source)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mocofast")
     # The version is in the name, since older versions listed some datasets by other rules.
-    file = cache / f"{hashlib.sha256(bytes(source)).hexdigest()[:32]}-{FORMAT_VERSION}.pt"
+    file = cache_folder() / f"{hashlib.sha256(bytes(source)).hexdigest()[:32]}-{FORMAT_VERSION}.pt"
     if cached := _if_fresh(file, source):
         return cached
     with _building(file) as scratch:

@@ -19,6 +19,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.index = self.path / "index.pt"
+        self.choices = self.path / "choices.json"
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.warnings = self.path / "warnings.jsonl"

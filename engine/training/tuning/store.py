@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from mocofast.engine.config import Config, flatten
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.hardware import describe_device
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.files import atomic_write
+from mocofast.files import atomic_write, cache_folder
 
 # The shapes of a step, and what a user may ask for by name.
 _SETTING_KEYS = (
@@ -39,9 +38,8 @@ class ChoiceStore:
         }
         versions = torch.__version__, triton.__version__, torch.backends.cudnn.version()
         digest = hashlib.sha256(json.dumps([self._setting, versions]).encode()).hexdigest()
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self.cache_file = cache / "mocofast" / f"choices-{digest[:32]}.json"
-        self._run_file = RunFolder(config.out).path / "choices.json"
+        self.cache_file = cache_folder() / f"choices-{digest[:32]}.json"
+        self._run_file = RunFolder(config.out).choices
 
     def find(self) -> Choices | None:
         return self._read(self._run_file) or self._read(self.cache_file)
