@@ -7,7 +7,7 @@ or takes them over by giving it a handler.
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TextIO, TypeVar, cast
 
 from rich.console import Console
 from rich.progress import (
@@ -18,20 +18,24 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from mocofast.terminal import Stream, printable
+
 T = TypeVar("T")
 
 log = logging.getLogger("mocofast")
 # One for the process, as its terminal is: rich keeps messages above a bar on the same console.
-_console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+_console = Console(
+    file=cast(TextIO, Stream("stderr")), markup=False, emoji=False, highlight=False, soft_wrap=True
+)
 
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        message = printable(record.getMessage())
         if record.levelno >= logging.WARNING:
-            label = getattr(record, "label", "warning")
-            _console.print(f"{label}: {record.getMessage()}", style="yellow")
+            _console.print(f"{getattr(record, 'label', 'warning')}: {message}", style="yellow")
         else:
-            _console.print(record.getMessage())
+            _console.print(message)
 
 
 @contextmanager
