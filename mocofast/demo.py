@@ -8,8 +8,8 @@ from mocofast.data.tools.synthetic import PATTERNS, write_patterns
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import local_device
 from mocofast.engine.evaluation.jobs import Evaluation
-from mocofast.engine.training.interrupts import stop_requests
 from mocofast.engine.training.trainer import pretrain_until_signalled
+from mocofast.signals import stop_requests
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +37,10 @@ def run_demo(out: Path) -> tuple[float, float] | None:
         {**_RECIPE, "data.path": train, "data.backend": backend}
     )
     runs = {out / "untrained": 0, out / "run": None}
-    with stop_requests() as signals:
+    with stop_requests() as should_stop:
         for folder, stop in runs.items():
             run = config.override({"out": folder, "train.stop_at_step": stop})
-            if pretrain_until_signalled(run, signals).interrupted:
+            if pretrain_until_signalled(run, should_stop).interrupted:
                 return None
     before, after = (Evaluation(checkpoint=str(folder)).knn(train, val).top1 for folder in runs)
     return before, after

@@ -8,9 +8,9 @@ import yaml
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.metrics.report import Run, write_report
-from mocofast.engine.training.interrupts import stop_requests
 from mocofast.engine.training.trainer import pretrain_until_signalled
 from mocofast.errors import UsageError
+from mocofast.signals import stop_requests
 
 
 def ablation_configs(name: str, base: Config) -> list[Config]:
@@ -26,10 +26,10 @@ def ablate(name: str, base: Config) -> list[Run] | None:
     if not base.out:
         raise UsageError("No folder for the runs was given. Set --out.")
     configs = ablation_configs(name, base)
-    # One list for the whole set, so that a signal in a run's last step stops the next run.
-    with stop_requests() as signals, join_ranks(base.train.timeout_s) as ranks:
+    # Once for the whole set, so that a signal in a run's last step stops the next run.
+    with stop_requests() as should_stop, join_ranks(base.train.timeout_s) as ranks:
         for config in configs:
-            if pretrain_until_signalled(config, signals).interrupted:
+            if pretrain_until_signalled(config, should_stop).interrupted:
                 return None
         folders = [config.out for config in configs]
         return ranks.on_leader(lambda: write_report(folders, Path(base.out, "report.html")))
