@@ -17,9 +17,9 @@ from mocofast.bench.endless import endless_plans
 from mocofast.bench.suites.bench_data import PillowPipeline
 from mocofast.bench.suites.meter import Case, Meter
 from mocofast.data.backends.choice import why_unavailable
+from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.sources.index import Index
 from mocofast.data.transfer import upload
-from mocofast.data.workers import map_in_processes
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.inputs import make_loader

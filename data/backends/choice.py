@@ -9,7 +9,7 @@ import torch
 from packaging.version import Version
 
 from mocofast.data.config import BackendName, DataConfig, ValueRange
-from mocofast.data.workers import available_cores
+from mocofast.data.parallel.workers import available_cores
 from mocofast.errors import UsageError
 
 _MOST_WORKERS = 16

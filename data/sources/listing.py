@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mocofast.data.disk.spill import Spill
-from mocofast.data.jobs import map_jobs
+from mocofast.data.parallel.jobs import map_jobs
 from mocofast.data.progress import Progress
 from mocofast.data.sources.folders import choose_contents, walk
 from mocofast.data.sources.kinds import (

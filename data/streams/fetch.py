@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from mocofast.data.images.errors import UnusableImage
-from mocofast.data.jobs import map_jobs
+from mocofast.data.parallel.jobs import map_jobs
+from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.progress import Progress
 from mocofast.data.sources.index import Index
 from mocofast.data.sources.records import Ignored, Listing, Record, Shard
@@ -24,7 +25,6 @@ from mocofast.data.sources.samples import Member, samples
 from mocofast.data.sources.tars import TarWriter
 from mocofast.data.streams.parts import Part
 from mocofast.data.streams.reading import Item, PartReader
-from mocofast.data.workers import map_in_threads
 from mocofast.files import atomic_write
 
 # An interruption loses at most one segment of each part that is under way.

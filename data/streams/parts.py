@@ -9,6 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from mocofast.data.disk.spill import Spill, batched
+from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.progress import Progress
 from mocofast.data.sources.folders import ContentKind, choose_contents
 from mocofast.data.sources.kinds import (
@@ -21,7 +22,6 @@ from mocofast.data.sources.kinds import (
 from mocofast.data.sources.listing import note_on_splits
 from mocofast.data.sources.records import Listing, folder_of
 from mocofast.data.streams.storage import Storage, Version, patiently
-from mocofast.data.workers import map_in_threads
 from mocofast.errors import UsageError
 
 MOST_EXPANDED = 1_000_000

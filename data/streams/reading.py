@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.sources.kinds import is_image
 from mocofast.data.sources.records import Ignored, first_folder, folder_of
 from mocofast.data.sources.samples import read_label
@@ -20,7 +21,6 @@ from mocofast.data.streams.storage import (
     open_patiently,
     patiently,
 )
-from mocofast.data.workers import map_in_threads
 from mocofast.errors import UsageError
 
 LARGEST_IMAGE_BYTES = 1 << 30

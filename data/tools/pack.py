@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mocofast.data.images.errors import UnusableImage
+from mocofast.data.parallel.workers import chunked
 from mocofast.data.sources.index import Index, open_index
 from mocofast.data.sources.index_format import recorded_shards
 from mocofast.data.sources.kinds import PACKED_INDEX, UNFINISHED_PACK, NeedsPacking, is_url
@@ -26,7 +27,6 @@ from mocofast.data.streams.storage import storage_of
 from mocofast.data.survey import SAMPLED_FILES, index_notes, listing_notes, sampled, show_notes
 from mocofast.data.tools.convert import Converter
 from mocofast.data.tools.shards import ShardWriter
-from mocofast.data.workers import chunked
 from mocofast.errors import UsageError
 from mocofast.files import PARTIAL_SUFFIX
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from mocofast.data.images.errors import UnreadableFile, UnusableImage
 from mocofast.data.images.metadata import JPEG_START, PNG_START
-from mocofast.data.jobs import map_jobs
+from mocofast.data.parallel.jobs import map_jobs
 from mocofast.data.progress import Progress
 from mocofast.data.sources.index import Index
 from mocofast.data.sources.kinds import is_image

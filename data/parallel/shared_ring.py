@@ -1,7 +1,7 @@
 """Shared memory that worker processes fill in turn, and that is used again and again.
 
-torch would make a new segment for each batch. Receiving, mapping and freeing it costs the training
-process several milliseconds, which is as long as a GPU's step can be.
+To receive, map and free a new segment for each batch costs the training process several
+milliseconds, which is as long as a GPU's step can be.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def _memory_file() -> int:
+def memory_file() -> int:
     """`os.memfd_create`, which conda's builds of Python lack."""
     file: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"mocofast", 0)
     if file < 0:
@@ -25,7 +25,7 @@ class SharedRing:
     """Make it before the workers are forked. Item `n` overwrites item `n - slots`."""
 
     def __init__(self, slots: int) -> None:
-        self._files = [_memory_file() for _ in range(slots)]
+        self._files = [memory_file() for _ in range(slots)]
         self._mapped = [np.empty(0, np.uint8)] * slots
 
     def write(self, number: int, data: NDArray[np.uint8]) -> None:

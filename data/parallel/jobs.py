@@ -1,5 +1,6 @@
 """An ordered map over worker processes, for jobs that take long and write files."""
 
+import gc
 import multiprocessing
 import os
 import threading
@@ -9,8 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from mocofast.data.workers import in_order, leave_signals_to_parent
+from mocofast.data.parallel.workers import in_order
 from mocofast.errors import UsageError
+from mocofast.signals import leave_stop_signals_to_parent
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -52,7 +54,8 @@ _SECONDS_TO_SEND = 0.2
 def _start_job_worker(function: Callable[[Any], Any], reading_end: int, writing_end: int) -> None:
     global _job_function
     _job_function = function
-    leave_signals_to_parent(0)
+    gc.freeze()  # See `process_pool.py`.
+    leave_stop_signals_to_parent()
     os.close(writing_end)
 
     def exit_with_parent() -> None:

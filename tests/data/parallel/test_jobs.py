@@ -5,7 +5,7 @@ import time
 import pytest
 
 from mocofast import UsageError
-from mocofast.data.jobs import map_jobs
+from mocofast.data.parallel.jobs import map_jobs
 
 
 def test_jobs_run_side_by_side_and_come_back_in_order(tmp_path):
