@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,15 +15,18 @@ from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.cpu import CpuBackend
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
 from mocofast.data.backends.memory import MemoryBackend
+from mocofast.data.parallel.process_pool import ITEMS_PER_WORKER, map_in_processes
+from mocofast.data.parallel.shared_ring import SharedRing
+from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.randomness import Ints
+from mocofast.data.recovery import restarting
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.shared_ring import SharedRing
 from mocofast.data.sources.index import Index
 from mocofast.data.sources.unusable import Unusable
 from mocofast.data.transfer import upload
-from mocofast.data.workers import ITEMS_PER_WORKER, map_in_processes, map_in_threads
 from mocofast.kernels.color import apply_color
+from mocofast.signals import ShouldStop
 
 Step = TypeVar("Step")  # Whatever names a batch: a step's number, or a range of samples.
 
@@ -59,12 +63,21 @@ class Loader:
         return self.finish(self.backend.prepare(plan))
 
     def stream(
-        self, plan_of: Callable[[Step], Plan], steps: Iterable[Step]
+        self,
+        plan_of: Callable[[Step], Plan],
+        steps: Iterable[Step],
+        should_stop: ShouldStop | None = None,
     ) -> Generator[Views, None, None]:
         """The batch of each step, loaded ahead. Close the generator to stop the workers.
 
-        The workers get only the step, since planning it takes about as long as a GPU's step.
+        It outlasts a killed worker and a short outage. `should_stop` ends the wait for storage.
         """
+        return restarting(partial(self._stream, plan_of), steps, self.index, should_stop)
+
+    def _stream(
+        self, plan_of: Callable[[Step], Plan], steps: Iterable[Step]
+    ) -> Generator[Views, None, None]:
+        """The workers get only the step, since planning it takes about as long as a GPU's step."""
         settings = self.settings
         if settings.color == "workers":
             yield from map_in_processes(lambda s: self.load(plan_of(s)), steps, settings.workers)

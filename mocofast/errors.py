@@ -7,3 +7,7 @@ class UsageError(Exception):
 
 class TrainingError(Exception):
     """A run that started well cannot go on. Its checkpoints are whole."""
+
+
+class StorageAway(TrainingError):
+    """A whole dataset or run folder cannot be reached, which may pass."""

@@ -1,12 +1,32 @@
-"""Where cached files go, and writing a file so that a crash never leaves a part of it."""
+"""Files: where cached ones go, writing one whole or not at all, and storage that is away."""
 
+import logging
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from mocofast.errors import StorageAway
+
+log = logging.getLogger(__name__)
+
 PARTIAL_SUFFIX = ".partial"
+OUTAGE_S = 120
+_POLL_S = 0.2
+
+
+def wait_for_storage(
+    problem: str, is_back: Callable[[], bool], should_stop: Callable[[], bool] | None = None
+) -> None:
+    log.warning(f"{problem} Waiting up to {OUTAGE_S} s for it.")
+    deadline = time.monotonic() + OUTAGE_S
+    while not is_back():
+        if time.monotonic() > deadline or (should_stop and should_stop()):
+            raise StorageAway(f"{problem} Check that its storage is mounted.")
+        time.sleep(_POLL_S)
+    log.info("The storage is back.")
 
 
 def cache_folder() -> Path:

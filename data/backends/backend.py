@@ -13,6 +13,7 @@ from mocofast.data.decode import Pixels, decode
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.sources.index import Index
+from mocofast.data.sources.outage import read_unless_away
 from mocofast.data.sources.unusable import Unusable
 from mocofast.kernels.crop import crop_reference
 
@@ -42,7 +43,8 @@ class Backend(ABC, Generic[Payload]):
         """The device's part, in a background thread: uint8 `[images, views, size, size, 3]`."""
 
     def decode(self, sample: int) -> Pixels:
-        return decode(self.index.read(sample), self.settings.max_pixels, self.settings.value_range)
+        data = read_unless_away(self.index, sample)
+        return decode(data, self.settings.max_pixels, self.settings.value_range)
 
     def crop_on_host(self, picture: Pixels, plan: Plan, row: int) -> Tensor:
         """The views `[views, size, size, 3]` of the plan's image number `row`."""

@@ -20,6 +20,7 @@ from mocofast.data.decode import decode, plain_jpeg_size
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.sources.index import Index
+from mocofast.data.sources.outage import read_unless_away
 from mocofast.data.sources.unusable import Unusable, load_or_replace
 
 log = logging.getLogger(__name__)
@@ -97,11 +98,8 @@ class EncodedBackend(Backend[EncodedBatch]):
         return Prepared(plan, batch, unusable)
 
     def _read_file(self, plan: Plan, row: int, on_host: bool, sample: int) -> _File:
-        data, limit, side = (
-            self.index.read(sample),
-            self.settings.max_pixels,
-            self.settings.image_size,
-        )
+        data = read_unless_away(self.index, sample)
+        limit, side = self.settings.max_pixels, self.settings.image_size
         if not on_host and (size := plain_jpeg_size(data, limit)):
             return _File(data, True, size)
         views = self.crop_on_host(decode(data, limit, self.settings.value_range), plan, row)
