@@ -28,7 +28,11 @@ class DataConfig(Section):
         "auto", "where jitter, greyscale and blur run", recipe=False
     )
     workers: int | None = option(
-        None, "loader processes per rank; by default, from the core count", low=0, recipe=False
+        None,
+        "loader processes per rank; by default, from the core count",
+        low=0,
+        high=512,
+        recipe=False,
     )
     order: Literal["random", "shards"] = option(
         "random",

@@ -43,6 +43,7 @@ from mocofast.files import PARTIAL_SUFFIX, atomic_write, cache_folder
 _SAMPLED_FILES = 16
 _COARSEST_CLOCK_NS = 2_000_000_000
 _MOST_WORKERS = 64
+_MOST_FILE_BYTES = 1_500_000_000  # Above 100 megapixels of uncompressed float RGB.
 
 
 class Index:
@@ -142,8 +143,11 @@ class Index:
         file = os.path.join(self.root, self.shards[span[0]] if span else name)
         try:
             # Opening a named pipe would wait for ever.
-            if not stat.S_ISREG(os.stat(file).st_mode):
+            status = os.stat(file)
+            if not stat.S_ISREG(status.st_mode):
                 raise UnusableImage("not a regular file")
+            if (span[2] if span else status.st_size) > _MOST_FILE_BYTES:
+                raise UnusableImage(f"larger than {_MOST_FILE_BYTES / 1e9} GB")
             with open(file, "rb") as stream:
                 if not span:
                     return stream.read()
@@ -158,10 +162,14 @@ class Index:
             raise ShardRewritten("its shard was cut or rewritten after it was indexed")
         return data
 
+    def probed_samples(self) -> list[int]:
+        """A few that are evenly spaced."""
+        return sorted(set(map(int, np.linspace(0, len(self) - 1, _SAMPLED_FILES))))
+
     def sample_digests(self) -> list[str]:
-        """Digests of a few evenly spaced files as they are now; empty for an unreadable one."""
+        """Digests of the probed files as they are now; empty for an unreadable one."""
         digests = []
-        for sample in np.unique(np.linspace(0, len(self) - 1, _SAMPLED_FILES).astype(int)):
+        for sample in self.probed_samples():
             try:
                 digests.append(hashlib.sha256(self.read(sample)).hexdigest()[:16])
             except UnusableImage:

@@ -8,12 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mocofast.data.backends.memory import memory_of
 from mocofast.engine.config import Config
 from mocofast.engine.methods.batch import Batch
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.optim.flat_encoder import FlatEncoder
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.errors import UsageError
 from mocofast.kernels.info_nce import info_nce_with_top1
+
+_SHARE_OF_MEMORY = 0.25  # A checkpoint holds two more copies for a moment.
 
 
 class Contrast(NamedTuple):
@@ -63,6 +67,17 @@ class Mechanism(ABC):
     def of_this_rank(self, vectors: Tensor) -> Tensor:
         """This rank's `[views * n, C]` of the global `[views, N, C]`."""
         return vectors[:, self.ranks.share(vectors.shape[1])].flatten(0, 1)
+
+
+def require_room(what: str, rows: int, config: Config, runtime: Runtime, remedy: str) -> None:
+    """The vectors are drawn on the host and live on the device, so they must fit both."""
+    needed = rows * config.moco.dim * runtime.weights_dtype.itemsize
+    budget = _SHARE_OF_MEMORY * min(memory_of(runtime.device), memory_of(torch.device("cpu")))
+    if needed > budget:
+        raise UsageError(
+            f"{what} of {rows:,} x {config.moco.dim} takes {needed / 1e9:.1f} GB on each rank, and "
+            f"may use {budget / 1e9:.1f} GB. {remedy}, or lower moco.dim."
+        )
 
 
 def random_unit_vectors(count: int, dim: int) -> Tensor:

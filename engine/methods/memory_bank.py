@@ -4,29 +4,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mocofast.data.backends.memory import memory_of
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.shuffle import gather_in_order
 from mocofast.engine.methods.batch import Batch
-from mocofast.engine.methods.mechanism import Contrast, Mechanism, random_unit_vectors, write_rows_
+from mocofast.engine.methods.mechanism import (
+    Contrast,
+    Mechanism,
+    random_unit_vectors,
+    require_room,
+    write_rows_,
+)
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.errors import UsageError
 
-_SHARE_OF_MEMORY = 0.25  # A checkpoint holds two more copies for a moment.
 _PRIME = 2**31 - 1
 
 
 class MemoryBank(Mechanism):
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, samples: int) -> None:
-        needed = samples * config.moco.dim * runtime.weights_dtype.itemsize
-        budget = _SHARE_OF_MEMORY * memory_of(runtime.device)
-        if needed > budget:
-            raise UsageError(
-                f"A memory bank of {samples:,} x {config.moco.dim} takes {needed / 1e9:.1f} GB on "
-                f"each rank, and may use {budget / 1e9:.1f} GB. "
-                "Lower moco.dim, or use --moco.mechanism moco."
-            )
+        require_room("A memory bank", samples, config, runtime, remedy="Use --moco.mechanism moco")
         super().__init__(encoder, config, runtime, samples)
         self.negatives = config.moco.queue_size
         bank = random_unit_vectors(samples, config.moco.dim)

@@ -19,7 +19,13 @@ from torch import Tensor
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.shuffle import gather_in_order
 from mocofast.engine.methods.batch import Batch
-from mocofast.engine.methods.mechanism import Contrast, Mechanism, random_unit_vectors, write_rows_
+from mocofast.engine.methods.mechanism import (
+    Contrast,
+    Mechanism,
+    random_unit_vectors,
+    require_room,
+    write_rows_,
+)
 from mocofast.engine.methods.side_stream import SideStream
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.optim.flat_encoder import FlatEncoder
@@ -28,6 +34,7 @@ from mocofast.engine.runtime.plan import Runtime
 
 class Moco(Mechanism):
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, samples: int) -> None:
+        require_room("A queue", config.moco.queue_size, config, runtime, "Lower moco.queue_size")
         super().__init__(encoder, config, runtime, samples)
         # It starts as a copy of the query encoder. Under this name, the optimizer moves it.
         self.key_encoder = FlatEncoder(encoder, config, runtime, trained=False)
