@@ -19,6 +19,8 @@ from mocofast.engine.config import Config
 from mocofast.engine.models.resnet import ARCHITECTURES
 from mocofast.errors import UsageError
 
+_KEY = re.compile(r"^ *\w+:", re.MULTILINE)
+
 
 def write_detectron2(pretrained: Pretrained, path: Path, final: Path) -> Callable[[Tensor], Tensor]:
     if path.suffix != ".pkl":
@@ -73,6 +75,13 @@ def _settings(config: Config, weights: Path) -> dict[str, Any]:
         "INPUT": {"FORMAT": "RGB"},
         "TEST": {"PRECISE_BN": {"ENABLED": True}},
     }
+
+
+def is_our_settings_file(file: Path) -> bool:
+    """Whether it has just the keys that an export writes, and so nothing of the user's."""
+    ours = yaml.safe_dump(_settings(Config(), file), sort_keys=False)
+    theirs = file.read_text(encoding="utf-8", errors="replace")
+    return "#" not in theirs and _KEY.findall(theirs) == _KEY.findall(ours)
 
 
 def _features(weights: dict[str, Tensor], images: Tensor) -> Tensor:

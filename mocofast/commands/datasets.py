@@ -10,6 +10,7 @@ from mocofast.commands.command import Command, Result, interpret_if_asked, table
 from mocofast.data.config import DataConfig
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
+from mocofast.outputs import check_output
 
 log = logging.getLogger(__name__)
 _PREVIEWED = 12
@@ -23,7 +24,7 @@ def _declare_source(parser: Parser, sources: str) -> None:
 
 
 def _workers(arguments: Namespace) -> int:
-    from mocofast.data.workers import available_cores
+    from mocofast.data.parallel.workers import available_cores
 
     wanted = DataConfig(workers=arguments.workers).workers
     return available_cores() if wanted is None else wanted
@@ -69,9 +70,7 @@ def _declare_pack(parser: Parser) -> None:
     parser.add_argument("--shard_size", type=int, default=4096, help="images in a shard")
     parser.add_argument("--max_side", type=int | None, help="shrink larger images to this, as JPEG")
     parser.add_value_range("deeper images are stored with 8 bits")
-    limit = DataConfig().max_unusable
-    names = "--max_unusable", "--data.max_unusable"
-    parser.add_argument(*names, type=float, default=limit, help="fail past this share of files")
+    parser.add_max_unusable()
     for role in ("image", "label"):
         parser.add_argument(
             f"--{role}_column", type=str | None, help="of parquet, if it is ambiguous"
@@ -109,6 +108,7 @@ def _preview(arguments: Namespace) -> Result:
     config = arguments.config
     if not arguments.out.lower().endswith(".png"):
         raise UsageError("Set --out to the .png file that the sheet goes to.")
+    check_output(Path(arguments.out), "a picture", [config.data.path])
     interpret_if_asked(config)
     from mocofast.data.sources.index import open_index
     from mocofast.data.survey import check_dataset
