@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mocofast.errors import TrainingError, UsageError
+from mocofast.engine.checkpoint.run_folder import RunFolder
+from mocofast.errors import StorageAway, TrainingError, UsageError
 from mocofast.files import atomic_write
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,8 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
                     raise ValueError(f"the checksum of {member} is wrong")
         content = torch.load(path, map_location="cpu", weights_only=True)
     except (FileNotFoundError, PermissionError) as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+        # safetensors' errors have no number.
+        raise UsageError(f"Cannot read {path}: {error.strerror or 'no such file'}.") from error
     except pickle.UnpicklingError as error:
         raise DamagedCheckpoint(
             f"{path} is damaged, or holds objects besides tensors, which are never loaded."
@@ -78,7 +80,7 @@ def read_newest(folder: Path) -> Checkpoint | None:
 class CheckpointWriter:
     """Writes in the background, one at a time, and prunes only after a new one is on disk."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: RunFolder, keep: int) -> None:
         self._folder, self._keep = folder, keep
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[TrainingError | None] | None = None
@@ -87,7 +89,8 @@ class CheckpointWriter:
         """Does nothing after a failed write, which `failure` goes on reporting."""
         if not self.failure(wait=True):
             name = f"step-{content['step']:09d}{'-milestone' if milestone else ''}.pt"
-            self._pending = self._thread.submit(self._write, content, self._folder / name)
+            path = self._folder.checkpoints / name
+            self._pending = self._thread.submit(self._write, content, path)
 
     def failure(self, wait: bool) -> TrainingError | None:
         if self._pending and (wait or self._pending.done()):
@@ -101,15 +104,21 @@ class CheckpointWriter:
         # Straight to a file, torch.save would hide a full disk behind an error of its own.
         serialised = io.BytesIO()
         torch.save({"format_version": FORMAT_VERSION, **content}, serialised)
-        try:
+
+        def write_and_prune() -> None:
             with atomic_write(path) as file:
                 file.write(serialised.getbuffer())
+            ordinary = [p for p in list_checkpoints(path.parent) if "milestone" not in p.name]
+            for old in ordinary[self._keep :]:
+                old.unlink()
+
+        try:
+            self._folder.write(write_and_prune)
+        except StorageAway as outage:
+            return outage
         except OSError as error:
             return TrainingError(
                 f"Cannot write {path} ({serialised.tell() / 1e6:.0f} MB): {error.strerror}. "
                 "The earlier checkpoints are whole. Make room, then run the same command again."
             )
-        ordinary = [p for p in list_checkpoints(self._folder) if "milestone" not in p.name]
-        for old in ordinary[self._keep :]:
-            old.unlink()
         return None

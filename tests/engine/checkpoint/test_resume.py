@@ -11,6 +11,7 @@ import mocofast
 from mocofast import UsageError
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.engine.checkpoint.files import CheckpointWriter, read_checkpoint
+from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.distributed.shuffle import key_permutation
 from tests.support import (
     CHECKOUT,
@@ -147,22 +148,28 @@ def test_loading_executes_no_code(tmp_path):
     assert not (tmp_path / "executed").exists()
 
 
-def test_the_newest_and_the_milestones_are_kept(tmp_path):
-    writer = CheckpointWriter(tmp_path, keep=2)
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "checkpoints").mkdir()
+    return RunFolder(tmp_path)
+
+
+def test_the_newest_and_the_milestones_are_kept(folder):
+    writer = CheckpointWriter(folder, keep=2)
     for step in range(1, 6):
         writer.save({"step": step}, milestone=step == 2)
     writer.close()
     kept = ["step-000000002-milestone.pt", "step-000000004.pt", "step-000000005.pt"]
-    assert sorted(os.listdir(tmp_path)) == kept
+    assert sorted(os.listdir(folder.checkpoints)) == kept
 
 
-def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tmp_path):
-    writer = CheckpointWriter(tmp_path, keep=1)
+def test_a_full_disk_leaves_the_earlier_checkpoint_whole(folder):
+    writer = CheckpointWriter(folder, keep=1)
     writer.save({"step": 1}, milestone=False)
-    (tmp_path / f".step-000000002.pt.{os.getpid()}.partial").symlink_to("/dev/full")
+    (folder.checkpoints / f".step-000000002.pt.{os.getpid()}.partial").symlink_to("/dev/full")
     writer.save({"step": 2}, milestone=False)
     assert "No space left on device" in str(writer.failure(wait=True))
-    assert [read_checkpoint(path)["step"] for path in tmp_path.iterdir()] == [1]
+    assert [read_checkpoint(path)["step"] for path in folder.checkpoints.iterdir()] == [1]
 
 
 def test_a_newer_format_is_refused(tmp_path):
