@@ -1,9 +1,11 @@
 """The four source folders install inside `mocofast`, so they cannot shadow a user's `data`."""
 
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+HERE = Path(__file__).parent
 FOLDERS = {"mocofast": "mocofast"} | {
     f"mocofast.{name}": name for name in ("engine", "kernels", "data", "bench")
 }
@@ -23,9 +25,9 @@ FORMATS = {
 
 setup(
     name="mocofast",
-    version="0.1.0",
+    version=re.search(r'__version__ = "(.+)"', (HERE / "mocofast/__init__.py").read_text())[1],
     description="A fast engine for MoCo (Momentum Contrast) pretraining",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.11",
@@ -46,6 +48,7 @@ setup(
         "pytest-benchmark>=5",
         "pyyaml",
         "rich",
+        "safetensors",
         "tensorboard",
     ],
     extras_require={
@@ -53,12 +56,15 @@ setup(
         "dali-cuda13": ["nvidia-dali-cuda130>=2.2"],
         "timm": ["timm>=1.0.16"],
         **FORMATS,
+        "mlflow": ["mlflow-skinny>=3"],
+        "wandb": ["wandb>=0.19"],
         "dev": [
             *(package for name in FORMATS if name != "gcs" for package in FORMATS[name]),
             "datasets>=3",
             "flask-cors",  # With Flask, all that moto's server needs for S3.
             "hypothesis",
             "import-linter",
+            "mlflow-skinny>=3",
             "moto[s3]>=5",
             "mypy",
             "pytest-xdist",
@@ -67,6 +73,7 @@ setup(
             "setuptools>=70.1",
             "timm>=1.0.16",
             "types-PyYAML",
+            "wandb>=0.19",
             "webdataset",
         ],
     },

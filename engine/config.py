@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields, replace
 from importlib import resources
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import yaml
 
@@ -15,6 +15,7 @@ from mocofast.options import Section, option
 PRESETS = ("v1", "v2", "cifar10", "cifar10-cpu")
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Features = Literal["pooled", "head"]
+TrackerName = Literal["tensorboard", "wandb", "mlflow"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +136,21 @@ class MonitorConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LogConfig(Section):
+    section = "log"
+
+    to: tuple[TrackerName, ...] = option(
+        ("tensorboard",), "the trackers that also get each row of metrics", recipe=False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.to, tuple) and all(n in get_args(TrackerName) for n in self.to)):
+            names = ", ".join(get_args(TrackerName))
+            raise UsageError(f"log.to is {self.to!r}. Give a list, of any of: {names}.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """Everything that defines a run. The defaults are MoCo v2."""
 
@@ -146,6 +162,7 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     monitor: MonitorConfig = field(default_factory=MonitorConfig)
+    log: LogConfig = field(default_factory=LogConfig)
 
     def __post_init__(self) -> None:
         batch, moco = self.train.batch_size, self.moco

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mocofast.engine.config import Config
     from mocofast.engine.training.trainer import pretrain
 
+__version__ = "0.1.0"
 __all__ = ["Config", "TrainingError", "UsageError", "load_backbone", "pretrain"]
 
 # Lazy, so that `--help` is instant and TRITON_INTERPRET can be set before Triton is imported.

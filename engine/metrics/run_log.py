@@ -1,64 +1,74 @@
-"""A run's record on disk: its metrics, its warnings and its unusable files. Rank 0 writes it."""
+"""A run's record: its metrics, its warnings and its unusable files. Rank 0 writes it."""
 
 import logging
-import time
-from collections.abc import Iterable
-
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
+from collections.abc import Callable, Iterable
+from operator import methodcaller
+from pathlib import Path
 
 from mocofast.data.sources.unusable import Unusable
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.metrics.json_lines import Row, append_row, read_rows, write_rows
-from mocofast.files import atomic_write
+from mocofast.engine.metrics.trackers.choice import make_tracker
+from mocofast.engine.metrics.trackers.tracker import Tracker
 
 log = logging.getLogger(__name__)
+OnMetrics = Callable[[Row], object]
 
 
 class RunLog:
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, on_metrics: OnMetrics | None = None) -> None:
+        self._folder, self._on_metrics = folder, on_metrics
+        self._trackers: dict[str, Tracker] = {}
         self._listed_paths: set[str] = set()
+        self._warnings: list[Row] = []
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, trackers: Iterable[str]) -> None:
         """Make the files as they were after `step`, so that each later step is logged once."""
         folder = self._folder
-        metrics = [row for row in read_rows(folder.metrics) if row["step"] <= step]
+        metrics = [row for row in read_rows(folder.metrics, "step") if row["step"] <= step]
         write_rows(folder.metrics, metrics)
-        with atomic_write(folder.tensorboard_events) as file:
-            for event in (Event(file_version="brain.Event:2"), *map(_as_event, metrics)):
-                RecordWriter(file).write(event.SerializeToString())
+        self._trackers = {name: make_tracker(name, folder.path) for name in trackers}
+        self._tell_trackers(methodcaller("rewind", metrics))
 
         # Those of step 0 are about the config, and every start gives them again.
-        warnings = [row for row in read_rows(folder.warnings) if 0 < row["step"] <= step]
-        write_rows(folder.warnings, warnings)
+        self._warnings = [
+            row for row in read_rows(folder.warnings, "step") if 0 < row["step"] <= step
+        ]
+        write_rows(folder.warnings, self._warnings)
 
-        unusable = read_rows(folder.unusable)
+        unusable = read_rows(folder.unusable, "path")
         write_rows(folder.unusable, unusable)  # Without a last line that a crash cut short.
         self._listed_paths = {row["path"] for row in unusable}
 
     def add_metrics(self, row: Row) -> None:
-        append_row(self._folder.metrics, row)
-        with self._folder.tensorboard_events.open("ab") as file:
-            RecordWriter(file).write(_as_event(row).SerializeToString())
+        self._append(self._folder.metrics, row)
+        self._tell_trackers(methodcaller("log", row))
+        if self._on_metrics:
+            self._on_metrics(dict(row))
+
+    def close(self) -> None:
+        self._tell_trackers(methodcaller("close"))
+
+    def _tell_trackers(self, call: Callable[[Tracker], None]) -> None:
+        for name, tracker in list(self._trackers.items()):
+            try:
+                call(tracker)
+            except Exception as error:  # Whatever it is, training does not need the tracker.
+                del self._trackers[name]
+                log.warning(f"Logging to {name} has failed ({error}). The next start catches up.")
 
     def add_warning(self, step: int, message: str) -> None:
         log.warning(message)
-        append_row(self._folder.warnings, {"step": step, "message": message})
+        row = {"step": step, "message": message}
+        if row not in self._warnings:  # An earlier start from this step may have given it.
+            self._append(self._folder.warnings, row)
 
     def add_unusable(self, found: Iterable[Unusable]) -> None:
         for _, path, reason in found:
             if path not in self._listed_paths:
                 self._listed_paths.add(path)
                 log.warning(f"{path} is unusable ({reason}). Another image takes its place.")
-                append_row(self._folder.unusable, {"path": path, "reason": reason})
+                self._append(self._folder.unusable, {"path": path, "reason": reason})
 
-
-def _as_event(row: Row) -> Event:
-    values = [
-        Summary.Value(tag=name, simple_value=value)
-        for name, value in row.items()
-        if name != "step" and value is not None
-    ]
-    return Event(wall_time=time.time(), step=row["step"], summary=Summary(value=values))
+    def _append(self, file: Path, row: Row) -> None:
+        self._folder.write(lambda: append_row(file, row))

@@ -1,0 +1,22 @@
+"""The trackers that `log.to` names."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from mocofast.engine.metrics.trackers.follower import Follower
+from mocofast.engine.metrics.trackers.tracker import Tracker
+from mocofast.errors import UsageError
+
+
+def require_installed(names: tuple[str, ...]) -> None:
+    for name in names:
+        if find_spec(name) is None:
+            raise UsageError(f"log.to names {name}. Install it: pip install 'mocofast[{name}]'")
+
+
+def make_tracker(name: str, run: Path) -> Tracker:
+    if name != "tensorboard":
+        return Follower(name, run)
+    from mocofast.engine.metrics.trackers.tensorboard import TensorBoard  # Slow to import.
+
+    return TensorBoard(run)

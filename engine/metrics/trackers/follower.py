@@ -1,0 +1,98 @@
+"""A process of its own follows `metrics.jsonl` for each service, so that none can hold training up.
+
+python -m mocofast.engine.metrics.trackers.follower SERVICE RUN
+"""
+
+import fcntl
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import yaml
+
+from mocofast.engine.config import flatten
+from mocofast.engine.metrics.json_lines import Row
+from mocofast.engine.metrics.trackers.services import SERVICES
+from mocofast.signals import leave_stop_signals_to_parent
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_FINISH = 20  # Within the 30 that torchrun and SLURM grant after a signal.
+_SECONDS_BETWEEN_RESTARTS = 600
+_POLL_S = 0.5
+
+
+class Follower:
+    """The training process's side. It only starts, watches and ends the other."""
+
+    def __init__(self, service: str, run: Path) -> None:
+        self._service, self._run = service, run.absolute()
+        self._log_file = run / f"{service}.log"
+
+    def rewind(self, rows: list[Row]) -> None:
+        self._start()
+
+    def _start(self) -> None:
+        with self._log_file.open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, self._service, str(self._run)],
+                stdin=subprocess.PIPE,  # It closes when training ends, in whatever way.
+                stdout=output,
+                stderr=output,
+            )
+        self._started, self._warned = time.monotonic(), False
+
+    def log(self, row: Row) -> None:
+        if self._process.poll() is not None:
+            self._warn_once("has failed")
+            if time.monotonic() - self._started > _SECONDS_BETWEEN_RESTARTS:
+                self._start()
+
+    def close(self) -> None:
+        try:
+            self._process.communicate(timeout=_SECONDS_TO_FINISH)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        if self._process.returncode:
+            self._warn_once("did not finish")
+
+    def _warn_once(self, what: str) -> None:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                f"Logging to {self._service} {what}; see {self._log_file}. Training does not need "
+                "it, and the next start of this run sends the rows that are missing."
+            )
+
+
+def follow(service: str, run: Path) -> None:
+    leave_stop_signals_to_parent()
+    ended = threading.Event()
+
+    def watch_training() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        ended.set()
+        time.sleep(_SECONDS_TO_FINISH)
+        os._exit(1)  # A killed parent cannot end a stalled follower.
+
+    threading.Thread(target=watch_training, daemon=True).start()
+    with (run / f".{service}.lock").open("w") as lock, (run / "metrics.jsonl").open("rb") as rows:
+        fcntl.lockf(lock, fcntl.LOCK_EX)  # A killed job's follower may still be finishing.
+        sink = SERVICES[service](run, flatten(yaml.safe_load((run / "config.yaml").read_bytes())))
+        unfinished_line, is_last_round = b"", False
+        while not is_last_round:
+            is_last_round = ended.wait(_POLL_S)
+            *lines, unfinished_line = (unfinished_line + rows.read()).split(b"\n")
+            for line in lines:
+                sink.send(json.loads(line))
+        sink.close()
+
+
+if __name__ == "__main__":
+    follow(sys.argv[1], Path(sys.argv[2]))
