@@ -19,6 +19,7 @@ from mocofast.engine.config import flatten
 from mocofast.engine.metrics.json_lines import Row, read_rows
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
+from mocofast.outputs import check_output
 
 _COLORS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
@@ -28,6 +29,9 @@ _COLORS = (
 _CHARTS = {
     "loss": ("Loss, against chance (dashed)", 1),
     "top1": ("Pretext accuracy, %", 1),
+    "spread": ("Spread of the queries (0 is a collapse)", 1),
+    "effective_rank": ("Effective rank of the keys", 1),
+    "grad_norm": ("Gradient norm", 1),
     "knn_top1": ("kNN accuracy, %", 1),
     "lr": ("Learning rate", 1),
     "images_per_s": ("Throughput, images/s", 1),
@@ -68,11 +72,13 @@ def read_run(path: str | Path, number: int = 0) -> Run:
         raise UsageError(f"{path} is no run folder: it has no config.yaml. Give pretrain's --out.")
     settings = flatten(yaml.safe_load(folder.config.read_bytes()))
     del settings["out"]
-    logs = (read_rows(file) for file in (folder.metrics, folder.warnings, folder.unusable))
+    keys = {folder.metrics: "step", folder.warnings: "step", folder.unusable: "path"}
+    logs = (read_rows(file, required) for file, required in keys.items())
     return Run(str(path), _COLORS[number % len(_COLORS)], settings, *logs)
 
 
 def write_report(paths: Sequence[str | Path], out: Path) -> list[Run]:
+    check_output(out, "a report")
     runs = [read_run(path, number) for number, path in enumerate(paths)]
     first = runs[0].settings
     differing = [key for key in first if any(run.settings.get(key) != first[key] for run in runs)]
@@ -103,7 +109,7 @@ def _chart(runs: list[Run], key: str, factor: float) -> str | None:
                 axes.axhline(run.rows[-1]["chance_loss"], color=run.color, ls="--", lw=0.8)
     if not axes.lines:
         return None
-    if key in ("images_per_s", "data_wait", "lr"):
+    if key in ("images_per_s", "data_wait", "lr", "spread", "effective_rank", "grad_norm"):
         axes.set_ylim(bottom=0)
     axes.set_xlim(left=0)
     axes.set_xlabel("step")

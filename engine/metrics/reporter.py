@@ -1,17 +1,19 @@
 """From the meters' readings to a row of metrics, a line of progress and any warnings."""
 
 import logging
-from datetime import timedelta
 
 from rich.progress import Progress
 
 from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.metrics.gauges import peak_memory_gb, seconds_per_image_at_peak
 from mocofast.engine.metrics.health import HealthCheck
 from mocofast.engine.metrics.json_lines import Row
 from mocofast.engine.metrics.meters import Sums
 from mocofast.engine.metrics.run_log import RunLog
 from mocofast.engine.metrics.throughput import Throughput
 from mocofast.engine.optim.schedule import learning_rate
+from mocofast.terminal import duration
 
 log = logging.getLogger(__name__)
 
@@ -26,26 +28,26 @@ class MetricsReporter:
         steps_per_epoch: int,
         steps_done: int,
         chance_loss: float,
-        on_gpu: bool,
+        ranks: Ranks,
     ) -> None:
         self._config, self._run_log, self._bar = config, run_log, bar
         self._steps_per_epoch, self._chance_loss = steps_per_epoch, chance_loss
         self._total_steps = steps_per_epoch * config.train.epochs
         self._task = bar.add_task("", total=self._total_steps, completed=steps_done)
-        self._health = HealthCheck(config, self._total_steps, on_gpu)
+        self._health = HealthCheck(config, self._total_steps, ranks.device.type == "cuda")
+        self._ranks = ranks
+        self._seconds_per_image_at_peak = seconds_per_image_at_peak(config, ranks.device)
 
     def advance(self) -> None:
         self._bar.advance(self._task)
 
-    def report(
-        self, step: int, sums: Sums, throughput: Throughput, loss_scale: float, extra: Row
-    ) -> None:
-        """`step` counts from 1."""
+    def report(self, step: int, sums: Sums, throughput: Throughput, readings: Row) -> None:
+        """`step` counts from 1. `readings` are of that step alone."""
 
         def mean(total: float) -> float | None:
             return total / sums.good_steps if sums.good_steps else None
 
-        row = {
+        row: Row = {
             "step": step,
             "epoch": (step - 1) // self._steps_per_epoch + 1,
             "loss": mean(sums.loss),
@@ -56,23 +58,24 @@ class MetricsReporter:
             "images_per_s": throughput.steps_per_s * self._config.train.batch_size,
             "data_wait": throughput.data_wait,
             "skipped_steps": int(sums.skipped_steps),
-            "loss_scale": loss_scale,
-            **extra,
+            "peak_memory_gb": peak_memory_gb(self._ranks.device),
+            **readings,
         }
+        if self._seconds_per_image_at_peak:
+            row["mfu"] = row["images_per_s"] / self._ranks.size * self._seconds_per_image_at_peak
         self._run_log.add_metrics(row)
         seconds_left = (self._total_steps - step) / throughput.steps_per_s
-        self._show(row, timedelta(seconds=round(seconds_left)))
+        self._show(row, seconds_left)
         for warning in self._health.review(row):
             self._run_log.add_warning(step, warning)
 
-    def _show(self, row: Row, left: timedelta) -> None:
+    def _show(self, row: Row, seconds_left: float) -> None:
+        """Within 80 columns, for ImageNet's figures too."""
         loss = "none" if row["loss"] is None else f"{row['loss']:.3f}"
-        status = (
-            f"loss {loss} (chance {row['chance_loss']:.2f})  "
-            f"{row['images_per_s']:,.0f} images/s  data wait {row['data_wait']:.0%}"
-        )
+        status = f"loss {loss}  {row['images_per_s']:,.0f} im/s  wait {row['data_wait']:.0%}"
         self._bar.update(self._task, description=status)
-        knn = f"  kNN {row['knn_top1']:.2f}%" if "knn_top1" in row else ""
-        if self._bar.disable or knn:
-            place = f"step {row['step']}/{self._total_steps}  epoch {row['epoch']}"
-            log.info(f"{place}  {status}  {left} left{knn}")
+        place = f"step {row['step']}/{self._total_steps}  epoch {row['epoch']}"
+        if self._bar.disable:
+            log.info(f"{place}  {status}  {duration(seconds_left)} left")
+        if "knn_top1" in row:
+            log.info(f"{place}  kNN accuracy {row['knn_top1']:.2f}%")

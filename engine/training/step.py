@@ -55,6 +55,9 @@ class TrainStep:
         self._update = make_update(runtime.optimizer, buffers, rule, "sgd" in runtime.kernels)
         self.loss_scale = LossScale(dynamic=runtime.dtype == torch.float16, device=runtime.device)
         self.meters = Meters(query.weights.dtype, runtime.device)
+        # Of the latest step, for the metrics. A graph's replay writes both in place.
+        self.grad_norm, self.latest_keys = query.weights.new_zeros(()), torch.empty(0)
+        self.is_updating = False  # If an error leaves it true, the state is half of a step's.
 
     def __call__(self, batch: Batch) -> None:
         contrast = self.mechanism.contrast(batch)
@@ -72,6 +75,9 @@ class TrainStep:
 
         # The buffer is now the same on all ranks, so they all decide alike.
         finite = self._gradients.buffer.sum().isfinite()
+        self.grad_norm = torch.linalg.vector_norm(self._gradients.grad) / self.loss_scale.value
+        self.latest_keys = contrast.new_keys.detach()
+        self.is_updating = True
         # SGD on the query encoder, and in the same pass the key encoder's momentum update.
         self._update(batch.lr.to(scores.dtype), self.loss_scale.value, finite)
         for encoder, new in zip(encoders, statistics, strict=True):
@@ -80,6 +86,7 @@ class TrainStep:
         self.mechanism.commit(contrast, finite)
         self.loss_scale.update(finite)
         self.meters.add(scores, finite)
+        self.is_updating = False
 
     def tensors(self) -> dict[str, Tensor]:
         """Live views of all that a checkpoint holds. Their names are in docs/formats.md."""

@@ -35,7 +35,7 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(trained, tmp_path):
 
     page = Page(tmp_path / "r.html")
     assert "script" not in page.tags
-    assert len(page.links) == 5 and all(link.startswith("data:") for link in page.links)
+    assert len(page.links) == 8 and all(link.startswith("data:") for link in page.links)
     assert {str(other), f"Step 2: {hostile}", f"{losses(trained)[-1]:.3f}"} <= set(page.texts)
     differing = page.texts[
         page.texts.index("Settings that differ") : page.texts.index("Shared settings")
