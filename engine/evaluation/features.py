@@ -24,6 +24,7 @@ from mocofast.engine.inputs import make_loader
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
+from mocofast.signals import ShouldStop, Stopped
 
 log = logging.getLogger(__name__)
 
@@ -86,25 +87,32 @@ class ImageSet:
     def accuracy(self, predicted: Tensor, ids: Tensor) -> Accuracy:
         return Accuracy(100 * int((predicted == self.labels(ids)).sum()) / len(ids), len(ids))
 
-    def _centre_crops(self, description: str) -> Iterator[Views]:
+    def _centre_crops(self, description: str, should_stop: ShouldStop | None) -> Iterator[Views]:
         ranks = self.runtime.ranks
         ids = range(len(self.index))[ranks.share(len(self.index))]
         batch = max(1, self.config.train.batch_size // ranks.size)
         batches = [ids[start : start + batch] for start in range(0, len(ids), batch)]
         plan_of = partial(centre_crop_plan, share=self.config.data.centre_crop_share)
-        with closing(self.loader.stream(plan_of, batches)) as views:
-            yield from track(views, description, len(batches), shown=ranks.leads)
+        # Shares differ by an image, and all ranks must ask each other equally often.
+        shared_rounds = len(self.index) // ranks.size // batch
+        with closing(self.loader.stream(plan_of, batches, should_stop)) as stream:
+            for number, views in enumerate(track(stream, description, len(batches), ranks.leads)):
+                if should_stop and number < shared_rounds and ranks.any(should_stop()):
+                    raise Stopped
+                yield views
 
     @torch.no_grad()
-    def run(self, model: nn.Module, description: str) -> Outputs:
-        """`model`'s fp32 output for this rank's share."""
+    def run(
+        self, model: nn.Module, description: str, should_stop: ShouldStop | None = None
+    ) -> Outputs:
+        """`model`'s fp32 output for this rank's share. Raises `Stopped` if any rank should stop."""
         with self.runtime.autocast():
             size = self.config.data.image_size
             blank = torch.zeros((1, size, size, 3), dtype=torch.uint8, device=self.runtime.device)
             width = model(self.normalize(blank)).shape[1]
         capacity, filled = math.ceil(len(self.index) / self.runtime.ranks.size), 0
         values, ids = torch.empty(capacity, width), torch.empty(capacity, dtype=torch.int64)
-        for views in self._centre_crops(description):
+        for views in self._centre_crops(description, should_stop):
             usable = self.usable_rows(views)
             with self.runtime.autocast():
                 output = model(self.normalize(views.pixels[:, 0]))

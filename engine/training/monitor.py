@@ -6,6 +6,7 @@ from mocofast.engine.evaluation.features import labelled_pair
 from mocofast.engine.evaluation.knn import evaluate_knn
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
+from mocofast.signals import ShouldStop, Stopped
 
 
 class KnnMonitor:
@@ -13,6 +14,13 @@ class KnnMonitor:
         self._config = config
         self._sets = labelled_pair(config.monitor.train, config.monitor.val, config, runtime)
 
-    def measure(self, step: TrainStep) -> float:
+    def measure(self, step: TrainStep, should_stop: ShouldStop) -> float | None:
+        """None if any rank should stop before it is done."""
         encoder = Pretrained(self._config, step.tensors()).encoder()
-        return evaluate_knn(encoder, *self._sets, self._config.monitor.features).top1
+        try:
+            accuracy = evaluate_knn(
+                encoder, *self._sets, self._config.monitor.features, should_stop
+            )
+        except Stopped:
+            return None
+        return accuracy.top1
