@@ -1,11 +1,13 @@
 """The training loop: what happens between two steps, on all ranks in lockstep."""
 
-from collections.abc import Callable
-from contextlib import closing
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
-from mocofast.data.loader import Loader
+from mocofast.data.loader import Loader, Views
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.sources.unusable import Unusable, UnusableTally
@@ -14,13 +16,18 @@ from mocofast.engine.checkpoint.resume import describe_dataset
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import Batch, BatchMaker
+from mocofast.engine.metrics.gauges import effective_rank
+from mocofast.engine.metrics.json_lines import Row
 from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import RunLog
-from mocofast.engine.metrics.throughput import ThroughputMeter
-from mocofast.engine.training.interrupts import stop_watching, watch_for_hang
+from mocofast.engine.metrics.throughput import Throughput, ThroughputMeter
 from mocofast.engine.training.monitor import KnnMonitor
 from mocofast.engine.training.step import TrainStep
+from mocofast.engine.training.watchdog import stop_watching, watch_for_hang
 from mocofast.errors import TrainingError
+from mocofast.signals import ShouldStop
+
+log = logging.getLogger(__name__)
 
 
 class _Status(NamedTuple):
@@ -29,6 +36,10 @@ class _Status(NamedTuple):
     signalled: bool
     new_unusable: list[Unusable]
     write_failure: TrainingError | None
+
+
+class _Diverged(TrainingError):
+    pass
 
 
 @dataclass(kw_only=True)
@@ -44,7 +55,7 @@ class Loop:
     reporter: MetricsReporter
     monitor: KnnMonitor | None
     writer: CheckpointWriter
-    signals: list[int]  # The stop signals that this process has received so far.
+    should_stop: ShouldStop  # The stop signals that this process has received so far.
 
     def __post_init__(self) -> None:
         self._unusable = UnusableTally(self.loader.index, self.config.data.max_unusable)
@@ -52,24 +63,63 @@ class Loop:
 
     def run(self, done: int, last: int) -> int:
         """Train until step `last`, or until a rank is signalled. Returns the steps done."""
+        self._done = self._logged = self._saved = done
         try:
-            with closing(self.loader.stream(self.sampler.plan, range(done, last))) as views:
-                watch_for_hang(self.config.train.timeout_s)
-                for batch, unusable in self.make_batch.stream(views, first=done):
-                    with self._throughput.step(), profiler_range("step"):
-                        self.run_step(batch)
-                    done += 1
-                    signalled = self._sync_status(unusable)
-                    stopping = signalled or done == last
-                    self._log_if_due(done, stopping)
-                    self._save_if_due(done, stopping)
-                    if stopping:
-                        break
-                    watch_for_hang(self.config.train.timeout_s)
-                self.finish_saving()
+            views = self.loader.stream(self.sampler.plan, range(done, last), self.should_stop)
+            with closing(views):
+                self._train(self._once_all_ranks_have(views), last)
+        except _Diverged:
+            raise  # Its last checkpoints are worth more than these weights.
+        except Exception:
+            self._save_what_is_good()
+            raise
         finally:
             stop_watching()
-        return done
+        return self._done
+
+    def _train(self, views: Iterator[Views], last: int) -> None:
+        watch_for_hang(self.config.train.timeout_s)
+        for batch, unusable in self.make_batch.stream(views, first=self._done):
+            with self._throughput.step(), profiler_range("step"):
+                self.run_step(batch)
+            self._done += 1
+            self.reporter.advance()
+            stopping = self._sync_status(unusable) or self._done == last
+            stopping |= self._log_if_due(self._done, stopping)
+            self._save_if_due(self._done, stopping)
+            if stopping:
+                break
+            watch_for_hang(self.config.train.timeout_s)
+        self.finish_saving()
+
+    def _once_all_ranks_have(self, views: Iterator[Views]) -> Iterator[Views]:
+        """One rank's loader fails on all, before the others can wait for it in the shuffle."""
+        while True:
+            loaded, failure = None, None
+            try:
+                loaded = next(views, None)
+            except Exception as error:
+                failure = error
+            if self.ranks.any(failure is not None):
+                causes = self.ranks.gather_objects(str(failure or ""))
+                raise failure or TrainingError(f"Another rank could not load: {max(causes)}")
+            if loaded is None:
+                return
+            yield loaded
+
+    def _save_what_is_good(self) -> None:
+        """After any failure. It makes no collective call, since a rank may be gone."""
+        if not self.ranks.leads or self._done == self._saved or self.step.is_updating:
+            return
+        # A second failure, such as a broken device or a full disk, must not hide the first.
+        with suppress(Exception):
+            if self._logged < self._done:
+                self._log(self._done, {})
+        with suppress(Exception):
+            milestone = self._at_epoch_multiple(self._done, self.config.train.milestone_every)
+            self.save(self._done, milestone)
+            if not self.writer.failure(wait=True):
+                log.warning(f"Step {self._done} is saved. The same command continues from it.")
 
     def save(self, done: int, milestone: bool = False) -> None:
         if self.ranks.leads:
@@ -80,6 +130,7 @@ class Loop:
                 "tensors": self.step.snapshot(),
             }
             self.writer.save(content, milestone)
+        self._saved = done
 
     def finish_saving(self) -> None:
         """No rank leaves before the checkpoint is on disk, or a launcher would kill the writer."""
@@ -88,7 +139,7 @@ class Loop:
     def _sync_status(self, unusable: list[Unusable], wait_for_disk: bool = False) -> bool:
         """So that all ranks stop, or fail, at the same step. Returns whether any was signalled."""
         own = _Status(
-            signalled=bool(self.signals),
+            signalled=self.should_stop(),
             new_unusable=self._unusable.unseen(unusable),
             write_failure=self.writer.failure(wait_for_disk),
         )
@@ -104,34 +155,47 @@ class Loop:
                 raise status.write_failure
         return any(status.signalled for status in statuses)
 
-    def _log_if_due(self, done: int, stopping: bool) -> None:
-        train = self.config.train
-        self.reporter.advance()
-        scheduled = done % train.log_every == 0
+    def _log_if_due(self, done: int, stopping: bool) -> bool:
+        """Returns whether a signal cut the monitor short."""
+        train, extra, cut_short = self.config.train, {}, False
         monitored = self.monitor is not None and (
             self._at_epoch_multiple(done, self.config.monitor.every)
             or self._at_epoch_multiple(done, train.epochs)
         )
-        if not (scheduled or monitored or stopping):
-            return
+        if not (done % train.log_every == 0 or monitored or stopping):
+            return False
 
-        throughput, extra = self._throughput.read(), {}
+        throughput = self._throughput.read()
         if self.monitor and monitored:
             stop_watching()  # It may rightly take longer than any step.
-            extra["knn_top1"] = self.monitor.measure(self.step)
-        if self.ranks.leads:
-            sums, loss_scale = self.step.meters.read(), self.step.loss_scale.value.item()
-            self.reporter.report(done, sums, throughput, loss_scale, extra)
+            accuracy = self.monitor.measure(self.step, self.should_stop)
+            cut_short = accuracy is None
+            extra = {} if cut_short else {"knn_top1": accuracy}
+        self._log(done, extra, throughput)
         self._stop_if_diverged(done)
-        # The other rows leave the sums alone, so that a stop or the monitor changes no later row.
-        if scheduled:
-            self.step.meters.reset()
         self._throughput.restart()
+        return cut_short
+
+    def _log(self, done: int, extra: Row, throughput: Throughput | None = None) -> None:
+        self._logged = done
+        if self.ranks.leads:
+            step = self.step
+            grad_norm = step.grad_norm.item()
+            readings = {
+                "loss_scale": step.loss_scale.value.item(),
+                "grad_norm": grad_norm if math.isfinite(grad_norm) else None,
+                "effective_rank": effective_rank(step.latest_keys),
+            }
+            throughput = throughput or self._throughput.read()
+            self.reporter.report(done, step.meters.read(), throughput, readings | extra)
+        # The other rows leave the sums alone, so that a stop or the monitor changes no later row.
+        if done % self.config.train.log_every == 0:
+            self.step.meters.reset()
 
     def _stop_if_diverged(self, done: int) -> None:
         streak = int(self.step.loss_scale.bad_streak)
         if streak >= self.config.train.max_bad_steps:
-            raise TrainingError(
+            raise _Diverged(
                 f"The last {streak} steps, up to step {done}, gave non-finite values. None reached "
                 "the weights or a checkpoint. Use --train.precision fp32, or start a new run with "
                 "a lower optim.lr or with optim.warmup_epochs."
