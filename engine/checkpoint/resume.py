@@ -28,14 +28,14 @@ def describe_dataset(index: Index) -> dict[str, Any]:
 
 
 def open_run(
-    config: Config, folder: RunFolder, ranks: Ranks
+    config: Config, folder: RunFolder, ranks: Ranks, extend: bool
 ) -> tuple[Index, dict[str, Any] | None]:
     """The run's index, and the content of the checkpoint to continue from, if there is one."""
     on_leader: Checkpoint | None = None
 
     def prepare() -> Path | None:
         nonlocal on_leader  # Only its path goes to the other ranks, which read it themselves.
-        on_leader = _prepare_folder(config, folder)
+        on_leader = _prepare_folder(config, folder, extend)
         return on_leader.path if on_leader else None
 
     path = ranks.on_leader(prepare)
@@ -51,7 +51,7 @@ def open_run(
     return index, content
 
 
-def _prepare_folder(config: Config, folder: RunFolder) -> Checkpoint | None:
+def _prepare_folder(config: Config, folder: RunFolder, extend: bool) -> Checkpoint | None:
     """Check that the run may continue, or else store the index that a new run keeps."""
     checkpoint = read_newest(folder.checkpoints)
     if checkpoint is None:
@@ -61,7 +61,8 @@ def _prepare_folder(config: Config, folder: RunFolder) -> Checkpoint | None:
         require_one_batch(index, config)
         index.pin(folder.index)
     else:
-        _check_recipe(config, checkpoint)
+        # A job that extended the run may have been killed before its first checkpoint.
+        _check_recipe(config, checkpoint, extend or folder.stored_epochs() == config.train.epochs)
         index = _same_dataset(config, folder, checkpoint.content["dataset"])
         # A run that has trained on these images may go on, flat as they may be.
         check_dataset(index, config.data, refuse_flat=False)
@@ -91,18 +92,23 @@ def _refuse_foreign_weights(folder: RunFolder) -> None:
             raise _weights_only(path)
 
 
-def _check_recipe(config: Config, checkpoint: Checkpoint) -> None:
+def _check_recipe(config: Config, checkpoint: Checkpoint, may_be_longer: bool) -> None:
     if not any(name.startswith("velocity.") for name in checkpoint.content.get("tensors", ())):
         raise _weights_only(checkpoint.path)
     then = flatten(asdict(Config().override(checkpoint.content["config"])))
     now = flatten(asdict(config))
     if "value_range" not in checkpoint.content["config"]["data"]:
         then["data.value_range"] = config.data.value_range  # The run could not have set one.
+    is_longer = now["train.epochs"] > then["train.epochs"]
+    if is_longer and may_be_longer:
+        then["train.epochs"] = now["train.epochs"]
     differences = [
         f"  {key}: was {then[key]}, now {now[key]}"
         for key, spec in OPTIONS.items()
         if spec.metadata["recipe"] and then[key] != now[key]
     ]
+    if is_longer and not may_be_longer:
+        differences.append("--extend allows more epochs.")
     if differences:
         raise UsageError("\n".join([f"{config.out} has another recipe:", *differences, _REMEDY]))
 

@@ -19,17 +19,23 @@ from mocofast.engine.inputs import make_loader, make_sampler
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
-from mocofast.engine.metrics.run_log import RunLog
+from mocofast.engine.metrics.run_log import OnMetrics, RunLog
+from mocofast.engine.metrics.trackers.choice import require_installed
 from mocofast.engine.runtime.hardware import Hardware
 from mocofast.engine.runtime.plan import plan_runtime
 from mocofast.engine.training.cuda_graph import step_runner
-from mocofast.engine.training.interrupts import stop_requests
 from mocofast.engine.training.loop import Loop
 from mocofast.engine.training.monitor import KnnMonitor
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.store import ChoiceStore
 from mocofast.engine.training.tuning.tuner import tuned_runtime
 from mocofast.errors import TrainingError, UsageError
+from mocofast.signals import ShouldStop, stop_requests
+
+_EXTENDED = (
+    "The run was extended from {before} to {now} epochs. From here on, the learning rate follows "
+    "the longer schedule."
+)
 
 
 @dataclass(frozen=True)
@@ -41,19 +47,28 @@ class Outcome:
     interrupted: bool
 
 
-def pretrain(config: Config) -> Outcome:
-    """Train into the folder `config.out`, continuing from its newest checkpoint if it has one."""
-    with log_to_console(), stop_requests() as signals:
-        return pretrain_until_signalled(config, signals)
+def pretrain(config: Config, on_metrics: OnMetrics | None = None, extend: bool = False) -> Outcome:
+    """Train into the folder `config.out`, continuing from its newest checkpoint if it has one.
+
+    Rank 0 calls `on_metrics` with each row. With `extend`, `train.epochs` may have grown.
+    """
+    with log_to_console(), stop_requests() as should_stop:
+        return pretrain_until_signalled(config, should_stop, on_metrics, extend)
 
 
-def pretrain_until_signalled(config: Config, signals: list[int]) -> Outcome:
+def pretrain_until_signalled(
+    config: Config,
+    should_stop: ShouldStop,
+    on_metrics: OnMetrics | None = None,
+    extend: bool = False,
+) -> Outcome:
     if not config.out:
         raise UsageError("No run folder was given. Set --out.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as resources:
         _check_input(config, ranks)
         try:
-            return _train(config, ranks, signals, resources)
+            run_log = RunLog(RunFolder(config.out), on_metrics)
+            return _train(config, ranks, should_stop, resources, run_log, extend)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
                 f"Out of memory with {config.train.batch_size // ranks.size} images per rank. Use "
@@ -68,14 +83,22 @@ def _check_input(config: Config, ranks: Ranks) -> None:
     ranks.require_agreement(flatten(asdict(shared)), "the config")
     ranks.on_leader(partial(resolve_source, config.data.path))
     validate_backend(config.data, ranks.device)
+    require_installed(config.log.to)
     planned = plan_runtime(config, ranks, Hardware.of(ranks.device))
     ranks.require_agreement({"precision": str(planned.dtype)}, "their hardware")
 
 
-def _train(config: Config, ranks: Ranks, signals: list[int], resources: ExitStack) -> Outcome:
+def _train(
+    config: Config,
+    ranks: Ranks,
+    should_stop: ShouldStop,
+    resources: ExitStack,
+    run_log: RunLog,
+    extend: bool,
+) -> Outcome:
     folder, train = RunFolder(config.out), config.train
     ranks.on_leader(partial(folder.lock, resources))
-    index, checkpoint = open_run(config, folder, ranks)
+    index, checkpoint = open_run(config, folder, ranks, extend)
     sampler = make_sampler(config, len(index), ranks)
     done = checkpoint["step"] if checkpoint else 0
     total = sampler.steps_per_epoch * train.epochs
@@ -94,14 +117,17 @@ def _train(config: Config, ranks: Ranks, signals: list[int], resources: ExitStac
     make_batch = BatchMaker(config, ranks, sampler.steps_per_epoch)
     run_step = resources.enter_context(step_runner(step, make_batch))
 
-    run_log = RunLog(folder)
     if ranks.leads:
         folder.begin(config)
         ChoiceStore(config, runtime).keep_for_run(runtime.choices)
-        run_log.rewind(done)
+        resources.callback(run_log.close)
+        run_log.rewind(done, config.log.to)
+        if checkpoint and (before := checkpoint["config"]["train"]["epochs"]) != train.epochs:
+            run_log.add_warning(done, _EXTENDED.format(before=before, now=train.epochs))
         setup = runtime.describe()
         setup["loader"] = loader.settings.describe()
         setup["data"] = f"{len(index):,} images, {sampler.steps_per_epoch:,} steps an epoch"
+        setup["loss"] = f"{step.mechanism.chance_loss:.2f} at chance"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"
         announce(setup, [*runtime.notes, *loader.settings.notes])
         for warning in config_warnings(config, len(index)):
@@ -114,9 +140,9 @@ def _train(config: Config, ranks: Ranks, signals: list[int], resources: ExitStac
         steps_per_epoch=sampler.steps_per_epoch,
         steps_done=done,
         chance_loss=step.mechanism.chance_loss,
-        on_gpu=ranks.device.type == "cuda",
+        ranks=ranks,
     )
-    writer = CheckpointWriter(folder.checkpoints, train.keep_checkpoints)
+    writer = CheckpointWriter(folder, train.keep_checkpoints)
     loop = Loop(
         config=config,
         ranks=ranks,
@@ -129,7 +155,7 @@ def _train(config: Config, ranks: Ranks, signals: list[int], resources: ExitStac
         reporter=reporter,
         monitor=monitor,
         writer=resources.enter_context(closing(writer)),
-        signals=signals,
+        should_stop=should_stop,
     )
     if last == 0 and not checkpoint:
         loop.save(0)  # The untrained encoder was asked for.

@@ -20,6 +20,9 @@ class Result(NamedTuple):
     status: int = 0
 
 
+STOPPED = Result({"interrupted": True}, "Saved. The same command continues.", CONTINUE_ME)
+
+
 class Command(NamedTuple):
     name: str
     help: str

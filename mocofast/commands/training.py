@@ -9,6 +9,7 @@ from jsonargparse import Namespace
 from mocofast.arguments import Parser
 from mocofast.commands.command import (
     CONTINUE_ME,
+    STOPPED,
     Command,
     Result,
     figure,
@@ -16,14 +17,17 @@ from mocofast.commands.command import (
     table,
 )
 
-_STOPPED = Result({"interrupted": True}, "Saved. The same command continues.", CONTINUE_ME)
+
+def _declare_pretrain(parser: Parser) -> None:
+    parser.add_pretrain_options(out="the run folder. Given alone, it continues that run")
+    parser.add_argument("--extend", action="store_true", help="let a run's train.epochs grow")
 
 
 def _pretrain(arguments: Namespace) -> Result:
     interpret_if_asked(arguments.config)
     from mocofast.engine.training.trainer import pretrain
 
-    outcome = pretrain(arguments.config)
+    outcome = pretrain(arguments.config, extend=arguments.extend)
     text = f"Step {outcome.step} of {outcome.total_steps} is saved in {arguments.config.out}."
     if outcome.interrupted:
         return Result(asdict(outcome), f"{text} The same command continues.", CONTINUE_ME)
@@ -35,7 +39,7 @@ def _demo(arguments: Namespace) -> Result:
 
     accuracies = run_demo(Path(arguments.out))
     if accuracies is None:
-        return _STOPPED
+        return STOPPED
     before, after = accuracies
     text = (
         f"kNN accuracy on the generated images: {before:.1f}% untrained, {after:.1f}% pretrained."
@@ -55,7 +59,7 @@ def _ablate(arguments: Namespace) -> Result:
 
     runs = ablate(arguments.set, arguments.config)
     if runs is None:
-        return _STOPPED
+        return STOPPED
     summaries = {run.name: run.summary() for run in runs}
     columns = "loss", "chance_loss", "top1", "knn_top1"
     rows = [
@@ -83,12 +87,12 @@ COMMANDS = [
     Command(
         "pretrain",
         "train an encoder; the same command again continues the run",
-        lambda parser: parser.add_pretrain_options(out="the run folder"),
+        _declare_pretrain,
         _pretrain,
     ),
     Command(
         "demo",
-        "pretrain on generated images, and show kNN accuracy before and after",
+        "pretrain on generated images, with kNN before and after",
         lambda parser: parser.add_argument("--out", type=str, default="runs/demo", help="a folder"),
         _demo,
     ),
