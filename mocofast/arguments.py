@@ -9,18 +9,26 @@ from typing import Any, NoReturn
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
-from mocofast.data.config import ValueRange
+from mocofast.config_files import read_checked_yaml
+from mocofast.data.config import DataConfig, ValueRange
+from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import OPTIONS, PRESETS, Config, flatten
 from mocofast.errors import UsageError
+from mocofast.help_text import format_help
 
 
 class Parser(ArgumentParser):
     def __init__(self, command: str, description: str = "") -> None:
         super().__init__(prog=f"mocofast {command}", description=description, allow_abbrev=False)
 
+    def format_help(self, formatter: object = None) -> str:
+        return format_help(self)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         cause = "\n".join(message.strip().splitlines()[:4])
-        raise UsageError(f"{cause}\n{_suggest_key(message)}See `{self.prog} --help`.")
+        has_config_keys = "--optim.lr" in self._option_string_actions
+        suggestion = _suggest_key(message) if has_config_keys else ""
+        raise UsageError(f"{cause}\n{suggestion}See `{self.prog} --help`.")
 
     def add_config_keys(self, out: str | None) -> None:
         """`out` is the help text of `--out`."""
@@ -35,6 +43,10 @@ class Parser(ArgumentParser):
         names = "--value_range", "--data.value_range"
         self.add_argument(*names, type=ValueRange | None, help=f"as data.value_range; {help}")
 
+    def add_max_unusable(self) -> None:
+        names, limit = ("--max_unusable", "--data.max_unusable"), DataConfig().max_unusable
+        self.add_argument(*names, type=float, default=limit, help="fail past this share of files")
+
     def add_pretrain_options(self, out: str | None = None) -> None:
         self.add_argument(
             "--preset", choices=PRESETS, default="v2", help="the recipe to start from"
@@ -44,27 +56,41 @@ class Parser(ArgumentParser):
 
     def parse_config(self, argv: Sequence[str], arguments: Namespace) -> Config:
         """Flags win over config files, and those over the preset, in whatever order they stand."""
-        values = flatten(asdict(Config.preset(arguments.preset)))
-        for file in arguments.config or []:
-            values |= read_config_file(Path(file))
         flags = flatten(self.parse_args(list(argv), defaults=False).as_dict())
+        values = flatten(asdict(Config.preset(arguments.preset)))
+        files = arguments.config or []
+        if "extend" in arguments and _names_only_a_run(flags):
+            files = [RunFolder(flags["out"]).config]
+        for file in files:
+            values |= read_config_file(Path(file))
         values |= {key: value for key, value in flags.items() if key in values}
         return Config().override(values)
 
 
+def _names_only_a_run(flags: dict[str, Any]) -> bool:
+    """With no recipe and no dataset, `pretrain --out RUN` takes both from that run."""
+    is_bare = not any(flags.get(name) for name in ("preset", "config", "data.path"))
+    return is_bare and bool(flags.get("out")) and RunFolder(flags["out"]).is_a_run()
+
+
 def _suggest_key(message: str) -> str:
-    """If the parser's message has something like a misspelt config key, name the right one."""
-    words = [word.split("=")[0].strip("-:'\"") for word in message.split()]
-    unknown = [word for word in words if "." in word and word not in OPTIONS]
-    close = get_close_matches(unknown[0], OPTIONS, n=1, cutoff=0.75) if unknown else []
-    return f"Did you mean {close[0]}? " if close else ""
+    """If the parser's message has something like a config key, misspelt or bare, name the key."""
+    for word in message.split():
+        name = word.split("=")[0].strip("-:'\"")
+        bare = [key for key in OPTIONS if key.endswith(f".{name.replace('-', '_')}")]
+        if bare and word.lstrip("'\"").startswith("--"):
+            return f"Did you mean {' or '.join(f'--{key}' for key in bare)}? "
+        if "." in name and name not in OPTIONS:
+            close = get_close_matches(name, OPTIONS, n=1, cutoff=0.75)
+            return f"Did you mean {close[0]}? " if close else ""
+    return ""
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
     parser = Parser("pretrain")
     parser.add_config_keys(None)
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_checked_yaml(path)
         if yaml.safe_load(text) is None:  # Every line is blank or commented out.
             return {}
         values = flatten(parser.parse_string(text, defaults=False).as_dict())

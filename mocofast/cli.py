@@ -3,14 +3,19 @@
 import errno
 import json
 import os
+import signal
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from types import FrameType
 
+from mocofast import __version__
 from mocofast.arguments import Parser
 from mocofast.commands import COMMANDS
 from mocofast.commands.command import Command
 from mocofast.errors import TrainingError, UsageError
+from mocofast.signals import handling
+from mocofast.terminal import Stream, printable
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 _PATH_MISTAKES = (
@@ -30,17 +35,31 @@ def main(argv: Sequence[str] | None = None) -> int:
             name = " ".join(words[:length])
             if name in COMMANDS:
                 return _run(name, COMMANDS[name], words[length:])
+        if words == ["--version"]:
+            print(f"mocofast {__version__}")
+            return 0
         listing = "\n".join(f"  {name:<15}{command.help}" for name, command in COMMANDS.items())
         if not {"-h", "--help"} & set(words):
             raise UsageError(f"Choose a command (got {' '.join(words[:2])!r}):\n{listing}")
-        print(f"usage: mocofast COMMAND [--help]\n\n{listing}")
+        print(f"usage: mocofast COMMAND [--help], or mocofast --version\n\n{listing}")
         return 0
     except (UsageError, TrainingError, OSError) as error:
-        print(f"mocofast: error: {error}", file=sys.stderr)
+        print(printable(f"mocofast: error: {error}"), file=Stream("stderr"))
         misused = isinstance(error, UsageError) or getattr(error, "errno", 0) in _PATH_MISTAKES
         return MISUSED if misused else FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+@contextmanager
+def _exit_on_termination() -> Iterator[None]:
+    """By an exception, so that a command clears its unfinished files away. Training saves."""
+
+    def leave(number: int, _: FrameType | None) -> None:
+        raise SystemExit(128 + number)
+
+    with handling((signal.SIGTERM, signal.SIGHUP), leave):
+        yield
 
 
 def _run(name: str, command: Command, words: list[str]) -> int:
@@ -52,10 +71,9 @@ def _run(name: str, command: Command, words: list[str]) -> int:
         arguments.config = parser.parse_config(words, arguments)
     from mocofast.engine.console import log_to_console  # Not before `--help`, which is instant.
 
-    with redirect_stdout(sys.stderr), log_to_console():
+    with redirect_stdout(sys.stderr), log_to_console(), _exit_on_termination():
         result = command.run(arguments)
     if os.environ.get("RANK", "0") == "0":
-        # A file name that is not UTF-8 must not stop the report.
-        text = result.text.encode(errors="backslashreplace").decode()
-        print(json.dumps(result.values) if arguments.json else text)
+        text = json.dumps(result.values) if arguments.json else printable(result.text)
+        print(text, file=Stream("stdout"))
     return result.status

@@ -2,7 +2,9 @@ import re
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from dataclasses import asdict
+from importlib import metadata
 
 import pytest
 
@@ -180,3 +182,40 @@ def test_an_installed_wheel_runs_the_job_and_the_benchmarks(images, tmp_path):
     installed("report", tmp_path / "run", "--out", tmp_path / "report.html")
     installed("bench", "shuffle", "--quick", "--out", tmp_path)
     assert len(losses(tmp_path / "run")) == 1 and (tmp_path / "bench.png").exists()
+
+
+def test_the_version_is_the_installed_one(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"mocofast {mocofast.__version__}\n"
+    assert mocofast.__version__ == metadata.version("mocofast")
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_fits_80_columns_and_shows_no_types(command, capsys):
+    with suppress(SystemExit):
+        main([*command.split(), "--help"])
+    text = capsys.readouterr().out
+    assert text.startswith("usage: mocofast") and "Literal" not in text
+    assert max(map(len, text.splitlines())) <= 80
+    if command == "pretrain":
+        assert (
+            text.index("--train.epochs") < text.index("Keys of `data`") < text.index("--moco.dim")
+        )
+        assert all(f"--{key}" in text for key in OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("flag", "key"), [("--lr", "optim.lr"), ("--batch-size", "train.batch_size")]
+)
+def test_a_bare_flag_gets_its_key(flag, key, capsys):
+    assert main(["pretrain", flag, "1"]) == 2
+    assert f"Did you mean --{key}?" in capsys.readouterr().err
+
+
+def test_evaluation_takes_the_limit_that_its_message_names(trained, val_images, tmp_path, capsys):
+    data = shutil.copytree(val_images, tmp_path / "data")
+    for number in range(10):
+        (data / f"{number}.jpg").write_text("no image")
+    command = ["embed", str(trained), f"--data={data}", f"--out={tmp_path}/f.npz", "--workers=0"]
+    assert main(command) == 2 and "data.max_unusable" in capsys.readouterr().err
+    assert cli(*command, "--data.max_unusable=0.5")["images"] == 37
