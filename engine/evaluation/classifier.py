@@ -2,10 +2,11 @@
 
 import logging
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,11 +18,14 @@ from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.transfer import upload
 from mocofast.engine.console import track
 from mocofast.engine.evaluation.features import Accuracy, ImageSet, Outputs
+from mocofast.engine.evaluation.progress import Progress
 from mocofast.engine.evaluation.sync_batch_norm import synchronize_batch_norm
 from mocofast.engine.inputs import make_sampler
 from mocofast.engine.models.resnet import ResNet
 from mocofast.engine.optim.schedule import decay
+from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import TrainingError, UsageError
+from mocofast.signals import ShouldStop, Stopped
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +61,7 @@ class Classifier(nn.Module):
 
 
 def evaluate_classifier(
-    backbone: ResNet, train: ImageSet, val: ImageSet, protocol: Protocol
+    backbone: ResNet, train: ImageSet, val: ImageSet, protocol: Protocol, should_stop: ShouldStop
 ) -> tuple[Accuracy, Classifier]:
     ranks = train.runtime.ranks
     if not (protocol.epochs >= 1 and 0 < protocol.lr < math.inf):
@@ -75,63 +79,118 @@ def evaluate_classifier(
     model.to(ranks.device).to(memory_format=torch.channels_last)
     model.train(protocol.finetune)
 
+    dataset = train.index.record["names_digest"], train.index.record["probes"], train.index.classes
+    views = train.config.data.image_size, train.config.data.value_range
+    progress = Progress(model, (protocol, batch_size, dataset, views), ranks)
+    fit = _Fit(model, protocol, train.runtime, sampler.steps_per_epoch, progress)
     if protocol.cached:
-        batches = _cached_batches(train, train.run(body, "training features"), sampler)
+        cache = train.run(body, "training features", should_stop)
+        batches = _cached_batches(train, cache, sampler, fit.steps_left)
     else:
-        batches = _augmented_batches(train, sampler, protocol.epochs)
+        batches = _augmented_batches(train, sampler, fit.steps_left, should_stop)
     with closing(batches):
-        _fit(model, batches, sampler.steps_per_epoch, protocol, train)
+        fit.run(batches, should_stop)
 
-    logits, ids = val.run(model.eval(), "validation")
-    return val.accuracy(*Outputs(logits.argmax(1), ids).gathered(ranks)), model
+    logits, ids = val.run(model.eval(), "validation", should_stop)
+    accuracy = val.accuracy(*Outputs(logits.argmax(1), ids).gathered(ranks))
+    progress.forget()
+    return accuracy, model
 
 
-def _augmented_batches(images: ImageSet, sampler: Sampler, epochs: int) -> Batches:
-    steps = range(epochs * sampler.steps_per_epoch)
-    with closing(images.loader.stream(sampler.plan, steps)) as stream:
+def _augmented_batches(
+    images: ImageSet, sampler: Sampler, steps: range, should_stop: ShouldStop
+) -> Batches:
+    with closing(images.loader.stream(sampler.plan, steps, should_stop)) as stream:
         for views in stream:
             labels = images.labels(torch.from_numpy(views.ids))
             labels[torch.from_numpy(~images.usable_rows(views))] = _IGNORED
             yield images.normalize(views.pixels[:, 0]), upload(labels, images.runtime.device)
 
 
-def _cached_batches(images: ImageSet, cache: Outputs, sampler: Sampler) -> Batches:
+def _cached_batches(images: ImageSet, cache: Outputs, sampler: Sampler, steps: range) -> Batches:
     """Shares of a class-sorted dataset differ, but each step draws on all of them."""
     device, share = images.runtime.device, sampler.batch_size // sampler.ranks
     features, labels = cache.values.to(device), images.labels(cache.ids).to(device)
     generator = torch.Generator().manual_seed(sampler.rank)
-    while True:
-        order = torch.randperm(len(features), generator=generator).to(device)
-        whole_batches = max(1, len(order) // share)
-        for rows in order.split(share)[:whole_batches]:
-            yield features[rows], labels[rows]
+
+    def rows_of_each_step() -> Iterator[Tensor]:
+        while True:
+            order = torch.randperm(len(features), generator=generator).to(device)
+            yield from order.split(share)[: max(1, len(order) // share)]
+
+    for rows in islice(rows_of_each_step(), steps.start, steps.stop):
+        yield features[rows], labels[rows]
 
 
-def _fit(
-    model: Classifier, batches: Batches, steps: int, protocol: Protocol, data: ImageSet
-) -> None:
-    runtime, ranks = data.runtime, data.runtime.ranks
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.SGD(
-        trained, protocol.lr, momentum=0.9, weight_decay=protocol.weight_decay
-    )
-    scaler = torch.GradScaler(ranks.device.type, enabled=runtime.dtype == torch.float16)
-    parallel = DistributedDataParallel(model, broadcast_buffers=False) if ranks.connected else model
-    for epoch in range(protocol.epochs):
-        optimizer.param_groups[0]["lr"] = protocol.lr * decay("steps", epoch, protocol.epochs)
-        title, total = f"epoch {epoch + 1}/{protocol.epochs}", torch.zeros(1, device=ranks.device)
-        shown = ranks.leads and not protocol.cached
-        for inputs, labels in track(islice(batches, steps), title, steps, shown):
-            with runtime.autocast():
-                logits = parallel(inputs)
-            loss = F.cross_entropy(logits, labels, ignore_index=_IGNORED, reduction="none").mean()
-            optimizer.zero_grad()
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            total += loss.detach()
-        mean = ranks.gather(total).mean().item() / steps
-        if not math.isfinite(mean):
-            raise TrainingError(f"The loss became {mean} in {title}. Lower --lr.")
-        if ranks.leads:
-            log.info(f"{title}: loss {mean:.3f}")
+class _Fit:
+    """The classifier's training, from where an earlier job left it."""
+
+    def __init__(
+        self,
+        model: Classifier,
+        protocol: Protocol,
+        runtime: Runtime,
+        steps_per_epoch: int,
+        progress: Progress,
+    ) -> None:
+        self._protocol, self._runtime, self._progress = protocol, runtime, progress
+        self._steps_per_epoch, self._done = steps_per_epoch, 0
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._optimizer = torch.optim.SGD(
+            trained, protocol.lr, momentum=0.9, weight_decay=protocol.weight_decay
+        )
+        self._scaler = torch.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
+        self._parts: dict[str, Any] = {"model": model, "optimizer": self._optimizer}
+        if saved := progress.load():
+            self._done = saved["step"]
+            for name, part in self._parts.items():
+                part.load_state_dict(saved[name])
+        self._model: nn.Module = model
+        if runtime.ranks.connected:
+            self._model = DistributedDataParallel(model, broadcast_buffers=False)
+
+    @property
+    def steps_left(self) -> range:
+        return range(self._done, self._protocol.epochs * self._steps_per_epoch)
+
+    def run(self, batches: Batches, should_stop: ShouldStop) -> None:
+        protocol, ranks = self._protocol, self._runtime.ranks
+        for epoch in range(self._done // self._steps_per_epoch, protocol.epochs):
+            rate = protocol.lr * decay("steps", epoch, protocol.epochs)
+            self._optimizer.param_groups[0]["lr"] = rate
+            steps = (epoch + 1) * self._steps_per_epoch - self._done
+            title, shown = (
+                f"epoch {epoch + 1}/{protocol.epochs}",
+                ranks.leads and not protocol.cached,
+            )
+            total = torch.zeros(1, device=ranks.device)
+            for inputs, labels in track(islice(batches, steps), title, steps, shown):
+                total += self._step(inputs, labels)
+                if ranks.any(should_stop()):
+                    self._save()
+                    raise Stopped
+                if self._progress.is_due:
+                    self._save()
+            mean = ranks.gather(total).mean().item() / steps
+            if not math.isfinite(mean):
+                self._progress.forget()
+                raise TrainingError(f"The loss became {mean} in {title}. Lower --lr.")
+            if ranks.leads:
+                log.info(f"{title}: loss {mean:.3f}")
+        self._save()  # The validation may yet be stopped.
+
+    def _step(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        with self._runtime.autocast():
+            logits = self._model(inputs)
+        loss = F.cross_entropy(logits, labels, ignore_index=_IGNORED, reduction="none").mean()
+        self._optimizer.zero_grad()
+        self._scaler.scale(loss).backward()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._done += 1
+        return loss.detach()
+
+    def _save(self) -> None:
+        """fp16's loss scale is left out, and found again within a few steps."""
+        states = {name: part.state_dict() for name, part in self._parts.items()}
+        self._progress.save({"step": self._done, **states})
