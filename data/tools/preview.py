@@ -41,23 +41,23 @@ def preview_sheet(loader: Loader, plan: Plan) -> Preview:
         left, top = _MARGIN + column * width, _MARGIN + row * height
         for place, tile in enumerate(tiles):
             sheet.paste(tile, (left + place * (cell + _GAP), top))
-        caption = _caption(number + 1, backend.index, used, width - _MARGIN)
-        ImageDraw.Draw(sheet).text((left, top + cell + 2), caption, "black", _font())
+        text = caption(f"{number + 1}  ", backend.index, used, width - _MARGIN)
+        ImageDraw.Draw(sheet).text((left, top + cell + 2), text, "black", caption_font())
     return Preview(sheet, shown, views.unusable)
 
 
 @cache
-def _font() -> ImageFont.FreeTypeFont:
+def caption_font() -> ImageFont.FreeTypeFont:
     """matplotlib brings DejaVu along. Pillow's own font has only Latin letters."""
     folder = Path(matplotlib.get_data_path(), "fonts/ttf")
     return ImageFont.truetype(folder / "DejaVuSans.ttf", _FONT_SIZE)
 
 
-def _caption(number: int, index: Index, sample: int, width: int) -> str:
-    """The number, the end of the path that fits, and the class."""
+def caption(start: str, index: Index, sample: int, width: int) -> str:
+    """After `start`, the end of the path that fits, and the class."""
     path = os.path.relpath(index.path(sample), index.root)
     label = f"  [{index.class_of(sample)[:_LONGEST_CLASS]}]" if index.class_of(sample) else ""
     text = "".join(c if c.isprintable() else "?" for c in path + label)
-    while _font().getlength(f"{number}  {text}") > width:
+    while caption_font().getlength(start + text) > width:
         text = "…" + text[2:]
-    return f"{number}  {text}"
+    return start + text

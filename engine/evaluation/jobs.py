@@ -1,25 +1,31 @@
-"""The `eval` and `embed` jobs: from a checkpoint and paths to a result, on any number of ranks."""
+"""`eval`, `embed` and `similar`: from a checkpoint and paths to a result, on any ranks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from mocofast.data.config import BackendName, ValueRange
+from mocofast.data.config import BackendName, DataConfig, ValueRange
 from mocofast.engine.checkpoint.loading import load_pretrained
 from mocofast.engine.config import Config, Features, Precision
 from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.evaluation.classifier import Protocol, evaluate_classifier
-from mocofast.engine.evaluation.features import Accuracy, ImageSet, labelled_pair
+from mocofast.engine.evaluation.features import Accuracy, ImageSet, Outputs, labelled_pair
 from mocofast.engine.evaluation.knn import evaluate_knn
+from mocofast.engine.evaluation.similar import draw_sheet, find_neighbours
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime, loader_runtime
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
+from mocofast.outputs import check_output
+from mocofast.signals import stop_requests
+
+_MOST_ON_A_SHEET = 64  # Rows, and neighbours in a row.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +37,7 @@ class Evaluation:
     backend: BackendName = "auto"
     workers: int | None = None
     value_range: ValueRange | None = None  # By default, as in pretraining.
+    max_unusable: float = DataConfig.max_unusable
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Encoder, Config, Runtime]]:
@@ -43,6 +50,7 @@ class Evaluation:
                 "data.value_range": self.value_range or pretrained.config.data.value_range,
                 "data.backend": self.backend,
                 "data.workers": self.workers,
+                "data.max_unusable": self.max_unusable,
                 "train.batch_size": self.batch_size,
                 "train.precision": self.precision,
                 # Unused here, but a config must be consistent.
@@ -64,12 +72,16 @@ class Evaluation:
             return evaluate_knn(encoder, *sets, features)
 
     def classify(self, train: str, val: str, protocol: Protocol, out: str = "") -> Accuracy:
-        """`out` receives the backbone and `fc` as one state dict, under torchvision's names."""
-        with self._open() as (encoder, config, runtime):
+        """`out` receives the backbone and `fc` as one state dict, under torchvision's names.
+
+        After a stop signal it raises `Stopped`, and the same call continues.
+        """
+        if out:
+            check_output(Path(out), "weights", [self.checkpoint])
+        with self._open() as (encoder, config, runtime), stop_requests() as should_stop:
             sets = labelled_pair(train, val, config, runtime)
             _announce_loader(sets[0])
-            self._check_out(out)
-            accuracy, model = evaluate_classifier(encoder.backbone, *sets, protocol)
+            accuracy, model = evaluate_classifier(encoder.backbone, *sets, protocol, should_stop)
             if out and runtime.ranks.leads:
                 named = model.state_dict().items()
                 state = {name.removeprefix("backbone."): tensor.cpu() for name, tensor in named}
@@ -78,28 +90,45 @@ class Evaluation:
             return accuracy
 
     def embed(self, data: str, out: str) -> tuple[int, int]:
-        """Write `features` and `paths` to an .npz file. Returns the features' shape."""
+        """Write features, paths and any labels to an .npz file. Returns the features' shape."""
+        check_output(Path(out), "features", [self.checkpoint])
+        with self._features_of(data) as (images, (features, ids)):
+            index = images.index
+            if images.runtime.ranks.leads:
+                arrays: dict[str, Any] = {
+                    "features": features.numpy(),
+                    "paths": np.array([index.path(sample) for sample in ids.tolist()]),
+                }
+                if index.classes:
+                    arrays["labels"] = index.labels[ids.numpy()].astype(np.int64)
+                    arrays["classes"] = np.array(index.classes)
+                with atomic_write(Path(out)) as file:
+                    np.savez(file, **arrays)
+            return len(features), features.shape[1]
+
+    def similar(
+        self, data: str, out: str, rows: int, neighbours: int, seed: int
+    ) -> list[list[str]]:
+        """Write a sheet to `out`. Returns each row's paths: an image's, then its neighbours'."""
+        if not out.lower().endswith(".png"):
+            raise UsageError("Set --out to the .png file that the sheet goes to.")
+        if not all(1 <= count <= _MOST_ON_A_SHEET for count in (rows, neighbours)):
+            raise UsageError(f"--rows and --neighbours must be from 1 to {_MOST_ON_A_SHEET}.")
+        check_output(Path(out), "a picture", [self.checkpoint, data])
+        with self._features_of(data) as (images, (features, ids)):
+            found = find_neighbours(features, ids, rows, neighbours, seed)
+            if images.runtime.ranks.leads:
+                with atomic_write(Path(out)) as file:
+                    draw_sheet(found, images.loader.backend).save(file, "PNG")
+            return [list(map(images.index.path, row)) for row in found.samples.tolist()]
+
+    @contextmanager
+    def _features_of(self, data: str) -> Iterator[tuple[ImageSet, Outputs]]:
         with self._open() as (encoder, config, runtime):
             images = ImageSet(data, config, runtime)
             _announce_loader(images)
-            self._check_out(out)
             backbone = encoder.backbone.to(runtime.device).to(memory_format=torch.channels_last)
-            features, ids = images.run(backbone, "features").gathered(runtime.ranks)
-            if runtime.ranks.leads:
-                paths = np.array([images.index.path(sample) for sample in ids.tolist()])
-                with atomic_write(Path(out)) as file:
-                    np.savez(file, features=features.numpy(), paths=paths)
-            return len(features), features.shape[1]
-
-    def _check_out(self, out: str) -> None:
-        """Before the work, not after it."""
-        if out:
-            path = Path(out)
-            if path.is_dir() or path.resolve() == Path(self.checkpoint).resolve():
-                raise UsageError(
-                    f"--out {out} is a folder or the checkpoint itself. Name a new file."
-                )
-            path.parent.mkdir(parents=True, exist_ok=True)
+            yield images, images.run(backbone, "features").gathered(runtime.ranks)
 
 
 def _announce_loader(images: ImageSet) -> None:

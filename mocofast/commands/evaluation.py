@@ -1,4 +1,4 @@
-"""eval, embed, export and report."""
+"""eval, embed, similar, export and report."""
 
 from dataclasses import fields
 from functools import partial
@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
-from mocofast.commands.command import Command, Result
+from mocofast.commands.command import STOPPED, Command, Result
 from mocofast.data.config import BackendName
 from mocofast.engine.config import Features, Precision
+from mocofast.signals import Stopped
 
 if TYPE_CHECKING:
     from mocofast.engine.evaluation.features import Accuracy
@@ -28,6 +29,7 @@ def _declare_loading(parser: Parser, precision: Precision) -> None:
     parser.add_argument("--backend", type=BackendName, default="auto", help="as data.backend")
     parser.add_argument("--workers", type=int | None, help="as data.workers")
     parser.add_value_range("by default, as in pretraining")
+    parser.add_max_unusable()
 
 
 def _declare_labelled(parser: Parser, precision: Precision) -> None:
@@ -79,7 +81,10 @@ def _classify(arguments: Namespace, finetune: bool) -> Result:
         cached=not finetune and arguments.cached,
     )
     job = _evaluation(arguments)
-    return _scored(job.classify(arguments.train, arguments.val, protocol, arguments.out))
+    try:
+        return _scored(job.classify(arguments.train, arguments.val, protocol, arguments.out))
+    except Stopped:
+        return STOPPED
 
 
 def _declare_embed(parser: Parser) -> None:
@@ -92,6 +97,22 @@ def _embed(arguments: Namespace) -> Result:
     images, width = _evaluation(arguments).embed(arguments.data, arguments.out)
     text = f"Wrote {images:,} x {width} features to {arguments.out}."
     return Result({"images": images, "width": width, "out": arguments.out}, text)
+
+
+def _declare_similar(parser: Parser) -> None:
+    _declare_loading(parser, "fp32")
+    parser.add_argument("--data", type=str, required=True, help="the images")
+    parser.add_argument("--out", type=str, required=True, help="a .png file")
+    parser.add_argument("--rows", type=int, default=8, help="images to find neighbours for")
+    parser.add_argument("--neighbours", type=int, default=7, help="for each of them")
+    parser.add_argument("--seed", type=int, default=0, help="another one draws other images")
+
+
+def _similar(arguments: Namespace) -> Result:
+    options = {name: arguments[name] for name in ("data", "out", "rows", "neighbours", "seed")}
+    rows = _evaluation(arguments).similar(**options)
+    text = f"Wrote {arguments.out}: {len(rows)} images, each beside its nearest neighbours."
+    return Result({"out": arguments.out, "rows": rows}, text)
 
 
 def _declare_export(parser: Parser) -> None:
@@ -132,11 +153,12 @@ COMMANDS = [
     ),
     Command(
         "eval finetune",
-        "accuracy after training the whole backbone, with synchronised BN",
+        "accuracy after training the whole backbone",
         partial(_declare_classifier, finetune=True),
         partial(_classify, finetune=True),
     ),
     Command("embed", "write the backbone's pooled features", _declare_embed, _embed),
+    Command("similar", "draw images beside their nearest neighbours", _declare_similar, _similar),
     Command("export", "hand the weights to another library", _declare_export, _export),
     Command("report", "one HTML page of curves and tables", _declare_report, _report),
 ]
