@@ -15,12 +15,12 @@ from mocofast.bench.timing import seconds_per_call
 from mocofast.data.backends.choice import backends_by_speed, why_unavailable
 from mocofast.data.backends.encoded import EncodedBatch
 from mocofast.data.loader import Loader
+from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.sources.index import Index, open_index
 from mocofast.data.sources.unusable import load_or_replace
 from mocofast.data.transfer import upload
-from mocofast.data.workers import map_in_processes
 from mocofast.engine.checkpoint.resume import require_one_batch
 from mocofast.engine.config import Config
 from mocofast.engine.console import announce
@@ -168,7 +168,8 @@ def profile(config: Config, rounds: int, trace: Path | None = None) -> dict[str,
             "step": seconds_per_call(lambda: run_step(batch), rounds),
         }
         by_backend = {}
-        for loader in (chosen, *_other_loaders(chosen, config, runtime)):
+        is_named = config.data.backend != "auto"
+        for loader in (chosen, *([] if is_named else _other_loaders(chosen, config, runtime))):
             if ranks.leads:
                 log.info(f"Timing the {loader.settings.backend} backend.")
             seconds = stages.loader_stages(loader) | model

@@ -28,6 +28,7 @@ _PYTEST_OPTIONS = (
     "--benchmark-quiet",
     "--quiet",
     "--tb=short",
+    "-rsf",  # The reasons for skips, and the failures.
     "--disable-warnings",
 )
 

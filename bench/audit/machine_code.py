@@ -16,7 +16,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from mocofast.data.workers import available_cores
+from mocofast.data.parallel.workers import available_cores
 from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import INTERPRETED
 from mocofast.kernels.launch import Launch, for_architecture

@@ -3,6 +3,9 @@
 import json
 import os
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,8 @@ from mocofast.arguments import Parser
 from mocofast.commands.command import Command, Result, figure, table
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
+from mocofast.outputs import check_output
+from mocofast.terminal import duration
 
 SUITES = ("kernels", "fold", "data", "host", "shuffle", "step")
 
@@ -42,10 +47,8 @@ def _bench(arguments: Namespace) -> Result:
         ]
         if bars:
             write_bars(Path(arguments.out, "bench.png"), bars, title, "speed-up", line=1)
-    header = "component", "case", "ours, ms", "baseline", "its ms", "speed-up"
-    header_tail = "images/s", "of roofline", "extra MB", "its MB"
-    text = table([(*header, *header_tail), *map(_bench_line, rows)])
-    return Result(found, f"{title}. Medians, with (IQR).\n{text}", 0 if found["complete"] else 1)
+    lines = [f"{title}.", "Medians, with (IQR).", *_bench_lines(rows)]
+    return Result(found, "\n".join(lines), 0 if found["complete"] else 1)
 
 
 def _median_and_iqr(row: dict[str, Any], prefix: str) -> str:
@@ -53,19 +56,25 @@ def _median_and_iqr(row: dict[str, Any], prefix: str) -> str:
     return f"{figure(median, '{:.4g}')} ({figure(iqr, '{:.2g}')})"
 
 
-def _bench_line(row: dict[str, Any]) -> tuple[str, ...]:
-    return (
-        row["component"],
-        row["name"],
-        _median_and_iqr(row, ""),
-        row["baseline"],
-        _median_and_iqr(row, "baseline_"),
-        figure(row["speedup"], "{:.2f}x"),
-        figure(row.get("images_per_s"), "{:,.1f}"),
-        figure(row.get("roofline_share"), "{:.0%}"),
-        figure(row.get("extra_mb"), "{:,.1f}"),
-        figure(row.get("baseline_extra_mb"), "{:,.1f}"),
-    )
+def _bench_lines(rows: list[dict[str, Any]]) -> Iterator[str]:
+    """A heading for each case, and under it a line for ours and one for each baseline."""
+    for (component, name), case in groupby(rows, itemgetter("component", "name")):
+        pairs = list(case)
+        ours = pairs[0]
+        facts = {"images_per_s": "{:,.1f} images/s", "roofline_share": "{:.0%} of roofline"}
+        remarks = [text.format(ours[key]) for key, text in facts.items() if key in ours]
+        yield f"\n{component}: {name}"
+        yield _contender_line("ours", ours, "", ", ".join(remarks))
+        for pair in pairs:
+            if pair["baseline"]:
+                speedup = figure(pair["speedup"], "ours is {:.2f}x as fast")
+                yield _contender_line(pair["baseline"], pair, "baseline_", speedup)
+
+
+def _contender_line(name: str, row: dict[str, Any], prefix: str, remark: str) -> str:
+    extra = row.get(f"{prefix}extra_mb")
+    memory = "" if extra is None else f"{extra:>7,.0f} MB"
+    return f"  {name:<26}{_median_and_iqr(row, prefix):>18} ms{memory}  {remark}".rstrip()
 
 
 def _declare_compare(parser: Parser) -> None:
@@ -176,6 +185,8 @@ def _profile(arguments: Namespace) -> Result:
     from mocofast.bench.chart import write_bars
     from mocofast.bench.profiler import profile
 
+    if arguments.chart:
+        check_output(Path(arguments.chart), "a picture", [arguments.config.data.path])
     trace = Path(arguments.trace) if arguments.trace else None
     found = profile(arguments.config, arguments.rounds, trace)
     stages, culprit = found["stages"], (found["backend"], found["bottleneck"])
@@ -192,7 +203,7 @@ def _profile(arguments: Namespace) -> Result:
     lines = [
         table([("backend", "stage", "ms per batch", "images/s"), *rows]),
         f"\nBottleneck ({found['backend']} backend): {found['bottleneck']}. {found['advice']}",
-        f"Projected time for the whole run: {found['projected_hours']:,.2f} hours.",
+        f"Projected time for the whole run: {duration(3600 * found['projected_hours'])}.",
     ]
     return Result(found, "\n".join(lines))
 

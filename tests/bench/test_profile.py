@@ -42,11 +42,18 @@ def test_the_slowed_stage_is_named(images, monkeypatch, owner, name, stage):
     assert found["projected_hours"] == pytest.approx(seconds * 25 * 200 / 3600, rel=0.05)
 
 
+def test_a_backend_that_is_named_is_the_only_one_timed(images):
+    found = cli("profile", *flags(images, "", SMALL), "--rounds=1", "--data.backend=cpu")
+    assert {stage["backend"] for stage in found["stages"]} == {"cpu"}
+
+
 def test_the_table_chart_and_trace(images, tmp_path, capsys):
     outputs = f"--chart={tmp_path}/c.png", f"--trace={tmp_path}/t.json"
     assert main(["profile", *flags(images, "", SMALL), "--rounds=1", *outputs]) == 0
     text = capsys.readouterr().out
-    assert all(stage in text for stage in (*profiler.DATA_STAGES, "shuffle", "together", "hours"))
+    assert all(
+        stage in text for stage in (*profiler.DATA_STAGES, "shuffle", "together", "Projected")
+    )
     assert Image.open(tmp_path / "c.png").format == "PNG"
     ranges = {
         event.get("name") for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]
