@@ -11,7 +11,8 @@
 
 # Usage: sbatch examples/pretrain.sbatch IMAGES RUN_FOLDER [more pretrain options]
 # Five minutes before the limit, SLURM signals the ranks. They save, and exit with status 75.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" mocofast pretrain --data.path "$1" --out "$2" "${@:3}"
+# Where the cluster sets KillOnBadExit, the first such exit would kill the others and fail the job.
+srun --kill-on-bad-exit=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" mocofast pretrain --data.path "$1" --out "$2" "${@:3}"
 status=$?
 if [ "$status" -eq 75 ]; then
     scontrol requeue "$SLURM_JOB_ID"
