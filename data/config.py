@@ -66,6 +66,8 @@ class AugmentConfig(Section):
 
     min_area: float = option(0.2, "smallest share of the image in a crop", low=0.001, high=1)
     flip_p: float = option(0.5, "chance of a horizontal flip", low=0, high=1)
+    vflip_p: float = option(0.0, "chance of a vertical flip", low=0, high=1)
+    rot90_p: float = option(0.0, "chance of one, two or three quarter turns", low=0, high=1)
     jitter_p: float = option(0.8, "chance of colour jitter", low=0, high=1)
     brightness: float = option(0.4, "strength of the jitter's brightness", low=0, high=1)
     contrast: float = option(0.4, "strength of the jitter's contrast", low=0, high=1)
@@ -74,6 +76,12 @@ class AugmentConfig(Section):
     grey_p: float = option(0.2, "chance of greyscale", low=0, high=1)
     grey_first: bool = option(False, "greyscale comes before the jitter, as in v1")
     blur_p: float = option(0.5, "chance of a blur with sigma 0.1 to 2", low=0, high=1)
+    second_blur_p: float | None = option(
+        None, "the same for the second view; by default, `blur_p`", low=0, high=1
+    )
+    second_solarize_p: float = option(
+        0.0, "chance that the second view's values from 128 up are inverted", low=0, high=1
+    )
     mean: tuple[float, float, float] = option(
         (0.485, 0.456, 0.406), "RGB mean, on a scale of 0 to 1", low=0, high=1
     )

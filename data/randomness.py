@@ -17,6 +17,8 @@ class Purpose(IntEnum):
     SHUFFLE = 3
     REPLACEMENT = 4
     SHARD_ORDER = 5
+    TURN = 6
+    DROPOUT = 7
 
 
 def hash64(*keys: ArrayLike) -> NDArray[np.uint64]:

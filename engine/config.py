@@ -12,7 +12,12 @@ from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.errors import UsageError
 from mocofast.options import Section, option
 
-PRESETS = ("v1", "v2", "cifar10", "cifar10-cpu")
+PRESETS = ("v1", "v2", "v3", "v3-vit-s", "adapt", "cifar10", "cifar10-cpu", "v3-cpu")
+RESNETS = (
+    *("resnet18", "resnet34", "resnet50", "resnet101", "resnet152"),
+    *("resnet50x2", "resnet50x4"),
+)
+_ARCHS = (*RESNETS, "vit_small", "vit_base", "auto")
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Features = Literal["pooled", "head"]
 TrackerName = Literal["tensorboard", "wandb", "mlflow"]
@@ -22,63 +27,137 @@ TrackerName = Literal["tensorboard", "wandb", "mlflow"]
 class ModelConfig(Section):
     section = "model"
 
-    arch: Literal[
-        "resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "resnet50x2", "resnet50x4"
-    ] = option("resnet50", "the backbone")
+    arch: str = option(
+        "resnet50",
+        f"the backbone: {', '.join(_ARCHS[:-1])}, or timm/NAME for any of timm's. "
+        "`auto` takes it, and the normalisation, from model.init",
+    )
     stem: Literal["imagenet", "cifar"] = option(
         "imagenet", "the first layers. `cifar` is a 3 x 3 convolution of stride 1, with no max-pool"
     )
-    head: Literal["linear", "mlp"] = option("mlp", "the projection head")
-    init: str = option("", "start a new run from this checkpoint's query encoder", recipe=False)
+    head: Literal["linear", "mlp"] = option("mlp", "the projection head. v3 has its own")
+    head_width: int | None = option(
+        None, "of the heads' hidden layers; by default, the features' width", low=1, high=2**15
+    )
+    drop_path: float | None = option(
+        None, "the rate of stochastic depth, for timm's models and the ViTs", low=0, high=0.9
+    )
+    freeze_bn: bool = option(False, "the backbone's BatchNorm keeps its stored statistics")
+    init: str = option("", "start a new run from these weights", recipe=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.arch not in _ARCHS and not str(self.arch).startswith("timm/"):
+            raise UsageError(
+                f"model.arch is {self.arch!r}. Choose timm/NAME, or one of: {', '.join(_ARCHS)}."
+            )
+        if self.drop_path and self.arch in RESNETS:
+            raise UsageError(f"{self.arch} has no stochastic depth. Use timm/{self.arch}.")
+        if self.stem != "imagenet" and not self.resnet and self.arch != "auto":
+            raise UsageError(f"{self.arch} has no {self.stem} stem. Only the ResNets do.")
+
+    @property
+    def untagged_arch(self) -> str:
+        """Without the name of a set of weights, such as `.a1_in1k`."""
+        return self.arch.partition(".")[0]
+
+    @property
+    def resnet(self) -> str | None:
+        """Which of our ResNets the backbone is, under either name."""
+        name = self.untagged_arch.removeprefix("timm/")
+        return name if name in RESNETS and not self.drop_path else None
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether pretraining takes our ResNet's fused pass."""
+        return self.resnet is not None and not self.freeze_bn
+
+    @property
+    def is_vit(self) -> bool:
+        return self.arch.removeprefix("timm/").startswith("vit_")
 
     @property
     def has_bottlenecks(self) -> bool:
-        return self.arch not in ("resnet18", "resnet34")
+        return self.resnet not in (None, "resnet18", "resnet34")
 
     @property
     def width(self) -> int:
         """How many times wider than usual every layer is."""
-        return {"resnet50x2": 2, "resnet50x4": 4}.get(self.arch, 1)
+        return {"resnet50x2": 2, "resnet50x4": 4}.get(self.resnet or "", 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MocoConfig(Section):
     section = "moco"
 
-    mechanism: Literal["moco", "end_to_end", "memory_bank"] = option(
+    mechanism: Literal["moco", "v3", "end_to_end", "memory_bank"] = option(
         "moco", "where keys and negatives come from"
     )
     queue_size: int = option(65536, "K, the number of negatives", low=1, high=2**24)
     momentum: float = option(0.999, "m, the key encoder's momentum", low=0, high=1)
+    momentum_schedule: Literal["constant", "cosine"] = option(
+        "constant", "`cosine` raises m to 1 over the run"
+    )
     temperature: float = option(0.2, "T, the softmax temperature", low=0.001)
     dim: int = option(128, "C, the length of a query or key", low=1, high=512)
     symmetric: bool = option(False, "also swap the two views' roles, and sum both losses")
-    bn_group_size: int = option(32, "samples per BatchNorm group", low=2)
+    bn_group_size: int = option(
+        32, "samples per BatchNorm group. The whole batch may span the ranks", low=2
+    )
     shuffle_bn: bool = option(True, "permute the keys over the BatchNorm groups")
     bank_momentum: float = option(0.5, "share of a memory-bank row that is kept", low=0, high=1)
 
     @property
     def views(self) -> int:
         """How many of an image's two views serve as queries."""
-        return 2 if self.symmetric else 1
+        return 2 if self.symmetric or self.mechanism == "v3" else 1
+
+    @property
+    def has_key_encoder(self) -> bool:
+        return self.mechanism in ("moco", "v3")
+
+    @property
+    def has_stored_negatives(self) -> bool:
+        """In a queue or a bank. Otherwise they are the rest of the batch."""
+        return self.mechanism in ("moco", "memory_bank")
+
+    @property
+    def shuffles(self) -> bool:
+        return self.shuffle_bn and self.mechanism != "v3"
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimConfig(Section):
     section = "optim"
 
+    name: Literal["sgd", "lars", "adamw"] = option("sgd", "the optimizer")
     lr: float = option(0.03, "the peak learning rate", low=0)
     scale_lr: bool = option(False, "multiply `lr` by train.batch_size / base_batch_size")
     base_batch_size: int = option(256, "the batch that `lr` was chosen for", low=1)
     warmup_epochs: int = option(0, "epochs of linear warm-up", low=0)
-    schedule: Literal["cosine", "steps"] = option(
-        "cosine", "how the rate falls. `steps` divides it by 10 at 60% and at 80% of the epochs"
+    schedule: Literal["cosine", "steps", "cosine_by_step"] = option(
+        "cosine",
+        "how the rate falls. `steps` divides it by 10 at 60% and at 80% of the epochs. "
+        "`cosine_by_step` is v3's, and the others change once an epoch",
     )
-    momentum: float = option(0.9, "SGD's momentum", low=0.001, high=1)
-    weight_decay: float = option(1e-4, "the weight decay, applied to all parameters", low=0)
+    backbone_lr_scale: float = option(1.0, "the backbone's rate, as a share of `lr`", low=0)
+    head_only_epochs: int = option(0, "epochs before the backbone starts to train", low=0)
+    momentum: float = option(0.9, "the momentum, or AdamW's first beta", low=0.001, high=1)
+    weight_decay: float = option(1e-4, "the weight decay. Only LARS exempts the vectors", low=0)
     impl: Literal["auto", "fused", "torch", "apex"] = option(
         "auto", "whose code computes the update", recipe=False
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.impl == "apex" and self.name != "sgd":
+            raise UsageError(f"optim.impl=apex is only for sgd. Use auto for {self.name}.")
+        if self.name == "adamw" and self.momentum == 1:
+            raise UsageError("AdamW needs an optim.momentum below 1.")
+
+    @property
+    def backbone_has_own_rate(self) -> bool:
+        return self.backbone_lr_scale != 1 or self.head_only_epochs > 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +165,9 @@ class TrainConfig(Section):
     section = "train"
 
     batch_size: int = option(256, "the global batch, over all ranks", low=2)
+    micro_batch_size: int | None = option(
+        None, "images on a device at a time, to save memory", low=2, recipe=False
+    )
     epochs: int = option(200, "passes over the data", low=1)
     seed: int = option(
         0, "the seed of weights, order, augmentation and shuffle", low=0, high=2**31 - 1
@@ -171,6 +253,12 @@ class Config:
                 f"train.batch_size ({batch}) is not a multiple of moco.bn_group_size "
                 f"({moco.bn_group_size}). Change one of them."
             )
+        if (self.train.micro_batch_size or 0) % moco.bn_group_size:
+            raise UsageError(
+                f"train.micro_batch_size ({self.train.micro_batch_size}) is not a multiple of "
+                f"moco.bn_group_size ({moco.bn_group_size}), so it would change BatchNorm's "
+                "statistics. Change one of them."
+            )
         if moco.mechanism == "moco" and moco.queue_size < moco.views * batch:
             raise UsageError(
                 f"moco.queue_size ({moco.queue_size}) is smaller than the {moco.views * batch} "
@@ -178,6 +266,20 @@ class Config:
             )
         if bool(self.monitor.train) != bool(self.monitor.val):
             raise UsageError("The kNN monitor needs both monitor.train and monitor.val.")
+
+    def images_in_a_group(self, ranks: int) -> int:
+        """On one rank."""
+        return min(self.moco.bn_group_size, self.train.batch_size // ranks)
+
+    def groups_span(self, ranks: int) -> bool:
+        """Whether BatchNorm is synchronised over the ranks."""
+        return self.images_in_a_group(ranks) < self.moco.bn_group_size
+
+    def images_at_a_time(self, ranks: int) -> int:
+        """The most, within `micro_batch_size`, that cut a rank's share into equal whole groups."""
+        share, group = self.train.batch_size // ranks, self.images_in_a_group(ranks)
+        limit = min(share, self.train.micro_batch_size or share)
+        return max(size for size in range(group, limit + 1, group) if share % size == 0)
 
     @classmethod
     def preset(cls, name: str) -> "Config":
@@ -200,6 +302,10 @@ class Config:
             value = tuple(value) if isinstance(value, list) else value
             value = str(value) if isinstance(value, PurePath) else value
             changes.setdefault(section, {})[name] = value
+        # In v3 a group is the whole batch, and so it follows a new batch size.
+        is_synchronised = self.moco.bn_group_size == self.train.batch_size
+        if self.moco.mechanism == "v3" and is_synchronised and "train.batch_size" in flat:
+            changes.setdefault("moco", {}).setdefault("bn_group_size", flat["train.batch_size"])
         sections = {name: replace(getattr(self, name), **new) for name, new in changes.items()}
         return replace(self, out=out, **sections)
 

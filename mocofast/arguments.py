@@ -1,7 +1,6 @@
 """Parsing a command's arguments, and from them a config."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
@@ -57,14 +56,14 @@ class Parser(ArgumentParser):
     def parse_config(self, argv: Sequence[str], arguments: Namespace) -> Config:
         """Flags win over config files, and those over the preset, in whatever order they stand."""
         flags = flatten(self.parse_args(list(argv), defaults=False).as_dict())
-        values = flatten(asdict(Config.preset(arguments.preset)))
+        values: dict[str, Any] = {}
         files = arguments.config or []
         if "extend" in arguments and _names_only_a_run(flags):
             files = [RunFolder(flags["out"]).config]
         for file in files:
             values |= read_config_file(Path(file))
-        values |= {key: value for key, value in flags.items() if key in values}
-        return Config().override(values)
+        values |= {key: value for key, value in flags.items() if key in ("out", *OPTIONS)}
+        return Config.preset(arguments.preset).override(values)
 
 
 def _names_only_a_run(flags: dict[str, Any]) -> bool:

@@ -12,7 +12,13 @@ from tests.support import environment, free_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["mocofast.cli", "mocofast.engine.training.trainer", "torch.utils.tensorboard", "torch._dynamo"]
+    [
+        "mocofast.cli",
+        "mocofast.engine.training.trainer",
+        "torch.utils.tensorboard",
+        "torch._dynamo",
+        "timm",
+    ]
 )
 
 

@@ -36,6 +36,13 @@ TINY = {
 }
 
 
+V3 = {"moco.mechanism": "v3", "moco.bn_group_size": 16, "model.head_width": 32, "moco.dim": 16}
+# Code for another process. Two blocks serve as well as twelve.
+SHALLOW_VIT = (
+    "from mocofast.engine.models import vit; vit.TIMM_FORMS['vit_small'][1].update(depth=2)"
+)
+
+
 def tiny(images="", out="", changes=None):
     return Config().override({**TINY, "data.path": images, "out": out, **(changes or {})})
 

@@ -32,7 +32,7 @@ from tests.support import CHECKOUT, cli, finish, flags, losses, start
         (["--train.epochs=0"], "at least 1"),
         (["--moco.temperature=.nan"], "finite number"),
         (["--model.arch=vit"], "resnet18"),
-        (["--preset=v3"], "cifar10"),
+        (["--preset=v4"], "cifar10"),
         (["--config=/no/such.yaml"], "config file"),
         (["--train.batch_size=20"], "not a multiple of moco.bn_group_size"),
         (["--moco.queue_size=8"], "smaller than the 16 keys"),
