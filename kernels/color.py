@@ -1,4 +1,4 @@
-"""Jitter, greyscale and blur in two passes: one for the contrast's mean, one for all the rest."""
+"""The colour programs in two passes: one for the contrast's mean, and one for all the rest."""
 
 import torch
 import triton
@@ -9,7 +9,9 @@ from mocofast.kernels.color_reference import (
     BLUR_RADIUS,
     LUMA,
     PROGRAM_LENGTH,
+    SIGMA,
     SLOTS,
+    SOLARIZE,
     ColorOp,
     color_reference,
 )
@@ -19,7 +21,7 @@ from mocofast.kernels.launch import launch, operator, tile
 _SLOTS, _LENGTH, _HALO = map(tl.constexpr, (SLOTS, PROGRAM_LENGTH, BLUR_RADIUS))
 _NONE, _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = (tl.constexpr(int(op)) for op in ColorOp)
 _RED, _GREEN, _BLUE = map(tl.constexpr, LUMA)
-_PARTS = tl.constexpr(4)
+_SIGMA, _SOLARIZE, _PARTS = map(tl.constexpr, (SIGMA, SOLARIZE, 4))
 
 
 def apply_color(images: Tensor, programs: Tensor, in_triton: bool) -> Tensor:
@@ -110,8 +112,9 @@ def _reflect(position: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_rounded(at: tl.tensor, plane: tl.tensor, inside: tl.tensor) -> None:
-    tl.store(at, tl.minimum(plane + 0.5, 255.0).to(tl.uint8), mask=inside)
+def _store_rounded(at: tl.tensor, plane: tl.tensor, mirror: tl.tensor, inside: tl.tensor) -> None:
+    """Values above half of `mirror` are reflected there: 255 solarises, and 510 only clamps."""
+    tl.store(at, (tl.minimum(plane, mirror - plane) + 0.5).to(tl.uint8), mask=inside)
 
 
 @triton.jit
@@ -144,7 +147,7 @@ def color_kernel(
     core = (lanes >= _HALO) & (lanes < TILE - _HALO)
     inside = (core & (y < height))[:, None] & (core & (x < width))[None, :]
     target, at = result_ptr + start, (y[:, None] * width + x[None, :]) * 3
-    sigma = tl.load(program + 2 * _SLOTS)
+    sigma, mirror = tl.load(program + _SIGMA), 510 - 255 * tl.load(program + _SOLARIZE)
     if sigma > 0:
         # Narrow planes, each stored as soon as it is blurred, keep this within the registers.
         planes = red.to(OPERAND), green.to(OPERAND), blue.to(OPERAND)
@@ -155,11 +158,11 @@ def color_kernel(
         band = tl.where(gap <= reach, tl.exp(falloff * gap * gap) / norm, 0.0).to(OPERAND)
         for channel in tl.static_range(3):
             blurred = tl.dot(tl.dot(band, planes[channel]).to(OPERAND), band)
-            _store_rounded(target + channel + at, blurred, inside)
+            _store_rounded(target + channel + at, blurred, mirror, inside)
     else:
-        _store_rounded(target + at, red, inside)
-        _store_rounded(target + 1 + at, green, inside)
-        _store_rounded(target + 2 + at, blue, inside)
+        _store_rounded(target + at, red, mirror, inside)
+        _store_rounded(target + 1 + at, green, mirror, inside)
+        _store_rounded(target + 2 + at, blue, mirror, inside)
 
 
 @operator()

@@ -1,6 +1,7 @@
 """Colour programs, and their reference implementation on uint8 `[N, H, W, 3]` batches.
 
-An image's program is one row: `SLOTS` operations in order, their `SLOTS` amounts, a blur sigma.
+An image's program is one row: `SLOTS` operations in order, their `SLOTS` amounts, a blur's sigma,
+and 1 if the result is solarised.
 """
 
 import math
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SLOTS = 5
-PROGRAM_LENGTH = 2 * SLOTS + 1
+SIGMA, SOLARIZE, PROGRAM_LENGTH = range(2 * SLOTS, 2 * SLOTS + 3)
 MAX_SIGMA = 2.0
 BLUR_RADIUS = math.ceil(3 * MAX_SIGMA)
 LUMA = (0.299, 0.587, 0.114)
@@ -52,8 +53,9 @@ def _run_programs_(planes: Tensor, programs: Tensor) -> None:
         for op, function in _FUNCTIONS.items():
             chosen = [image for image, row in enumerate(rows) if row[slot] == op]
             _apply_(function, planes, chosen, amounts=programs[:, SLOTS + slot])
-    blurred = [image for image, row in enumerate(rows) if row[-1] > 0]
-    _apply_(_blur, planes, blurred, amounts=programs[:, -1])
+    for place, function in (SIGMA, _blur), (SOLARIZE, _solarize):
+        chosen = [image for image, row in enumerate(rows) if row[place] > 0]
+        _apply_(function, planes, chosen, amounts=programs[:, place])
 
 
 def _apply_(function: Operation, planes: Tensor, chosen: list[int], amounts: Tensor) -> None:
@@ -106,6 +108,11 @@ def _blur(planes: Tensor, sigma: Tensor) -> Tensor:
     for kernel in (taps, taps.transpose(2, 3)):
         stacked = F.conv2d(stacked, kernel, groups=len(taps))
     return stacked.reshape(planes.shape)
+
+
+def _solarize(planes: Tensor, _: Tensor) -> Tensor:
+    """Values from 128 up are inverted."""
+    return planes.minimum(255 - planes)
 
 
 _FUNCTIONS: dict[ColorOp, Operation] = {

@@ -14,12 +14,14 @@ SINGLE_OPERATIONS = {
     "grey": (3, 0, 0),
     "hue": (4, -0.4, 0),
     "blur": (0, 0, 2),
+    "solarize": (0, 0, 0),
+    "blur and solarize": (0, 0, 1),
 }
 
 
 def single_program(name):
     op, amount, sigma = SINGLE_OPERATIONS[name]
-    return [0, 0, op, 0, 0, 0, 0, amount, 0, 0, sigma]
+    return [0, 0, op, 0, 0, 0, 0, amount, 0, 0, sigma, float("solarize" in name)]
 
 
 def crop(pixels, box, size):
@@ -31,7 +33,7 @@ def crop(pixels, box, size):
 
 def recolor(pixels, program):
     image = torch.as_tensor(pixels).permute(2, 0, 1)
-    *slots, sigma = map(float, program)
+    *slots, sigma, solarize = map(float, program)
     for op, amount in zip(slots[:5], slots[5:], strict=True):
         if (op, amount) == (3, 0):
             image = F.rgb_to_grayscale(image, 3)
@@ -39,4 +41,6 @@ def recolor(pixels, program):
             image = JITTER[op](image, amount)
     if sigma:
         image = F.gaussian_blur(image, [2 * math.ceil(3 * sigma) + 1] * 2, [sigma] * 2)
+    if solarize:
+        image = F.solarize(image, 0.5 if image.is_floating_point() else 128)
     return image.permute(1, 2, 0)

@@ -11,7 +11,7 @@ from nvidia.dali import fn, math, pipeline_def, types
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
 from mocofast.data.backends.encoded import EncodedBatch
-from mocofast.kernels.color_reference import LUMA, SLOTS, ColorOp
+from mocofast.kernels.color_reference import LUMA, SIGMA, SLOTS, SOLARIZE, ColorOp
 
 Node = Any
 # The hardware decoder sets memory aside for images of this side, so that it seldom reallocates.
@@ -76,9 +76,11 @@ def _run_program(view: Node, program: Node) -> Node:
             view = fn.coord_transform(view, M=blend, dtype=types.UINT8)
         elif op == int(ColorOp.HUE):
             view = _hue(view, amount)
-    sigma = program[2 * SLOTS]
+    sigma = program[SIGMA]
     if sigma > 0:
         view = fn.gaussian_blur(view, sigma=sigma)
+    if program[SOLARIZE] > 0:
+        view = _to_pixels(math.min(view, 255 - view))
     return view
 
 

@@ -25,7 +25,8 @@ class ColorCase(Case):
 
     def make_inputs(self, noise: Noise) -> Tensors:
         ops = [ColorOp.HUE, ColorOp.BRIGHTNESS, ColorOp.CONTRAST, ColorOp.SATURATION, ColorOp.NONE]
-        programs = [[*ops, 0.1, 1.2, 0.6, 1.2, 0, sigma] for sigma in (0.0, 0.8, 2.0)]
+        blur_and_solarize = (0.0, 0), (0.8, 0), (2.0, 0), (0.0, 1), (0.8, 1)
+        programs = [[*ops, 0.1, 1.2, 0.6, 1.2, 0, *last] for last in blur_and_solarize]
         return {
             "images": noise.pixels(len(programs), self.size, self.size, 3),
             "programs": torch.tensor(programs, device=noise.device),

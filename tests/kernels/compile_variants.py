@@ -44,7 +44,7 @@ def matrix_kernels_of_v2():
     """Only the kernels that multiply matrices use much shared memory."""
     q, queue = (torch.empty(rows, 128, dtype=torch.bfloat16) for rows in (256, 65536))
     info_nce_with_top1(q, q, queue, 0.2, in_triton=True)
-    apply_color(torch.empty(2, 224, 224, 3, dtype=torch.uint8), torch.empty(2, 11), in_triton=True)
+    apply_color(torch.empty(2, 224, 224, 3, dtype=torch.uint8), torch.empty(2, 12), in_triton=True)
 
 
 def folds(dtype):

@@ -23,15 +23,15 @@ def test_each_operation_matches_torchvision(in_triton, device, name, size):
     assert (run([image], [program], device, in_triton)[0] - wanted).abs().max() < 0.75
 
 
-@pytest.mark.parametrize("preset", ["v1", "v2"])
+@pytest.mark.parametrize("preset", ["v1", "v2", "v3"])
 def test_whole_recipe_matches_torchvision(in_triton, device, preset):
     draws = np.random.default_rng(0).random((12, COLOR_DRAWS))
-    programs = color_programs(draws, Config.preset(preset).augment)
+    programs = color_programs(draws, Config.preset(preset).augment, view=1)
     images = [picture(seed, 40, 40) for seed in range(12)]
     wanted = torch.stack(list(map(recolor, images, programs)))
     assert mean_error(run(images, programs, device, in_triton), wanted) < 2
 
 
 def test_contrast_centres_on_the_mean_after_earlier_operations(in_triton, device):
-    image, program = picture(1), [1, 2, 0, 0, 0, 1.9, 0.0, 0, 0, 0, 0]
+    image, program = picture(1), [1, 2, 0, 0, 0, 1.9, 0.0, 0, 0, 0, 0, 0]
     assert mean_error(run([image], [program], device, in_triton)[0], recolor(image, program)) <= 1
