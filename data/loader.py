@@ -25,6 +25,7 @@ from mocofast.data.sampling.sampler import Plan
 from mocofast.data.sources.index import Index
 from mocofast.data.sources.unusable import Unusable
 from mocofast.data.transfer import upload
+from mocofast.data.turns import turn
 from mocofast.kernels.color import apply_color
 from mocofast.signals import ShouldStop
 
@@ -98,6 +99,8 @@ class Loader:
             pixels = self.backend.finish(prepared)
         with profiler_range("augment"):
             pixels = self.recolor(pixels, prepared.plan)
+            if prepared.plan.turns is not None:
+                pixels = turn(pixels, upload(prepared.plan.turns, self.settings.device))
         return Views(pixels, prepared.plan.ids, prepared.unusable)
 
     def recolor(self, pixels: Tensor, plan: Plan) -> Tensor:

@@ -14,7 +14,8 @@ _CROP_ATTEMPTS = 10
 _MAX_ASPECT = 4 / 3
 _MIN_SIGMA = 0.1
 CROP_DRAWS = 2 * _CROP_ATTEMPTS + 3
-COLOR_DRAWS = 12
+COLOR_DRAWS = 13  # A new one goes at the end, so that the others stay as they are.
+TURN_DRAWS = 3
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,23 @@ class CentreCrops:
         return np.concatenate([top_and_left, side, side, no_flip], axis=1).astype(np.int64)[:, None]
 
 
-def color_programs(draws: Floats, recipe: AugmentConfig) -> NDArray[np.float32]:
+def turns(draws: Floats, recipe: AugmentConfig) -> NDArray[np.bool_]:
+    """From `[..., TURN_DRAWS]` to the three flags of `data.turns`: a vertical flip, then a turn."""
+    flip_draw, turn_draw, quarters_draw = np.moveaxis(draws, -1, 0)
+    quarters = np.where(turn_draw < recipe.rot90_p, 1 + np.floor(3 * quarters_draw), 0)
+    flips_rows = (flip_draw < recipe.vflip_p) ^ (quarters >= 2)
+    flips_columns = (quarters == 1) | (quarters == 2)
+    return np.stack([flips_rows, flips_columns, quarters % 2 == 1], axis=-1)
+
+
+def color_programs(draws: Floats, recipe: AugmentConfig, view: int = 0) -> NDArray[np.float32]:
     """One program of `kernels.color_reference` for each row of `COLOR_DRAWS` draws."""
     order_draws, amount_draws = draws[..., 0:4], draws[..., 4:8]
-    jitter_draw, grey_draw, blur_draw, sigma_draw = np.split(draws[..., 8:], 4, axis=-1)
+    jitter_draw, grey_draw, blur_draw, sigma_draw, solarize_draw = np.split(draws[..., 8:], 5, -1)
+    blur_p, solarize_p = recipe.blur_p, 0.0
+    if view == 1:
+        blur_p = blur_p if recipe.second_blur_p is None else recipe.second_blur_p
+        solarize_p = recipe.second_solarize_p
 
     # The jitter's four operations, in a random order.
     strengths = np.array([recipe.brightness, recipe.contrast, recipe.saturation, recipe.hue])
@@ -88,5 +102,5 @@ def color_programs(draws: Floats, recipe: AugmentConfig) -> NDArray[np.float32]:
         slots = [jitter_ops, grey_op, jitter_amounts, grey_amount]
 
     sigma = _MIN_SIGMA + (MAX_SIGMA - _MIN_SIGMA) * sigma_draw
-    blur = np.where(blur_draw < recipe.blur_p, sigma, 0)
-    return np.concatenate([*slots, blur], axis=-1).astype(np.float32)
+    blur = np.where(blur_draw < blur_p, sigma, 0)
+    return np.concatenate([*slots, blur, solarize_draw < solarize_p], axis=-1).astype(np.float32)

@@ -10,12 +10,14 @@ from mocofast.data.randomness import Ints, Purpose, uniform
 from mocofast.data.sampling.augment import (
     COLOR_DRAWS,
     CROP_DRAWS,
+    TURN_DRAWS,
     CentreCrops,
     RandomCrops,
     color_programs,
+    turns,
 )
 from mocofast.data.sampling.order import ORDERS
-from mocofast.kernels.color_reference import PROGRAM_LENGTH, SLOTS
+from mocofast.kernels.color_reference import PROGRAM_LENGTH, SIGMA, SLOTS
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Plan:
     ids: Ints
     crops: RandomCrops | CentreCrops
     programs: NDArray[np.float32]
+    turns: NDArray[np.bool_] | None = None  # [images, views, 3]
 
     @property
     def views(self) -> int:
@@ -32,8 +35,8 @@ class Plan:
 
     @property
     def changes_color(self) -> bool:
-        operations, blur_sigmas = self.programs[..., :SLOTS], self.programs[..., -1]
-        return bool(operations.any() or blur_sigmas.any())
+        operations, blur_and_solarize = self.programs[..., :SLOTS], self.programs[..., SIGMA:]
+        return bool(operations.any() or blur_and_solarize.any())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +64,14 @@ class Sampler:
         grid = np.ix_(slots, np.arange(self.views), np.arange(CROP_DRAWS + COLOR_DRAWS))
         draws = uniform(Purpose.AUGMENT, self.seed, step, *grid)
         crops = RandomCrops(draws[..., :CROP_DRAWS], self.augment.min_area, self.augment.flip_p)
-        return Plan(ids, crops, color_programs(draws[..., CROP_DRAWS:], self.augment))
+        of_views = enumerate(draws[..., CROP_DRAWS:].swapaxes(0, 1))
+        programs = np.stack(
+            [color_programs(each, self.augment, view) for view, each in of_views], 1
+        )
+        if not (self.augment.vflip_p or self.augment.rot90_p):
+            return Plan(ids, crops, programs)
+        draws = uniform(Purpose.TURN, self.seed, step, *grid[:2], np.arange(TURN_DRAWS))
+        return Plan(ids, crops, programs, turns(draws, self.augment))
 
 
 def centre_crop_plan(ids: range, share: float) -> Plan:

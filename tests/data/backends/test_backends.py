@@ -49,7 +49,7 @@ def torchvision_views(index, plan, size=32):
     return np.array(views)
 
 
-@pytest.mark.parametrize("preset", ["v1", "v2"])
+@pytest.mark.parametrize("preset", ["v1", "v2", "v3"])
 def test_whole_recipe_matches_torchvision(open_loader, photos, preset):
     loader, plan = open_loader(photos), sampler(preset).plan(0)
     pixels = loader.load(plan).pixels
@@ -63,6 +63,13 @@ def test_each_operation_matches_torchvision(open_loader, photos):
         plan = replace(sampler().plan(0), programs=np.float32([[single_program(name)] * 2] * 12))
         wanted = torchvision_views(loader.index, plan)
         assert mean_error(loader.load(plan).pixels, wanted) < 1, name
+
+
+def test_a_vertical_flip_reaches_the_views(open_loader, photos):
+    loader, upright = open_loader(photos), sampler()
+    flipped = replace(upright, augment=replace(upright.augment, vflip_p=1))
+    first, second = (loader.load(each.plan(0)).pixels for each in (upright, flipped))
+    assert torch.equal(first.flip(2), second)
 
 
 def test_workers_and_a_restart_change_nothing(open_loader, photos):

@@ -7,6 +7,7 @@ from torchvision.transforms import ColorJitter, RandomResizedCrop
 
 from mocofast import Config
 from mocofast.data.sampling.sampler import Sampler
+from mocofast.data.turns import turn
 
 SAMPLES = 3000
 
@@ -59,3 +60,24 @@ def test_color_programs(preset, hue, jitter_p, blur_p, grey_slot):
     assert shares == pytest.approx((jitter_p, 0.2, blur_p), abs=0.03)
     if blur_p:
         assert_same_distribution(sigmas, torch.empty(SAMPLES).uniform_(0.1, 2).numpy())
+
+
+def test_v3_has_a_recipe_for_each_view():
+    blurred, solarised = (plan("v3").programs[..., 10:] > 0).mean(0).T
+    assert blurred == pytest.approx([1, 0.1], abs=0.02)
+    assert solarised == pytest.approx([0, 0.2], abs=0.02) and solarised[0] == 0
+
+
+@pytest.mark.parametrize(("vflip_p", "rot90_p"), [(0.3, 0), (0, 0.6), (1, 1)])
+def test_flips_and_turns_are_numpys_and_shift_no_other_draw(vflip_p, rot90_p):
+    augment = Config().override({"augment": {"vflip_p": vflip_p, "rot90_p": rot90_p}}).augment
+    turned = Sampler(count=SAMPLES, batch_size=SAMPLES, augment=augment).plan(0)
+    assert np.array_equal(turned.programs, plan().programs)
+    assert np.array_equal(turned.crops.draws, plan().crops.draws)
+    view = torch.arange(12).view(2, 2, 3)
+    views = turn(view.expand(SAMPLES, 2, 2, 2, 3), torch.from_numpy(turned.turns)).flatten(0, 1)
+    for flip, flip_share in (False, 1 - vflip_p), (True, vflip_p):
+        for quarters, turn_share in enumerate([1 - rot90_p, *[rot90_p / 3] * 3]):
+            wanted = np.rot90(np.flipud(view) if flip else view, quarters)
+            share = (views.numpy() == wanted).all((1, 2, 3)).mean()
+            assert share == pytest.approx(flip_share * turn_share, abs=0.02)
