@@ -4,7 +4,8 @@ import torch
 import triton
 from torch import Tensor
 
-KERNELS = ("ema", "info_nce", "batch_norm", "fold", "sgd", "color", "crop")
+OPTIMIZERS = ("sgd", "lars", "adamw")
+KERNELS = ("ema", "info_nce", "batch_norm", "fold", *OPTIMIZERS, "color", "crop")
 # Triton reads TRITON_INTERPRET once, as it is imported, so this holds for the whole process.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
