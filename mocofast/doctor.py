@@ -12,7 +12,7 @@ from mocofast.engine.distributed.ranks import Ranks, local_device
 from mocofast.engine.runtime.hardware import Hardware
 from mocofast.engine.runtime.plan import plan_runtime, why_no_apex
 from mocofast.engine.training.kernel_calls import training_cases
-from mocofast.kernels.check_cases import EmaCase
+from mocofast.kernels.check_cases import OPTIMIZER_CASES, EmaCase
 from mocofast.kernels.dispatch import KERNELS, runs_on
 from mocofast.kernels.self_check import find_faults, why_triton_cannot_build
 
@@ -51,5 +51,10 @@ def _kernel_faults(device: torch.device, hardware: Hardware) -> dict[str, str]:
     config = Config().override(_CHECKED_RUN)
     runtime = plan_runtime(config, Ranks(device), hardware)
     too_new = {name for name in KERNELS if not runs_on(name, hardware.capability)}
-    cases = [c for c in (*training_cases(config, runtime), EmaCase()) if c.kernel not in too_new]
+    optimizers = [
+        case(dtype=runtime.dtype, has_key_encoder=True, finite=True)
+        for case in OPTIMIZER_CASES.values()
+    ]
+    cases = [*training_cases(config, runtime), *optimizers, EmaCase()]
+    cases = [case for case in cases if case.kernel not in too_new]
     return find_faults(cases, device) | dict.fromkeys(too_new, "it needs sm_80 or newer")

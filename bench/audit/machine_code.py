@@ -26,10 +26,12 @@ _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     torch.int64: "i64",
+    torch.int32: "i32",
     torch.uint8: "u8",
     torch.bool: "u1",
 }
 _OPTIONS = ("num_warps", "num_stages", "maxnreg")
+_UNSPECIALISED = ("do_not_specialize", "do_not_specialize_on_alignment")
 _BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128}
 
 
@@ -44,6 +46,7 @@ class Variant(NamedTuple):
     @classmethod
     def of(cls, launch: Launch) -> "Variant":
         types, constants, multiples_of_16 = {}, dict(launch.constants), []
+        general, of_any_alignment = (_option(launch.kernel, name) for name in _UNSPECIALISED)
         for name, value in zip(launch.kernel.arg_names, launch.args, strict=False):
             value = value.value if isinstance(value, tl.constexpr) else value  # A `loop_bound`.
             if isinstance(value, Tensor):
@@ -51,11 +54,15 @@ class Variant(NamedTuple):
                 value = value.storage_offset() * value.itemsize  # The allocator aligns the rest.
             elif isinstance(value, float):
                 types[name] = "fp32"
-            elif value is None or value == 1:
+            elif value is None or (value == 1 and name not in general):
                 constants[name] = value
             else:
                 types[name] = "i32" if value < 2**31 else "i64"
-            if isinstance(value, int) and value % 16 == 0:
+            if (
+                isinstance(value, int)
+                and value % 16 == 0
+                and name not in general + of_any_alignment
+            ):
                 multiples_of_16.append(name)
         fields = types.items(), constants.items(), multiples_of_16
         return cls(launch.kernel.fn.__name__, *map(tuple, fields))
@@ -67,6 +74,11 @@ class Variant(NamedTuple):
         ]
         arguments += [f"{name}={value}" for name, value in self.constants]
         return f"{self.name}({', '.join(arguments)})"
+
+
+def _option(kernel: Any, name: str) -> list[str]:
+    """One that `triton.jit` was given. The interpreter keeps them in another place."""
+    return list((kernel.kwargs.get(name) if INTERPRETED else getattr(kernel, name)) or ())
 
 
 def _compile(arch: int, variant: Variant, kernel: Any) -> Any:

@@ -8,10 +8,11 @@ from mocofast.kernels.check_cases.batch_norm import BatchNormCase
 from mocofast.kernels.check_cases.case import Case, Noise, norm
 from mocofast.kernels.check_cases.fold import FoldCase
 from mocofast.kernels.check_cases.loss import InfoNceCase
-from mocofast.kernels.check_cases.updates import EmaCase, SgdCase
+from mocofast.kernels.check_cases.updates import OPTIMIZER_CASES, EmaCase
 from mocofast.kernels.check_cases.views import ColorCase, CropCase
 
 __all__ = [
+    "OPTIMIZER_CASES",
     "BatchNormCase",
     "Case",
     "ColorCase",
@@ -20,6 +21,5 @@ __all__ = [
     "FoldCase",
     "InfoNceCase",
     "Noise",
-    "SgdCase",
     "norm",
 ]

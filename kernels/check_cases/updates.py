@@ -1,6 +1,8 @@
-"""The optimizer's pass, and the momentum update alone."""
+"""Each optimizer's pass, and the momentum update alone."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -13,22 +15,36 @@ from mocofast.kernels.check_cases.case import (
     Tensors,
 )
 from mocofast.kernels.ema import ema_update_
-from mocofast.kernels.sgd import SgdBuffers, SgdRule, sgd_reference_, sgd_step_
+from mocofast.kernels.optim.adamw import AdamState, adamw_reference_, adamw_step_
+from mocofast.kernels.optim.buffers import Buffers, Rule, Scalars
+from mocofast.kernels.optim.lars import LarsState, lars_reference_, lars_step_
+from mocofast.kernels.optim.sgd import sgd_reference_, sgd_step_
+
+# Aligned as an encoder's weights are, and no whole number of blocks.
+_SHAPES = [torch.Size(shape) for shape in ((4200, 64), (192,), (3, 64, 3, 3))]
+_RULE = Rule(momentum=0.9, weight_decay=0.1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SgdCase(Case):
-    kernel = "sgd"
-    _COUNT = 64 * 125  # Aligned as an encoder's weights are, and no whole number of blocks.
-    _RULE = SgdRule(momentum=0.9, weight_decay=0.1, key_momentum=0.75)
+class _OptimizerCase(Case):
+    moments: ClassVar[tuple[str, ...]] = ("velocity",)
 
     dtype: torch.dtype
     has_key_encoder: bool
     finite: bool
 
+    @abstractmethod
+    def _update_(self, buffers: Buffers, scalars: Scalars, state: Tensors, in_triton: bool) -> None:
+        pass
+
     def make_inputs(self, noise: Noise) -> Tensors:
-        names = ["weights", "grad", "velocity", *(["key_weights"] if self.has_key_encoder else [])]
-        inputs = {name: noise(self._COUNT) for name in names}
+        names = [
+            "weights",
+            "grad",
+            *self.moments,
+            *(["key_weights"] if self.has_key_encoder else []),
+        ]
+        inputs = {name: noise(sum(shape.numel() for shape in _SHAPES)) for name in names}
         if self.dtype != torch.float32:
             inputs["weights_copy"] = inputs["weights"].to(self.dtype)
             if self.has_key_encoder:
@@ -38,14 +54,13 @@ class SgdCase(Case):
     def _step(self, inputs: Tensors, in_triton: bool) -> Tensors:
         state = {name: tensor.clone() for name, tensor in inputs.items()}
         weights = state["weights"]
-        update_ = sgd_step_ if in_triton else sgd_reference_
-        update_(
-            SgdBuffers._make(state.get(name) for name in SgdBuffers._fields),
-            self._RULE,
+        scalars = Scalars(
             lr=weights.new_full((), 0.5),
+            key_rate=weights.new_full((), 0.25),
             loss_scale=weights.new_full((), 2.0),
             finite=weights.new_full((), self.finite, dtype=torch.bool),
         )
+        self._update_(Buffers._make(map(state.get, Buffers._fields)), scalars, state, in_triton)
         return state
 
     def run(self, inputs: Tensors) -> Tensors:
@@ -54,6 +69,47 @@ class SgdCase(Case):
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
         state = self._step(inputs, in_triton=False)
         return {name: Expected(tensor, TOLERANCE[tensor.dtype]) for name, tensor in state.items()}
+
+
+class SgdCase(_OptimizerCase):
+    kernel = "sgd"
+
+    def _update_(self, buffers: Buffers, scalars: Scalars, state: Tensors, in_triton: bool) -> None:
+        (sgd_step_ if in_triton else sgd_reference_)(buffers, scalars, state["velocity"], _RULE)
+
+
+class LarsCase(_OptimizerCase):
+    kernel = "lars"
+
+    def make_inputs(self, noise: Noise) -> Tensors:
+        """Small enough that an error in a thousandth of the weights' norm shows."""
+        inputs = super().make_inputs(noise)
+        return inputs | {name: inputs[name] / 1000 for name in ("grad", "velocity")}
+
+    def _update_(self, buffers: Buffers, scalars: Scalars, state: Tensors, in_triton: bool) -> None:
+        lars = LarsState.for_shapes(state["velocity"], _SHAPES)
+        (lars_step_ if in_triton else lars_reference_)(buffers, scalars, lars, _RULE)
+
+
+class AdamwCase(_OptimizerCase):
+    kernel = "adamw"
+    moments = ("exp_avg", "exp_avg_sq")
+
+    def make_inputs(self, noise: Noise) -> Tensors:
+        inputs = super().make_inputs(noise)
+        return inputs | {"exp_avg_sq": (inputs["exp_avg_sq"].square() + 0.1) / 100}
+
+    def _update_(self, buffers: Buffers, scalars: Scalars, state: Tensors, in_triton: bool) -> None:
+        steps = scalars.lr.new_full((), 2, dtype=torch.int64)
+        adam = AdamState(state["exp_avg"], state["exp_avg_sq"], steps)
+        (adamw_step_ if in_triton else adamw_reference_)(buffers, scalars, adam, _RULE)
+
+
+OPTIMIZER_CASES: dict[str, type[SgdCase | LarsCase | AdamwCase]] = {
+    "sgd": SgdCase,
+    "lars": LarsCase,
+    "adamw": AdamwCase,
+}
 
 
 @dataclass(frozen=True)

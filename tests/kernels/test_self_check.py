@@ -9,7 +9,7 @@ from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime, without_faulty_kernels
 from mocofast.engine.training.kernel_calls import training_cases
-from mocofast.kernels import crop, ema, sgd
+from mocofast.kernels import crop, ema
 from mocofast.kernels.check_cases import (
     BatchNormCase,
     CropCase,
@@ -18,8 +18,10 @@ from mocofast.kernels.check_cases import (
     InfoNceCase,
     Noise,
 )
+from mocofast.kernels.dispatch import OPTIMIZERS
+from mocofast.kernels.optim import sgd
 from mocofast.kernels.self_check import find_faults, why_triton_cannot_build
-from tests.support import shallow_resnet50, tiny
+from tests.support import V3, shallow_resnet50, tiny
 
 # Each kernel of a run, its family, and the arguments that it writes.
 OUTPUTS = {
@@ -40,6 +42,9 @@ OUTPUTS = {
     "info_nce_stream_kernel": ("info_nce", "maxima", "exp_sums", "key_sums"),
     "info_nce_merge_kernel": ("info_nce", "scores", "q_grad"),
     "sgd_kernel": ("sgd", "weights", "velocity", "weights_copy", "key", "key_copy"),
+    "adamw_kernel": ("adamw", "weights", "exp_avg", "exp_avg_sq", "key", "key_copy"),
+    "lars_coefficients_kernel": ("lars", "coefficients"),
+    "lars_kernel": ("lars", "weights", "velocity", "key", "weights_copy"),
     "grey_sum_kernel": ("color", "sums"),
     "color_kernel": ("color", "result"),
     "crop_kernel": ("crop", "result"),
@@ -59,6 +64,15 @@ def planned(device, changes=None, hardware=H100):
 def test_every_kernel_passes(device, precision):
     _, cases, _ = planned(device, {"train.precision": precision})
     assert find_faults([*cases, EmaCase()], device) == {}
+
+
+@pytest.mark.parametrize("name", ["lars", "adamw"])
+def test_so_do_those_of_v3_on_two_ranks(device, name):
+    config = tiny(changes=V3 | {"optim.name": name, "train.batch_size": 4, "moco.bn_group_size": 4})
+    cases = training_cases(config, plan_runtime(config, Ranks(device, size=2), H100))
+    chosen = [c for c in cases if c.kernel == name or getattr(c, "synchronised", False)]
+    assert {case.kernel for case in chosen} == {name, "batch_norm"}
+    assert find_faults(chosen if name == "lars" else chosen[-4:], device) == {}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -113,6 +127,7 @@ def test_an_output_that_is_3_percent_wrong_is_caught_in_bf16(device, monkeypatch
     monkeypatch.setattr(KernelInterface, "__getitem__", bind_with_fault)
     family = OUTPUTS[kernel][0]
     changes = {"train.precision": "bf16"} | (FOLDED if family == "fold" else {})
+    changes |= {"optim.name": family} if family in OPTIMIZERS else {}
     shallow_resnet50(monkeypatch)
     cases = [case for case in planned(device, changes)[1] if case.kernel == family]
     assert "is off by" in find_faults(cases, device)[family]
