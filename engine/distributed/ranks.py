@@ -54,6 +54,12 @@ class Ranks:
         _all_gather(gathered, local.contiguous())
         return gathered
 
+    def mean(self, local: Tensor) -> Tensor:
+        mean = (local / self.size).contiguous()
+        if self.connected:
+            dist.all_reduce(mean)
+        return mean
+
     def gather_objects(self, local: T) -> list[T]:
         gathered = [local] * self.size
         if self.connected:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck
 
 from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
 from mocofast.kernels.batch_norm.compiled import compiled_batch_norm_relu
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
+from mocofast.kernels.batch_norm.peers import Peers
 from mocofast.kernels.batch_norm.reference import Branch
 from mocofast.kernels.fold import tiles as fold_tiles
 from mocofast.kernels.fold.layer import ConvBranch, folded_block_end
@@ -22,6 +22,7 @@ class GroupedNorm:
     """
 
     group_size: int
+    peers: Peers | None = None  # The ranks that each group spans.
     kernels: frozenset[str] = frozenset()  # Those that run in Triton.
     compiled: bool = False
     tiles: str = batch_norm_tiles.DEFAULT_TILES
@@ -29,7 +30,7 @@ class GroupedNorm:
     fold_tiles: str = fold_tiles.DEFAULT_TILES
 
     def __post_init__(self) -> None:
-        self._moments: list[Tensor] = []  # [groups, 2, channels] for each layer
+        self.moments: list[Tensor] = []  # [groups, 2, channels] for each layer
 
     def __call__(
         self,
@@ -44,14 +45,18 @@ class GroupedNorm:
         if shortcut is not None and shortcut_norm is not None:
             other = Branch(shortcut, shortcut_norm.weight, shortcut_norm.bias)
         layer = Branch(x, norm.weight, norm.bias), self.group_size, other, pool
-        if self.compiled:
+        if self.compiled and not self.peers:
             activation, moments = compiled_batch_norm_relu(*layer)
         else:
             in_triton = "batch_norm" in self.kernels
             activation, moments = batch_norm_relu(
-                *layer, in_triton=in_triton, tiles=self.tiles, known_sums=known_sums
+                *layer,
+                in_triton=in_triton,
+                tiles=self.tiles,
+                known_sums=known_sums,
+                peers=self.peers,
             )
-        self._moments += moments
+        self.moments += moments
         return activation
 
     def fold(
@@ -65,16 +70,12 @@ class GroupedNorm:
             in_triton="fold" in self.kernels,
             tiles=self.fold_tiles,
         )
-        self._moments += found.moments
+        self.moments += found.moments
         return (
             found.y if found.following is None else found.following,
             found.y,
             found.following_sums,
         )
-
-    def statistics(self) -> Tensor:
-        """All layers' means, and then all their variances, each averaged over the groups."""
-        return torch.cat(self._moments, dim=2).mean(0).flatten()
 
 
 def _conv_branch(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> ConvBranch:

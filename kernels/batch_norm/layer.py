@@ -1,6 +1,6 @@
 """Grouped BatchNorm fused with what follows it in a ResNet: shortcut, ReLU and max-pool."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,10 @@ from mocofast.kernels.batch_norm.backward import input_grad, sum_grads
 from mocofast.kernels.batch_norm.by_group import TorchBatchNormRelu
 from mocofast.kernels.batch_norm.forward import normalize, sum_moments
 from mocofast.kernels.batch_norm.merge import merge_grads, merge_moments
+from mocofast.kernels.batch_norm.peers import Peers, merge_ranks
 from mocofast.kernels.batch_norm.pool import normalize_and_pool, unpool
 from mocofast.kernels.batch_norm.reference import (
+    EPSILON,
     Activation,
     Branch,
     batch_norm_relu_reference,
@@ -28,6 +30,7 @@ def batch_norm_relu(
     in_triton: bool,
     tiles: str = DEFAULT_TILES,
     known_sums: Tensor | None = None,
+    peers: Peers | None = None,
 ) -> tuple[Activation, list[Tensor]]:
     """`relu(bn(branch) + shortcut)`, or with `pool` the stem's `max_pool(relu(bn(branch)))`.
 
@@ -35,22 +38,24 @@ def batch_norm_relu(
     is normalised too. Also returns the mean and unbiased variance `[groups, 2, C]` of each branch.
 
     If the kernel that wrote `branch.x` also summed it and its squares, those `known_sums`
-    `[groups, splits, 2, C]` save Triton a pass.
+    `[groups, splits, 2, C]` save Triton a pass. With `peers`, each group also has the samples
+    in the same places on the other ranks.
     """
     other = shortcut if isinstance(shortcut, Branch) else (shortcut, None, None)
     groups, training = len(branch.x) // group_size, torch.is_grad_enabled()
+    setting = _Setting(groups, tiles, peers)
     if in_triton and pool:
-        main, skip, *moments = _TritonStem.apply(*branch, groups, tiles, training)
+        main, skip, *moments = _TritonStem.apply(*branch, setting, training)
     elif in_triton:
         main, skip, *moments = _TritonBatchNormRelu.apply(
-            *branch, *other, known_sums, groups, tiles, training
+            *branch, *other, known_sums, setting, training
         )
-    elif groups > 1 and branch.x.shape[2:] != (1, 1):
+    elif groups > 1 and branch.x.shape[2:] != (1, 1) and not peers:
         # At 1 x 1 there is nothing to gain, and torch's rounding depends on unused strides.
         y, *moments = TorchBatchNormRelu.apply(*branch, *other, group_size)
         main = skip = max_pool(y) if pool else y
     else:
-        return batch_norm_relu_reference(branch, group_size, shortcut, pool)
+        return batch_norm_relu_reference(branch, group_size, shortcut, pool, peers)
     return Activation(main, skip), [each for each in moments if each is not None]
 
 
@@ -58,18 +63,33 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _rows(x: Tensor, groups: int) -> int:
-    return x.numel() // x.shape[1] // groups
+class _Setting(NamedTuple):
+    """A layer's groups, and the work between each two of its passes."""
 
+    groups: int
+    tiles: str
+    peers: Peers | None
 
-def _statistics(
-    x: Tensor, weight: Tensor, groups: int, tiles: str, known_sums: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    if known_sums is not None:
-        return merge_moments(known_sums, None, weight, _rows(x, groups))
-    first_row_of_each_group = x[:: len(x) // groups, :, 0, 0]
-    partial_sums = sum_moments(x, groups, tiles)
-    return merge_moments(partial_sums, first_row_of_each_group, weight, _rows(x, groups))
+    def _rows(self, x: Tensor) -> int:
+        return x.numel() // x.shape[1] // self.groups
+
+    def statistics(
+        self, x: Tensor, weight: Tensor, known_sums: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        partial, origins = known_sums, None
+        if partial is None:
+            partial = sum_moments(x, self.groups, self.tiles)
+            origins = x[:: len(x) // self.groups, :, 0, 0]  # Each group's first row.
+        moments, scales = merge_moments(partial, origins, weight, self._rows(x))
+        if self.peers:
+            return merge_ranks(self.peers.gather(moments[None]), weight, self._rows(x), EPSILON)
+        return moments, scales
+
+    def merge_grads(self, partial: Tensor, scales: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.peers:
+            # The ranks' mean suits this rank's rows, and the later sum of gradients makes it whole.
+            partial = self.peers.mean(partial.sum(1, keepdim=True))
+        return merge_grads(partial, scales, self._rows(x))
 
 
 def _arrived(main_grad: Tensor | None, skip_grad: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -91,21 +111,20 @@ class _TritonBatchNormRelu(torch.autograd.Function):
         other_weight: Tensor | None,
         other_bias: Tensor | None,
         known_sums: Tensor | None,
-        groups: int,
-        tiles: str,
+        setting: _Setting,
         training: bool,
     ) -> tuple[Tensor | None, ...]:
         x = _channels_last(x)
-        moments, scales = _statistics(x, weight, groups, tiles, known_sums)
+        moments, scales = setting.statistics(x, weight, known_sums)
         other_moments = other_scales = None
         if other is not None:
             other = _channels_last(other)
             if other_weight is not None:
-                other_moments, other_scales = _statistics(other, other_weight, groups, tiles)
+                other_moments, other_scales = setting.statistics(other, other_weight)
         shortcut = other, other_moments, other_scales, other_bias
-        y, gate = normalize(x, moments, scales, bias, *shortcut, training, tiles)
+        y, gate = normalize(x, moments, scales, bias, *shortcut, training, setting.tiles)
         if training:
-            ctx.tiles, ctx.has_shortcut = tiles, other is not None
+            ctx.setting, ctx.tiles, ctx.has_shortcut = setting, setting.tiles, other is not None
             ctx.set_materialize_grads(False)
             ctx.mark_non_differentiable(*(m for m in (moments, other_moments) if m is not None))
             projected = () if other_weight is None else (other, other_moments, other_scales)
@@ -116,14 +135,13 @@ class _TritonBatchNormRelu(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         gate, x, moments, scales, *projected = ctx.saved_tensors
         grad, second_grad = _arrived(*grads[:2])
-        rows = _rows(x, len(moments))
 
         # A shortcut needs the gated gradient in memory; otherwise gating twice is cheaper.
         keep_gated = ctx.has_shortcut or second_grad is not None
         partial, gated = sum_grads(grad, second_grad, gate, x, moments, keep_gated, ctx.tiles)
         if keep_gated:
             grad, gate = gated, None
-        sums, correction = merge_grads(partial, scales, rows)
+        sums, correction = ctx.setting.merge_grads(partial, scales, x)
         x_grad, totals = input_grad(grad, gate, x, moments, scales, correction, sums, ctx.tiles)
         branch_grads = x_grad, *totals
 
@@ -131,22 +149,22 @@ class _TritonBatchNormRelu(torch.autograd.Function):
         if projected:
             x, moments, scales = projected
             partial, _ = sum_grads(grad, None, None, x, moments, False, ctx.tiles)
-            sums, correction = merge_grads(partial, scales, rows)
+            sums, correction = ctx.setting.merge_grads(partial, scales, x)
             x_grad, totals = input_grad(grad, None, x, moments, scales, correction, sums, ctx.tiles)
             other_grads = x_grad, *totals
-        return *branch_grads, *other_grads, None, None, None, None
+        return *branch_grads, *other_grads, None, None, None
 
 
 class _TritonStem(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, tiles: str, training: bool
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, setting: _Setting, training: bool
     ) -> tuple[Tensor, ...]:
         x = _channels_last(x)
-        moments, scales = _statistics(x, weight, groups, tiles)
+        moments, scales = setting.statistics(x, weight)
         y, *of_pool = normalize_and_pool(x, moments, scales, bias, training)
         if training:
-            ctx.tiles = tiles
+            ctx.setting, ctx.tiles = setting, setting.tiles
             ctx.set_materialize_grads(False)
             ctx.mark_non_differentiable(moments)
             ctx.save_for_backward(x, moments, scales, *of_pool)
@@ -156,6 +174,6 @@ class _TritonStem(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         x, moments, scales, gate, winners, winning_x = ctx.saved_tensors
         partial, gated = sum_grads(*_arrived(*grads[:2]), gate, winning_x, moments, True, ctx.tiles)
-        sums, correction = merge_grads(partial, scales, _rows(x, len(moments)))
+        sums, correction = ctx.setting.merge_grads(partial, scales, x)
         x_grad = unpool(gated, winners, x, moments, scales, correction)
-        return x_grad, *sums.sum(0), None, None, None
+        return x_grad, *sums.sum(0), None, None

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from mocofast.kernels.batch_norm.general import grouped_batch_norm
+from mocofast.kernels.batch_norm.peers import Peers
 
 EPSILON = 1e-5
 
@@ -29,12 +31,17 @@ class Activation(NamedTuple):
 
 
 def batch_norm_relu_reference(
-    branch: Branch, group_size: int, shortcut: Branch | Tensor | None = None, pool: bool = False
+    branch: Branch,
+    group_size: int,
+    shortcut: Branch | Tensor | None = None,
+    pool: bool = False,
+    peers: Peers | None = None,
 ) -> tuple[Activation, list[Tensor]]:
-    y, moments = _grouped_batch_norm(branch, group_size)
+    groups = len(branch.x) // group_size
+    y, moments = grouped_batch_norm(*branch, groups, EPSILON, peers)
     all_moments = [moments]
     if isinstance(shortcut, Branch):
-        shortcut, moments = _grouped_batch_norm(shortcut, group_size)
+        shortcut, moments = grouped_batch_norm(*shortcut, groups, EPSILON, peers)
         all_moments.append(moments)
     if shortcut is not None:
         y += shortcut
@@ -46,18 +53,3 @@ def batch_norm_relu_reference(
 
 def max_pool(x: Tensor) -> Tensor:
     return F.max_pool2d(x, kernel_size=3, stride=2, padding=1)
-
-
-def _grouped_batch_norm(branch: Branch, group_size: int) -> tuple[Tensor, Tensor]:
-    x, weight, bias = branch
-    groups = x.split(group_size) if len(x) > group_size else [x]  # One group needs no copies.
-    outputs, moments = [], []
-    for group in groups:
-        # With momentum 1, the "running" statistics are this group's own.
-        mean, variance = weight.new_zeros(len(weight)), weight.new_zeros(len(weight))
-        outputs.append(
-            F.batch_norm(group, mean, variance, weight, bias, True, momentum=1.0, eps=EPSILON)
-        )
-        moments.append(torch.stack([mean, variance]))
-    y = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    return y, torch.stack(moments)

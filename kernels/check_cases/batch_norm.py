@@ -20,6 +20,18 @@ from mocofast.kernels.check_cases.case import (
 )
 
 
+class _Twins:
+    """Ranks that all hold this rank's samples. Only the unbiased variance can tell."""
+
+    size = 3
+
+    def gather(self, local: Tensor) -> Tensor:
+        return torch.cat([local] * self.size)
+
+    def mean(self, local: Tensor) -> Tensor:
+        return local
+
+
 @dataclass(frozen=True, kw_only=True)
 class BatchNormCase(Case):
     """`consumers` is the number of gradients that come back, and 0 in the key encoder."""
@@ -34,6 +46,7 @@ class BatchNormCase(Case):
     consumers: int
     known_splits: int | None = None  # The parts in which the input's sums arrive, if they do.
     tiles: str = DEFAULT_TILES
+    synchronised: bool = False
 
     def make_inputs(self, noise: Noise) -> Tensors:
         samples, channels, height, width = self.shape
@@ -73,6 +86,7 @@ class BatchNormCase(Case):
             y, moments = batch_norm_relu(
                 Branch(x, scale, shift), self.group_size, shortcut, self.pool,
                 in_triton=True, tiles=self.tiles, known_sums=self._known_sums(x.detach()),
+                peers=_Twins() if self.synchronised else None,
             )  # fmt: skip
         outputs = {"output": y.main.detach()}
         for prefix, pairs in zip(("", "shortcut "), moments, strict=False):
@@ -120,7 +134,8 @@ class BatchNormCase(Case):
             x, scale, shift = (leaves[prefix + name] for name in ("input", "scale", "shift"))
             variance, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
             results[f"{prefix}mean"] = mean.detach().flatten()
-            results[f"{prefix}variance"] = x.detach().var((0, 2, 3))
+            rows = x[:, 0].numel() * (_Twins.size if self.synchronised else 1)
+            results[f"{prefix}variance"] = variance.detach().flatten() * rows / (rows - 1)
             normalized = (x - mean) * (variance + EPSILON).rsqrt()
             return normalized * scale[:, None, None] + shift[:, None, None]
 
