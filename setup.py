@@ -23,6 +23,8 @@ FORMATS = {
     "zstd": ["zstandard"],
 }
 
+ONNX = ["onnx", "onnxruntime", "onnxscript"]
+
 setup(
     name="mocofast",
     version=re.search(r'__version__ = "(.+)"', (HERE / "mocofast/__init__.py").read_text())[1],
@@ -50,13 +52,15 @@ setup(
         "rich",
         "safetensors",
         "tensorboard",
+        "timm>=1.0.16",
     ],
     extras_require={
         "dali-cuda12": ["nvidia-dali-cuda120>=2.2"],
         "dali-cuda13": ["nvidia-dali-cuda130>=2.2"],
-        "timm": ["timm>=1.0.16"],
+        "timm": [],  # timm is always installed. The name stays for those who ask for it.
         **FORMATS,
         "mlflow": ["mlflow-skinny>=3"],
+        "onnx": ONNX,
         "wandb": ["wandb>=0.19"],
         "dev": [
             *(package for name in FORMATS if name != "gcs" for package in FORMATS[name]),
@@ -71,7 +75,7 @@ setup(
             "ruff",
             "scikit-learn",
             "setuptools>=70.1",
-            "timm>=1.0.16",
+            *ONNX,
             "types-PyYAML",
             "wandb>=0.19",
             "webdataset",

@@ -1,20 +1,38 @@
-"""The paper's encoder: a backbone and a projection head."""
+"""The encoder: a backbone, a projection head and, in MoCo v3, a predictor."""
 
-from torch import Tensor, nn
+from itertools import pairwise
 
-from mocofast.engine.config import ModelConfig
-from mocofast.engine.models.resnet import FusedNorm, ResNet
+from torch import nn
+
+from mocofast.engine.config import Config
+from mocofast.engine.models.backbones import feature_width, make_backbone
 
 
 class Encoder(nn.Module):
-    def __init__(self, model: ModelConfig, dim: int) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        self.backbone = ResNet(model.arch, model.stem)
-        width = self.backbone.num_features
-        hidden = [nn.Linear(width, width), nn.ReLU()] if model.head == "mlp" else []
-        self.head = nn.Sequential(*hidden, nn.Linear(width, dim))
+        model, dim = config.model, config.moco.dim
+        self.backbone = make_backbone(config)
+        features = feature_width(self.backbone)
+        hidden = model.head_width or features
+        if config.moco.mechanism == "v3":
+            hidden_layers = [hidden] * (2 if model.is_vit else 1)
+            self.head = _v3_head([features, *hidden_layers, dim], ends_in_norm=True)
+            self.predictor = _v3_head([dim, hidden, dim], ends_in_norm=model.is_vit)
+        elif model.head == "mlp":
+            self.head = nn.Sequential(
+                nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, dim)
+            )
+            self.predictor = nn.Sequential()
+        else:
+            self.head, self.predictor = nn.Sequential(nn.Linear(features, dim)), nn.Sequential()
 
-    def forward(self, images: Tensor, fused_norm: FusedNorm) -> Tensor:
-        """The pretraining pass: normalised images `[N, 3, H, W]` to `[N, dim]`."""
-        output: Tensor = self.head(self.backbone.forward_fused(images, fused_norm))
-        return output
+
+def _v3_head(widths: list[int], ends_in_norm: bool) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths[:-1]):
+        layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
+    layers.append(nn.Linear(widths[-2], widths[-1], bias=False))
+    if ends_in_norm:
+        layers.append(nn.BatchNorm1d(widths[-1], affine=False))
+    return nn.Sequential(*layers)

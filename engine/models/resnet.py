@@ -55,7 +55,7 @@ class FusedNorm(Protocol):
 class ResNet(nn.Module):
     """Normalised images `[N, 3, H, W]` to pooled features `[N, num_features]`."""
 
-    def __init__(self, arch: str, stem: str = "imagenet") -> None:
+    def __init__(self, arch: str, stem: str = "imagenet", starts_as_identity: bool = False) -> None:
         super().__init__()
         block, depths, width = ARCHITECTURES[arch]
         channels, self.pools = 64 * width, stem == "imagenet"
@@ -77,6 +77,8 @@ class ResNet(nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+            elif isinstance(module, BasicBlock | Bottleneck) and starts_as_identity:
+                nn.init.zeros_(getattr(module, "bn3", module.bn2).weight)
 
     def forward(self, images: Tensor) -> Tensor:
         """With torch's own modules: for evaluation, export and the user's code."""

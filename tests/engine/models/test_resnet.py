@@ -14,6 +14,11 @@ from tests.engine.steps import ALONE
 from tests.support import tiny
 
 
+def fused_pass(encoder, images, norm):
+    output = encoder.head(encoder.backbone.forward_fused(images, norm))
+    return output, torch.cat(norm.moments, dim=2).mean(0)
+
+
 def reference_layer(*args, **options):
     return batch_norm_relu_reference(*args)
 
@@ -23,9 +28,9 @@ def reference_layer(*args, **options):
     "model", [{"model.arch": "resnet50"}, {"model.stem": "cifar", "data.image_size": 17}], ids=str
 )
 def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeypatch):
-    config = tiny(changes={"data.image_size": 49, **model})
+    config = tiny(changes={"data.image_size": 49, "moco.dim": 16, **model})
     torch.manual_seed(0)
-    encoder, size = Encoder(config.model, 16), config.data.image_size
+    encoder, size = Encoder(config), config.data.image_size
     for name, parameter in encoder.named_parameters():
         if "bn3.weight" in name:  # Damps the chaos of a random ResNet-50, as training would.
             parameter.data.fill_(0.2)
@@ -35,9 +40,9 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeyp
     def results(layer, dtype):
         monkeypatch.setattr(grouped_norm, "batch_norm_relu", layer)
         norm = GroupedNorm(group_size=4, kernels=frozenset({"batch_norm"}))
-        output = encoder.to(dtype)(images.to(dtype), norm)
+        output, statistics = fused_pass(encoder.to(dtype), images.to(dtype), norm)
         grads = torch.autograd.grad(output, encoder.parameters(), grad_out.to(dtype))
-        return output, norm.statistics(), *grads
+        return output, statistics, *grads
 
     # An input within rounding of zero can take either side of a ReLU, and one such flip moves
     # all earlier gradients. So the plain network takes the kernels' side there, and only there.
@@ -81,17 +86,17 @@ def test_wide_backbones_have_the_papers_sizes(arch, features, millions):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_cpus_batch_norm_gives_the_same_bits_as_the_reference(dtype, monkeypatch):
     config = tiny(changes={"model.arch": "resnet50"})
-    encoder = Encoder(config.model, 16).to(memory_format=torch.channels_last)
+    encoder = Encoder(config).to(memory_format=torch.channels_last)
     images = torch.randn(6, 3, 32, 32).contiguous(memory_format=torch.channels_last)
 
     def results(layer):
         monkeypatch.setattr(grouped_norm, "batch_norm_relu", layer)
         norm = GroupedNorm(group_size=2)
         with Runtime(ALONE, dtype).autocast():
-            output = encoder(images, norm)
+            output, statistics = fused_pass(encoder, images, norm)
         return (
             output,
-            norm.statistics(),
+            statistics,
             *torch.autograd.grad(output.square().sum(), encoder.parameters()),
         )
 
