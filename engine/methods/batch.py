@@ -9,12 +9,13 @@ from torch import Tensor
 
 from mocofast.data.loader import Views
 from mocofast.data.profiler_range import profiler_range
+from mocofast.data.randomness import Ints, Purpose, hash64
 from mocofast.data.sources.unusable import Unusable
 from mocofast.data.transfer import upload
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.distributed.shuffle import key_permutation, shuffle
-from mocofast.engine.optim.schedule import learning_rate
+from mocofast.engine.optim.schedule import rates
 
 
 class Batch(NamedTuple):
@@ -25,7 +26,8 @@ class Batch(NamedTuple):
     unshuffle: Tensor  # [N]: where each sample's key went
     ids: Tensor  # [n]
     step: Tensor
-    lr: Tensor
+    rates: Tensor  # The fields of `schedule.Rates`.
+    noise: Tensor  # [2, views * n]: what seeds the dropout of each query, and of each key
 
 
 def _view_by_view(pixels: Tensor) -> Tensor:
@@ -42,21 +44,29 @@ class BatchMaker:
     def __call__(self, views: Views, step: int) -> Batch:
         moco, train, device = self._config.moco, self._config.train, self._ranks.device
         pixels = views.pixels  # [n, 2, H, W, 3]
-        keys = pixels.flip(1) if moco.symmetric else pixels[:, 1:]
+        keys = pixels.flip(1) if moco.views == 2 else pixels[:, 1:]
         permutation = np.arange(train.batch_size)
-        if moco.shuffle_bn:
+        if moco.shuffles:
             permutation = key_permutation(train.batch_size, train.seed, step)
             with profiler_range("shuffle"):
                 keys = shuffle(keys, permutation, self._ranks)
-        lr = learning_rate(self._config, step, self._steps_per_epoch)
         return Batch(
             queries=_view_by_view(pixels[:, : moco.views]),
             keys=_view_by_view(keys),
             unshuffle=upload(permutation.argsort(), device),
             ids=upload(views.ids, device),
             step=upload(np.array(step), device),
-            lr=upload(np.array(lr), device),
+            rates=upload(np.array(rates(self._config, step, self._steps_per_epoch)), device),
+            noise=upload(self._dropout_noise(step), device),
         )
+
+    def _dropout_noise(self, step: int) -> Ints:
+        """32 bits that depend on a view's place in the global batch, and not on the ranks."""
+        train, views = self._config.train, self._config.moco.views
+        slots = np.arange(train.batch_size)[self._ranks.share(train.batch_size)]
+        grid = np.ix_(np.arange(2), np.arange(views), slots)
+        bits = hash64(Purpose.DROPOUT, train.seed, step, *grid) >> np.uint64(32)
+        return bits.astype(np.int64).reshape(2, -1)
 
     def noise(self) -> Views:
         """Random views of the right shape, for warming up and for timing."""

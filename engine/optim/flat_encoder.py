@@ -1,8 +1,6 @@
 """An encoder whose weights are views of flat buffers, so that one pass updates them all."""
 
-import math
 from copy import deepcopy
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,104 +10,126 @@ from mocofast.engine.config import Config
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.models.grouped_norm import GroupedNorm
 from mocofast.engine.models.normalize import Normalize
+from mocofast.engine.models.pretraining_layers import PassContext, swap_layers
+from mocofast.engine.models.resnet import ResNet
+from mocofast.engine.optim.layout import Slot, lay_out
 from mocofast.engine.runtime.plan import Runtime
-
-_ALIGNMENT = 64  # Elements. Keeps every view fit for 128-bit loads.
-
-
-class Slot(NamedTuple):
-    """A parameter's place in a flat buffer. Convolution weights lie there channels-last."""
-
-    name: str
-    shape: torch.Size
-    start: int
-    is_norm: bool
-
-    def view(self, flat: Tensor) -> Tensor:
-        values = flat[self.start : self.start + self.shape.numel()]
-        if len(self.shape) != 4:
-            return values.view(self.shape)
-        out_channels, in_channels, height, width = self.shape
-        return values.view(out_channels, height, width, in_channels).permute(0, 3, 1, 2)
 
 
 class FlatEncoder:
     """`weights` holds all parameters in fp32, and the optimizer updates it.
 
-    In mixed precision, `copy` holds them in 16 bits, and convolutions and the head compute with
-    that. As a BatchNorm module does, the encoder keeps the statistics of its latest batch.
+    In mixed precision, `copy` holds them in 16 bits, and convolutions and linear layers compute
+    with that. The key encoder, which is not `trained`, has no predictor.
     """
 
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, trained: bool) -> None:
         # Copy the modules only, since their tensors are about to be replaced.
         shared_tensors = {id(t): t for t in (*encoder.parameters(), *encoder.buffers())}
-        self._encoder = deepcopy(encoder, memo=shared_tensors)
-        self._runtime, self._group_size = runtime, config.moco.bn_group_size
+        self._encoder = deepcopy(encoder, memo=shared_tensors).train()
+        if not trained:
+            self._encoder.predictor = nn.Sequential()
+        self._runtime, self._is_fused = runtime, config.model.is_fused
         self._normalize = Normalize(
             config.augment.mean, config.augment.std, runtime.dtype, runtime.device
         )
-        norms = {n: m for n, m in encoder.named_modules() if isinstance(m, nn.BatchNorm2d)}
+        ranks = runtime.ranks
+        self._group_size = config.images_in_a_group(ranks.size)
+        self._context = PassContext(peers=ranks if config.groups_span(ranks.size) else None)
 
-        self.slots, length = _lay_out(encoder, set(norms))
-        self.weights = torch.zeros(length, dtype=runtime.weights_dtype, device=runtime.device)
+        self.slots = lay_out(self._encoder)
+        self.trained_slots = [slot for slot in self.slots if slot.is_trained]
+        self.weights = torch.zeros(
+            self.slots[-1].end, dtype=runtime.weights_dtype, device=runtime.device
+        )
         for slot in self.slots:
             slot.view(self.weights).copy_(encoder.get_parameter(slot.name).detach())
         self.copy = self.weights.to(runtime.dtype) if runtime.dtype != self.weights.dtype else None
-        self.parameters = [self._replace_parameter(slot, trained) for slot in self.slots]
+        parameters = [self._replace_parameter(slot, trained) for slot in self.slots]
+        self.parameters = parameters[: len(self.trained_slots)]
 
-        # In the order of `GroupedNorm.statistics`: all means, and then all variances.
-        statistics = {
-            f"{name}.{kind}": norm.get_buffer(kind)
-            for kind in ("running_mean", "running_var")
-            for name, norm in norms.items()
-        }
-        self.running_statistics = torch.cat(list(statistics.values())).to(self.weights)
-        self.batch_statistics = torch.zeros_like(self.running_statistics)
-        views = self.running_statistics.split([len(values) for values in statistics.values()])
-        self._named_statistics = dict(zip(statistics, views, strict=True))
+        self._take_over_buffers(config.model.freeze_bn)
+        self._swapped_norms = swap_layers(self._encoder, self._context, config.model)
+        self._backbone = self._encoder.backbone.__call__
+        if runtime.choices.backbone == "compiled":
+            self._backbone = torch.compile(self._encoder.backbone, dynamic=False)
+        self.statistics_of_passes: list[Tensor] = []
 
     def _replace_parameter(self, slot: Slot, trained: bool) -> nn.Parameter:
-        flat = self.weights if slot.is_norm or self.copy is None else self.copy
-        parameter = nn.Parameter(slot.view(flat), requires_grad=trained)
-        module, _, attribute = slot.name.rpartition(".")
-        setattr(self._encoder.get_submodule(module), attribute, parameter)
+        flat = self.copy if slot.is_multiplied and self.copy is not None else self.weights
+        parameter = nn.Parameter(slot.view(flat), requires_grad=trained and slot.is_trained)
+        self._set(slot.name, parameter)
         return parameter
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """uint8 `[N, H, W, 3]` to unit vectors `[N, C]`."""
-        images = self._normalize(pixels)
-        choices = self._runtime.choices
+    def _set(self, name: str, tensor: Tensor) -> None:
+        module, _, attribute = name.rpartition(".")
+        setattr(self._encoder.get_submodule(module), attribute, tensor)
+
+    def _take_over_buffers(self, freeze_bn: bool) -> None:
+        """The running statistics that move become one vector. All other buffers are constants."""
+        for name, buffer in list(self._encoder.named_buffers(remove_duplicate=False)):
+            dtype = self.weights.dtype if buffer.is_floating_point() else buffer.dtype
+            self._set(name, buffer.to(self.weights.device, dtype, copy=True))
+        stored = self._encoder.state_dict(keep_vars=True)
+        self._buffers = {
+            name: buffer
+            for name, buffer in self._encoder.named_buffers(remove_duplicate=False)
+            if name in stored and not name.endswith("num_batches_tracked")
+        }
+        # In the order of a pass's statistics: all means, and then all variances.
+        moving = [
+            name
+            for kind in (".running_mean", ".running_var")
+            for name in self._buffers
+            if name.endswith(kind) and not (freeze_bn and name.startswith("backbone."))
+        ]
+        statistics = [self._buffers[name] for name in moving]
+        self.running_statistics = torch.cat([self.weights[:0], *statistics])
+        if moving:
+            views = self.running_statistics.split([len(values) for values in statistics])
+            self._buffers |= dict(zip(moving, views, strict=True))
+
+    def __call__(self, pixels: Tensor, noise: Tensor) -> Tensor:
+        """uint8 `[N, H, W, 3]` to unit vectors `[N, C]`. `noise` seeds each image's dropout."""
+        images, encoder = self._normalize(pixels), self._encoder
+        self._context.groups, self._context.noise = len(images) // self._group_size, noise
+        with self._runtime.autocast():
+            features, moments = (
+                self._fused_pass(images) if self._is_fused else (self._backbone(images), [])
+            )
+            output = encoder.predictor(encoder.head(features))
+        moments += [norm.moments for norm in self._swapped_norms]
+        statistics = torch.cat(moments, dim=2).mean(0).flatten() if moments else self.weights[:0]
+        self.statistics_of_passes.append(statistics)
+        return F.normalize(output.to(self.weights.dtype), dim=1)
+
+    def _fused_pass(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        choices, backbone = self._runtime.choices, self._encoder.backbone
+        assert isinstance(backbone, ResNet)
         norm = GroupedNorm(
             group_size=self._group_size,
+            peers=self._context.peers,
             kernels=self._runtime.kernels,
             compiled=choices.batch_norm == "compiled",
             tiles=choices.batch_norm_tiles,
             folded_stages=choices.folded_stages,
             fold_tiles=choices.fold_tiles,
         )
-        with self._runtime.autocast():
-            output = self._encoder(images, norm)
-        self.batch_statistics = norm.statistics()
-        return F.normalize(output.to(self.weights.dtype), dim=1)
+        return backbone.forward_fused(images, norm), norm.moments
 
-    def named_views(self, flat: Tensor) -> dict[str, Tensor]:
-        return {slot.name: slot.view(flat) for slot in self.slots}
+    def take_statistics(self) -> Tensor:
+        """BatchNorm's, as `running_statistics` has them: the mean over this step's groups."""
+        passes, self.statistics_of_passes = self.statistics_of_passes, []
+        return torch.stack(passes).mean(0) if len(passes) > 1 else passes[0]
+
+    def span(self, start: int, end: int) -> tuple[Tensor, Tensor | None]:
+        """Of `weights` and of `copy`."""
+        return self.weights[start:end], None if self.copy is None else self.copy[start:end]
 
     def tensors(self) -> dict[str, Tensor]:
-        """Live views of the fp32 weights and running statistics."""
-        return self.named_views(self.weights) | self._named_statistics
+        """Live views of the fp32 weights and of the buffers."""
+        return {slot.name: slot.view(self.weights) for slot in self.slots} | self._buffers
 
     def refresh_copy(self) -> None:
         if self.copy is not None:
             self.copy.copy_(self.weights)
-
-
-def _lay_out(encoder: Encoder, norms: set[str]) -> tuple[list[Slot], int]:
-    """In the order in which gradients arrive, with BatchNorm's small vectors last."""
-    last_layer_first = list(encoder.named_parameters())[::-1]
-    is_norm = {name: name.rpartition(".")[0] in norms for name, _ in last_layer_first}
-    slots, length = [], 0
-    for name, parameter in sorted(last_layer_first, key=lambda entry: is_norm[entry[0]]):
-        slots.append(Slot(name, parameter.shape, length, is_norm[name]))
-        length += math.ceil(parameter.numel() / _ALIGNMENT) * _ALIGNMENT
-    return slots, length
