@@ -1,9 +1,11 @@
-"""Before the first step on a GPU: every kernel call that the run will make, checked once."""
+"""Before the first step: the backbone, and on a GPU every kernel call that the run will make."""
 
 from dataclasses import replace
 
+from mocofast.engine.checkpoint.initial import with_arch_of_weights
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.models.admission import admit
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.hardware import Hardware, tune_process
 from mocofast.engine.runtime.plan import (
@@ -13,6 +15,18 @@ from mocofast.engine.runtime.plan import (
     without_faulty_kernels,
 )
 from mocofast.engine.training.kernel_calls import training_cases
+
+
+def settled_config(config: Config, ranks: Ranks) -> Config:
+    """With a real name in place of `model.arch=auto`, and a backbone that can be trained."""
+
+    def settle() -> Config:
+        settled = with_arch_of_weights(config)
+        admit(settled)
+        return settled
+
+    of_leader = ranks.on_leader(settle)
+    return replace(config, model=of_leader.model, augment=of_leader.augment)
 
 
 def checked_runtime(config: Config, ranks: Ranks, choices: Choices | None = None) -> Runtime:

@@ -1,0 +1,78 @@
+"""A trial pass through one of timm's models, so that what cannot work is refused at the start."""
+
+from collections import Counter
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from mocofast.engine.config import Config
+from mocofast.engine.models.backbones import feature_width
+from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.models.pretraining_layers import BATCH_NORMS, PassContext, swap_layers
+from mocofast.errors import UsageError
+
+_IMAGES = 2
+
+
+def admit(config: Config) -> None:
+    """Our own ResNets need no trial."""
+    if config.model.resnet:
+        return
+    with torch.random.fork_rng(devices=[]):
+        encoder = Encoder(config).train()
+        for problem in (_odd_structure(encoder.backbone), _odd_pass(encoder, config)):
+            if problem:
+                _refuse(config, problem)
+
+
+def _refuse(config: Config, problem: str) -> NoReturn:
+    raise UsageError(
+        f"{config.model.arch} cannot be pretrained: {problem}. Use another model.arch."
+    )
+
+
+def _odd_structure(backbone: nn.Module) -> str | None:
+    names = dict(backbone.named_parameters(remove_duplicate=False)).keys()
+    if shared := names - dict(backbone.named_parameters()).keys():
+        return f"it uses {min(shared)} in two places"
+    for name, module in backbone.named_modules():
+        is_known = isinstance(module, BATCH_NORMS) and (
+            type(module).forward is nn.BatchNorm2d.forward
+            or type(module).__name__ == "BatchNormAct2d"
+        )
+        keeps_statistics = getattr(module, "running_var", None) is not None
+        if keeps_statistics != is_known:
+            return f"its {name} is a {type(module).__name__}, which cannot take BN groups"
+    return None
+
+
+def _odd_pass(encoder: Encoder, config: Config) -> str | None:
+    backbone, size = encoder.backbone, config.data.image_size
+    norms = swap_layers(encoder, PassContext(noise=torch.arange(_IMAGES)), config.model)
+    calls = Counter[nn.Module]()
+    for norm in norms:
+        norm.register_forward_hook(lambda module, *_: calls.update([module]))
+    images = torch.randn(_IMAGES, 3, size, size).contiguous(memory_format=torch.channels_last)
+    buffers = {name: buffer.clone() for name, buffer in backbone.named_buffers()}
+    generator_state = torch.get_rng_state()
+    try:
+        features = backbone(images)
+    except Exception as error:  # Models check their input in many ways.
+        raise UsageError(
+            f"{config.model.arch} fails on images of {size} px: {error}\n"
+            "Change data.image_size, or use another model.arch."
+        ) from error
+
+    if not isinstance(features, Tensor) or features.shape != (_IMAGES, feature_width(backbone)):
+        return "it does not give one vector of features for each image"
+    if not torch.equal(generator_state, torch.get_rng_state()):
+        return "it draws random numbers outside Dropout and DropPath, so no resume would be exact"
+    if changed := [n for n, now in backbone.named_buffers() if not torch.equal(now, buffers[n])]:
+        return f"it changes {changed[0]} as it runs"
+    encoder.predictor(encoder.head(features)).sum().backward()
+    if any(calls[norm] != 1 for norm in norms):
+        return "a pass does not use each of its BatchNorm layers once"
+    if unused := [n for n, p in backbone.named_parameters() if p.requires_grad and p.grad is None]:
+        return f"its features do not depend on {unused[0]}"
+    return None
