@@ -93,7 +93,7 @@ def _refuse_foreign_weights(folder: RunFolder) -> None:
 
 
 def _check_recipe(config: Config, checkpoint: Checkpoint, may_be_longer: bool) -> None:
-    if not any(name.startswith("velocity.") for name in checkpoint.content.get("tensors", ())):
+    if "meters" not in checkpoint.content.get("tensors", ()):  # Only a whole step's state has them.
         raise _weights_only(checkpoint.path)
     then = flatten(asdict(Config().override(checkpoint.content["config"])))
     now = flatten(asdict(config))

@@ -1,58 +1,83 @@
-"""One SGD update in three implementations, over the same flat buffers."""
+"""The optimizer: its state, and its groups of parameters, each a span of the flat buffers."""
 
-from collections.abc import Callable
-from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
-from torch.optim.sgd import sgd
 
-from mocofast.kernels.sgd import SgdBuffers, SgdRule, follow_weights_, sgd_reference_, sgd_step_
-
-# Takes the learning rate, the loss scale and the "all finite" flag, each a scalar on the device.
-Update = Callable[[Tensor, Tensor, Tensor], None]
-
-
-def _torch_step_(
-    buffers: SgdBuffers, rule: SgdRule, lr: Tensor, loss_scale: Tensor, finite: Tensor
-) -> None:
-    sgd(
-        [buffers.weights],
-        [buffers.grad],
-        [buffers.velocity],
-        fused=True,
-        grad_scale=loss_scale.float(),
-        found_inf=(~finite).float(),
-        weight_decay=rule.weight_decay,
-        momentum=rule.momentum,
-        lr=lr,
-        dampening=0.0,
-        nesterov=False,
-        maximize=False,
-    )
-    follow_weights_(buffers, rule, finite)
+from mocofast.engine.config import OptimConfig
+from mocofast.engine.optim.flat_encoder import FlatEncoder
+from mocofast.engine.optim.layout import Slot
+from mocofast.engine.optim.updates import MOMENTS, Update, make_update
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.kernels.optim.buffers import Buffers, Rule, Scalars
 
 
-def _apex_update(buffers: SgdBuffers, rule: SgdRule) -> Update:
-    from apex.optimizers import FusedSGD  # Optional, and built by the user.
-
-    optimizer = FusedSGD(
-        [buffers.weights], lr=0.0, momentum=rule.momentum, weight_decay=rule.weight_decay
-    )
-    optimizer.state[buffers.weights]["momentum_buffer"] = buffers.velocity
-
-    def update(lr: Tensor, loss_scale: Tensor, finite: Tensor) -> None:
-        if finite.item():
-            optimizer.param_groups[0]["lr"] = lr.item()
-            buffers.weights.grad = buffers.grad.div_(loss_scale)
-            optimizer.step()
-            follow_weights_(buffers, rule, finite)
-
-    return update
+class _Group(NamedTuple):
+    has_key: bool  # The key encoder has no predictor.
+    has_backbone_rate: bool
 
 
-def make_update(impl: str, buffers: SgdBuffers, rule: SgdRule, in_triton: bool) -> Update:
-    if impl == "apex":
-        return _apex_update(buffers, rule)
-    if impl == "fused":
-        return partial(sgd_step_ if in_triton else sgd_reference_, buffers, rule)
-    return partial(_torch_step_, buffers, rule)
+class Optimizer:
+    """It updates the query encoder, and in the same pass moves the key encoder by momentum."""
+
+    def __init__(
+        self,
+        config: OptimConfig,
+        runtime: Runtime,
+        query: FlatEncoder,
+        key: FlatEncoder | None,
+        grad: Tensor,
+    ) -> None:
+        self._config, self._runtime = config, runtime
+        self._query, self._key, self._grad = query, key, grad
+        self._moments = {name: torch.zeros_like(grad) for name in MOMENTS[config.name]}
+        self._steps = grad.new_zeros((), dtype=torch.int64)
+        groups = groupby(query.trained_slots, self._group_of)
+        self._updates = {group: self._make_update(group, list(slots)) for group, slots in groups}
+
+    def _group_of(self, slot: Slot) -> _Group:
+        """Neighbours that are treated alike make one group, and so one launch."""
+        return _Group(
+            has_key=self._key is not None and slot.part != "predictor",
+            has_backbone_rate=slot.part == "backbone" and self._config.backbone_has_own_rate,
+        )
+
+    def _make_update(self, group: _Group, slots: list[Slot]) -> Update:
+        start, end = slots[0].start, slots[-1].end
+        key_weights = key_copy = None
+        if self._key and group.has_key:
+            # Its layout is the end of the query encoder's.
+            offset = len(self._query.weights) - len(self._key.weights)
+            key_weights, key_copy = self._key.span(start - offset, end - offset)
+        weights, copy = self._query.span(start, end)
+        config, runtime = self._config, self._runtime
+        return make_update(
+            config.name,
+            runtime.optimizer,
+            in_triton=config.name in runtime.kernels,
+            buffers=Buffers(weights, self._grad[start:end], copy, key_weights, key_copy),
+            moments=[moment[start:end] for moment in self._moments.values()],
+            steps=self._steps,
+            shapes=[slot.shape for slot in slots],
+            rule=Rule(config.momentum, config.weight_decay),
+        )
+
+    def step(self, rates: Tensor, loss_scale: Tensor, finite: Tensor) -> None:
+        """`rates` holds the fields of `schedule.Rates`. Nothing changes unless `finite`."""
+        lr, backbone_lr, key_rate = rates.to(self._grad.dtype)
+        for group, update in self._updates.items():
+            rate = backbone_lr if group.has_backbone_rate else lr
+            update(Scalars(rate, key_rate, loss_scale, finite))
+        if self._config.name == "adamw":
+            self._steps += finite
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Live views of its state, under a checkpoint's names."""
+        named = {
+            f"{kind}.{slot.name}": slot.view(moment)
+            for kind, moment in self._moments.items()
+            for slot in self._query.trained_slots
+        }
+        return named | ({"adamw_steps": self._steps} if self._config.name == "adamw" else {})
