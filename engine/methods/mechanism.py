@@ -1,7 +1,11 @@
-"""What the step needs from a contrastive mechanism. The paper compares three."""
+"""What the step needs from a contrastive mechanism. The paper compares three, and v3 is a fourth.
+
+Shapes: n images on this rank, or in one of its micro-batches; N on all ranks; vectors of length C.
+"""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -38,17 +42,31 @@ class Mechanism(ABC):
         self.ranks, self.views = runtime.ranks, config.moco.views
         self.query_encoder = FlatEncoder(encoder, config, runtime, trained=True)
         self.encoders = {"query": self.query_encoder}
+        batch, at_a_time = config.train.batch_size, config.images_at_a_time(self.ranks.size)
+        starts = range(0, batch // self.ranks.size, at_a_time)
+        self.micro_batches = [slice(start, start + at_a_time) for start in starts]
+        # For each of this rank's images, its position in the global batch.
+        self._positions = torch.arange(batch, device=runtime.device)[self.ranks.share(batch)]
         self._info_nce = info_nce_with_top1
         if runtime.choices.info_nce == "compiled":
             self._info_nce = torch.compile(info_nce_with_top1, fullgraph=True, dynamic=False)
 
     @abstractmethod
-    def contrast(self, batch: Batch) -> Contrast:
-        """Compute the loss, changing nothing that a checkpoint holds."""
+    def contrast(self, batch: Batch) -> Iterator[Contrast]:
+        """The loss of each micro-batch in turn. It changes nothing that a checkpoint holds."""
 
-    @abstractmethod
-    def commit(self, contrast: Contrast, finite: Tensor) -> None:
-        """Store the new keys, if the device-side flag is true."""
+    def combine(self, batch: Batch, parts: list[Contrast]) -> Contrast:
+        """The whole batch's, once each part's backward pass is done."""
+        if len(parts) == 1:
+            return parts[0]
+        return parts[-1]._replace(
+            loss=torch.stack([part.loss for part in parts]).mean(),
+            top1=torch.stack([part.top1 for part in parts]).mean(),
+            q=self.joined([part.q for part in parts]),
+        )
+
+    def commit(self, contrast: Contrast, finite: Tensor) -> None:  # noqa: B027
+        """Store any keys that outlive the step, if the device-side flag is true."""
 
     def tensors(self) -> dict[str, Tensor]:
         """Live state besides the encoders."""
@@ -63,6 +81,28 @@ class Mechanism(ABC):
         """The loss and the top-1 accuracy, with `k` as each query's positive."""
         in_triton = "info_nce" in self.runtime.kernels
         return self._info_nce(q, k, negatives, self.config.temperature, in_triton)
+
+    def in_batch_loss(self, q: Tensor, all_k: Tensor, images: slice) -> tuple[Tensor, Tensor]:
+        """The same, with the other keys of a view in `[views, N, C]` as the negatives."""
+        similarities = q.unflatten(0, (self.views, -1)) @ all_k.mT  # [views, n, N]
+        logits = similarities.flatten(0, 1) / self.config.temperature
+        own_keys = self._positions[images].repeat(self.views)
+        return F.cross_entropy(logits, own_keys), (logits.argmax(1) == own_keys).to(q.dtype).mean()
+
+    def encode_queries(self, batch: Batch, images: slice) -> Tensor:
+        return self.query_encoder(
+            self.part(batch.queries, images), self.part(batch.noise[0], images)
+        )
+
+    def part(self, rows: Tensor, images: slice) -> Tensor:
+        """One micro-batch's rows of `[views * n, ...]`."""
+        return torch.unflatten(rows, 0, (self.views, -1))[:, images].flatten(0, 1)
+
+    def joined(self, parts: list[Tensor]) -> Tensor:
+        """The inverse of `part`."""
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat([rows.unflatten(0, (self.views, -1)) for rows in parts], 1).flatten(0, 1)
 
     def of_this_rank(self, vectors: Tensor) -> Tensor:
         """This rank's `[views * n, C]` of the global `[views, N, C]`."""

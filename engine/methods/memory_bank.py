@@ -1,5 +1,7 @@
 """The memory bank: one stored vector per image supplies both its key and the negatives."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -35,14 +37,18 @@ class MemoryBank(Mechanism):
         polynomial = ((a * step + b) % _PRIME * step + c) % _PRIME  # a step^2 + b step + c
         return polynomial % len(self.bank)
 
-    def contrast(self, batch: Batch) -> Contrast:
-        q = self.query_encoder(batch.queries)  # [views * n, C]
-        k = self.bank[batch.ids].repeat(self.views, 1)
+    def contrast(self, batch: Batch) -> Iterator[Contrast]:
         negatives = self.bank[self.sample_rows(batch.step)].to(self.runtime.dtype)  # [K, C]
-        loss, top1 = self.info_nce(q, k, negatives)
-        all_ids = self.ranks.gather(batch.ids)  # [N]
-        all_q = gather_in_order(q.detach(), self.views, slice(None), self.ranks)  # [views, N, C]
-        return Contrast(loss, top1, q, new_keys=all_q.mean(0), new_ids=all_ids)
+        for images in self.micro_batches:
+            q = self.encode_queries(batch, images)  # [views * n, C]
+            k = self.bank[batch.ids[images]].repeat(self.views, 1)
+            yield Contrast(*self.info_nce(q, k, negatives), q, new_keys=q)
+
+    def combine(self, batch: Batch, parts: list[Contrast]) -> Contrast:
+        """Every rank's bank takes in every rank's queries."""
+        whole = super().combine(batch, parts)
+        all_q = gather_in_order(whole.q, self.views, slice(None), self.ranks)  # [views, N, C]
+        return whole._replace(new_keys=all_q.mean(0), new_ids=self.ranks.gather(batch.ids))
 
     def commit(self, contrast: Contrast, finite: Tensor) -> None:
         """Each image's stored vector moves toward its new query."""

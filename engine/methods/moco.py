@@ -1,60 +1,52 @@
 """MoCo: keys from a momentum encoder, negatives from a queue. The paper's Algorithm 1.
 
     x_q, x_k = aug(x), aug(x)                         the loader; `batch.py` shuffles x_k
-    k = f_k(x_k).detach()                             `contrast`
+    k = f_k(x_k).detach()                             `start_keys`, in `momentum.py`
     q = f_q(x_q)                                      `contrast`
     loss = cross_entropy([q.k, q.queue] / T, 0)       `contrast`
     loss.backward()                                   `training/step.py`
-    update(f_q.params)                                `kernels/sgd.py`
-    f_k.params = m f_k.params + (1 - m) f_q.params    `kernels/sgd.py`, in the same pass
+    update(f_q.params)                                `kernels/optim/sgd.py`
+    f_k.params = m f_k.params + (1 - m) f_q.params    `kernels/optim/buffers.py`, in the same pass
     enqueue(queue, k); dequeue(queue)                 `commit`
 
 The momentum update is fused into the optimizer, which has the new weights in its registers.
 Shapes: n images on this rank, N on all ranks, K negatives, vectors of length C.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from mocofast.engine.config import Config
-from mocofast.engine.distributed.shuffle import gather_in_order
 from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.mechanism import (
     Contrast,
-    Mechanism,
     random_unit_vectors,
     require_room,
     write_rows_,
 )
-from mocofast.engine.methods.side_stream import SideStream
+from mocofast.engine.methods.momentum import MomentumMechanism
 from mocofast.engine.models.encoder import Encoder
-from mocofast.engine.optim.flat_encoder import FlatEncoder
 from mocofast.engine.runtime.plan import Runtime
 
 
-class Moco(Mechanism):
+class Moco(MomentumMechanism):
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, samples: int) -> None:
         require_room("A queue", config.moco.queue_size, config, runtime, "Lower moco.queue_size")
         super().__init__(encoder, config, runtime, samples)
-        # It starts as a copy of the query encoder. Under this name, the optimizer moves it.
-        self.key_encoder = FlatEncoder(encoder, config, runtime, trained=False)
-        self.encoders["key"] = self.key_encoder
-        self._key_stream = SideStream(enabled=runtime.choices.key_stream)
         self.negatives = config.moco.queue_size
         queue = random_unit_vectors(self.negatives, config.moco.dim)
         self.queue = queue.to(runtime.device, runtime.dtype)  # [K, C]
         self.oldest = torch.zeros((), dtype=torch.int64, device=runtime.device)
 
-    def contrast(self, batch: Batch) -> Contrast:
-        # Keys first: their activations are freed before the queries' pile up.
-        with torch.no_grad(), self._key_stream.fork(batch.keys):
-            shuffled_k = self.key_encoder(batch.keys)  # [views * n, C]
-        q = self.query_encoder(batch.queries)  # [views * n, C]
-        self._key_stream.join(shuffled_k, self.key_encoder.batch_statistics)
-        all_k = gather_in_order(shuffled_k, self.views, batch.unshuffle, self.ranks)
-        k = self.of_this_rank(all_k)  # [views, N, C] to [views * n, C]
-        loss, top1 = self.info_nce(q, k, negatives=self.queue)
-        return Contrast(loss, top1, q, new_keys=all_k.flatten(0, 1))
+    def contrast(self, batch: Batch) -> Iterator[Contrast]:
+        all_keys = self.start_keys(batch)  # [views, N, C], once it is called
+        for images in self.micro_batches:
+            q = self.encode_queries(batch, images)  # [views * n, C]
+            k = self.part(self.of_this_rank(all_keys()), images)  # [views * n, C]
+            loss, top1 = self.info_nce(q, k, negatives=self.queue)
+            yield Contrast(loss, top1, q, new_keys=all_keys().flatten(0, 1))
 
     def commit(self, contrast: Contrast, finite: Tensor) -> None:
         """The new keys take the place of the oldest ones."""

@@ -29,14 +29,16 @@ class GradientSum:
 
     def __init__(self, encoder: FlatEncoder, extra: int, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._names = dict(zip(encoder.parameters, (s.name for s in encoder.slots), strict=True))
-        self.buffer = encoder.weights.new_zeros(len(encoder.weights) + extra)
-        self.grad, self._extra = self.buffer.split([len(encoder.weights), extra])
+        slots = encoder.trained_slots
+        self._names = dict(zip(encoder.parameters, (slot.name for slot in slots), strict=True))
+        self.buffer = encoder.weights.new_zeros(slots[-1].end + extra)
+        self.grad, self._extra = self.buffer.split([slots[-1].end, extra])
         self._in_flight: list[Any] = []
+        self._is_first = self._is_last = True  # Of the step's backward passes.
 
         buckets = [_Bucket(0)]
-        for slot, parameter in zip(encoder.slots, encoder.parameters, strict=True):
-            if slot.start - buckets[-1].start >= _BUCKET_ELEMENTS and not slot.is_norm:
+        for slot, parameter in zip(slots, encoder.parameters, strict=True):
+            if slot.start - buckets[-1].start >= _BUCKET_ELEMENTS and slot.is_multiplied:
                 buckets[-1].end = slot.start
                 buckets.append(_Bucket(slot.start))
             buckets[-1].pairs.append((parameter, slot.view(self.grad)))
@@ -48,28 +50,38 @@ class GradientSum:
             for parameter, _ in bucket.pairs:
                 parameter.register_post_accumulate_grad_hook(hook)
 
+    def accumulate(self, loss: Tensor, is_first: bool, is_last: bool) -> None:
+        """One micro-batch's backward pass. Only during the last one do the buckets travel."""
+        self._is_first, self._is_last = is_first, is_last
+        loss.backward()
+        self._require_every_gradient()
+        for bucket in self._early:
+            bucket.arrived = 0
+        self._collect(self._last)
+
     def _arrive(self, bucket: _Bucket, _: Tensor) -> None:
         bucket.arrived += 1
         if bucket.arrived == len(bucket.pairs):
-            self._send(bucket)
+            self._collect(bucket)
+            if self._is_last:
+                self._send(bucket)
 
-    def _send(self, bucket: _Bucket) -> None:
+    def _collect(self, bucket: _Bucket) -> None:
         # A multi-tensor copy is one launch only if its sources share a dtype.
         for dtype in {parameter.dtype for parameter, _ in bucket.pairs}:
             views = [view for parameter, view in bucket.pairs if parameter.dtype == dtype]
             grads = [p.grad for p, _ in bucket.pairs if p.dtype == dtype and p.grad is not None]
-            torch._foreach_copy_(views, grads)
+            (torch._foreach_copy_ if self._is_first else torch._foreach_add_)(views, grads)
         for parameter, _ in bucket.pairs:
             parameter.grad = None
+
+    def _send(self, bucket: _Bucket) -> None:
         if self._ranks.connected:
             span = self.buffer[bucket.start : bucket.end]
             self._in_flight.append(dist.all_reduce(span, async_op=True))
 
     def finish(self, extras: list[Tensor]) -> tuple[Tensor, ...]:
-        """After `backward()`: complete the sum, and return the ranks' mean of each extra vector."""
-        self._require_every_gradient()
-        for bucket in self._early:
-            bucket.arrived = 0
+        """Complete the sum, and return the ranks' mean of each extra vector."""
         torch.cat(extras, out=self._extra).div_(self._ranks.size)
         self._send(self._last)
         while self._in_flight:
