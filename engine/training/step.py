@@ -12,17 +12,18 @@ from mocofast.engine.methods.end_to_end import EndToEnd
 from mocofast.engine.methods.mechanism import Contrast, Mechanism
 from mocofast.engine.methods.memory_bank import MemoryBank
 from mocofast.engine.methods.moco import Moco
+from mocofast.engine.methods.moco_v3 import MocoV3
 from mocofast.engine.metrics.meters import Meters, Scores
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.optim.gradients import GradientSum
 from mocofast.engine.optim.loss_scale import LossScale
-from mocofast.engine.optim.optimizer import make_update
+from mocofast.engine.optim.optimizer import Optimizer
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
-from mocofast.kernels.sgd import SgdBuffers, SgdRule
 
 MECHANISMS: dict[str, type[Mechanism]] = {
     "moco": Moco,
+    "v3": MocoV3,
     "end_to_end": EndToEnd,
     "memory_bank": MemoryBank,
 }
@@ -34,7 +35,7 @@ class TrainStep:
         self.runtime = runtime
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.train.seed)
-            encoder = Encoder(config.model, config.moco.dim)
+            encoder = Encoder(config)
             self.mechanism = MECHANISMS[config.moco.mechanism](encoder, config, runtime, samples)
         self._encoders = self.mechanism.encoders
         query, key = self._encoders["query"], self._encoders.get("key")
@@ -42,17 +43,7 @@ class TrainStep:
         # The scores and BatchNorm's statistics cross the ranks along with the gradients.
         statistics = sum(len(encoder.running_statistics) for encoder in self._encoders.values())
         self._gradients = GradientSum(query, len(Scores._fields) + statistics, runtime.ranks)
-        self._velocity = torch.zeros_like(query.weights)
-        buffers = SgdBuffers(
-            weights=query.weights,
-            grad=self._gradients.grad,
-            velocity=self._velocity,
-            weights_copy=query.copy,
-            key_weights=key.weights if key else None,
-            key_copy=key.copy if key else None,
-        )
-        rule = SgdRule(config.optim.momentum, config.optim.weight_decay, config.moco.momentum)
-        self._update = make_update(runtime.optimizer, buffers, rule, "sgd" in runtime.kernels)
+        self._optimizer = Optimizer(config.optim, runtime, query, key, self._gradients.grad)
         self.loss_scale = LossScale(dynamic=runtime.dtype == torch.float16, device=runtime.device)
         self.meters = Meters(query.weights.dtype, runtime.device)
         # Of the latest step, for the metrics. A graph's replay writes both in place.
@@ -60,17 +51,23 @@ class TrainStep:
         self.is_updating = False  # If an error leaves it true, the state is half of a step's.
 
     def __call__(self, batch: Batch) -> None:
-        contrast = self.mechanism.contrast(batch)
-        loss = contrast.loss * self.mechanism.views  # The symmetric loss is a sum.
-        (loss * self.loss_scale.value / self.runtime.ranks.size).backward()
-        self._apply(batch, contrast, loss)
+        mechanism, parts = self.mechanism, []
+        count = len(mechanism.micro_batches)
+        # The symmetric loss is the sum over both views, of a mean over all ranks' micro-batches.
+        weight = mechanism.views / (count * self.runtime.ranks.size)
+        for number, part in enumerate(mechanism.contrast(batch), start=1):
+            scaled = part.loss * (weight * self.loss_scale.value.to(part.loss.dtype))
+            self._gradients.accumulate(scaled, is_first=number == 1, is_last=number == count)
+            parts.append(part)
+        self._apply(batch, parts)
 
     @torch.no_grad()
-    def _apply(self, batch: Batch, contrast: Contrast, loss: Tensor) -> None:
-        """Everything after the backward pass: all of it takes effect, or none of it."""
-        encoders = self._encoders.values()
+    def _apply(self, batch: Batch, parts: list[Contrast]) -> None:
+        """Everything after the backward passes: all of it takes effect, or none of it."""
+        encoders, contrast = self._encoders.values(), self.mechanism.combine(batch, parts)
+        loss = contrast.loss * self.mechanism.views
         own_scores = torch.stack(Scores(loss, contrast.top1, spread=contrast.q.var(0).sum()))
-        own_statistics = [encoder.batch_statistics for encoder in encoders]
+        own_statistics = [encoder.take_statistics() for encoder in encoders]
         scores, *statistics = self._gradients.finish([own_scores, *own_statistics])
 
         # The buffer is now the same on all ranks, so they all decide alike.
@@ -78,8 +75,8 @@ class TrainStep:
         self.grad_norm = torch.linalg.vector_norm(self._gradients.grad) / self.loss_scale.value
         self.latest_keys = contrast.new_keys.detach()
         self.is_updating = True
-        # SGD on the query encoder, and in the same pass the key encoder's momentum update.
-        self._update(batch.lr.to(scores.dtype), self.loss_scale.value, finite)
+        # The query encoder's update, and in the same pass the key encoder's momentum update.
+        self._optimizer.step(batch.rates, self.loss_scale.value, finite)
         for encoder, new in zip(encoders, statistics, strict=True):
             running = encoder.running_statistics
             running.lerp_(torch.where(finite, new, running), _BN_MOMENTUM)
@@ -91,9 +88,8 @@ class TrainStep:
     def tensors(self) -> dict[str, Tensor]:
         """Live views of all that a checkpoint holds. Their names are in docs/formats.md."""
         groups = {role: encoder.tensors() for role, encoder in self._encoders.items()}
-        groups["velocity"] = self._encoders["query"].named_views(self._velocity)
         named = {f"{role}.{name}": t for role, group in groups.items() for name, t in group.items()}
-        named |= self.mechanism.tensors() | self.loss_scale.tensors()
+        named |= self._optimizer.tensors() | self.mechanism.tensors() | self.loss_scale.tensors()
         return named | {"meters": self.meters.tensor}
 
     def snapshot(self) -> dict[str, Tensor]:
