@@ -27,13 +27,15 @@ class Choices:
     key_stream: bool = False  # The key encoder runs beside the query encoder.
     batch_norm: Implementation = "ours"
     info_nce: Implementation = "ours"
-    sgd: Implementation = "ours"
+    optimizer: Implementation = "ours"
+    backbone: Literal["torch", "compiled"] = "torch"  # One that does not take the fused pass.
     batch_norm_tiles: str = batch_norm_tiles.DEFAULT_TILES
     fold_tiles: str = fold_tiles.DEFAULT_TILES
 
     def __post_init__(self) -> None:
         """They may have been read from a file."""
-        known = {self.batch_norm, self.info_nce, self.sgd} <= set(get_args(Implementation))
+        implementations = {self.batch_norm, self.info_nce, self.optimizer, self.backbone}
+        known = implementations <= set(get_args(Implementation))
         known &= self.batch_norm_tiles in batch_norm_tiles.TILE_SHAPES
         if not (known and self.fold_tiles in fold_tiles.TILE_SHAPES):
             raise ValueError(f"no such choices: {self}")
@@ -55,16 +57,23 @@ class Choices:
         return "; ".join(changes) or "nothing folded"
 
 
-def expected_choices(config: Config, images: int, dtype: torch.dtype, can_fold: bool) -> Choices:
-    """What we expect an H100 to choose for passes of so many `images`. The tuner starts here."""
-    stages = foldable_stages(config)
-    if config.train.fold != "always":
-        stages = [s for s in stages if can_fold and _fold_should_pay(config, s, images, dtype)]
-    return Choices().with_folded_stages(stages)
+def expected_folds(config: Config, ranks: int, dtype: torch.dtype, can_fold: bool) -> list[int]:
+    """The stages that we expect an H100 to fold. The tuner starts there."""
+    stages, images = foldable_stages(config, ranks), images_in_a_pass(config, ranks)
+    if config.train.fold == "always":
+        return stages
+    return [s for s in stages if can_fold and _fold_should_pay(config, s, images, dtype)]
 
 
-def foldable_stages(config: Config) -> list[int]:
-    if config.train.fold == "never" or not config.model.has_bottlenecks:
+def images_in_a_pass(config: Config, ranks: int) -> int:
+    """What one encoder takes at once. End-to-end passes the queries and the keys together."""
+    queries = config.moco.views * config.images_at_a_time(ranks)
+    return 2 * queries if config.moco.mechanism == "end_to_end" else queries
+
+
+def foldable_stages(config: Config, ranks: int) -> list[int]:
+    can_fold = config.model.is_fused and config.model.has_bottlenecks
+    if config.train.fold == "never" or not can_fold or config.groups_span(ranks):
         return []
     group_size = config.moco.bn_group_size
     return [stage for stage in STAGES if group_size * _pixels(config, stage) >= LEAST_FOLDED_ROWS]

@@ -13,17 +13,16 @@ from mocofast.engine.runtime.choices import (
     LEAST_FOLDED_ROWS,
     STAGES,
     Choices,
-    expected_choices,
+    expected_folds,
     foldable_stages,
 )
 from mocofast.engine.runtime.hardware import Hardware, describe_device, tune_process
 from mocofast.errors import UsageError
 from mocofast.kernels.check_cases import Case, ColorCase, CropCase
-from mocofast.kernels.dispatch import INTERPRETED, KERNELS, runs_on
+from mocofast.kernels.dispatch import INTERPRETED, runs_on
 from mocofast.kernels.self_check import find_faults
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_PRETRAINING_KERNELS = frozenset(KERNELS) - {"ema"}  # Its work is part of the `sgd` kernel.
 
 
 @dataclass(frozen=True)
@@ -66,37 +65,49 @@ class Runtime:
 def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
     """What pretraining would use on this hardware, if every kernel passes its check."""
     require_divisible(config, ranks.size)
+    is_in_parts = config.images_at_a_time(ranks.size) < config.train.batch_size // ranks.size
+    if is_in_parts and config.moco.mechanism == "end_to_end":
+        raise UsageError(
+            "In end_to_end, each loss reaches the keys of the whole batch, so micro-batches would "
+            "change the gradient. Unset train.micro_batch_size."
+        )
     if config.optim.impl == "apex" and (reason := why_no_apex(hardware)):
         raise UsageError(f"optim.impl=apex: {reason}. Or use --optim.impl auto.")
     notes: list[str] = []
     cuda_graph = _choose_cuda_graph(config, ranks, hardware, notes)
     dtype = choose_dtype(config, hardware, notes)
-    foldable = foldable_stages(config)
-    needed = _PRETRAINING_KERNELS if foldable else _PRETRAINING_KERNELS - {"fold"}
+    foldable = foldable_stages(config, ranks.size)
+    uses = {
+        "batch_norm": config.model.is_fused,
+        "fold": bool(foldable),
+        "info_nce": config.moco.has_stored_negatives,
+    }
+    needed = frozenset({"crop", "color", config.optim.name, *filter(uses.get, uses)})
     if config.train.fold == "always" and len(foldable) < len(STAGES):
         notes.append(
             f"Only {len(foldable)} of the {len(STAGES)} stages can be folded. A fold needs "
-            f"bottleneck blocks, and {LEAST_FOLDED_ROWS} pixels in a BN group."
+            f"our ResNet's bottlenecks, and BN groups of {LEAST_FOLDED_ROWS} pixels within a rank."
         )
     kernels = choose_kernels(config, hardware, needed, notes)
     optimizer = _choose_optimizer(config, kernels)
     can_fold = hardware.is_gpu and "fold" in kernels
-    choices = expected_choices(config, images_in_a_pass(config, ranks.size), dtype, can_fold)
+    choices = Choices().with_folded_stages(expected_folds(config, ranks.size, dtype, can_fold))
+    may_compile = hardware.is_gpu and config.train.kernels != "torch" and not INTERPRETED
+    if may_compile and not config.model.is_fused:
+        choices = replace(choices, backbone="compiled")
     return Runtime(ranks, dtype, kernels, optimizer, cuda_graph, tuple(notes), choices)
 
 
 def with_choices(runtime: Runtime, choices: Choices, config: Config) -> Runtime:
     """Without the kernels that the choices replace."""
-    implementations = {name: getattr(choices, name) for name in ("batch_norm", "info_nce", "sgd")}
+    implementations = {
+        "batch_norm": choices.batch_norm,
+        "info_nce": choices.info_nce,
+        config.optim.name: choices.optimizer,
+    }
     kernels = runtime.kernels - {name for name, whose in implementations.items() if whose != "ours"}
     optimizer = _choose_optimizer(config, kernels)
     return replace(runtime, kernels=kernels, optimizer=optimizer, choices=choices)
-
-
-def images_in_a_pass(config: Config, ranks: int) -> int:
-    """What one encoder takes at once. End-to-end passes the queries and the keys together."""
-    queries = config.moco.views * config.train.batch_size // ranks
-    return 2 * queries if config.moco.mechanism == "end_to_end" else queries
 
 
 def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: Config) -> Runtime:
@@ -114,11 +125,14 @@ def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: Conf
 
 def require_divisible(config: Config, ranks: int) -> None:
     batch, group = config.train.batch_size, config.moco.bn_group_size
-    if ranks < 1 or batch // group % ranks:
-        valid = [str(n) for n in range(1, batch // group + 1) if batch // group % n == 0]
+    # Each rank gets whole groups, or else two images or more of the only group.
+    least_share = 2 if group == batch else group
+    shares = (share for share in range(batch, least_share - 1, -1) if batch % share == 0)
+    valid = [batch // share for share in shares if group == batch or share % group == 0]
+    if ranks not in valid:
         raise UsageError(
             f"{ranks} ranks cannot share a batch of {batch} in BN groups of {group}. Use "
-            f"{', '.join(valid)} ranks, or change train.batch_size or moco.bn_group_size."
+            f"{', '.join(map(str, valid))} ranks, or change train.batch_size or moco.bn_group_size."
         )
 
 
@@ -172,7 +186,7 @@ def _give_up_kernel(config: Config, problem: str, notes: list[str]) -> None:
 def _choose_optimizer(config: Config, kernels: frozenset[str]) -> str:
     if config.optim.impl != "auto":
         return config.optim.impl
-    return "fused" if "sgd" in kernels else "torch"
+    return "fused" if config.optim.name in kernels else "torch"
 
 
 def _choose_cuda_graph(config: Config, ranks: Ranks, hardware: Hardware, notes: list[str]) -> bool:

@@ -2,41 +2,52 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck
 
 from mocofast.engine.config import Config
-from mocofast.engine.models.encoder import Encoder
-from mocofast.engine.runtime.plan import Runtime, images_in_a_pass
+from mocofast.engine.models.resnet import ResNet
+from mocofast.engine.runtime.choices import images_in_a_pass
+from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.check_cases import (
+    OPTIMIZER_CASES,
     BatchNormCase,
     Case,
     ColorCase,
     CropCase,
     FoldCase,
     InfoNceCase,
-    SgdCase,
 )
 from mocofast.kernels.fold.tiles import fitted_tiles
 
 
 def training_cases(config: Config, runtime: Runtime) -> list[Case]:
     moco, dtype, size = config.moco, runtime.dtype, config.data.image_size
-    has_key_encoder = moco.mechanism == "moco"
     images = images_in_a_pass(config, runtime.ranks.size)
     cases: list[Case] = [ColorCase(size), CropCase(size)]
-    for training in (True, False) if has_key_encoder else (True,):
-        recorder = _LayerRecorder(config, runtime, training)
-        with torch.device("meta"), torch.no_grad():
-            Encoder(config.model, moco.dim)(torch.empty(images, 3, size, size), recorder)
-        cases += recorder.finished_cases()
-    if moco.mechanism != "end_to_end":
+    for training in (True, False) if moco.has_key_encoder else (True,):
+        cases += _layer_cases(config, runtime, images, training)
+    if moco.has_stored_negatives:
         cases += [InfoNceCase(queries=images, negatives=moco.queue_size, dim=moco.dim, dtype=dtype)]
-    for finite in (True, False):
-        cases += [SgdCase(dtype=dtype, has_key_encoder=has_key_encoder, finite=finite)]
+    # v3's predictor is a span with no key encoder.
+    spans = {moco.has_key_encoder, moco.mechanism == "moco"}
+    for has_key, finite in product(sorted(spans), (True, False)):
+        case = OPTIMIZER_CASES[config.optim.name]
+        cases += [case(dtype=dtype, has_key_encoder=has_key, finite=finite)]
     return list(dict.fromkeys(cases))
+
+
+def _layer_cases(config: Config, runtime: Runtime, images: int, training: bool) -> list[Case]:
+    model, size = config.model, config.data.image_size
+    if not (model.is_fused and model.resnet):
+        return []
+    recorder = _LayerRecorder(config, runtime, training)
+    with torch.device("meta"), torch.no_grad():
+        ResNet(model.resnet, model.stem).forward_fused(torch.empty(images, 3, size, size), recorder)
+    return recorder.finished_cases()
 
 
 @dataclass
@@ -65,7 +76,8 @@ class _LayerRecorder:
         case = BatchNormCase(
             shape=tuple(x.shape),
             dtype=self.runtime.dtype,
-            group_size=self.config.moco.bn_group_size,
+            group_size=self.config.images_in_a_group(self.runtime.ranks.size),
+            synchronised=self.config.groups_span(self.runtime.ranks.size),
             shortcut="none",
             pool=pool,
             consumers=consumers if self.training else 0,

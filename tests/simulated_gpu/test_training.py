@@ -32,6 +32,7 @@ from mocofast.kernels.launch import observe_launches
 from tests.simulated_gpu.device import simulated_gpu
 from tests.simulated_gpu.modes import GPU
 from tests.support import (
+    V3,
     assert_same_tensors,
     assert_same_training,
     cli,
@@ -95,6 +96,24 @@ def test_a_resume_is_exact_and_the_host_stays_one_step_ahead(images, tmp_path, p
             mocofast.pretrain(tiny(images, tmp_path / out, recipe | {"train.stop_at_step": stop}))
     assert_same_tensors(*(newest(tmp_path / out)["tensors"] for out in ("whole", "parts")))
     assert device.graphs[0].most_replays_in_flight == 2
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"optim.name": "lars", "moco.bn_group_size": 8, "train.micro_batch_size": 8},
+        {"optim.name": "adamw", "model.arch": "timm/test_convnext", "model.drop_path": 0.3},
+    ],
+    ids=["resnet", "timm"],
+)
+def test_a_graph_of_v3_bakes_in_no_rate_step_count_or_mask(images, tmp_path, changes):
+    schedules = {"moco.momentum_schedule": "cosine", "optim.schedule": "cosine_by_step"}
+    recipe = V3 | changes | schedules | {"train.epochs": 1, "train.stop_at_step": 3}
+    with simulated_gpu():
+        for out, graph in ("graph", True), ("eager", False):
+            options = GRAPH | {"train.cuda_graph": graph, "data.backend": "cpu"}
+            mocofast.pretrain(tiny(images, tmp_path / out, recipe | options))
+    assert_same_tensors(*(newest(tmp_path / out)["tensors"] for out in ("graph", "eager")))
 
 
 def test_each_shuffle_is_issued_before_the_step_ahead_of_it():

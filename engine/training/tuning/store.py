@@ -20,7 +20,8 @@ from mocofast.files import atomic_write, cache_folder
 _SETTING_KEYS = (
     *("data.image_size", "model.arch", "model.stem", "model.head"),
     *("moco.mechanism", "moco.queue_size", "moco.dim", "moco.symmetric", "moco.bn_group_size"),
-    *("optim.impl", "train.kernels", "train.fold"),
+    *("model.head_width", "model.drop_path", "model.freeze_bn", "train.micro_batch_size"),
+    *("optim.name", "optim.impl", "train.kernels", "train.fold"),
 )
 
 

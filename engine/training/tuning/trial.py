@@ -34,8 +34,12 @@ class Trials:
     """`runtime` has passed its self-check. Each later trial must give the first one's results."""
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
+        ranks = runtime.ranks.size
         self._config = config.override(
-            {"train.batch_size": config.train.batch_size // runtime.ranks.size}
+            {
+                "train.batch_size": config.train.batch_size // ranks,
+                "moco.bn_group_size": config.images_in_a_group(ranks),
+            }
         )
         self._runtime = replace(runtime, ranks=Ranks(runtime.device))
         self._checked = set(training_cases(self._config, self._runtime))
@@ -87,7 +91,7 @@ class Trials:
             patches = F.interpolate(255 * torch.rand(2 * count, 3, 3, 3), size=size)
         pixels = patches.to(torch.uint8).permute(0, 2, 3, 1).reshape(views.pixels.shape)
         batch = self._make_batch(views._replace(pixels=pixels.to(self._runtime.device)), 0)
-        return batch._replace(lr=torch.full_like(batch.lr, 1e-3))
+        return batch._replace(rates=torch.full_like(batch.rates, 1e-3))
 
 
 def _calm(step: TrainStep) -> None:
@@ -97,27 +101,24 @@ def _calm(step: TrainStep) -> None:
     """
     tensors = step.tensors()
     last_norm = "bn3" if any(".bn3." in name for name in tensors) else "bn2"
-    scales = [n for n in tensors if n.endswith(f".{last_norm}.weight") and "velocity" not in n]
+    weights = [name for name in tensors if name.startswith(("query.", "key."))]
+    scales = [name for name in weights if name.endswith(f".{last_norm}.weight")]
     state = {name: torch.full_like(tensors[name], 0.05) for name in scales}
-    # From zero, the running statistics show the batch's alone.
-    state |= {name: torch.zeros_like(t) for name, t in tensors.items() if ".running_" in name}
+    for encoder in step.mechanism.encoders.values():
+        encoder.running_statistics.zero_()  # So that they come to show the batch's alone.
     state["loss_scale"] = torch.full_like(tensors["loss_scale"], 256)  # Too small to overflow.
     step.restore(state, allow_missing=True)
 
 
 def _results(step: TrainStep) -> dict[str, Tensor]:
-    """After a first step, the velocity is the gradient."""
-    tensors = step.tensors()
-
-    def joined(*parts: str) -> Tensor:
-        chosen = [t.flatten() for name, t in tensors.items() if any(p in name for p in parts)]
-        return torch.cat(chosen).cpu()
-
-    return {
+    """After a first step, the optimizer's first moment is in proportion to the gradient."""
+    moments = [t for n, t in step.tensors().items() if n.startswith(("velocity.", "exp_avg."))]
+    results = {
         "loss": torch.tensor(step.meters.read().loss),
-        "BatchNorm statistics": joined(".running_"),
-        "gradient": joined("velocity."),
+        "gradient": torch.cat([moment.flatten() for moment in moments]).cpu(),
     }
+    statistics = torch.cat([each.running_statistics for each in step.mechanism.encoders.values()])
+    return results | ({"BatchNorm statistics": statistics.cpu()} if len(statistics) else {})
 
 
 def _median_seconds(work: Callable[[], None], device: torch.device) -> float:
