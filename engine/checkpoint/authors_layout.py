@@ -15,35 +15,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mocofast.engine.checkpoint.pretrained import Pretrained, with_prefix_removed
+from mocofast.engine.checkpoint.pretrained import Pretrained, is_counter, with_prefix_removed
+from mocofast.engine.checkpoint.state_dicts import from_state_dict
 from mocofast.engine.config import Config
-from mocofast.engine.models.resnet import ARCHITECTURES, ResNet
-from mocofast.errors import UsageError
 
 _ENCODERS = {"query": "encoder_q.", "key": "encoder_k."}
 
 
-def from_authors_layout(content: dict[str, Any], path: Path) -> Pretrained:
-    """Their files hold no config, so it is inferred from the tensors."""
-    state = {name.removeprefix("module."): t for name, t in content.get("state_dict", {}).items()}
+def from_authors_layout(state: Mapping[str, Tensor], epochs: int, path: Path) -> Pretrained:
+    """`state` is without `module.`. Their files hold no config, so it is inferred."""
     tensors = {
         f"{role}.{_our_name(name)}": tensor
         for role, prefix in _ENCODERS.items()
         for name, tensor in with_prefix_removed(state, prefix).items()
-        if not name.endswith("num_batches_tracked")
+        if not is_counter(name)
     }
-    if "queue" in state:
+    if "queue" in state and "queue_ptr" in state:
         tensors |= {"queue": state["queue"].T, "queue_oldest": state["queue_ptr"].squeeze()}
 
-    arch = _recognise(with_prefix_removed(tensors, "query.backbone."))
-    if arch is None or "query.head.0.bias" not in tensors:
-        raise UsageError(
-            f"{path} is neither a mocofast checkpoint nor a ResNet from facebookresearch/moco."
-        )
-    is_v2 = "query.head.2.bias" in tensors
+    backbone = from_state_dict(with_prefix_removed(state, _ENCODERS["query"]), path, None)
+    if "query.head.0.bias" not in tensors:
+        return backbone
+    is_v2, arch = "query.head.2.bias" in tensors, backbone.config.model.arch
     dim = len(tensors["query.head.2.bias" if is_v2 else "query.head.0.bias"])
     config = Config.preset("v2" if is_v2 else "v1").override({"model.arch": arch, "moco.dim": dim})
-    return Pretrained(config, tensors, content.get("epoch", 0))
+    return Pretrained(config, tensors, epochs, f"Took a MoCo {arch} and its head from {path}.")
 
 
 def to_authors_layout(pretrained: Pretrained) -> dict[str, Any]:
@@ -51,7 +47,7 @@ def to_authors_layout(pretrained: Pretrained) -> dict[str, Any]:
     model, tensors = pretrained.config.model, pretrained.tensors
     state = {}
     for role, prefix in _ENCODERS.items():
-        if pretrained.weights(role):
+        if role == "query" or pretrained.weights(role):
             for name, tensor in pretrained.encoder(role).state_dict().items():
                 state[f"module.{prefix}{_their_name(name, model.head)}"] = tensor
     if "queue" in tensors:
@@ -59,8 +55,8 @@ def to_authors_layout(pretrained: Pretrained) -> dict[str, Any]:
         queue = tensors["queue"].roll(-int(tensors["queue_oldest"]), 0)
         state["module.queue"] = queue.float().T.contiguous()
         state["module.queue_ptr"] = torch.zeros(1, dtype=torch.int64)
-    content = {"epoch": pretrained.epochs_done, "arch": model.arch, "state_dict": state}
-    if pretrained.weights("velocity"):
+    content = {"epoch": pretrained.epochs_done, "arch": model.resnet, "state_dict": state}
+    if pretrained.weights("velocity") and pretrained.config.optim.name == "sgd":
         content["optimizer"] = _their_optimizer(pretrained)
     return content
 
@@ -73,17 +69,6 @@ def _our_name(name: str) -> str:
 
 def _their_name(name: str, head: str) -> str:
     return name.replace("head." if head == "mlp" else "head.0.", "fc.").removeprefix("backbone.")
-
-
-def _recognise(weights: Mapping[str, Tensor]) -> str | None:
-    """The architecture that has exactly these names and shapes."""
-    shapes = {name: tensor.shape for name, tensor in weights.items()}
-    for arch in ARCHITECTURES:
-        with torch.device("meta"):
-            expected = ResNet(arch).state_dict()
-        if shapes == {n: t.shape for n, t in expected.items() if "num_batches_tracked" not in n}:
-            return arch
-    return None
 
 
 def _their_optimizer(pretrained: Pretrained) -> dict[str, object]:

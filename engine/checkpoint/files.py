@@ -1,5 +1,6 @@
 """Reading and writing checkpoints. The format is in docs/formats.md."""
 
+import argparse
 import io
 import logging
 import pickle
@@ -46,10 +47,11 @@ def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
             with zipfile.ZipFile(path) as archive:
                 if member := archive.testzip():
                     raise ValueError(f"the checksum of {member} is wrong")
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        # Training scripts often store their arguments, which are plain data.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except (FileNotFoundError, PermissionError) as error:
-        # safetensors' errors have no number.
-        raise UsageError(f"Cannot read {path}: {error.strerror or 'no such file'}.") from error
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except pickle.UnpicklingError as error:
         raise DamagedCheckpoint(
             f"{path} is damaged, or holds objects besides tensors, which are never loaded."

@@ -1,33 +1,97 @@
 """Trained weights with the config that describes them, whatever file they came from."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mocofast.engine.config import Config
+from mocofast.engine.config import Config, Features
+from mocofast.engine.models.backbones import make_backbone
 from mocofast.engine.models.encoder import Encoder
+from mocofast.errors import UsageError
+
+Module = TypeVar("Module", bound=nn.Module)
+Shapes = dict[str, torch.Size]
 
 
 @dataclass(frozen=True)
 class Pretrained:
     config: Config
-    tensors: Mapping[str, Tensor]  # Under a checkpoint's names.
+    tensors: Mapping[str, Tensor]  # Under a checkpoint's names. There may be only a backbone.
     epochs_done: int = 0
+    account: str = ""  # What was taken from another program's file.
 
     def weights(self, role: str = "query") -> dict[str, Tensor]:
         return with_prefix_removed(self.tensors, f"{role}.")
 
-    def encoder(self, role: str = "query") -> Encoder:
+    def backbone(self) -> nn.Module:
         """On the CPU, in fp32 and in eval mode."""
-        with torch.device("meta"):  # So that no random numbers are drawn.
-            encoder = Encoder(self.config.model, self.config.moco.dim)
-        encoder.to_empty(device="cpu")
-        # Training does not count batches, so checkpoints lack BatchNorm's counters.
-        counters = [name for name in encoder.state_dict() if name.endswith("num_batches_tracked")]
-        encoder.load_state_dict(dict.fromkeys(counters, torch.tensor(0)) | self.weights(role))
-        return encoder.eval()
+        return _filled(self._build(make_backbone), self.weights("query.backbone"))
+
+    def encoder(self, role: str = "query") -> Encoder:
+        if not self.weights(f"{role}.head"):
+            raise UsageError("These weights have no projection head, and this command needs one.")
+        encoder = self._build(Encoder)
+        if role == "key":
+            encoder.predictor = nn.Sequential()
+        return _filled(encoder, self.weights(role))
+
+    def features(self, kind: Features) -> nn.Module:
+        if kind == "pooled":
+            return self.backbone()
+        encoder = self.encoder()
+        return nn.Sequential(encoder.backbone, encoder.head)
+
+    def at_size(self, image_size: int) -> "Pretrained":
+        """For other images. A ViT's position embedding is resampled."""
+        resized = replace(self, config=self.config.override({"data.image_size": image_size}))
+        if self.config.model.resnet or image_size == self.config.data.image_size:
+            return resized
+        from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
+
+        backbone, weights = resized._build(make_backbone), self.weights("query.backbone")
+        if isinstance(backbone, VisionTransformer):
+            weights = checkpoint_filter_fn(weights, backbone)
+        if shapes_of(weights) != shapes_of(backbone.state_dict()):
+            raise UsageError(
+                f"These weights of {self.config.model.arch} fit only images of "
+                f"{self.config.data.image_size} px, not of {image_size}. Use that size."
+            )
+        fitted = {f"query.backbone.{name}": tensor for name, tensor in weights.items()}
+        return replace(resized, tensors={**self.tensors, **fitted})
+
+    def _build(self, make: Callable[[Config], Module]) -> Module:
+        return build_unfilled(partial(make, self.config), self.config)
+
+
+def build_unfilled(make: Callable[[], Module], config: Config) -> Module:
+    """It draws nothing from the caller's generator."""
+    if config.model.resnet:
+        with torch.device("meta"):
+            return make().to_empty(device="cpu")
+    with torch.random.fork_rng(devices=[]):  # timm's models compute buffers that are not stored.
+        return make()
+
+
+def _filled(module: Module, weights: Mapping[str, Tensor]) -> Module:
+    # Training does not count batches, so checkpoints lack BatchNorm's counters.
+    counters = dict.fromkeys(filter(is_counter, module.state_dict()), torch.tensor(0))
+    wanted, found = shapes_of(module.state_dict()), shapes_of(weights)
+    if odd := sorted(name for name, _ in wanted.items() ^ found.items()):
+        raise UsageError(f"{len(odd)} stored tensors do not fit their model, such as {odd[0]}.")
+    module.load_state_dict(counters | dict(weights))
+    return module.eval()
+
+
+def is_counter(name: str) -> bool:
+    return name.endswith("num_batches_tracked")
+
+
+def shapes_of(tensors: Mapping[str, Tensor]) -> Shapes:
+    return {name: tensor.shape for name, tensor in tensors.items() if not is_counter(name)}
 
 
 def with_prefix_removed(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
