@@ -1,0 +1,83 @@
+"""The checkpoints of facebookresearch/moco-v3, read and written.
+
+ours                     theirs, in `state_dict`
+query.backbone.NAME      module.base_encoder.NAME
+query.head.NAME          module.base_encoder.fc.NAME, or in a ViT module.base_encoder.head.NAME
+query.predictor.NAME     module.predictor.NAME
+key.*                    module.momentum_encoder.*
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from mocofast.engine.checkpoint.pretrained import Pretrained, is_counter, with_prefix_removed
+from mocofast.engine.checkpoint.state_dicts import from_state_dict, recognise_resnet
+from mocofast.engine.config import Config
+from mocofast.errors import UsageError
+
+_ENCODERS = {"query": "base_encoder.", "key": "momentum_encoder."}
+_VITS_BY_WIDTH = {384: "vit_small", 768: "vit_base"}
+
+
+def from_authors_v3_layout(state: Mapping[str, Tensor], epochs: int, path: Path) -> Pretrained:
+    """`state` is without `module.`. Their files hold no config, so it is inferred."""
+    query = with_prefix_removed(state, _ENCODERS["query"])
+    config = _vit_config(query, path) if "pos_embed" in query else _resnet_config(query, path)
+    head = _their_head(config)
+    backbone, tensors = from_state_dict(query, path, config), {}
+    matrices = [t for name, t in query.items() if name.startswith(head) and t.ndim == 2]
+    if not (matrices and "predictor.0.weight" in state):
+        return backbone
+
+    for name, tensor in state.items():
+        for role, prefix in _ENCODERS.items():
+            if name.startswith(prefix) and not is_counter(name):
+                inner = name.removeprefix(prefix)
+                part = "head" if inner.startswith(head) else "backbone"
+                tensors[f"{role}.{part}.{inner.removeprefix(head)}"] = tensor
+        if name.startswith("predictor.") and not is_counter(name):
+            tensors[f"query.{name}"] = tensor
+    widths = {"model.head_width": len(matrices[0]), "moco.dim": len(matrices[-1])}
+    account = f"Took a MoCo v3 {config.model.arch} and its heads from {path}."
+    return Pretrained(config.override(widths), tensors, epochs, account)
+
+
+def _resnet_config(query: Mapping[str, Tensor], path: Path) -> Config:
+    return Config.preset("v3").override({"model.arch": recognise_resnet(query, path).model.arch})
+
+
+def _vit_config(query: Mapping[str, Tensor], path: Path) -> Config:
+    _, tokens, width = query["pos_embed"].shape
+    if width not in _VITS_BY_WIDTH:
+        raise UsageError(f"{path} is a ViT of width {width}, and so no vit_small or vit_base.")
+    sizes = {
+        "model.arch": _VITS_BY_WIDTH[width],
+        "data.image_size": 16 * round((tokens - 1) ** 0.5),
+    }
+    return Config.preset("v3-vit-s").override(sizes)
+
+
+def _their_head(config: Config) -> str:
+    return "head." if config.model.is_vit else "fc."
+
+
+def to_authors_v3_layout(pretrained: Pretrained) -> dict[str, Any]:
+    """With no optimizer: it serves their linear probe and their conversions, not their resume."""
+    model = pretrained.config.model
+    state: dict[str, Tensor] = {}
+    for role, prefix in _ENCODERS.items():
+        if role == "query" or pretrained.weights(role):
+            encoder = pretrained.encoder(role)
+            state |= encoder.backbone.state_dict(prefix=f"module.{prefix}")
+            state |= encoder.head.state_dict(
+                prefix=f"module.{prefix}{_their_head(pretrained.config)}"
+            )
+            state |= encoder.predictor.state_dict(prefix="module.predictor.")
+    return {
+        "epoch": pretrained.epochs_done,
+        "arch": model.resnet or model.arch,
+        "state_dict": state,
+    }
