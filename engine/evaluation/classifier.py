@@ -21,7 +21,7 @@ from mocofast.engine.evaluation.features import Accuracy, ImageSet, Outputs
 from mocofast.engine.evaluation.progress import Progress
 from mocofast.engine.evaluation.sync_batch_norm import synchronize_batch_norm
 from mocofast.engine.inputs import make_sampler
-from mocofast.engine.models.resnet import ResNet
+from mocofast.engine.models.backbones import feature_width
 from mocofast.engine.optim.schedule import decay
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import TrainingError, UsageError
@@ -61,7 +61,7 @@ class Classifier(nn.Module):
 
 
 def evaluate_classifier(
-    backbone: ResNet, train: ImageSet, val: ImageSet, protocol: Protocol, should_stop: ShouldStop
+    backbone: nn.Module, train: ImageSet, val: ImageSet, protocol: Protocol, should_stop: ShouldStop
 ) -> tuple[Accuracy, Classifier]:
     ranks = train.runtime.ranks
     if not (protocol.epochs >= 1 and 0 < protocol.lr < math.inf):
@@ -75,7 +75,7 @@ def evaluate_classifier(
     sampler = make_sampler(recipe, len(train.index), ranks, batch_size, views=1)
     backbone.requires_grad_(protocol.finetune)
     body = synchronize_batch_norm(backbone, ranks) if protocol.finetune else backbone
-    model = Classifier(body, backbone.num_features, len(train.index.classes))
+    model = Classifier(body, feature_width(backbone), len(train.index.classes))
     model.to(ranks.device).to(memory_format=torch.channels_last)
     model.train(protocol.finetune)
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from mocofast.data.config import BackendName, DataConfig, ValueRange
-from mocofast.engine.checkpoint.loading import load_pretrained
+from mocofast.engine.checkpoint.loading import load_at_size
+from mocofast.engine.checkpoint.pretrained import Pretrained
 from mocofast.engine.config import Config, Features, Precision
 from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import join_ranks
@@ -18,7 +19,6 @@ from mocofast.engine.evaluation.classifier import Protocol, evaluate_classifier
 from mocofast.engine.evaluation.features import Accuracy, ImageSet, Outputs, labelled_pair
 from mocofast.engine.evaluation.knn import evaluate_knn
 from mocofast.engine.evaluation.similar import draw_sheet, find_neighbours
-from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime, loader_runtime
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
@@ -31,6 +31,7 @@ _MOST_ON_A_SHEET = 64  # Rows, and neighbours in a row.
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
     checkpoint: str
+    arch: str | None = None  # For a file that does not say.
     batch_size: int = 256
     image_size: int | None = None  # By default, as in pretraining.
     precision: Precision = "fp32"
@@ -40,13 +41,13 @@ class Evaluation:
     max_unusable: float = DataConfig.max_unusable
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[Encoder, Config, Runtime]]:
-        pretrained = load_pretrained(self.checkpoint)
+    def _open(self) -> Iterator[tuple[Pretrained, Config, Runtime]]:
+        pretrained = load_at_size(self.checkpoint, self.arch, self.image_size)
         if self.batch_size < 2:
             raise UsageError(f"--batch_size is {self.batch_size}. Use at least 2.")
         config = Config(model=pretrained.config.model, augment=pretrained.config.augment).override(
             {
-                "data.image_size": self.image_size or pretrained.config.data.image_size,
+                "data.image_size": pretrained.config.data.image_size,
                 "data.value_range": self.value_range or pretrained.config.data.value_range,
                 "data.backend": self.backend,
                 "data.workers": self.workers,
@@ -63,13 +64,13 @@ class Evaluation:
                 setup = runtime.describe()
                 shown = {name: setup[name] for name in ("device", "precision", "collectives")}
                 announce(shown, runtime.notes)
-            yield pretrained.encoder(), config, runtime
+            yield pretrained, config, runtime
 
     def knn(self, train: str, val: str, features: Features = "pooled") -> Accuracy:
-        with self._open() as (encoder, config, runtime):
+        with self._open() as (pretrained, config, runtime):
             sets = labelled_pair(train, val, config, runtime)
             _announce_loader(sets[0])
-            return evaluate_knn(encoder, *sets, features)
+            return evaluate_knn(pretrained.features(features), *sets)
 
     def classify(self, train: str, val: str, protocol: Protocol, out: str = "") -> Accuracy:
         """`out` receives the backbone and `fc` as one state dict, under torchvision's names.
@@ -78,10 +79,12 @@ class Evaluation:
         """
         if out:
             check_output(Path(out), "weights", [self.checkpoint])
-        with self._open() as (encoder, config, runtime), stop_requests() as should_stop:
+        with self._open() as (pretrained, config, runtime), stop_requests() as should_stop:
             sets = labelled_pair(train, val, config, runtime)
             _announce_loader(sets[0])
-            accuracy, model = evaluate_classifier(encoder.backbone, *sets, protocol, should_stop)
+            accuracy, model = evaluate_classifier(
+                pretrained.backbone(), *sets, protocol, should_stop
+            )
             if out and runtime.ranks.leads:
                 named = model.state_dict().items()
                 state = {name.removeprefix("backbone."): tensor.cpu() for name, tensor in named}
@@ -124,10 +127,12 @@ class Evaluation:
 
     @contextmanager
     def _features_of(self, data: str) -> Iterator[tuple[ImageSet, Outputs]]:
-        with self._open() as (encoder, config, runtime):
+        with self._open() as (pretrained, config, runtime):
             images = ImageSet(data, config, runtime)
             _announce_loader(images)
-            backbone = encoder.backbone.to(runtime.device).to(memory_format=torch.channels_last)
+            backbone = (
+                pretrained.backbone().to(runtime.device).to(memory_format=torch.channels_last)
+            )
             yield images, images.run(backbone, "features").gathered(runtime.ranks)
 
 

@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mocofast.engine.config import Features
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.evaluation.features import Accuracy, ImageSet
-from mocofast.engine.models.encoder import Encoder
 from mocofast.signals import ShouldStop
 
 NEIGHBOURS, TEMPERATURE = 200, 0.1
@@ -57,15 +55,10 @@ def knn_predict(
 
 
 def evaluate_knn(
-    encoder: Encoder,
-    train: ImageSet,
-    val: ImageSet,
-    features: Features = "pooled",
-    should_stop: ShouldStop | None = None,
+    model: nn.Module, train: ImageSet, val: ImageSet, should_stop: ShouldStop | None = None
 ) -> Accuracy:
     ranks = train.runtime.ranks
-    layers = [encoder.backbone, encoder.head] if features == "head" else [encoder.backbone]
-    model = nn.Sequential(*layers).to(ranks.device).to(memory_format=torch.channels_last)
+    model = model.to(ranks.device).to(memory_format=torch.channels_last)
     known = train.run(model, "kNN: training features", should_stop)
     queries, ids = val.run(model, "kNN: validation features", should_stop).gathered(ranks)
     predicted = knn_predict(known.values, train.labels(known.ids), queries, ranks)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import yaml
 from torch import Tensor
 
+from mocofast.engine.checkpoint.detectron2_layout import their_name
 from mocofast.engine.checkpoint.pretrained import Pretrained, with_prefix_removed
 from mocofast.engine.config import Config
 from mocofast.engine.models.resnet import ARCHITECTURES
@@ -27,7 +28,7 @@ def write_detectron2(pretrained: Pretrained, path: Path, final: Path) -> Callabl
         raise UsageError(f"Detectron2 knows this format by its suffix. Use --out {final.stem}.pkl.")
     weights = with_prefix_removed(pretrained.weights(), "backbone.")
     content = {
-        "model": {_rename(name): tensor.numpy() for name, tensor in weights.items()},
+        "model": {their_name(name): tensor.float().numpy() for name, tensor in weights.items()},
         "matching_heuristics": True,
         "__author__": "mocofast",
     }
@@ -48,15 +49,9 @@ class _PortablePickler(pickle.Pickler):
         return np.ndarray, (value.shape, value.dtype.str, bytearray(value.tobytes()))
 
 
-def _rename(name: str) -> str:
-    name = re.sub(r"^layer(\d)", lambda match: f"res{int(match[1]) + 1}", name)
-    name = re.sub(r"bn(\d)", r"conv\1.norm", name)
-    name = name.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
-    return name if name.startswith("res") else f"stem.{name}"
-
-
 def _settings(config: Config, weights: Path) -> dict[str, Any]:
-    block, _, width = ARCHITECTURES[config.model.arch]
+    arch = str(config.model.resnet)
+    block, _, width = ARCHITECTURES[arch]
     return {
         "MODEL": {
             "WEIGHTS": str(weights),
@@ -64,7 +59,7 @@ def _settings(config: Config, weights: Path) -> dict[str, Any]:
             "PIXEL_STD": [round(255 * value, 4) for value in config.augment.std],
             "BACKBONE": {"FREEZE_AT": 0},
             "RESNETS": {
-                "DEPTH": int(config.model.arch.removeprefix("resnet").partition("x")[0]),
+                "DEPTH": int(arch.removeprefix("resnet").partition("x")[0]),
                 "STRIDE_IN_1X1": False,
                 "NORM": "SyncBN",
                 "STEM_OUT_CHANNELS": 64 * width,

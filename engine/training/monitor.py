@@ -16,11 +16,9 @@ class KnnMonitor:
 
     def measure(self, step: TrainStep, should_stop: ShouldStop) -> float | None:
         """None if any rank should stop before it is done."""
-        encoder = Pretrained(self._config, step.tensors()).encoder()
+        model = Pretrained(self._config, step.tensors()).features(self._config.monitor.features)
         try:
-            accuracy = evaluate_knn(
-                encoder, *self._sets, self._config.monitor.features, should_stop
-            )
+            accuracy = evaluate_knn(model, *self._sets, should_stop)
         except Stopped:
             return None
         return accuracy.top1

@@ -9,7 +9,7 @@ import torch
 from mocofast.data.backends.choice import validate_backend
 from mocofast.data.sources.index import resolve_source
 from mocofast.engine.checkpoint.files import CheckpointWriter
-from mocofast.engine.checkpoint.loading import initial_weights
+from mocofast.engine.checkpoint.initial import initial_weights
 from mocofast.engine.checkpoint.resume import open_run
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
@@ -26,6 +26,7 @@ from mocofast.engine.runtime.plan import plan_runtime
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.loop import Loop
 from mocofast.engine.training.monitor import KnnMonitor
+from mocofast.engine.training.startup_check import settled_config
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.store import ChoiceStore
 from mocofast.engine.training.tuning.tuner import tuned_runtime
@@ -65,27 +66,30 @@ def pretrain_until_signalled(
     if not config.out:
         raise UsageError("No run folder was given. Set --out.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as resources:
-        _check_input(config, ranks)
+        config = _checked_input(config, ranks)
         try:
             run_log = RunLog(RunFolder(config.out), on_metrics)
             return _train(config, ranks, should_stop, resources, run_log, extend)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
-                f"Out of memory with {config.train.batch_size // ranks.size} images per rank. Use "
-                "more GPUs, which changes no result, or lower train.batch_size (with "
-                "--optim.scale_lr true) or data.image_size."
+                f"Out of memory with {config.images_at_a_time(ranks.size)} images at a time. More "
+                "GPUs or a smaller train.micro_batch_size change no result; it must be a multiple "
+                "of moco.bn_group_size. Or lower train.batch_size (with --optim.scale_lr true) "
+                "or data.image_size."
             ) from error
 
 
-def _check_input(config: Config, ranks: Ranks) -> None:
+def _checked_input(config: Config, ranks: Ranks) -> Config:
     """What can be refused at once, before kernels compile or a file is written."""
     shared = config.override({"data.workers": None})  # Nodes may differ in their cores.
     ranks.require_agreement(flatten(asdict(shared)), "the config")
     ranks.on_leader(partial(resolve_source, config.data.path))
     validate_backend(config.data, ranks.device)
     require_installed(config.log.to)
+    config = settled_config(config, ranks)
     planned = plan_runtime(config, ranks, Hardware.of(ranks.device))
     ranks.require_agreement({"precision": str(planned.dtype)}, "their hardware")
+    return config
 
 
 def _train(
@@ -111,7 +115,8 @@ def _train(
     if checkpoint:
         step.restore(checkpoint.pop("tensors"))  # Popped, so that their memory is freed.
     elif config.model.init:
-        step.restore(initial_weights(config), allow_missing=True)
+        weights = ranks.on_leader(partial(initial_weights, config, step.tensors()))
+        step.restore(weights, allow_missing=True)
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
     loader = make_loader(index, config.data, runtime)
     make_batch = BatchMaker(config, ranks, sampler.steps_per_epoch)
