@@ -10,7 +10,9 @@ from typing import Literal
 
 from mocofast.errors import UsageError
 
-Kind = Literal["weights", "features", "a report", "a picture", "Detectron2's weights"]
+Kind = Literal[
+    "weights", "features", "a report", "a picture", "Detectron2's weights", "an ONNX model"
+]
 
 _END_BYTES = 1024
 _STORED_STATE = "a run's checkpoint or index"
@@ -49,6 +51,8 @@ def _kind_of(file: Path) -> str:
             return _kind_of_archive(file)
     if start.startswith(b"\x89PNG"):
         return "a picture"
+    if start[2:11] == b"\x12\x07pytorch":  # ONNX's version, and then the producer's name.
+        return "an ONNX model"
     if b"<title>mocofast report</title>" in start:
         return "a report"
     if start.startswith(b"\x80") and b"mocofast" in end:  # A pickle that names its author.

@@ -11,11 +11,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from mocofast.engine.checkpoint.authors_layout import to_authors_layout
-from mocofast.engine.checkpoint.loading import load_pretrained
+from mocofast.engine.checkpoint.authors_v3_layout import to_authors_v3_layout
+from mocofast.engine.checkpoint.loading import load_at_size
 from mocofast.engine.checkpoint.pretrained import Pretrained, with_prefix_removed
-from mocofast.engine.config import ModelConfig
+from mocofast.engine.config import Config
 from mocofast.engine.export.detectron2 import is_our_settings_file, write_detectron2
-from mocofast.engine.models.resnet import ARCHITECTURES
+from mocofast.engine.export.onnx import write_onnx
+from mocofast.engine.models.backbones import feature_width, timm_form
+from mocofast.engine.models.vit import TIMM_FORMS
 from mocofast.errors import TrainingError, UsageError
 from mocofast.outputs import check_output
 
@@ -30,17 +33,21 @@ _TIMM_KEYS = {
 }
 
 
-def export(checkpoint: str, format: str, out: Path) -> tuple[list[Path], float]:
+def export(
+    format: str, out: Path, checkpoint: str, arch: str | None, image_size: int | None
+) -> tuple[list[Path], float]:
     """Returns the files written, and the largest feature error relative to the largest feature."""
-    pretrained = load_pretrained(checkpoint)
-    _require_supported(pretrained.config.model, format)
+    pretrained = load_at_size(checkpoint, arch, image_size)
+    _require_supported(pretrained.config, format)
+    size = 64 if pretrained.config.model.resnet and format != "onnx" else None
+    size = size or pretrained.config.data.image_size
     _check_targets(checkpoint, format, out)
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as staging, torch.no_grad():
         exported = _WRITERS[format](pretrained, Path(staging, out.name), out)
-        images = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-        expected = pretrained.encoder().backbone(images)
+        images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+        expected = pretrained.backbone()(images)
         error = ((exported(images) - expected).abs().max() / expected.abs().max()).item()
         if not error <= _TOLERANCE:
             raise TrainingError(
@@ -65,7 +72,7 @@ def _check_targets(checkpoint: str, format: str, out: Path) -> None:
         check_output(out, "Detectron2's weights", [checkpoint])
         _require_ours(out.with_suffix(".yaml"), is_our_settings_file)
     else:
-        check_output(out, "weights", [checkpoint])
+        check_output(out, "an ONNX model" if format == "onnx" else "weights", [checkpoint])
     if out.suffix == ".safetensors" and format == "moco":
         raise UsageError("The authors' layout holds more than tensors. Use --out NAME.pth.tar.")
 
@@ -84,17 +91,34 @@ def _is_our_timm_config(file: Path) -> bool:
         return False
 
 
-def _require_supported(model: ModelConfig, format: str) -> None:
-    is_too_wide = ARCHITECTURES[model.arch].width > 1 and format != "detectron2"
-    if model.stem != "imagenet" or is_too_wide:
+def _require_supported(config: Config, format: str) -> None:
+    model = config.model
+    is_standard = model.stem == "imagenet" and model.width == 1
+    is_authors_vit = model.arch in TIMM_FORMS and config.moco.mechanism == "v3"
+    supported = {
+        "torchvision": is_standard and model.resnet,
+        "timm": is_standard,
+        "detectron2": model.stem == "imagenet" and model.resnet,
+        "moco": (is_standard and model.resnet) or is_authors_vit,
+        "onnx": True,
+    }
+    if not supported[format]:
+        others = " or ".join(name for name, fits in supported.items() if fits)
+        stem = "" if model.stem == "imagenet" else f" with the {model.stem} stem"
         raise UsageError(
-            f"{format} has no {model.arch} with the {model.stem} stem. "
-            "Use mocofast.load_backbone for this encoder."
+            f"{format} has no {model.arch}{stem}. Use --format {others}, or mocofast.load_backbone."
         )
 
 
-def _torchvision_backbone(arch: str, weights: dict[str, Tensor]) -> Model:
-    model = torchvision.models.get_model(arch)
+def _stock_backbone(config: Config, weights: dict[str, Tensor]) -> Model:
+    """torchvision's ResNet, or else timm's model."""
+    if config.model.resnet:
+        model = torchvision.models.get_model(config.model.resnet)
+    else:
+        import timm
+
+        name, arguments = timm_form(config)
+        model = timm.create_model(name, num_classes=0, **arguments)
     model.fc = nn.Identity()
     model.load_state_dict(weights, strict=True)
     backbone: Model = model.eval()
@@ -102,26 +126,27 @@ def _torchvision_backbone(arch: str, weights: dict[str, Tensor]) -> Model:
 
 
 def _write_torchvision(pretrained: Pretrained, path: Path, _: Path) -> Model:
-    weights = pretrained.encoder().backbone.state_dict()
+    weights = pretrained.backbone().state_dict()
     if path.suffix == ".safetensors":
         save_file(weights, path)
         saved = load_file(path)
     else:
         torch.save(weights, path)
         saved = torch.load(path, weights_only=True)
-    return _torchvision_backbone(pretrained.config.model.arch, saved)
+    return _stock_backbone(pretrained.config, saved)
 
 
 def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
-    try:
-        import timm
-    except ImportError as error:
-        raise UsageError("This export checks itself with timm. Install mocofast[timm].") from error
-    config, backbone = pretrained.config, pretrained.encoder().backbone
+    import timm
+
+    config, backbone = pretrained.config, pretrained.backbone()
+    name, arguments = timm_form(config.override({"model.drop_path": None}))
+    registered = timm.get_pretrained_cfg(name)
     description = {
-        "architecture": config.model.arch,
+        "architecture": name,
         "num_classes": 0,
-        "num_features": backbone.num_features,
+        "num_features": feature_width(backbone),
+        "model_args": arguments,
         "pretrained_cfg": {
             "input_size": [3, config.data.image_size, config.data.image_size],
             "interpolation": "bilinear",
@@ -129,8 +154,8 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
             "mean": config.augment.mean,
             "std": config.augment.std,
             "num_classes": 0,
-            "first_conv": "conv1",
-            "classifier": "fc",
+            "first_conv": getattr(registered, "first_conv", None),
+            "classifier": getattr(registered, "classifier", None),
         },
     }
     folder.mkdir()
@@ -141,11 +166,12 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
 
 
 def _write_moco(pretrained: Pretrained, path: Path, _: Path) -> Model:
-    torch.save(to_authors_layout(pretrained), path)
+    is_v3 = pretrained.config.moco.mechanism == "v3"
+    torch.save(to_authors_v3_layout(pretrained) if is_v3 else to_authors_layout(pretrained), path)
     saved = torch.load(path, weights_only=True)["state_dict"]
-    query = with_prefix_removed(saved, "module.encoder_q.")
-    backbone = {name: tensor for name, tensor in query.items() if not name.startswith("fc.")}
-    return _torchvision_backbone(pretrained.config.model.arch, backbone)
+    query = with_prefix_removed(saved, "module.base_encoder." if is_v3 else "module.encoder_q.")
+    backbone = {name: t for name, t in query.items() if not name.startswith(("fc.", "head."))}
+    return _stock_backbone(pretrained.config, backbone)
 
 
 _WRITERS: dict[str, Callable[[Pretrained, Path, Path], Model]] = {
@@ -153,4 +179,5 @@ _WRITERS: dict[str, Callable[[Pretrained, Path, Path], Model]] = {
     "timm": _write_timm,
     "detectron2": write_detectron2,
     "moco": _write_moco,
+    "onnx": write_onnx,
 }

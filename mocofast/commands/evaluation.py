@@ -17,14 +17,19 @@ if TYPE_CHECKING:
     from mocofast.engine.evaluation.features import Accuracy
     from mocofast.engine.evaluation.jobs import Evaluation
 
-_CHECKPOINT = "a run folder, a checkpoint, or a checkpoint of facebookresearch/moco"
+_CHECKPOINT = "a run, a checkpoint, a state dict, a timm folder, or such as hf-hub:timm/NAME"
 _FINETUNE_WEIGHT_DECAY = 1e-4
 
 
-def _declare_loading(parser: Parser, precision: Precision) -> None:
+def _declare_weights(parser: Parser) -> None:
     parser.add_argument("checkpoint", type=str, help=_CHECKPOINT)
-    parser.add_argument("--batch_size", type=int, default=256, help="over all ranks")
+    parser.add_argument("--arch", type=str | None, help="of a plain state dict that is no ResNet")
     parser.add_argument("--image_size", type=int | None, help="by default, as in pretraining")
+
+
+def _declare_loading(parser: Parser, precision: Precision) -> None:
+    _declare_weights(parser)
+    parser.add_argument("--batch_size", type=int, default=256, help="over all ranks")
     parser.add_argument("--precision", type=Precision, default=precision, help="of the backbone")
     parser.add_argument("--backend", type=BackendName, default="auto", help="as data.backend")
     parser.add_argument("--workers", type=int | None, help="as data.workers")
@@ -116,8 +121,8 @@ def _similar(arguments: Namespace) -> Result:
 
 
 def _declare_export(parser: Parser) -> None:
-    formats = ("torchvision", "timm", "detectron2", "moco")
-    parser.add_argument("checkpoint", type=str, help=_CHECKPOINT)
+    formats = ("torchvision", "timm", "detectron2", "moco", "onnx")
+    _declare_weights(parser)
     parser.add_argument("--format", choices=formats, required=True, help="the target library")
     parser.add_argument("--out", type=str, required=True, help="a file; for timm, a folder")
 
@@ -125,7 +130,8 @@ def _declare_export(parser: Parser) -> None:
 def _export(arguments: Namespace) -> Result:
     from mocofast.engine.export.writers import export
 
-    paths, error = export(arguments.checkpoint, arguments.format, Path(arguments.out))
+    weights = {name: arguments[name] for name in ("checkpoint", "arch", "image_size")}
+    paths, error = export(arguments.format, Path(arguments.out), **weights)
     files = [str(path) for path in paths]
     text = f"Wrote {', '.join(files)}. Read back, its features are within {error:.0e} of ours."
     return Result({"files": files, "feature_error": error}, text)

@@ -15,6 +15,7 @@ from examples import detector
 from mocofast.cli import main
 from mocofast.engine.export import detectron2 as export_detectron2
 from mocofast.engine.models.encoder import Encoder
+from mocofast.outputs import check_output
 from tests.support import CHECKOUT, cli, newest, tiny
 
 IMAGES = torch.randn(2, 3, 96, 64, generator=torch.Generator().manual_seed(1))
@@ -24,7 +25,7 @@ def untrained(path, changes):
     """A checkpoint with weights only, and with BN layers that all differ."""
     config = tiny(changes=changes)
     torch.manual_seed(0)
-    state = Encoder(config.model, config.moco.dim).state_dict()
+    state = Encoder(config).state_dict()
     for name, tensor in state.items():
         if tensor.ndim == 1 and name.startswith("backbone."):
             tensor.uniform_(*((0.5, 1) if name.endswith(("weight", "var")) else (-0.1, 0.1)))
@@ -120,9 +121,9 @@ def test_an_encoder_that_the_target_lacks_is_refused(format, tmp_path, capsys):
 
 
 def test_an_export_that_fails_its_check_writes_nothing(trained, tmp_path, monkeypatch):
-    rename = export_detectron2._rename
+    rename = export_detectron2.their_name
     swap = {"bn1.bias": "bn1.running_mean", "bn1.running_mean": "bn1.bias"}
-    monkeypatch.setattr(export_detectron2, "_rename", lambda name: rename(swap.get(name, name)))
+    monkeypatch.setattr(export_detectron2, "their_name", lambda name: rename(swap.get(name, name)))
     assert main(["export", str(trained), "--format=detectron2", f"--out={tmp_path}/w.pkl"]) == 1
     assert os.listdir(tmp_path) == []
 
@@ -145,3 +146,19 @@ def test_detectron2s_pickle_names_nothing_that_numpy_1_lacks(trained, tmp_path):
         stem = OldNumpy(file).load()["model"]["stem.conv1.weight"]
     assert np.array_equal(stem, newest(trained)["tensors"]["query.backbone.conv1.weight"])
     assert stem.flags.writeable
+
+
+@pytest.mark.parametrize(
+    "changes", [{"model.stem": "cifar"}, {"model.arch": "timm/test_vit"}], ids=["resnet", "vit"]
+)
+def test_onnxruntime_runs_it_at_any_batch_size(changes, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    checkpoint, out = untrained(tmp_path / "c.pt", changes), tmp_path / "model.onnx"
+    assert cli("export", checkpoint, "--format=onnx", "--out", out)["files"] == [str(out)]
+    check_output(out, "an ONNX model")  # So a later export may replace it.
+    session = onnxruntime.InferenceSession(out)
+    for count in (1, 5):
+        images = torch.randn(count, 3, 32, 32)
+        (features,) = session.run(["features"], {"images": images.numpy()})
+        wanted = mocofast.load_backbone(checkpoint)(images)
+        torch.testing.assert_close(torch.from_numpy(features), wanted, atol=1e-4, rtol=1e-4)

@@ -1,0 +1,40 @@
+"""ONNX: normalised `images` `[N, 3, H, W]`, of any batch size, to pooled `features`."""
+
+import json
+import warnings
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mocofast.engine.checkpoint.pretrained import Pretrained
+from mocofast.errors import UsageError
+
+INPUT, OUTPUT = "images", "features"
+
+
+def write_onnx(pretrained: Pretrained, path: Path, _: Path) -> Callable[[Tensor], Tensor]:
+    if missing := [name for name in ("onnxscript", "onnxruntime") if find_spec(name) is None]:
+        raise UsageError(
+            f"This export needs {missing[0]}. Install it: pip install 'mocofast[onnx]'"
+        )
+    import onnxruntime
+
+    config, size = pretrained.config, pretrained.config.data.image_size
+    with warnings.catch_warnings(action="ignore"):  # They are about torch's own internals.
+        program = torch.onnx.export(
+            pretrained.backbone(),
+            (torch.zeros(3, 3, size, size),),  # The check has another batch size.
+            input_names=[INPUT],
+            output_names=[OUTPUT],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            verbose=False,
+        )
+    assert program is not None
+    for name, values in {"mean": config.augment.mean, "std": config.augment.std}.items():
+        program.model.metadata_props[name] = json.dumps(values)
+    program.save(path)
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    return lambda images: torch.from_numpy(session.run([OUTPUT], {INPUT: images.numpy()})[0])
