@@ -22,7 +22,7 @@ _PEAK_TFLOPS = {
     "V100-SXM2": 125,
 }
 # A backward pass is two forward passes' work. The keys take one more, or end to end three.
-_PASSES = {"moco": 4, "end_to_end": 6, "memory_bank": 3}
+_PASSES = {"moco": 4, "v3": 4, "end_to_end": 6, "memory_bank": 3}
 
 
 def effective_rank(vectors: Tensor) -> float | None:
@@ -51,8 +51,9 @@ def seconds_per_image_at_peak(config: Config, device: torch.device) -> float | N
     if tflops is None:
         return None
     size = config.data.image_size
-    with torch.device("meta"), FlopCounterMode(display=False) as counter:
-        encoder = Encoder(config.model, config.moco.dim).eval()
-        encoder.head(encoder.backbone(torch.empty(1, 3, size, size)))
+    with torch.random.fork_rng(devices=[]):
+        encoder = Encoder(config).to("meta").eval()  # Not all of timm's can be built there.
+    with FlopCounterMode(display=False) as counter:
+        encoder.head(encoder.backbone(torch.empty(1, 3, size, size, device="meta")))
     passes = _PASSES[config.moco.mechanism] * config.moco.views
     return passes * int(counter.get_total_flops()) / (tflops * 1e12)

@@ -13,7 +13,7 @@ _STARVED_SHARE = 0.2
 
 def config_warnings(config: Config, samples: int) -> Iterator[str]:
     moco, optim, batch = config.moco, config.optim, config.train.batch_size
-    if moco.mechanism != "end_to_end" and moco.queue_size > samples:
+    if moco.has_stored_negatives and moco.queue_size > samples:
         suggested = max(moco.views * batch, 2 ** int(math.log2(samples / 2)))
         yield (
             f"moco.queue_size ({moco.queue_size}) exceeds the {samples} images, so an image's own "
@@ -28,28 +28,39 @@ def config_warnings(config: Config, samples: int) -> Iterator[str]:
             f"--optim.scale_lr true makes it {optim.lr * batch / optim.base_batch_size:.4g}; "
             "with a larger batch, add --optim.warmup_epochs 5."
         )
-    if moco.mechanism != "memory_bank" and moco.shuffle_bn and moco.bn_group_size == batch:
+    if moco.mechanism != "memory_bank" and moco.shuffles and moco.bn_group_size == batch:
         yield "With a single BN group, shuffle-BN does nothing. Lower moco.bn_group_size."
+    model = config.model
+    if model.arch != model.untagged_arch and not model.init:
+        yield f"model.arch loads no weights. For those, add --model.init hf-hub:{model.arch}."
 
 
 class HealthCheck:
     """Gives each warning once."""
 
     def __init__(self, config: Config, total_steps: int, on_gpu: bool) -> None:
-        self._on_gpu = on_gpu
+        self._config, self._on_gpu = config, on_gpu
         # Until the random keys have left the queue, the task is trivially easy.
-        self._queue_full_at = 2 * config.moco.queue_size // config.train.batch_size
+        stored_keys = config.moco.queue_size if config.moco.has_stored_negatives else 0
+        self._queue_full_at = 2 * stored_keys // config.train.batch_size
         self._should_learn_by = max(self._queue_full_at, total_steps // 10, 200)
         self._rows = 0
         self._given: set[str] = set()
 
-    def review(self, row: Row) -> list[str]:
+    def review(self, row: Row, first_accuracy: float | None = None) -> list[str]:
         self._rows += 1
-        new = {kind: text for kind, text in self._findings(row) if kind not in self._given}
+        findings = self._findings(row, first_accuracy)
+        new = {kind: text for kind, text in findings if kind not in self._given}
         self._given |= new.keys()
         return list(new.values())
 
-    def _findings(self, row: Row) -> Iterator[tuple[str, str]]:
+    def _findings(self, row: Row, first_accuracy: float | None) -> Iterator[tuple[str, str]]:
+        mechanism, init = self._config.moco.mechanism, self._config.model.init
+        if init and first_accuracy and row.get("knn_top1", math.inf) < first_accuracy:
+            yield "worse", (
+                f"kNN accuracy is {row['knn_top1']:.2f}%, below the {first_accuracy:.2f}% of "
+                f"{init} itself. Use --preset adapt, or lower optim.backbone_lr_scale."
+            )  # fmt: skip
         if row["skipped_steps"] and row["loss_scale"] == 1:
             yield "skipped", (
                 f"{row['skipped_steps']} steps gave non-finite values and were skipped. "
@@ -64,14 +75,17 @@ class HealthCheck:
         if row["loss"] is None:
             return
         # A healthy run also starts near chance, with its queries bunched together.
-        stuck = row["spread"] < _LOW_SPREAD or row["loss"] > 0.99 * row["chance_loss"]
+        # A bank's keys are an epoch old, which keeps its loss above chance for several epochs.
+        at_chance = mechanism != "memory_bank" and row["loss"] > 0.99 * row["chance_loss"]
+        stuck = row["spread"] < _LOW_SPREAD or at_chance
         if row["spread"] < _NO_SPREAD or (stuck and row["step"] > self._should_learn_by):
             yield "collapse", (
                 f"Possible collapse: the queries' spread is {row['spread']:.1e} and the loss "
                 f"{row['loss']:.2f}, where chance is {row['chance_loss']:.2f}. Look at the images "
                 "with `mocofast data preview`, lower optim.lr, or raise moco.momentum."
             )  # fmt: skip
-        if row["step"] > self._queue_full_at and row["top1"] > _LEAKING_TOP1:
+        # In v3, a good encoder does tell an image from the rest of a small batch.
+        if mechanism != "v3" and row["step"] > self._queue_full_at and row["top1"] > _LEAKING_TOP1:
             yield "leak", (
                 f"Pretext accuracy is {row['top1']:.1f}%, the signature of a leak through "
                 "BatchNorm. Keep moco.shuffle_bn true, with at least two BN groups in a batch."

@@ -21,11 +21,15 @@ class RunLog:
         self._trackers: dict[str, Tracker] = {}
         self._listed_paths: set[str] = set()
         self._warnings: list[Row] = []
+        self.first_accuracy: float | None = None  # The monitor's, at step 0.
 
     def rewind(self, step: int, trackers: Iterable[str]) -> None:
         """Make the files as they were after `step`, so that each later step is logged once."""
         folder = self._folder
         metrics = [row for row in read_rows(folder.metrics, "step") if row["step"] <= step]
+        if step == 0:
+            metrics = []  # The monitor measures the start again.
+        self.first_accuracy = next((row["knn_top1"] for row in metrics if row["step"] == 0), None)
         write_rows(folder.metrics, metrics)
         self._trackers = {name: make_tracker(name, folder.path) for name in trackers}
         self._tell_trackers(methodcaller("rewind", metrics))

@@ -64,6 +64,8 @@ class Loop:
     def run(self, done: int, last: int) -> int:
         """Train until step `last`, or until a rank is signalled. Returns the steps done."""
         self._done = self._logged = self._saved = done
+        if self.monitor and done == 0 and not self._measure_start(self.monitor):
+            return done
         try:
             views = self.loader.stream(self.sampler.plan, range(done, last), self.should_stop)
             with closing(views):
@@ -76,6 +78,14 @@ class Loop:
         finally:
             stop_watching()
         return self._done
+
+    def _measure_start(self, monitor: KnnMonitor) -> bool:
+        """Returns whether it came to an end."""
+        accuracy = monitor.measure(self.step, self.should_stop)
+        if accuracy is not None and self.ranks.leads:
+            self.reporter.report_start(accuracy)
+        self._throughput.restart()
+        return accuracy is not None
 
     def _train(self, views: Iterator[Views], last: int) -> None:
         watch_for_hang(self.config.train.timeout_s)

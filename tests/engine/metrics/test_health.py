@@ -44,3 +44,20 @@ def test_warnings_about_the_metrics_come_once(changes, remedy):
     row = {**healthy, "skipped_steps": 0, **changes}
     warnings = [text for _ in range(3) for text in health.review(row)]
     assert [remedy in warning for warning in warnings] == ([True] if remedy else [])
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "scores"), [("memory_bank", {"loss": 11.5}), ("v3", {"top1": 99.5})]
+)
+def test_what_is_healthy_for_one_mechanism_gives_no_warning(mechanism, scores):
+    row = {
+        "step": 5000,
+        "loss": 1,
+        "chance_loss": 8.3,
+        "top1": 1,
+        "spread": 0.9,
+        "skipped_steps": 0,
+    }
+    for name, warnings in (mechanism, 0), ("moco", 1):
+        config = mocofast.Config().override({"moco.mechanism": name})
+        assert len(HealthCheck(config, 10_000, on_gpu=False).review(row | scores)) == warnings

@@ -161,7 +161,10 @@ def test_half_of_an_update_is_never_saved(images, tmp_path, monkeypatch):
     assert len(rows(tmp_path)) == 1 and not list(tmp_path.glob("checkpoints/*"))
 
 
-def test_a_signal_during_the_monitor_cuts_it_short(images, val_images, tmp_path):
+@pytest.mark.parametrize("step", [0, 6])
+def test_a_signal_during_the_monitor_cuts_it_short(images, val_images, tmp_path, step):
+    if step:
+        mocofast.pretrain(tiny(images, tmp_path, {"train.stop_at_step": 4}))
     slow = (
         "import time; from mocofast.engine.evaluation.features import ImageSet\n"
         "ImageSet.usable_rows = lambda *a, rows=ImageSet.usable_rows: "
@@ -172,7 +175,8 @@ def test_a_signal_during_the_monitor_cuts_it_short(images, val_images, tmp_path)
     other.wait_for(lambda: "monitoring" in other.output)
     os.kill(other.pid, signal.SIGTERM)
     assert (leader.status(), other.status()) == (75, 75)
-    assert newest(tmp_path)["step"] == 6 and "knn_top1" not in rows(tmp_path)[-1]
+    assert not any("knn_top1" in row for row in rows(tmp_path))
+    assert len(rows(tmp_path)) == step and (step == 0 or newest(tmp_path)["step"] == step)
 
 
 def test_a_full_dev_shm_is_no_obstacle(images, tmp_path):

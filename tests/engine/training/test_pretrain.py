@@ -89,12 +89,12 @@ def test_the_knn_monitor_changes_no_training(images, val_images, tmp_path):
     mocofast.pretrain(tiny(flat, tmp_path / "a", plain))
     mocofast.pretrain(tiny(flat, tmp_path / "b", plain | monitor))
     assert_same_tensors(newest(tmp_path / "a")["tensors"], newest(tmp_path / "b")["tensors"])
-    assert losses(tmp_path / "b")[1:] == losses(tmp_path / "a")
+    assert losses(tmp_path / "b")[2:] == losses(tmp_path / "a")
     curve = {row["step"]: row["knn_top1"] for row in rows(tmp_path / "b") if "knn_top1" in row}
     final = cli(
         "eval", "knn", tmp_path / "b", "--train", images, "--val", val_images, "--batch_size=16"
     )
-    assert list(curve) == [2, 4] and curve[4] == final["top1"]
+    assert list(curve) == [0, 2, 4] and curve[4] == final["top1"]
 
 
 def test_constant_images_warn_of_collapse(tmp_path, capsys):
@@ -113,8 +113,8 @@ def test_repeated_non_finite_steps_stop_the_run_and_reach_no_checkpoint(
     contrast = Moco.contrast
 
     def poisoned(self, batch):
-        result = contrast(self, batch)
-        return result._replace(loss=result.loss * (torch.nan if batch.step >= 1 else 1))
+        for result in contrast(self, batch):
+            yield result._replace(loss=result.loss * (torch.nan if batch.step >= 1 else 1))
 
     monkeypatch.setattr(Moco, "contrast", poisoned)
     config = tiny(images, tmp_path, {"train.max_bad_steps": 3, "train.checkpoint_every": 3})
