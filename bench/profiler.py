@@ -29,6 +29,7 @@ from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.cuda_graph import step_runner
+from mocofast.engine.training.startup_check import settled_config
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.tuner import tuned_runtime
 from mocofast.errors import UsageError
@@ -152,6 +153,7 @@ def profile(config: Config, rounds: int, trace: Path | None = None) -> dict[str,
     if rounds < 1:
         raise UsageError("--rounds must be at least 1.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
+        config = settled_config(config, ranks)
         ranks.on_leader(lambda: require_one_batch(open_index(config.data.path), config))
         index, runtime = open_index(config.data.path), tuned_runtime(config, ranks)
         stages = _Stages(config, runtime, index, rounds)

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime, require_divisible
 from mocofast.engine.training.kernel_calls import training_cases
+from mocofast.engine.training.startup_check import settled_config
 from mocofast.engine.training.step import TrainStep
 from mocofast.errors import UsageError
 from mocofast.kernels.check_cases import Noise
@@ -50,7 +51,10 @@ def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
     if config.optim.impl == "apex":
         raise UsageError("apex cannot run on fake tensors. Audit another optim.impl.")
     with _fake_ranks(world_size) as ranks, FakeTensorMode(), LiveMemory() as memory:
-        step = TrainStep(config, plan_runtime(config, ranks, H100), _IMAGENET_SAMPLES)
+        runtime = plan_runtime(config, ranks, H100)
+        # The compiler's kernels cannot be counted here, so its backbones are counted unfused.
+        runtime = replace(runtime, choices=replace(runtime.choices, backbone="torch"))
+        step = TrainStep(config, runtime, _IMAGENET_SAMPLES)
         make_batch = BatchMaker(config, ranks, steps_per_epoch=1)
         views = make_batch.noise()
         with tracing() as shuffle:
@@ -92,6 +96,7 @@ def unchecked_variants(config: Config, world_size: int, variants: Iterable[Varia
 
 
 def audit(config: Config, world_size: int, architectures: list[int]) -> dict[str, Any]:
+    config = settled_config(config, Ranks(torch.device("cpu")))
     shuffle, step = trace_step(config, world_size)
     trained_with = step.variants | variants_of(_loader_launches(config)) if step.variants else {}
     variants = trained_with | variants_of(_ema_launches(config)) if step.variants else {}

@@ -89,7 +89,7 @@ def first_round(setting: Setting) -> list[Part]:
         setting.bench("job", 40, "step", "job and ours"),
         _pretrain(setting),
         _trace(setting),
-        setting.bench("stock-steps", 90, "step", "eager or paper"),
+        setting.bench("stock-steps", 90, "step", "(eager or paper) and not vit"),
     ]
     if not setting.toy:
         parts.append(setting.bench("step32", 60, "step", "batch32 and ours and not folded"))
@@ -117,6 +117,7 @@ def second_round(setting: Setting) -> list[Part]:
         setting.bench("tuned-kernels", 300, "kernels", "tuned"),
         setting.bench("tuned-fold", 300, "fold", "tuned"),
     ]
+    parts.append(setting.bench("vit", 600, "step", "vit"))  # Ours is compiled too.
     return parts[1:2] if setting.toy else parts
 
 
@@ -162,7 +163,7 @@ def _trace(setting: Setting) -> Part:
 
 
 def _tests(setting: Setting) -> Part:
-    chosen = ["tests/kernels/test_sgd.py"] if setting.toy else ["tests/gpu", "tests/kernels"]
+    chosen = ["tests/kernels/test_optim.py"] if setting.toy else ["tests/gpu", "tests/kernels"]
     pytest = [*_PYTHON, "pytest", "-v", "-pno:cacheprovider", "-m", "not compiles", *chosen]
     return Part("tests", 400, [pytest], timed=False)
 

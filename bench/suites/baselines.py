@@ -42,6 +42,34 @@ def foreach_momentum_update(keys: list[Tensor], queries: list[Tensor], momentum:
     torch._foreach_lerp_(keys, queries, 1 - momentum)
 
 
+def stock_optimizer(name: str, parameters: list[Tensor], tuned: bool) -> Callable[[], object]:
+    """torch's, fused if `tuned`. It has no LARS, so that is made of its multi-tensor operations."""
+    fused = tuned or None
+    if name == "adamw":
+        capturable = tuned and parameters[0].is_cuda
+        adamw = torch.optim.AdamW(
+            parameters, 0.03, weight_decay=1e-4, fused=fused, capturable=capturable
+        )
+        return adamw.step
+    sgd = torch.optim.SGD(
+        parameters, 0.03, 0.9, weight_decay=1e-4 if name == "sgd" else 0, fused=fused
+    )
+    matrices = [parameter for parameter in parameters if parameter.ndim > 1]
+
+    def lars() -> None:
+        for batch in [matrices] if tuned else [[matrix] for matrix in matrices]:
+            grads = [parameter.grad for parameter in batch if parameter.grad is not None]
+            torch._foreach_add_(grads, batch, alpha=1e-4)
+            weight_norms, norms = (
+                torch.stack(torch._foreach_norm(each)) for each in (batch, grads)
+            )
+            factors = torch.where(weight_norms * norms > 0, 0.001 * weight_norms / norms, 1)
+            torch._foreach_mul_(grads, factors.unbind())
+        sgd.step()
+
+    return sgd.step if name == "sgd" else lars
+
+
 class GroupedNorm(nn.BatchNorm2d):
     """BatchNorm over `groups` parts of the batch, in the fastest stock form for each layout."""
 

@@ -1,5 +1,6 @@
 """The momentum update, the loss, a BN block and the optimizer, each beside its baselines."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -12,11 +13,12 @@ from mocofast.bench.suites import baselines
 from mocofast.bench.suites.meter import CONTENDERS, Case, Meter
 from mocofast.bench.timing import Work, as_graph, seconds_per_call
 from mocofast.engine.config import Config
-from mocofast.engine.optim.optimizer import make_update
+from mocofast.engine.optim.updates import MOMENTS, make_update
 from mocofast.kernels import ema_update_, queue_info_nce
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
-from mocofast.kernels.sgd import SgdBuffers, SgdRule
+from mocofast.kernels.optim.buffers import Buffers, Rule, Scalars
+from mocofast.kernels.optim.lars import ROW
 
 each_contender = pytest.mark.parametrize("contender", CONTENDERS)
 _GROUP_SIZE = 32
@@ -46,26 +48,31 @@ def bench_momentum_update(meter: Meter, contender: str) -> None:
     meter.kernel(Case("momentum update", arch, 12 * count), contender, build)
 
 
-def _our_update(meter: Meter, count: int, with_key: bool) -> Work:
-    weights, grad, velocity, key = torch.rand(4, count, device=meter.device)
+def _our_update(meter: Meter, name: str, with_key: bool) -> Work:
+    shapes = _model(meter.quick)[1]
+    length = sum(math.ceil(shape.numel() / ROW) * ROW for shape in shapes)
+    weights, grad, key, *moments = torch.rand(3 + len(MOMENTS[name]), length, device=meter.device)
     mixed = meter.dtype != torch.float32
     copy, key_copy = (t.to(meter.dtype) if mixed else None for t in (weights, key))
-    buffers = SgdBuffers(weights, grad, velocity, copy, key, key_copy)
+    buffers = Buffers(weights, grad, copy, key, key_copy)
     if not with_key:
         buffers = buffers._replace(key_weights=None, key_copy=None)
-    runtime, rule = meter.runtime, SgdRule(momentum=0.9, weight_decay=1e-4, key_momentum=0.999)
-    update = make_update(runtime.optimizer, buffers, rule, "sgd" in runtime.kernels)
-    lr, scale = torch.tensor([0.03, 1.0], device=meter.device)
-    return partial(update, lr, scale, torch.tensor(True, device=meter.device))
+    runtime, steps = meter.runtime, torch.tensor(1, device=meter.device)
+    update = make_update(
+        name, runtime.optimizer, in_triton="sgd" in runtime.kernels,
+        buffers=buffers, moments=moments, steps=steps, shapes=shapes, rule=Rule(0.9, 1e-4),
+    )  # fmt: skip
+    lr, key_rate, scale = torch.tensor([0.03, 0.001, 1.0], device=meter.device)
+    return partial(update, Scalars(lr, key_rate, scale, finite=steps.bool()))
 
 
 def bench_momentum_update_in_training(meter: Meter) -> None:
     """Training fuses it into the optimizer's pass. This is the time that it adds there."""
-    arch, _, count = _model(meter.quick)
+    arch, _, _ = _model(meter.quick)
     calls, device = meter.size(gpu=20, cpu=3, quick=1), meter.device
     with (
-        as_graph(_our_update(meter, count, with_key=True), device) as both,
-        as_graph(_our_update(meter, count, with_key=False), device) as sgd_alone,
+        as_graph(_our_update(meter, "sgd", with_key=True), device) as both,
+        as_graph(_our_update(meter, "sgd", with_key=False), device) as sgd_alone,
     ):
         added = [
             seconds_per_call(both, calls) - seconds_per_call(sgd_alone, calls)
@@ -136,8 +143,9 @@ def bench_batch_norm(meter: Meter, contender: str, batch: int, channels: int, si
 
 
 @each_contender
-def bench_optimizer(meter: Meter, contender: str) -> None:
-    """SGD and the momentum update. In mixed precision, also both encoders' 16-bit weights."""
+@pytest.mark.parametrize("name", MOMENTS)
+def bench_optimizer(meter: Meter, contender: str, name: str) -> None:
+    """With the momentum update. In mixed precision, also both encoders' 16-bit weights."""
     arch, shapes, count = _model(meter.quick)
     mixed, device = meter.dtype != torch.float32, meter.device
 
@@ -147,17 +155,19 @@ def bench_optimizer(meter: Meter, contender: str) -> None:
         copies = [t.to(meter.dtype) for t in queries + keys] if tuned and mixed else []
         for parameter in queries:
             parameter.grad = torch.rand_like(parameter)
-        optimizer = torch.optim.SGD(queries, 0.03, 0.9, weight_decay=1e-4, fused=tuned or None)
+        step = baselines.stock_optimizer(name, queries, tuned)
         follow = baselines.foreach_momentum_update if tuned else baselines.loop_momentum_update
 
         def work() -> None:
-            optimizer.step()
+            step()
             follow(keys, queries, 0.999)
             if copies:
                 torch._foreach_copy_(copies, queries + keys)
 
         return work
 
-    case = Case("optimizer", arch, (32 if mixed else 28) * count)
-    ours = partial(_our_update, meter, count, with_key=True)
+    # AdamW has a second moment, and LARS reads the weights and the gradient twice.
+    least_bytes = ((32 if mixed else 28) + (0 if name == "sgd" else 8)) * count
+    case = Case("optimizer", arch if name == "sgd" else f"{arch}, {name}", least_bytes)
+    ours = partial(_our_update, meter, name, with_key=True)
     meter.kernel(case, contender, ours if contender == "ours" else stock)

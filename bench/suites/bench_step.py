@@ -11,6 +11,7 @@ import pytest
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.suites.baselines import StockStep
 from mocofast.bench.suites.meter import Case, Meter
+from mocofast.bench.suites.v3_baseline import StockV3Step
 from mocofast.bench.timing import Work
 from mocofast.data.backends.choice import choose_loader
 from mocofast.data.sources.index import Index
@@ -54,6 +55,8 @@ def _our_step(config: Config, runtime: Runtime) -> Work:
     make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
     batch = make_batch(make_batch.noise(), 0)
     order = batch.unshuffle.argsort()
+    if not config.moco.shuffles:
+        return partial(step, batch)
     return lambda: step(batch._replace(keys=batch.keys[order]))
 
 
@@ -85,11 +88,33 @@ def bench_step(request: pytest.FixtureRequest, meter: Meter, contender: str, bat
         work, facts = _our_step(config, runtime), {"choices": runtime.choices.describe()}
     else:
         work = _stock_step(meter, config, runtime, contender)
+    _time_step(meter, case, contender, work, **facts)
+
+
+def _time_step(meter: Meter, case: Case, contender: str, work: Work, **facts: Any) -> None:
     if meter.on_gpu:
         work()  # So that the memory's peak is not that of compiling and autotuning.
     memory = meter.memory(work)
     with meter.graph_unless_eager(contender, work) as timed:
         meter.time(case, contender, timed, calls=1, **memory, **facts)
+
+
+@pytest.mark.parametrize("contender", ["ours", "eager", "tuned", "paper"])
+def bench_vit(meter: Meter, contender: str) -> None:
+    """One rank's share of `v3-vit-s`, as on the authors' 32 GPUs."""
+    batch, size = meter.size(128, 16, 4), meter.size(224, 224, 32)
+    constant_rates = {"optim.warmup_epochs": 0, "optim.scale_lr": False}
+    sizes = {"train.batch_size": batch, "data.image_size": size}
+    config = Config.preset("v3-vit-s").override(constant_rates | sizes)
+    runtime = _our_runtime(meter, config)
+    work: Work
+    if contender == "ours":
+        work = _our_step(config, runtime)
+    else:
+        compile = meter.compile if contender == "tuned" else None
+        work = StockV3Step(config, runtime, as_in_paper=contender == "paper", compile=compile)
+    case = Case("step", f"v3, vit_small {size} px, batch {batch}", images=batch)
+    _time_step(meter, case, contender, work)
 
 
 @pytest.mark.parametrize("contender", ["ours", "eager"])

@@ -145,6 +145,8 @@ def _audit(arguments: Namespace) -> Result:
         "Counted for one rank's step, with the choices that we expect the tuner to make on an "
         "H100.\nNothing is timed."
     )
+    if found["choices"]["backbone"] == "compiled":
+        title += " The backbone is counted as it is before torch.compile fuses it."
     return Result(found, "\n\n".join([title, *parts]))
 
 

@@ -61,6 +61,20 @@ def test_v2_keeps_its_budgets_on_three_architectures():
             assert each["registers"] <= 128
 
 
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("preset", "kernels"),
+    [("v3", {"lars", "lars_squares", "merge_ranks"}), ("v3-vit-s", {"adamw"})],
+)
+def test_v3_on_32_ranks_never_waits_or_spills(preset, kernels):
+    command = "bench", "audit", "--json", f"--preset={preset}", "--world_size=32"
+    found = json.loads(finish(start(*MOCOFAST, *command))[0])
+    assert found["host_syncs"] == 0 and found["shuffle_mb_per_rank"] == 0
+    assert found["spilling_kernels"] == found["unchecked_variants"] == []
+    loads = {each["kernel"].removesuffix("_kernel"): each["load_bits"] for each in found["kernels"]}
+    assert kernels <= loads.keys() and all("128" in loads[k] for k in kernels - {"merge_ranks"})
+
+
 def test_the_counter_finds_the_170_gb_of_an_eager_step():
     eager = Config().override({"train.kernels": "torch", "moco.bn_group_size": 256})
     step = trace_step(eager, 1)[1]
@@ -129,6 +143,7 @@ def test_a_wait_in_the_shuffle_is_counted(monkeypatch):
     [
         ("v2", {}, 8),
         ("v2", {"train.fold": "always", "data.image_size": 100, "train.precision": "fp32"}, 4),
+        ("v3-cpu", {"moco.bn_group_size": 32, "train.micro_batch_size": 64}, 2),
         ("cifar10", {"moco.symmetric": True, "train.precision": "fp16"}, 1),
         ("cifar10-cpu", {"moco.mechanism": "end_to_end", "train.precision": "fp32"}, 2),
         ("cifar10-cpu", {"moco.mechanism": "memory_bank", "data.image_size": 50}, 1),

@@ -13,15 +13,17 @@ from mocofast.bench.suites.baselines import (
     StockStep,
     concatenation_free_loss,
     queue_loss,
+    stock_optimizer,
 )
 from mocofast.bench.suites.bench_fold import make_block
+from mocofast.bench.suites.v3_baseline import StockV3Step
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
 from tests.engine.training.transcription import their_name
-from tests.support import newest, tiny
+from tests.support import V3, newest, tiny
 
 CPU = Runtime(Ranks(torch.device("cpu")))
 
@@ -76,6 +78,30 @@ def test_a_baselines_losses_and_weights_follow_ours(
     ):
         wanted = ours.tensors()[name]
         assert (theirs(name) - wanted).norm() < 0.01 * (wanted - start[name]).norm(), name
+
+
+@pytest.mark.parametrize("as_in_paper", [True, False])
+def test_the_v3_baseline_follows_ours(as_in_paper):
+    config = tiny(changes=V3 | {"model.arch": "timm/test_vit", "optim.name": "adamw"})
+    ours, make_batch = TrainStep(config, CPU, 100), BatchMaker(config, CPU.ranks, 100)
+    torch.manual_seed(config.train.seed)  # The same start.
+    stock = StockV3Step(config, CPU, as_in_paper, None if as_in_paper else trace_as_one_graph)
+    normalize = Normalize(config.augment.mean, config.augment.std, CPU.dtype, CPU.device)
+    for number in range(3):
+        views = make_batch.noise()
+        for view in range(2):
+            stock.views[view].copy_(normalize(views.pixels[:, view]))
+        ours.meters.reset()
+        ours(make_batch(views, number))
+        assert stock().item() == pytest.approx(ours.meters.read().loss, abs=1e-3)
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_the_baselines_lars_moves_a_matrix_by_a_thousandth_of_its_norm(tuned):
+    matrix, vector = torch.full((3, 3), 2.0), torch.ones(3)
+    matrix.grad, vector.grad = torch.full((3, 3), 50.0), torch.full((3,), 50.0)
+    stock_optimizer("lars", [matrix, vector], tuned)()
+    assert (2 - matrix[0, 0].item(), vector[0].item()) == pytest.approx((6e-5, -0.5), rel=1e-2)
 
 
 def test_the_papers_groups_move_no_more_memory_than_whole_batch_bn():
