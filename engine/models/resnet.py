@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
+from mocofast.engine.models.small_maps import convolve
+
 
 class Architecture(NamedTuple):
     block: type[BasicBlock | Bottleneck]
@@ -95,12 +97,12 @@ class ResNet(nn.Module):
         ]
         # A round of the loop ends with the next block's first convolution, which a fold takes in.
         first_conv, *next_convs = (block.conv1 for _, block in blocks)
-        x, known_sums = first_conv(x), None
+        x, known_sums = convolve(x, first_conv), None
         for (stage, block), next_conv in zip(blocks, [*next_convs, None], strict=True):
             x, _ = fused_norm(x, block.bn1, known_sums=known_sums)
             last_conv, last_norm = block.conv2, block.bn2
             if isinstance(block, Bottleneck):
-                x, _ = fused_norm(block.conv2(x), block.bn2)
+                x, _ = fused_norm(convolve(x, block.conv2), block.bn2)
                 last_conv, last_norm = block.conv3, block.bn3
             if stage in fused_norm.folded_stages:
                 x, skip, known_sums = fused_norm.fold(x, skip, block, next_conv)
@@ -109,8 +111,8 @@ class ResNet(nn.Module):
             if block.downsample is not None:
                 projection, shortcut_norm = block.downsample
                 shortcut = projection(skip)
-            x, skip = fused_norm(last_conv(x), last_norm, shortcut, shortcut_norm)
-            x, known_sums = x if next_conv is None else next_conv(x), None
+            x, skip = fused_norm(convolve(x, last_conv), last_norm, shortcut, shortcut_norm)
+            x, known_sums = x if next_conv is None else convolve(x, next_conv), None
         return F.adaptive_avg_pool2d(x, 1).flatten(1)
 
 
