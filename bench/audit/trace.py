@@ -20,7 +20,10 @@ from mocofast.kernels.launch import LAUNCHERS, Launch, observe_launches
 # Each of these makes the host wait for the GPU: to read a value, to learn a shape, or to upload.
 _HOST_READS = {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__"}
 _HOST_WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "lift_fresh"}
-_FREE = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided", "_unsafe_view"}
+_FREE = {
+    *("empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"),
+    *("_unsafe_view", "promote_types"),
+}
 _OVERWRITES_FIRST = {"copy_", "_foreach_copy_", "fill_", "zero_"}
 # Library kernels that take two passes over these arguments.
 _READ_TWICE = {"native_batch_norm": 1, "native_batch_norm_backward": 2, "convolution_backward": 1}

@@ -25,7 +25,7 @@ def grouped_batch_norm(
     wide = torch.promote_types(x.dtype, torch.float32)
     for group in x.chunk(groups) if groups > 1 else [x]:  # One group needs no copies.
         # With momentum 1, the "running" statistics are this group's own.
-        mean, variance = (x.new_zeros(x.shape[1], dtype=wide) for _ in range(2))
+        mean, variance = (torch.zeros(x.shape[1], dtype=wide, device=x.device) for _ in range(2))
         outputs.append(F.batch_norm(group, mean, variance, weight, bias, True, 1.0, epsilon))
         of_groups.append(torch.stack([mean, variance]))
     return torch.cat(outputs) if groups > 1 else outputs[0], torch.stack(of_groups)
