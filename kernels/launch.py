@@ -57,15 +57,15 @@ def launch(
         observer(Launch(kernel, grid, args, constants, flops))
     if not (is_fake(args[0]) or args[0].is_meta):
         with torch.cuda.device_of(args[0]):
-            on_sm_90 = args[0].is_cuda and torch.cuda.get_device_capability() == (9, 0)
-            kernel[grid](*args, **for_architecture(constants, on_sm_90))
+            major, minor = torch.cuda.get_device_capability() if args[0].is_cuda else (0, 0)
+            kernel[grid](*args, **for_architecture(constants, 10 * major + minor))
 
 
-def for_architecture(constants: dict[str, Any], is_sm_90: bool) -> dict[str, Any]:
-    """`maxnreg_on_sm_90` becomes Triton's `maxnreg` there, and is dropped elsewhere."""
-    others = dict(constants)
-    registers = others.pop("maxnreg_on_sm_90", None)
-    return others | {"maxnreg": registers} if registers and is_sm_90 else others
+def for_architecture(constants: dict[str, Any], arch: int) -> dict[str, Any]:
+    """An option such as `maxnreg_on_sm_90` is Triton's `maxnreg` there, and dropped elsewhere."""
+    others = {name: v for name, v in constants.items() if not name.startswith("maxnreg_on_sm_")}
+    registers = constants.get(f"maxnreg_on_sm_{arch}")
+    return others | {"maxnreg": registers} if registers else others
 
 
 @contextmanager

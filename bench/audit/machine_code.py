@@ -82,7 +82,7 @@ def _option(kernel: Any, name: str) -> list[str]:
 
 
 def _compile(arch: int, variant: Variant, kernel: Any) -> Any:
-    constants = for_architecture(dict(variant.constants), is_sm_90=arch == 90)
+    constants = for_architecture(dict(variant.constants), arch)
     options = {name: constants.pop(name) for name in _OPTIONS if name in constants}
     signature = dict.fromkeys(kernel.arg_names, "constexpr") | dict(variant.types)
     hints = {
