@@ -17,6 +17,7 @@ from mocofast.bench.audit.trace import Trace, tracing
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime, require_divisible
 from mocofast.engine.training.kernel_calls import training_cases
@@ -50,11 +51,14 @@ def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
     require_divisible(config, world_size)
     if config.optim.impl == "apex":
         raise UsageError("apex cannot run on fake tensors. Audit another optim.impl.")
-    with _fake_ranks(world_size) as ranks, FakeTensorMode(), LiveMemory() as memory:
+    # timm reads tensors' values as it builds a model, and fake ones have none.
+    encoder = None if config.model.resnet else Encoder(config)
+    fake_tensors = FakeTensorMode(allow_non_fake_inputs=True)
+    with _fake_ranks(world_size) as ranks, fake_tensors, LiveMemory() as memory:
         runtime = plan_runtime(config, ranks, H100)
         # The compiler's kernels cannot be counted here, so its backbones are counted unfused.
         runtime = replace(runtime, choices=replace(runtime.choices, backbone="torch"))
-        step = TrainStep(config, runtime, _IMAGENET_SAMPLES)
+        step = TrainStep(config, runtime, _IMAGENET_SAMPLES, encoder)
         make_batch = BatchMaker(config, ranks, steps_per_epoch=1)
         views = make_batch.noise()
         with tracing() as shuffle:

@@ -31,11 +31,14 @@ _BN_MOMENTUM = 0.1
 
 
 class TrainStep:
-    def __init__(self, config: Config, runtime: Runtime, samples: int) -> None:
+    def __init__(
+        self, config: Config, runtime: Runtime, samples: int, encoder: Encoder | None = None
+    ) -> None:
+        """By default, the `encoder` is drawn from the run's seed."""
         self.runtime = runtime
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.train.seed)
-            encoder = Encoder(config)
+            encoder = encoder or Encoder(config)
             self.mechanism = MECHANISMS[config.moco.mechanism](encoder, config, runtime, samples)
         self._encoders = self.mechanism.encoders
         query, key = self._encoders["query"], self._encoders.get("key")
