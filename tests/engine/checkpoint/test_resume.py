@@ -13,6 +13,7 @@ from mocofast.data.sampling.sampler import Sampler
 from mocofast.engine.checkpoint.files import CheckpointWriter, read_checkpoint
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.distributed.shuffle import key_permutation
+from mocofast.kernels.color_reference import SOLARIZE
 from tests.support import (
     CHECKOUT,
     assert_same_tensors,
@@ -199,7 +200,8 @@ def test_the_random_streams_of_version_1_are_pinned():
         plan = Sampler(count=10**6, batch_size=64, augment=augment, seed=3, order=order).plan(
             20_000
         )
-        for values in (plan.ids, plan.crops.draws, plan.programs):
+        assert plan.turns is None and not plan.programs[..., SOLARIZE:].any()
+        for values in (plan.ids, plan.crops.draws, plan.programs[..., :SOLARIZE]):
             digest.update(values.tobytes())
     assert digest.hexdigest()[:16] == "7ebb5f9950620d97"
 
