@@ -11,15 +11,15 @@ from mocofast.engine.evaluation import classifier
 
 def fine_tuning_in_float64():
     """In fp32, the order of a batch alone can change two steps' update by over 1%."""
-    fit = classifier._fit
+    fit = classifier._Fit
 
-    def widened(model, batches, steps, protocol, data):
+    def widened(model, protocol, *rest):
         if protocol.finetune:
             for part in model.backbone, model.fc:
                 part.double().register_forward_pre_hook(lambda _, inputs: inputs[0].double())
-        fit(model, batches, steps, protocol, data)
+        return fit(model, protocol, *rest)
 
-    return patch.object(classifier, "_fit", widened)
+    return patch.object(classifier, "_Fit", widened)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def test_which_samples_share_a_keys_statistics(shuffle_bn):
     step, make_batch, views = build({"moco.shuffle_bn": shuffle_bn, "train.batch_size": 32})
 
     def outputs():
-        contrast = step.mechanism.contrast(make_batch(views, 0))
+        (contrast,) = step.mechanism.contrast(make_batch(views, 0))
         return contrast.q.detach(), contrast.new_keys
 
     before = outputs()
