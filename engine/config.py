@@ -42,9 +42,6 @@ class ModelConfig(Section):
     drop_path: float | None = option(
         None, "the rate of stochastic depth, for timm's models and the ViTs", low=0, high=0.9
     )
-    zero_init_residual: bool | None = option(
-        None, "our ResNets' blocks start as the identity; by default, in v3 and as timm/NAME"
-    )
     freeze_bn: bool = option(False, "the backbone's BatchNorm keeps its stored statistics")
     init: str = option("", "start a new run from these weights", recipe=False)
 

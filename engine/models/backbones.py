@@ -14,9 +14,8 @@ from mocofast.errors import UsageError
 def make_backbone(config: Config) -> nn.Module:
     model = config.model
     if model.resnet:
-        starts_as_identity = model.zero_init_residual
-        if starts_as_identity is None:
-            starts_as_identity = config.moco.mechanism == "v3" or model.arch != model.resnet
+        # Both v3 and timm start a block as the identity.
+        starts_as_identity = config.moco.mechanism == "v3" or model.arch != model.resnet
         return ResNet(model.resnet, model.stem, starts_as_identity)
     import timm  # It takes seconds.
 

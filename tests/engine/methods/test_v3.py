@@ -78,9 +78,6 @@ def test_a_group_of_the_whole_batch_follows_the_batch():
 def test_the_backbones_start_as_the_authors_do():
     resnet = Encoder(Config.preset("v3")).backbone
     assert not resnet.layer3[2].bn3.weight.any() and resnet.layer3[2].bn2.weight.all()
-    assert Encoder(Config.preset("v3-cpu")).backbone.layer3[1].bn2.weight.all()
-    asked = Config.preset("cifar10-cpu").override({"model.zero_init_residual": True})
-    assert not Encoder(asked).backbone.layer3[1].bn2.weight.any()
     vit = Encoder(Config.preset("v3-vit-s")).backbone
     frozen = {name for name, p in vit.named_parameters() if not p.requires_grad}
     assert frozen == {"pos_embed", "patch_embed.proj.weight", "patch_embed.proj.bias"}
