@@ -23,7 +23,7 @@ from mocofast.engine.metrics.run_log import RunLog
 from mocofast.engine.metrics.throughput import Throughput, ThroughputMeter
 from mocofast.engine.training.monitor import KnnMonitor
 from mocofast.engine.training.step import TrainStep
-from mocofast.engine.training.watchdog import stop_watching, watch_for_hang
+from mocofast.engine.training.watchdog import finishes_soon, stop_watching, watch_for_hang
 from mocofast.errors import TrainingError
 from mocofast.signals import ShouldStop
 
@@ -123,6 +123,8 @@ class Loop:
             return
         # A second failure, such as a broken device or a full disk, must not hide the first.
         with suppress(Exception):
+            if not finishes_soon(self.ranks.device):
+                return
             if self._logged < self._done:
                 self._log(self._done, {})
         with suppress(Exception):

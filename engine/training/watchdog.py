@@ -1,8 +1,12 @@
-"""Ending a rank that has stopped moving."""
+"""Ending a rank that has stopped moving, and not waiting for a device that has."""
 
 import faulthandler
+import threading
+
+import torch
 
 _STDERR = 2
+_SECONDS_FOR_THE_DEVICE = 15  # Well within the 30 that torchrun and SLURM grant.
 
 
 def watch_for_hang(timeout_s: int) -> None:
@@ -15,3 +19,14 @@ def watch_for_hang(timeout_s: int) -> None:
 
 def stop_watching() -> None:
     faulthandler.cancel_dump_traceback_later()
+
+
+def finishes_soon(device: torch.device) -> bool:
+    """Whether the work that was sent to it ends. A step may wait for a rank that is gone."""
+    if device.type != "cuda":
+        return True
+    sent = torch.cuda.current_stream(device).record_event()
+    waiter = threading.Thread(target=sent.synchronize, daemon=True)
+    waiter.start()
+    waiter.join(_SECONDS_FOR_THE_DEVICE)
+    return not waiter.is_alive()

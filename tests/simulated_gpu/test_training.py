@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import time
 from contextlib import closing
 from functools import cache
 from unittest.mock import patch
@@ -31,6 +32,7 @@ from mocofast.kernels import queue_info_nce
 from mocofast.kernels.launch import observe_launches
 from tests.simulated_gpu.device import simulated_gpu
 from tests.simulated_gpu.modes import GPU
+from tests.simulated_gpu.timeline import Event
 from tests.support import (
     V3,
     assert_same_tensors,
@@ -174,17 +176,22 @@ def test_a_failed_capture_stops_the_run_and_names_the_remedy(images, tmp_path, m
         assert mocofast.pretrain(config.override({"train.cuda_graph": False})).step == 1
 
 
-def test_after_an_error_the_graph_is_reset_with_no_wait(
-    images, tmp_path, monkeypatch, one_rank_group
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_after_an_error_the_step_is_saved_unless_the_device_is_stuck(
+    images, tmp_path, monkeypatch, one_rank_group, is_stuck
 ):
     def fail(*args):
+        if is_stuck:
+            monkeypatch.setattr(Event, "synchronize", lambda _: time.sleep(5))
+            monkeypatch.setattr("mocofast.engine.training.watchdog._SECONDS_FOR_THE_DEVICE", 0.01)
         raise mocofast.TrainingError("a rank is gone")
 
     monkeypatch.setattr(Loop, "_log_if_due", fail)
     with simulated_gpu() as device, pytest.raises(mocofast.TrainingError):
         mocofast.pretrain(tiny(images, tmp_path, GRAPH))
-    assert device.graphs[0].was_reset_in_flight and not torch.distributed.is_initialized()
-    assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
+    assert device.graphs[0].was_reset_in_flight == is_stuck
+    assert len(list(tmp_path.glob("checkpoints/*.pt"))) == (0 if is_stuck else 1)
+    assert os.environ["NCCL_GRAPH_REGISTER"] == "0" and not torch.distributed.is_initialized()
 
 
 def test_nccl_without_graph_mixing_is_refused(images, tmp_path, one_rank_group):
