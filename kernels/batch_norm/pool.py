@@ -67,7 +67,7 @@ def normalize_and_pool_kernel(
     # BatchNorm keeps the order of a channel's inputs, or with a negative scale reverses it.
     # With a scale of zero they all tie, and the first wins, as in torch.
     sign = tl.where(scale < 0, -1.0, tl.where(scale > 0, 1.0, 0.0))
-    centre = x_ptr + (((sample * HEIGHT + 2 * out_y) * WIDTH + 2 * out_x) * CHANNELS + channel)
+    centre = ((sample * HEIGHT + 2 * out_y) * WIDTH + 2 * out_x) * CHANNELS + channel
     best = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
     best_rank = tl.full([BLOCK_R, BLOCK_C], float("-inf"), tl.float32)
     winner = tl.zeros([BLOCK_R, BLOCK_C], tl.int32)
@@ -75,7 +75,7 @@ def normalize_and_pool_kernel(
         y, x = 2 * out_y + (tap // 3 - 1), 2 * out_x + (tap % 3 - 1)
         present = inside & (y >= 0) & (y < HEIGHT) & (x >= 0) & (x < WIDTH)
         source = centre + ((tap // 3 - 1) * WIDTH + tap % 3 - 1) * CHANNELS
-        value = tl.load(source, mask=present, other=0.0).to(tl.float32)
+        value = tl.load(x_ptr + source, mask=present, other=0.0).to(tl.float32)
         wins = present & (sign * value > best_rank)
         best, best_rank = tl.where(wins, value, best), tl.where(wins, sign * value, best_rank)
         winner = tl.where(wins, tap, winner)
