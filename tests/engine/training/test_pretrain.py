@@ -30,11 +30,13 @@ from tests.support import (
 )
 
 
-def test_the_job_gives_the_same_losses_through_the_interpreted_kernels(images, tmp_path):
+def test_the_job_gives_the_same_losses_through_the_interpreted_kernels(
+    images, tmp_path, three_steps
+):
     backend = "cpu" if why_unavailable("dali", torch.device("cpu")) else "dali"
     for kernels in ("triton", "torch"):
         changes = {"data.image_size": 64, "data.backend": backend, "train.kernels": kernels}
-        command = flags(images, tmp_path / kernels, changes | {"train.stop_at_step": 3})
+        command = flags(images, tmp_path / kernels, three_steps | changes)
         output, errors = finish(start(*MOCOFAST, "pretrain", *command, "--json"))
         assert json.loads(output)["step"] == 3
         assert ("Triton's interpreter" in errors) == (kernels == "triton")
@@ -70,7 +72,7 @@ def test_a_terminal_gets_a_progress_bar(images, tmp_path):
             while True:
                 shown += os.read(controller, 4096)
     assert job.returncode == 0
-    assert all(part in shown.decode() for part in ("━", "2/1200", "images/s", "data wait"))
+    assert all(part in shown.decode() for part in ("━", "2/1200", "im/s", "wait"))
 
 
 def test_a_folder_and_its_packed_copy_give_the_same_losses(images, trained, tmp_path):
@@ -97,14 +99,16 @@ def test_the_knn_monitor_changes_no_training(images, val_images, tmp_path):
     assert list(curve) == [0, 2, 4] and curve[4] == final["top1"]
 
 
-def test_constant_images_warn_of_collapse(tmp_path, capsys):
+def test_constant_images_warn_of_collapse(tmp_path, capsys, monkeypatch):
+    """The check before the first step would refuse them."""
+    monkeypatch.setattr("mocofast.engine.checkpoint.resume.check_dataset", lambda *_: None)
     (tmp_path / "black").mkdir()
     for number in range(48):
         Image.new("RGB", (8, 8)).save(tmp_path / f"black/{number}.png")
     mocofast.pretrain(tiny(tmp_path / "black", tmp_path / "run", {"train.stop_at_step": 2}))
     (warning,) = rows(tmp_path / "run", "warnings.jsonl")
     assert "collapse" in warning["message"]
-    assert "(chance 3.71)" in capsys.readouterr().err
+    assert "3.71 at chance" in capsys.readouterr().err
 
 
 def test_repeated_non_finite_steps_stop_the_run_and_reach_no_checkpoint(
@@ -139,7 +143,7 @@ def test_out_of_memory_says_what_to_lower(images, tmp_path, monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(TrainStep, "__call__", exhausted)
-    with pytest.raises(mocofast.TrainingError, match=r"16 images per rank.*train\.batch_size"):
+    with pytest.raises(mocofast.TrainingError, match=r"16 images at a time.*train\.micro_batch"):
         mocofast.pretrain(tiny(images, tmp_path))
 
 
