@@ -23,6 +23,10 @@ def test_a_command_keeps_its_arguments_defaults_and_choices(command):
     assert "--json" in help_text(command)
     for name, then in released.items():
         assert today[name]["default"] == then["default"], name
+        if name == "--model.arch":  # The parser takes any text, and the config checks it.
+            for arch in then["choices"]:
+                assert mocofast.Config().override({"model.arch": arch}).model.resnet == arch
+            continue
         takes_anything = not today[name]["choices"]
         assert takes_anything or set(then["choices"]) <= set(today[name]["choices"]), name
 

@@ -30,11 +30,11 @@ def test_the_key_stream_changes_no_bit_and_has_no_race(graph):
     def train(key_stream):
         choices = Choices(key_stream=key_stream)
         step = TrainStep(config, Runtime(Ranks(GPU), cuda_graph=graph, choices=choices), 100)
-        streams, key_encoder = [], step.mechanism.key_encoder._encoder
-        key_encoder.register_forward_hook(lambda *_: streams.append(torch.cuda.current_stream()))
-        step.mechanism.query_encoder._encoder.register_forward_hook(
-            lambda *_: streams.append(torch.cuda.current_stream())
-        )
+        streams = []
+        for encoder in step.mechanism.encoders.values():
+            encoder._encoder.head.register_forward_hook(
+                lambda *_: streams.append(torch.cuda.current_stream())
+            )
         with step_runner(step, make_batch) as run_step:
             for batch, _ in make_batch.stream([views] * 2, first=0):
                 run_step(batch)
@@ -77,7 +77,8 @@ def test_a_graph_of_the_folds_kernels_gives_the_plain_steps_gradient(monkeypatch
         make_batch = BatchMaker(config, ranks, 100)
         with step_runner(step, make_batch) as run_step:
             run_step(make_batch(views._replace(pixels=views.pixels.to(device)), 0))
-            return step._velocity.cpu()
+            velocities = (t for n, t in step.snapshot().items() if n.startswith("velocity."))
+            return torch.cat([velocity.flatten() for velocity in velocities])
 
     shallow_resnet50(monkeypatch)
     monkeypatch.setattr("mocofast.engine.training.cuda_graph._WARM_UP_CALLS", 0)

@@ -145,4 +145,10 @@ def test_what_the_config_names_is_not_tuned(changes, absent):
     config = mocofast.Config().override({"train.cuda_graph": True, **changes})
     offered = candidates(config, plan_runtime(config, ALONE, H100), wide=True)
     everything = {name.rstrip("_1234") for name in asdict(Choices())}
-    assert everything - {each.name.rstrip("_1234") for each in offered} == absent
+    assert everything - {each.name.rstrip("_1234") for each in offered} == absent | {"backbone"}
+
+
+def test_a_backbone_outside_the_fused_pass_is_tried_compiled_and_not():
+    config = mocofast.Config().override({"model.arch": "timm/test_vit"})
+    offered = candidates(config, plan_runtime(config, ALONE, H100), wide=True)
+    assert "backbone" in dict(offered) and "batch_norm" not in dict(offered)
