@@ -139,7 +139,7 @@ def test_the_compiled_candidates_give_the_plain_results(monkeypatch):
         ({"train.cuda_graph": False}, {"key_stream"}),
         ({"moco.mechanism": "end_to_end"}, {"key_stream", "info_nce"}),
     ],
-    ids=str,
+    ids=lambda names: "+".join(sorted(names)),
 )
 def test_what_the_config_names_is_not_tuned(changes, absent):
     config = mocofast.Config().override({"train.cuda_graph": True, **changes})
