@@ -42,6 +42,9 @@ class ModelConfig(Section):
     drop_path: float | None = option(
         None, "the rate of stochastic depth, for timm's models and the ViTs", low=0, high=0.9
     )
+    zero_init_residual: bool | None = option(
+        None, "a ResNet's blocks start as the identity; by default, in v3 and under timm's names"
+    )
     freeze_bn: bool = option(False, "the backbone's BatchNorm keeps its stored statistics")
     init: str = option("", "start a new run from these weights", recipe=False)
 
@@ -53,6 +56,8 @@ class ModelConfig(Section):
             )
         if self.drop_path and self.arch in RESNETS:
             raise UsageError(f"{self.arch} has no stochastic depth. Use timm/{self.arch}.")
+        if self.zero_init_residual is not None and not self.resnet and self.arch != "auto":
+            raise UsageError(f"model.zero_init_residual is for our ResNets, not for {self.arch}.")
         if self.stem != "imagenet" and not self.resnet and self.arch != "auto":
             raise UsageError(f"{self.arch} has no {self.stem} stem. Only the ResNets do.")
 

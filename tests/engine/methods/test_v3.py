@@ -90,3 +90,14 @@ def test_the_backbones_start_as_the_authors_do():
     largest = vit.blocks[4].attn.qkv.weight.abs().max().item()
     assert largest == pytest.approx(math.sqrt(6 / (384 + 384)), rel=1e-3)
     assert torch.all(vit.cls_token.abs() < 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "scale"),
+    [("v3-cpu", {}, 1), ("cifar10-cpu", {}, 1), ("cifar10-cpu", {"zero_init_residual": True}, 0)],
+)
+def test_a_blocks_last_scale_starts_as_asked(preset, changes, scale):
+    resnet = Encoder(Config.preset(preset).override({"model": changes})).backbone
+    assert torch.all(resnet.layer2[1].bn2.weight == scale)
+    with pytest.raises(mocofast.UsageError, match="not for vit_small"):
+        Config.preset("v3-vit-s").override({"model.zero_init_residual": False})
