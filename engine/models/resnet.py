@@ -12,7 +12,7 @@ from mocofast.engine.models.small_maps import convolve
 class Architecture(NamedTuple):
     block: type[BasicBlock | Bottleneck]
     depths: tuple[int, int, int, int]
-    width: int = 1
+    width: float = 1
 
 
 ARCHITECTURES = {
@@ -60,7 +60,7 @@ class ResNet(nn.Module):
     def __init__(self, arch: str, stem: str = "imagenet", starts_as_identity: bool = False) -> None:
         super().__init__()
         block, depths, width = ARCHITECTURES[arch]
-        channels, self.pools = 64 * width, stem == "imagenet"
+        channels, self.pools = round(64 * width), stem == "imagenet"
         if self.pools:
             self.conv1 = nn.Conv2d(3, channels, 7, stride=2, padding=3, bias=False)
         else:
@@ -71,7 +71,7 @@ class ResNet(nn.Module):
 
         stages = []
         for stage, depth in enumerate(depths):
-            planes = 64 * width * 2**stage
+            planes = self.conv1.out_channels * 2**stage
             stages.append(_make_stage(block, channels, planes, depth, stride=2 if stage else 1))
             channels = planes * block.expansion
         self.layer1, self.layer2, self.layer3, self.layer4 = stages
