@@ -56,28 +56,16 @@ def trained(images, tmp_path_factory):
     shutil.rmtree(out)
 
 
-@pytest.fixture(scope="session")
-def three_steps(trained, tmp_path_factory):
-    """Config keys for a run whose weights can be compared. Its learning rate changes each step.
+@pytest.fixture
+def narrow(monkeypatch):
+    """ResNet-18 with a sixteenth of its weights, here and in forked processes."""
+    from mocofast.engine.models.resnet import ARCHITECTURES
 
-    An input within rounding of zero may take either side of a ReLU. In a small random ResNet,
-    each such tie moves the gradient by about 1%, and two correct runs are soon 10% apart.
-    So this run starts with BN shifts that keep most inputs away from zero.
-    """
-    from tests.support import newest
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", ARCHITECTURES["resnet18"]._replace(width=0.25))
 
-    content, path = newest(trained), tmp_path_factory.mktemp("calm") / "weights.pt"
-    weights = {n: t for n, t in content["tensors"].items() if n.startswith("query.")}
-    for name, tensor in weights.items():
-        if ".backbone." in name and name.endswith(".bias"):
-            tensor.fill_(3)
-    torch.save(content | {"tensors": weights}, path)
-    yield {
-        "model.init": path,
-        "moco.momentum": 0.5,
-        "optim.lr": 0.003,
-        "optim.warmup_epochs": 1,
-        "data.backend": "cpu",
-        "train.stop_at_step": 3,
-    }
-    path.unlink()
+
+@pytest.fixture
+def three_steps(images, narrow, tmp_path):
+    from tests.support import three_comparable_steps
+
+    return three_comparable_steps(images, tmp_path / "calm")

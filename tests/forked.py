@@ -1,6 +1,5 @@
-"""Real processes that start in a moment, from a server that has already imported torch."""
+"""A command whose one pipe a test can watch and close, as a terminal would."""
 
-import multiprocessing
 import os
 import re
 import sys
@@ -8,23 +7,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from tests.fork_server import SERVER, inherit, inheritance
 from tests.support import environment, free_port
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "mocofast.cli",
-        "mocofast.engine.training.trainer",
-        "torch.utils.tensorboard",
-        "torch._dynamo",
-        "timm",
-    ]
-)
 
-
-def _run(words, variables, pipe, prelude):
-    os.setsid()
-    os.environ.update(variables)
+def _run(words, inherited, pipe, prelude):
+    inherit(*inherited)
     for descriptor in (1, 2):
         os.dup2(pipe.fileno(), descriptor)
     pipe.close()
@@ -38,9 +26,9 @@ class Forked:
     """A command in a process group of its own. Both of its output streams go to one pipe."""
 
     def __init__(self, words, prelude="", **variables):
-        self.pipe, its_end = _CONTEXT.Pipe(duplex=False)
-        arguments = [*map(str, words)], environment(**variables), its_end, prelude
-        self._process = _CONTEXT.Process(target=_run, args=arguments)
+        self.pipe, its_end = SERVER.Pipe(duplex=False)
+        arguments = [*map(str, words)], inheritance(environment(**variables)), its_end, prelude
+        self._process = SERVER.Process(target=_run, args=arguments)
         self._process.start()
         its_end.close()
         os.set_blocking(self.pipe.fileno(), False)

@@ -15,9 +15,10 @@ import pytest
 import torch
 from PIL import Image
 
-from mocofast import Config
+from mocofast import Config, pretrain
 from mocofast.cli import main
 from mocofast.engine.models import resnet
+from tests.fork_server import WarmPython
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 MOCOFAST = (sys.executable, "-m", "mocofast")
@@ -82,6 +83,12 @@ def start(*command, **extra):
     )
 
 
+def start_warm(python, *words, **extra):
+    """As `start`, for a command of `sys.executable`, without the seconds that its imports take."""
+    assert python == sys.executable
+    return WarmPython([*map(str, words)], environment(**extra))
+
+
 def finish(process, status=0):
     """Returns standard output and standard error."""
     try:
@@ -98,12 +105,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(ranks, *command):
-    address = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    return finish(start(*TORCHRUN, f"--nproc-per-node={ranks}", *address, *command))
-
-
-def start_ranks(commands):
+def start_ranks(commands, start=start_warm):
     """One process for each command, as a scheduler would start them."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     size = str(len(commands))
@@ -111,6 +113,17 @@ def start_ranks(commands):
         start(*command, RANK=str(rank), WORLD_SIZE=size, **shared)
         for rank, command in enumerate(commands)
     ]
+
+
+def run_ranks(size, *words):
+    """`python *words` on each rank. Returns their joined standard output and standard error."""
+    ranks = start_ranks([[sys.executable, *words]] * size)
+    try:
+        outputs, errors = zip(*map(finish, ranks), strict=True)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return "".join(outputs), "".join(errors)
 
 
 def wait_until(condition, *processes):
@@ -140,6 +153,30 @@ def newest(run):
 def assert_same_tensors(first, second):
     assert first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
+
+
+def three_comparable_steps(images, folder):
+    """Config keys for a run whose weights can be compared. Its learning rate changes each step.
+
+    An input within rounding of zero may take either side of a ReLU. In a small random ResNet,
+    each such tie moves the gradient by about 1%, and two correct runs are soon 10% apart.
+    So this run starts with BN shifts that keep most inputs away from zero.
+    """
+    pretrain(tiny(images, folder, {"train.stop_at_step": 4}))
+    content, path = newest(folder), folder / "weights.pt"
+    weights = {n: t for n, t in content["tensors"].items() if n.startswith("query.")}
+    for name, tensor in weights.items():
+        if ".backbone." in name and name.endswith(".bias"):
+            tensor.fill_(3)
+    torch.save(content | {"tensors": weights}, path)
+    return {
+        "model.init": path,
+        "moco.momentum": 0.5,
+        "optim.lr": 0.003,
+        "optim.warmup_epochs": 1,
+        "data.backend": "cpu",
+        "train.stop_at_step": 3,
+    }
 
 
 def assert_same_training(run, reference, start):

@@ -26,7 +26,7 @@ SMALLEST = {"train.batch_size": 4, "moco.bn_group_size": 2}
 
 
 @pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
-def test_the_key_stream_changes_no_bit_and_has_no_race(graph):
+def test_the_key_stream_changes_no_bit_and_has_no_race(narrow, graph):
     def train(key_stream):
         choices = Choices(key_stream=key_stream)
         step = TrainStep(config, Runtime(Ranks(GPU), cuda_graph=graph, choices=choices), 100)
@@ -50,7 +50,7 @@ def test_the_key_stream_changes_no_bit_and_has_no_race(graph):
 
 
 def test_the_first_run_tunes_at_start_up_and_the_next_does_not(
-    images, tmp_path, monkeypatch, capsys
+    images, tmp_path, narrow, monkeypatch, capsys
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(tuner, "INTERPRETED", False)

@@ -23,7 +23,7 @@ from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
 from tests.engine.training.transcription import their_name
-from tests.support import V3, newest, tiny
+from tests.support import V3, newest, three_comparable_steps, tiny
 
 CPU = Runtime(Ranks(torch.device("cpu")))
 
@@ -38,13 +38,12 @@ def trace_as_one_graph(function):
     [(2, True, None), (1, False, None), (2, False, trace_as_one_graph)],
     ids=["paper", "eager", "tuned"],
 )
-def test_a_baselines_losses_and_weights_follow_ours(
-    images, three_steps, tmp_path, groups, as_in_paper, compile
-):
+def test_a_baselines_losses_and_weights_follow_ours(images, tmp_path, groups, as_in_paper, compile):
+    three_steps = three_comparable_steps(images, tmp_path / "calm")
     changes = {"moco.bn_group_size": 16 // groups, "optim.warmup_epochs": 0}
-    config = tiny(images, tmp_path, three_steps | changes | {"train.stop_at_step": 0})
+    config = tiny(images, tmp_path / "run", three_steps | changes | {"train.stop_at_step": 0})
     mocofast.pretrain(config)
-    start = newest(tmp_path)["tensors"]
+    start = newest(config.out)["tensors"]
     ours, make_batch = TrainStep(config, CPU, 100), BatchMaker(config, CPU.ranks, 100)
     ours.restore(start)
     stock = StockStep(config, CPU, groups, as_in_paper, compile)

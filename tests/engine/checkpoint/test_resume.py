@@ -48,7 +48,7 @@ def train(images, out, steps, changes=None):
     ],
     ids=str,
 )
-def test_a_stop_inside_a_log_window_changes_nothing(images, tmp_path, changes):
+def test_a_stop_inside_a_log_window_changes_nothing(images, tmp_path, narrow, changes):
     changes = {"train.batch_size": 40, "train.log_every": 3, **changes}
     train(images, tmp_path / "whole", 3, changes)
     for steps in (1, 3):

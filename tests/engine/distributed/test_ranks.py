@@ -7,14 +7,15 @@ import torch.distributed as dist
 from mocofast.engine.distributed.rendezvous import agree_on_attempt, slurm_environment
 from tests.support import (
     finish,
+    run_ranks,
+    start,
     start_ranks,
-    torchrun,
 )
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_ranks_agree_with_each_other_and_with_the_transcription(ranks):
-    output, _ = torchrun(ranks, "-m", "tests.engine.training.against_transcription")
+    output, _ = run_ranks(ranks, "-m", "tests.engine.training.against_transcription")
     assert output.count("agrees") == ranks
 
 
@@ -54,7 +55,7 @@ with contextlib.suppress(mocofast.UsageError), join_ranks() as ranks:
     ranks.require_agreement({"rank": ranks.rank}, "anything")
 assert not any("gloo" in name for name in threads()), threads()
 """
-    for process in start_ranks([[sys.executable, "-c", code]] * 2):
+    for process in start_ranks([[sys.executable, "-c", code]] * 2, start):
         finish(process)
 
 

@@ -1,4 +1,4 @@
-"""Runs several commands in one `torchrun` job, which saves starting it for each."""
+"""Runs several commands in one job of ranks, which saves starting it for each."""
 
 import json
 import sys

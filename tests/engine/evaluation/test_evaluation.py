@@ -14,7 +14,7 @@ from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.evaluation import knn
 from tests.data.writing import refusal
 from tests.engine.evaluation.run_commands import fine_tuning_in_float64
-from tests.support import assert_same_tensors, cli, torchrun
+from tests.support import assert_same_tensors, cli, run_ranks
 
 
 def scikit_learn(features, labels, queries):
@@ -135,7 +135,7 @@ def test_two_ranks_count_every_image_once_and_fine_tune_as_one(
     with fine_tuning_in_float64():
         alone = [cli(*command) for command in commands("one")]
     listed = json.dumps([[*map(str, command), "--json"] for command in commands("two")])
-    output, _ = torchrun(2, "-m", "tests.engine.evaluation.run_commands", listed)
+    output, _ = run_ranks(2, "-m", "tests.engine.evaluation.run_commands", listed)
     for one, two in zip(alone, map(json.loads, output.splitlines()), strict=True):
         assert (one["images"], one.get("top1")) == (two["images"], two.get("top1"))
 

@@ -12,7 +12,7 @@ from mocofast.engine.optim.schedule import rates
 from tests.engine.steps import ALONE
 from tests.engine.training.v3_transcription import RECIPES, compare
 from tests.forked import Forked
-from tests.support import SHALLOW_VIT, V3, assert_same_tensors, flags, losses, newest, torchrun
+from tests.support import SHALLOW_VIT, V3, assert_same_tensors, flags, losses, newest, run_ranks
 
 
 @pytest.mark.parametrize("preset", RECIPES)
@@ -21,7 +21,7 @@ def test_five_steps_agree_with_the_transcription(preset):
 
 
 def test_so_do_two_ranks_with_batch_norm_across_them():
-    output, _ = torchrun(2, "-m", "tests.engine.training.v3_transcription")
+    output, _ = run_ranks(2, "-m", "tests.engine.training.v3_transcription")
     assert output.count("agrees") == 2
 
 
@@ -31,7 +31,7 @@ def test_so_do_two_ranks_with_batch_norm_across_them():
     [{"optim.name": "lars"}, {"optim.name": "adamw", "model.arch": "vit_small"}],
     ids=["resnet", "vit"],
 )
-def test_a_resume_after_a_kill_is_exact(images, tmp_path, changes, size):
+def test_a_resume_after_a_kill_is_exact(images, tmp_path, narrow, changes, size):
     recipe = V3 | changes | {"train.batch_size": 8, "moco.bn_group_size": 8}
     recipe |= {"train.stop_at_step": 5, "train.checkpoint_every": 2}
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -24,10 +25,11 @@ from tests.support import (
     losses,
     newest,
     rows,
+    run_ranks,
     start,
     start_ranks,
+    start_warm,
     tiny,
-    torchrun,
     wait_until,
 )
 
@@ -38,7 +40,7 @@ def job(images, out, changes=None):
     return [*MOCOFAST, "pretrain", *flags(images, out, changes)]
 
 
-def test_a_run_moved_from_1_to_2_to_4_ranks_follows_the_unmoved_one(images, tmp_path):
+def test_a_run_moved_from_1_to_2_to_4_ranks_follows_the_unmoved_one(images, tmp_path, narrow):
     """Each leg starts from the unmoved run's state, since rounding differences grow fast."""
     recipe = {"train.batch_size": 32, "data.image_size": 48}
     for ranks, start_step in (2, 1), (4, 4):
@@ -49,7 +51,7 @@ def test_a_run_moved_from_1_to_2_to_4_ranks_follows_the_unmoved_one(images, tmp_
             shutil.copytree(tmp_path / "2", moved)
         unmoved = shutil.copytree(moved, tmp_path / f"unmoved{ranks}")
         mocofast.pretrain(tiny(images, unmoved, recipe | stop))
-        _, errors = torchrun(ranks, *job(images, moved, recipe | stop)[1:])
+        _, errors = run_ranks(ranks, *job(images, moved, recipe | stop)[1:])
         assert f"gloo, {ranks} ranks" in errors and len(losses(moved)) == start_step + 3
         assert losses(moved) == pytest.approx(losses(unmoved), abs=1e-3)
 
@@ -57,13 +59,13 @@ def test_a_run_moved_from_1_to_2_to_4_ranks_follows_the_unmoved_one(images, tmp_
 def test_kill_9_at_random_moments_loses_nothing(images, tmp_path):
     changes = {"train.stop_at_step": 4 * KILLS + 4, "train.checkpoint_every": 2, "data.workers": 1}
     killed, rng, torn_writes = tmp_path / "killed", random.Random(0), 0
-    finish(start(*job(images, tmp_path / "whole", changes)))
+    finish(start_warm(*job(images, tmp_path / "whole", changes)))
 
     def partial_files():
         return set(killed.glob("checkpoints/.*.partial"))
 
     for kill in range(KILLS):
-        old_files, process = partial_files(), start(*job(images, killed, changes))
+        old_files, process = partial_files(), start_warm(*job(images, killed, changes))
         target = max(len(rows(killed)) + 1, 3 * kill + rng.randint(1, 3))
         if kill % 3 == 1:
             wait_until(lambda old=old_files: partial_files() - old, process)
@@ -73,7 +75,7 @@ def test_kill_9_at_random_moments_loses_nothing(images, tmp_path):
         os.killpg(process.pid, signal.SIGKILL)
         finish(process, -signal.SIGKILL)
         torn_writes += bool(partial_files() - old_files)
-    finish(start(*job(images, killed, changes)))
+    finish(start_warm(*job(images, killed, changes)))
 
     print(f"{KILLS} kills, {torn_writes} of them during a checkpoint's write")
     assert torn_writes and not partial_files()
@@ -92,7 +94,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(images, tmp_path):
     }
     port, run = str(free_port()), tmp_path / "run"
     tasks = [
-        start(*job(data, run), **slurm, SLURM_PROCID=n, SLURM_LOCALID=n, MASTER_PORT=port)
+        start_warm(*job(data, run), **slurm, SLURM_PROCID=n, SLURM_LOCALID=n, MASTER_PORT=port)
         for n in "01"
     ]
     wait_until(lambda: len(rows(run)) >= 12, *tasks)
@@ -104,7 +106,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(images, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_to_the_whole_process_group_and_a_second_job(images, tmp_path, number, capsys):
-    process = start(*job(images, tmp_path, {"data.workers": 1}))
+    process = start_warm(*job(images, tmp_path, {"data.workers": 1}))
     wait_until(lambda: rows(tmp_path), process)
     assert main(["pretrain", *flags(images, tmp_path)]) == 2
     assert "Another job is writing" in capsys.readouterr().err
@@ -133,14 +135,21 @@ def test_ranks_that_disagree_say_how(images, tmp_path):
 
 
 def test_ranks_that_see_different_files_say_so(images, val_images, tmp_path):
-    commands = [["env", "-C", folder, *job(".", tmp_path)] for folder in (images, val_images)]
-    for process in start_ranks(commands):
+    folders = iter([images, val_images])
+
+    def start_in_next_folder(*command, **variables):
+        with chdir(next(folders)):
+            return start_warm(*command, **variables)
+
+    for process in start_ranks([job(".", tmp_path)] * 2, start_in_next_folder):
         assert "disagree on the dataset" in finish(process, 2)[1]
 
 
 def test_a_write_that_fails_ends_the_job_and_keeps_the_checkpoints(images, trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
-    process = start(*job(images, run, {"train.checkpoint_every": 1, "train.keep_checkpoints": 1}))
+    process = start_warm(
+        *job(images, run, {"train.checkpoint_every": 1, "train.keep_checkpoints": 1})
+    )
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (10**7, 10**7))
     errors = finish(process, 1)[1]
     assert "earlier checkpoints are whole" in errors and "Traceback" not in errors

@@ -26,6 +26,7 @@ from tests.support import (
     newest,
     rows,
     start,
+    start_warm,
     tiny,
 )
 
@@ -37,14 +38,20 @@ def test_the_job_gives_the_same_losses_through_the_interpreted_kernels(
     for kernels in ("triton", "torch"):
         changes = {"data.image_size": 64, "data.backend": backend, "train.kernels": kernels}
         command = flags(images, tmp_path / kernels, three_steps | changes)
-        output, errors = finish(start(*MOCOFAST, "pretrain", *command, "--json"))
+        output, errors = finish(start_warm(*MOCOFAST, "pretrain", *command, "--json"))
         assert json.loads(output)["step"] == 3
         assert ("Triton's interpreter" in errors) == (kernels == "triton")
         assert f"loader       {backend}" in errors and "step 3/1200" in errors
     assert losses(tmp_path / "triton") == pytest.approx(losses(tmp_path / "torch"), abs=1e-3)
 
 
-def test_100_images_batch_32_and_4_epochs_are_12_steps(images, tmp_path):
+def test_asking_for_triton_on_a_cpu_turns_its_interpreter_on(images, tmp_path):
+    changes = {"train.kernels": "triton", "train.stop_at_step": 0}
+    _, errors = finish(start(*MOCOFAST, "pretrain", *flags(images, tmp_path, changes)))
+    assert "Triton's interpreter" in errors
+
+
+def test_100_images_batch_32_and_4_epochs_are_12_steps(images, tmp_path, narrow):
     config = tiny(
         images, tmp_path, {"train.batch_size": 32, "train.epochs": 4, "train.log_every": 5}
     )
@@ -81,7 +88,7 @@ def test_a_folder_and_its_packed_copy_give_the_same_losses(images, trained, tmp_
     assert losses(tmp_path / "run") == losses(trained)
 
 
-def test_the_knn_monitor_changes_no_training(images, val_images, tmp_path):
+def test_the_knn_monitor_changes_no_training(images, val_images, tmp_path, narrow):
     flat = tmp_path / "unlabelled"
     flat.mkdir()
     for path in sorted(images.rglob("*.jpg"))[::3]:

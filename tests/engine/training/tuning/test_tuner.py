@@ -61,12 +61,12 @@ def test_the_slow_lose_and_the_wrong_or_crashing_are_dropped(monkeypatch, capsys
 
 
 def test_two_ranks_agree_although_each_alone_would_choose_otherwise(tmp_path):
-    script = Path(__file__).with_name("handicaps.py")
+    script = "tests.engine.training.tuning.handicaps"
     faults = [
         {"unfolded 1": "slow", "folded 2": "slow", "folded 3": "crash"},
         {"folded 2": "slow", "folded 4": "crash"},
     ]
-    commands = [[sys.executable, script, json.dumps(each)] for each in faults]
+    commands = [[sys.executable, "-m", script, json.dumps(each)] for each in faults]
     first, second = (json.loads(finish(process)[0]) for process in start_ranks(commands))
     assert first == second
     assert [each["outcome"] for each in first["candidates"]] == ["won", "lost", *["dropped"] * 2]
