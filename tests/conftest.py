@@ -18,6 +18,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    from tests.quick_interpreter import patch_once_a_launch
+
+    patch_once_a_launch()
+
+
+@pytest.fixture(scope="session", autouse=True)
 def private_index_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from mocofast.engine.models import resnet
+from tests.quick_interpreter import patch_once_a_launch
 
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
@@ -37,6 +38,7 @@ def inherit(variables, folder, architectures):
     os.environ.update(variables)
     os.chdir(folder)
     resnet.ARCHITECTURES.update(architectures)
+    patch_once_a_launch()
 
 
 def _run(words, inherited, streams):

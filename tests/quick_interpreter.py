@@ -1,0 +1,23 @@
+"""Triton's interpreter patches its language anew at every call of a device function.
+
+That takes a fifth of its time. Once for each module in a launch has the same effect.
+"""
+
+from triton.runtime import interpreter
+
+
+def patch_once_a_launch():
+    patched, launch = set(), interpreter.GridExecutor.__call__
+
+    def launch_afresh(self, *args, **options):
+        patched.clear()
+        return launch(self, *args, **options)
+
+    def call(self, *args, **options):
+        if self.fn.__module__ not in patched:
+            interpreter._patch_lang(self.fn)
+            patched.add(self.fn.__module__)
+        return self.rewrite()(*args, **options)
+
+    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter.InterpretedFunction.__call__ = call
