@@ -8,7 +8,7 @@ from tests.forked import Forked
 from tests.support import assert_same_tensors, cli, flags, losses, rows
 
 
-def test_out_alone_continues_and_extend_lengthens(images, tmp_path, monkeypatch, capsys):
+def test_out_alone_continues_and_extend_lengthens(narrow, images, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(images.parent)
     cli("pretrain", *flags(images.name, tmp_path, {"train.epochs": 1, "train.stop_at_step": 4}))
     monkeypatch.chdir(tmp_path)

@@ -25,7 +25,7 @@ def test_matches_the_transcription(changes, steps, parts):
 
 
 @pytest.mark.parametrize("shuffle_bn", [True, False])
-def test_which_samples_share_a_keys_statistics(shuffle_bn):
+def test_which_samples_share_a_keys_statistics(narrow, shuffle_bn):
     """Change sample 0, and see whose outputs move."""
     step, make_batch, views = build({"moco.shuffle_bn": shuffle_bn, "train.batch_size": 32})
 
@@ -44,7 +44,7 @@ def test_which_samples_share_a_keys_statistics(shuffle_bn):
     assert (keys != queries) == shuffle_bn
 
 
-def test_the_queue_wraps_when_the_batch_does_not_divide_it():
+def test_the_queue_wraps_when_the_batch_does_not_divide_it(narrow):
     step, make_batch, views = build({"train.batch_size": 96, "moco.queue_size": 4096})
     queue, before = step.mechanism.queue, step.mechanism.queue.clone()
     step.mechanism.oldest.fill_(42 * 96)

@@ -97,7 +97,9 @@ def test_a_missing_or_unknown_tracker_is_named(images, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_on_metrics_gets_each_row_with_the_gradients_norm(images, tmp_path, monkeypatch, precision):
+def test_on_metrics_gets_each_row_with_the_gradients_norm(
+    narrow, images, tmp_path, monkeypatch, precision
+):
     monkeypatch.setattr("mocofast.engine.optim.loss_scale._INITIAL", 8.0)
     changes = {"train.stop_at_step": 1, "optim.weight_decay": 0, "train.precision": precision}
     seen = []

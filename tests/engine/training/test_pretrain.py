@@ -106,7 +106,7 @@ def test_the_knn_monitor_changes_no_training(images, val_images, tmp_path, narro
     assert list(curve) == [0, 2, 4] and curve[4] == final["top1"]
 
 
-def test_constant_images_warn_of_collapse(tmp_path, capsys, monkeypatch):
+def test_constant_images_warn_of_collapse(narrow, tmp_path, capsys, monkeypatch):
     """The check before the first step would refuse them."""
     monkeypatch.setattr("mocofast.engine.checkpoint.resume.check_dataset", lambda *_: None)
     (tmp_path / "black").mkdir()
@@ -119,7 +119,7 @@ def test_constant_images_warn_of_collapse(tmp_path, capsys, monkeypatch):
 
 
 def test_repeated_non_finite_steps_stop_the_run_and_reach_no_checkpoint(
-    images, tmp_path, monkeypatch
+    narrow, images, tmp_path, monkeypatch
 ):
     contrast = Moco.contrast
 

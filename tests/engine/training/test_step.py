@@ -17,7 +17,7 @@ from tests.support import assert_same_tensors
         ("end_to_end", "query"),
     ],
 )
-def test_a_non_finite_step_changes_nothing(mechanism, fault):
+def test_a_non_finite_step_changes_nothing(narrow, mechanism, fault):
     step, make_batch, views = build({"moco.mechanism": mechanism})
     step(make_batch(views, 0))
     before = step.snapshot()
@@ -53,7 +53,7 @@ def test_in_float64_a_folded_resnet50_step_equals_the_plain_one():
             assert (folded[name] - wanted).norm() <= 1e-9 * wanted.norm(), name
 
 
-def test_restoring_is_strict_unless_asked():
+def test_restoring_is_strict_unless_asked(narrow):
     step, _, _ = build()
     whole = step.snapshot()
     partial = {"queue": torch.zeros_like(whole["queue"])}
