@@ -163,7 +163,7 @@ def _trace(setting: Setting) -> Part:
 
 
 def _tests(setting: Setting) -> Part:
-    chosen = ["tests/kernels/test_optim.py"] if setting.toy else ["tests/gpu", "tests/kernels"]
+    chosen = ["tests/kernels/test_crop.py"] if setting.toy else ["tests/gpu", "tests/kernels"]
     pytest = [*_PYTHON, "pytest", "-v", "-pno:cacheprovider", "-m", "not compiles", *chosen]
     return Part("tests", 400, [pytest], timed=False)
 
