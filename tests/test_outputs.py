@@ -95,6 +95,21 @@ def test_a_terminated_export_leaves_nothing(trained, tmp_path):
     assert process.status() == 128 + signal.SIGTERM and os.listdir(tmp_path) == []
 
 
+def test_nor_does_one_terminated_just_as_it_makes_its_folder(trained, tmp_path):
+    signal_after_mkdir = """
+import os
+def mkdir(path, *args, make=os.mkdir):
+    import signal
+    make(path, *args)
+    if ".export-" in str(path):
+        signal.raise_signal(signal.SIGTERM)
+os.mkdir = mkdir
+"""
+    command = ["export", trained, "--format=torchvision", "--out", tmp_path / "w.pt"]
+    assert Forked(command, signal_after_mkdir).status() == 128 + signal.SIGTERM
+    assert os.listdir(tmp_path) == []
+
+
 def test_escape_bytes_in_a_name_never_reach_the_terminal(val_images, tmp_path, capsys):
     data = shutil.copytree(val_images, tmp_path / "data")
     (data / "\x1b[2Jbad.jpg").write_text("no image")

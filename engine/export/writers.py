@@ -1,8 +1,10 @@
 """Handing a backbone to other libraries. Each export is read back and checked before it lands."""
 
 import json
-import tempfile
-from collections.abc import Callable
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -44,8 +46,8 @@ def export(
     _check_targets(checkpoint, format, out)
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as staging, torch.no_grad():
-        exported = _WRITERS[format](pretrained, Path(staging, out.name), out)
+    with _staging_folder(out.parent) as staging, torch.no_grad():
+        exported = _WRITERS[format](pretrained, staging / out.name, out)
         images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
         expected = pretrained.backbone()(images)
         error = ((exported(images) - expected).abs().max() / expected.abs().max()).item()
@@ -54,11 +56,22 @@ def export(
                 f"The exported features differ by {error:.1e}. Nothing was written."
             )
         written = []
-        for file in sorted(path for path in Path(staging).rglob("*") if path.is_file()):
+        for file in sorted(path for path in staging.rglob("*") if path.is_file()):
             target = out.parent / file.relative_to(staging)
             target.parent.mkdir(exist_ok=True)
             written.append(file.replace(target))
     return written, error
+
+
+@contextmanager
+def _staging_folder(parent: Path) -> Iterator[Path]:
+    """Named before it is made, or a signal between the two would leave it behind."""
+    folder = parent / f".export-{uuid.uuid4().hex}"
+    try:
+        folder.mkdir()
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _check_targets(checkpoint: str, format: str, out: Path) -> None:
