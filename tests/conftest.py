@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -15,6 +16,8 @@ torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# By default the collector walks the objects of torch and its like so often that it shows.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ They always have Triton's interpreter on where there is no GPU, and skip Python'
 A test of a command's imports or of its exit needs a fresh process instead.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -34,6 +35,7 @@ def inheritance(variables):
 
 
 def inherit(variables, folder, architectures):
+    gc.freeze()  # Walking the server's objects would copy their pages.
     os.setsid()
     os.environ.update(variables)
     os.chdir(folder)

@@ -162,7 +162,9 @@ def three_comparable_steps(images, folder):
     each such tie moves the gradient by about 1%, and two correct runs are soon 10% apart.
     So this run starts with BN shifts that keep most inputs away from zero.
     """
-    pretrain(tiny(images, folder, {"train.stop_at_step": 4}))
+    # On the simulated device the defaults would take Triton's slow interpreter.
+    plain = {"train.kernels": "torch", "train.cuda_graph": False}
+    pretrain(tiny(images, folder, {"train.stop_at_step": 4, **plain}))
     content, path = newest(folder), folder / "weights.pt"
     weights = {n: t for n, t in content["tensors"].items() if n.startswith("query.")}
     for name, tensor in weights.items():
