@@ -1,14 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+SLOW := slow or compiles
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-slow lint gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/mocofast demo --out runs/demo
 
 test: $(VENV)/.installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m 'not ($(SLOW))'
+
+test-slow: $(VENV)/.installed
+	$(PYTEST) -m '$(SLOW)'
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

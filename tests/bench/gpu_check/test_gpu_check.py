@@ -13,6 +13,7 @@ from mocofast.bench.run import pair_with_baselines
 from tests.support import finish, start, wait_until
 
 
+@pytest.mark.slow
 def test_the_gpu_check_at_toy_size(tmp_path):
     command = sys.executable, "-m", "mocofast.bench.gpu_check", "--toy", "--out", tmp_path
     for number in (1, 2):

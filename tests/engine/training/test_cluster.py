@@ -157,6 +157,7 @@ def test_a_write_that_fails_ends_the_job_and_keeps_the_checkpoints(images, train
     assert_same_tensors(newest(run)["tensors"], newest(trained)["tensors"])
 
 
+@pytest.mark.slow
 def test_two_nodes_restart_after_a_worker_is_killed(images, tmp_path):
     rendezvous = "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=job"
     options = "--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", "--local-addr=127.0.0.1"

@@ -154,6 +154,7 @@ def test_out_of_memory_says_what_to_lower(images, tmp_path, monkeypatch):
         mocofast.pretrain(tiny(images, tmp_path))
 
 
+@pytest.mark.slow
 def test_training_learns_what_it_was_never_told(tmp_path):
     """On the demo's patterns, with no labels, kNN accuracy rises well above the untrained one."""
     train = write_patterns(tmp_path / "train", 768, (32, 32), seed=0)

@@ -52,6 +52,7 @@ def strike(kind, ranks, data, run, rng):
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.slow
 def test_a_soak_of_faults_changes_nothing(images, tmp_path, size):
     data, run, rng = (
         shutil.copytree(images, tmp_path / "data"),
