@@ -173,7 +173,8 @@ def _multiply(
         TRANSPOSED=matrix is not None and not matrix.is_contiguous(), RELU=relu,
         BLOCK_R=shape.rows, BLOCK_C=shape.columns, BLOCK_K=block(inner, shape.inner),
         num_warps=shape.warps, num_stages=shape.stages, flops=2 * y.numel() * inner,
-        maxnreg_on_sm_100=255,  # Left to itself, its compiler spills to stay within 128.
+        # Left to itself, the compiler spills in these cases to stay within 128 registers.
+        maxnreg_on_sm_80=None if gate is None else 255, maxnreg_on_sm_100=255,
     )  # fmt: skip
     return y, new_gate, sums, moment_sums
 

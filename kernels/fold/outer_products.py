@@ -82,6 +82,7 @@ def _partial_outer_products(left: Tensor, right: Tensor | None) -> tuple[Tensor,
         left, right, products, sums, loop_bound(steps), rows, lefts, rights,
         BLOCK_R=block_rows, BLOCK_LEFT=block_left, BLOCK_RIGHT=block_right,
         num_warps=8 if block_left == 128 else 4, num_stages=3,
+        maxnreg_on_sm_100=255,  # Left to itself, Triton 3.6 spills there.
         flops=2 * groups * rows * lefts * (rights + _SUM_COLUMNS.value * triton.cdiv(rights, side)),
     )  # fmt: skip
     return products, sums
