@@ -1,6 +1,7 @@
 """The two torch modes that put `cuda` tensors on the CPU and tell the timeline of their use."""
 
 import sys
+from collections import deque
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -16,6 +17,9 @@ _FROM_HOST_DATA = (torch.tensor, torch.as_tensor)
 _WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal", "lift_fresh"}
 _INDEXING = {"index", "index_put_", "index_put", "_index_put_impl_"}
 _ONLY_ALLOCATES = {"empty", "empty_like", "new_empty", "empty_strided", "new_empty_strided"}
+# If gloo's thread dropped the last reference to a collective, it would wait for the GIL while it
+# holds its queue's lock. A direct call of the next collective takes the two in the other order.
+_LATEST_COLLECTIVES = deque(maxlen=16)
 
 
 def _names_gpu(device):
@@ -173,6 +177,7 @@ def _run(func, args, kwargs):
     result = func(*args, **kwargs)
     if func.namespace == "c10d":
         work = result[-1] if isinstance(result, tuple) else result
+        _LATEST_COLLECTIVES.append(work)
         torch.distributed.Work.unbox(work).wait()
     return result
 
