@@ -24,6 +24,7 @@ FORMATS = {
 }
 
 ONNX = ["onnx", "onnxruntime", "onnxscript"]
+MLFLOW = ["mlflow-skinny>=3", "alembic", "sqlalchemy"]  # Its default store is an SQLite file.
 
 setup(
     name="mocofast",
@@ -59,7 +60,7 @@ setup(
         "dali-cuda13": ["nvidia-dali-cuda130>=2.2"],
         "timm": [],  # timm is always installed. The name stays for those who ask for it.
         **FORMATS,
-        "mlflow": ["mlflow-skinny>=3"],
+        "mlflow": MLFLOW,
         "onnx": ONNX,
         "wandb": ["wandb>=0.19"],
         "dev": [
@@ -68,7 +69,7 @@ setup(
             "flask-cors",  # With Flask, all that moto's server needs for S3.
             "hypothesis",
             "import-linter",
-            "mlflow-skinny>=3",
+            *MLFLOW,
             "moto[s3]>=5",
             "mypy",
             "pytest-xdist",

@@ -1,10 +1,12 @@
-"""The real libraries: wandb offline, and mlflow on a store in a folder."""
+"""The real libraries: wandb offline, and mlflow on its default store."""
 
 import json
 import os
 import signal
+import sqlite3
 import struct
 import sys
+from contextlib import closing, suppress
 
 import pytest
 import torch
@@ -44,11 +46,21 @@ def wandb_losses(run):
     return file.stem, found
 
 
-def test_each_tracker_holds_each_step_once_after_a_kill_and_a_resume(images, tmp_path):
+def mlflow_has_step(store, step):
+    query = "SELECT 1 FROM metrics WHERE key = 'loss' AND step = ?"
+    with (
+        suppress(sqlite3.OperationalError),  # The file and its tables come later.
+        closing(sqlite3.connect(f"{store.as_uri()}?mode=ro", uri=True)) as database,
+    ):
+        return database.execute(query, [step]).fetchone()
+
+
+def test_each_tracker_holds_each_step_once_after_a_kill_and_a_resume(images, tmp_path, monkeypatch):
     pytest.importorskip("mlflow")
-    run, store = tmp_path / "run", tmp_path / "store"
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.chdir(tmp_path)
+    run, store = tmp_path / "run", tmp_path / "mlflow.db"
     local = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "DO_NOT_TRACK": "true"}
-    local |= {"MLFLOW_TRACKING_URI": store.as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
     local |= {"MLFLOW_DISABLE_TELEMETRY": "true", "HOME": str(tmp_path)}
     changes = {"log.to": "[tensorboard,wandb,mlflow]", "train.checkpoint_every": 2}
     patient = (
@@ -60,7 +72,7 @@ def test_each_tracker_holds_each_step_once_after_a_kill_and_a_resume(images, tmp
         "B.__call__ = lambda s, v, n, call=B.__call__: time.sleep(999) if n == 5 else call(s, v, n)"
     )
     first = Forked(["pretrain", *flags(images, run, changes)], hang, **local)
-    first.wait_for(lambda: any(len(f.read_text().splitlines()) == 5 for f in store.glob("**/loss")))
+    first.wait_for(lambda: mlflow_has_step(store, 5))
     first.wait_for(lambda: list(run.glob("wandb/offline-run-*/*.wandb")))
     os.killpg(first.pid, signal.SIGKILL)
     first.status()
