@@ -204,6 +204,18 @@ def test_help_fits_80_columns_and_shows_no_types(command, capsys):
         assert all(f"--{key}" in text for key in OPTIONS)
 
 
+def test_a_benchmarks_times_line_up_under_a_long_name(monkeypatch, capsys):
+    row = {"component": "BN block", "name": "small", "ms": 1.0, "iqr_ms": 0.1, "speedup": 2.0}
+    row |= {"baseline_ms": 2.0, "baseline_iqr_ms": 0.1}
+    rows = [row | {"baseline": name} for name in ("paper", "tuned, whole-batch BN, not compiled")]
+    found = {"device": "a card", "kernels": "triton", "complete": True, "rows": rows}
+    monkeypatch.setattr("mocofast.bench.run.run_benchmarks", lambda *arguments: found)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # The command would, for good.
+    assert main(["bench"]) == 0
+    lines = capsys.readouterr().out.splitlines()[-3:]
+    assert len({line.index(" ms") for line in lines}) == 1
+
+
 @pytest.mark.parametrize(
     ("flag", "key"), [("--lr", "optim.lr"), ("--batch-size", "train.batch_size")]
 )

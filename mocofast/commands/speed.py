@@ -4,6 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -52,29 +53,34 @@ def _bench(arguments: Namespace) -> Result:
 
 
 def _median_and_iqr(row: dict[str, Any], prefix: str) -> str:
+    """Four digits of the median, and the spread to the same decimal place."""
     median, iqr = row[f"{prefix}ms"], row[f"{prefix}iqr_ms"]
-    return f"{figure(median, '{:.4g}')} ({figure(iqr, '{:.2g}')})"
+    if median is None:
+        return "-"
+    decimals = max(0, 3 - Decimal(median).adjusted())
+    return f"{median:,.{decimals}f} ({iqr:,.{decimals}f})"
 
 
 def _bench_lines(rows: list[dict[str, Any]]) -> Iterator[str]:
     """A heading for each case, and under it a line for ours and one for each baseline."""
+    width = max(len(name) for name in ("ours", *(row["baseline"] or "" for row in rows)))
     for (component, name), case in groupby(rows, itemgetter("component", "name")):
         pairs = list(case)
         ours = pairs[0]
         facts = {"images_per_s": "{:,.1f} images/s", "roofline_share": "{:.0%} of roofline"}
         remarks = [text.format(ours[key]) for key, text in facts.items() if key in ours]
         yield f"\n{component}: {name}"
-        yield _contender_line("ours", ours, "", ", ".join(remarks))
+        yield _contender_line("ours".ljust(width), ours, "", ", ".join(remarks))
         for pair in pairs:
             if pair["baseline"]:
                 speedup = figure(pair["speedup"], "ours is {:.2f}x as fast")
-                yield _contender_line(pair["baseline"], pair, "baseline_", speedup)
+                yield _contender_line(pair["baseline"].ljust(width), pair, "baseline_", speedup)
 
 
 def _contender_line(name: str, row: dict[str, Any], prefix: str, remark: str) -> str:
     extra = row.get(f"{prefix}extra_mb")
     memory = "" if extra is None else f"{extra:>7,.0f} MB"
-    return f"  {name:<26}{_median_and_iqr(row, prefix):>18} ms{memory}  {remark}".rstrip()
+    return f"  {name}{_median_and_iqr(row, prefix):>20} ms{memory}  {remark}".rstrip()
 
 
 def _declare_compare(parser: Parser) -> None:
@@ -86,17 +92,17 @@ def _compare(arguments: Namespace) -> Result:
     from mocofast.bench.compare import compare
 
     found = compare(Path(arguments.a), Path(arguments.b))
-    stamps = [f"{side.upper()}: {', '.join(map(str, found[side].values()))}" for side in "ab"]
-    rows = [
-        (
-            f"{row['component']}: {row['name']}",
-            _median_and_iqr(row, "a_"),
-            _median_and_iqr(row, "b_"),
-            figure(row["speedup"], "{:.2f}x"),
-            row["moved"],
-        )
-        for row in found["rows"]
+    stamps = [
+        f"{side.upper()}: " + ", ".join(str(fact) for fact in found[side].values() if fact)
+        for side in "ab"
     ]
+    rows = []
+    for component, cases in groupby(found["rows"], itemgetter("component")):
+        rows.append((component, "", "", "", ""))
+        for row in cases:
+            times = _median_and_iqr(row, "a_"), _median_and_iqr(row, "b_")
+            speedup = figure(row["speedup"], "{:.2f}x")
+            rows.append((f"  {row['name']}", *times, speedup, row["moved"]))
     title = "Our medians, with (IQR). A case has moved if they differ by more than both IQRs."
     listing = table([("case", "A, ms", "B, ms", "B's speed", "moved"), *rows])
     return Result(found, "\n".join([*stamps, title, listing]))

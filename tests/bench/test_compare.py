@@ -6,9 +6,9 @@ from mocofast.cli import main
 from tests.support import cli
 
 
-def write(file, times):
+def write(file, times, component="step", iqr=1.0):
     rows = [
-        {"component": "step", "name": name, "ms": ms, "iqr_ms": 1.0, "baseline": baseline}
+        {"component": component, "name": name, "ms": ms, "iqr_ms": iqr, "baseline": baseline}
         for name, ms in times.items()
         for baseline in ("eager", "paper")
     ]
@@ -30,6 +30,16 @@ def test_only_what_moved_beyond_both_spreads_is_marked(tmp_path, capsys):
     }
     assert main(["bench", "compare", str(a), str(b)]) == 0
     assert "2.00x      faster" in capsys.readouterr().out
+
+
+def test_the_longest_case_fits_100_columns_in_plain_numbers(tmp_path, capsys):
+    name = "resnet50, as a part of the optimizer"
+    a = write(tmp_path / "a/bench.json", {name: 12345.6, "old": 0}, "momentum update", iqr=123.4)
+    b = write(tmp_path / "b/bench.json", {name: 0.012344}, "momentum update", iqr=3e-5)
+    assert main(["bench", "compare", str(a), str(b)]) == 0
+    text = capsys.readouterr().out
+    assert "12,346 (123)" in text and "0.01234 (0.00003)" in text and "None" not in text
+    assert max(map(len, text.splitlines())) <= 100
 
 
 @pytest.mark.parametrize("content", [None, "", "[]", '{"rows": [{}]}'])
