@@ -164,6 +164,7 @@ def test_the_manual_names_every_key_and_command():
     assert [name for name in COMMANDS if f"`{name}" not in reference] == []
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_runs_the_job_and_the_benchmarks(images, tmp_path):
     ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     source = shutil.copytree(CHECKOUT, tmp_path / "source", symlinks=True, ignore=ignored)

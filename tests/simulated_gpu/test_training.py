@@ -60,6 +60,7 @@ def on_cpu(images, folder, changes):
     return folder / "plain", folder / "start"
 
 
+@pytest.mark.slow
 def test_the_tuned_path_gives_the_plain_cpu_runs_losses_and_weights(images, three_steps, tmp_path):
     backend = "cpu" if why_unavailable("dali", GPU) else "dali"
     shared = three_steps | {"data.backend": backend, "data.color": "fused", "data.workers": 1}
@@ -72,6 +73,7 @@ def test_the_tuned_path_gives_the_plain_cpu_runs_losses_and_weights(images, thre
     assert_same_training(tmp_path / "tuned", *on_cpu(images, tmp_path, shared))
 
 
+@pytest.mark.slow
 def test_two_ranks_monitor_save_and_resume(images, val_images, three_steps, tmp_path):
     monitor = {"monitor.train": val_images, "monitor.val": val_images}
     recipe = three_steps | monitor | {"train.batch_size": 32, "train.log_every": 2}

@@ -55,6 +55,7 @@ def mlflow_has_step(store, step):
         return database.execute(query, [step]).fetchone()
 
 
+@pytest.mark.slow
 def test_each_tracker_holds_each_step_once_after_a_kill_and_a_resume(images, tmp_path, monkeypatch):
     pytest.importorskip("mlflow")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)

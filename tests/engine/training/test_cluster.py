@@ -56,6 +56,7 @@ def test_a_run_moved_from_1_to_2_to_4_ranks_follows_the_unmoved_one(images, tmp_
         assert losses(moved) == pytest.approx(losses(unmoved), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments_loses_nothing(images, tmp_path):
     changes = {"train.stop_at_step": 4 * KILLS + 4, "train.checkpoint_every": 2, "data.workers": 1}
     killed, rng, torn_writes = tmp_path / "killed", random.Random(0), 0

@@ -31,6 +31,7 @@ from tests.support import (
 )
 
 
+@pytest.mark.slow
 def test_the_job_gives_the_same_losses_through_the_interpreted_kernels(
     images, tmp_path, three_steps
 ):

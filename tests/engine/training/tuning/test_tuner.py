@@ -60,6 +60,7 @@ def test_the_slow_lose_and_the_wrong_or_crashing_are_dropped(monkeypatch, capsys
     assert ChoiceStore(config, checked_runtime(config, ALONE)).find() == Choices(fold_stage_1=True)
 
 
+@pytest.mark.slow
 def test_two_ranks_agree_although_each_alone_would_choose_otherwise(tmp_path):
     script = "tests.engine.training.tuning.handicaps"
     faults = [
@@ -118,6 +119,7 @@ def test_a_search_stops_when_its_time_is_spent():
     assert len(search.verdicts) == 1
 
 
+@pytest.mark.slow
 def test_the_compiled_candidates_give_the_plain_results(monkeypatch):
     """Traced whole, but with no code generated, which takes minutes."""
     compile = torch.compile
