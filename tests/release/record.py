@@ -3,6 +3,8 @@
 Run it with that release, and nothing newer, on the path:
 
     OMP_NUM_THREADS=1 PYTHONPATH=RELEASE python tests/release/record.py tests/release/COMMIT
+
+With `--surface` at the end, it also records the commands, config keys and Python names.
 """
 
 import inspect
@@ -26,15 +28,27 @@ import mocofast.kernels
 from mocofast.cli import main
 
 PRESETS = ("v1", "v2", "cifar10", "cifar10-cpu")
-MECHANISMS = ("moco", "end_to_end", "memory_bank")
 STORED_STEP, LAST_STEP = 2, 5
-WATCHED = ("query.head.2.bias", "velocity.head.2.bias", "query.backbone.bn1.running_var")
 RECIPE = {
     "model.arch": "resnet18",
     "data": {"image_size": 40, "workers": 0},
     "moco": {"queue_size": 40, "momentum": 0.9, "bn_group_size": 8, "dim": 16},
     "optim.lr": 0.001,
     "train": {"batch_size": 16, "epochs": 3, "precision": "fp32", "log_every": 1},
+}
+V3 = {"moco.mechanism": "v3", "moco.bn_group_size": 16, "model.head_width": 32}
+# Each run's changes to the recipe, and the tensors whose later values are recorded.
+RUNS = {
+    "moco": ({}, ("query.head.2.bias", "velocity.head.2.bias", "query.backbone.bn1.running_var")),
+    "v3": (
+        V3 | {"optim.name": "lars", "moco.momentum_schedule": "cosine", "data.order": "shards"},
+        ("query.predictor.1.bias", "velocity.predictor.1.bias", "key.head.1.running_var"),
+    ),
+    "timm": (
+        V3
+        | {"optim.name": "adamw", "model.arch": "timm/test_efficientnet", "model.drop_path": 0.2},
+        ("query.predictor.1.bias", "exp_avg.predictor.1.bias", "exp_avg_sq.predictor.1.bias"),
+    ),
 }
 
 
@@ -98,28 +112,34 @@ def make_compressible(path):
     """Repeat each tensor's first values, so that 130 MB of weights compress to 100 kB."""
     content = torch.load(path)
     for name, tensor in content["tensors"].items():
-        if name.startswith(("query.", "key.", "velocity.")):
+        if name.startswith(("query.", "key.", "velocity.", "exp_avg")):
             values = tensor.view(-1)
             values.copy_(values[torch.arange(len(values)) % 127])
     torch.save(content, path)
 
 
-def record_run(mechanism, stored):
-    run = stored / mechanism
-    order = "shards" if mechanism == "end_to_end" else "random"
-    config = mocofast.Config().override(RECIPE)
-    config = config.override({"moco.mechanism": mechanism, "data.order": order})
+def pretend_tuned(path):
+    """A choice other than the default shows whether a later release reads the file."""
+    stored = json.loads(path.read_text())
+    stored["choices"]["optimizer"] = "torch"
+    path.write_text(json.dumps(stored, indent=1))
+
+
+def record_run(name, stored):
+    run, (changes, watched) = stored / name, RUNS[name]
+    config = mocofast.Config().override(RECIPE).override(changes)
     config = config.override({"data.path": stored / "images"})
     mocofast.pretrain(config.override({"out": run, "train.stop_at_step": STORED_STEP}))
     make_compressible(max(run.glob("checkpoints/*.pt")))
+    pretend_tuned(run / "choices.json")
 
-    continued = shutil.copytree(run, stored.parent / mechanism)
+    continued = shutil.copytree(run, stored.parent / name)
     mocofast.pretrain(config.override({"out": continued, "train.stop_at_step": LAST_STEP}))
     tensors = torch.load(max(continued.glob("checkpoints/*.pt")))["tensors"]
     rows = map(json.loads, (continued / "metrics.jsonl").read_text().splitlines())
     return {
         "losses": [row["loss"] for row in rows],
-        "tensors": {name: tensors[name].tolist() for name in WATCHED},
+        "tensors": {each: tensors[each].tolist() for each in watched},
         "features": mocofast.load_backbone(run)(probe_image())[0, :32].tolist(),
     }
 
@@ -128,18 +148,19 @@ def probe_image():
     return torch.linspace(-2, 2, 3 * 40 * 40).view(1, 3, 40, 40)
 
 
-def record(target):
+def record(target, with_surface):
     target.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         stored = Path(scratch, "stored")
         write_images(stored / "images")
         main(["data", "pack", f"{stored}/images", f"--out={stored}/packed", "--shard_size=20"])
-        results = {mechanism: record_run(mechanism, stored) for mechanism in MECHANISMS}
+        results = {name: record_run(name, stored) for name in RUNS}
         with tarfile.open(target / "stored.tar.xz", "w:xz") as archive:
             archive.add(stored, ".")
     (target / "results.json").write_text(json.dumps(results) + "\n")
-    (target / "surface.json").write_text(json.dumps(surface()) + "\n")
+    if with_surface:
+        (target / "surface.json").write_text(json.dumps(surface()) + "\n")
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]))
+    record(Path(sys.argv[1]), with_surface="--surface" in sys.argv)

@@ -1,8 +1,10 @@
 """What a release stored still opens, and its runs go on as they would have then."""
 
 import json
+import os
 import shutil
 import tarfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +13,34 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mocofast
+from mocofast.engine.runtime.hardware import describe_device
 from tests.release.record import LAST_STEP, STORED_STEP, probe_image
 from tests.support import cli, losses, newest
 
-RELEASE = Path(__file__).with_name("e002587")
-RESULTS = json.loads((RELEASE / "results.json").read_text())
+RESULTS = {
+    path.parent.name: json.loads(path.read_text())
+    for path in sorted(Path(__file__).parent.glob("*/results.json"))
+}
 
 
 @pytest.fixture(scope="module")
-def stored(tmp_path_factory):
+def unpacked(tmp_path_factory):
+    """Gives a release's folder, which it unpacks on first use."""
     folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(RELEASE / "stored.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    yield folder
+
+    @cache
+    def unpack(release):
+        with tarfile.open(Path(__file__).with_name(release) / "stored.tar.xz") as archive:
+            archive.extractall(folder / release, filter="data")
+        return folder / release
+
+    yield unpack
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def stored(unpacked, release):
+    return unpacked(release)
 
 
 def pretend_unmoved(run, images):
@@ -33,12 +49,29 @@ def pretend_unmoved(run, images):
     torch.save(index | {"source": str(images)}, run / "index.pt")
 
 
+def pretend_same_device(run):
+    """A run trusts its own choices only on the kind of device that made them. Returns them."""
+    content = json.loads((run / "choices.json").read_text())
+    content["setting"]["device"] = describe_device(torch.device("cpu"))
+    (run / "choices.json").write_text(json.dumps(content))
+    return content["choices"]
+
+
 @pytest.mark.parametrize(
-    ("mechanism", "dataset"),
-    [("moco", "unmoved"), ("moco", "packed"), ("end_to_end", "images"), ("memory_bank", "images")],
+    ("release", "name", "dataset"),
+    [
+        ("e002587", "moco", "unmoved"),
+        ("e002587", "moco", "packed"),
+        ("e002587", "end_to_end", "images"),
+        ("e002587", "memory_bank", "images"),
+        ("e81bd14", "moco", "unmoved"),
+        ("e81bd14", "v3", "images"),
+        ("e81bd14", "timm", "packed"),
+    ],
 )
-def test_a_run_continues_with_the_same_losses_and_weights(stored, tmp_path, mechanism, dataset):
-    run, data = shutil.copytree(stored / mechanism, tmp_path / "run"), stored / dataset
+def test_a_run_continues_with_the_same_losses_and_weights(stored, tmp_path, release, name, dataset):
+    run, data = shutil.copytree(stored / name, tmp_path / "run"), stored / dataset
+    results = RESULTS[release][name]
     if dataset == "unmoved":
         data = shutil.copytree(stored / "images", tmp_path / "images")
         pretend_unmoved(run, data)
@@ -48,31 +81,47 @@ def test_a_run_continues_with_the_same_losses_and_weights(stored, tmp_path, mech
     outcome = cli("pretrain", "--config", run / "config.yaml", *options)
 
     assert outcome.items() >= {"step": LAST_STEP, "total_steps": 6, "interrupted": False}.items()
-    assert losses(run) == pytest.approx(RESULTS[mechanism]["losses"], abs=1e-3)
+    assert losses(run) == pytest.approx(results["losses"], abs=1e-3)
     curve = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in curve] == pytest.approx(losses(run))
     after = newest(run)["tensors"]
-    for name, values in RESULTS[mechanism]["tensors"].items():
+    for tensor, values in results["tensors"].items():
         then = torch.tensor(values)
-        assert (after[name] - then).norm() < 0.01 * (then - before[name]).norm(), name
+        assert (after[tensor] - then).norm() < 0.01 * (then - before[tensor]).norm(), tensor
 
 
-@pytest.mark.parametrize("mechanism", RESULTS)
-def test_a_checkpoint_gives_the_same_features(stored, mechanism):
-    checkpoint = stored / mechanism / f"checkpoints/step-{STORED_STEP:09d}.pt"
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the choices were made on a CPU")
+def test_a_run_keeps_the_tuners_choices(unpacked, tmp_path):
+    stored = unpacked("e81bd14")
+    run = shutil.copytree(stored / "moco", tmp_path / "run")
+    then = pretend_same_device(run)
+    os.utime(run / "choices.json", (0, 0))
+    options = f"--out={run}", f"--data.path={stored}/images", f"--train.stop_at_step={STORED_STEP}"
+    cli("pretrain", "--config", run / "config.yaml", *options)
+    # The run has written the choices that it took. Had it not read these, they would be defaults.
+    now = json.loads((run / "choices.json").read_text())
+    assert (run / "choices.json").stat().st_mtime > 0
+    assert now["choices"]["optimizer"] == then["optimizer"] == "torch"
+
+
+@pytest.mark.parametrize(("release", "name"), [(r, name) for r in RESULTS for name in RESULTS[r]])
+def test_a_checkpoint_gives_the_same_features(stored, release, name):
+    checkpoint = stored / name / f"checkpoints/step-{STORED_STEP:09d}.pt"
     features = mocofast.load_backbone(checkpoint)(probe_image())[0, :32].detach()
-    then = torch.tensor(RESULTS[mechanism]["features"])
+    then = torch.tensor(RESULTS[release][name]["features"])
     assert (features - then).norm() < 1e-4 * then.norm()
 
 
-def test_a_run_folder_is_reported_and_exported(stored, tmp_path):
+@pytest.mark.parametrize("release", RESULTS)
+def test_a_run_folder_is_reported_and_exported(stored, tmp_path, release):
     run = stored / "moco"
     summary = cli("report", run, "--out", tmp_path / "report.html")["runs"][str(run)]
-    assert summary["loss"] == RESULTS["moco"]["losses"][STORED_STEP - 1]
+    assert summary["loss"] == RESULTS[release]["moco"]["losses"][STORED_STEP - 1]
     exported = cli("export", run, "--format=torchvision", "--out", tmp_path / "backbone.pt")
     assert exported["files"] == [str(tmp_path / "backbone.pt")]
 
 
+@pytest.mark.parametrize("release", RESULTS)
 def test_packed_shards_keep_their_images_order_and_classes(stored, tmp_path):
     def embed(dataset):
         cli("embed", stored / "moco", "--data", stored / dataset, "--out", tmp_path / "f.npz")
