@@ -32,6 +32,10 @@ class _Twins:
         return local
 
 
+def _to_grid_(values: Tensor, steps: int) -> Tensor:
+    return values.mul_(steps).round_().div_(steps)
+
+
 @dataclass(frozen=True, kw_only=True)
 class BatchNormCase(Case):
     """`consumers` is the number of gradients that come back, and 0 in the key encoder."""
@@ -49,26 +53,34 @@ class BatchNormCase(Case):
     synchronised: bool = False
 
     def make_inputs(self, noise: Noise) -> Tensors:
-        samples, channels, height, width = self.shape
+        channels = self.shape[1]
 
-        def activation(rows: int, columns: int) -> Tensor:
-            return noise(samples, rows, columns, channels, dtype=self.dtype).permute(0, 3, 1, 2)
+        def activation(shape: tuple[int, ...] = self.shape) -> Tensor:
+            return noise.activation(shape, self.group_size, self.dtype)
 
         def branch(prefix: str) -> Tensors:
             sign = torch.where(noise(channels) < -1, -1, 1)
             return {
-                f"{prefix}input": activation(height, width) + 0.5,
+                f"{prefix}input": activation(),
                 f"{prefix}scale": sign * (1 + 0.5 * noise(channels).tanh()),
                 f"{prefix}shift": 0.5 * noise(channels),
             }
 
         inputs = branch("")
         if self.shortcut == "identity":
-            inputs["shortcut input"] = activation(height, width)
+            inputs["shortcut input"] = activation()
         elif self.shortcut == "projection":
             inputs |= branch("shortcut ")
-        size = ((height + 1) // 2, (width + 1) // 2) if self.pool else (height, width)
-        return inputs | {f"grad {n}": activation(*size) for n in range(self.consumers)}
+        x = inputs["input"]
+        if self.pool:
+            # On a grid, two numbers are equal or clearly apart, so all max-pools agree.
+            x = _to_grid_(x, 32)[:, :, ::2, ::2]
+        for n in range(self.consumers):
+            # BatchNorm takes the mean and the line in x out of a gradient, so this one has both.
+            grad = activation(x.shape).add_(x, alpha=0.5)
+            # Two of these add up exactly in bf16, so that their sums can be held to fp32's error.
+            inputs[f"grad {n}"] = _to_grid_(grad, 16).clamp_(-8, 8)
+        return inputs
 
     def _leaves_and_grads(self, inputs: Tensors) -> tuple[Tensors, list[Tensor]]:
         leaves = {
@@ -119,7 +131,7 @@ class BatchNormCase(Case):
             if name.endswith(("mean", "variance")):
                 expected[name] = Expected(torch.stack(parts), FP32_TOLERANCE)
             elif parts[0].ndim == 1:
-                expected[name] = Expected(torch.stack(parts).sum(0), TOLERANCE[self.dtype])
+                expected[name] = Expected(torch.stack(parts).sum(0), FP32_TOLERANCE)
             else:
                 # With only a few rows in a group, BatchNorm cancels nearly all of a gradient.
                 least = 0.25 * norm(inputs["grad 0"]) if name.endswith("gradient") else 0.0

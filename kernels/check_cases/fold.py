@@ -15,6 +15,7 @@ from mocofast.kernels.check_cases.case import (
     Noise,
     Tensors,
     norm,
+    untuned_convolutions,
 )
 from mocofast.kernels.fold.layer import ConvBranch, folded_block_end
 from mocofast.kernels.fold.tiles import DEFAULT_TILES
@@ -35,10 +36,6 @@ class FoldCase(Case):
     tiles: str = DEFAULT_TILES
 
     def make_inputs(self, noise: Noise) -> Tensors:
-        def activation(samples: int, channels: int, height: int, width: int) -> Tensor:
-            # Off centre, or the terms that correct for means would leave no trace.
-            return noise(samples, height, width, channels, dtype=self.dtype).permute(0, 3, 1, 2) + 1
-
         def weight(outputs: int, inputs: int) -> Tensor:
             # Reversed, since the noise repeats: a row would meet its twin among the inputs.
             return (noise(outputs, inputs, 1, 1).flip(1) / math.sqrt(inputs)).to(self.dtype)
@@ -46,24 +43,43 @@ class FoldCase(Case):
         def branch(prefix: str, shape: tuple[int, ...]) -> Tensors:
             sign = torch.where(noise(self.width) < -1, -1, 1)
             return {
-                f"{prefix}input": activation(*shape),
+                f"{prefix}input": noise.activation(shape, self.group_size, self.dtype),
                 f"{prefix}weight": weight(self.width, shape[1]),
                 f"{prefix}scale": sign * (1 + 0.5 * noise(self.width).tanh()),
                 f"{prefix}shift": 0.5 * noise(self.width),
             }
 
-        inputs, (samples, _, *size) = branch("", self.shape), self.shape
+        inputs = branch("", self.shape)
         if self.projection_stride:
             inputs |= branch("shortcut ", self.shortcut_shape)
         else:
-            inputs["shortcut input"] = activation(*self.shortcut_shape)
+            inputs["shortcut input"] = noise.activation(
+                self.shortcut_shape, self.group_size, self.dtype
+            )
         widths = [self.width]
         if self.next_width:
             inputs["next weight"] = weight(self.next_width, self.width)
             widths.append(self.next_width)
         if self.training:
-            inputs |= {f"grad {n}": activation(samples, w, *size) for n, w in enumerate(widths)}
+            inputs |= {f"grad {n}": self._grad(noise, inputs, w) for n, w in enumerate(widths)}
         return inputs
+
+    def _grad(self, noise: Noise, inputs: Tensors, channels: int) -> Tensor:
+        """It has a mean, which the ReLU turns into a slope, so both of BatchNorm's terms matter."""
+        samples, _, height, width = self.shape
+        grad = noise.activation((samples, channels, height, width), self.group_size, self.dtype)
+        # Unless it follows the inputs, a weight's gradient is only what is left of sums that
+        # cancel, and shows their rounding a hundredfold.
+        followed = [inputs["input"]]
+        if stride := self.projection_stride:
+            followed.append(inputs["shortcut input"][:, :, ::stride, ::stride])
+        for x in followed:
+            grad[:, : x.shape[1]].add_(x[:, :channels], alpha=0.5)
+        # A sum that lost its last tile would be off by less than a 16-bit result's rounding.
+        # So each group's last pixel has as large a norm as all its others.
+        last_pixels = grad[self.group_size - 1 :: self.group_size, :, -1, -1]
+        last_pixels.mul_(math.sqrt(self.group_size * height * width))
+        return grad.div_(math.sqrt(samples * height * width))  # Its sums must fit fp16.
 
     def _leaves_and_grads(self, inputs: Tensors) -> tuple[Tensors, list[Tensor]]:
         grads = {name: tensor for name, tensor in inputs.items() if name.startswith("grad")}
@@ -94,7 +110,8 @@ class FoldCase(Case):
         for prefix, pairs in zip(("", "shortcut "), found.moments, strict=False):
             outputs[f"{prefix}mean"], outputs[f"{prefix}variance"] = pairs.unbind(1)
         if grads:
-            gradients = torch.autograd.grad(results, list(leaves.values()), grads)
+            with untuned_convolutions():
+                gradients = torch.autograd.grad(results, list(leaves.values()), grads)
             outputs |= {f"{name}'s gradient": g for name, g in zip(leaves, gradients, strict=True)}
         return outputs
 
@@ -113,16 +130,20 @@ class FoldCase(Case):
             groups.append(self._expect_of_group(group, of_kernel))
 
         expected, tolerance = {}, TOLERANCE[self.dtype]
+        # With only a few rows in a group, BatchNorm cancels nearly all of a gradient.
+        least = 0.1 * norm(inputs["grad 0"]) if self.training else 0.0
         for name in groups[0]:
             parts = [group[name] for group in groups]
             if name.endswith(("mean", "variance", "sums")):
                 expected[name] = Expected(torch.stack(parts), FP32_TOLERANCE)
             elif name.endswith("output"):
                 expected[name] = Expected(torch.cat(parts), tolerance)
+            elif name.endswith("shift's gradient"):  # It is summed before anything is rounded.
+                expected[name] = Expected(torch.stack(parts).sum(0), FP32_TOLERANCE, least)
             else:
-                # With only a few rows in a group, BatchNorm cancels nearly all of a gradient.
                 whole = torch.cat(parts) if "input" in name else torch.stack(parts).sum(0)
-                expected[name] = Expected(whole, tolerance, 0.1 * norm(inputs["grad 0"]))
+                is_ours = name != "next weight's gradient"  # cuDNN computes that one.
+                expected[name] = Expected(whole, tolerance, least, repeats=is_ours)
         return expected
 
     def _expect_of_group(self, inputs: Tensors, of_kernel: Tensors) -> Tensors:
