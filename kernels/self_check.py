@@ -1,14 +1,42 @@
 """Each Triton kernel against plain torch, on this card and this version of Triton."""
 
+import math
 import os
 import shutil
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
-from mocofast.kernels.check_cases import Case, Noise, norm
+from mocofast.kernels.check_cases import Case, Expected, Noise, Tensors, norm
+from mocofast.kernels.dispatch import INTERPRETED
+
+# One wrong tile hardly moves a norm. So no single error may exceed this many tolerances.
+_WORST_TOLERANCES = 4
+
+Measure = Literal["in norm", "at its worst", "between two runs"]
+
+
+class Gap(NamedTuple):
+    """One relative error of one output. Between two runs, it is the share of unequal values."""
+
+    output: str
+    measure: Measure
+    size: float
+    limit: float
+
+    @property
+    def is_allowed(self) -> bool:
+        return self.size <= self.limit  # A NaN is not.
+
+    def __str__(self) -> str:
+        return (
+            f"its {self.output} is off by {self.size:.1e} {self.measure}, "
+            f"where {self.limit:.2g} is allowed"
+        )
 
 
 def find_faults(cases: Iterable[Case], device: torch.device) -> dict[str, str]:
@@ -22,26 +50,59 @@ def find_faults(cases: Iterable[Case], device: torch.device) -> dict[str, str]:
 
 
 def _find_fault(case: Case, noise: Noise) -> str | None:
-    inputs = case.make_inputs(noise)
     try:
-        outputs = case.run(inputs)
+        gaps = measure_gaps(case, noise)
     except torch.OutOfMemoryError:
         raise  # The step would not fit either, and that is no fault of the kernel's.
     except Exception as error:  # Compilers fail in many ways, and all have one remedy.
         problem = f"{type(error).__name__}: {error}"
         hint = why_triton_cannot_build()
         return f"{problem} ({hint})" if hint else problem
+    return next((str(gap) for gap in gaps if not gap.is_allowed), None)
 
-    for name, (wanted, tolerance, least_norm) in case.expect(inputs, outputs).items():
-        actual = outputs[name].to(wanted.device)
-        if wanted.dtype == torch.uint8:
-            actual, wanted = actual.float(), wanted.float()
-        gap = norm(actual - wanted).item()
-        scale = max(norm(wanted).item(), float(least_norm))
-        if not gap <= tolerance * scale:
-            relative = gap / (scale or 1)
-            return f"its {name} is off by {relative:.1e}, where {tolerance:.0e} is allowed"
-    return None
+
+def measure_gaps(case: Case, noise: Noise) -> list[Gap]:
+    """Runs the case, and gives every error of every output beside its limit."""
+    inputs = case.make_inputs(noise)
+    outputs = case.run(inputs)
+    # The interpreter runs one program at a time, so it has no races to show.
+    unequal = {} if INTERPRETED else _unequal_shares(outputs, case.run(inputs))
+    return compare(outputs, case.expect(inputs, outputs), unequal)
+
+
+def _unequal_shares(first: Tensors, second: Tensors) -> Tensors:
+    return {name: (t != second[name]).count_nonzero() / t.numel() for name, t in first.items()}
+
+
+def compare(outputs: Tensors, expected: dict[str, Expected], unequal: Tensors) -> list[Gap]:
+    found: list[tuple[str, Measure, Tensor, float]] = []
+    for name, each in expected.items():
+        in_norm, at_worst = _relative_errors(outputs[name], each)
+        found.append((name, "in norm", in_norm, each.tolerance))
+        found.append((name, "at its worst", at_worst, _WORST_TOLERANCES * each.tolerance))
+        if name in unequal and each.repeats:
+            found.append((name, "between two runs", unequal[name].to(in_norm.device), 0.0))
+    sizes = torch.stack([size.float() for _, _, size, _ in found]).tolist()  # One wait for a GPU.
+    return [
+        Gap(name, measure, size, limit)
+        for (name, measure, _, limit), size in zip(found, sizes, strict=True)
+    ]
+
+
+def _relative_errors(actual: Tensor, expected: Expected) -> tuple[Tensor, Tensor]:
+    """The error's norm, and the largest error against the largest value in its own row.
+
+    A row runs along dimension 1, such as a pixel's channels. Rows of small values count as having
+    the whole tensor's root mean square, since they may be what is left of larger terms.
+    """
+    wanted = expected.values
+    actual = actual.to(wanted.device)
+    if wanted.dtype == torch.uint8:
+        actual, wanted = actual.float(), wanted.float()
+    error, row = actual - wanted, 1 if wanted.ndim > 1 else 0
+    scale = norm(wanted).clamp_min(expected.least_norm).clamp_min(1e-30)
+    row_scales = wanted.abs().amax(row).to(scale.dtype).maximum(scale / math.sqrt(wanted.numel()))
+    return norm(error) / scale, (error.abs_().amax(row) / row_scales).max()
 
 
 def why_triton_cannot_build() -> str | None:
