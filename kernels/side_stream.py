@@ -15,6 +15,7 @@ class SideStream:
     """
 
     def __init__(self, enabled: bool) -> None:
+        self.is_enabled = enabled
         self._stream = torch.cuda.Stream() if enabled else None
 
     @contextmanager
@@ -34,3 +35,6 @@ class SideStream:
             main.wait_stream(self._stream)
             for tensor in results:
                 tensor.record_stream(main)
+
+
+IN_TURN = SideStream(enabled=False)
