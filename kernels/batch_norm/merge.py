@@ -39,7 +39,7 @@ def _add_splits(
     return tl.sum(firsts, 0), tl.sum(seconds, 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits", "rows"])
 def merge_moments_kernel(
     partial_ptr: tl.tensor,
     origin_ptr: tl.tensor,
@@ -72,7 +72,7 @@ def merge_moments_kernel(
     store_pair(scales_ptr, group, channel, channels, rstd, rstd * weight)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits", "rows"])
 def merge_grads_kernel(
     partial_ptr: tl.tensor,
     scales_ptr: tl.tensor,
