@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck
 
+from mocofast.engine.models.resnet import shortcut_stride
+from mocofast.engine.models.small_maps import convolve
 from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
 from mocofast.kernels.batch_norm.compiled import compiled_batch_norm_relu
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.peers import Peers
 from mocofast.kernels.batch_norm.reference import Branch
-from mocofast.kernels.fold import tiles as fold_tiles
+from mocofast.kernels.convolution import conv2d
 from mocofast.kernels.fold.layer import ConvBranch, folded_block_end
+from mocofast.kernels.side_stream import IN_TURN, SideStream
 
 
 @dataclass(kw_only=True)
@@ -27,7 +31,7 @@ class GroupedNorm:
     compiled: bool = False
     tiles: str = batch_norm_tiles.DEFAULT_TILES
     folded_stages: tuple[int, ...] = ()
-    fold_tiles: str = fold_tiles.DEFAULT_TILES
+    gradient_stream: SideStream = IN_TURN  # Where the convolutions' weights get their gradients.
 
     def __post_init__(self) -> None:
         self.moments: list[Tensor] = []  # [groups, 2, channels] for each layer
@@ -59,16 +63,28 @@ class GroupedNorm:
         self.moments += moments
         return activation
 
+    def convolve(self, x: Tensor, conv: nn.Conv2d, stride: int | None = None) -> Tensor:
+        stride = stride or conv.stride[0]
+        if self.gradient_stream.is_enabled:
+            return conv2d(x, conv.weight, stride, conv.kernel_size[0] // 2, self.gradient_stream)
+        return convolve(x, conv) if stride == conv.stride[0] else F.conv2d(x, conv.weight)
+
     def fold(
-        self, x: Tensor, skip: Tensor, block: Bottleneck, next_conv: nn.Conv2d | None
+        self, x: Tensor, skip: Tensor, block: Bottleneck, next_block: Bottleneck | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
+        shortcut: ConvBranch | Tensor = skip
+        if block.downsample is not None:
+            shortcut = _conv_branch(skip, *block.downsample)._replace(
+                stride=shortcut_stride(skip, x)
+            )
         found = folded_block_end(
             _conv_branch(x, block.conv3, block.bn3),
             self.group_size,
-            skip if block.downsample is None else _conv_branch(skip, *block.downsample),
-            None if next_conv is None else next_conv.weight,
+            shortcut,
+            None if next_block is None else next_block.conv1.weight,
             in_triton="fold" in self.kernels,
-            tiles=self.fold_tiles,
+            halve=next_block is not None and next_block.stride == 2,
+            side_stream=self.gradient_stream,
         )
         self.moments += found.moments
         return (
@@ -79,4 +95,4 @@ class GroupedNorm:
 
 
 def _conv_branch(x: Tensor, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> ConvBranch:
-    return ConvBranch(x, conv.weight, norm.weight, norm.bias, conv.stride[0])
+    return ConvBranch(x, conv.weight, norm.weight, norm.bias)

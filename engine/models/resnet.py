@@ -6,8 +6,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
-from mocofast.engine.models.small_maps import convolve
-
 
 class Architecture(NamedTuple):
     block: type[BasicBlock | Bottleneck]
@@ -45,13 +43,22 @@ class FusedNorm(Protocol):
         It returns its result twice: for the next convolution, and for the next shortcut.
         """
 
-    def fold(
-        self, x: Tensor, skip: Tensor, block: Bottleneck, next_conv: nn.Conv2d | None
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The rest of `block` from its last convolution on, and then `next_conv`, as one operation.
+    def convolve(self, x: Tensor, conv: nn.Conv2d, stride: int | None = None) -> Tensor:
+        """`conv(x)`, or the same with another `stride`."""
 
-        It returns the last of those results, the block's output, and any sums for the next norm.
+    def fold(
+        self, x: Tensor, skip: Tensor, block: Bottleneck, next_block: Bottleneck | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The rest of `block` from its last convolution on, and the next one's first, as one.
+
+        It returns the last of those results, the pixels of the block's output that the next
+        shortcut reads, and any sums for the next norm.
         """
+
+
+def shortcut_stride(skip: Tensor, x: Tensor) -> int:
+    """A fold may have left out the pixels that a strided projection would skip."""
+    return 1 if skip.shape[2:] == x.shape[2:] else 2
 
 
 class ResNet(nn.Module):
@@ -96,23 +103,24 @@ class ResNet(nn.Module):
             (number, block) for number, stage in enumerate(stages, 1) for block in stage
         ]
         # A round of the loop ends with the next block's first convolution, which a fold takes in.
-        first_conv, *next_convs = (block.conv1 for _, block in blocks)
-        x, known_sums = convolve(x, first_conv), None
-        for (stage, block), next_conv in zip(blocks, [*next_convs, None], strict=True):
+        first_block, *next_blocks = (block for _, block in blocks)
+        convolve = fused_norm.convolve
+        x, known_sums = convolve(x, first_block.conv1), None
+        for (stage, block), next_block in zip(blocks, [*next_blocks, None], strict=True):
             x, _ = fused_norm(x, block.bn1, known_sums=known_sums)
             last_conv, last_norm = block.conv2, block.bn2
             if isinstance(block, Bottleneck):
                 x, _ = fused_norm(convolve(x, block.conv2), block.bn2)
                 last_conv, last_norm = block.conv3, block.bn3
             if stage in fused_norm.folded_stages:
-                x, skip, known_sums = fused_norm.fold(x, skip, block, next_conv)
+                x, skip, known_sums = fused_norm.fold(x, skip, block, next_block)
                 continue
             shortcut, shortcut_norm = skip, None
             if block.downsample is not None:
                 projection, shortcut_norm = block.downsample
-                shortcut = projection(skip)
+                shortcut = convolve(skip, projection, shortcut_stride(skip, x))
             x, skip = fused_norm(convolve(x, last_conv), last_norm, shortcut, shortcut_norm)
-            x, known_sums = x if next_conv is None else convolve(x, next_conv), None
+            x, known_sums = x if next_block is None else convolve(x, next_block.conv1), None
         return F.adaptive_avg_pool2d(x, 1).flatten(1)
 
 

@@ -14,6 +14,7 @@ from mocofast.engine.models.pretraining_layers import PassContext, swap_layers
 from mocofast.engine.models.resnet import ResNet
 from mocofast.engine.optim.layout import Slot, lay_out
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.kernels.side_stream import SideStream
 
 
 class FlatEncoder:
@@ -36,6 +37,8 @@ class FlatEncoder:
         ranks = runtime.ranks
         self._group_size = config.images_in_a_group(ranks.size)
         self._context = PassContext(peers=ranks if config.groups_span(ranks.size) else None)
+
+        self.gradient_stream = SideStream(enabled=trained and runtime.choices.gradient_stream)
 
         self.slots = lay_out(self._encoder)
         self.trained_slots = [slot for slot in self.slots if slot.is_trained]
@@ -113,7 +116,7 @@ class FlatEncoder:
             compiled=choices.batch_norm == "compiled",
             tiles=choices.batch_norm_tiles,
             folded_stages=choices.folded_stages,
-            fold_tiles=choices.fold_tiles,
+            gradient_stream=self.gradient_stream,
         )
         return backbone.forward_fused(images, norm), norm.moments
 

@@ -9,7 +9,6 @@ import torch
 
 from mocofast.engine.config import Config
 from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
-from mocofast.kernels.fold import tiles as fold_tiles
 
 STAGES = (1, 2, 3, 4)
 # Over fewer pixels in a BN group, the fold's terms cancel so nearly that it loses accuracy.
@@ -25,19 +24,18 @@ class Choices:
     fold_stage_3: bool = False
     fold_stage_4: bool = False
     key_stream: bool = False  # The key encoder runs beside the query encoder.
+    gradient_stream: bool = False  # The weights' gradients run beside the backward pass.
     batch_norm: Implementation = "ours"
     info_nce: Implementation = "ours"
     optimizer: Implementation = "ours"
     backbone: Literal["torch", "compiled"] = "torch"  # One that does not take the fused pass.
     batch_norm_tiles: str = batch_norm_tiles.DEFAULT_TILES
-    fold_tiles: str = fold_tiles.DEFAULT_TILES
 
     def __post_init__(self) -> None:
         """They may have been read from a file."""
         implementations = {self.batch_norm, self.info_nce, self.optimizer, self.backbone}
         known = implementations <= set(get_args(Implementation))
-        known &= self.batch_norm_tiles in batch_norm_tiles.TILE_SHAPES
-        if not (known and self.fold_tiles in fold_tiles.TILE_SHAPES):
+        if not (known and self.batch_norm_tiles in batch_norm_tiles.TILE_SHAPES):
             raise ValueError(f"no such choices: {self}")
 
     @property

@@ -1,15 +1,15 @@
 """Every kernel call that a run will make, as cases for the self-check."""
 
-import math
 from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck
 
 from mocofast.engine.config import Config
-from mocofast.engine.models.resnet import ResNet
+from mocofast.engine.models.resnet import ResNet, shortcut_stride
 from mocofast.engine.runtime.choices import images_in_a_pass
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.check_cases import (
@@ -21,7 +21,8 @@ from mocofast.kernels.check_cases import (
     FoldCase,
     InfoNceCase,
 )
-from mocofast.kernels.fold.tiles import fitted_tiles
+
+_KNOWN_SPLITS = 200  # More than the merging kernel adds up at once.
 
 
 def training_cases(config: Config, runtime: Runtime) -> list[Case]:
@@ -90,27 +91,30 @@ class _LayerRecorder:
         y = x[:, :, ::2, ::2] if pool else x
         return y, y
 
+    def convolve(self, x: Tensor, conv: nn.Conv2d, stride: int | None = None) -> Tensor:
+        return F.conv2d(x, conv.weight, None, stride or conv.stride, conv.padding)
+
     def fold(
-        self, x: Tensor, skip: Tensor, block: Bottleneck, next_conv: nn.Conv2d | None
+        self, x: Tensor, skip: Tensor, block: Bottleneck, next_block: Bottleneck | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         case = FoldCase(
             shape=tuple(x.shape),
             width=block.conv3.out_channels,
             shortcut_shape=tuple(skip.shape),
-            projection_stride=None if block.downsample is None else block.stride,
-            next_width=None if next_conv is None else next_conv.out_channels,
+            projection_stride=None if block.downsample is None else shortcut_stride(skip, x),
+            next_width=None if next_block is None else next_block.conv1.out_channels,
+            halve=next_block is not None and next_block.stride == 2,
             dtype=self.runtime.dtype,
             group_size=self.config.moco.bn_group_size,
             training=self.training,
-            tiles=self.runtime.choices.fold_tiles,
         )
         self._cases.append(case)
         y = block.conv3(x)
-        if next_conv is None or "fold" not in self.runtime.kernels:
-            return y if next_conv is None else next_conv(y), y, None
-        rows = case.group_size * y[0, 0].numel()
-        splits = math.ceil(rows / fitted_tiles(case.tiles, rows, case.width, case.dtype).rows)
-        return next_conv(y), y, torch.empty(0, splits)  # Only their number is read above.
+        if next_block is None:
+            return y, y, None
+        # Only their number is read above. It need not be the real one.
+        sums = torch.empty(0, _KNOWN_SPLITS) if "fold" in self.runtime.kernels else None
+        return next_block.conv1(y), y[:, :, ::2, ::2] if case.halve else y, sums
 
     def finished_cases(self) -> list[Case]:
         *earlier, last = self._cases

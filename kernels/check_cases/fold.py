@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +19,6 @@ from mocofast.kernels.check_cases.case import (
     untuned_convolutions,
 )
 from mocofast.kernels.fold.layer import ConvBranch, folded_block_end
-from mocofast.kernels.fold.tiles import DEFAULT_TILES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class FoldCase(Case):
     dtype: torch.dtype
     group_size: int
     training: bool
-    tiles: str = DEFAULT_TILES
+    halve: bool = False
 
     def make_inputs(self, noise: Noise) -> Tensors:
         def weight(outputs: int, inputs: int) -> Tensor:
@@ -62,7 +62,11 @@ class FoldCase(Case):
             widths.append(self.next_width)
         if self.training:
             inputs |= {f"grad {n}": self._grad(noise, inputs, w) for n, w in enumerate(widths)}
+            inputs["grad 0"] = self._halved(inputs["grad 0"])
         return inputs
+
+    def _halved(self, y: Tensor) -> Tensor:
+        return y[:, :, ::2, ::2].contiguous(memory_format=torch.channels_last) if self.halve else y
 
     def _grad(self, noise: Noise, inputs: Tensors, channels: int) -> Tensor:
         """It has a mean, which the ReLU turns into a slope, so both of BatchNorm's terms matter."""
@@ -100,9 +104,11 @@ class FoldCase(Case):
         with torch.set_grad_enabled(self.training):
             found = folded_block_end(
                 branch("", 1), self.group_size, shortcut, leaves.get("next weight"),
-                in_triton=True, tiles=self.tiles,
+                in_triton=True, halve=self.halve,
             )  # fmt: skip
         results, outputs = [found.y], {"output": found.y.detach()}
+        if self.halve and self.training:  # Only the backward pass has all of it.
+            outputs["whole output"] = cast(Any, found.y.grad_fn).saved_tensors[1].detach()
         if found.following is not None and found.following_sums is not None:
             results.append(found.following)
             outputs["next output"] = found.following.detach()
@@ -166,11 +172,16 @@ class FoldCase(Case):
         stride = self.projection_stride
         shortcut = normalized("shortcut ", stride) if stride else leaves["shortcut input"]
         total = normalized("", 1) + shortcut
-        results["output"] = total.detach().relu().to(self.dtype)
-        # Within rounding of zero, either side of the ReLU is right. So take the kernel's.
-        outputs = [total * (of_kernel["output"] > 0)]
+        y = total.relu()
+        results["output"] = self._halved(y.detach()).to(self.dtype)
+        if self.halve and self.training:
+            results["whole output"] = y.detach().to(self.dtype)
+        if self.training:
+            # Within rounding of zero, either side of the ReLU is right. So take the kernel's.
+            y = total * (of_kernel["whole output" if self.halve else "output"] > 0)
+        outputs = [self._halved(y)]
         if self.next_width:
-            outputs.append(convolve(outputs[0], leaves["next weight"]))
+            outputs.append(convolve(y, leaves["next weight"]))
             results["next output"] = outputs[1].detach().to(self.dtype)
             stored = of_kernel["next output"].double()
             results["next sums"] = torch.stack([t.sum((0, 2, 3)) for t in (stored, stored**2)])

@@ -41,12 +41,13 @@ class Statistics(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """`da = g @ of_g + (a @ of_a) * scale + shift`, with scale and shift from `affine`."""
+    """`da = (a @ times_a) * scale + shift + g @ times_g`, with scale and shift from `affine`."""
 
-    weight: Tensor  # [G, N, K]
-    gamma: Tensor  # [G, N]
-    of_g: Tensor  # [G, N, K], in the activations' dtype
-    of_a: Tensor  # [G, K, K], likewise
+    weight: Tensor  # [N, K]
+    gamma: Tensor  # [N]
+    beta: Tensor  # [N]
+    times_g: Tensor  # [G, N, K], in the activations' dtype
+    times_a: Tensor  # [G, K, K], likewise
     affine: Tensor  # [G, 2, K]
 
 
@@ -58,10 +59,37 @@ class Term(NamedTuple):
     affine: Tensor | None = None  # [G, 2, columns]: scale and shift
 
 
-def statistics(
-    aa: Tensor, a_sum: Tensor, rows: int, weight: Tensor, gamma: Tensor, beta: Tensor
-) -> Statistics:
-    """The forward pass's small part, from `aa` = a'a and `a_sum` = colsum(a)."""
+class Sums(NamedTuple):
+    """Over each of S splits of a group's rows. Their consumer adds them up."""
+
+    products: Tensor  # [G, S, lefts, rights]: left' right
+    columns: Tensor  # [G, S, lefts]: colsum(left)
+
+
+class Output(NamedTuple):
+    """A block's output y, in each form that is read later."""
+
+    y: Tensor | None  # [G, R, N]. It may be absent if only `skip` and `following` are needed.
+    skip: Tensor  # y, or what a strided shortcut reads of it
+    gate: Tensor | None  # Where y is positive.
+    following: Tensor | None  # y times the next convolution's weight
+    following_sums: Tensor | None  # The `known_sums` of `batch_norm_relu`.
+
+
+# The height and width of an image, if the next shortcut reads every second pixel of it.
+Halved = tuple[int, int] | None
+
+
+def outer_products(left: Tensor, right: Tensor | None = None) -> Sums:
+    """With no `right`, it is `left` again."""
+    left = _widened(left)
+    products = left.mT @ (left if right is None else _widened(right))
+    return Sums(products[:, None], left.sum(1, keepdim=True))
+
+
+def statistics(of_a: Sums, rows: int, weight: Tensor, gamma: Tensor, beta: Tensor) -> Statistics:
+    """The forward pass's small part, from a'a and colsum(a)."""
+    aa, a_sum = (each.sum(1) for each in of_a)
     w = weight.to(aa.dtype)
     mu = a_sum / rows
     covariance = aa / rows - mu[:, :, None] * mu[:, None, :]
@@ -74,56 +102,69 @@ def statistics(
     return Statistics(moments, torch.stack([s, beta - mean * s], dim=1), r, mu, ws)
 
 
+def block_output(
+    terms: Sequence[Term],
+    identity: Tensor | None,
+    next_weight: Tensor | None,
+    halved: Halved,
+    training: bool,
+) -> Output:
+    """y = relu(terms + identity), and `following` = y next_weight'.
+
+    Only Triton sums `following`, since torch's BatchNorm could not use that.
+    """
+    total = _total(terms, identity).relu()
+    y = total.to(terms[0].rows.dtype)
+    skip = y if halved is None else _every_second_pixel(y, halved).flatten(1, 3)
+    following = None if next_weight is None else multiply([Term(y, next_weight.T)])
+    return Output(y, skip, total > 0 if training else None, following, None)
+
+
+def output_gradient(
+    of_following: Term | None, skip_grad: Tensor, gate: Tensor, halved: Halved
+) -> tuple[Tensor, Tensor]:
+    """g: both gradients of y, back through the ReLU. Also colsum(g) before g is rounded."""
+    if halved is not None:
+        whole = skip_grad.new_zeros(gate.shape)
+        reached = _every_second_pixel(whole, halved)
+        reached.copy_(skip_grad.view(reached.shape))
+        skip_grad = whole
+    g = torch.where(gate, _total([of_following] if of_following else [], skip_grad), 0)
+    return g.to(skip_grad.dtype), g.sum(1)
+
+
 def gradients(
-    ga: Tensor, dbeta: Tensor, rows: int, weight: Tensor, forward: Statistics
+    of_g: Sums, beta_parts: Tensor, rows: int, weight: Tensor, forward: Statistics
 ) -> Gradients:
-    """The backward pass's small part, from `ga` = g'a and `dbeta` = colsum(g)."""
+    """The backward pass's small part, from g'a and colsum(g).
+
+    The formulas need the sums of g as it was rounded. beta's own gradient is the sum of
+    `beta_parts` `[parts, N]`, which were taken before that.
+    """
+    ga, dbeta = (each.sum(1) for each in of_g)
     w, r, mu, s = weight.to(ga.dtype), forward.r, forward.mu, forward.affine[:, 0]
     m = ga - dbeta[:, :, None] * mu[:, None, :]
     dgamma = r * (m * w).sum(2)
     e = s * r * dgamma / rows
     dw = s[:, :, None] * m - rows * e[:, :, None] * forward.ws
 
-    of_g = (s[:, :, None] * w).to(weight.dtype)
+    times_g = (s[:, :, None] * w).to(weight.dtype)
     wew = w.T @ (e[:, :, None] * w)
     # Its entries are far too small for fp16, so each column is stored relative to its largest.
     largest = wew.abs().amax(1).clamp_min(torch.finfo(wew.dtype).tiny)
-    of_a = (wew / largest[:, None, :]).to(weight.dtype)
+    times_a = (wew / largest[:, None, :]).to(weight.dtype)
     # From the matrices as they were rounded, so that a large mean of `a` or `g` cancels exactly.
-    shift = largest * _row_times(mu, of_a) - _row_times(dbeta / rows, of_g)
-    return Gradients(dw, dgamma, of_g, of_a, torch.stack([-largest, shift], dim=1))
+    shift = largest * _row_times(mu, times_a) - _row_times(dbeta / rows, times_g)
+    of_parameters = dw.sum(0).to(weight.dtype), dgamma.sum(0), beta_parts.sum(0)
+    return Gradients(*of_parameters, times_g, times_a, torch.stack([-largest, shift], dim=1))
 
 
-def _row_times(row: Tensor, matrix: Tensor) -> Tensor:
-    return (row[:, :, None] * matrix).sum(1)
+def multiply(terms: Sequence[Term]) -> Tensor:
+    """The sum of the `terms`, in the activations' dtype."""
+    return _total(terms, None).to(terms[0].rows.dtype)
 
 
-def outer_products(left: Tensor, right: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """`left' right` and `colsum(left)` for each group. With no `right`, it is `left' left`."""
-    left = _widened(left)
-    return left.mT @ (left if right is None else _widened(right)), left.sum(1)
-
-
-class Product(NamedTuple):
-    values: Tensor  # [G, R, columns], in the activations' dtype
-    gate: Tensor | None = None  # Where a ReLU's output is positive.
-    sums: Tensor | None = None  # [G, parts, columns]: colsum of a gradient, before it is rounded
-    moment_sums: Tensor | None = None  # The `known_sums` of `batch_norm_relu`.
-
-
-def multiply(
-    terms: Sequence[Term],
-    addend: Tensor | None = None,
-    *,
-    relu: bool = False,
-    keep_gate: bool = False,
-    gate: Tensor | None = None,
-    keep_moment_sums: bool = False,
-) -> Product:
-    """The sum of the `terms` and the `addend`, then through a ReLU or back through its `gate`.
-
-    Only Triton keeps moment sums, since torch's BatchNorm could not use them.
-    """
+def _total(terms: Sequence[Term], addend: Tensor | None) -> Tensor:
     total = None if addend is None else _widened(addend)
     for rows, matrix, affine in terms:
         term = _widened(rows) @ _widened(matrix)
@@ -131,14 +172,15 @@ def multiply(
             term = torch.addcmul(affine[:, 1:], term, affine[:, :1], out=term)
         total = term if total is None else term.add_(total)
     assert total is not None
-    if relu:
-        total = total.relu()
-    sums = None
-    if gate is not None:
-        total = torch.where(gate, total, 0)
-        sums = total.sum(1, keepdim=True)
-    dtype = terms[0].rows.dtype if addend is None else addend.dtype
-    return Product(total.to(dtype), total > 0 if keep_gate else None, sums)
+    return total
+
+
+def _every_second_pixel(rows: Tensor, size: tuple[int, int]) -> Tensor:
+    return torch.unflatten(rows, 1, (-1, *size))[:, :, ::2, ::2]
+
+
+def _row_times(row: Tensor, matrix: Tensor) -> Tensor:
+    return (row[:, :, None] * matrix).sum(1)
 
 
 def _widened(x: Tensor) -> Tensor:

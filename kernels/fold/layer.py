@@ -8,20 +8,20 @@ the two that reach `y`, so one kernel computes it, adds the other, and goes back
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.grad import conv2d_weight
 
+from mocofast.kernels.convolution import weight_gradient
 from mocofast.kernels.fold import algebra
-from mocofast.kernels.fold.algebra import Gradients, Product, Statistics, Term
+from mocofast.kernels.fold.algebra import Gradients, Output, Statistics, Sums, Term
+from mocofast.kernels.fold.block_output import block_output
 from mocofast.kernels.fold.gradients import gradients
-from mocofast.kernels.fold.multiply import multiply
+from mocofast.kernels.fold.multiply import multiply, output_gradient
 from mocofast.kernels.fold.outer_products import outer_products
 from mocofast.kernels.fold.statistics import statistics
-from mocofast.kernels.fold.tiles import DEFAULT_TILES
+from mocofast.kernels.side_stream import IN_TURN, SideStream
 
 
 class ConvBranch(NamedTuple):
@@ -35,22 +35,33 @@ class ConvBranch(NamedTuple):
 
 
 class Folded(NamedTuple):
-    y: Tensor
+    y: Tensor  # Or, if it was to be halved, its every second pixel.
     following: Tensor | None  # The next convolution's output.
     following_sums: Tensor | None  # Its `known_sums`, for `batch_norm_relu`.
     moments: list[Tensor]  # The mean and unbiased variance `[groups, 2, N]` of each branch.
 
 
 class _Operations(NamedTuple):
-    outer_products: Callable[..., tuple[Tensor, Tensor]]
+    outer_products: Callable[..., Sums]
     statistics: Callable[..., Statistics]
+    block_output: Callable[..., Output]
+    output_gradient: Callable[..., tuple[Tensor, Tensor]]
     gradients: Callable[..., Gradients]
-    multiply: Callable[..., Product]
+    multiply: Callable[..., Tensor]
 
 
-_IN_TORCH = _Operations(
-    algebra.outer_products, algebra.statistics, algebra.gradients, algebra.multiply
+_IN_TORCH = _Operations._make(getattr(algebra, name) for name in _Operations._fields)
+_IN_TRITON = _Operations(
+    outer_products, statistics, block_output, output_gradient, gradients, multiply
 )
+
+
+class _Setting(NamedTuple):
+    operations: _Operations
+    groups: int
+    halve: bool
+    training: bool
+    side_stream: SideStream
 
 
 def folded_block_end(
@@ -60,25 +71,24 @@ def folded_block_end(
     next_weight: Tensor | None,
     *,
     in_triton: bool,
-    tiles: str = DEFAULT_TILES,
+    halve: bool = False,
+    side_stream: SideStream = IN_TURN,
 ) -> Folded:
-    """Statistics are taken over each `group_size` consecutive samples."""
-    operations = _IN_TORCH
-    if in_triton:
-        operations = _Operations(
-            outer_products, statistics, gradients, partial(multiply, tiles=tiles)
-        )
+    """Statistics are taken over each `group_size` consecutive samples.
+
+    If the next block has a stride of 2, its shortcut reads only every second pixel of y. With
+    `halve`, those are all that is returned. `next_weight`'s gradient is computed on `side_stream`.
+    """
     identity, inputs = None, [*_strided(branch)]
     if isinstance(shortcut, ConvBranch):
         inputs += _strided(shortcut)
     else:
         identity = shortcut
-    groups = len(branch.x) // group_size
+    operations, groups = _IN_TRITON if in_triton else _IN_TORCH, len(branch.x) // group_size
+    setting = _Setting(operations, groups, halve, torch.is_grad_enabled(), side_stream)
     # Autocast would round the small matrices to 16 bits.
     with torch.autocast("cuda" if branch.x.is_cuda else "cpu", enabled=False):
-        y, following, sums, *moments = _Fold.apply(
-            operations, groups, torch.is_grad_enabled(), next_weight, identity, *inputs
-        )
+        y, following, sums, *moments = _Fold.apply(setting, next_weight, identity, *inputs)
     return Folded(y, following, sums, moments)
 
 
@@ -109,7 +119,7 @@ def _as_rows(x: Tensor, groups: int) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous().view(groups, -1, x.shape[1])
 
 
-def _as_images(rows: Tensor, size: torch.Size) -> Tensor:
+def _as_images(rows: Tensor, size: tuple[int, ...]) -> Tensor:
     # Not a view to autograd, which would forbid a later layer to work in place.
     images: Tensor = torch.ops.aten._unsafe_view(rows, (-1, *size, rows.shape[2]))
     return images.permute(0, 3, 1, 2)
@@ -125,69 +135,58 @@ class _Fold(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        operations: _Operations,
-        groups: int,
-        training: bool,
+        setting: _Setting,
         next_weight: Tensor | None,
         identity: Tensor | None,
         *inputs: Tensor,
     ) -> tuple[Tensor | None, ...]:
-        size = inputs[0].shape[2:]
+        operations, size = setting.operations, tuple(inputs[0].shape[2:])
         terms, moments, for_backward = [], [], []
         for x, weight, gamma, beta in _in_parts(inputs, 4):
-            a = _as_rows(x, groups)
-            aa, a_sum = operations.outer_products(a)
-            found = operations.statistics(aa, a_sum, a.shape[1], weight, gamma, beta)
+            a = _as_rows(x, setting.groups)
+            of_a = operations.outer_products(a)
+            found = operations.statistics(of_a, a.shape[1], weight, gamma, beta)
             terms.append(Term(a, weight.T, found.affine))
             moments.append(found.moments)
             for_backward += [a, weight, *found]
-        addend = None if identity is None else _as_rows(identity, groups)
-        y_rows, gate, *_ = operations.multiply(terms, addend, relu=True, keep_gate=training)
-        y = _as_images(y_rows, size)
-
-        following = sums = None
-        if next_weight is not None:
-            term = Term(y_rows, next_weight.flatten(1).T)
-            following_rows, *_, sums = operations.multiply([term], keep_moment_sums=True)
-            following = _as_images(following_rows, size)
-        if training:
-            ctx.operations, ctx.groups, ctx.has_identity = operations, groups, identity is not None
+        y, skip, gate, following, sums = operations.block_output(
+            terms,
+            None if identity is None else _as_rows(identity, setting.groups),
+            None if next_weight is None else next_weight.flatten(1),
+            size if setting.halve else None,
+            setting.training,
+        )
+        skip = _as_images(skip, tuple((side + 1) // 2 for side in size) if setting.halve else size)
+        if setting.training:
+            ctx.setting, ctx.has_identity = setting, identity is not None
             ctx.set_materialize_grads(False)
             ctx.mark_non_differentiable(*moments, *([] if sums is None else [sums]))
+            y = _as_images(y, size) if setting.halve else skip
             ctx.save_for_backward(gate, y, next_weight, *for_backward)
-        return y, following, sums, *moments
+        return skip, None if following is None else _as_images(following, size), sums, *moments
 
     @staticmethod
     def backward(
-        ctx: Any, y_grad: Tensor | None, following_grad: Tensor | None, *_: None
+        ctx: Any, skip_grad: Tensor, following_grad: Tensor | None, *_: None
     ) -> tuple[Tensor | None, ...]:
         gate, y, next_weight, *branches = ctx.saved_tensors
-        operations, size = ctx.operations, y.shape[2:]
-        terms, next_weight_grad = [], None
+        setting, size = ctx.setting, tuple(y.shape[2:])
+        operations, of_following, next_weight_grad = setting.operations, None, None
         if following_grad is not None:
-            terms = [Term(_as_rows(following_grad, ctx.groups), next_weight.flatten(1))]
-            next_weight_grad = _weight_grad(following_grad, y, next_weight)
-        addend = None if y_grad is None else _as_rows(y_grad, ctx.groups)
-        g, _, g_sums, _ = operations.multiply(terms, addend, gate=gate)
-        beta_grad = g_sums.sum((0, 1))  # The algebra below needs the sums of g as it was rounded.
+            of_following = Term(_as_rows(following_grad, setting.groups), next_weight.flatten(1))
+        g, beta_parts = operations.output_gradient(
+            of_following, _as_rows(skip_grad, setting.groups), gate, size if setting.halve else None
+        )
+        if following_grad is not None:
+            # There is nothing to fuse here. Beside it, the small kernels below fill no GPU.
+            next_weight_grad = weight_gradient(following_grad, y, next_weight, setting.side_stream)
 
         input_grads = []
         for a, weight, *forward in _in_parts(branches, 2 + len(Statistics._fields)):
-            ga, dbeta = operations.outer_products(g, a)
-            found = operations.gradients(ga, dbeta, a.shape[1], weight, Statistics(*forward))
-            da = operations.multiply([Term(g, found.of_g), Term(a, found.of_a, found.affine)])
-            weight_grad = found.weight.sum(0).to(weight.dtype)
-            input_grads += [
-                _as_images(da.values, size),
-                weight_grad,
-                found.gamma.sum(0),
-                beta_grad,
-            ]
+            of_g = operations.outer_products(g, a)
+            found = operations.gradients(of_g, beta_parts, a.shape[1], weight, Statistics(*forward))
+            terms = [Term(a, found.times_a, found.affine), Term(g, found.times_g)]
+            da = _as_images(operations.multiply(terms), size)
+            input_grads += [da, found.weight, found.gamma, found.beta]
         identity_grad = _as_images(g, size) if ctx.has_identity else None
-        return None, None, None, next_weight_grad, identity_grad, *input_grads
-
-
-def _weight_grad(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """Of a 1 x 1 convolution. There is nothing to fuse here, so the library computes it."""
-    weight_grad: Tensor = conv2d_weight(x, weight.shape, grad)
-    return weight_grad
+        return None, next_weight_grad, identity_grad, *input_grads

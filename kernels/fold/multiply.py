@@ -1,4 +1,7 @@
-"""`multiply` of `algebra.py` in Triton: large rows times small matrices, with an epilogue."""
+"""Large rows times small matrices, in Triton, with the work before and after a ReLU as epilogues.
+
+It computes `multiply` and `output_gradient` of `algebra.py`, and the halves of `block_output`.
+"""
 
 from collections.abc import Sequence
 
@@ -7,128 +10,188 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mocofast.kernels.batch_norm.tiles import (
-    load_pair,
-    locate,
-    store_gate,
-    store_pair,
-    through_gate,
-    tile_at,
+from mocofast.kernels.batch_norm.tiles import load_pair, locate, store_pair
+from mocofast.kernels.fold.algebra import Halved, Term
+from mocofast.kernels.fold.gate import load_gate, new_gate, store_gate, through_gate
+from mocofast.kernels.fold.tiles import (
+    TileShape,
+    add_product,
+    block,
+    load_block,
+    store_block,
+    subsampled,
 )
-from mocofast.kernels.fold.algebra import Product, Term
-from mocofast.kernels.fold.tiles import DEFAULT_TILES, add_product, block, fitted_tiles, load_block
-from mocofast.kernels.launch import launch, loop_bound, operator
+from mocofast.kernels.launch import MULTIPROCESSORS, launch, loop_bound, operator, tile
+
+_PROGRAMS_WANTED = 6 * MULTIPROCESSORS
 
 
 @triton.jit
-def _term(
-    rows_ptr: tl.tensor,
-    matrix_ptr: tl.tensor,
-    affine_ptr: tl.tensor,
-    inner: tl.tensor,
-    group_stride: tl.tensor,
+def _load_matrix(
+    matrix_at: tl.tensor,
+    k: tl.tensor,
+    column: tl.tensor,
+    INNER: tl.constexpr,
+    COLUMNS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    group: tl.tensor,
-    first_row: tl.tensor,
+) -> tl.tensor:
+    if TRANSPOSED:
+        return tl.trans(load_block(matrix_at, column, k, COLUMNS, INNER))
+    else:
+        return load_block(matrix_at, k, column, INNER, COLUMNS)
+
+
+@triton.jit
+def _add_term(
+    total: tl.tensor,
+    rows_at: tl.tensor,
+    matrix: tl.tensor,
+    row: tl.tensor,
     column: tl.tensor,
     rows: tl.tensor,
-    columns: tl.tensor,
-    BLOCK_R: tl.constexpr,
+    INNER: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """One tile of `(rows @ matrix) * scale + shift`."""
-    rows_at = rows_ptr + (group * rows + first_row) * inner
-    matrix_at = matrix_ptr + group * group_stride
-    total = tl.zeros([BLOCK_R, column.shape[0]], tl.float32)
-    for start in range(0, inner, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)
-        left = load_block(rows_at, tl.arange(0, BLOCK_R), k, rows - first_row, inner)
-        if TRANSPOSED:
-            right = tl.trans(load_block(matrix_at, column, k, columns, inner))
-        else:
-            right = load_block(matrix_at, k, column, inner, columns)
-        total = add_product(total, left, right)
-    if affine_ptr is not None:
-        scale, shift = load_pair(affine_ptr, group, column[None, :], columns)
-        total = total * scale + shift
+    """total + rows @ matrix, for one tile. `matrix` is its values if one block holds them all."""
+    if INNER <= BLOCK_K:
+        left = load_block(rows_at, row, tl.arange(0, BLOCK_K), rows, INNER)
+        total = add_product(total, left, matrix)
+    else:
+        for first in tl.range(0, INNER, BLOCK_K, num_stages=STAGES):
+            k = first + tl.arange(0, BLOCK_K)
+            right = _load_matrix(matrix, k, column, INNER, COLUMNS, TRANSPOSED)
+            total = add_product(total, load_block(rows_at, row, k, rows, INNER), right)
     return total
 
 
 @triton.jit
 def multiply_kernel(
     y_ptr: tl.tensor,
-    new_gate_ptr: tl.tensor,
+    skip_ptr: tl.tensor,
+    gate_ptr: tl.tensor,
     sums_ptr: tl.tensor,
-    moment_sums_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     matrix_ptr: tl.tensor,
     affine_ptr: tl.tensor,
-    inner: tl.tensor,
-    group_stride: tl.tensor,
     other_rows_ptr: tl.tensor,
     other_matrix_ptr: tl.tensor,
     other_affine_ptr: tl.tensor,
-    other_inner: tl.tensor,
-    other_group_stride: tl.tensor,
     addend_ptr: tl.tensor,
-    gate_ptr: tl.tensor,
     rows: tl.tensor,
-    columns: tl.tensor,
+    steps: tl.tensor,
+    INNER: tl.constexpr,
+    OTHER_INNER: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    RELU: tl.constexpr,
+    BY_GROUP: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+    ROW_STAGES: tl.constexpr,
 ) -> None:
-    """y = term + other term + addend, then through a ReLU or back through a ReLU's `gate`.
+    """y = term + other term + addend, where a term is `(rows @ matrix) * scale + shift`.
 
-    `y` is `[groups, rows, columns]`, and any part of the sum may be absent. `new_gate` receives
-    a bit for each y > 0. For each block of rows, `sums` receives sum(y) before y is rounded, and
-    `moment_sums` receives the pair sum(y), sum(y^2) after it.
+    `y` is `[groups, rows, COLUMNS]`, and any part of the sum may be absent. A program takes
+    `steps` blocks of rows in turn, so it loads its small operands once, and adds its sums up once.
+
+    | EPILOGUE   | y is then                   | also written                                     |
+    | "relu"     | put through a ReLU          | its `gate`; every second pixel of y, to `skip`   |
+    | "gradient" | put back through the `gate` | `sums`: sum(y), before y is rounded              |
+    | "moments"  | left as it is               | `sums`: sum(y) and sum(y^2), after y is rounded  |
+
+    With a HEIGHT and a WIDTH, the addend of a gradient has only every second pixel.
     """
-    group, row_block, first_column = locate(columns, BLOCK_C)
-    first_row, column = row_block * BLOCK_R, first_column + tl.arange(0, BLOCK_C)
-    at, inside = tile_at(group, row_block, first_column, rows, columns, BLOCK_R, BLOCK_C)
-    if addend_ptr is not None:  # Asked for first, so that it arrives during the products.
-        addend = tl.load(addend_ptr + at, mask=inside, other=0.0)
-    y = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
+    group, split, first_column = locate(COLUMNS, BLOCK_C)
+    column, k = first_column + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_K)
     if rows_ptr is not None:
-        y = _term(
-            rows_ptr, matrix_ptr, affine_ptr, inner, group_stride, TRANSPOSED,
-            group, first_row, column, rows, columns, BLOCK_R, BLOCK_K,
-        )  # fmt: skip
+        matrix = matrix_ptr + group * (BY_GROUP * INNER * COLUMNS)
+        if INNER <= BLOCK_K:
+            matrix = _load_matrix(matrix, k, column, INNER, COLUMNS, TRANSPOSED)
     if other_rows_ptr is not None:
-        y += _term(
-            other_rows_ptr, other_matrix_ptr, other_affine_ptr, other_inner, other_group_stride,
-            TRANSPOSED, group, first_row, column, rows, columns, BLOCK_R, BLOCK_K,
-        )  # fmt: skip
-    if addend_ptr is not None:
-        y += addend.to(tl.float32)
+        other_matrix = other_matrix_ptr + group * (BY_GROUP * OTHER_INNER * COLUMNS)
+        if OTHER_INNER <= BLOCK_K:
+            other_matrix = _load_matrix(other_matrix, k, column, OTHER_INNER, COLUMNS, TRANSPOSED)
+    zeros = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
+    sums, squares = zeros, zeros
+    # Offsets count from this program's first row, so 32 bits hold them.
+    first_row = split * steps * BLOCK_R
+    start, remaining = group * rows + first_row, rows - first_row
 
-    slot = group * tl.cdiv(rows, BLOCK_R) + row_block
-    if RELU:
-        y = tl.where(y < 0, 0.0, y)
-    if gate_ptr is not None:
-        y = through_gate(gate_ptr, y, group, row_block, first_column, rows, columns)
-        tl.store(sums_ptr + slot * columns + column, tl.sum(y, 0), mask=column < columns)
-    y = y.to(y_ptr.dtype.element_ty)
-    tl.store(y_ptr + at, y, mask=inside)
-    stored = y.to(tl.float32)
-    if new_gate_ptr is not None:
-        store_gate(new_gate_ptr, stored, group, row_block, first_column, rows, columns)
-    if moment_sums_ptr is not None:
-        stored = tl.where(inside, stored, 0.0)
-        total, squares = tl.sum(stored, 0), tl.sum(stored * stored, 0)
-        store_pair(moment_sums_ptr, slot, column, columns, total, squares)
+    for step in tl.range(steps, num_stages=ROW_STAGES):
+        row = step * BLOCK_R + tl.arange(0, BLOCK_R)
+        if HEIGHT:
+            place, places = subsampled(first_row + row, HEIGHT, WIDTH, rows)
+        # Asked for first, so that they arrive during the products.
+        if EPILOGUE == "gradient":
+            words = load_gate(
+                gate_ptr, group, first_row + row, first_column, rows, COLUMNS, BLOCK_C
+            )
+        if EPILOGUE == "gradient" and HEIGHT:
+            addend_at = addend_ptr + group * places * COLUMNS
+            addend = load_block(addend_at, place, column, places, COLUMNS)
+        elif addend_ptr is not None:
+            addend = load_block(addend_ptr + start * COLUMNS, row, column, remaining, COLUMNS)
+
+        y = zeros
+        if rows_ptr is not None:
+            y = _add_term(
+                y, rows_ptr + start * INNER, matrix, row, column, remaining,
+                INNER, COLUMNS, TRANSPOSED, BLOCK_K, STAGES,
+            )  # fmt: skip
+        if affine_ptr is not None:
+            scale, shift = load_pair(affine_ptr, group, column[None, :], COLUMNS)
+            y = y * scale + shift
+        if other_rows_ptr is not None:
+            # With no scale of its own, it needs no registers of its own.
+            other = _add_term(
+                y if other_affine_ptr is None else zeros, other_rows_ptr + start * OTHER_INNER,
+                other_matrix, row, column, remaining, OTHER_INNER, COLUMNS, TRANSPOSED, BLOCK_K,
+                STAGES,
+            )  # fmt: skip
+            if other_affine_ptr is not None:
+                scale, shift = load_pair(other_affine_ptr, group, column[None, :], COLUMNS)
+                other = other * scale + (shift + y)
+            y = other
+        if addend_ptr is not None:
+            y += addend.to(tl.float32)
+
+        if EPILOGUE == "relu":
+            y = tl.maximum(y, 0.0, tl.PropagateNan.ALL)
+            if gate_ptr is not None:
+                store_gate(gate_ptr, y, group, first_row + row, first_column, rows, COLUMNS)
+        if EPILOGUE == "gradient":
+            y = through_gate(words, y)
+            sums += y
+        y = y.to(y_ptr.dtype.element_ty)
+        store_block(y_ptr + start * COLUMNS, row, column, remaining, COLUMNS, y)
+        if skip_ptr is not None:
+            store_block(skip_ptr + group * places * COLUMNS, place, column, places, COLUMNS, y)
+        if EPILOGUE == "moments":  # Rows past the end are zeros, since this form has no shift.
+            sums += y.to(tl.float32)
+            squares += y.to(tl.float32) * y.to(tl.float32)
+
+    slot = group * tl.cdiv(rows, steps * BLOCK_R) + split
+    if EPILOGUE == "gradient":
+        tl.store(sums_ptr + slot * COLUMNS + column, tl.sum(sums, 0), mask=column < COLUMNS)
+    if EPILOGUE == "moments":
+        store_pair(sums_ptr, slot, column, COLUMNS, tl.sum(sums, 0), tl.sum(squares, 0))
 
 
-def _term_arguments(
-    rows: Tensor | None, matrix: Tensor | None, affine: Tensor | None
-) -> tuple[object, ...]:
-    if rows is None or matrix is None:
-        return (None,) * 5
-    group_stride = matrix.stride(0) if matrix.ndim == 3 else 0
-    return rows, matrix, affine, loop_bound(rows.shape[2]), group_stride
+def _tile_shape(epilogue: str, inners: list[int], columns: int, dtype: torch.dtype) -> TileShape:
+    if dtype == torch.float32:  # It takes twice the shared memory, and registers for its parts.
+        return TileShape(64, 64, 32, warps=4, stages=3)
+    if sum(inners) <= 128:  # The matrix stays in shared memory, and the rows stream past it.
+        return TileShape(64, 64, max(64, *inners), warps=4, stages=3, steps=16)
+    if epilogue in ("relu", "gradient"):  # An addend, or a second term, needs registers too.
+        return TileShape(128, 64, 64, warps=4, stages=3)
+    return TileShape(128, 128, 64, warps=4, stages=3)
 
 
 @operator()
@@ -141,60 +204,86 @@ def _multiply(
     other_affine: Tensor | None,
     addend: Tensor | None,
     gate: Tensor | None,
-    relu: bool,
+    halved: list[int],
+    epilogue: str,
     keep_gate: bool,
-    keep_moment_sums: bool,
-    tiles: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
+    """y, skip, gate and sums. Those that this form does not write are empty."""
     if rows is not None and matrix is not None:
         y = rows.new_empty((*rows.shape[:2], matrix.shape[-1]))
     else:
         assert addend is not None
         y = torch.empty_like(addend)
     groups, row_count, columns = y.shape
-    inner = sum(each.shape[2] for each in (rows, other_rows) if each is not None)
+    inners = [0 if each is None else each.shape[2] for each in (rows, other_rows)]
+    shape = _tile_shape(epilogue, inners, columns, y.dtype)
+    block_r, block_c = block(row_count, shape.rows, 1024), block(columns, shape.columns)
+    block_k = block(max(inners), shape.inner)
+    row_blocks, column_blocks = triton.cdiv(row_count, block_r), triton.cdiv(columns, block_c)
+    tiles = groups * row_blocks * column_blocks
+    steps = max(1, min(shape.steps, row_blocks, tiles // tile(_PROGRAMS_WANTED, interpreted=4)))
+    splits = triton.cdiv(row_blocks, steps)
 
-    shape = fitted_tiles(tiles, row_count, columns, y.dtype)
-    row_blocks = triton.cdiv(row_count, shape.rows)
-    new_gate = y.new_empty(y.numel() // 8 if keep_gate else 0, dtype=torch.uint8)
-    sums, moment_sums = (
-        y.new_empty(size if wanted else 0, dtype=torch.float32)
-        for size, wanted in (
-            ((groups, row_blocks, columns), gate is not None),
-            ((groups, row_blocks, 2, columns), keep_moment_sums),
-        )
-    )
+    skip = new_skip(y, y.shape, halved if epilogue == "relu" else [])
+    kept_gate = new_gate(y, groups if keep_gate else 0, row_count, columns)
+    sizes = {"gradient": (groups * splits, columns), "moments": (groups, splits, 2, columns)}
+    sums = y.new_empty(sizes.get(epilogue, 0), dtype=torch.float32)
+    height, width = halved or (0, 0)
     launch(
-        multiply_kernel, (row_blocks * triton.cdiv(columns, shape.columns), groups),
-        y, *(_unless_empty(each) for each in (new_gate, sums, moment_sums)),
-        *_term_arguments(rows, matrix, affine),
-        *_term_arguments(other_rows, other_matrix, other_affine),
-        addend, gate, row_count, columns,
-        TRANSPOSED=matrix is not None and not matrix.is_contiguous(), RELU=relu,
-        BLOCK_R=shape.rows, BLOCK_C=shape.columns, BLOCK_K=block(inner, shape.inner),
-        num_warps=shape.warps, num_stages=shape.stages, flops=2 * y.numel() * inner,
-        # Left to itself, the compiler spills in these cases to stay within 128 registers.
-        maxnreg_on_sm_80=None if gate is None else 255, maxnreg_on_sm_100=255,
+        multiply_kernel, (splits * column_blocks, groups),
+        y, unless_empty(skip), kept_gate if keep_gate else gate, unless_empty(sums),
+        rows, matrix, affine, other_rows, other_matrix, other_affine, addend,
+        row_count, loop_bound(steps),
+        INNER=inners[0], OTHER_INNER=inners[1], COLUMNS=columns, HEIGHT=height, WIDTH=width,
+        EPILOGUE=epilogue, TRANSPOSED=matrix is not None and not matrix.is_contiguous(),
+        BY_GROUP=matrix is not None and matrix.ndim == 3,
+        BLOCK_R=block_r, BLOCK_C=block_c, BLOCK_K=block_k, STAGES=shape.stages,
+        ROW_STAGES=shape.stages if max(inners) <= block_k else 1,
+        **shape.options, flops=2 * y.numel() * sum(inners),
     )  # fmt: skip
-    return y, new_gate, sums, moment_sums
+    return [y, skip, kept_gate, sums]
 
 
-def _unless_empty(tensor: Tensor) -> Tensor | None:
+def new_skip(like: Tensor, shape: Sequence[int], halved: Sequence[int]) -> Tensor:
+    """For every second pixel of `[groups, rows, columns]`. Unless it is `halved`, it is empty."""
+    if not halved:
+        return like.new_empty(0)
+    (groups, rows, columns), (height, width) = shape, halved
+    pixels = triton.cdiv(height, 2) * triton.cdiv(width, 2)
+    return like.new_empty((groups, rows // (height * width) * pixels, columns))
+
+
+def unless_empty(tensor: Tensor) -> Tensor | None:
     """An operator cannot return None."""
     return tensor if tensor.numel() else None
 
 
-def multiply(
-    terms: Sequence[Term],
-    addend: Tensor | None = None,
-    *,
-    relu: bool = False,
-    keep_gate: bool = False,
-    gate: Tensor | None = None,
-    keep_moment_sums: bool = False,
-    tiles: str = DEFAULT_TILES,
-) -> Product:
-    """At most two terms. Their matrices are either both dense, or both transposes of dense ones."""
+def two_terms(terms: Sequence[Term]) -> list[Tensor | None]:
+    """Their matrices are either both dense, or both transposes of dense ones."""
     first, other, *_ = *terms, (None, None, None), (None, None, None)
-    y, *extras = _multiply(*first, *other, addend, gate, relu, keep_gate, keep_moment_sums, tiles)
-    return Product(y, *map(_unless_empty, extras))
+    return [*first, *other]
+
+
+def multiply(terms: Sequence[Term]) -> Tensor:
+    return _multiply(*two_terms(terms), None, None, [], "none", False)[0]
+
+
+def multiply_and_sum(term: Term) -> tuple[Tensor, Tensor]:
+    """Also the `known_sums` for the BatchNorm that follows."""
+    y, *_, sums = _multiply(*two_terms([term]), None, None, [], "moments", False)
+    return y, sums
+
+
+def multiply_with_relu(
+    terms: Sequence[Term], addend: Tensor | None, halved: Halved, keep_gate: bool
+) -> list[Tensor]:
+    """y, skip and gate."""
+    return _multiply(*two_terms(terms), addend, None, [*(halved or ())], "relu", keep_gate)[:3]
+
+
+def output_gradient(
+    of_following: Term | None, skip_grad: Tensor, gate: Tensor, halved: Halved
+) -> tuple[Tensor, Tensor]:
+    terms = two_terms([of_following] if of_following else [])
+    g, *_, sums = _multiply(*terms, skip_grad, gate, [*(halved or ())], "gradient", False)
+    return g, sums

@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mocofast.kernels.fold.tiles import add_product, block, load_block, store_block
+from mocofast.kernels.fold.algebra import Sums
+from mocofast.kernels.fold.tiles import TileShape, add_product, block, load_block, store_block
 from mocofast.kernels.launch import MULTIPROCESSORS, launch, loop_bound, operator, tile
 
 # Tensor cores round their running sum toward zero, so its error grows with its length.
 _MOST_ROWS_IN_A_SUM = 4096
+_PROGRAMS_WANTED = 2 * MULTIPROCESSORS
 _SUM_COLUMNS = tl.constexpr(16)  # The narrowest product that tensor cores compute.
 
 
@@ -63,16 +65,21 @@ def outer_products_kernel(
         )
 
 
+def _tile_shape(lefts: int, rights: int, dtype: torch.dtype) -> TileShape:
+    if dtype == torch.float32:  # It takes twice the shared memory, and three times the products.
+        return TileShape(64, 64, 32, warps=4, stages=3)
+    return TileShape(128, 128, 64, warps=8 if lefts > 64 else 4, stages=3)
+
+
 @operator()
-def _partial_outer_products(left: Tensor, right: Tensor | None) -> tuple[Tensor, Tensor]:
+def _outer_products(left: Tensor, right: Tensor | None) -> tuple[Tensor, Tensor]:
     groups, rows, lefts = left.shape
     rights = lefts if right is None else right.shape[2]
-    # fp32 takes twice the shared memory, and three times the products.
-    side, block_rows = (128, 64) if left.itemsize == 2 else (64, 32)
-    block_left, block_right = block(lefts, side), block(rights, side)
-    block_rows = block(rows, block_rows)
-    blocks = triton.cdiv(lefts, block_left) * triton.cdiv(rights, block_right)
-    splits_wanted = max(1, tile(2 * MULTIPROCESSORS, interpreted=4) // (blocks * groups))
+    shape = _tile_shape(lefts, rights, left.dtype)
+    block_left, block_right = block(lefts, shape.rows), block(rights, shape.columns)
+    block_rows, right_blocks = block(rows, shape.inner), triton.cdiv(rights, block_right)
+    blocks = triton.cdiv(lefts, block_left) * right_blocks
+    splits_wanted = max(1, tile(_PROGRAMS_WANTED, interpreted=4) // (blocks * groups))
     steps = min(triton.cdiv(rows, splits_wanted * block_rows), _MOST_ROWS_IN_A_SUM // block_rows)
     splits = triton.cdiv(rows, steps * block_rows)
     products = left.new_empty((groups, splits, lefts, rights), dtype=torch.float32)
@@ -81,13 +88,11 @@ def _partial_outer_products(left: Tensor, right: Tensor | None) -> tuple[Tensor,
         outer_products_kernel, (blocks, splits, groups),
         left, right, products, sums, loop_bound(steps), rows, lefts, rights,
         BLOCK_R=block_rows, BLOCK_LEFT=block_left, BLOCK_RIGHT=block_right,
-        num_warps=8 if block_left == 128 else 4, num_stages=3,
-        maxnreg_on_sm_100=255,  # Left to itself, Triton 3.6 spills there.
-        flops=2 * groups * rows * lefts * (rights + _SUM_COLUMNS.value * triton.cdiv(rights, side)),
+        num_stages=shape.stages, **shape.options,
+        flops=2 * groups * rows * lefts * (rights + _SUM_COLUMNS.value * right_blocks),
     )  # fmt: skip
     return products, sums
 
 
-def outer_products(left: Tensor, right: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    products, sums = _partial_outer_products(left, right)
-    return products.sum(1), sums.sum(1)
+def outer_products(left: Tensor, right: Tensor | None = None) -> Sums:
+    return Sums(*_outer_products(left, right))

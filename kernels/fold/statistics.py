@@ -1,4 +1,4 @@
-"""`statistics` of `algebra.py` in Triton: one launch in place of fifteen small ones."""
+"""`statistics` of `algebra.py` in Triton: two launches in place of seventeen small ones."""
 
 import triton
 import triton.language as tl
@@ -6,24 +6,61 @@ from torch import Tensor
 
 from mocofast.kernels.batch_norm.reference import EPSILON
 from mocofast.kernels.batch_norm.tiles import store_pair
-from mocofast.kernels.fold.algebra import Statistics
-from mocofast.kernels.fold.tiles import add_product, block, load_block, store_block
-from mocofast.kernels.launch import launch, loop_bound, operator
+from mocofast.kernels.fold.algebra import Statistics, Sums
+from mocofast.kernels.fold.tiles import TileShape, add_product, block, load_block, store_block
+from mocofast.kernels.launch import launch, loop_bound, operator, tile
 
 _EPSILON = tl.constexpr(EPSILON)
+_TILE = TileShape(64, 128, 32, warps=8, stages=3)
 
 
-@triton.jit
-def statistics_kernel(
+@triton.jit(do_not_specialize=["splits", "rows"])
+def covariance_kernel(
     aa_ptr: tl.tensor,
     a_sum_ptr: tl.tensor,
+    covariance_ptr: tl.tensor,
+    mu_ptr: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    K: tl.tensor,
+    BLOCK_S: tl.constexpr,
+    BLOCK_I: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """For one group and a few whole rows of S, with `aa` and `a_sum` added up over their splits:
+
+    mu = a_sum / rows       S = aa / rows - mu mu'
+    """
+    group = tl.program_id(1).to(tl.int64)
+    i, k = tl.program_id(0) * BLOCK_I + tl.arange(0, BLOCK_I), tl.arange(0, BLOCK_K)
+    aa = tl.zeros([BLOCK_S, BLOCK_I, BLOCK_K], tl.float32)
+    sum_i, sum_k = (
+        tl.zeros([BLOCK_S, BLOCK_I], tl.float32),
+        tl.zeros([BLOCK_S, BLOCK_K], tl.float32),
+    )
+    for first in range(0, splits, BLOCK_S):
+        split = first + tl.arange(0, BLOCK_S)
+        sum_i += load_block(a_sum_ptr + group * splits * K, split, i, splits, K)
+        sum_k += load_block(a_sum_ptr + group * splits * K, split, k, splits, K)
+        at = (split[:, None, None] * K + i[None, :, None]) * K + k[None, None, :]
+        inside = (split[:, None, None] < splits) & (i[None, :, None] < K) & (k[None, None, :] < K)
+        aa += tl.load(aa_ptr + group * splits * K * K + at, mask=inside, other=0.0)
+    mu_i, mu_k = tl.sum(sum_i, 0) / rows, tl.sum(sum_k, 0) / rows
+    covariance = tl.sum(aa, 0) / rows - mu_i[:, None] * mu_k[None, :]
+    store_block(covariance_ptr + group * K * K, i, k, K, K, covariance)
+    tl.store(mu_ptr + group * K + i, mu_i, mask=i < K)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def statistics_kernel(
+    covariance_ptr: tl.tensor,
+    mu_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     gamma_ptr: tl.tensor,
     beta_ptr: tl.tensor,
     moments_ptr: tl.tensor,
     affine_ptr: tl.tensor,
     r_ptr: tl.tensor,
-    mu_ptr: tl.tensor,
     ws_ptr: tl.tensor,
     rows: tl.tensor,
     N: tl.tensor,
@@ -32,29 +69,22 @@ def statistics_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_INNER: tl.constexpr,
 ) -> None:
-    """For one group and a block of its N output channels:
-
-    mu = a_sum / rows       S = aa / rows - mu mu'
-    mean = W mu             var = rowsum((W S) * W)
-    """
+    """For one group and a block of its N output channels: mean = W mu, var = rowsum((W S) * W)."""
     group = tl.program_id(1).to(tl.int64)
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     mean, variance = tl.zeros([BLOCK_N], tl.float32), tl.zeros([BLOCK_N], tl.float32)
     for first_k in range(0, K, BLOCK_K):
         k = first_k + tl.arange(0, BLOCK_K)
-        mu = tl.load(a_sum_ptr + group * K + k, mask=k < K, other=0.0) / rows
         ws = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
         for first_i in range(0, K, BLOCK_INNER):
             i = first_i + tl.arange(0, BLOCK_INNER)
-            mu_i = tl.load(a_sum_ptr + group * K + i, mask=i < K, other=0.0) / rows
-            aa = load_block(aa_ptr + group * K * K, i, k, K, K)
-            covariance = aa / rows - mu_i[:, None] * mu[None, :]
+            # S is symmetric, and tensor cores take fp32 only with the summed index along memory.
+            covariance = tl.trans(load_block(covariance_ptr + group * K * K, k, i, K, K))
             ws = add_product(ws, load_block(weight_ptr, n, i, N, K).to(tl.float32), covariance)
         w = load_block(weight_ptr, n, k, N, K).to(tl.float32)
-        mean += tl.sum(w * mu[None, :], 1)
+        mean += tl.sum(w * tl.load(mu_ptr + group * K + k, mask=k < K, other=0.0)[None, :], 1)
         variance += tl.sum(ws * w, 1)
         store_block(ws_ptr + group * N * K, n, k, N, K, ws)
-        tl.store(mu_ptr + group * K + k, mu, mask=(k < K) & (tl.program_id(0) == 0))
 
     variance = tl.maximum(variance, 0.0, tl.PropagateNan.ALL)
     r = tl.rsqrt(variance + _EPSILON)
@@ -69,19 +99,27 @@ def statistics_kernel(
 def _statistics(
     aa: Tensor, a_sum: Tensor, rows: int, weight: Tensor, gamma: Tensor, beta: Tensor
 ) -> list[Tensor]:
-    groups, (n, k) = len(aa), weight.shape
-    results = [aa.new_empty((groups, *shape)) for shape in ((2, n), (2, n), (n,), (k,), (n, k))]
-    block_n = block(n, 64)
+    (groups, splits), (n, k) = aa.shape[:2], weight.shape
+    shapes = (2, n), (2, n), (n,), (k,), (n, k), (k, k)
+    moments, affine, r, mu, ws, covariance = (aa.new_empty((groups, *shape)) for shape in shapes)
+
+    whole_row = triton.next_power_of_2(k)
+    # The narrower the input, the more splits it has.
+    block_s, block_i = tile(max(1, 1024 // whole_row), 2), tile(2, min(128, whole_row))
+    launch(
+        covariance_kernel, (triton.cdiv(k, block_i), groups),
+        aa, a_sum, covariance, mu, loop_bound(splits), rows, k,
+        BLOCK_S=block_s, BLOCK_I=block_i, BLOCK_K=whole_row, num_warps=4,
+    )  # fmt: skip
+    block_n = block(n, _TILE.rows)
     launch(
         statistics_kernel, (triton.cdiv(n, block_n), groups),
-        aa, a_sum, weight, gamma, beta, *results, rows, n, loop_bound(k),
-        BLOCK_N=block_n, BLOCK_K=block(k, 64), BLOCK_INNER=block(k, 32),
-        num_warps=4, num_stages=3, flops=2 * groups * n * k * k,
+        covariance, mu, weight, gamma, beta, moments, affine, r, ws, rows, n, loop_bound(k),
+        BLOCK_N=block_n, BLOCK_K=block(k, _TILE.columns), BLOCK_INNER=block(k, _TILE.inner),
+        num_warps=_TILE.warps, num_stages=_TILE.stages, flops=2 * groups * n * k * k,
     )  # fmt: skip
-    return results
+    return [moments, affine, r, mu, ws]
 
 
-def statistics(
-    aa: Tensor, a_sum: Tensor, rows: int, weight: Tensor, gamma: Tensor, beta: Tensor
-) -> Statistics:
-    return Statistics(*_statistics(aa, a_sum, rows, weight, gamma, beta))
+def statistics(of_a: Sums, rows: int, weight: Tensor, gamma: Tensor, beta: Tensor) -> Statistics:
+    return Statistics(*_statistics(*of_a, rows, weight, gamma, beta))

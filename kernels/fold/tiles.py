@@ -1,8 +1,7 @@
-"""What the fold's matrix kernels share: their tile shapes, and one step of a product."""
+"""What the fold's matrix kernels share: tiles, their addresses, and one step of a product."""
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -20,28 +19,19 @@ class TileShape(NamedTuple):
     inner: int
     warps: int
     stages: int
+    steps: int = 1  # The most blocks of rows that one program takes in turn.
 
-
-# The first is the default. The tuner tries the others.
-TILE_SHAPES = {
-    "128 x 64": TileShape(128, 64, 64, warps=8, stages=3),
-    "128 x 64, 4 warps": TileShape(128, 64, 64, warps=4, stages=3),
-    "128 x 128": TileShape(128, 128, 32, warps=8, stages=4),
-    "64 x 128": TileShape(64, 128, 64, warps=4, stages=3),
-}
-DEFAULT_TILES = next(iter(TILE_SHAPES))
+    @property
+    def options(self) -> dict[str, int]:
+        """Two blocks of eight warps fit a multiprocessor only with 128 registers a thread."""
+        registers = 128 if self.warps == 8 else 255
+        # Left to itself, the compiler spills on sm_100 to stay within 128.
+        return {"num_warps": self.warps, "maxnreg": registers, "maxnreg_on_sm_100": 255}
 
 
 def block(size: int, on_gpu: int, interpreted: int = 512) -> int:
     """The side of a tile along a dimension of `size`. Hopper's matrix instruction needs 64."""
     return min(tile(on_gpu, interpreted), max(64, triton.next_power_of_2(size)))
-
-
-def fitted_tiles(name: str, rows: int, columns: int, dtype: torch.dtype) -> TileShape:
-    shape = TILE_SHAPES[name]
-    if dtype == torch.float32:  # It takes twice the shared memory, and registers for its parts.
-        shape = TileShape(64, 64, 32, warps=4, stages=shape.stages)
-    return shape._replace(rows=block(rows, shape.rows, 1024), columns=block(columns, shape.columns))
 
 
 @triton.jit
@@ -76,3 +66,19 @@ def store_block(
 ) -> None:
     inside = (row[:, None] < rows) & (column[None, :] < columns)
     tl.store(pointer + (row[:, None] * columns + column[None, :]), values, mask=inside)
+
+
+@triton.jit
+def subsampled(
+    row: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, rows: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's place among every second pixel of every second line, and how many those are.
+
+    A pixel that is left out gets a place past the end.
+    """
+    HALF_HEIGHT: tl.constexpr = (HEIGHT + 1) // 2
+    HALF_WIDTH: tl.constexpr = (WIDTH + 1) // 2
+    sample, y, x = row // (HEIGHT * WIDTH), row // WIDTH % HEIGHT, row % WIDTH
+    count = rows // (HEIGHT * WIDTH) * HALF_HEIGHT * HALF_WIDTH
+    place = (sample * HALF_HEIGHT + y // 2) * HALF_WIDTH + x // 2
+    return tl.where((y | x) % 2 == 0, place, count), count

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from mocofast.engine.config import Config
 from mocofast.engine.runtime.choices import Choices, foldable_stages
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
-from mocofast.kernels.fold import tiles as fold_tiles
+from mocofast.kernels.batch_norm.tiles import DEFAULT_TILES, TILE_SHAPES
 
 
 class Candidate(NamedTuple):
@@ -21,8 +20,6 @@ class Candidate(NamedTuple):
 
     def can_matter(self, choices: Choices) -> bool:
         """Tiles matter only while their kernels run."""
-        if self.name == "fold_tiles":
-            return bool(choices.folded_stages)
         return self.name != "batch_norm_tiles" or choices.batch_norm == "ours"
 
 
@@ -50,10 +47,9 @@ def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
     if not wide:
         return found
 
-    for kernel, module in ("batch_norm", batch_norm_tiles), ("fold", fold_tiles):
-        others = [name for name in module.TILE_SHAPES if name != module.DEFAULT_TILES]
-        if kernel in runtime.kernels:
-            found += [Candidate(f"{kernel}_tiles", name) for name in others]
+    if "batch_norm" in runtime.kernels:
+        others = [name for name in TILE_SHAPES if name != DEFAULT_TILES]
+        found += [Candidate("batch_norm_tiles", name) for name in others]
     if free_kernels:
         found += [Candidate(name, "compiled") for name in operations]
     if free_kernels and not config.model.is_fused:

@@ -55,8 +55,9 @@ class ChoiceStore:
         """A file that is missing or damaged costs only the time to tune again."""
         try:
             stored: dict[str, Any] = json.loads(file.read_bytes())
+            stored["choices"].pop("fold_tiles", None)  # Stored runs have it. Shapes decide it now.
             return Choices(**stored["choices"]) if stored["setting"] == self._setting else None
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
 
     def _write(self, file: Path, choices: Choices) -> None:

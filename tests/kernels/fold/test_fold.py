@@ -4,7 +4,6 @@ import torch
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
 from mocofast.kernels.fold.layer import folded_block_end
-from mocofast.kernels.fold.tiles import TILE_SHAPES
 from mocofast.kernels.launch import observe_launches
 from tests.kernels.fold.block_end import errors, folded, random_block
 
@@ -43,12 +42,44 @@ def test_many_row_blocks_in_each_sum(device):
     assert error < 1e-5, name
 
 
-@pytest.mark.parametrize("tiles", TILE_SHAPES)
-def test_each_tile_shape_in_fp16(device, monkeypatch, tiles):
+@pytest.mark.parametrize(
+    ("form", "narrow", "kernel"),
+    [
+        ("identity", 40, "multiply_twice_kernel"),
+        ("projection", 72, "multiply_twice_kernel"),
+        ("identity", 136, "multiply_kernel"),
+        ("projection", 136, "multiply_kernel"),
+    ],
+)
+def test_a_gpus_tiles_in_fp16(device, monkeypatch, form, narrow, kernel):
     monkeypatch.setattr("mocofast.kernels.launch._wide_tiles", False)
-    block = random_block((4, 72, 9, 8), 136, 2, **FORMS["projection"]).to(torch.float16, device)
-    error, name = worst(block, in_triton=True, tiles=tiles)
+    monkeypatch.setattr("mocofast.kernels.fold.multiply._PROGRAMS_WANTED", 1)
+    block = random_block((4, narrow, 9, 9), 72, 2, **FORMS[form]).to(torch.float16, device)
+    with observe_launches((launches := []).append):
+        error, name = worst(block, in_triton=True)
     assert error < 1e-3, name
+    relu = next(each for each in launches if each.kernel.fn.__name__.startswith("multiply"))
+    assert relu.kernel.fn.__name__ == kernel
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["two kernels", "one"])
+@pytest.mark.parametrize("size", [(7, 6), (1, 1)])
+def test_a_halved_output_is_every_second_pixel_of_the_whole(device, dtype, size):
+    block = random_block((16, 16, *size), 72, 8, **FORMS["identity"])
+    reached = block.grads[0][:, :, ::2, ::2].clone()
+    block.grads[0].zero_()[:, :, ::2, ::2] = reached
+    whole, halved = block.to(dtype, device), block._replace(grads=[reached, block.grads[1]])
+    for in_triton in (True, False):
+        wanted = folded(whole, in_triton)
+        wanted["y"] = wanted["y"][:, :, ::2, ::2]
+        torch.testing.assert_close(folded(halved.to(dtype, device), in_triton, halve=True), wanted)
+        with torch.no_grad():  # The key encoder need never write the other pixels.
+            main, shortcut = whole.branches()
+            found = folded_block_end(
+                main, 8, shortcut, whole.leaves["next_w"], in_triton=in_triton, halve=True
+            )
+        assert torch.equal(found.y.cpu().double(), wanted["y"])
+        assert torch.equal(found.following.cpu().double(), wanted["following"])
 
 
 def test_the_next_batch_norm_needs_no_pass_for_its_moments(device):
