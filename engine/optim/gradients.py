@@ -23,12 +23,15 @@ class _Bucket:
     pairs: list[tuple[nn.Parameter, Tensor]] = field(default_factory=list)  # parameter, flat view
     arrived: int = 0  # The gradients that the current backward pass has delivered.
 
+    def grads(self) -> list[Tensor]:
+        return [parameter.grad for parameter, _ in self.pairs if parameter.grad is not None]
+
 
 class GradientSum:
     """One fp32 buffer: the gradients in the weights' layout, then `extra` numbers to average."""
 
     def __init__(self, encoder: FlatEncoder, extra: int, ranks: Ranks) -> None:
-        self._ranks = ranks
+        self._ranks, self._stream = ranks, encoder.gradient_stream
         slots = encoder.trained_slots
         self._names = dict(zip(encoder.parameters, (slot.name for slot in slots), strict=True))
         self.buffer = encoder.weights.new_zeros(slots[-1].end + extra)
@@ -57,14 +60,17 @@ class GradientSum:
         self._require_every_gradient()
         for bucket in self._early:
             bucket.arrived = 0
+        self._stream.join(*self._last.grads())
         self._collect(self._last)
 
     def _arrive(self, bucket: _Bucket, _: Tensor) -> None:
         bucket.arrived += 1
         if bucket.arrived == len(bucket.pairs):
-            self._collect(bucket)
-            if self._is_last:
-                self._send(bucket)
+            # On the stream that may still be computing some of them, so that the other need not wait.
+            with self._stream.fork(*bucket.grads()):
+                self._collect(bucket)
+                if self._is_last:
+                    self._send(bucket)
 
     def _collect(self, bucket: _Bucket) -> None:
         # A multi-tensor copy is one launch only if its sources share a dtype.
