@@ -15,6 +15,7 @@ from mocofast.engine.runtime.plan import (
     without_faulty_kernels,
 )
 from mocofast.engine.training.kernel_calls import training_cases
+from mocofast.kernels.warm_up import compile_ahead
 
 
 def settled_config(config: Config, ranks: Ranks) -> Config:
@@ -41,7 +42,9 @@ def checked_runtime(config: Config, ranks: Ranks, choices: Choices | None = None
 
 
 def _without_faults(runtime: Runtime, config: Config) -> Runtime:
-    passed = without_faulty_kernels(runtime, training_cases(config, runtime), config)
+    cases = [case for case in training_cases(config, runtime) if case.kernel in runtime.kernels]
+    compile_ahead(cases, runtime.device)
+    passed = without_faulty_kernels(runtime, cases, config)
     if "fold" not in runtime.kernels - passed.kernels:
         return passed
     if config.train.fold == "auto":
