@@ -6,7 +6,7 @@ import shutil
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,14 +17,12 @@ from mocofast.kernels.dispatch import INTERPRETED
 # One wrong tile hardly moves a norm. So no single error may exceed this many tolerances.
 _WORST_TOLERANCES = 4
 
-Measure = Literal["in norm", "at its worst", "between two runs"]
-
 
 class Gap(NamedTuple):
     """One relative error of one output. Between two runs, it is the share of unequal values."""
 
     output: str
-    measure: Measure
+    measure: str  # Such as "in norm" or "at its worst".
     size: float
     limit: float
 
@@ -75,7 +73,7 @@ def _unequal_shares(first: Tensors, second: Tensors) -> Tensors:
 
 
 def compare(outputs: Tensors, expected: dict[str, Expected], unequal: Tensors) -> list[Gap]:
-    found: list[tuple[str, Measure, Tensor, float]] = []
+    found: list[tuple[str, str, Tensor, float]] = []
     for name, each in expected.items():
         in_norm, at_worst = _relative_errors(outputs[name], each)
         found.append((name, "in norm", in_norm, each.tolerance))

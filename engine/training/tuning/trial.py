@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
@@ -18,20 +17,15 @@ from mocofast.engine.runtime.plan import Runtime, with_choices
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.engine.training.step import TrainStep
+from mocofast.engine.training.tuning.comparison import Results, WrongResult, require_agreement
+from mocofast.kernels.check_cases import untuned_convolutions
 from mocofast.kernels.self_check import find_faults
 
 _LEAST_ROUNDS, _LEAST_SECONDS = 3, 0.4
-# Between two correct steps, by the activations' dtype. The kernels' own checks are far tighter.
-_STATISTICS_TOLERANCE = {torch.bfloat16: 2e-2, torch.float16: 5e-3, torch.float32: 1e-4}
-_GRADIENT_TOLERANCE = {torch.bfloat16: 0.5, torch.float16: 0.2, torch.float32: 0.05}
-
-
-class WrongResult(Exception):
-    pass
 
 
 class Trials:
-    """`runtime` has passed its self-check. Each later trial must give the first one's results."""
+    """`runtime` has passed its self-check. Each trial must give a plain torch step's results."""
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         ranks = runtime.ranks.size
@@ -39,23 +33,26 @@ class Trials:
             {
                 "train.batch_size": config.train.batch_size // ranks,
                 "moco.bn_group_size": config.images_in_a_group(ranks),
+                "optim.weight_decay": 0.0,  # It would stand in for a gradient that is missing.
             }
         )
         self._runtime = replace(runtime, ranks=Ranks(runtime.device))
         self._checked = set(training_cases(self._config, self._runtime))
         self._make_batch = BatchMaker(self._config, self._runtime.ranks, steps_per_epoch=1)
         self._batch = self._varied_batch()
-        self._first_results: dict[str, Tensor] | None = None
+        self._plain: Results | None = None
 
     def seconds(self, choices: Choices) -> float:
         """The time of one step. It raises whatever goes wrong."""
         runtime = with_choices(self._runtime, choices, self._config)
         try:
             self._check_kernels(runtime)
-            return self._check_and_time_step(runtime)
+            if self._plain is None:
+                self._plain = self._plain_results()
+                _free_memory()
+            return self._check_and_time_step(runtime, self._plain)
         finally:
-            gc.collect()  # The next step needs this one's memory.
-            torch.cuda.empty_cache()
+            _free_memory()
 
     def _check_kernels(self, runtime: Runtime) -> None:
         cases = training_cases(self._config, runtime)
@@ -64,23 +61,26 @@ class Trials:
             raise WrongResult(f"the kernel `{kernel}` failed its self-check: {fault}")
         self._checked.update(new)
 
-    def _check_and_time_step(self, runtime: Runtime) -> float:
-        step = TrainStep(self._config, runtime, self._config.train.batch_size)
-        _calm(step)
+    def _check_and_time_step(self, runtime: Runtime, plain: Results) -> float:
+        step = _calm_step(self._config, runtime)
         with step_runner(step, self._make_batch) as run_step:
             run_step(self._batch)
-            self._compare(_results(step))
+            require_agreement(Results.of(step), plain, runtime.dtype)
             return _median_seconds(lambda: run_step(self._batch), runtime.device)
 
-    def _compare(self, results: dict[str, Tensor]) -> None:
-        if self._first_results is None:
-            self._first_results = results
-        for name, wanted in self._first_results.items():
-            tolerances = _GRADIENT_TOLERANCE if name == "gradient" else _STATISTICS_TOLERANCE
-            gap = float((results[name] - wanted).norm() / wanted.norm())
-            allowed = tolerances[self._runtime.dtype]
-            if not gap <= allowed:
-                raise WrongResult(f"its {name} is off by {gap:.1e}, where {allowed:.0e} is allowed")
+    def _plain_results(self) -> Results:
+        """Of an eager step in the same precision, with torch's operations and nothing folded."""
+        config = self._config
+        if config.moco.mechanism != "end_to_end":  # Only there do micro-batches change a gradient.
+            # This step keeps more for its backward pass than the run's, which may fill the card.
+            images = max(config.images_in_a_group(1), config.images_at_a_time(1) // 2)
+            config = config.override({"train.micro_batch_size": images})
+        choices = Choices(batch_norm="torch", info_nce="torch", optimizer="torch")
+        runtime = Runtime(self._runtime.ranks, self._runtime.dtype, choices=choices)
+        step = _calm_step(config, runtime)
+        with untuned_convolutions():
+            step(self._batch)
+        return Results.of(step)
 
     def _varied_batch(self) -> Batch:
         """Patches of colour. Plain noise looks alike to a network, and leaves no clear gradient."""
@@ -94,11 +94,12 @@ class Trials:
         return batch._replace(rates=torch.full_like(batch.rates, 1e-3))
 
 
-def _calm(step: TrainStep) -> None:
+def _calm_step(config: Config, runtime: Runtime) -> TrainStep:
     """A fresh ResNet blows rounding up until two correct gradients have little in common.
 
     So each block's own branch starts small, as training would leave it.
     """
+    step = TrainStep(config, runtime, config.train.batch_size)
     tensors = step.tensors()
     last_norm = "bn3" if any(".bn3." in name for name in tensors) else "bn2"
     weights = [name for name in tensors if name.startswith(("query.", "key."))]
@@ -108,17 +109,13 @@ def _calm(step: TrainStep) -> None:
         encoder.running_statistics.zero_()  # So that they come to show the batch's alone.
     state["loss_scale"] = torch.full_like(tensors["loss_scale"], 256)  # Too small to overflow.
     step.restore(state, allow_missing=True)
+    return step
 
 
-def _results(step: TrainStep) -> dict[str, Tensor]:
-    """After a first step, the optimizer's first moment is in proportion to the gradient."""
-    moments = [t for n, t in step.tensors().items() if n.startswith(("velocity.", "exp_avg."))]
-    results = {
-        "loss": torch.tensor(step.meters.read().loss),
-        "gradient": torch.cat([moment.flatten() for moment in moments]).cpu(),
-    }
-    statistics = torch.cat([each.running_statistics for each in step.mechanism.encoders.values()])
-    return results | ({"BatchNorm statistics": statistics.cpu()} if len(statistics) else {})
+def _free_memory() -> None:
+    """The next step needs the last one's."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _median_seconds(work: Callable[[], None], device: torch.device) -> float:

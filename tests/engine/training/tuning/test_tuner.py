@@ -54,7 +54,7 @@ def test_the_slow_lose_and_the_wrong_or_crashing_are_dropped(monkeypatch, capsys
     assert found["choices"] == asdict(Choices(fold_stage_1=True))
     assert found["ms"] < found["untuned_ms"]
     messages = capsys.readouterr().err
-    assert "fold_stage_3 = True dropped: WrongResult: its gradient is off by" in messages
+    assert "fold_stage_3 = True dropped: WrongResult: its gradient of backbone." in messages
     assert "fold_stage_4 = True dropped: RuntimeError: ptxas failed" in messages
     config = tiny(changes=SMALL)
     assert ChoiceStore(config, checked_runtime(config, ALONE)).find() == Choices(fold_stage_1=True)
