@@ -19,7 +19,7 @@ from mocofast.kernels.info_nce import info_nce_reference, info_nce_with_top1
 @dataclass(frozen=True, kw_only=True)
 class InfoNceCase(Case):
     kernel = "info_nce"
-    _TEMPERATURE = 0.2
+    _TEMPERATURE = 0.05  # So low that one vector weighs about as much as a whole queue.
     _LOGITS_AT_ONCE = 1 << 24
 
     queries: int
@@ -35,6 +35,10 @@ class InfoNceCase(Case):
         queue = centre + 2 * noise(self.negatives, self.dim).flip(1)
         k = q.clone()
         k[::2] = noise(*k[::2].shape)  # So that about half of the queries find their key.
+        # The others find a twin in the queue, up to its very end, or a lost tile would not show.
+        twins = q[::2][: self.negatives]
+        apart = self.negatives // len(twins)
+        queue[self.negatives - 1 - apart * (len(twins) - 1) :: apart] = twins
         vectors = {"q": q, "k": k, "queue": queue}
         return {name: F.normalize(rows).to(self.dtype) for name, rows in vectors.items()}
 

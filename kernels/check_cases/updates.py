@@ -46,9 +46,11 @@ class _OptimizerCase(Case):
         ]
         inputs = {name: noise(sum(shape.numel() for shape in _SHAPES)) for name in names}
         if self.dtype != torch.float32:
-            inputs["weights_copy"] = inputs["weights"].to(self.dtype)
+            # A step may be smaller than their rounding, so copies that it must write start as 0.
+            kept = 0 if self.finite else 1
+            inputs["weights_copy"] = (kept * inputs["weights"]).to(self.dtype)
             if self.has_key_encoder:
-                inputs["key_copy"] = inputs["key_weights"].to(self.dtype)
+                inputs["key_copy"] = (kept * inputs["key_weights"]).to(self.dtype)
         return inputs
 
     def _step(self, inputs: Tensors, in_triton: bool) -> Tensors:

@@ -27,10 +27,9 @@ class ColorCase(Case):
         ops = [ColorOp.HUE, ColorOp.BRIGHTNESS, ColorOp.CONTRAST, ColorOp.SATURATION, ColorOp.NONE]
         blur_and_solarize = (0.0, 0), (0.8, 0), (2.0, 0), (0.0, 1), (0.8, 1)
         programs = [[*ops, 0.1, 1.2, 0.6, 1.2, 0, *last] for last in blur_and_solarize]
-        return {
-            "images": noise.pixels(len(programs), self.size, self.size, 3),
-            "programs": torch.tensor(programs, device=noise.device),
-        }
+        images = noise.pixels(len(programs), self.size, self.size, 3)
+        images[0] //= 2  # Or any image's mean grey would serve for the contrast of all.
+        return {"images": images, "programs": torch.tensor(programs, device=noise.device)}
 
     def run(self, inputs: Tensors) -> Tensors:
         return _by_view(apply_color(inputs["images"], inputs["programs"], in_triton=True))
