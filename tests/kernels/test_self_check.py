@@ -2,14 +2,13 @@ import sysconfig
 
 import pytest
 import torch
-from triton.runtime import KernelInterface
 
 from mocofast import UsageError
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime, without_faulty_kernels
 from mocofast.engine.training.kernel_calls import training_cases
-from mocofast.kernels import crop, ema
+from mocofast.kernels import crop, ema, self_check
 from mocofast.kernels.check_cases import (
     BatchNormCase,
     CropCase,
@@ -18,40 +17,19 @@ from mocofast.kernels.check_cases import (
     InfoNceCase,
     Noise,
 )
-from mocofast.kernels.dispatch import OPTIMIZERS
 from mocofast.kernels.optim import sgd
-from mocofast.kernels.self_check import find_faults, why_triton_cannot_build
+from mocofast.kernels.self_check import find_faults, measure_gaps, why_triton_cannot_build
 from tests.support import V3, shallow_resnet50, tiny
 
-# Each kernel of a run, its family, and the arguments that it writes.
-OUTPUTS = {
-    "moments_kernel": ("batch_norm", "partial"),
-    "merge_moments_kernel": ("batch_norm", "moments", "scales"),
-    "normalize_kernel": ("batch_norm", "y", "gate"),
-    "normalize_and_pool_kernel": ("batch_norm", "y", "gate", "winner", "winning_x"),
-    "unpool_kernel": ("batch_norm", "x_grad"),
-    "sum_grads_kernel": ("batch_norm", "gated", "partial"),
-    "merge_grads_kernel": ("batch_norm", "sums", "correction"),
-    "input_grad_kernel": ("batch_norm", "x_grad", "totals"),
-    "outer_products_kernel": ("fold", "products", "sums"),
-    "statistics_kernel": ("fold", "moments", "affine", "r", "mu", "ws"),
-    "multiply_kernel": ("fold", "y", "new_gate", "sums", "moment_sums"),
-    "weight_gradients_kernel": ("fold", "dw", "dgamma", "e", "of_g"),
-    "weighted_gram_kernel": ("fold", "wew"),
-    "input_terms_kernel": ("fold", "of_a", "affine"),
-    "info_nce_stream_kernel": ("info_nce", "maxima", "exp_sums", "key_sums"),
-    "info_nce_merge_kernel": ("info_nce", "scores", "q_grad"),
-    "sgd_kernel": ("sgd", "weights", "velocity", "weights_copy", "key", "key_copy"),
-    "adamw_kernel": ("adamw", "weights", "exp_avg", "exp_avg_sq", "key", "key_copy"),
-    "lars_coefficients_kernel": ("lars", "coefficients"),
-    "lars_kernel": ("lars", "weights", "velocity", "key", "weights_copy"),
-    "grey_sum_kernel": ("color", "sums"),
-    "color_kernel": ("color", "result"),
-    "crop_kernel": ("crop", "result"),
-}
-
-
 FOLDED = {"model.arch": "resnet50", "train.fold": "always"}
+ONE_GROUP_OF_V2 = BatchNormCase(
+    shape=(32, 8, 56, 56), dtype=torch.bfloat16, group_size=32, shortcut="none", pool=False,
+    consumers=0, known_splits=784,
+)  # fmt: skip
+SMALL_FOLD = FoldCase(
+    shape=(4, 64, 4, 4), width=64, shortcut_shape=(4, 64, 4, 4), projection_stride=None,
+    next_width=64, dtype=torch.float32, group_size=4, training=True,
+)  # fmt: skip
 
 
 def planned(device, changes=None, hardware=H100):
@@ -104,33 +82,36 @@ def test_the_smallest_sizes_raise_no_false_alarm(device, dtype):
     assert find_faults(cases, device) == {}
 
 
+def test_one_wrong_tile_is_caught_although_the_norm_allows_it(device, monkeypatch):
+    def run_with_fault(self, inputs):
+        outputs = run(self, inputs)
+        outputs["output"][5, :, 7, 7] = 0
+        return outputs
+
+    run = BatchNormCase.run
+    monkeypatch.setattr(BatchNormCase, "run", run_with_fault)
+    assert "at its worst" in find_faults([ONE_GROUP_OF_V2], device)["batch_norm"]
+
+
 @pytest.mark.parametrize(
-    ("kernel", "output"), [(name, out) for name, (_, *outs) in OUTPUTS.items() for out in outs]
+    ("case", "output", "is_caught"),
+    [
+        (EmaCase(), "key", True),
+        (SMALL_FOLD, "input's gradient", True),
+        (SMALL_FOLD, "next weight's gradient", False),  # cuDNN need not repeat itself.
+    ],
 )
-def test_an_output_that_is_3_percent_wrong_is_caught_in_bf16(device, monkeypatch, kernel, output):
-    bind = KernelInterface.__getitem__
+def test_one_bit_that_differs_between_two_runs(device, monkeypatch, case, output, is_caught):
+    def run_with_race(self, inputs):
+        outputs = {name: values.clone() for name, values in first.items()}
+        outputs[output].as_strided((1,), (1,)).view(torch.int32).add_(next(flips))
+        return outputs
 
-    def bind_with_fault(self, grid):
-        def run(*args, **constants):
-            bind(self, grid)(*args, **constants)
-            if self.fn.__name__ == kernel:
-                spoil(args[self.arg_names.index(f"{output}_ptr")])
-
-        return run
-
-    def spoil(tensor):
-        if tensor is not None and output in ("gate", "new_gate", "winner"):
-            tensor[::33] ^= 1 if output == "winner" else 255  # These hold choices, not amounts.
-        elif tensor is not None:
-            tensor.copy_(tensor * 0.97)
-
-    monkeypatch.setattr(KernelInterface, "__getitem__", bind_with_fault)
-    family = OUTPUTS[kernel][0]
-    changes = {"train.precision": "bf16"} | (FOLDED if family == "fold" else {})
-    changes |= {"optim.name": family} if family in OPTIMIZERS else {}
-    shallow_resnet50(monkeypatch)
-    cases = [case for case in planned(device, changes)[1] if case.kernel == family]
-    assert "is off by" in find_faults(cases, device)[family]
+    first, flips = case.run(case.make_inputs(Noise(device))), iter([0, 1])
+    monkeypatch.setattr(type(case), "run", run_with_race)
+    monkeypatch.setattr(self_check, "INTERPRETED", False)
+    failed = [gap[:2] for gap in measure_gaps(case, Noise(device)) if not gap.is_allowed]
+    assert failed == [(output, "between two runs")] * is_caught
 
 
 def test_a_momentum_update_that_is_3_percent_wrong_is_caught(device, monkeypatch):
@@ -175,13 +156,11 @@ def test_a_missing_compiler_or_header_is_named(two_broken_kernels, device, monke
 
 
 def test_known_sums_over_a_whole_group_of_v2_raise_no_false_alarm(device):
-    form = {"dtype": torch.bfloat16, "shortcut": "none", "pool": False, "consumers": 0}
-    case = BatchNormCase(shape=(32, 8, 56, 56), group_size=32, known_splits=784, **form)
-    assert find_faults([case], device) == {}
+    assert find_faults([ONE_GROUP_OF_V2], device) == {}
 
 
 def test_the_papers_queue_raises_no_false_alarm(device):
-    """A query's twin in the queue would tie with its key, and rounding would decide the top-1."""
+    """Where a key is its query's twin, another in the queue would tie with it for the top-1."""
     case = InfoNceCase(queries=256, negatives=65536, dim=128, dtype=torch.bfloat16)
     inputs = case.make_inputs(Noise(device))
     assert (inputs["q"][1::2].float() @ inputs["queue"].float().T).max() < 0.9
