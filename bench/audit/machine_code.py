@@ -1,11 +1,13 @@
 """Compiling a recorded launch ahead of time, with no GPU, and reading its machine code."""
 
+import math
 import re
 import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +18,8 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from mocofast.bench.audit.instructions import Work, access_bits, count_instructions
+from mocofast.bench.audit.occupancy import blocks_per_sm
 from mocofast.data.parallel.workers import available_cores
 from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import INTERPRETED
@@ -32,7 +36,6 @@ _TYPE_NAMES = {
 }
 _OPTIONS = ("num_warps", "num_stages", "maxnreg")
 _UNSPECIALISED = ("do_not_specialize", "do_not_specialize_on_alignment")
-_BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128}
 
 
 class Variant(NamedTuple):
@@ -76,6 +79,24 @@ class Variant(NamedTuple):
         return f"{self.name}({', '.join(arguments)})"
 
 
+@dataclass
+class Uses:
+    """A variant's launches. It keeps none of their tensors, whose lifetimes the audit counts."""
+
+    kernel: Any
+    launches: list[Work] = field(default_factory=list)
+
+
+def add_launch(variants: dict[Variant, Uses], launch: Launch) -> Variant:
+    variant = Variant.of(launch)
+    values = dict(zip(launch.kernel.arg_names, launch.args, strict=False))
+    arguments = [values[name] for name, _ in variant.types]
+    elements = tuple(each.numel() if isinstance(each, Tensor) else 0 for each in arguments)
+    work = Work(math.prod(launch.grid), launch.flops, elements)
+    variants.setdefault(variant, Uses(launch.kernel)).launches.append(work)
+    return variant
+
+
 def _option(kernel: Any, name: str) -> list[str]:
     """One that `triton.jit` was given. The interpreter keeps them in another place."""
     return list((kernel.kwargs.get(name) if INTERPRETED else getattr(kernel, name)) or ())
@@ -95,15 +116,12 @@ def _compile(arch: int, variant: Variant, kernel: Any) -> Any:
 
 def _widths(sass: str, instructions: str) -> dict[int, int]:
     """How many such instructions move each number of bits."""
-    bits: Counter[int] = Counter()
-    for flags in re.findall(rf"\b(?:{instructions})((?:\.\w+)+)", sass):
-        named_widths = [_BITS[flag] for flag in flags.split(".") if flag in _BITS]
-        bits[named_widths[0] if named_widths else 32] += 1
+    bits = Counter(map(access_bits, re.findall(rf"\b(?:{instructions})(?:\.\w+)+", sass)))
     return dict(sorted(bits.items(), reverse=True))
 
 
-def _inspect(arch: int, variant: Variant, kernel: Any) -> dict[str, Any]:
-    compiled = _compile(arch, variant, kernel)
+def _inspect(arch: int, variant: Variant, uses: Uses) -> dict[str, Any]:
+    compiled = _compile(arch, variant, uses.kernel)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -112,12 +130,24 @@ def _inspect(arch: int, variant: Variant, kernel: Any) -> dict[str, Any]:
     usage = dict(re.findall(r"\b(REG|STACK):(\d+)", sass))
     # The index type of each tile of addresses into a 16-bit array, as activations are.
     tiles = r"tt\.addptr .* : tensor<\d+x(?!1x)\d+x!tt\.ptr<b?f16>>, tensor<[\dx]+xi(\d+)>"
+    registers, shared, warps = (
+        int(usage["REG"]),
+        compiled.metadata.shared,
+        compiled.metadata.num_warps,
+    )
+    count = count_instructions(sass, compiled.asm["ttir"], threads=32 * warps)
     return {
         "kernel": variant.name,
+        "variant": str(variant),
         "arch": f"sm_{arch}",
-        "registers": int(usage["REG"]),
+        "launches": len(uses.launches),
+        "registers": registers,
         "spill_bytes": int(usage["STACK"]),
-        "shared_bytes": compiled.metadata.shared,
+        "shared_bytes": shared,
+        "blocks_per_sm": blocks_per_sm(arch, registers, shared, warps),
+        "loop_instructions": count.loop,
+        "outputs_a_turn": count.outputs_a_turn,
+        "instructions_per_output": count.per_output(uses.launches),
         "load_bits": _widths(sass, "LDG|LDGSTS"),
         "pipelined": "LDGSTS" in sass,  # The machine's name for `cp.async`.
         "store_bits": _widths(sass, "STG"),
@@ -126,12 +156,17 @@ def _inspect(arch: int, variant: Variant, kernel: Any) -> dict[str, Any]:
     }
 
 
-def variants_of(launches: Iterable[Launch]) -> dict[Variant, Any]:
-    """Each distinct compilation, with its kernel."""
-    return {Variant.of(launch): launch.kernel for launch in launches}
+def variants_of(launches: Iterable[Launch]) -> dict[Variant, Uses]:
+    """Each distinct compilation."""
+    variants: dict[Variant, Uses] = {}
+    for launch in launches:
+        add_launch(variants, launch)
+    return variants
 
 
-def inspect_variants(kernels: dict[Variant, Any], architectures: list[int]) -> list[dict[str, Any]]:
+def inspect_variants(
+    variants: dict[Variant, Uses], architectures: list[int]
+) -> list[dict[str, Any]]:
     """One entry for each variant and each architecture."""
     if INTERPRETED:
         raise UsageError("Unset TRITON_INTERPRET: interpreted kernels cannot be compiled.")
@@ -139,5 +174,5 @@ def inspect_variants(kernels: dict[Variant, Any], architectures: list[int]) -> l
         return [
             entry
             for arch in architectures
-            for entry in pool.map(partial(_inspect, arch), kernels.keys(), kernels.values())
+            for entry in pool.map(partial(_inspect, arch), variants.keys(), variants.values())
         ]

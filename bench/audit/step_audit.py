@@ -32,6 +32,7 @@ from mocofast.kernels.ema import launch_ema
 from mocofast.kernels.launch import Launch, observe_launches
 
 _IMAGENET_SAMPLES = 1_281_167  # Only a memory bank's size depends on it.
+_NOTABLE_SHARE = 0.01  # Of the bytes that a step moves.
 _META = torch.device("meta")
 
 
@@ -99,12 +100,22 @@ def unchecked_variants(config: Config, world_size: int, variants: Iterable[Varia
     return sorted(map(str, set(variants) - variants_of(checked).keys()))
 
 
+def low_occupancy_kernels(compiled: list[dict[str, Any]], step_gb: float) -> list[str]:
+    """The variants that move a notable share of the step's bytes with one block on an SM."""
+    return [
+        f"{each['arch']}: {each['variant']}"
+        for each in compiled
+        if each["blocks_per_sm"] < 2 and each["gb"] > _NOTABLE_SHARE * step_gb
+    ]
+
+
 def audit(config: Config, world_size: int, architectures: list[int]) -> dict[str, Any]:
     config = settled_config(config, Ranks(torch.device("cpu")))
     shuffle, step = trace_step(config, world_size)
     trained_with = step.variants | variants_of(_loader_launches(config)) if step.variants else {}
     variants = trained_with | variants_of(_ema_launches(config)) if step.variants else {}
     compiled = inspect_variants(variants, architectures) if architectures else []
+    compiled = [each | {"gb": step.moved_by_variant[each["variant"]] / 1e9} for each in compiled]
     return {
         "world_size": world_size,
         "images_per_rank": config.train.batch_size // world_size,
@@ -116,6 +127,7 @@ def audit(config: Config, world_size: int, architectures: list[int]) -> dict[str
         "choices": asdict(plan_runtime(config, Ranks(_META, size=world_size), H100).choices),
         "shuffle_mb_per_rank": shuffle.received_images / 1e6,
         "spilling_kernels": sorted({each["kernel"] for each in compiled if each["spill_bytes"]}),
+        "low_occupancy_kernels": low_occupancy_kernels(compiled, step.moved.total() / 1e9),
         "unchecked_variants": unchecked_variants(config, world_size, trained_with),
         "operations": [
             {

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from mocofast.bench.audit.machine_code import Variant, variants_of
+from mocofast.bench.audit.machine_code import Uses, Variant, add_launch
 from mocofast.kernels.launch import LAUNCHERS, Launch, observe_launches
 
 # Each of these makes the host wait for the GPU: to read a value, to learn a shape, or to upload.
@@ -38,7 +38,8 @@ class Trace:
     moved: Counter[str] = field(default_factory=Counter)
     flops: Counter[str] = field(default_factory=Counter)  # Of convolutions and matrix products.
     collectives: list[tuple[str, int]] = field(default_factory=list)
-    variants: dict[Variant, Any] = field(default_factory=dict)  # Of the Triton kernels.
+    variants: dict[Variant, Uses] = field(default_factory=dict)  # Of the Triton kernels.
+    moved_by_variant: Counter[str] = field(default_factory=Counter)
     received_images: int = 0
     peak_bytes: int = 0
 
@@ -47,9 +48,11 @@ class Trace:
         self.moved[name] += moved
         self.flops[name] += flops
 
-    def count_triton(self, launch: Launch) -> None:
-        self.variants |= variants_of([launch])
-        self.count(launch.kernel.fn.__name__, _bytes(launch.args), launch.flops)
+    def count_triton(self, launch: Launch, updated: Any) -> None:
+        """What it `updated` in place is both read and written."""
+        variant, moved = add_launch(self.variants, launch), _bytes((launch.args, updated))
+        self.moved_by_variant[str(variant)] += moved
+        self.count(variant.name, moved, launch.flops)
 
 
 def _bytes(values: Any) -> int:
@@ -109,8 +112,7 @@ class _Operations(TorchDispatchMode):
             with self, observe_launches(launches.append):
                 result = launcher(*args, **kwargs)
             for launch in launches:
-                trace.count_triton(launch)
-            trace.moved[launches[-1].kernel.fn.__name__] += _bytes(written)
+                trace.count_triton(launch, updated=written if launch is launches[-1] else ())
             return result
         if name in _HOST_WAITS:
             trace.host_waits.append(name)

@@ -134,6 +134,7 @@ def _audit(arguments: Namespace) -> Result:
         ("folded stages", ", ".join(folded) or "none"),
         ("shuffle received, MB", f"{found['shuffle_mb_per_rank']:.2f}"),
         ("spilling kernels", ", ".join(found["spilling_kernels"]) or "none"),
+        ("low-occupancy kernels", len(found["low_occupancy_kernels"])),
         ("unchecked variants", len(found["unchecked_variants"])),
     ]
     operations = [
@@ -145,6 +146,9 @@ def _audit(arguments: Namespace) -> Result:
         parts.append(table([("collective", "MB"), *collectives]))
     if found["kernels"]:
         parts.append(_kernel_table(found["kernels"]))
+    if found["low_occupancy_kernels"]:
+        heading = "These move over 1% of the bytes each, with fewer than two blocks an SM:"
+        parts.append("\n".join([heading, *found["low_occupancy_kernels"]]))
     if found["unchecked_variants"]:
         parts.append("\n".join(["The start-up check does not run:", *found["unchecked_variants"]]))
     title = (
@@ -157,6 +161,7 @@ def _audit(arguments: Namespace) -> Result:
 
 
 def _kernel_table(compiled: list[dict[str, Any]]) -> str:
+    """Each figure is that of the kernel's worst variant."""
     variants = defaultdict(list)
     for entry in compiled:
         variants[entry["kernel"], entry["arch"]].append(entry)
@@ -166,14 +171,22 @@ def _kernel_table(compiled: list[dict[str, Any]]) -> str:
             len(entries),
             max(entry["registers"] for entry in entries),
             max(entry["spill_bytes"] for entry in entries),
-            min(max(entry["load_bits"]) for entry in entries),  # The worst variant's widest load.
+            min(entry["blocks_per_sm"] for entry in entries),
+            f"{max(entry['instructions_per_output'] for entry in entries):,.1f}",
+            min(max(entry["load_bits"]) for entry in entries),
             "yes" if any(entry["pipelined"] for entry in entries) else "",
             " ".join(sorted({name for entry in entries for name in entry["matrix"]})),
         )
         for name_and_arch, entries in variants.items()
     ]
-    header = "kernel", "arch", "variants", "registers", "spills", "load bits", "pipelined", "matrix"
-    return table([header, *rows])
+    header = [
+        ("", "", "", "", "", "blocks", "instructions", "load", "", ""),
+        (
+            *("kernel", "arch", "variants", "registers", "spills"),
+            *("an SM", "an output", "bits", "pipelined", "matrix"),
+        ),
+    ]
+    return table([*header, *rows])
 
 
 def _declare_profile(parser: Parser) -> None:

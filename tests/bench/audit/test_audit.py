@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mocofast import Config
 from mocofast.bench.audit.live_memory import LiveMemory
-from mocofast.bench.audit.step_audit import audit, trace_step
+from mocofast.bench.audit.step_audit import audit, low_occupancy_kernels, trace_step
 from mocofast.bench.audit.trace import tracing
 from mocofast.data.transfer import upload
 from mocofast.engine.training.kernel_calls import training_cases
@@ -49,6 +49,7 @@ def test_v2_keeps_its_budgets_on_three_architectures():
     for each in found["kernels"]:
         name = each["kernel"].removesuffix("_kernel")
         assert each["shared_bytes"] <= SHARED_MEMORY[each["arch"]], each
+        assert each["blocks_per_sm"] >= 1 and each["instructions_per_output"] > 1, each
         if name in STREAMING | {"info_nce_stream", "outer_products"}:
             assert "128" in each["load_bits"], each
             # Wide loads of the small vectors alone would not do: no activation is read singly.
@@ -81,6 +82,21 @@ def test_the_counter_finds_the_170_gb_of_an_eager_step():
     assert step.moved.total() == pytest.approx(170e9, rel=0.05)
     # torchvision gives 4.09 G multiply-adds for a pass. Backward is two more, and the key one.
     assert step.flops.total() == pytest.approx(256 * 4 * 2 * 4.09e9, rel=0.02)
+
+
+def test_a_kernels_bytes_are_shared_out_among_its_variants():
+    step = trace_step(tiny(), 1)[1]
+    normalizing = [str(each) for each in step.variants if each.name == "normalize_kernel"]
+    moved = [step.moved_by_variant[each] for each in normalizing]
+    assert len(moved) > 1 and min(moved) > 0 and sum(moved) == step.moved["normalize_kernel"]
+
+
+def test_low_occupancy_is_one_block_an_sm_with_over_a_hundredth_of_the_bytes():
+    compiled = [
+        {"arch": "sm_90", "variant": name, "blocks_per_sm": blocks, "gb": gb}
+        for name, blocks, gb in (("alone", 1, 0.9), ("small", 1, 0.7), ("paired", 2, 9))
+    ]
+    assert low_occupancy_kernels(compiled, step_gb=80) == ["sm_90: alone"]
 
 
 def test_live_memory_rises_and_falls_with_the_tensors():
