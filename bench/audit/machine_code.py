@@ -4,6 +4,7 @@ import math
 import re
 import subprocess
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -102,6 +103,25 @@ def _option(kernel: Any, name: str) -> list[str]:
     return list((kernel.kwargs.get(name) if INTERPRETED else getattr(kernel, name)) or ())
 
 
+class _Source(ASTSource):  # type: ignore[misc]
+    """These two methods parse a kernel's Python, which only one thread at a time may do.
+
+    Python 3.11's `ast.parse` counts its depth in a variable that all threads share. If the garbage
+    collector lets another thread start parsing, one of them raises a SystemError. The compiler's
+    later stages take most of the time, and still run side by side.
+    """
+
+    _parsing = threading.Lock()
+
+    def hash(self) -> Any:
+        with self._parsing:
+            return super().hash()
+
+    def make_ir(self, *args: Any, **kwargs: Any) -> Any:
+        with self._parsing:
+            return super().make_ir(*args, **kwargs)
+
+
 def _compile(arch: int, variant: Variant, kernel: Any) -> Any:
     constants = for_architecture(dict(variant.constants), arch)
     options = {name: constants.pop(name) for name in _OPTIONS if name in constants}
@@ -110,7 +130,7 @@ def _compile(arch: int, variant: Variant, kernel: Any) -> Any:
         (kernel.arg_names.index(name),): [["tt.divisibility", 16]]
         for name in variant.multiples_of_16
     }
-    source = ASTSource(kernel, signature, constants, hints)
+    source = _Source(kernel, signature, constants, hints)
     return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
 
 
