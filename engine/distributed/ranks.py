@@ -25,6 +25,18 @@ _HEARTBEAT_S = 0.25  # Well within the shortest `train.timeout_s`.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
+def _mean(local: Tensor, ranks: int) -> Tensor:
+    mean = (local / ranks).contiguous()
+    dist.all_reduce(mean)
+    return mean
+
+
+# The compiler keeps an operator in its graph and calls it as it is, so eager code and compiled
+# code make the very same collective call.
+_mean_as_operator = torch.library.custom_op("mocofast::mean_over_ranks", _mean, mutates_args=())
+_mean_as_operator.register_fake(lambda local, _: local.new_empty(local.shape))
+
+
 @dataclass(frozen=True)
 class Ranks:
     """A group of one rank is still `connected`, and makes every collective call."""
@@ -55,10 +67,10 @@ class Ranks:
         return gathered
 
     def mean(self, local: Tensor) -> Tensor:
-        mean = (local / self.size).contiguous()
-        if self.connected:
-            dist.all_reduce(mean)
-        return mean
+        if not self.connected:
+            return local / self.size
+        exchange = _mean_as_operator if torch.compiler.is_compiling() else _mean
+        return exchange(local, self.size)
 
     def gather_objects(self, local: T) -> list[T]:
         gathered = [local] * self.size

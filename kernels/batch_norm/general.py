@@ -18,8 +18,10 @@ def grouped_batch_norm(
     peers: Peers | None = None,
 ) -> tuple[Tensor, Tensor]:
     """On `[N, C, ...]`. Also returns each group's mean and unbiased variance, `[groups, 2, C]`."""
-    if peers or torch.compiler.is_compiling():
-        y, moments = spelled_out(x, weight, bias, groups, epsilon, peers)
+    if peers:
+        return _synchronised(x, weight, bias, groups, epsilon, peers)
+    if torch.compiler.is_compiling():
+        y, moments = spelled_out(x, weight, bias, groups, epsilon)
         return y.to(x.dtype), moments
     outputs, of_groups = [], []
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -32,44 +34,74 @@ def grouped_batch_norm(
 
 
 def spelled_out(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    groups: int,
-    epsilon: float,
-    peers: Peers | None = None,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     """As arithmetic in fp32, which `torch.compile` fuses."""
-    pixels = x.movedim(1, -1).to(torch.promote_types(x.dtype, torch.float32))
+    pixels = _widened(x.movedim(1, -1))
     rows = pixels.reshape(groups, -1, x.shape[1])
     variance, mean = torch.var_mean(rows, dim=1, correction=0, keepdim=True)
-    count = rows.shape[1]
-    if peers:
-        variance, mean = _over_ranks(variance, mean, peers)
-        count *= peers.size
-    scale = (variance + epsilon).rsqrt()
-    if weight is None or bias is None:
-        y = (rows - mean) * scale
-    else:
-        y = (rows - mean) * (scale * weight) + bias
-    moments = torch.cat([mean, variance * count / (count - 1)], dim=1).detach()
-    return y.view(pixels.shape).movedim(-1, 1), moments
+    y = _normalized(rows, mean, (variance + epsilon).rsqrt(), weight, bias)
+    return y.view(pixels.shape).movedim(-1, 1), _moments(mean, variance, rows.shape[1])
 
 
-@torch.compiler.disable
-def _over_ranks(variance: Tensor, mean: Tensor, peers: Peers) -> tuple[Tensor, Tensor]:
-    """In float64, so that one exchange is enough although the two squares nearly cancel."""
+def _synchronised(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, epsilon: float, peers: Peers
+) -> tuple[Tensor, Tensor]:
+    pixels = x.movedim(1, -1)
+    rows = pixels.reshape(groups, -1, x.shape[1])
+    variance, mean = torch.var_mean(_widened(rows.detach()), dim=1, correction=0, keepdim=True)
+    # In float64, so that one exchange is enough although the two squares nearly cancel.
     own = torch.stack([mean.double(), variance.double() + mean.double().square()])
-    common_mean, mean_square = _MeanOverRanks.apply(own, peers)
-    return (mean_square - common_mean.square()).to(mean.dtype), common_mean.to(mean.dtype)
+    common_mean, mean_square = peers.mean(own).unbind()
+    variance, mean = (mean_square - common_mean.square()).to(mean.dtype), common_mean.to(mean.dtype)
+    y = _NormalizeOverRanks.apply(rows, mean, (variance + epsilon).rsqrt(), weight, bias, peers)
+    return y.view(pixels.shape).movedim(-1, 1), _moments(mean, variance, rows.shape[1] * peers.size)
 
 
-class _MeanOverRanks(torch.autograd.Function):
+class _NormalizeOverRanks(torch.autograd.Function):
+    """It keeps the rows as they came, where autograd would keep two copies in fp32.
+
+    With n = (x - mean) rstd, and E the mean over a group's rows on all ranks:
+    dx = (dy - E[dy] - n E[dy n]) rstd weight. That includes what flows through the statistics.
+    """
+
     @staticmethod
-    def forward(ctx: Any, values: Tensor, peers: Peers) -> Tensor:
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        mean: Tensor,
+        rstd: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        peers: Peers,
+    ) -> Tensor:
+        ctx.save_for_backward(rows, mean, rstd, weight)
         ctx.peers = peers
-        return peers.mean(values)
+        return _normalized(_widened(rows), mean, rstd, weight, bias).to(rows.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.peers.mean(grad), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, mean, rstd, weight = ctx.saved_tensors
+        dy, normal = _widened(grad), (_widened(rows) - mean) * rstd
+        sums = torch.stack([dy.sum(1, keepdim=True), (dy * normal).sum(1, keepdim=True)])
+        mean_dy, mean_product = ctx.peers.mean(sums / rows.shape[1]).unbind()
+        scale = rstd if weight is None else rstd * weight
+        dx = ((dy - mean_dy - normal * mean_product) * scale).to(rows.dtype)
+        grad_bias, grad_weight = (None, None) if weight is None else sums.sum((1, 2)).unbind()
+        return dx, None, None, grad_weight, grad_bias, None
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _normalized(
+    rows: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    if weight is None or bias is None:
+        return (rows - mean) * rstd
+    return (rows - mean) * (rstd * weight) + bias
+
+
+def _moments(mean: Tensor, variance: Tensor, count: int) -> Tensor:
+    return torch.cat([mean, variance * count / (count - 1)], dim=1).detach()
