@@ -3,9 +3,14 @@
 import torch
 from torch import Tensor
 
+from mocofast.engine.models.stem import StemLayout, new_input
+
 
 class Normalize:
-    """uint8 `[N, H, W, 3]` to channels-last `[N, 3, H, W]`: (pixels / 255 - mean) / std."""
+    """uint8 `[N, H, W, 3]` to channels-last `[N, 3, H, W]`: (pixels / 255 - mean) / std.
+
+    Or the same values in another `layout`, which only `convolve_stem` takes.
+    """
 
     def __init__(
         self,
@@ -13,14 +18,16 @@ class Normalize:
         std: tuple[float, ...],
         dtype: torch.dtype,
         device: torch.device,
+        layout: StemLayout = "plain",
     ) -> None:
         wide = torch.promote_types(dtype, torch.float32)
         means, stds = torch.tensor([mean, std], dtype=wide, device=device)
         self._scale = 1 / (255 * stds)
         self._shift = -means / stds
-        self._dtype = dtype
+        self._dtype, self._layout = dtype, layout
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        images = pixels.new_empty(pixels.shape, dtype=self._dtype)
-        torch.addcmul(self._shift, pixels, self._scale, out=images)  # One pass, with the cast.
+        images, places = new_input(pixels, self._layout, self._dtype)
+        # One pass, with the cast.
+        torch.addcmul(self._shift, pixels.view(places.shape), self._scale, out=places)
         return images.permute(0, 3, 1, 2)

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
+from mocofast.engine.models.stem import convolve_stem
+
 
 class Architecture(NamedTuple):
     block: type[BasicBlock | Bottleneck]
@@ -97,7 +99,7 @@ class ResNet(nn.Module):
 
     def forward_fused(self, images: Tensor, fused_norm: FusedNorm) -> Tensor:
         """The same network for pretraining, with each BatchNorm and what follows it fused."""
-        x, skip = fused_norm(self.conv1(images), self.bn1, pool=self.pools)
+        x, skip = fused_norm(convolve_stem(images, self.conv1), self.bn1, pool=self.pools)
         stages = self.layer1, self.layer2, self.layer3, self.layer4
         blocks: list[tuple[int, BasicBlock | Bottleneck]] = [
             (number, block) for number, stage in enumerate(stages, 1) for block in stage
