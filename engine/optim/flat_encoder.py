@@ -32,7 +32,11 @@ class FlatEncoder:
             self._encoder.predictor = nn.Sequential()
         self._runtime, self._is_fused = runtime, config.model.is_fused
         self._normalize = Normalize(
-            config.augment.mean, config.augment.std, runtime.dtype, runtime.device
+            config.augment.mean,
+            config.augment.std,
+            runtime.dtype,
+            runtime.device,
+            runtime.choices.stem,
         )
         ranks = runtime.ranks
         self._group_size = config.images_in_a_group(ranks.size)

@@ -66,7 +66,7 @@ class GradientSum:
     def _arrive(self, bucket: _Bucket, _: Tensor) -> None:
         bucket.arrived += 1
         if bucket.arrived == len(bucket.pairs):
-            # On the stream that may still be computing some of them, so that the other need not wait.
+            # On the stream that may still be computing them, so that the main one need not wait.
             with self._stream.fork(*bucket.grads()):
                 self._collect(bucket)
                 if self._is_last:

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from mocofast.engine.config import Config
+from mocofast.engine.models.stem import StemLayout
 from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
 
 STAGES = (1, 2, 3, 4)
@@ -25,6 +26,7 @@ class Choices:
     fold_stage_4: bool = False
     key_stream: bool = False  # The key encoder runs beside the query encoder.
     gradient_stream: bool = False  # The weights' gradients run beside the backward pass.
+    stem: StemLayout = "plain"
     batch_norm: Implementation = "ours"
     info_nce: Implementation = "ours"
     optimizer: Implementation = "ours"
@@ -35,6 +37,7 @@ class Choices:
         """They may have been read from a file."""
         implementations = {self.batch_norm, self.info_nce, self.optimizer, self.backbone}
         known = implementations <= set(get_args(Implementation))
+        known &= self.stem in get_args(StemLayout)
         if not (known and self.batch_norm_tiles in batch_norm_tiles.TILE_SHAPES):
             raise ValueError(f"no such choices: {self}")
 
@@ -53,6 +56,14 @@ class Choices:
         plain = vars(Choices().with_folded_stages(self.folded_stages))
         changes += [f"{name} = {v}" for name, v in vars(self).items() if v != plain[name]]
         return "; ".join(changes) or "nothing folded"
+
+
+def side_streams(config: Config, ranks: int, cuda_graph: bool) -> list[str]:
+    """The fields of `Choices` that this step can use. Eager steps wait for the host anyway."""
+    if not cuda_graph or config.groups_span(ranks):  # Its collectives must stay in one order.
+        return []
+    usable = {"key_stream": config.moco.has_key_encoder, "gradient_stream": config.model.is_fused}
+    return [name for name in usable if usable[name]]
 
 
 def expected_folds(config: Config, ranks: int, dtype: torch.dtype, can_fold: bool) -> list[int]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from importlib import import_module
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ from mocofast.engine.runtime.choices import (
     Choices,
     expected_folds,
     foldable_stages,
+    side_streams,
 )
 from mocofast.engine.runtime.hardware import Hardware, describe_device, tune_process
 from mocofast.errors import UsageError
@@ -91,7 +93,10 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
     kernels = choose_kernels(config, hardware, needed, notes)
     optimizer = _choose_optimizer(config, kernels)
     can_fold = hardware.is_gpu and "fold" in kernels
-    choices = Choices().with_folded_stages(expected_folds(config, ranks.size, dtype, can_fold))
+    streams: dict[str, Any] = dict.fromkeys(side_streams(config, ranks.size, cuda_graph), True)
+    choices = Choices(**streams).with_folded_stages(
+        expected_folds(config, ranks.size, dtype, can_fold)
+    )
     may_compile = hardware.is_gpu and config.train.kernels != "torch" and not INTERPRETED
     if may_compile and not config.model.is_fused:
         choices = replace(choices, backbone="compiled")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mocofast.engine.config import Config
-from mocofast.engine.runtime.choices import Choices, foldable_stages
+from mocofast.engine.runtime.choices import Choices, foldable_stages, side_streams
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.batch_norm.tiles import DEFAULT_TILES, TILE_SHAPES
 
@@ -26,17 +26,19 @@ class Candidate(NamedTuple):
 def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
     """None of them overrules what the config asks for by name."""
     found, free_kernels = [], config.train.kernels == "auto"
+    ranks, on_gpu = runtime.ranks.size, runtime.device.type == "cuda"
+    if on_gpu and config.model.is_fused and config.model.stem == "imagenet":
+        layouts = ["padded"] if config.data.image_size % 2 else ["unshuffled", "padded"]
+        found += [Candidate("stem", layout) for layout in layouts]
+    # The likeliest to change come first: the widest stages gain least from the fold.
+    switches = side_streams(config, ranks, runtime.cuda_graph)[::-1]
     # On a GPU, the fold's torch form would multiply in fp32.
-    can_fold = "fold" in runtime.kernels or runtime.device.type == "cpu"
-    ranks = runtime.ranks.size
-    if config.train.fold == "auto" and can_fold:
-        names = [f"fold_stage_{stage}" for stage in foldable_stages(config, ranks)]
-        found += [Candidate(name, not getattr(runtime.choices, name)) for name in names]
+    if config.train.fold == "auto" and ("fold" in runtime.kernels or not on_gpu):
+        switches += [f"fold_stage_{stage}" for stage in reversed(foldable_stages(config, ranks))]
+    found += [Candidate(name, not getattr(runtime.choices, name)) for name in switches]
+
     # A trial runs on one rank, so it cannot judge a change to layers that cross the ranks.
     is_local = not config.groups_span(ranks)
-    if runtime.cuda_graph and config.moco.has_key_encoder and is_local:
-        found.append(Candidate("key_stream", True))
-
     operations = ["batch_norm"] if config.model.is_fused and is_local else []
     if config.moco.has_stored_negatives:
         operations.append("info_nce")
