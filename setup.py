@@ -36,7 +36,10 @@ setup(
     python_requires=">=3.11",
     packages=sorted(PACKAGES),
     package_dir=FOLDERS,
-    package_data={"mocofast": ["py.typed", "presets/*.yaml", "ablations/*.yaml", "*.html"]},
+    package_data={
+        "mocofast": ["py.typed", "presets/*.yaml", "ablations/*.yaml", "*.html"],
+        "mocofast.kernels.batch_norm.cpu": ["*.cpp"],
+    },
     entry_points={"console_scripts": ["mocofast = mocofast.cli:main"]},
     install_requires=[
         "torch>=2.11",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mocofast.kernels.batch_norm.backward import input_grad, sum_grads
-from mocofast.kernels.batch_norm.by_group import TorchBatchNormRelu
+from mocofast.kernels.batch_norm.cpu.layer import cpp_batch_norm_relu
 from mocofast.kernels.batch_norm.forward import normalize, sum_moments
 from mocofast.kernels.batch_norm.merge import merge_grads, merge_moments
 from mocofast.kernels.batch_norm.peers import Peers, merge_ranks
@@ -16,7 +16,6 @@ from mocofast.kernels.batch_norm.reference import (
     Activation,
     Branch,
     batch_norm_relu_reference,
-    max_pool,
 )
 from mocofast.kernels.batch_norm.tiles import DEFAULT_TILES
 
@@ -28,6 +27,7 @@ def batch_norm_relu(
     pool: bool = False,
     *,
     in_triton: bool,
+    in_cpp: bool = False,
     tiles: str = DEFAULT_TILES,
     known_sums: Tensor | None = None,
     peers: Peers | None = None,
@@ -50,10 +50,8 @@ def batch_norm_relu(
         main, skip, *moments = _TritonBatchNormRelu.apply(
             *branch, *other, known_sums, setting, training
         )
-    elif groups > 1 and branch.x.shape[2:] != (1, 1) and not peers:
-        # At 1 x 1 there is nothing to gain, and torch's rounding depends on unused strides.
-        y, *moments = TorchBatchNormRelu.apply(*branch, *other, group_size)
-        main = skip = max_pool(y) if pool else y
+    elif in_cpp and not peers:
+        return cpp_batch_norm_relu(branch, group_size, shortcut, pool)
     else:
         return batch_norm_relu_reference(branch, group_size, shortcut, pool, peers)
     return Activation(main, skip), [each for each in moments if each is not None]

@@ -6,11 +6,9 @@ from mocofast.engine.models import grouped_norm
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.models.grouped_norm import GroupedNorm
 from mocofast.engine.models.resnet import ResNet
-from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import batch_norm_relu_reference
 from mocofast.kernels.dispatch import INTERPRETED
-from tests.engine.steps import ALONE
 from tests.support import tiny
 
 
@@ -81,23 +79,3 @@ def test_wide_backbones_have_the_papers_sizes(arch, features, millions):
         backbone = ResNet(arch)
         assert backbone(torch.empty(2, 3, 64, 64)).shape == (2, features)
     assert round(sum(p.numel() for p in backbone.parameters()) / 1e6) == millions
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_cpus_batch_norm_gives_the_same_bits_as_the_reference(dtype, monkeypatch):
-    config = tiny(changes={"model.arch": "resnet50"})
-    encoder = Encoder(config).to(memory_format=torch.channels_last)
-    images = torch.randn(6, 3, 32, 32).contiguous(memory_format=torch.channels_last)
-
-    def results(layer):
-        monkeypatch.setattr(grouped_norm, "batch_norm_relu", layer)
-        norm = GroupedNorm(group_size=2)
-        with Runtime(ALONE, dtype).autocast():
-            output, statistics = fused_pass(encoder, images, norm)
-        return (
-            output,
-            statistics,
-            *torch.autograd.grad(output.square().sum(), encoder.parameters()),
-        )
-
-    assert all(map(torch.equal, results(batch_norm_relu), results(reference_layer)))
