@@ -179,7 +179,8 @@ def test_an_installed_wheel_runs_the_job_and_the_benchmarks(images, tmp_path):
     def installed(*words):
         return finish(start("env", "-C", site / "bin", "./mocofast", *words, PYTHONPATH=str(site)))
 
-    installed("pretrain", *flags(images, tmp_path / "run", {"train.stop_at_step": 1}))
+    _, errors = installed("pretrain", *flags(images, tmp_path / "run", {"train.stop_at_step": 1}))
+    assert "C++ (batch_norm)" in errors
     installed("report", tmp_path / "run", "--out", tmp_path / "report.html")
     installed("bench", "shuffle", "--quick", "--out", tmp_path)
     assert len(losses(tmp_path / "run")) == 1 and (tmp_path / "bench.png").exists()

@@ -29,7 +29,10 @@ def make_block(
         x: Tensor, of: torch.nn.BatchNorm2d, add: Tensor | None = None, sums: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         branch, in_triton = Branch(x, of.weight, of.bias), "batch_norm" in kernels
-        return batch_norm_relu(branch, _GROUP_SIZE, add, in_triton=in_triton, known_sums=sums)[0]
+        in_cpp = meter.runtime.cpp_batch_norm
+        return batch_norm_relu(
+            branch, _GROUP_SIZE, add, in_triton=in_triton, in_cpp=in_cpp, known_sums=sums
+        )[0]
 
     def folded(a: Tensor, w: Tensor, skip: Tensor, next_w: Tensor) -> tuple[Tensor, Tensor]:
         branch = ConvBranch(a, w, norm.weight, norm.bias)

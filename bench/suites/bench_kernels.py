@@ -121,7 +121,9 @@ def bench_batch_norm(meter: Meter, contender: str, batch: int, channels: int, si
 
     def ours(x: Tensor, shortcut: Tensor) -> Tensor:
         branch, in_triton = Branch(x, norm.weight, norm.bias), "batch_norm" in meter.runtime.kernels
-        activation, _ = batch_norm_relu(branch, _GROUP_SIZE, shortcut, in_triton=in_triton)
+        activation, _ = batch_norm_relu(
+            branch, _GROUP_SIZE, shortcut, in_triton=in_triton, in_cpp=meter.runtime.cpp_batch_norm
+        )
         return activation.main
 
     block = {"ours": ours, "paper": stock}.get(contender) or meter.compile(stock)

@@ -28,6 +28,7 @@ class GroupedNorm:
     group_size: int
     peers: Peers | None = None  # The ranks that each group spans.
     kernels: frozenset[str] = frozenset()  # Those that run in Triton.
+    in_cpp: bool = False
     compiled: bool = False
     tiles: str = batch_norm_tiles.DEFAULT_TILES
     folded_stages: tuple[int, ...] = ()
@@ -56,6 +57,7 @@ class GroupedNorm:
             activation, moments = batch_norm_relu(
                 *layer,
                 in_triton=in_triton,
+                in_cpp=self.in_cpp,
                 tiles=self.tiles,
                 known_sums=known_sums,
                 peers=self.peers,

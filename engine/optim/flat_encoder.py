@@ -117,6 +117,7 @@ class FlatEncoder:
             group_size=self._group_size,
             peers=self._context.peers,
             kernels=self._runtime.kernels,
+            in_cpp=self._runtime.cpp_batch_norm,
             compiled=choices.batch_norm == "compiled",
             tiles=choices.batch_norm_tiles,
             folded_stages=choices.folded_stages,

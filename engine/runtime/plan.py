@@ -20,6 +20,7 @@ from mocofast.engine.runtime.choices import (
 )
 from mocofast.engine.runtime.hardware import Hardware, describe_device, tune_process
 from mocofast.errors import UsageError
+from mocofast.kernels.batch_norm.cpu.self_check import why_cpp_cannot_run
 from mocofast.kernels.check_cases import Case, ColorCase, CropCase
 from mocofast.kernels.dispatch import INTERPRETED, runs_on
 from mocofast.kernels.self_check import find_faults
@@ -36,6 +37,7 @@ class Runtime:
     cuda_graph: bool = False
     notes: tuple[str, ...] = ()  # Why anything faster was passed over.
     choices: Choices = field(default_factory=Choices)
+    cpp_batch_norm: bool = False  # The kernel for a CPU.
 
     @property
     def device(self) -> torch.device:
@@ -53,10 +55,11 @@ class Runtime:
 
     def describe(self) -> dict[str, str]:
         triton = "Triton's interpreter" if INTERPRETED else "Triton"
+        others = "C++ (batch_norm)" if self.cpp_batch_norm else "torch"
         return {
             "device": describe_device(self.device),
             "precision": str(self.dtype).removeprefix("torch."),
-            "kernels": f"{triton} ({', '.join(sorted(self.kernels))})" if self.kernels else "torch",
+            "kernels": f"{triton} ({', '.join(sorted(self.kernels))})" if self.kernels else others,
             "choices": self.choices.describe(),
             "optimizer": self.optimizer,
             "step": "CUDA graph" if self.cuda_graph else "eager",
@@ -128,6 +131,20 @@ def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: Conf
     return replace(runtime, kernels=kernels, optimizer=optimizer, notes=tuple(notes))
 
 
+def with_cpp_batch_norm(runtime: Runtime, config: Config) -> Runtime:
+    """On a CPU. The kernel runs if it builds, and passes its check, on every rank."""
+    if config.train.kernels != "auto" or not config.model.is_fused:
+        return runtime
+    if config.groups_span(runtime.ranks.size):
+        reasons: list[str | None] = ["its groups cannot span the ranks"]
+    else:
+        reasons = runtime.ranks.gather_objects(why_cpp_cannot_run(runtime.dtype))
+    if why := next(filter(None, reasons), None):
+        note = f"The C++ kernel `batch_norm` is not used: {why}. A slower path runs in its place."
+        return replace(runtime, notes=(*runtime.notes, note))
+    return replace(runtime, cpp_batch_norm=True)
+
+
 def require_divisible(config: Config, ranks: int) -> None:
     batch, group = config.train.batch_size, config.moco.bn_group_size
     # Each rank gets whole groups, or else two images or more of the only group.
@@ -172,7 +189,7 @@ def choose_kernels(
             _give_up_kernel(config, f"The Triton kernel `{name}` needs sm_80 or newer.", notes)
         return needed - too_new
     if wanted == "auto":
-        notes.append("There is no CUDA GPU, so plain torch runs in place of the Triton kernels.")
+        notes.append("There is no CUDA GPU, so the Triton kernels do not run.")
         return frozenset()
     if not INTERPRETED:
         raise UsageError(

@@ -12,6 +12,7 @@ from mocofast.engine.runtime.plan import (
     Runtime,
     plan_runtime,
     with_choices,
+    with_cpp_batch_norm,
     without_faulty_kernels,
 )
 from mocofast.engine.training.kernel_calls import training_cases
@@ -37,6 +38,8 @@ def checked_runtime(config: Config, ranks: Ranks, choices: Choices | None = None
         runtime = with_choices(runtime, choices, config)
     if ranks.device.type == "cuda" and runtime.kernels:
         runtime = _without_faults(runtime, config)
+    if ranks.device.type == "cpu":
+        runtime = with_cpp_batch_norm(runtime, config)
     tune_process(ranks.device, runtime.dtype)
     return runtime
 
