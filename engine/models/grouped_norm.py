@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck
 
+from mocofast.engine.models.as_products import convolve
 from mocofast.engine.models.resnet import shortcut_stride
-from mocofast.engine.models.small_maps import convolve
 from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
 from mocofast.kernels.batch_norm.compiled import compiled_batch_norm_relu
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
