@@ -23,9 +23,22 @@ T = TypeVar("T")
 _HEARTBEAT_S = 0.25  # Well within the shortest `train.timeout_s`.
 # torch 2.11 has only the old name, which 2.14 deprecates.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_keeps_to_itself = threading.Event()  # For all threads, since autograd has its own on a GPU.
+
+
+@contextmanager
+def means_of_this_rank() -> Iterator[None]:
+    """Meanwhile `Ranks.mean` waits for no other rank, also in code that is already compiled."""
+    _keeps_to_itself.set()
+    try:
+        yield
+    finally:
+        _keeps_to_itself.clear()
 
 
 def _mean(local: Tensor, ranks: int) -> Tensor:
+    if _keeps_to_itself.is_set():
+        return local.clone(memory_format=torch.contiguous_format)
     mean = (local / ranks).contiguous()
     dist.all_reduce(mean)
     return mean

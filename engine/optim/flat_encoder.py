@@ -125,6 +125,13 @@ class FlatEncoder:
         )
         return backbone.forward_fused(images, norm), norm.moments
 
+    def unfused_backbone(self, images: Tensor, noise: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """For the start-up check: the backbone alone, and its BatchNorm layers' moments."""
+        self._context.groups, self._context.noise = len(images) // self._group_size, noise
+        with self._runtime.autocast():
+            features = self._backbone(images)
+        return features, [norm.moments for norm in self._swapped_norms if len(norm.moments)]
+
     def take_statistics(self) -> Tensor:
         """BatchNorm's, as `running_statistics` has them: the mean over this step's groups."""
         passes, self.statistics_of_passes = self.statistics_of_passes, []

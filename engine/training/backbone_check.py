@@ -1,0 +1,137 @@
+"""A compiled backbone's first passes, compared with eager ones before the run relies on it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from textwrap import shorten
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import means_of_this_rank
+from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.models.normalize import Normalize
+from mocofast.engine.models.pretraining_layers import BATCH_NORMS
+from mocofast.engine.optim.flat_encoder import FlatEncoder
+from mocofast.engine.runtime.choices import images_in_a_pass
+from mocofast.engine.runtime.plan import Runtime
+
+# How far rounding moves a result depends on the network, so it is measured: an eager pass is
+# repeated on inputs that differ in their last bit. The compiler may be this many times as far off.
+_REPEATS, _TIMES_THE_ROUNDING = 3, 3
+# And this share more. A gradient jumps when a ReLU's input is within rounding of zero.
+_FORWARD_SLACK, _GRADIENT_SLACK = 0.01, 0.1
+_LONGEST_ERROR = 200  # Characters. The compiler's errors go on for pages.
+
+
+def with_checked_backbone(runtime: Runtime, config: Config) -> Runtime:
+    """A compiled backbone stays only if it passes on every rank."""
+    if runtime.choices.backbone != "compiled":
+        return runtime
+    # A rank whose compiler fails must not leave the others waiting in a BatchNorm layer.
+    with torch.random.fork_rng(devices=[]), means_of_this_rank():
+        torch.default_generator.manual_seed(0)
+        own = _fault(config, runtime)
+    torch.cuda.empty_cache()
+    fault = next(filter(None, runtime.ranks.gather_objects(own)), None)
+    if fault is None:
+        return runtime
+    note = f"The compiled backbone FAILED its check: {fault}. It runs uncompiled, which is slower."
+    return replace(_uncompiled(runtime), notes=(*runtime.notes, note))
+
+
+def _uncompiled(runtime: Runtime) -> Runtime:
+    return replace(runtime, choices=replace(runtime.choices, backbone="torch"))
+
+
+def _fault(config: Config, runtime: Runtime) -> str | None:
+    """The compiled passes have the run's own shapes, so the run finds them compiled."""
+    encoder, images = _calm_encoder(config), _varied_images(config, runtime)
+    group = config.images_in_a_group(runtime.ranks.size)
+    for trained in (True, False) if config.moco.has_key_encoder else (True,):
+        # One group at a time, since an eager pass takes more memory than the run will.
+        eager = FlatEncoder(encoder, config, _uncompiled(runtime), trained)
+        wanted = _results(eager, images, group, trained)
+        repeats = [
+            _gaps(_results(eager, _nudged(images), group, trained), wanted) for _ in range(_REPEATS)
+        ]
+        rounding = {name: max(gaps[name] for gaps in repeats) for name in wanted}
+        del eager
+        try:
+            compiled = FlatEncoder(encoder, config, runtime, trained)
+            found = _results(compiled, images, len(images), trained)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # The compiler raises errors of many kinds.
+            return f"{type(error).__name__}: {shorten(str(error), _LONGEST_ERROR)}"
+        if difference := next(_differences(_gaps(found, wanted), rounding), None):
+            return difference
+    return None
+
+
+def _calm_encoder(config: Config) -> Encoder:
+    """Scales that start at zero would hide whole branches. Shifts keep most ReLUs switched on."""
+    encoder = Encoder(config)
+    for vector in encoder.backbone.parameters():
+        if vector.squeeze().ndim <= 1:
+            vector.detach().uniform_(0.4, 0.6)
+    for module in encoder.backbone.modules():
+        if isinstance(module, BATCH_NORMS) and module.bias is not None:
+            module.bias.detach().mul_(2.5)
+    return encoder
+
+
+def _varied_images(config: Config, runtime: Runtime) -> Tensor:
+    """Patches of colour, with grain. Plain noise looks alike to a network."""
+    count, size = images_in_a_pass(config, runtime.ranks.size), config.data.image_size
+    patches = F.interpolate(torch.randint(224, (count, 3, 4, 4), dtype=torch.uint8), size=size)
+    pixels = patches + torch.randint(32, (size, size), dtype=torch.uint8)
+    normalize = Normalize(config.augment.mean, config.augment.std, runtime.dtype, runtime.device)
+    return normalize(pixels.permute(0, 2, 3, 1).to(runtime.device))
+
+
+def _nudged(images: Tensor) -> Tensor:
+    signs = torch.randint(-1, 2, images.shape[1:]).to(images)
+    return images + images * signs * torch.finfo(images.dtype).eps
+
+
+def _results(
+    encoder: FlatEncoder, images: Tensor, at_a_time: int, trained: bool
+) -> dict[str, Tensor]:
+    """The features, BatchNorm's statistics and, if it is `trained`, each weight's gradient."""
+    slots = zip(encoder.trained_slots, encoder.parameters, strict=True)
+    weights = {slot.name: weight for slot, weight in slots if trained and slot.part == "backbone"}
+    grads = [torch.zeros_like(weight, dtype=encoder.weights.dtype) for weight in weights.values()]
+    numbers, outputs = torch.arange(len(images), device=images.device), []
+    for part, noise in zip(images.split(at_a_time), numbers.split(at_a_time), strict=True):
+        with torch.set_grad_enabled(trained):
+            features, moments = encoder.unfused_backbone(part, noise)
+        outputs.append([features.detach(), *moments])
+        if trained:
+            # Each feature of each image gets a gradient of its own, the same in any part.
+            channels = torch.arange(features.shape[1], device=images.device)
+            grad = torch.sin((noise[:, None] + 1) * (channels + 1)) / len(images) ** 0.5
+            new = torch.autograd.grad(features, list(weights.values()), grad.to(features.dtype))
+            torch._foreach_add_(grads, new)
+    features, *moments = (torch.cat(parts) for parts in zip(*outputs, strict=True))
+    return {
+        "features": features.to(encoder.weights.dtype),
+        **{f"statistics of BatchNorm layer {n}": each for n, each in enumerate(moments, start=1)},
+        **{f"gradient of {name}": grad for name, grad in zip(weights, grads, strict=True)},
+    }
+
+
+def _gaps(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, float]:
+    """As shares of the wanted tensors' norms."""
+    return {name: float((found[name] - t).norm() / t.norm()) for name, t in wanted.items()}
+
+
+def _differences(gaps: dict[str, float], rounding: dict[str, float]) -> Iterator[str]:
+    for name, gap in gaps.items():
+        slack = _GRADIENT_SLACK if name.startswith("gradient") else _FORWARD_SLACK
+        allowed = _TIMES_THE_ROUNDING * rounding[name] + slack
+        # A result that is mostly rounding, as the gradient of a shift before a BatchNorm, or that
+        # is not finite, shows nothing.
+        if rounding[name] < 0.5 and not gap <= allowed:
+            yield f"the error in its {name} is {gap:.1e}, where {allowed:.1e} is allowed"
