@@ -128,7 +128,8 @@ class MocoConfig(Section):
 
     @property
     def shuffles(self) -> bool:
-        return self.shuffle_bn and self.mechanism != "v3"
+        """v3 synchronises its BatchNorm instead, and a memory bank encodes no keys."""
+        return self.shuffle_bn and self.mechanism not in ("v3", "memory_bank")
 
 
 @dataclass(frozen=True, kw_only=True)

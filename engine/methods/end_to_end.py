@@ -17,6 +17,11 @@ class EndToEnd(Mechanism):
         super().__init__(encoder, config, runtime, samples)
         self.negatives = config.train.batch_size - 1
 
+    @property
+    def passes(self) -> int:
+        """The keys have a backward pass too."""
+        return 2 * super().passes
+
     def contrast(self, batch: Batch) -> Iterator[Contrast]:
         (images,) = self.micro_batches
         # One pass serves both, since no BN group spans the two halves.

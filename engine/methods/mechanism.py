@@ -77,6 +77,11 @@ class Mechanism(ABC):
         """The loss of an encoder that cannot tell its own key from the negatives."""
         return self.views * math.log(self.negatives + 1)
 
+    @property
+    def passes(self) -> int:
+        """An image's work, in forward passes. A backward pass counts as two."""
+        return self.views * (3 + ("key" in self.encoders))
+
     def info_nce(self, q: Tensor, k: Tensor, negatives: Tensor) -> tuple[Tensor, Tensor]:
         """The loss and the top-1 accuracy, with `k` as each query's positive."""
         in_triton = "info_nce" in self.runtime.kernels

@@ -21,8 +21,6 @@ _PEAK_TFLOPS = {
     "L40S": 362,
     "V100-SXM2": 125,
 }
-# A backward pass is two forward passes' work. The keys take one more, or end to end three.
-_PASSES = {"moco": 4, "v3": 4, "end_to_end": 6, "memory_bank": 3}
 
 
 def effective_rank(vectors: Tensor) -> float | None:
@@ -44,8 +42,8 @@ def peak_memory_gb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def seconds_per_image_at_peak(config: Config, device: torch.device) -> float | None:
-    """For the plain network's FLOPs, so that added work is not counted. None for unknown cards."""
+def seconds_per_image_at_peak(config: Config, passes: int, device: torch.device) -> float | None:
+    """For so many passes of the plain network, with no added work. None for unknown cards."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     tflops = next((peak for card, peak in _PEAK_TFLOPS.items() if card in name), None)
     if tflops is None:
@@ -55,5 +53,4 @@ def seconds_per_image_at_peak(config: Config, device: torch.device) -> float | N
         encoder = Encoder(config).to("meta").eval()  # Not all of timm's can be built there.
     with FlopCounterMode(display=False) as counter:
         encoder.head(encoder.backbone(torch.empty(1, 3, size, size, device="meta")))
-    passes = _PASSES[config.moco.mechanism] * config.moco.views
     return passes * int(counter.get_total_flops()) / (tflops * 1e12)

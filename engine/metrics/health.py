@@ -28,7 +28,7 @@ def config_warnings(config: Config, samples: int) -> Iterator[str]:
             f"--optim.scale_lr true makes it {optim.lr * batch / optim.base_batch_size:.4g}; "
             "with a larger batch, add --optim.warmup_epochs 5."
         )
-    if moco.mechanism != "memory_bank" and moco.shuffles and moco.bn_group_size == batch:
+    if moco.shuffles and moco.bn_group_size == batch:
         yield "With a single BN group, shuffle-BN does nothing. Lower moco.bn_group_size."
     model = config.model
     if model.arch != model.untagged_arch and not model.init:

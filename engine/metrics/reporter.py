@@ -28,6 +28,7 @@ class MetricsReporter:
         steps_per_epoch: int,
         steps_done: int,
         chance_loss: float,
+        passes: int,
         ranks: Ranks,
     ) -> None:
         self._config, self._run_log, self._bar = config, run_log, bar
@@ -36,7 +37,7 @@ class MetricsReporter:
         self._task = bar.add_task("", total=self._total_steps, completed=steps_done)
         self._health = HealthCheck(config, self._total_steps, ranks.device.type == "cuda")
         self._ranks = ranks
-        self._seconds_per_image_at_peak = seconds_per_image_at_peak(config, ranks.device)
+        self._seconds_per_image_at_peak = seconds_per_image_at_peak(config, passes, ranks.device)
 
     def advance(self) -> None:
         self._bar.advance(self._task)

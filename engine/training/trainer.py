@@ -145,6 +145,7 @@ def _train(
         steps_per_epoch=sampler.steps_per_epoch,
         steps_done=done,
         chance_loss=step.mechanism.chance_loss,
+        passes=step.mechanism.passes,
         ranks=ranks,
     )
     writer = CheckpointWriter(folder, train.keep_checkpoints)

@@ -1,12 +1,13 @@
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from mocofast import UsageError
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
 from tests.engine.steps import ALONE, build
 from tests.engine.training.against_transcription import compare
-from tests.support import tiny
+from tests.support import V3, tiny
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,36 @@ from tests.support import tiny
 )
 def test_matches_the_transcription(changes, steps, parts):
     assert compare(ALONE, changes, steps) == parts
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"moco.symmetric": True},
+        V3,
+        *({"moco.mechanism": m} for m in ("end_to_end", "memory_bank")),
+    ],
+    ids=["moco", "symmetric", "v3", "end_to_end", "memory_bank"],
+)
+def test_a_method_states_the_work_that_torch_counts(narrow, changes):
+    step, make_batch, views = build(changes | {"model.stem": "cifar"})
+    batch = make_batch(views, 0)
+    with FlopCounterMode(display=False) as whole:
+        step(batch)
+    with FlopCounterMode(display=False) as forward, torch.no_grad():
+        step.mechanism.query_encoder(batch.queries[:16], batch.noise[0, :16])
+    counted = whole.get_total_flops() / forward.get_total_flops()
+    assert step.mechanism.passes == pytest.approx(counted, rel=0.02)
+
+
+def test_the_memory_bank_moves_no_images_between_the_ranks(narrow, monkeypatch):
+    moved = []
+    monkeypatch.setattr("mocofast.engine.methods.batch.shuffle", lambda x, *_: moved.append(x) or x)
+    for mechanism, shuffles in ("memory_bank", 0), ("moco", 1):
+        _, make_batch, views = build({"moco.mechanism": mechanism})
+        make_batch(views, 0)
+        assert len(moved) == shuffles
 
 
 @pytest.mark.parametrize("shuffle_bn", [True, False])
