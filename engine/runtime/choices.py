@@ -58,6 +58,9 @@ class Choices:
         return "; ".join(changes) or "nothing folded"
 
 
+STOCK_TORCH = Choices(batch_norm="torch", info_nce="torch", optimizer="torch")
+
+
 def side_streams(config: Config, ranks: int, cuda_graph: bool) -> list[str]:
     """The fields of `Choices` that this step can use. Eager steps wait for the host anyway."""
     if not cuda_graph or config.groups_span(ranks):  # Its collectives must stay in one order.

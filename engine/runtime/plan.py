@@ -115,7 +115,8 @@ def with_choices(runtime: Runtime, choices: Choices, config: Config) -> Runtime:
     }
     kernels = runtime.kernels - {name for name, whose in implementations.items() if whose != "ours"}
     optimizer = _choose_optimizer(config, kernels)
-    return replace(runtime, kernels=kernels, optimizer=optimizer, choices=choices)
+    runtime = replace(runtime, kernels=kernels, optimizer=optimizer, choices=choices)
+    return runtime if choices.batch_norm == "ours" else replace(runtime, cpp_batch_norm=False)
 
 
 def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: Config) -> Runtime:
@@ -133,7 +134,8 @@ def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: Conf
 
 def with_cpp_batch_norm(runtime: Runtime, config: Config) -> Runtime:
     """On a CPU. The kernel runs if it builds, and passes its check, on every rank."""
-    if config.train.kernels != "auto" or not config.model.is_fused:
+    is_wanted = config.train.kernels == "auto" and runtime.choices.batch_norm == "ours"
+    if not (is_wanted and config.model.is_fused):
         return runtime
     if config.groups_span(runtime.ranks.size):
         reasons: list[str | None] = ["its groups cannot span the ranks"]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch
 import mocofast
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.optim.flat_encoder import FlatEncoder
+from mocofast.engine.optim.gradients import GradientSum
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training import startup_check
@@ -26,43 +29,86 @@ SMALLEST = {"train.batch_size": 4, "moco.bn_group_size": 2}
 
 
 @pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
-def test_the_key_stream_changes_no_bit_and_has_no_race(narrow, graph):
-    def train(key_stream):
-        choices = Choices(key_stream=key_stream)
-        step = TrainStep(config, Runtime(Ranks(GPU), cuda_graph=graph, choices=choices), 100)
-        streams = []
-        for encoder in step.mechanism.encoders.values():
-            encoder._encoder.head.register_forward_hook(
-                lambda *_: streams.append(torch.cuda.current_stream())
-            )
+@pytest.mark.parametrize("stream", ["key_stream", "gradient_stream"])
+def test_a_side_stream_changes_no_bit_and_has_no_race(narrow, monkeypatch, stream, graph):
+    def train(is_on):
+        step = TrainStep(
+            config, Runtime(Ranks(GPU), cuda_graph=graph, choices=Choices(**{stream: is_on})), 100
+        )
         with step_runner(step, make_batch) as run_step:
             for batch, _ in make_batch.stream([views] * 2, first=0):
                 run_step(batch)
-            assert (streams[-2] is not streams[-1]) == key_stream
+            # The last of each kind: a warm-up runs on a stream of its own.
+            assert (streams[stream] is not streams["queries"]) == is_on
             return step.snapshot()
 
+    def note_stream(kind, result):
+        streams[kind] = torch.cuda.current_stream()
+        return result
+
+    def collect(self, bucket):
+        note_stream(
+            "queries" if bucket is self._last else "gradient_stream", _collect(self, bucket)
+        )
+
+    def encode(self, *inputs):
+        return note_stream(
+            "queries" if torch.is_grad_enabled() else "key_stream", call(self, *inputs)
+        )
+
+    streams, _collect, call = {}, GradientSum._collect, FlatEncoder.__call__
+    monkeypatch.setattr(GradientSum, "_collect", collect)
+    monkeypatch.setattr(FlatEncoder, "__call__", encode)
+    monkeypatch.setattr("mocofast.engine.optim.gradients._BUCKET_ELEMENTS", 100_000)
     config = tiny(changes=SMALLEST)
     with simulated_gpu():
         make_batch = BatchMaker(config, Ranks(GPU), 100)
         views = make_batch.noise()
         torch.cuda.synchronize()  # As the loader does.
-        assert_same_tensors(train(key_stream=True), train(key_stream=False))
+        assert_same_tensors(train(is_on=True), train(is_on=False))
 
 
-def test_the_first_run_tunes_at_start_up_and_the_next_does_not(
+def test_each_new_run_goes_on_with_the_tuning_that_the_last_had_no_time_for(
     images, tmp_path, narrow, monkeypatch, capsys
 ):
+    def seconds(self, choices):
+        return 1.0 + choices.key_stream - 0.5 * (choices.stem == "unshuffled")
+
+    def start(run, stop=1):
+        with simulated_gpu():
+            mocofast.pretrain(tiny(images, tmp_path / run, recipe | {"train.stop_at_step": stop}))
+        choices = json.loads((tmp_path / run / "choices.json").read_text())["choices"]
+        return re.findall(r"tuning: (.*?):", capsys.readouterr().err), choices
+
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(tuner, "INTERPRETED", False)
-    monkeypatch.setattr(trial, "_LEAST_ROUNDS", 1)
-    times, timed = iter([2.0, 1.0, 2.0]), trial._median_seconds
-    monkeypatch.setattr(trial, "_median_seconds", lambda *args: timed(*args) and next(times))
+    monkeypatch.setattr(trial.Trials, "seconds", seconds)
     recipe = SMALLEST | {"train.kernels": "torch", "train.cuda_graph": True}
-    for run, tunes in ("first", True), ("second", False):
-        with simulated_gpu():
-            mocofast.pretrain(tiny(images, tmp_path / run, recipe | {"train.stop_at_step": 1}))
-        assert ("key_stream = True won" in capsys.readouterr().err) == tunes
-        assert json.loads((tmp_path / run / "choices.json").read_text())["choices"]["key_stream"]
+    with monkeypatch.context() as hurried:
+        hurried.setattr(tuner.tuned_runtime, "__defaults__", (1e-9,))
+        verdicts, first = start("first")
+    assert verdicts == ["stem = unshuffled won"] and first["key_stream"]
+    assert start("first", stop=2) == ([], first)
+    verdicts, second = start("second")
+    assert verdicts == [
+        "stem = padded lost",
+        "gradient_stream = False lost",
+        "key_stream = False won",
+    ]
+    assert second == first | {"key_stream": False}
+    assert start("third") == ([], second)
+
+
+def test_a_trial_of_the_default_step_and_of_each_stem_passes(narrow, monkeypatch):
+    monkeypatch.setattr(trial, "_LEAST_ROUNDS", 1)
+    monkeypatch.setattr(trial, "_LEAST_SECONDS", 0)
+    config = tiny(changes=SMALLEST | {"train.kernels": "torch", "train.cuda_graph": True})
+    with simulated_gpu():
+        runtime = startup_check.checked_runtime(config, Ranks(GPU))
+        trials = trial.Trials(config, runtime)
+        assert runtime.choices.key_stream and runtime.choices.gradient_stream
+        for layout in ("plain", "padded", "unshuffled"):
+            assert trials.seconds(replace(runtime.choices, stem=layout)) > 0
 
 
 def test_a_graph_of_the_folds_kernels_gives_the_plain_steps_gradient(monkeypatch):
@@ -85,7 +131,7 @@ def test_a_graph_of_the_folds_kernels_gives_the_plain_steps_gradient(monkeypatch
     config, cpu = tiny(changes=SMALL), torch.device("cpu")
     views = BatchMaker(config, Ranks(cpu), 100).noise()
     with simulated_gpu():
-        choices = Choices(key_stream=True).with_folded_stages((1, 2))
+        choices = Choices(key_stream=True, gradient_stream=True).with_folded_stages((1, 2))
         folded = gradient(GPU, kernels=frozenset({"fold"}), cuda_graph=True, choices=choices)
     plain = gradient(cpu)
     assert (folded - plain).norm() < 0.01 * plain.norm()
@@ -99,7 +145,7 @@ def test_a_faulty_fold_gives_way_to_unfolded_layers_that_are_checked(monkeypatch
     asked = []
     shallow_resnet50(monkeypatch)
     monkeypatch.setattr(startup_check, "training_cases", of_the_fold)
-    monkeypatch.setattr(layer, "outer_products", lambda *args: 1 / 0)
+    monkeypatch.setattr(layer, "_IN_TRITON", layer._IN_TRITON._replace(outer_products=None))
     with simulated_gpu():
         stored = Choices(fold_stage_1=True)
         runtime = startup_check.checked_runtime(tiny(changes=SMALL), Ranks(GPU), stored)

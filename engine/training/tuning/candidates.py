@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mocofast.engine.config import Config
-from mocofast.engine.runtime.choices import Choices, foldable_stages, side_streams
+from mocofast.engine.runtime.choices import STOCK_TORCH, Choices, foldable_stages, side_streams
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.batch_norm.tiles import DEFAULT_TILES, TILE_SHAPES
 
@@ -23,6 +23,12 @@ class Candidate(NamedTuple):
         return self.name != "batch_norm_tiles" or choices.batch_norm == "ours"
 
 
+def fallbacks(choices: Choices) -> list[Choices]:
+    """Ever plainer steps, down to stock torch's, for when these choices give a wrong result."""
+    one_stream = replace(choices, key_stream=False, gradient_stream=False)
+    return list(dict.fromkeys([choices, one_stream, Choices(), STOCK_TORCH]))
+
+
 def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
     """None of them overrules what the config asks for by name."""
     found, free_kernels = [], config.train.kernels == "auto"
@@ -30,9 +36,8 @@ def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
     if on_gpu and config.model.is_fused and config.model.stem == "imagenet":
         layouts = ["padded"] if config.data.image_size % 2 else ["unshuffled", "padded"]
         found += [Candidate("stem", layout) for layout in layouts]
-    # The likeliest to change come first: the widest stages gain least from the fold.
     switches = side_streams(config, ranks, runtime.cuda_graph)[::-1]
-    # On a GPU, the fold's torch form would multiply in fp32.
+    # On a GPU, the fold's torch form would multiply in fp32. The widest stages gain least from it.
     if config.train.fold == "auto" and ("fold" in runtime.kernels or not on_gpu):
         switches += [f"fold_stage_{stage}" for stage in reversed(foldable_stages(config, ranks))]
     found += [Candidate(name, not getattr(runtime.choices, name)) for name in switches]

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from mocofast.engine.config import Config
 from mocofast.engine.console import track
-from mocofast.engine.runtime.choices import Choices
+from mocofast.engine.runtime.choices import STOCK_TORCH, Choices
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.engine.training.tuning.candidates import Candidate
+from mocofast.engine.training.tuning.candidates import Candidate, fallbacks
 from mocofast.engine.training.tuning.trial import Trials
+from mocofast.errors import UsageError
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +40,50 @@ class TrialFailed(Exception):
 
 @dataclass
 class Search:
-    """It starts from the choices of `runtime`, and raises `TrialFailed` if even those fail."""
+    """It starts from the choices of `runtime`, or from plainer ones if those fail, as `note` says.
+
+    It raises `TrialFailed` if even stock torch's step does: then a trial can show nothing.
+    """
 
     config: Config
     runtime: Runtime
     verdicts: list[Verdict] = field(default_factory=list)
+    note: str = ""
 
     def __post_init__(self) -> None:
         self._trials = Trials(self.config, self.runtime)
-        self.best = self.runtime.choices
-        self.first_ms = self.best_ms = self._ms(self.best)
+        self.best, self.best_ms = self._first_right_step()
+        self.first_ms = self.best_ms
 
-    def run(self, candidates: list[Candidate], budget_s: float = math.inf) -> bool:
-        """Returns whether there was time for all of them."""
-        ranks, started, longest = self.runtime.ranks, time.monotonic(), 0.0
-        for candidate in track(candidates, "tuning", len(candidates), shown=ranks.leads):
+    def _first_right_step(self) -> tuple[Choices, float]:
+        failures: list[TrialFailed] = []
+        for choices in fallbacks(self.runtime.choices):
+            try:
+                ms = self._ms(choices)
+            except TrialFailed as failure:
+                failures.append(failure)
+                continue
+            if failures:
+                problem = f"The step with {self.runtime.choices.describe()} FAILED: {failures[0]}."
+                self._require_named(choices, problem)
+                self.note = f"{problem} Tuning started from {choices.describe()}."
+            return choices, ms
+        raise failures[0]
+
+    def _require_named(self, choices: Choices, problem: str) -> None:
+        train = self.config.train
+        if train.fold == "always" and choices.folded_stages != self.runtime.choices.folded_stages:
+            raise UsageError(f"{problem} Use --train.fold auto to run without the fold.")
+        if choices == STOCK_TORCH and (train.kernels, self.config.optim.impl) != ("auto", "auto"):
+            raise UsageError(f"{problem} Use --train.kernels auto --optim.impl auto.")
+
+    def run(self, candidates: list[Candidate], deadline: float = math.inf) -> list[Candidate]:
+        """Returns those that there was no time for. One is always tried, so later starts get on."""
+        ranks, longest = self.runtime.ranks, 0.0
+        for done, candidate in enumerate(track(candidates, "tuning", len(candidates), ranks.leads)):
             now = time.monotonic()
-            if ranks.any(now - started + longest > budget_s):
-                return False
+            if done and ranks.any(now + longest > deadline):
+                return candidates[done:]
             if candidate.can_matter(self.best):
                 verdict = self._judge(candidate)
                 self.verdicts.append(verdict)
@@ -64,7 +91,7 @@ class Search:
                     level = logging.WARNING if verdict.outcome == "dropped" else logging.INFO
                     log.log(level, f"tuning: {verdict}")
             longest = max(longest, time.monotonic() - now)
-        return True
+        return []
 
     def _judge(self, candidate: Candidate) -> Verdict:
         choices = candidate.applied_to(self.best)

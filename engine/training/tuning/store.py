@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,6 +15,7 @@ from mocofast.engine.config import Config, flatten
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.hardware import describe_device
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.tuning.candidates import Candidate
 from mocofast.files import atomic_write, cache_folder
 
 # The shapes of a step, and what a user may ask for by name.
@@ -23,6 +25,11 @@ _SETTING_KEYS = (
     *("model.head_width", "model.drop_path", "model.freeze_bn", "train.micro_batch_size"),
     *("optim.name", "optim.impl", "train.kernels", "train.fold"),
 )
+
+
+class Stored(NamedTuple):
+    choices: Choices
+    untried: tuple[Candidate, ...] = ()  # The search ran out of time. The next start goes on.
 
 
 class ChoiceStore:
@@ -42,25 +49,30 @@ class ChoiceStore:
         self.cache_file = cache_folder() / f"choices-{digest[:32]}.json"
         self._run_file = RunFolder(config.out).choices
 
-    def find(self) -> Choices | None:
+    def find(self) -> Stored | None:
         return self._read(self._run_file) or self._read(self.cache_file)
 
     def keep_for_run(self, choices: Choices) -> None:
-        self._write(self._run_file, choices)
+        """With nothing left to try, since a resume must compute as the run began."""
+        self._write(self._run_file, Stored(choices))
 
-    def cache(self, choices: Choices) -> None:
-        self._write(self.cache_file, choices)
+    def cache(self, choices: Choices, untried: Sequence[Candidate] = ()) -> None:
+        self._write(self.cache_file, Stored(choices, tuple(untried)))
 
-    def _read(self, file: Path) -> Choices | None:
+    def _read(self, file: Path) -> Stored | None:
         """A file that is missing or damaged costs only the time to tune again."""
         try:
-            stored: dict[str, Any] = json.loads(file.read_bytes())
-            stored["choices"].pop("fold_tiles", None)  # Stored runs have it. Shapes decide it now.
-            return Choices(**stored["choices"]) if stored["setting"] == self._setting else None
+            content: dict[str, Any] = json.loads(file.read_bytes())
+            content["choices"].pop("fold_tiles", None)  # Stored runs have it. Shapes decide it now.
+            choices = Choices(**content["choices"])
+            untried = tuple(Candidate(*pair) for pair in content.get("untried", ()))
+            for candidate in untried:
+                candidate.applied_to(choices)  # It raises unless there is such a choice.
+            return Stored(choices, untried) if content["setting"] == self._setting else None
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
 
-    def _write(self, file: Path, choices: Choices) -> None:
-        stored = {"setting": self._setting, "choices": asdict(choices)}
+    def _write(self, file: Path, stored: Stored) -> None:
+        content = {"choices": asdict(stored.choices), "untried": stored.untried}
         with atomic_write(file) as stream:
-            stream.write(json.dumps(stored, indent=1).encode())
+            stream.write(json.dumps({"setting": self._setting, **content}, indent=1).encode())

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import Batch, BatchMaker
-from mocofast.engine.runtime.choices import Choices
+from mocofast.engine.runtime.choices import STOCK_TORCH, Choices
 from mocofast.engine.runtime.plan import Runtime, with_choices
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.kernel_calls import training_cases
@@ -20,6 +20,7 @@ from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.comparison import Results, WrongResult, require_agreement
 from mocofast.kernels.check_cases import untuned_convolutions
 from mocofast.kernels.self_check import find_faults
+from mocofast.kernels.warm_up import compile_ahead
 
 _LEAST_ROUNDS, _LEAST_SECONDS = 3, 0.4
 
@@ -57,6 +58,7 @@ class Trials:
     def _check_kernels(self, runtime: Runtime) -> None:
         cases = training_cases(self._config, runtime)
         new = [c for c in cases if c.kernel in runtime.kernels and c not in self._checked]
+        compile_ahead(new, runtime.device)
         for kernel, fault in find_faults(new, runtime.device).items():
             raise WrongResult(f"the kernel `{kernel}` failed its self-check: {fault}")
         self._checked.update(new)
@@ -75,8 +77,7 @@ class Trials:
             # This step keeps more for its backward pass than the run's, which may fill the card.
             images = max(config.images_in_a_group(1), config.images_at_a_time(1) // 2)
             config = config.override({"train.micro_batch_size": images})
-        choices = Choices(batch_norm="torch", info_nce="torch", optimizer="torch")
-        runtime = Runtime(self._runtime.ranks, self._runtime.dtype, choices=choices)
+        runtime = Runtime(self._runtime.ranks, self._runtime.dtype, choices=STOCK_TORCH)
         step = _calm_step(config, runtime)
         with untuned_convolutions():
             step(self._batch)

@@ -1,5 +1,6 @@
 """The two ways to a tuned runtime: briefly as a run starts, and widely with `mocofast tune`."""
 
+import time
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -15,35 +16,35 @@ from mocofast.engine.training.tuning.store import ChoiceStore
 from mocofast.errors import TrainingError, UsageError
 from mocofast.kernels.dispatch import INTERPRETED
 
-_START_UP_BUDGET_S = 55
+_START_UP_BUDGET_S = 60  # For the checks and the search together.
 
 
-def tuned_runtime(config: Config, ranks: Ranks, may_search: bool = True) -> Runtime:
-    """A checked runtime with the stored choices, or else with those that a short search finds."""
+def tuned_runtime(config: Config, ranks: Ranks, budget_s: float = _START_UP_BUDGET_S) -> Runtime:
+    """A checked runtime with the stored choices, and whatever a search adds within `budget_s`."""
+    deadline = time.monotonic() + budget_s
     store = ChoiceStore(config, plan_runtime(config, ranks, Hardware.of(ranks.device)))
     stored = ranks.on_leader(store.find)
-    runtime = checked_runtime(config, ranks, stored)
+    runtime = checked_runtime(config, ranks, stored.choices if stored else None)
     # A CPU's step takes too long for a short search, and the interpreter's speed means nothing.
-    if stored or not may_search or ranks.device.type != "cuda" or INTERPRETED:
-        return runtime
-    return _settle_large_choices(config, runtime, store)
-
-
-def _settle_large_choices(config: Config, runtime: Runtime, store: ChoiceStore) -> Runtime:
-    large = candidates(config, runtime, wide=False)
-    if not large:
+    can_search = budget_s and ranks.device.type == "cuda" and not INTERPRETED
+    untried = list(stored.untried) if stored else candidates(config, runtime, wide=False)
+    if not (can_search and untried):
         return runtime
     try:
         search = Search(config, runtime)
     except TrialFailed as failure:  # If the step itself is at fault, training will say so.
         return _with_note(runtime, f"Nothing was tuned, since a trial step failed: {failure}")
-    finished = search.run(large, _START_UP_BUDGET_S)
+    if search.note:
+        runtime = _with_note(with_choices(runtime, search.best, config), search.note)
+        untried = candidates(config, runtime, wide=False)
+    untried = search.run(untried, deadline)
     runtime = with_choices(runtime, search.best, config)
-    if not finished:
-        return _with_note(runtime, "Tuning ran out of time. `mocofast tune` has no limit.")
-    if runtime.ranks.leads:
+    if untried:
+        left = f"{len(untried)} choices are left to tune: the next new run goes on with them."
+        runtime = _with_note(runtime, f"{left} `mocofast tune` has no time limit.")
+    if ranks.leads:
         try:
-            store.cache(search.best)
+            store.cache(search.best, untried)
         except OSError as error:
             return _with_note(runtime, f"The tuner's choices could not be cached: {error}")
     return runtime
@@ -66,7 +67,9 @@ def tune(config: Config, wide: bool) -> dict[str, Any]:
             search = Search(config, runtime)
         except TrialFailed as failure:
             raise TrainingError(f"The untuned step fails: {failure}") from failure
-        search.run(candidates(config, runtime, wide))
+        if search.note and ranks.leads:
+            announce({}, [search.note])
+        search.run(candidates(config, with_choices(runtime, search.best, config), wide))
         store = ChoiceStore(config, runtime)
         if ranks.leads:
             store.cache(search.best)

@@ -5,6 +5,7 @@ import sys
 import time
 
 import pytest
+import torch
 
 from mocofast.engine.models.grouped_norm import GroupedNorm
 from mocofast.engine.training.tuning.tuner import tune
@@ -27,6 +28,8 @@ def handicap(monkeypatch, faults):
             lost.append(HOUR)
         if fault == "wrong" and output.requires_grad:
             output.register_hook(lambda grad: 1.5 * grad)
+        if fault == "zeroed" and output.requires_grad:
+            output.register_hook(torch.zeros_like)
 
     def unfolded(self, x, module, shortcut=None, *args, **options):
         results = norm(self, x, module, shortcut, *args, **options)

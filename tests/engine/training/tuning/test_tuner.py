@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import mocofast
+from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime
@@ -16,6 +17,7 @@ from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.tuning.candidates import Candidate, candidates
 from mocofast.engine.training.tuning.search import Search
 from mocofast.engine.training.tuning.store import ChoiceStore
+from mocofast.engine.training.tuning.tuner import tune
 from tests.engine.steps import ALONE
 from tests.engine.training.tuning.handicaps import SMALL, handicap
 from tests.support import (
@@ -46,10 +48,10 @@ def test_the_slow_lose_and_the_wrong_or_crashing_are_dropped(monkeypatch, capsys
     found = cli("tune", "--quick", *flags("", "", SMALL))
     outcomes = [(each["choice"], each["outcome"]) for each in found["candidates"]]
     assert outcomes == [
-        ("fold_stage_1", "won"),
-        ("fold_stage_2", "lost"),
-        ("fold_stage_3", "dropped"),
         ("fold_stage_4", "dropped"),
+        ("fold_stage_3", "dropped"),
+        ("fold_stage_2", "lost"),
+        ("fold_stage_1", "won"),
     ]
     assert found["choices"] == asdict(Choices(fold_stage_1=True))
     assert found["ms"] < found["untuned_ms"]
@@ -57,7 +59,10 @@ def test_the_slow_lose_and_the_wrong_or_crashing_are_dropped(monkeypatch, capsys
     assert "fold_stage_3 = True dropped: WrongResult: its gradient of backbone." in messages
     assert "fold_stage_4 = True dropped: RuntimeError: ptxas failed" in messages
     config = tiny(changes=SMALL)
-    assert ChoiceStore(config, checked_runtime(config, ALONE)).find() == Choices(fold_stage_1=True)
+    assert ChoiceStore(config, checked_runtime(config, ALONE)).find() == (
+        Choices(fold_stage_1=True),
+        (),
+    )
 
 
 @pytest.mark.slow
@@ -70,7 +75,7 @@ def test_two_ranks_agree_although_each_alone_would_choose_otherwise(tmp_path):
     commands = [[sys.executable, "-m", script, json.dumps(each)] for each in faults]
     first, second = (json.loads(finish(process)[0]) for process in start_ranks(commands))
     assert first == second
-    assert [each["outcome"] for each in first["candidates"]] == ["won", "lost", *["dropped"] * 2]
+    assert [each["outcome"] for each in first["candidates"]] == [*["dropped"] * 2, "lost", "won"]
 
 
 def test_a_resume_keeps_the_choice_that_the_run_started_with(images, tmp_path):
@@ -97,15 +102,16 @@ def test_a_resume_keeps_the_choice_that_the_run_started_with(images, tmp_path):
     [
         lambda text: text[:40],
         lambda text: "[]",
-        lambda text: text.replace("128 x 64", "7 x 7"),
+        lambda text: text.replace("64 x 64", "7 x 7"),
         lambda text: text.replace("key_stream", "unknown"),
+        lambda text: text.replace("unshuffled", "sideways"),
         lambda text: text.replace("CPU", "another card"),
     ],
 )
 def test_a_damaged_or_foreign_file_counts_as_none(spoil):
     config = tiny(changes=SMALL)
     store = ChoiceStore(config, checked_runtime(config, ALONE))
-    store.cache(Choices(fold_stage_1=True))
+    store.cache(Choices(fold_stage_1=True), untried=[Candidate("stem", "unshuffled")])
     assert store.find()
     store.cache_file.write_text(spoil(store.cache_file.read_text()))
     assert store.find() is None
@@ -115,8 +121,23 @@ def test_a_search_stops_when_its_time_is_spent():
     config = tiny(changes=SMALL)
     search = Search(config, checked_runtime(config, ALONE))
     folds = [Candidate(f"fold_stage_{stage}", True) for stage in (1, 2, 3)]
-    assert not search.run(folds, budget_s=0.7)  # A trial takes 0.4 s at least.
+    assert search.run(folds, deadline=0) == folds[1:]
     assert len(search.verdicts) == 1
+
+
+def test_a_wrong_default_gives_way_and_costs_no_right_candidate(monkeypatch):
+    handicap(monkeypatch, {"folded 1": "zeroed", "unfolded 2": "slow"})
+    config = tiny(changes=SMALL)
+    search = Search(config, checked_runtime(config, ALONE, Choices(fold_stage_1=True)))
+    assert search.best == Choices() and "FAILED: WrongResult: its gradient of" in search.note
+    search.run([Candidate("fold_stage_2", True), Candidate("fold_stage_1", True)])
+    assert [verdict.outcome for verdict in search.verdicts] == ["won", "dropped"]
+
+
+def test_a_wrong_step_that_was_asked_for_by_name_is_refused(monkeypatch):
+    handicap(monkeypatch, {"folded 1": "zeroed"})
+    with pytest.raises(mocofast.UsageError, match=r"WrongResult.*--train.fold auto"):
+        tune(tiny(changes=SMALL | {"train.fold": "always"}), wide=False)
 
 
 @pytest.mark.slow
@@ -134,11 +155,11 @@ def test_the_compiled_candidates_give_the_plain_results(monkeypatch):
     ("changes", "absent"),
     [
         ({}, set()),
-        ({"train.fold": "never"}, {"fold_stage", "fold_tiles"}),
+        ({"train.fold": "never"}, {"fold_stage"}),
         ({"train.fold": "always"}, {"fold_stage"}),
         ({"train.kernels": "triton"}, {"batch_norm", "info_nce", "optimizer"}),
         ({"optim.impl": "fused"}, {"optimizer"}),
-        ({"train.cuda_graph": False}, {"key_stream"}),
+        ({"train.cuda_graph": False}, {"key_stream", "gradient_stream"}),
         ({"moco.mechanism": "end_to_end"}, {"key_stream", "info_nce"}),
     ],
     ids=lambda names: "+".join(sorted(names)),
@@ -147,7 +168,20 @@ def test_what_the_config_names_is_not_tuned(changes, absent):
     config = mocofast.Config().override({"train.cuda_graph": True, **changes})
     offered = candidates(config, plan_runtime(config, ALONE, H100), wide=True)
     everything = {name.rstrip("_1234") for name in asdict(Choices())}
-    assert everything - {each.name.rstrip("_1234") for each in offered} == absent | {"backbone"}
+    assert everything - {each.name.rstrip("_1234") for each in offered} == absent | {
+        "backbone",
+        "stem",
+    }
+
+
+@pytest.mark.parametrize(("size", "layouts"), [(224, ["unshuffled", "padded"]), (225, ["padded"])])
+def test_a_gpu_first_tries_the_stems_layouts_that_fit_the_size(size, layouts):
+    config = mocofast.Config().override({"data.image_size": size})
+    offered = candidates(
+        config, plan_runtime(config, Ranks(torch.device("cuda")), H100), wide=False
+    )
+    assert [value for name, value in offered if name == "stem"] == layouts
+    assert offered[0].name == "stem"
 
 
 def test_a_backbone_outside_the_fused_pass_is_tried_compiled_and_not():
