@@ -59,7 +59,9 @@ def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
         runtime = plan_runtime(config, ranks, H100)
         # The compiler's kernels cannot be counted here, so its backbones are counted unfused.
         # Streams need a card, and change no count.
-        counted = replace(runtime.choices, backbone="torch", key_stream=False, gradient_stream=False)
+        counted = replace(
+            runtime.choices, backbone="torch", key_stream=False, gradient_stream=False
+        )
         runtime = replace(runtime, choices=counted)
         step = TrainStep(config, runtime, _IMAGENET_SAMPLES, encoder)
         make_batch = BatchMaker(config, ranks, steps_per_epoch=1)

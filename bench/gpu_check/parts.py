@@ -74,25 +74,28 @@ class Setting:
 
     def pretrain(self, name: str, preset: str, keys: dict[str, Any]) -> Command:
         keys = {"data.path": self.images, "out": self.scratch / name, **self.no_fallback, **keys}
-        flags = [f"--{key}={value}" for key, value in keys.items()]
-        return [*_ON_A_ONE_RANK_GROUP, "mocofast", "pretrain", f"--preset={preset}", *flags]
+        return [*_ON_A_ONE_RANK_GROUP, "mocofast", "pretrain", f"--preset={preset}", *_flags(keys)]
 
     def metrics(self, name: str) -> list[dict[str, Any]]:
         return read_rows(RunFolder(self.scratch / name).metrics)
+
+
+def _flags(keys: dict[str, Any]) -> list[str]:
+    return [f"--{key}={value}" for key, value in keys.items()]
 
 
 def first_round(setting: Setting) -> list[Part]:
     """Our own code, and the baselines that need no compiler. The first three take 240 s at most."""
     large = "batch32" if setting.toy else "batch256"
     parts = [
-        setting.bench("step", 100, "step", f"{large} and ours and not folded"),
+        setting.bench("step", 140, "step", f"{large} and ours and not folded"),
         setting.bench("job", 40, "step", "job and ours"),
         _pretrain(setting),
         _trace(setting),
         setting.bench("stock-steps", 90, "step", "(eager or paper) and not vit"),
     ]
     if not setting.toy:
-        parts.append(setting.bench("step32", 60, "step", "batch32 and ours and not folded"))
+        parts.append(setting.bench("step32", 100, "step", "batch32 and ours and not folded"))
         parts.append(setting.bench("step-folds", 120, "step", "folded"))
     parts += [
         _tests(setting),
@@ -113,7 +116,7 @@ def second_round(setting: Setting) -> list[Part]:
     parts = [
         setting.bench("tuned-step", 300, "step", f"batch256 and {whole_batch}"),
         setting.bench("tuned-step32", 300, "step", f"batch32 and {whole_batch}"),
-        setting.bench("tuned-grouped", 300, "step", "batch256 and tuned and not whole"),
+        setting.bench("tuned-grouped", 300, "step", "batch256 and tuned and not (whole or ours)"),
         setting.bench("tuned-kernels", 300, "kernels", "tuned"),
         setting.bench("tuned-fold", 300, "fold", "tuned"),
     ]
@@ -122,7 +125,8 @@ def second_round(setting: Setting) -> list[Part]:
 
 
 def on_request(setting: Setting) -> list[Part]:
-    tune = [*_PYTHON, "mocofast", "tune", "--json"]
+    # With the other parts' settings, or they would not find its choices.
+    tune = [*_PYTHON, "mocofast", "tune", "--json", *_flags(setting.no_fallback)]
     return [
         setting.bench("max-autotune", 1800, "step", "batch256 and autotune"),
         Part("tune", 1200, [tune, [*tune, "--train.batch_size=32"]]),
@@ -130,12 +134,12 @@ def on_request(setting: Setting) -> list[Part]:
 
 
 def _pretrain(setting: Setting) -> Part:
-    """The main job, as a user starts it: with up to a minute of tuning."""
+    """The main job, as a user starts it. The part `step` has tuned it already."""
     steps, every = (2, 1) if setting.toy else (100, 10)
     keys = {"data.backend": setting.backend, "train.stop_at_step": steps, "train.log_every": every}
     command = setting.pretrain("pretrain", "v2", keys | (_SMALL_RUN if setting.toy else {}))
     wanted = range(every, steps + 1, every)
-    return Part("pretrain", 100, [command], lambda: judge_run(setting.metrics("pretrain"), wanted))
+    return Part("pretrain", 60, [command], lambda: judge_run(setting.metrics("pretrain"), wanted))
 
 
 def _resume(setting: Setting) -> Part:

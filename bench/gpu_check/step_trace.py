@@ -20,7 +20,7 @@ _STEPS = 3
 
 
 def trace_step(config: Config, folder: Path) -> None:
-    runtime = tuned_runtime(config, Ranks(local_device()), may_search=False)
+    runtime = tuned_runtime(config, Ranks(local_device()), budget_s=0)
     step = TrainStep(config, runtime, config.train.batch_size)
     make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
     batch = make_batch(make_batch.noise(), 0)

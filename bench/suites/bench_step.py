@@ -1,5 +1,6 @@
 """The whole step on device-resident images, and the whole job from files."""
 
+import math
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -21,12 +22,18 @@ from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.cuda_graph import step_runner
+from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.tuner import tuned_runtime
 
 # Counted for v2: an image's FLOP, and its bytes if all BN were inside the convolutions.
 _V2_FLOPS, _V2_BYTES = 8.32e12 / 256, 64e9 / 256
-_FOLDS = {"ours": "auto", "ours, folded": "always", "ours, unfolded": "never"}
+_FOLDS = {
+    "ours": "auto",
+    "ours, untuned": "auto",
+    "ours, folded": "always",
+    "ours, unfolded": "never",
+}
 _AUTOTUNED = "tuned, whole-batch BN, max-autotune"
 
 
@@ -42,11 +49,12 @@ def step_setting(meter: Meter, component: str, batch: int) -> tuple[Config, Runt
     return config, replace(meter.runtime, ranks=Ranks(meter.device)), case
 
 
-def _our_runtime(meter: Meter, config: Config) -> Runtime:
-    """With the choices that the tuner has stored for this step, or else the expected ones."""
+def _our_runtime(meter: Meter, config: Config, tuned: bool = True) -> Runtime:
+    """As a run gets it once the tuner is done, or else with the choices that it starts from."""
     if meter.strict:
         config = config.override({"train.kernels": "triton", "train.cuda_graph": True})
-    return tuned_runtime(config, Ranks(meter.device), may_search=False)
+    ranks = Ranks(meter.device)
+    return tuned_runtime(config, ranks, math.inf) if tuned else checked_runtime(config, ranks)
 
 
 def _our_step(config: Config, runtime: Runtime) -> Work:
@@ -82,9 +90,12 @@ def bench_step(request: pytest.FixtureRequest, meter: Meter, contender: str, bat
         pytest.skip("one group is whole-batch BN")
     facts: dict[str, Any] = {}
     if contender in _FOLDS:
-        if contender != "ours" and not config.model.has_bottlenecks:
+        if contender == "ours, untuned" and not meter.on_gpu:
+            pytest.skip("a run on a CPU does not tune itself")
+        if "folded" in contender and not config.model.has_bottlenecks:
             pytest.skip("there is nothing to fold")
-        runtime = _our_runtime(meter, config.override({"train.fold": _FOLDS[contender]}))
+        config = config.override({"train.fold": _FOLDS[contender]})
+        runtime = _our_runtime(meter, config, tuned=contender == "ours")
         work, facts = _our_step(config, runtime), {"choices": runtime.choices.describe()}
     else:
         work = _stock_step(meter, config, runtime, contender)

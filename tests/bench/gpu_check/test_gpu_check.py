@@ -8,7 +8,7 @@ import pytest
 
 from mocofast.bench.gpu_check import parts as gpu_check_parts
 from mocofast.bench.gpu_check import runner as gpu_check
-from mocofast.bench.gpu_check.parts import Part, Setting, first_round, second_round
+from mocofast.bench.gpu_check.parts import Part, Setting, first_round, on_request, second_round
 from mocofast.bench.run import pair_with_baselines
 from tests.support import finish, start, wait_until
 
@@ -40,11 +40,11 @@ def test_our_step_and_job_come_first_and_nothing_compiles_beside_other_work(tmp_
     setting = Setting(False, tmp_path, tmp_path, tmp_path, "nvjpeg", tmp_path)
     first, second = first_round(setting), second_round(setting)
     assert [part.name for part in first[:3]] == ["step", "job", "pretrain"]
-    assert sum(part.limit_s for part in first[:3]) <= 180 + 60  # The job also tunes.
+    assert sum(part.limit_s for part in first[:3]) <= 180 + 60  # The step also tunes.
     assert all(part.timed for part in second)
-    for part in first:
+    for part in first + on_request(setting):
         for command in part.commands:
-            if "pretrain" in command:
+            if "pretrain" in command or "tune" in command:
                 assert {"--train.kernels=triton", "--train.cuda_graph=True"} <= set(command)
             elif any(word.startswith("--measurements") for word in command):
                 assert "--no-fallback" in command
