@@ -2,7 +2,6 @@
 
 from typing import NamedTuple, Protocol
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
@@ -123,7 +122,7 @@ class ResNet(nn.Module):
                 shortcut = convolve(skip, projection, shortcut_stride(skip, x))
             x, skip = fused_norm(convolve(x, last_conv), last_norm, shortcut, shortcut_norm)
             x, known_sums = x if next_block is None else convolve(x, next_block.conv1), None
-        return F.adaptive_avg_pool2d(x, 1).flatten(1)
+        return x.permute(0, 2, 3, 1).mean((1, 2))  # So that its gradient is channels-last too.
 
 
 def _make_stage(

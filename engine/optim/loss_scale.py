@@ -20,8 +20,7 @@ class LossScale:
 
     def update(self, finite: Tensor) -> None:
         # An overflow is routine while the scale can still fall.
-        longer_streak = torch.where(self.value > _LOWEST, self.bad_streak, self.bad_streak + 1)
-        self.bad_streak.copy_(torch.where(finite, 0, longer_streak))
+        self.bad_streak.add_(self.value <= _LOWEST).masked_fill_(finite, 0)
         if not self._dynamic:
             return
         good_steps = torch.where(finite, self._good_steps + 1, 0)
