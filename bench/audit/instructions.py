@@ -55,11 +55,16 @@ class InstructionCount:
 
     def per_output(self, launches: Sequence[Work]) -> float:
         instructions = sum(work.programs * self._run(work) for work in launches)
-        tiles = sum(work.programs * self._tiles(work) for work in launches)
-        return instructions / (tiles * self.tile.elements / self.threads)
+        return instructions * self.threads / self.outputs(launches)
+
+    def outputs(self, launches: Sequence[Work]) -> float:
+        return sum(work.programs * self._tiles(work) for work in launches) * self.tile.elements
 
     def _tiles(self, work: Work) -> float:
         """Of one program."""
+        if self.outside and self.loop_flops and not self.inner:  # It may store only some of them.
+            turns = work.flops / (work.programs * self.threads * self.loop_flops)
+            return turns * self.tiles_a_turn
         if self.tile.argument is None:
             return 1
         return max(1, work.elements[self.tile.argument] / (work.programs * self.tile.elements))
@@ -149,11 +154,13 @@ def _flops(instructions: frozenset[_Instruction]) -> float:
 
 
 def _largest_tile(ttir: str, access: str) -> _Tile:
-    tiles = [
-        (_elements(shape), pointers)
-        for pointers, shape in re.findall(rf"tt\.{access} (%\w+).* : tensor<([\dx]+)!", ttir)
-    ]
-    elements, name = max(tiles, key=lambda tile: tile[0], default=(1, ""))
+    """Of those in a loop, if there are any. A kernel's own statements are indented by four."""
+    accesses = re.findall(rf"^( *).*?tt\.{access} (%\w+).* : tensor<([\dx]+)!", ttir, re.MULTILINE)
+    tiles = [(len(indent) > 4, _elements(shape), name) for indent, name, shape in accesses]
+    largest = max((elements for _, elements, _ in tiles), default=1)
+    # A branch is indented too, but holds only a vector's small store.
+    wide = [tile for tile in tiles if 4 * tile[1] >= largest]
+    _, elements, name = max(wide, key=lambda tile: tile[:2], default=(False, 1, ""))
     # Pointers are always the first operand of whatever offsets, broadcasts or carries them.
     made_from = dict(re.findall(r"(%\w+) = (?:tt\.\w+ )?(%\w+)", ttir))
     while name in made_from:

@@ -168,6 +168,7 @@ def _inspect(arch: int, variant: Variant, uses: Uses) -> dict[str, Any]:
         "blocks_per_sm": blocks_per_sm(arch, registers, shared, warps),
         "loop_instructions": count.loop,
         "outputs_a_turn": count.outputs_a_turn,
+        "outputs": count.outputs(uses.launches),
         "instructions_per_output": count.per_output(uses.launches),
         "load_bits": _widths(sass, "LDG|LDGSTS"),
         "pipelined": "LDGSTS" in sass,  # The machine's name for `cp.async`.

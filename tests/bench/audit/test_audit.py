@@ -27,7 +27,14 @@ STREAMING = {
     "unpool",
 }
 REDUCTIONS = {"moments", "sum_grads", "outer_products"}
-MATRIX_PRODUCTS = {"info_nce_stream", "multiply", "outer_products", "statistics", "weighted_gram"}
+MATRIX_PRODUCTS = {
+    "info_nce_stream",
+    "multiply",
+    "multiply_twice",
+    "outer_products",
+    "statistics",
+    "weighted_gram",
+}
 # A thread's share of the ReLU gate is 16 bits, and `moments` reads one row to shift by.
 ONE_NARROW_LOAD = {"sum_grads", "input_grad", "moments"}
 
@@ -37,8 +44,12 @@ def test_v2_keeps_its_budgets_on_three_architectures():
     found = json.loads(finish(start(*MOCOFAST, "bench", "audit", "--json", "--sm", 80, 90, 100))[0])
     assert found["host_syncs"] == 0 and found["spilling_kernels"] == []
     assert found["unchecked_variants"] == []
-    assert 75 < found["memory_gb"] <= 85
-    assert found["launches"] <= 900
+    assert [each for each in found["low_occupancy_kernels"] if "sm_100" not in each] == []
+    assert 70 < found["memory_gb"] <= 78
+    assert found["launches"] <= 740
+    products = [k for k in found["kernels"] if "multiply" in k["kernel"] and k["arch"] == "sm_90"]
+    instructions = sum(k["instructions_per_output"] * k["outputs"] for k in products)
+    assert instructions <= 20 * 5.32e9  # The fold's products have that many outputs in a step.
     unfolded = audit(Config().override({"train.fold": "never"}), 1, [])
     assert unfolded["launches"] < 750 and 100 < unfolded["memory_gb"] <= 120
     assert unfolded["tflop"] < found["tflop"] <= 1.1 * unfolded["tflop"]

@@ -54,6 +54,13 @@ def test_a_loop_over_the_outputs_shares_out_its_set_up_and_an_inner_loop_hides_n
     assert found.per_output([work(TILES // 10)]) == (100 / 10 + 90) / 32
 
 
+def test_a_loop_that_stores_only_some_of_its_tiles_turns_as_often_as_its_flops_say():
+    found = count(99, "rows:", *(9, PRODUCT) * 4, 48, "STG.E.128", "BRA rows", "EXIT")
+    a_quarter_stored = work(TILES // 10)._replace(elements=(0, TILES * TILE // 4))
+    assert found.outputs([a_quarter_stored]) == TILES * TILE
+    assert found.per_output([a_quarter_stored]) == (100 / 10 + 90) / 32
+
+
 def test_an_unrolled_loop_counts_all_its_outputs():
     two_tiles = (45, *["STG.E.128"] * 5) * 2
     wholly, partly = count(99, *two_tiles, "EXIT"), count(99, "a:", *two_tiles, "BRA a", "EXIT")
