@@ -189,13 +189,14 @@ def _tile_shape(epilogue: str, inners: list[int], columns: int, dtype: torch.dty
         return TileShape(64, 64, 32, warps=4, stages=3)
     if sum(inners) <= 128:  # The matrix stays in shared memory, and the rows stream past it.
         return TileShape(64, 64, max(64, *inners), warps=4, stages=3, steps=16)
-    if epilogue == "relu" and all(inners):  # Each term has a scale, and so registers, of its own.
-        return TileShape(128, 64, 32, warps=8, stages=4)
-    if epilogue in ("relu", "gradient"):  # The addend needs registers too.
-        return TileShape(128, 64, 64, warps=4, stages=3)
-    if all(inners) and columns > 64:  # With longer steps, two terms spill on sm_80.
+    # The rest are the largest tiles that leave two blocks on an SM, and do not spill on sm_80.
+    if epilogue in ("relu", "gradient"):  # An addend, or a second term's product, needs registers.
+        return TileShape(128, 64, 32 if all(inners) else 64, warps=8, stages=3 + all(inners))
+    if not all(inners) or columns <= 64:
+        return TileShape(128, 128, 64, warps=8, stages=3)
+    if columns <= 256:
         return TileShape(128, 128, 32, warps=8, stages=4)
-    return TileShape(128, 128, 64, warps=8, stages=3)
+    return TileShape(64, 128, 64, warps=4, stages=3)
 
 
 @operator()

@@ -23,26 +23,26 @@ def outer_products_kernel(
     sums_ptr: tl.tensor,
     steps: tl.tensor,
     rows: tl.tensor,
-    lefts: tl.tensor,
-    rights: tl.tensor,
+    LEFTS: tl.constexpr,
+    RIGHTS: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_LEFT: tl.constexpr,
     BLOCK_RIGHT: tl.constexpr,
 ) -> None:
     """products = left' right and sums = colsum(left), over one split of a group's rows.
 
-    `left` is `[groups, rows, lefts]`, and `right` is `[groups, rows, rights]` or else `left`.
-    The results are `[groups, splits, lefts, rights]` and `[groups, splits, lefts]`.
+    `left` is `[groups, rows, LEFTS]`, and `right` is `[groups, rows, RIGHTS]` or else `left`.
+    The results are `[groups, splits, LEFTS, RIGHTS]` and `[groups, splits, LEFTS]`.
     """
     # Programs that read the same rows are neighbours, and so share them in the cache.
-    right_block = tl.program_id(0) % tl.cdiv(rights, BLOCK_RIGHT)
-    left_block = tl.program_id(0) // tl.cdiv(rights, BLOCK_RIGHT)
+    right_block = tl.program_id(0) % tl.cdiv(RIGHTS, BLOCK_RIGHT)
+    left_block = tl.program_id(0) // tl.cdiv(RIGHTS, BLOCK_RIGHT)
     split, group = tl.program_id(1), tl.program_id(2).to(tl.int64)
     left_column = left_block * BLOCK_LEFT + tl.arange(0, BLOCK_LEFT)
     right_column = right_block * BLOCK_RIGHT + tl.arange(0, BLOCK_RIGHT)
     first_row = split * steps * BLOCK_R
-    left_at = left_ptr + (group * rows + first_row) * lefts
-    right_at = left_at if right_ptr is None else right_ptr + (group * rows + first_row) * rights
+    left_at = left_ptr + (group * rows + first_row) * LEFTS
+    right_at = left_at if right_ptr is None else right_ptr + (group * rows + first_row) * RIGHTS
 
     products = tl.zeros([BLOCK_LEFT, BLOCK_RIGHT], tl.float32)
     # A product with ones gives the sums, and `left` need never leave shared memory.
@@ -50,24 +50,26 @@ def outer_products_kernel(
     ones = tl.full([BLOCK_R, _SUM_COLUMNS], 1.0, tl.float32).to(left_ptr.dtype.element_ty)
     for step in range(steps):
         row = step * BLOCK_R + tl.arange(0, BLOCK_R)
-        left = tl.trans(load_block(left_at, row, left_column, rows - first_row, lefts))
-        right = load_block(right_at, row, right_column, rows - first_row, rights)
+        left = tl.trans(load_block(left_at, row, left_column, rows - first_row, LEFTS))
+        right = load_block(right_at, row, right_column, rows - first_row, RIGHTS)
         products = add_product(products, left, right)
         sums = add_product(sums, left, ones)
 
     slot = group * tl.num_programs(1) + split
-    products_at = products_ptr + slot * lefts * rights
-    store_block(products_at, left_column, right_column, lefts, rights, products)
+    products_at = products_ptr + slot * LEFTS * RIGHTS
+    store_block(products_at, left_column, right_column, LEFTS, RIGHTS, products)
     if right_block == 0:
         # All its columns are the same, and the first is stored.
         store_block(
-            sums_ptr + slot * lefts, left_column, tl.arange(0, _SUM_COLUMNS), lefts, 1, sums
+            sums_ptr + slot * LEFTS, left_column, tl.arange(0, _SUM_COLUMNS), LEFTS, 1, sums
         )
 
 
 def _tile_shape(lefts: int, rights: int, dtype: torch.dtype) -> TileShape:
     if dtype == torch.float32:  # It takes twice the shared memory, and three times the products.
         return TileShape(64, 64, 32, warps=4, stages=3)
+    if min(lefts, rights) > 64:  # With longer steps, the whole tile spills on sm_80.
+        return TileShape(128, 128, 32, warps=8, stages=4)
     return TileShape(128, 128, 64, warps=8 if lefts > 64 else 4, stages=3)
 
 
@@ -86,7 +88,7 @@ def _outer_products(left: Tensor, right: Tensor | None) -> tuple[Tensor, Tensor]
     sums = products.new_empty((groups, splits, lefts))
     launch(
         outer_products_kernel, (blocks, splits, groups),
-        left, right, products, sums, loop_bound(steps), rows, lefts, rights,
+        left, right, products, sums, loop_bound(steps), rows, LEFTS=lefts, RIGHTS=rights,
         BLOCK_R=block_rows, BLOCK_LEFT=block_left, BLOCK_RIGHT=block_right,
         num_stages=shape.stages, **shape.options,
         flops=2 * groups * rows * lefts * (rights + _SUM_COLUMNS.value * right_blocks),
