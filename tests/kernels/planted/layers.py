@@ -40,6 +40,7 @@ OF_THE_FOLD = [
     "the weight's gradient loses a group",
     "the input's gradient has no constant term",
 ]
+OF_HALVING = ["the other pixels are kept"]
 OF_THE_NEXT_SUMS = ["the next sums lose their last tile"]
 
 
@@ -153,6 +154,19 @@ class Fold(torch.autograd.Function):
         return da, fault.over_groups(dw, OF_THE_FOLD[1]), dgamma[0], g.sum((0, 1)), None
 
 
+class KeepsWhole(torch.autograd.Function):
+    """The check finds a halved output's whole where the real fold saves it."""
+
+    @staticmethod
+    def forward(ctx, halved, whole):
+        ctx.save_for_backward(None, whole)
+        return halved.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
 def block_end(normalize, branch, shortcut, fault):
     y, *moments = normalize(branch)
     if isinstance(shortcut, tuple):
@@ -185,7 +199,7 @@ def batch_norm_relu(fault, branch, group_size, shortcut, pool, **_):
     return Activation(first_of_two(y, dtype, fault), y.to(dtype)), moments
 
 
-def folded_block_end(fault, branch, group_size, shortcut, next_weight, **_):
+def folded_block_end(fault, branch, group_size, shortcut, next_weight, halve, **_):
     def normalize(branch):
         x, weight, gamma, beta, stride = branch
         x, w = x[:, :, ::stride, ::stride], weight.flatten(1).float()
@@ -199,4 +213,8 @@ def folded_block_end(fault, branch, group_size, shortcut, next_weight, **_):
         rows = (as_rows(y, group_size) @ next_weight.flatten(1).float().T).to(dtype)
         following, summed = as_images(rows, y), fault.rows(rows.detach().float(), *OF_THE_NEXT_SUMS)
         sums = torch.stack([summed.sum(1), summed.square().sum(1)], 1)[:, None]
-    return Folded(first_of_two(y, dtype, fault), following, sums, moments)
+    skip = first_of_two(y, dtype, fault)
+    if halve:
+        first = int(fault in OF_HALVING)
+        skip = KeepsWhole.apply(skip[:, :, first::2, first::2], y.detach().to(dtype))
+    return Folded(skip, following, sums, moments)

@@ -67,7 +67,7 @@ def chosen_cases():
     return [
         BatchNormCase(shape=(64, 4, 112, 112), shortcut="none", pool=True, **form),
         BatchNormCase(shape=(64, 8, 56, 56), shortcut="projection", pool=False, **form),
-        narrow_fold(torch.bfloat16),
+        replace(narrow_fold(torch.bfloat16), halve=True),
         *dict.fromkeys(case for case in cases_of_v2("bf16") if case.kernel not in LAYERS),
     ]
 
@@ -107,7 +107,7 @@ def catalogue(case):
         has_next = case.next_width is not None
         found = layers.FORWARD + layers.OF_A_SHORTCUT + layers.OF_THE_NEXT_SUMS * has_next
         backward = layers.BACKWARD + layers.OF_THE_FOLD + layers.OF_TWO_GRADIENTS * has_next
-        return found + backward * case.training
+        return found + layers.OF_HALVING * case.halve + backward * case.training
     if case.kernel in OPTIMIZER_CASES:
         taken = others.OF_AN_UPDATE + others.OF_ONE_OPTIMIZER[case.kernel]
         return taken if case.finite else others.OF_A_SKIPPED_UPDATE
