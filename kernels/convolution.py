@@ -53,12 +53,8 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        x_grad = _backward(grad, x, weight, *ctx.form, of_input=True)
+        stride, padding = ctx.form
+        x_grad = _backward(grad, x, weight, stride, padding, of_input=True)
         # After that, so that it overlaps BatchNorm's passes, which leave the tensor cores idle.
-        return (
-            x_grad,
-            weight_gradient(grad, x, weight, ctx.side_stream, *ctx.form),
-            None,
-            None,
-            None,
-        )
+        weight_grad = weight_gradient(grad, x, weight, ctx.side_stream, stride, padding)
+        return x_grad, weight_grad, None, None, None

@@ -173,10 +173,12 @@ def block_output(
 ) -> Output:
     following = sums = None
     if next_weight is not None and _fits_one_kernel(terms, next_weight):
-        main, *projection = ((term.rows, term.matrix.T, term.affine) for term in terms)
-        shortcut = projection[0] if projection else (identity, None, None)
+        (a, matrix, affine), *projection = terms
+        x, x_matrix, x_affine = projection[0] if projection else (identity, None, None)
+        assert affine is not None and x is not None
+        x_weight = None if x_matrix is None else x_matrix.T
         y, skip, gate, following, sums = _multiply_twice(
-            *main, *shortcut, next_weight, [*(halved or ())], training
+            a, matrix.T, affine, x, x_weight, x_affine, next_weight, [*(halved or ())], training
         )
     else:
         y, skip, gate = multiply_with_relu(terms, identity, halved, training)

@@ -158,6 +158,7 @@ class _Fold(torch.autograd.Function):
         )
         skip = _as_images(skip, tuple((side + 1) // 2 for side in size) if setting.halve else size)
         if setting.training:
+            assert y is not None
             ctx.setting, ctx.has_identity = setting, identity is not None
             ctx.set_materialize_grads(False)
             ctx.mark_non_differentiable(*moments, *([] if sums is None else [sums]))

@@ -263,19 +263,23 @@ def unless_empty(tensor: Tensor) -> Tensor | None:
     return tensor if tensor.numel() else None
 
 
-def two_terms(terms: Sequence[Term]) -> list[Tensor | None]:
+_Operands = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+def _two(terms: Sequence[Term]) -> tuple[*_Operands, *_Operands]:
     """Their matrices are either both dense, or both transposes of dense ones."""
-    first, other, *_ = *terms, (None, None, None), (None, None, None)
-    return [*first, *other]
+    padded: list[_Operands] = [*terms, (None, None, None), (None, None, None)]
+    first, other = padded[:2]
+    return *first, *other
 
 
 def multiply(terms: Sequence[Term]) -> Tensor:
-    return _multiply(*two_terms(terms), None, None, [], "none", False)[0]
+    return _multiply(*_two(terms), None, None, [], "none", False)[0]
 
 
 def multiply_and_sum(term: Term) -> tuple[Tensor, Tensor]:
     """Also the `known_sums` for the BatchNorm that follows."""
-    y, *_, sums = _multiply(*two_terms([term]), None, None, [], "moments", False)
+    y, *_, sums = _multiply(*_two([term]), None, None, [], "moments", False)
     return y, sums
 
 
@@ -283,12 +287,12 @@ def multiply_with_relu(
     terms: Sequence[Term], addend: Tensor | None, halved: Halved, keep_gate: bool
 ) -> list[Tensor]:
     """y, skip and gate."""
-    return _multiply(*two_terms(terms), addend, None, [*(halved or ())], "relu", keep_gate)[:3]
+    return _multiply(*_two(terms), addend, None, [*(halved or ())], "relu", keep_gate)[:3]
 
 
 def output_gradient(
     of_following: Term | None, skip_grad: Tensor, gate: Tensor, halved: Halved
 ) -> tuple[Tensor, Tensor]:
-    terms = two_terms([of_following] if of_following else [])
+    terms = _two([of_following] if of_following else [])
     g, *_, sums = _multiply(*terms, skip_grad, gate, [*(halved or ())], "gradient", False)
     return g, sums
