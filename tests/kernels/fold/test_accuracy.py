@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import triton.language as tl
 from PIL import Image
 
 from mocofast.engine.models.normalize import Normalize
@@ -19,22 +18,12 @@ from mocofast.engine.models.resnet import ResNet
 from tests.kernels.fold.block_end import Block, errors, folded, random_block, unfolded
 from tests.support import picture, tiny
 
+pytestmark = pytest.mark.usefixtures("bf16_rounds_as_on_a_gpu")
+
 ALLOWED = 1.25
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 each_form = pytest.mark.parametrize("in_triton", [True, False], ids=["triton", "torch"])
 PHOTOGRAPHS = os.environ.get("MOCOFAST_PHOTOGRAPHS")
-
-
-@pytest.fixture(autouse=True)
-def bf16_rounds_as_on_a_gpu(monkeypatch):
-    """Triton's interpreter cuts the low bits off."""
-
-    def convert(data, source, target, rounding):
-        if source == tl.bfloat16:
-            return (data.astype(np.uint32) << 16).view(np.float32)
-        return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
-
-    monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert)
 
 
 def device_for(in_triton):

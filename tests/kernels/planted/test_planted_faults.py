@@ -27,6 +27,7 @@ from mocofast.kernels.check_cases import (
     updates,
     views,
 )
+from mocofast.kernels.convolution import weight_gradient
 from mocofast.kernels.self_check import compare, find_faults, measure_gaps
 from tests.engine.steps import ALONE
 from tests.kernels.planted import layers, others
@@ -157,7 +158,13 @@ def test_every_planted_fault_is_caught(monkeypatch, case):
 
 @pytest.mark.skipif(not FULL_SIZE, reason="set MOCOFAST_FULL_SIZE=1")
 @pytest.mark.parametrize("case", CASES if FULL_SIZE else CASES[:1], ids=name_of)
-def test_the_real_kernels_pass(device, case):
+def test_the_real_kernels_pass(device, case, monkeypatch, bf16_rounds_as_on_a_gpu):
+    def summed_in_fp32(grad, x, weight, side_stream):
+        """As cuDNN does. With no 16-bit instructions, torch adds the images up in 16 bits."""
+        return weight_gradient(grad.float(), x.float(), weight.float(), side_stream).to(x.dtype)
+
+    if device == CPU:
+        monkeypatch.setattr("mocofast.kernels.fold.layer.weight_gradient", summed_in_fp32)
     gaps = measure_gaps(case, Noise(device))
     print(f"{name_of(case)}: {max(gaps, key=lambda gap: gap.size / (gap.limit or 1e-30))}")
     assert [str(gap) for gap in gaps if not gap.is_allowed] == []
