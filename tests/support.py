@@ -155,7 +155,7 @@ def assert_same_tensors(first, second):
     assert [name for name in first if not torch.equal(first[name], second[name])] == []
 
 
-def three_comparable_steps(images, folder):
+def three_comparable_steps(images, folder, network=None):
     """Config keys for a run whose weights can be compared. Its learning rate changes each step.
 
     An input within rounding of zero may take either side of a ReLU. In a small random ResNet,
@@ -164,7 +164,7 @@ def three_comparable_steps(images, folder):
     """
     # On the simulated device the defaults would take Triton's slow interpreter.
     plain = {"train.kernels": "torch", "train.cuda_graph": False}
-    pretrain(tiny(images, folder, {"train.stop_at_step": 4, **plain}))
+    pretrain(tiny(images, folder, {"train.stop_at_step": 4, **plain, **(network or {})}))
     content, path = newest(folder), folder / "weights.pt"
     weights = {n: t for n, t in content["tensors"].items() if n.startswith("query.")}
     for name, tensor in weights.items():

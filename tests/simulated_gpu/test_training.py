@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 from contextlib import closing
+from dataclasses import asdict
 from functools import cache
 from unittest.mock import patch
 
@@ -25,11 +26,15 @@ from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.methods.moco import Moco
-from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.models.resnet import ARCHITECTURES
+from mocofast.engine.runtime.hardware import H100
+from mocofast.engine.runtime.plan import Runtime, plan_runtime
 from mocofast.engine.training.cuda_graph import captured
 from mocofast.engine.training.loop import Loop
+from mocofast.engine.training.tuning.store import ChoiceStore
 from mocofast.kernels import queue_info_nce
 from mocofast.kernels.launch import observe_launches
+from tests.engine.steps import ALONE
 from tests.simulated_gpu.device import simulated_gpu
 from tests.simulated_gpu.modes import GPU
 from tests.simulated_gpu.timeline import Event
@@ -46,6 +51,7 @@ from tests.support import (
     rows,
     start_ranks,
     start_warm,
+    three_comparable_steps,
     tiny,
 )
 
@@ -70,6 +76,33 @@ def test_the_tuned_path_gives_the_plain_cpu_runs_losses_and_weights(images, thre
     )
     for choice in ("simulated GPU", "(batch_norm, color, crop, info_nce, sgd)", "CUDA graph"):
         assert choice in errors
+    assert_same_training(tmp_path / "tuned", *on_cpu(images, tmp_path, shared))
+
+
+@pytest.mark.slow
+def test_the_choices_of_an_h100_give_the_plain_runs_losses_and_weights(
+    images, tmp_path, monkeypatch
+):
+    """The fold, both streams and the graph, as planned for `v2`. Only the network is smaller."""
+    small = ARCHITECTURES["resnet50"]._replace(depths=(2, 1, 1, 1), width=0.25)
+    monkeypatch.setitem(ARCHITECTURES, "resnet50", small)
+    monkeypatch.setattr("mocofast.engine.training.cuda_graph._WARM_UP_CALLS", 1)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    expected = plan_runtime(
+        mocofast.Config().override({"train.cuda_graph": True}), ALONE, H100
+    ).choices
+    assert expected.folded_stages and expected.key_stream and expected.gradient_stream
+
+    network = {"model.arch": "resnet50"}
+    shared = network | three_comparable_steps(images, tmp_path / "calm", network)
+    tuned = tiny(
+        images, tmp_path / "tuned", shared | {"train.kernels": "triton", "train.cuda_graph": True}
+    )
+    with simulated_gpu() as device, observe_launches((launches := []).append):
+        ChoiceStore(tuned, plan_runtime(tuned, Ranks(GPU), H100)).cache(expected)
+        mocofast.pretrain(tuned)
+    assert json.loads((tmp_path / "tuned/choices.json").read_text())["choices"] == asdict(expected)
+    assert device.graphs and "multiply_kernel" in {each.kernel.fn.__name__ for each in launches}
     assert_same_training(tmp_path / "tuned", *on_cpu(images, tmp_path, shared))
 
 
