@@ -138,6 +138,12 @@ class Index:
             return f"{self.root / self.shards[span[0]]}/{name.lstrip('/')}"
         return os.path.join(self.root, name)
 
+    def files(self) -> Iterator[str]:
+        """Each file that the dataset is read from."""
+        yield str(self.source)
+        for name in self.shards or map(self.name, range(len(self))):
+            yield os.path.join(self.root, name)
+
     def read(self, sample: int) -> bytes:
         name, span = self.locate(sample)
         file = os.path.join(self.root, self.shards[span[0]] if span else name)

@@ -1,0 +1,78 @@
+"""The mark inside each file that a command writes. Its form is in docs/formats.md.
+
+It holds a checksum of the file, so one that was edited or saved again is no longer ours.
+"""
+
+import os
+import re
+import zlib
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+Kind = Literal["weights", "features", "settings", "a picture", "a report", "timings"]
+# "placed" is for a file whose writer has put `blank_mark` near its start.
+Container = Literal["zip", "png", "pickle", "onnx", "html", "yaml", "json", "placed"]
+
+_MARK = re.compile(rb"mocofast output: ([a-z ]+), crc32 ([0-9a-f]{8})")
+_REACH = 1024  # From either end of the file.
+_SKIPPED = 12  # The checksum's digits, and the four bytes after them, where a PNG has its own.
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+
+
+def blank_mark(kind: Kind) -> str:
+    return f"mocofast output: {kind}, crc32 00000000"
+
+
+def add_mark(file: BinaryIO, kind: Kind, container: Container) -> None:
+    """`file` is complete, and open for reading and writing."""
+    blank = blank_mark(kind).encode()
+    text_chunk = b"tEXtComment\0" + blank
+    # What the file ends with, and what takes the place of that.
+    old_end, new_end = {
+        "zip": (b"\0\0", len(blank).to_bytes(2, "little") + blank),  # The archive's comment.
+        "png": (_PNG_END, (len(text_chunk) - 4).to_bytes(4) + text_chunk + bytes(4) + _PNG_END),
+        "pickle": (b"", blank),
+        "onnx": (b"", b"\x32" + bytes([len(blank)]) + blank),  # The model's `doc_string`.
+        "html": (b"", b"\n<!-- " + blank + b" -->\n"),
+        "yaml": (b"", b"# " + blank + b"\n"),
+        "json": (b"}", b', "mark": "' + blank + b'"}\n'),
+        "placed": (b"", b""),
+    }[container]
+    file.seek(-len(old_end), os.SEEK_END)
+    file.write(new_end)
+    found = _find_mark(file)
+    assert found is not None
+    digits = _checksum(file, found[1])
+    file.seek(found[1])
+    file.write(digits)
+    if container == "png":
+        file.write(zlib.crc32(text_chunk[: -len(digits)] + digits).to_bytes(4))
+
+
+def marked_as(path: Path) -> str | None:
+    """The kind of our output, if the file is one and is still as we wrote it."""
+    with path.open("rb") as file:
+        if found := _find_mark(file):
+            match, digits_at = found
+            if match[2] == _checksum(file, digits_at):
+                return match[1].decode()
+    return None
+
+
+def _find_mark(file: BinaryIO) -> tuple[re.Match[bytes], int] | None:
+    """Also where its digits are."""
+    for start in (max(0, file.seek(0, os.SEEK_END) - _REACH), 0):
+        file.seek(start)
+        if matches := list(_MARK.finditer(file.read(_REACH))):
+            return matches[-1], start + matches[-1].start(2)
+    return None
+
+
+def _checksum(file: BinaryIO, digits_at: int) -> bytes:
+    size = file.seek(0, os.SEEK_END)
+    crc = zlib.crc32(size.to_bytes(8))
+    for start, end in ((0, digits_at), (digits_at + _SKIPPED, size)):
+        file.seek(start)
+        while block := file.read(max(0, min(1 << 20, end - file.tell()))):
+            crc = zlib.crc32(block, crc)
+    return b"%08x" % crc
