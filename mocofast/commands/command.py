@@ -30,6 +30,17 @@ class Command(NamedTuple):
     run: Callable[[Namespace], Result]
 
 
+def add_weights(parser: Parser) -> None:
+    kinds = "a run, a checkpoint, a state dict, FILE:KEY, a timm folder, or hf-hub:timm/NAME"
+    parser.add_argument("checkpoint", type=str, help=kinds)
+    parser.add_argument("--arch", type=str | None, help="of a plain state dict that is no ResNet")
+    parser.add_argument("--image_size", type=int | None, help="by default, as in pretraining")
+
+
+def add_overwrite(parser: Parser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace a file that is not ours")
+
+
 def interpret_if_asked(config: Config) -> None:
     """Triton reads the variable as it is imported, which importing torchvision does."""
     import torch
