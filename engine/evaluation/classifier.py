@@ -17,7 +17,8 @@ from mocofast.data.config import AugmentConfig
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.transfer import upload
 from mocofast.engine.console import track
-from mocofast.engine.evaluation.features import Accuracy, ImageSet, Outputs
+from mocofast.engine.evaluation.accuracy import GUESSES, Accuracy
+from mocofast.engine.evaluation.features import ImageSet, Outputs
 from mocofast.engine.evaluation.progress import Progress
 from mocofast.engine.evaluation.sync_batch_norm import synchronize_batch_norm
 from mocofast.engine.inputs import make_sampler
@@ -92,7 +93,9 @@ def evaluate_classifier(
         fit.run(batches, should_stop)
 
     logits, ids = val.run(model.eval(), "validation", should_stop)
-    accuracy = val.accuracy(*Outputs(logits.argmax(1), ids).gathered(ranks))
+    classes = logits.shape[1]
+    guesses, ids = Outputs(logits.topk(min(GUESSES, classes)).indices, ids).gathered(ranks)
+    accuracy = Accuracy.of(guesses, val.labels(ids), classes)._replace(lr=protocol.lr)
     progress.forget()
     return accuracy, model
 

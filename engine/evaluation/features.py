@@ -2,18 +2,19 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from copy import copy
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from mocofast.data.loader import Views
-from mocofast.data.sampling.sampler import centre_crop_plan
+from mocofast.data.loader import Loader, Views
+from mocofast.data.sampling.sampler import Plan, centre_crop_plan
 from mocofast.data.sources.index import Index, open_index
 from mocofast.data.sources.unusable import UnusableTally
 from mocofast.data.survey import check_dataset
@@ -44,25 +45,33 @@ class Outputs(NamedTuple):
         return Outputs(*(torch.cat(parts) for parts in zip(*shares, strict=True)))
 
 
-class Accuracy(NamedTuple):
-    top1: float  # percent
-    images: int
-
-
 class ImageSet:
-    """A dataset as an encoder of this config sees it."""
+    """A dataset, or some of its `samples`, as an encoder of this config sees it."""
 
-    def __init__(self, path: str, config: Config, runtime: Runtime) -> None:
-        # The other ranks then find the index in the cache.
-        runtime.ranks.on_leader(lambda: check_dataset(open_index(path), config.data))
-        self.index = open_index(path)
+    def __init__(self, loader: Loader, config: Config, runtime: Runtime) -> None:
+        self.loader, self.index = loader, loader.index
+        self.samples = torch.arange(len(self.index))
         self._class_numbers = np.arange(len(self.index.classes))
         self.config, self.runtime = config, runtime
-        self.loader = make_loader(self.index, config.data, runtime)
         self.normalize = Normalize(
             config.augment.mean, config.augment.std, runtime.dtype, runtime.device
         )
         self._tally = UnusableTally(self.index, config.data.max_unusable)
+
+    @classmethod
+    def open(cls, path: str, config: Config, runtime: Runtime) -> Self:
+        # The other ranks then find the index in the cache.
+        runtime.ranks.on_leader(lambda: check_dataset(open_index(path), config.data))
+        return cls(make_loader(open_index(path), config.data, runtime), config, runtime)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def only(self, samples: Tensor) -> Self:
+        """These samples of the index, with the same loader."""
+        part = copy(self)
+        part.samples = samples
+        return part
 
     def usable_rows(self, views: Views) -> NDArray[np.bool_]:
         """Rows that show their own image. A stand-in would be counted under the wrong label."""
@@ -84,17 +93,16 @@ class ImageSet:
     def labels(self, ids: Tensor) -> Tensor:
         return torch.from_numpy(self._class_numbers[self.index.labels[ids.numpy()]])
 
-    def accuracy(self, predicted: Tensor, ids: Tensor) -> Accuracy:
-        return Accuracy(100 * int((predicted == self.labels(ids)).sum()) / len(ids), len(ids))
-
     def _centre_crops(self, description: str, should_stop: ShouldStop | None) -> Iterator[Views]:
         ranks = self.runtime.ranks
-        ids = range(len(self.index))[ranks.share(len(self.index))]
+        ids = self.samples[ranks.share(len(self))].numpy()
         batch = max(1, self.config.train.batch_size // ranks.size)
         batches = [ids[start : start + batch] for start in range(0, len(ids), batch)]
-        plan_of = partial(centre_crop_plan, share=self.config.data.centre_crop_share)
+        plan_of: Callable[[Any], Plan] = partial(
+            centre_crop_plan, share=self.config.data.centre_crop_share
+        )
         # Shares differ by an image, and all ranks must ask each other equally often.
-        shared_rounds = len(self.index) // ranks.size // batch
+        shared_rounds = len(self) // ranks.size // batch
         with closing(self.loader.stream(plan_of, batches, should_stop)) as stream:
             for number, views in enumerate(track(stream, description, len(batches), ranks.leads)):
                 if should_stop and number < shared_rounds and ranks.any(should_stop()):
@@ -110,7 +118,7 @@ class ImageSet:
             size = self.config.data.image_size
             blank = torch.zeros((1, size, size, 3), dtype=torch.uint8, device=self.runtime.device)
             width = model(self.normalize(blank)).shape[1]
-        capacity, filled = math.ceil(len(self.index) / self.runtime.ranks.size), 0
+        capacity, filled = math.ceil(len(self) / self.runtime.ranks.size), 0
         values, ids = torch.empty(capacity, width), torch.empty(capacity, dtype=torch.int64)
         for views in self._centre_crops(description, should_stop):
             usable = self.usable_rows(views)
@@ -127,7 +135,7 @@ def labelled_pair(
     train: str, val: str, config: Config, runtime: Runtime
 ) -> tuple[ImageSet, ImageSet]:
     """Both number their classes as the training set does."""
-    known, asked = ImageSet(train, config, runtime), ImageSet(val, config, runtime)
+    known, asked = ImageSet.open(train, config, runtime), ImageSet.open(val, config, runtime)
     for images in (known, asked):
         _require_labels(images.index)
     if len(known.index.classes) == 1:

@@ -15,8 +15,9 @@ from mocofast.engine.checkpoint.pretrained import Pretrained
 from mocofast.engine.config import Config, Features, Precision
 from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import join_ranks
+from mocofast.engine.evaluation.accuracy import Accuracy
 from mocofast.engine.evaluation.classifier import Protocol, evaluate_classifier
-from mocofast.engine.evaluation.features import Accuracy, ImageSet, Outputs, labelled_pair
+from mocofast.engine.evaluation.features import ImageSet, Outputs, labelled_pair
 from mocofast.engine.evaluation.knn import evaluate_knn
 from mocofast.engine.evaluation.similar import draw_sheet, find_neighbours
 from mocofast.engine.runtime.plan import Runtime, loader_runtime
@@ -128,7 +129,7 @@ class Evaluation:
     @contextmanager
     def _features_of(self, data: str) -> Iterator[tuple[ImageSet, Outputs]]:
         with self._open() as (pretrained, config, runtime):
-            images = ImageSet(data, config, runtime)
+            images = ImageSet.open(data, config, runtime)
             _announce_loader(images)
             backbone = (
                 pretrained.backbone().to(runtime.device).to(memory_format=torch.channels_last)

@@ -14,7 +14,7 @@ from mocofast.engine.config import Features, Precision
 from mocofast.signals import Stopped
 
 if TYPE_CHECKING:
-    from mocofast.engine.evaluation.features import Accuracy
+    from mocofast.engine.evaluation.accuracy import Accuracy
     from mocofast.engine.evaluation.jobs import Evaluation
 
 _CHECKPOINT = "a run, a checkpoint, a state dict, a timm folder, or such as hf-hub:timm/NAME"
@@ -50,7 +50,7 @@ def _evaluation(arguments: Namespace) -> "Evaluation":
 
 
 def _scored(accuracy: "Accuracy") -> Result:
-    return Result(accuracy._asdict(), f"top-1 {accuracy.top1:.2f}% on {accuracy.images:,} images")
+    return Result(accuracy.as_dict(), f"top-1 {accuracy.top1:.2f}% on {accuracy.images:,} images")
 
 
 def _declare_knn(parser: Parser) -> None:

@@ -5,38 +5,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sklearn.neighbors import KNeighborsClassifier
 from torchvision.transforms import v2
 
 import mocofast
 from mocofast.cli import main
-from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.evaluation import knn
 from tests.data.writing import refusal
 from tests.engine.evaluation.run_commands import fine_tuning_in_float64
+from tests.engine.evaluation.test_knn import scikit_learn
 from tests.support import assert_same_tensors, cli, run_ranks
-
-
-def scikit_learn(features, labels, queries):
-    classifier = KNeighborsClassifier(
-        min(200, len(features)),
-        metric="cosine",
-        weights=lambda distance: np.exp((1 - distance) / 0.1),
-    )
-    return classifier.fit(features, labels).predict(queries)
-
-
-def test_chunked_knn_agrees_with_scikit_learn(monkeypatch):
-    monkeypatch.setattr(knn, "_TRAINING_ROWS_AT_ONCE", 150)
-    monkeypatch.setattr(knn, "_QUERIES_AT_ONCE", 70)
-    torch.manual_seed(0)
-    features, labels, queries = (
-        torch.randn(1000, 64).double(),
-        torch.randint(7, (1000,)),
-        torch.randn(300, 64).double(),
-    )
-    predicted = knn.knn_predict(features, labels, queries, Ranks(torch.device("cpu")))
-    assert np.array_equal(predicted, scikit_learn(features, labels, queries))
 
 
 def embed(checkpoint, folder, out):
@@ -67,9 +43,9 @@ def test_embed_and_knn_agree_with_torchvision_and_scikit_learn(
     np.testing.assert_allclose(features, wanted.detach(), atol=1e-4)
 
     labels, truth = ([path.split("/")[-2] for path in group] for group in (paths, val_paths))
-    top1 = 100 * np.mean(scikit_learn(features, labels, queries) == truth)
     result = cli("eval", "knn", trained, "--train", images, "--val", val_images)
-    assert result == {"top1": pytest.approx(top1), "images": 37}
+    top1 = 100 * scikit_learn(result["k"]).fit(features, labels).score(queries, truth)
+    assert (result["top1"], result["images"]) == (pytest.approx(top1), 37)
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +84,7 @@ def test_linear_evaluation_learns_and_leaves_the_backbone_alone(
     result = cli(
         *classify("linear", trained, colours, *options, "--lr=0.1", "--out", tmp_path / "m.pt")
     )
-    assert result == {"top1": 100, "images": 40}
+    assert (result["top1"], result["images"]) == (100, 40)
     saved = {n: t for n, t in torch.load(tmp_path / "m.pt").items() if not n.startswith("fc.")}
     assert_same_tensors(saved, mocofast.load_backbone(trained).state_dict())
 
@@ -163,7 +139,7 @@ def test_validation_may_lack_a_class(trained, colours, tmp_path, mode):
     shutil.copytree(colours / "red", tmp_path / "red")  # It is second in training, and first here.
     sets = "--train", colours, "--val", tmp_path
     result = cli("eval", mode[0], trained, *sets, "--precision=fp32", "--batch_size=20", *mode[1:])
-    assert result == {"top1": 100, "images": 20}
+    assert (result["top1"], result["images"]) == (100, 20)
 
 
 def test_one_class_in_all_is_refused(trained, colours, tmp_path, capsys):

@@ -1,0 +1,31 @@
+"""From a classifier's guesses to the figures that every protocol reports."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+GUESSES, NO_GUESS = 5, -1
+
+
+class Accuracy(NamedTuple):
+    """In percent. `balanced` is the mean of each class's own top-1."""
+
+    top1: float
+    top5: float
+    balanced: float
+    images: int
+    k: int | None = None
+    lr: float | None = None
+
+    @classmethod
+    def of(cls, guesses: Tensor, labels: Tensor, classes: int) -> "Accuracy":
+        """`guesses` has up to five classes for each image, best first."""
+        hits, images = guesses == labels[:, None], len(labels)
+        in_top5 = int(hits.sum()) if classes > GUESSES else images
+        sizes = labels.bincount()
+        recalls = labels.bincount(hits[:, 0].double()) / sizes
+        balanced = 100 * recalls[sizes > 0].mean().item()
+        return cls(100 * int(hits[:, 0].sum()) / images, 100 * in_top5 / images, balanced, images)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
