@@ -1,14 +1,16 @@
 """The config of a run. It imports no torch, so that `--help` is instant."""
 
 from collections.abc import Mapping
-from dataclasses import Field, dataclass, field, fields, replace
+from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replace
+from functools import cache
 from importlib import resources
 from pathlib import PurePath
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import yaml
 
 from mocofast.data.config import AugmentConfig, DataConfig
+from mocofast.engine.fitting import ONLY_FOR_RESNETS, Values, fit
 from mocofast.errors import UsageError
 from mocofast.options import Section, option
 
@@ -29,8 +31,8 @@ class ModelConfig(Section):
 
     arch: str = option(
         "resnet50",
-        f"the backbone: {', '.join(_ARCHS[:-1])}, or timm/NAME for any of timm's. "
-        "`auto` takes it, and the normalisation, from model.init",
+        f"the backbone: {', '.join(_ARCHS[:-1])}, or for any of timm's timm/NAME or "
+        "timm/NAME(KEY=VALUE, ...). `auto` takes it, and the normalisation, from model.init",
     )
     stem: Literal["imagenet", "cifar"] = option(
         "imagenet", "the first layers. `cifar` is a 3 x 3 convolution of stride 1, with no max-pool"
@@ -46,7 +48,9 @@ class ModelConfig(Section):
         None, "a ResNet's blocks start as the identity; by default, in v3 and under timm's names"
     )
     freeze_bn: bool = option(False, "the backbone's BatchNorm keeps its stored statistics")
-    init: str = option("", "start a new run from these weights", recipe=False)
+    init: str = option(
+        "", "start a new run from these weights: a run, FILE, FILE:KEY or hf-hub:NAME", recipe=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,7 +74,8 @@ class ModelConfig(Section):
     def resnet(self) -> str | None:
         """Which of our ResNets the backbone is, under either name."""
         name = self.untagged_arch.removeprefix("timm/")
-        return name if name in RESNETS and not self.drop_path else None
+        is_plain = not self.drop_path and "(" not in self.arch
+        return name if name in RESNETS and is_plain else None
 
     @property
     def is_fused(self) -> bool:
@@ -239,6 +244,34 @@ class LogConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What a config is made from."""
+
+    preset: str = ""  # Empty if none was asked for.
+    has_file: bool = False
+    named: Mapping[str, Any] = field(default_factory=dict)
+    images: int | None = None  # The dataset's size, once it is known.
+
+    def preset_values(self) -> Values:
+        """Of all keys, less what does not apply to the backbone."""
+        values = _DEFAULTS | _read_preset(self.preset or "v2")
+        given = values | dict(self.named)
+        backbone = ModelConfig(arch=given["model.arch"], drop_path=given["model.drop_path"])
+        if not backbone.resnet and backbone.arch != "auto":
+            values |= {key: _DEFAULTS[key] for key in ONLY_FOR_RESNETS}
+        return values
+
+    def values(self) -> Values:
+        preset = self.preset_values()
+        _sections(preset | dict(self.named))  # A value is checked before a rule computes with it.
+        return fit(preset, self.named, self.preset, self.images)
+
+    def config(self) -> "Config":
+        values = self.values()
+        return Config(out=values["out"], origin=self, **_sections(values))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """Everything that defines a run. The defaults are MoCo v2."""
 
@@ -251,8 +284,14 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     monitor: MonitorConfig = field(default_factory=MonitorConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    # It is no field, so that it is neither stored nor compared. `replace` still passes it on.
+    if TYPE_CHECKING:
+        origin: Origin = Origin()
+    else:
+        origin: InitVar[Origin] = Origin()
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, origin: Origin = origin) -> None:
+        object.__setattr__(self, "origin", origin)
         batch, moco = self.train.batch_size, self.moco
         if batch % moco.bn_group_size:
             raise UsageError(
@@ -291,37 +330,76 @@ class Config:
     def preset(cls, name: str) -> "Config":
         if name not in PRESETS:
             raise UsageError(f"There is no preset {name!r}. Choose one of: {', '.join(PRESETS)}.")
-        text = resources.files("mocofast").joinpath(f"presets/{name}.yaml").read_text("utf-8")
-        return cls().override(yaml.safe_load(text))
+        return Origin(preset=name).config()
 
     def override(self, values: Mapping[str, Any]) -> "Config":
-        """A copy with other values, given as `{"train.epochs": 5}` or nested as in YAML."""
-        changes: dict[str, dict[str, Any]] = {}
-        flat = flatten(values)
-        out = str(flat.pop("out", self.out) or "")
-        for key, value in flat.items():
-            if key not in OPTIONS:
-                raise UsageError(
-                    f"{key} is not a config key. `mocofast pretrain --help` lists them."
-                )
-            section, name = key.split(".")
-            value = tuple(value) if isinstance(value, list) else value
-            value = str(value) if isinstance(value, PurePath) else value
-            changes.setdefault(section, {})[name] = value
-        # In v3 a group is the whole batch, and so it follows a new batch size.
-        is_synchronised = self.moco.bn_group_size == self.train.batch_size
-        if self.moco.mechanism == "v3" and is_synchronised and "train.batch_size" in flat:
-            changes.setdefault("moco", {}).setdefault("bn_group_size", flat["train.batch_size"])
-        sections = {name: replace(getattr(self, name), **new) for name, new in changes.items()}
-        return replace(self, out=out, **sections)
+        """A copy with other values, given as `{"train.epochs": 5}` or nested as in YAML.
+
+        These keys are then named: they stay as they are, while the preset's own follow them.
+        """
+        return replace(self.origin, named=self.named | _checked(values)).config()
+
+    def fitted(self, images: int) -> "Config":
+        """With the values that a new run takes on a dataset of that size."""
+        return replace(self.origin, named=self.named, images=images).config()
+
+    def with_preset(self, name: str) -> "Config":
+        """The same named keys, on top of another preset."""
+        return replace(self.origin, named=self.named, preset=name).config()
+
+    @property
+    def preset_name(self) -> str:
+        return self.origin.preset
+
+    @property
+    def named(self) -> Values:
+        """The keys that the user set. A change made with `dataclasses.replace` counts too."""
+        derived = self.origin.values()
+        own = flatten(asdict(self)).items()
+        return {k: value for k, value in own if k in self.origin.named or value != derived[k]}
+
+    def followed(self) -> dict[str, tuple[Any, Any]]:
+        """For each key that followed the dataset or another key: the preset's value, and ours."""
+        preset, named = _DEFAULTS | _read_preset(self.preset_name or "v2"), self.named
+        own = flatten(asdict(self)).items()
+        return {k: (preset[k], value) for k, value in own if k not in named and value != preset[k]}
 
 
-OPTIONS: dict[str, Field[Any]] = {
-    f"{group.name}.{spec.name}": spec
+_SECTIONS = {
+    group.name: group.type
     for group in fields(Config)
     if isinstance(group.type, type) and issubclass(group.type, Section)
-    for spec in fields(group.type)
 }
+OPTIONS: dict[str, Field[Any]] = {
+    f"{name}.{spec.name}": spec for name, section in _SECTIONS.items() for spec in fields(section)
+}
+_DEFAULTS = {"out": ""} | {key: spec.default for key, spec in OPTIONS.items()}
+
+
+def _sections(values: Values) -> dict[str, Any]:
+    return {
+        name: section(**{spec.name: values[f"{name}.{spec.name}"] for spec in fields(section)})
+        for name, section in _SECTIONS.items()
+    }
+
+
+@cache
+def _read_preset(name: str) -> Values:
+    text = resources.files("mocofast").joinpath(f"presets/{name}.yaml").read_text("utf-8")
+    return _checked(yaml.safe_load(text))
+
+
+def _checked(values: Mapping[str, Any]) -> Values:
+    """Flat, and in the types that a config holds."""
+    flat = flatten(values)
+    for key, value in flat.items():
+        if key not in _DEFAULTS:
+            raise UsageError(f"{key} is not a config key. `mocofast pretrain --help` lists them.")
+        if isinstance(value, PurePath) or key == "out":
+            flat[key] = str(value or "")
+        elif isinstance(value, list):
+            flat[key] = tuple(value)
+    return flat
 
 
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,8 @@ class Section:
             if get_origin(spec.type) is Literal and value not in get_args(spec.type):
                 choices = ", ".join(get_args(spec.type))
                 raise UsageError(f"{key} is {value!r}. Choose one of: {choices}.")
+            if isinstance(value, str) and spec.type in (int, float, int | None, float | None):
+                raise UsageError(f"{key} is the text {value!r}. Give a number, such as 0.001.")
             low, high = spec.metadata["low"], spec.metadata["high"]
             for number in value if isinstance(value, tuple) else (value,):
                 is_number = isinstance(number, int | float)

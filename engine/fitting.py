@@ -1,0 +1,96 @@
+"""How a preset's values follow the dataset and the user's own keys. All the rules are here.
+
+A key that the user named is never changed. No rule knows the number of ranks.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+Values = dict[str, Any]
+
+FOLLOWERS = (
+    *("train.batch_size", "moco.bn_group_size", "moco.queue_size", "optim.scale_lr"),
+    *("train.epochs", "optim.warmup_epochs", "optim.head_only_epochs"),
+)
+ONLY_FOR_RESNETS = ("model.stem", "model.zero_init_residual")
+
+_SMALLEST_BATCH, _STEPS_AN_EPOCH = 16, 8
+_WARMUP_EPOCHS = 5  # For a rate that grew with the batch (Goyal et al., 2017).
+_ADAPT_STEPS, _ADAPT_HEAD_STEPS = 150, 30
+
+
+def fit(preset: Values, named: Mapping[str, Any], name: str, images: int | None) -> Values:
+    """All keys' values. With no `images`, only those follow that would otherwise be refused."""
+    values = preset | dict(named)
+
+    def follow(changes: Values) -> None:
+        values.update({key: value for key, value in changes.items() if key not in named})
+
+    follow({"train.batch_size": _batch(values, named, images)})
+    follow({"moco.bn_group_size": _group(values, preset, images)})
+    follow({"moco.queue_size": _queue(values, images)})
+    if images is None:
+        return values
+    if name == "adapt":
+        steps_per_epoch = max(1, images // values["train.batch_size"])
+        epochs = max(values["train.epochs"], math.ceil(_ADAPT_STEPS / steps_per_epoch))
+        follow({"train.epochs": epochs})
+        head_only = math.ceil(_ADAPT_HEAD_STEPS / steps_per_epoch)
+        follow({"optim.head_only_epochs": min(head_only, values["train.epochs"] // 2)})
+    if not {"optim.lr", "optim.scale_lr"} & named.keys():
+        follow(_rate(values))
+    if values["optim.warmup_epochs"] >= values["train.epochs"]:  # It would never end.
+        follow({"optim.warmup_epochs": values["train.epochs"] // 2})
+    return values
+
+
+def _keys_an_image(values: Values) -> int:
+    """How many enter the queue."""
+    return (values["moco.mechanism"] == "moco") * (2 if values["moco.symmetric"] else 1)
+
+
+def _shuffles_groups(values: Values) -> bool:
+    return bool(values["moco.mechanism"] != "v3")
+
+
+def _batch(values: Values, named: Mapping[str, Any], images: int | None) -> int:
+    """Halved until an epoch has some steps, since each epoch leaves its last part out."""
+    batch: int = values["train.batch_size"]
+    group: int = named.get("moco.bn_group_size", 2)
+    smallest = max(_SMALLEST_BATCH, group * (2 if _shuffles_groups(values) else 1))
+    while images and images < _STEPS_AN_EPOCH * batch and batch >= 2 * smallest:
+        batch //= 2
+    queue = named.get("moco.queue_size", math.inf)
+    while batch > (images or batch) or _keys_an_image(values) * batch > queue:
+        batch //= 2
+    return max(group, batch - batch % group)
+
+
+def _group(values: Values, preset: Values, images: int | None) -> int:
+    """The divisor of the batch that is nearest to the preset's group."""
+    batch: int = values["train.batch_size"]
+    wanted = preset["moco.bn_group_size"]
+    if not _shuffles_groups(values) and wanted == preset["train.batch_size"]:
+        return batch  # Synchronised, as in v3.
+    # In a single group the shuffle does nothing, and the keys leak through BatchNorm.
+    fewest = 2 if images and _shuffles_groups(values) else 1
+    sizes = [size for size in range(2, min(batch // fewest, 8 * wanted) + 1) if batch % size == 0]
+    return min(sizes, key=lambda size: abs(math.log(size / wanted)), default=batch)
+
+
+def _queue(values: Values, images: int | None) -> int:
+    """At most half of the images, or an image's own old keys would often be its negatives."""
+    queue: int = values["moco.queue_size"]
+    if images and values["moco.mechanism"] in ("moco", "memory_bank"):
+        queue = min(queue, 2 ** max(0, images.bit_length() - 2))
+    return max(queue, _keys_an_image(values) * int(values["train.batch_size"]))
+
+
+def _rate(values: Values) -> Values:
+    """In proportion to the batch."""
+    batch, base = values["train.batch_size"], values["optim.base_batch_size"]
+    changes: Values = {"optim.scale_lr": True} if batch != base else {}
+    if batch > base and not values["optim.warmup_epochs"]:
+        changes["optim.warmup_epochs"] = min(_WARMUP_EPOCHS, math.ceil(values["train.epochs"] / 10))
+    return changes
