@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,12 +13,16 @@ from types import FrameType
 from mocofast import __version__
 from mocofast.arguments import Parser
 from mocofast.commands import COMMANDS
-from mocofast.commands.command import Command
+from mocofast.commands.command import Command, Result
 from mocofast.errors import TrainingError, UsageError
+from mocofast.files import NO_ROOM
+from mocofast.outputs import local_path
 from mocofast.signals import handling
 from mocofast.terminal import Stream, printable
+from mocofast.urls import without_secrets
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _PATH_MISTAKES = (
     errno.ENOENT,
     errno.ENOTDIR,
@@ -38,17 +43,27 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words == ["--version"]:
             print(f"mocofast {__version__}")
             return 0
-        listing = "\n".join(f"  {name:<15}{command.help}" for name, command in COMMANDS.items())
+        listing = [f"  {name:<15}{command.help}" for name, command in COMMANDS.items()]
         if not {"-h", "--help"} & set(words):
-            raise UsageError(f"Choose a command (got {' '.join(words[:2])!r}):\n{listing}")
-        print(f"usage: mocofast COMMAND [--help], or mocofast --version\n\n{listing}")
+            raise UsageError(f"Choose a command (got {' '.join(words[:2])!r}):", *listing)
+        print("usage: mocofast COMMAND [--help], or mocofast --version", "", *listing, sep="\n")
         return 0
     except (UsageError, TrainingError, OSError) as error:
-        print(printable(f"mocofast: error: {error}"), file=Stream("stderr"))
+        message = _explained(error) if isinstance(error, OSError) else error
+        print(f"mocofast: error: {message}", file=Stream("stderr"))
         misused = isinstance(error, UsageError) or getattr(error, "errno", 0) in _PATH_MISTAKES
         return MISUSED if misused else FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _explained(error: OSError) -> str:
+    if error.errno not in NO_ROOM:
+        return printable(str(error))
+    file = error.filename or "a file in --out, in the cache or in the temporary folder"
+    return printable(
+        f"Cannot write {file}: {error.strerror}. Make room, and run the command again."
+    )
 
 
 @contextmanager
@@ -67,13 +82,26 @@ def _run(name: str, command: Command, words: list[str]) -> int:
     command.declare(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead")
     arguments = parser.parse_args(words)
+    local_path(arguments.get("out") or "")  # Also where the command ignores it.
     if "preset" in arguments:
+        arguments.config_files = arguments.config or []
         arguments.config = parser.parse_config(words, arguments)
     from mocofast.engine.console import log_to_console  # Not before `--help`, which is instant.
 
     with redirect_stdout(sys.stderr), log_to_console(), _exit_on_termination():
         result = command.run(arguments)
     if os.environ.get("RANK", "0") == "0":
-        text = json.dumps(result.values) if arguments.json else printable(result.text)
-        print(text, file=Stream("stdout"))
+        print(_as_json(result) if arguments.json else _as_text(result), file=Stream("stdout"))
     return result.status
+
+
+def _as_json(result: Result) -> str:
+    def public(string: re.Match[str]) -> str:
+        return json.dumps(without_secrets(json.loads(string[0])))
+
+    return _JSON_STRING.sub(public, json.dumps(result.values))
+
+
+def _as_text(result: Result) -> str:
+    lines = result.text.split("\n") if isinstance(result.text, str) else result.text
+    return "\n".join(map(printable, lines))

@@ -1,5 +1,6 @@
 """Files: where cached ones go, writing one whole or not at all, and storage that is away."""
 
+import errno
 import logging
 import os
 import time
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 
 PARTIAL_SUFFIX = ".partial"
 OUTAGE_S = 120
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _POLL_S = 0.2
 
 
@@ -34,11 +36,23 @@ def cache_folder() -> Path:
 
 
 @contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    """A failed write names no file, and torch hides it behind an error of its own."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__
+        if isinstance(cause, OSError) and cause.errno in NO_ROOM:
+            raise OSError(cause.errno, cause.strerror, str(path)) from error
+        raise
+
+
+@contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
-        with partial.open("w+b") as file:
+        with naming_a_full_disk(path), partial.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

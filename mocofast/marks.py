@@ -6,12 +6,14 @@ It holds a checksum of the file, so one that was edited or saved again is no lon
 import os
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, Literal
 
 Kind = Literal["weights", "features", "settings", "a picture", "a report", "timings"]
 # "placed" is for a file whose writer has put `blank_mark` near its start.
-Container = Literal["zip", "png", "pickle", "onnx", "html", "yaml", "json", "placed"]
+Container = Literal["zip", "gzip", "png", "pickle", "onnx", "html", "yaml", "json", "placed"]
 
 _MARK = re.compile(rb"mocofast output: ([a-z ]+), crc32 ([0-9a-f]{8})")
 _REACH = 1024  # From either end of the file.
@@ -23,6 +25,13 @@ def blank_mark(kind: Kind) -> str:
     return f"mocofast output: {kind}, crc32 00000000"
 
 
+@contextmanager
+def marked_file(path: Path, kind: Kind, container: Container) -> Iterator[BinaryIO]:
+    with path.open("w+b") as file:
+        yield file
+        add_mark(file, kind, container)
+
+
 def add_mark(file: BinaryIO, kind: Kind, container: Container) -> None:
     """`file` is complete, and open for reading and writing."""
     blank = blank_mark(kind).encode()
@@ -30,6 +39,8 @@ def add_mark(file: BinaryIO, kind: Kind, container: Container) -> None:
     # What the file ends with, and what takes the place of that.
     old_end, new_end = {
         "zip": (b"\0\0", len(blank).to_bytes(2, "little") + blank),  # The archive's comment.
+        # A further member, which is empty and has a comment.
+        "gzip": (b"", b"\x1f\x8b\x08\x10" + bytes(6) + blank + b"\0\x03" + bytes(9)),
         "png": (_PNG_END, (len(text_chunk) - 4).to_bytes(4) + text_chunk + bytes(4) + _PNG_END),
         "pickle": (b"", blank),
         "onnx": (b"", b"\x32" + bytes([len(blank)]) + blank),  # The model's `doc_string`.

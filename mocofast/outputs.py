@@ -13,7 +13,7 @@ from typing import BinaryIO
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write
 from mocofast.marks import Container, Kind, add_mark, marked_as
-from mocofast.urls import looks_like_url, without_secrets
+from mocofast.urls import looks_like_url, public_form
 
 _CHECKPOINT = re.compile(r"step-\d+(-\w+)?\.pt")
 _RECORDS = re.compile(r"index\.pt|config\.yaml|choices\.json|(metrics|warnings|unusable)\.jsonl")
@@ -25,7 +25,7 @@ def local_path(out: str | Path, flag: str = "--out") -> Path:
     """Where a file or a folder goes. Call it on every such name, before anything is made there."""
     if looks_like_url(out):
         raise UsageError(
-            f"{flag} {without_secrets(str(out))} is a URL, and mocofast writes only to files. "
+            f"{flag} {public_form(out)} is a URL, and mocofast writes only to files. "
             "Name a path on a disk or a mount, and copy the result from there."
         )
     return Path(out).expanduser()

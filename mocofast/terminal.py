@@ -6,15 +6,17 @@ import sys
 import threading
 from typing import Literal
 
-# All control characters but the tab and the line feed. A file's name may hold any of them.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from mocofast.urls import without_secrets
+
+# What ends a line, what a terminal obeys, and what turns text around. A name may hold any of them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 # Set when a write finds no reader. One for the process, as its terminal is.
 hung_up = threading.Event()
 
 
-def printable(text: str) -> str:
-    """With escapes in place of what a terminal would obey, and of bytes that are not UTF-8."""
-    visible = _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+def printable(line: str) -> str:
+    """One line, with no URL's secrets, and with escapes for controls and for bytes not in UTF-8."""
+    visible = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], without_secrets(line))
     return visible.encode(errors="backslashreplace").decode()
 
 

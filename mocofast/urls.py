@@ -5,9 +5,10 @@ from pathlib import Path
 
 # `Path` leaves one slash of the two. fsspec chains its schemes with `::`.
 _START = re.compile(r"([\w+.-]+::)*[a-zA-Z][\w+.-]*:(/|$)")
-# In running text. Passwords often hold a bare `@`, `/`, `?` or `#`.
-_USER = re.compile(r"(?<=[\w+.-]:/)(/?)(?:[^\s/:]+|[^\s/:]*:(?!\d+/)\S*)@")
-_QUERY = re.compile(r"(?<=[\w+.-]:/)([^\s?]*)\?(?=[^\s=/]+=)\S*?(?=[.,:;)'\"]*(?:\s|$))")
+# The second form is for a password with a bare `/`, `?` or `#`. Digits there are a port.
+_LOGIN = r"(?<=[\w+.-]:/)(/?)([^{end}/?#]+|[^{end}/:\[]*:(?!\d+[/?])[^{end}]*)@"
+_LOGIN_IN_TEXT, _LOGIN_IN_URL = (re.compile(_LOGIN.format(end=end)) for end in (r"\s", r"\n"))
+_QUERY_IN_TEXT = re.compile(r"(?<=[\w+.-]:/)([^\s?]*)\?\S+?(?=[.,:;)'\"]*(?:\s|$))")
 
 
 def looks_like_url(location: str | Path) -> bool:
@@ -16,4 +17,15 @@ def looks_like_url(location: str | Path) -> bool:
 
 def without_secrets(text: str) -> str:
     """Each URL in `text` loses its user, its password and its query. The rest stays as it is."""
-    return _QUERY.sub(r"\1", _USER.sub(r"\1", text))
+    return _QUERY_IN_TEXT.sub(r"\1", _LOGIN_IN_TEXT.sub(r"\1", text))
+
+
+def public_form(url: str | Path) -> str:
+    """The same for one whole URL, which may then hold spaces."""
+    return _LOGIN_IN_URL.sub(r"\1", str(url)).partition("?")[0]
+
+
+def login_of(url: str) -> str:
+    """The `user:password` before its host, or nothing."""
+    found = _LOGIN_IN_URL.search(url)
+    return found[2] if found else ""

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mocofast.errors import UsageError
+from mocofast.urls import public_form
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp"),
@@ -18,6 +19,8 @@ COMPRESSED_SUFFIXES = (
 ARCHIVE_SUFFIXES = (".tar", *COMPRESSED_SUFFIXES)
 PARQUET_SUFFIXES = (".parquet", ".arrow")  # Hugging Face's `datasets` writes both.
 PACKED_INDEX, UNFINISHED_PACK = "mocofast-index.pt", "mocofast-pack.lock"
+MOST_FILE_BYTES = 1_500_000_000  # Of one image. Above 100 megapixels of uncompressed float RGB.
+TOO_LARGE = f"larger than {MOST_FILE_BYTES / 1e9} GB"
 COMPRESSION_STARTS = {
     b"\x1f\x8b": "gzip",
     b"\xfd7zXZ": "xz",
@@ -36,6 +39,7 @@ _SPLIT = re.compile(r"(?<![a-z])(train|training|val|valid|validation|test|testin
 
 class NeedsPacking(UsageError):
     def __init__(self, path: str | Path, what: str) -> None:
+        path = public_form(path) if is_url(str(path)) else path
         super().__init__(
             f"{path} {what}, so it cannot be read at random. Write it as shards, and use those: "
             f"mocofast data pack {shlex.quote(str(path))} --out SHARDS"

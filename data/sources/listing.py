@@ -101,7 +101,7 @@ def _list_shards(
     if damaged:
         heading = f"{len(damaged)} of {len(names)} shards are not a whole tar file:"
         remedy = "Replace them or move them away."
-        raise UsageError("\n".join([heading, *damaged[:_MOST_NAMED_SHARDS], remedy]))
+        raise UsageError(heading, *damaged[:_MOST_NAMED_SHARDS], remedy)
 
 
 def _list_shard(

@@ -4,7 +4,7 @@ import os
 import stat
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,9 +70,17 @@ class Listing:
 
 
 def stamp_of(path: str | Path) -> tuple[int, int]:
-    """The modification time, and a file's size. What a folder's size means varies."""
-    status = os.stat(path)
-    return status.st_mtime_ns, status.st_size if stat.S_ISREG(status.st_mode) else 0
+    """The modification time, and a hash of what also tells when an archive has set that time."""
+    try:
+        status = os.stat(path)
+    except OSError:  # Such as a link to a folder that is not mounted.
+        return 0, 0
+    size = status.st_size if stat.S_ISREG(status.st_mode) else 0  # A folder's means little.
+    return status.st_mtime_ns, hash((size, status.st_ctime_ns, status.st_ino))
+
+
+def stamp_of_all(paths: Iterable[str]) -> str:
+    return str(hash(tuple(map(stamp_of, paths))))
 
 
 def describe_ignored(ignored: Mapping[str, int]) -> str:

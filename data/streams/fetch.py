@@ -107,8 +107,7 @@ class Fetch:
                 shutil.rmtree(self._folder_of(part))
 
     def _folder_of(self, part: Part) -> Path:
-        # Without the query: a signed URL's changes, while the file stays the same.
-        return self.folder / fingerprint(part._replace(query=""), self.settings)
+        return self.folder / fingerprint(part, self.settings)
 
     def _segments(self, part: Part) -> list[Path]:
         folder = self._folder_of(part)

@@ -20,8 +20,8 @@ from mocofast.data.sources.kinds import (
     splits_among,
 )
 from mocofast.data.sources.listing import note_on_splits
-from mocofast.data.sources.records import Listing, folder_of
-from mocofast.data.streams.storage import Storage, Version, patiently
+from mocofast.data.sources.records import Listing, folder_of, stamp_of_all
+from mocofast.data.streams.storage import LocalStorage, Storage, Version, patiently
 from mocofast.errors import UsageError
 
 MOST_EXPANDED = 1_000_000
@@ -36,19 +36,17 @@ class Part(NamedTuple):
     kind: ContentKind
     folder: str  # As its storage has it, with a slash at the end.
     names: list[str]  # Below the folder.
-    version: Version | None = None  # Not for loose images.
-    query: str = ""  # What follows the name in a signed URL.
+    version: Version | None = (
+        None  # Not for loose images behind a URL: it would take a request each.
+    )
 
     @property
     def path(self) -> str:
-        return self.folder + self.names[0] + self.query
+        return self.folder + self.names[0]
 
 
 def find_parts(source: str, storage: Storage, listing: Listing) -> Spill[Part]:
-    path, query = storage.path_of(source), ""
-    if source.startswith(("http://", "https://")):
-        path, mark, query = path.partition("?")
-        query = mark + query
+    path = storage.path()
     is_literal = not is_pattern(path) or os.path.exists(source)
     is_folder = is_literal and _is_folder(path, storage)
 
@@ -67,7 +65,7 @@ def find_parts(source: str, storage: Storage, listing: Listing) -> Spill[Part]:
 
     if kind == "images":
         batches = batched(names, _LOOSE_IMAGES_IN_A_PART)
-        return Spill(listing.scratch, (Part(kind, folder, batch) for batch in batches))
+        return Spill(listing.scratch, (_loose_images(folder, batch, storage) for batch in batches))
     if kind == "parquet" and is_folder and (splits := splits_among(names)):
         raise UsageError(
             f"{source} holds the splits {', '.join(splits)}. Name the files of one, such as "
@@ -76,12 +74,18 @@ def find_parts(source: str, storage: Storage, listing: Listing) -> Spill[Part]:
     listing.notes += note_on_splits(list(names))
 
     def with_version(name: str) -> Part:
-        part = Part(kind, folder, [name], query=query)
+        part = Part(kind, folder, [name])
         version = patiently(partial(storage.version, part.path), storage.shown(folder + name))
         return part._replace(version=version)
 
     with closing(map_in_threads(with_version, names, REQUESTS_AT_ONCE)) as parts:
         return Spill(listing.scratch, Progress("finding", "files").count(parts))
+
+
+def _loose_images(folder: str, names: list[str], storage: Storage) -> Part:
+    if not isinstance(storage, LocalStorage):
+        return Part("images", folder, names)
+    return Part("images", folder, names, Version(None, stamp_of_all(folder + n for n in names)))
 
 
 def _is_folder(path: str, storage: Storage) -> bool:

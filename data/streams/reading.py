@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from mocofast.data.parallel.workers import map_in_threads
-from mocofast.data.sources.kinds import is_image
+from mocofast.data.sources.kinds import MOST_FILE_BYTES, TOO_LARGE, is_image
 from mocofast.data.sources.records import Ignored, first_folder, folder_of
 from mocofast.data.sources.samples import read_label
 from mocofast.data.streams.archives import archive_files, damage_in
@@ -22,8 +22,6 @@ from mocofast.data.streams.storage import (
     patiently,
 )
 from mocofast.errors import UsageError
-
-LARGEST_IMAGE_BYTES = 1 << 30
 
 
 class Item(NamedTuple):
@@ -44,7 +42,7 @@ class PartReader:
 
     def items(self, part: Part, ignored: Ignored, skip: int = 0) -> Iterator[Item]:
         """`ignored` also counts what lies among the skipped items."""
-        if part.version is None:
+        if part.kind == "images" or part.version is None:
             read = partial(self._loose_image, part.folder)
             yield from map_in_threads(read, part.names[skip:], REQUESTS_AT_ONCE)
             return
@@ -83,8 +81,8 @@ class PartReader:
             with damage_in("/".join([*inside, entry.name])):
                 if not is_image(entry.name):
                     item = Item(entry.name, None, read_label(entry), inside)
-                elif entry.size > LARGEST_IMAGE_BYTES:
-                    item = Item(entry.name, b"", None, inside, "a file of over 1 GiB")
+                elif entry.size > MOST_FILE_BYTES:
+                    item = Item(entry.name, b"", None, inside, TOO_LARGE)
                 else:
                     item = Item(entry.name, entry.open().read(), None, inside)
             yield item

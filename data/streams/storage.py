@@ -5,16 +5,19 @@ import io
 import logging
 import os
 import time
+from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
+from urllib.parse import unquote_to_bytes
 
 from mocofast.data.sources.folders import is_hidden, walk
 from mocofast.data.sources.kinds import is_url
-from mocofast.data.sources.records import Listing
+from mocofast.data.sources.records import Listing, stamp_of
 from mocofast.errors import UsageError
+from mocofast.urls import login_of, public_form, without_secrets
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -29,14 +32,14 @@ _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "
 
 class Unreachable(UsageError):
     def __init__(self, what: str, cause: str, is_refusal: bool) -> None:
-        super().__init__(what, cause, is_refusal)
+        super().__init__(
+            f"Cannot read {what}: {cause}. Check its name, your access and the connection, "
+            "then run the same command again."
+        )
         self.what, self.cause, self.is_refusal = what, cause, is_refusal
 
-    def __str__(self) -> str:
-        return (
-            f"Cannot read {self.what}: {self.cause}. Check its name, your access and the "
-            "connection, then run the same command again."
-        )
+    def __reduce__(self) -> tuple[type, tuple[str, str, bool]]:  # For its way out of a worker.
+        return Unreachable, (self.what, self.cause, self.is_refusal)
 
 
 class Version(NamedTuple):
@@ -78,12 +81,16 @@ def patiently(action: Callable[[], T], what: str, was_there: bool = False) -> T:
 def _cause(error: BaseException) -> str:
     if isinstance(error, FileNotFoundError):  # fsspec gives only the path, also for HTTP's errors.
         return _cause(error.__cause__) if error.__cause__ else "no such file"
-    return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return without_secrets(cause).rstrip(".")
 
 
 class LocalStorage:
-    def path_of(self, source: str) -> str:
-        return os.path.abspath(os.path.expanduser(source))
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def path(self) -> str:
+        return os.path.abspath(os.path.expanduser(self._source))
 
     def shown(self, path: str) -> str:
         return path
@@ -99,8 +106,7 @@ class LocalStorage:
         return walk(folder, listing)
 
     def version(self, path: str) -> Version:
-        status = os.stat(path)
-        return Version(status.st_size, str(status.st_mtime_ns))
+        return Version(os.stat(path).st_size, str(stamp_of(path)))
 
     def read(self, path: str) -> bytes:
         with open(path, "rb") as file:
@@ -113,12 +119,25 @@ class LocalStorage:
 
 
 class RemoteStorage:
+    """A URL's password and signed query stay in here. The paths that it hands out have neither."""
+
     def __init__(self, url: str) -> None:
-        self._url = url
         self._protocol = url.rpartition("::")[2].partition("://")[0]
         self._is_web = self._protocol in ("http", "https")
+        self._login, self._query = login_of(url), ""
+        if set(self._login) & set("/?#"):
+            raise UsageError(
+                f"The password in {public_form(url)} holds one of / ? #. Write %2F, %3F and %23."
+            )
+        if ":" in self._login and self._protocol in ("s3", "s3a", "gs", "gcs"):
+            raise UsageError(
+                f"{public_form(url)} takes no password. Its client reads keys from the environment."
+            )
+        self._url = url
+        if url.startswith(("http://", "https://")):
+            self._url, self._query = public_form(url), "".join(url.partition("?")[1:])
 
-    def _resolve(self, url: str) -> tuple[Any, str]:
+    def _resolve(self) -> tuple[Any, str]:
         extra = _EXTRAS.get(self._protocol, "http")
         fsspec = require("fsspec.core", extra, "Reading a URL")
         options: dict[str, Any] = {"use_listings_cache": False}
@@ -127,8 +146,11 @@ class RemoteStorage:
             aiohttp = require("aiohttp", extra, "Reading from a web server")
             limits = aiohttp.ClientTimeout(sock_connect=_SILENCE_S, sock_read=_SILENCE_S)
             options["client_kwargs"] = {"timeout": limits}
+            if self._login:
+                basic = b64encode(unquote_to_bytes(self._login)).decode()
+                options["client_kwargs"]["headers"] = {"Authorization": f"Basic {basic}"}
         try:
-            resolved: tuple[Any, str] = fsspec.url_to_fs(url, **options)
+            resolved: tuple[Any, str] = fsspec.url_to_fs(self._url, **options)
         except ImportError as error:
             hint = f" pip install 'mocofast[{extra}]'" if self._protocol in _EXTRAS else ""
             raise UsageError(f"Cannot read {self._url}: {error}.{hint}") from error
@@ -139,13 +161,13 @@ class RemoteStorage:
     @property
     def _files(self) -> Any:
         """fsspec keeps one for each process, so a forked worker opens its own connections."""
-        return self._resolve(self._url)[0]
+        return self._resolve()[0]
 
-    def path_of(self, source: str) -> str:
-        return self._resolve(source)[1]
+    def path(self) -> str:
+        return self._resolve()[1]
 
     def shown(self, path: str) -> str:
-        return path if "://" in path else f"{self._protocol}://{path}"
+        return without_secrets(path if "://" in path else f"{self._protocol}://{path}")
 
     def glob(self, pattern: str) -> list[str]:
         return list(self._files.glob(pattern))
@@ -174,16 +196,16 @@ class RemoteStorage:
                 yield name
 
     def version(self, path: str) -> Version:
-        info = self._files.info(path)
+        info = self._files.info(path + self._query)
         stamps = ("ETag", "etag", "generation", "mtime", "Last-Modified")
         return Version(info["size"], next((str(info[key]) for key in stamps if key in info), ""))
 
     def read(self, path: str) -> bytes:
-        return bytes(self._files.cat_file(path))
+        return bytes(self._files.cat_file(path + self._query))
 
     def open_at(self, path: str, position: int) -> BinaryIO:
         if self._is_web:
-            return self._open_web_at(path, position)
+            return self._open_web_at(path + self._query, position)
         file: BinaryIO = self._files.open(path, "rb", block_size=_REQUEST_BYTES)
         file.seek(position)
         return file
@@ -206,7 +228,7 @@ Storage = LocalStorage | RemoteStorage
 
 
 def storage_of(source: str) -> Storage:
-    return RemoteStorage(source) if is_url(source) else LocalStorage()
+    return RemoteStorage(source) if is_url(source) else LocalStorage(source)
 
 
 def open_patiently(storage: Storage, path: str, version: Version) -> io.BufferedReader:

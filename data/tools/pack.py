@@ -166,7 +166,7 @@ class Pack:
         try:
             return self._write(index, job, scratch)
         except _TooManyUnusable:
-            if kind == "images":  # Their versions are not known, so a repair would go unnoticed.
+            if kind == "images":  # Behind a URL their versions are unknown, and so is a repair.
                 shutil.rmtree(fetch.folder)
                 shutil.rmtree(job)
             raise
@@ -197,7 +197,7 @@ class Pack:
             *(f"  {path}: {reason}" for path, reason in reasons[:_MOST_NAMED]),
             "Restore them or raise the limit, then run the command again.",
         ]
-        return _TooManyUnusable("\n".join(lines))
+        return _TooManyUnusable(*lines)
 
 
 def _identity(index: Index) -> object:

@@ -143,9 +143,7 @@ class Ranks:
             ]
             if differences:
                 remedy = "Start all ranks with the same command, on the same files."
-                raise UsageError(
-                    "\n".join([f"The ranks disagree on {subject}:", *differences[:8], remedy])
-                )
+                raise UsageError(f"The ranks disagree on {subject}:", *differences[:8], remedy)
 
 
 def local_device() -> torch.device:
@@ -185,7 +183,8 @@ def join_ranks(timeout_s: int = 1800) -> Iterator[Ranks]:
             _abort_process_group()
         if _is_lost_contact(error):
             raise TrainingError(
-                f"Lost contact with another rank; see its log. The same command continues.\n{error}"
+                "Lost contact with another rank; see its log. The same command continues.",
+                *str(error).splitlines(),
             ) from error
         raise
     if owned:

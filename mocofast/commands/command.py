@@ -8,6 +8,7 @@ from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
 from mocofast.engine.config import Config
+from mocofast.terminal import printable
 
 CONTINUE_ME = os.EX_TEMPFAIL
 
@@ -16,7 +17,7 @@ class Result(NamedTuple):
     """`values` is printed under `--json`, and `text` otherwise."""
 
     values: dict[str, Any]
-    text: str
+    text: str | list[str]  # A list of lines wherever they hold names, which may hold line breaks.
     status: int = 0
 
 
@@ -50,7 +51,7 @@ def interpret_if_asked(config: Config) -> None:
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
-    cells = [["" if cell is None else str(cell) for cell in row] for row in rows]
+    cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
