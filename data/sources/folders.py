@@ -61,11 +61,14 @@ def _entries(folder: str, listing: Listing, progress: Progress) -> Iterator[tupl
                 continue
             if not entry.is_symlink():
                 yield entry.name, entry.is_dir()
-            elif "." in entry.name or os.path.exists(entry):
-                # Unlike `entry.is_dir`, `os.path.isdir` does not raise on a link to itself.
-                yield entry.name, os.path.isdir(entry)
-            else:
-                listing.ignored.add("dangling links, perhaps to folders")
+                continue
+            if not is_image(entry.name) and not os.path.exists(entry):
+                listing.watch(entry.path)  # It may come back as a folder.
+                if "." not in entry.name:
+                    listing.ignored.add("dangling links, perhaps to folders")
+                    continue
+            # Unlike `entry.is_dir`, `os.path.isdir` does not raise on a link to itself.
+            yield entry.name, os.path.isdir(entry)
 
 
 def choose_contents(names: Iterable[str], listing: Listing, by_pattern: bool = False) -> Contents:

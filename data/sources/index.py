@@ -28,7 +28,9 @@ from mocofast.data.sources.index_format import (
 )
 from mocofast.data.sources.kinds import (
     IMAGE_SUFFIXES,
+    MOST_FILE_BYTES,
     PACKED_INDEX,
+    TOO_LARGE,
     UNFINISHED_PACK,
     NeedsPacking,
     is_pattern,
@@ -43,7 +45,6 @@ from mocofast.files import PARTIAL_SUFFIX, atomic_write, cache_folder
 _SAMPLED_FILES = 16
 _COARSEST_CLOCK_NS = 2_000_000_000
 _MOST_WORKERS = 64
-_MOST_FILE_BYTES = 1_500_000_000  # Above 100 megapixels of uncompressed float RGB.
 
 
 class Index:
@@ -144,6 +145,10 @@ class Index:
         for name in self.shards or map(self.name, range(len(self))):
             yield os.path.join(self.root, name)
 
+    def file_of(self, sample: int) -> str:
+        name, span = self.locate(sample)
+        return os.path.join(self.root, self.shards[span[0]] if span else name)
+
     def read(self, sample: int) -> bytes:
         name, span = self.locate(sample)
         file = os.path.join(self.root, self.shards[span[0]] if span else name)
@@ -152,8 +157,8 @@ class Index:
             status = os.stat(file)
             if not stat.S_ISREG(status.st_mode):
                 raise UnusableImage("not a regular file")
-            if (span[2] if span else status.st_size) > _MOST_FILE_BYTES:
-                raise UnusableImage(f"larger than {_MOST_FILE_BYTES / 1e9} GB")
+            if (span[2] if span else status.st_size) > MOST_FILE_BYTES:
+                raise UnusableImage(TOO_LARGE)
             with open(file, "rb") as stream:
                 if not span:
                     return stream.read()
@@ -185,13 +190,11 @@ class Index:
     def is_stale(self) -> bool:
         # A change just before the listing could share its time stamp with one just after.
         settled = self.record["listed_at"] - _COARSEST_CLOCK_NS
-        for path, (modified, size) in Blocks(self.record["watched"], self.record["watched_ends"]):
-            try:
-                if modified > settled or stamp_of(path) != (modified, size):
-                    return True
-            except OSError:
-                return True
-        return False
+        watched = Blocks(self.record["watched"], self.record["watched_ends"])
+        return any(
+            modified > settled or stamp_of(path) != (modified, rest)
+            for path, (modified, rest) in watched
+        )
 
 
 def _damaged(file: Path | None) -> UsageError:

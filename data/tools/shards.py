@@ -17,7 +17,7 @@ from mocofast.data.parallel.jobs import map_jobs
 from mocofast.data.progress import Progress
 from mocofast.data.sources.index import Index
 from mocofast.data.sources.kinds import is_image
-from mocofast.data.sources.records import Listing, Record, Shard
+from mocofast.data.sources.records import Listing, Record, Shard, stamp_of_all
 from mocofast.data.sources.tars import TarWriter
 from mocofast.data.sources.unusable import Unusable, is_too_many
 from mocofast.data.streams import storage
@@ -121,11 +121,13 @@ class ShardWriter:
         return self.receipts / f"{number}.json"
 
     def _write_once(self, number: int) -> _Losses:
-        receipt = self._receipt(number)
+        receipt, is_fetched = self._receipt(number), isinstance(self.index, FetchedIndex)
+        files = dict.fromkeys(map(self.index.file_of, self._samples(number)))
+        stamp = "" if is_fetched else stamp_of_all(files)
         if receipt.exists():
             stored = json.loads(receipt.read_text())
-            # The user may have repaired the files since. A fetched copy cannot change.
-            if not stored["unusable"] or isinstance(self.index, FetchedIndex):
+            # The user may have edited or repaired the files since. A fetched copy cannot change.
+            if is_fetched or (stored.get("stamp") == stamp and not stored["unusable"]):
                 return _Losses([Unusable(*each) for each in stored["unusable"]], [])
             receipt.unlink()
         losses, places = _Losses([], []), []
@@ -139,7 +141,7 @@ class ShardWriter:
                 places.append((tar.add(name, data), len(data)))
                 if (label := self.index.labels[sample]) >= 0:
                     tar.add(f"{sample:010d}.cls", str(label).encode())
-        write_json(receipt, {"places": places, "unusable": losses.unusable})
+        write_json(receipt, {"places": places, "unusable": losses.unusable, "stamp": stamp})
         return losses
 
     def _read(self, sample: int) -> bytes:
