@@ -74,7 +74,7 @@ class Sampler:
         return Plan(ids, crops, programs, turns(draws, self.augment))
 
 
-def centre_crop_plan(ids: range, share: float) -> Plan:
+def centre_crop_plan(ids: range | Ints, share: float) -> Plan:
     """One unaugmented view of each of these samples."""
     no_programs = np.zeros((len(ids), 1, PROGRAM_LENGTH), np.float32)
     return Plan(np.array(ids), CentreCrops(share), no_programs)
