@@ -1,7 +1,6 @@
 """Weights under Detectron2's names, and the config that makes its ResNet equal to ours."""
 
 import pickle
-import re
 from collections.abc import Callable
 from functools import partial
 from itertools import count, takewhile
@@ -15,27 +14,25 @@ import yaml
 from torch import Tensor
 
 from mocofast.engine.checkpoint.detectron2_layout import their_name
+from mocofast.engine.checkpoint.input_settings import ENTRY, input_settings
 from mocofast.engine.checkpoint.pretrained import Pretrained, with_prefix_removed
 from mocofast.engine.config import Config
 from mocofast.engine.models.resnet import ARCHITECTURES
-from mocofast.errors import UsageError
-
-_KEY = re.compile(r"^ *\w+:", re.MULTILINE)
+from mocofast.marks import marked_file
 
 
 def write_detectron2(pretrained: Pretrained, path: Path, final: Path) -> Callable[[Tensor], Tensor]:
-    if path.suffix != ".pkl":
-        raise UsageError(f"Detectron2 knows this format by its suffix. Use --out {final.stem}.pkl.")
     weights = with_prefix_removed(pretrained.weights(), "backbone.")
     content = {
         "model": {their_name(name): tensor.float().numpy() for name, tensor in weights.items()},
         "matching_heuristics": True,
         "__author__": "mocofast",
+        ENTRY: input_settings(pretrained.config),
     }
-    with path.open("wb") as file:
+    with marked_file(path, "weights", "pickle") as file:
         _PortablePickler(file, protocol=4).dump(content)
-    settings = yaml.safe_dump(_settings(pretrained.config, final), sort_keys=False)
-    path.with_suffix(".yaml").write_text(settings, encoding="utf-8")
+    with marked_file(path.with_suffix(".yaml"), "settings", "yaml") as file:
+        yaml.safe_dump(_settings(pretrained.config, final), file, encoding="utf-8", sort_keys=False)
     saved = pickle.loads(path.read_bytes())["model"]
     return partial(_features, {name: torch.from_numpy(array) for name, array in saved.items()})
 
@@ -70,13 +67,6 @@ def _settings(config: Config, weights: Path) -> dict[str, Any]:
         "INPUT": {"FORMAT": "RGB"},
         "TEST": {"PRECISE_BN": {"ENABLED": True}},
     }
-
-
-def is_our_settings_file(file: Path) -> bool:
-    """Whether it has just the keys that an export writes, and so nothing of the user's."""
-    ours = yaml.safe_dump(_settings(Config(), file), sort_keys=False)
-    theirs = file.read_text(encoding="utf-8", errors="replace")
-    return "#" not in theirs and _KEY.findall(theirs) == _KEY.findall(ours)
 
 
 def _features(weights: dict[str, Tensor], images: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mocofast.engine.checkpoint.pretrained import Pretrained
 from mocofast.errors import UsageError
+from mocofast.marks import add_mark
 
 INPUT, OUTPUT = "images", "features"
 
@@ -36,5 +37,7 @@ def write_onnx(pretrained: Pretrained, path: Path, _: Path) -> Callable[[Tensor]
     for name, values in {"mean": config.augment.mean, "std": config.augment.std}.items():
         program.model.metadata_props[name] = json.dumps(values)
     program.save(path)
+    with path.open("r+b") as file:
+        add_mark(file, "weights", "onnx")
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     return lambda images: torch.from_numpy(session.run([OUTPUT], {INPUT: images.numpy()})[0])

@@ -5,49 +5,61 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torchvision
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from mocofast.engine.checkpoint.authors_layout import to_authors_layout
 from mocofast.engine.checkpoint.authors_v3_layout import to_authors_v3_layout
+from mocofast.engine.checkpoint.input_settings import ENTRY, input_settings, with_input_settings
 from mocofast.engine.checkpoint.loading import load_at_size
 from mocofast.engine.checkpoint.pretrained import Pretrained, with_prefix_removed
 from mocofast.engine.config import Config
-from mocofast.engine.export.detectron2 import is_our_settings_file, write_detectron2
+from mocofast.engine.export.detectron2 import write_detectron2
 from mocofast.engine.export.onnx import write_onnx
 from mocofast.engine.models.backbones import feature_width, timm_form
 from mocofast.engine.models.vit import TIMM_FORMS
 from mocofast.errors import TrainingError, UsageError
-from mocofast.outputs import check_output
+from mocofast.files import naming_a_full_disk
+from mocofast.marks import Kind, blank_mark, marked_file
+from mocofast.outputs import Output, local_path
 
 # A writer takes the weights, the path to write now, and the path that the files will have.
 # It returns what computes features from those files alone.
 Model = Callable[[Tensor], Tensor]
 _TOLERANCE = 1e-4
-# Of the `pretrained_cfg` that we write. timm's own have many more.
-_TIMM_KEYS = {
-    *("input_size", "interpolation", "crop_pct", "mean", "std"),
-    *("num_classes", "first_conv", "classifier"),
-}
+
+
+class Exported(NamedTuple):
+    files: list[Path]
+    feature_error: float  # The largest, relative to the largest feature.
+    input_settings: dict[str, Any]
 
 
 def export(
-    format: str, out: Path, checkpoint: str, arch: str | None, image_size: int | None
-) -> tuple[list[Path], float]:
-    """Returns the files written, and the largest feature error relative to the largest feature."""
+    format: str,
+    out: str,
+    checkpoint: str,
+    arch: str | None,
+    image_size: int | None,
+    overwrite: bool,
+) -> Exported:
+    guard = partial(Output, overwrite=overwrite, inputs=[checkpoint])
+    final = local_path(out).absolute()
+    targets = _targets(format, final, guard)
     pretrained = load_at_size(checkpoint, arch, image_size)
     _require_supported(pretrained.config, format)
     size = 64 if pretrained.config.model.resnet and format != "onnx" else None
     size = size or pretrained.config.data.image_size
-    _check_targets(checkpoint, format, out)
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with _staging_folder(out.parent) as staging, torch.no_grad():
-        exported = _WRITERS[format](pretrained, staging / out.name, out)
+    folder = final if format == "timm" else final.parent
+    with _staging_folder(folder) as staging, naming_a_full_disk(final), torch.no_grad():
+        staged = staging if format == "timm" else staging / final.name
+        exported = _WRITERS[format](pretrained, staged, final)
         images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
         expected = pretrained.backbone()(images)
         error = ((exported(images) - expected).abs().max() / expected.abs().max()).item()
@@ -55,12 +67,14 @@ def export(
             raise TrainingError(
                 f"The exported features differ by {error:.1e}. Nothing was written."
             )
-        written = []
-        for file in sorted(path for path in staging.rglob("*") if path.is_file()):
-            target = out.parent / file.relative_to(staging)
-            target.parent.mkdir(exist_ok=True)
-            written.append(file.replace(target))
-    return written, error
+        # ONNX keeps weights of over 2 GB in a second file.
+        landing = {
+            file: (targets.get(file.name) or guard(folder / file.name, "weights")).path
+            for file in sorted(staging.iterdir())
+        }
+        for file, target in landing.items():
+            shutil.move(file, target)
+    return Exported(list(landing.values()), error, input_settings(pretrained.config))
 
 
 @contextmanager
@@ -68,40 +82,31 @@ def _staging_folder(parent: Path) -> Iterator[Path]:
     """Named before it is made, or a signal between the two would leave it behind."""
     folder = parent / f".export-{uuid.uuid4().hex}"
     try:
-        folder.mkdir()
+        folder.mkdir(parents=True)
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _check_targets(checkpoint: str, format: str, out: Path) -> None:
+def _targets(format: str, out: Path, guard: Callable[..., Output]) -> dict[str, Output]:
+    """Each file of the export, by its name."""
+    files: dict[Path, Kind] = {out: "weights"}
     if format == "timm":
         if out.is_file():
             raise UsageError(f"--out {out} is a file. Name a new folder.")
-        _require_ours(out / "config.json", _is_our_timm_config)
-        if not (out / "config.json").exists():
-            _require_ours(out / "model.safetensors", lambda _: False)
+        files = {out / "model.safetensors": "weights", out / "config.json": "settings"}
     elif format == "detectron2":
-        check_output(out, "Detectron2's weights", [checkpoint])
-        _require_ours(out.with_suffix(".yaml"), is_our_settings_file)
-    else:
-        check_output(out, "an ONNX model" if format == "onnx" else "weights", [checkpoint])
-    if out.suffix == ".safetensors" and format == "moco":
+        if out.suffix != ".pkl":
+            raise UsageError(
+                f"Detectron2 knows this format by its suffix. Use --out {out.stem}.pkl."
+            )
+        files[out.with_suffix(".yaml")] = "settings"
+    elif format == "moco" and out.suffix == ".safetensors":
         raise UsageError("The authors' layout holds more than tensors. Use --out NAME.pth.tar.")
-
-
-def _require_ours(file: Path, is_ours: Callable[[Path], bool]) -> None:
-    if file.exists() and not is_ours(file):
-        raise UsageError(
-            f"The export would replace {file}, which it did not write. Use another --out."
-        )
-
-
-def _is_our_timm_config(file: Path) -> bool:
-    try:
-        return set(json.loads(file.read_bytes())["pretrained_cfg"]) == _TIMM_KEYS
-    except (ValueError, KeyError, TypeError):
-        return False
+    return {
+        file.name: guard(file, kind, flag="--out" if file == out else "The export's")
+        for file, kind in files.items()
+    }
 
 
 def _require_supported(config: Config, format: str) -> None:
@@ -138,13 +143,22 @@ def _stock_backbone(config: Config, weights: dict[str, Tensor]) -> Model:
     return backbone
 
 
+def _write_safetensors(weights: dict[str, Tensor], config: Config, path: Path) -> None:
+    """Not by `save_file`, which lets only the owner read. The format has no shared tensors."""
+    apart = {name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()}
+    metadata = {ENTRY: json.dumps(input_settings(config)), "mark": blank_mark("weights")}
+    with marked_file(path, "weights", "placed") as file:
+        file.write(save(apart, metadata))
+
+
 def _write_torchvision(pretrained: Pretrained, path: Path, _: Path) -> Model:
     weights = pretrained.backbone().state_dict()
     if path.suffix == ".safetensors":
-        save_file(weights, path)
+        _write_safetensors(weights, pretrained.config, path)
         saved = load_file(path)
     else:
-        torch.save(weights, path)
+        with marked_file(path, "weights", "zip") as file:
+            torch.save(with_input_settings(weights, pretrained.config), file)
         saved = torch.load(path, weights_only=True)
     return _stock_backbone(pretrained.config, saved)
 
@@ -170,17 +184,20 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
             "first_conv": getattr(registered, "first_conv", None),
             "classifier": getattr(registered, "classifier", None),
         },
+        ENTRY: input_settings(config),
     }
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(description, indent=2), encoding="utf-8")
-    save_file(backbone.state_dict(), folder / "model.safetensors")
+    with marked_file(folder / "config.json", "settings", "json") as file:
+        file.write(json.dumps(description, indent=2).encode())
+    _write_safetensors(backbone.state_dict(), config, folder / "model.safetensors")
     model: Model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     return model
 
 
 def _write_moco(pretrained: Pretrained, path: Path, _: Path) -> Model:
     is_v3 = pretrained.config.moco.mechanism == "v3"
-    torch.save(to_authors_v3_layout(pretrained) if is_v3 else to_authors_layout(pretrained), path)
+    content = to_authors_v3_layout(pretrained) if is_v3 else to_authors_layout(pretrained)
+    with marked_file(path, "weights", "zip") as file:
+        torch.save(content | {ENTRY: input_settings(pretrained.config)}, file)
     saved = torch.load(path, weights_only=True)["state_dict"]
     query = with_prefix_removed(saved, "module.base_encoder." if is_v3 else "module.encoder_q.")
     backbone = {name: t for name, t in query.items() if not name.startswith(("fc.", "head."))}

@@ -1,11 +1,9 @@
 """export and report."""
 
-from pathlib import Path
-
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
-from mocofast.commands.command import Command, Result, add_weights
+from mocofast.commands.command import Command, Result, add_overwrite, add_weights
 
 
 def _declare_export(parser: Parser) -> None:
@@ -13,28 +11,40 @@ def _declare_export(parser: Parser) -> None:
     add_weights(parser)
     parser.add_argument("--format", choices=formats, required=True, help="the target library")
     parser.add_argument("--out", type=str, required=True, help="a file; for timm, a folder")
+    add_overwrite(parser)
 
 
 def _export(arguments: Namespace) -> Result:
     from mocofast.engine.export.writers import export
 
-    weights = {name: arguments[name] for name in ("checkpoint", "arch", "image_size")}
-    paths, error = export(arguments.format, Path(arguments.out), **weights)
+    names = "format", "out", "checkpoint", "arch", "image_size", "overwrite"
+    paths, error, settings = export(**{name: arguments[name] for name in names})
     files = [str(path) for path in paths]
-    text = f"Wrote {', '.join(files)}. Read back, its features are within {error:.0e} of ours."
-    return Result({"files": files, "feature_error": error}, text)
+    values = {key.partition(".")[2]: value for key, value in settings.items()}
+    lines = [
+        f"Wrote {', '.join(files)}. Read back, its features are within {error:.0e} of ours.",
+        "It takes RGB from 0 to 1, normalised with mean {mean} and std {std}. "
+        "It is for images of {image_size} px.".format(**values),
+    ]
+    if values["value_range"]:
+        lines.append(
+            "In deep images, {:g} is black and {:g} is white.".format(*values["value_range"])
+        )
+    return Result({"files": files, "feature_error": error, **values}, lines)
 
 
 def _declare_report(parser: Parser) -> None:
     parser.add_argument("runs", nargs="+", help="run folders")
     parser.add_argument("--out", type=str, required=True, help="an .html file")
+    add_overwrite(parser)
 
 
 def _report(arguments: Namespace) -> Result:
     from mocofast.engine.metrics.report import write_report
 
-    runs = {run.name: run.summary() for run in write_report(arguments.runs, Path(arguments.out))}
-    return Result({"runs": runs, "out": arguments.out}, f"Wrote {arguments.out}.")
+    written = write_report(arguments.runs, arguments.out, arguments.overwrite)
+    runs = {run.name: run.summary() for run in written}
+    return Result({"runs": runs, "out": arguments.out}, [f"Wrote {arguments.out}."])
 
 
 COMMANDS = [

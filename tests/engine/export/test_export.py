@@ -15,7 +15,7 @@ from examples import detector
 from mocofast.cli import main
 from mocofast.engine.export import detectron2 as export_detectron2
 from mocofast.engine.models.encoder import Encoder
-from mocofast.outputs import check_output
+from mocofast.marks import marked_as
 from tests.support import CHECKOUT, cli, newest, tiny
 
 IMAGES = torch.randn(2, 3, 96, 64, generator=torch.Generator().manual_seed(1))
@@ -155,7 +155,7 @@ def test_onnxruntime_runs_it_at_any_batch_size(changes, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     checkpoint, out = untrained(tmp_path / "c.pt", changes), tmp_path / "model.onnx"
     assert cli("export", checkpoint, "--format=onnx", "--out", out)["files"] == [str(out)]
-    check_output(out, "an ONNX model")  # So a later export may replace it.
+    assert marked_as(out) == "weights"  # So a later export may replace it.
     session = onnxruntime.InferenceSession(out)
     for count in (1, 5):
         images = torch.randn(count, 3, 32, 32)
