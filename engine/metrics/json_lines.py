@@ -3,11 +3,12 @@
 import json
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from mocofast.files import atomic_write
+from mocofast.files import atomic_write, naming_a_full_disk
 
 log = logging.getLogger(__name__)
 
@@ -15,16 +16,21 @@ Row = dict[str, Any]
 
 
 def read_rows(path: Path, required: str | None = None) -> list[Row]:
+    return list(iter_rows(path, required))
+
+
+def iter_rows(path: Path, required: str | None = None) -> Iterator[Row]:
     """Only the whole lines. One that is damaged, or lacks the `required` key, gets a warning."""
-    *whole_lines, _unfinished = (path.read_bytes() if path.exists() else b"").split(b"\n")
-    rows = []
-    for number, line in enumerate(whole_lines, start=1):
-        row = _parse(line)
-        if isinstance(row, dict) and required in (None, *row):
-            rows.append(row)
-        elif line.strip():
-            log.warning(f"Line {number} of {path} is damaged, and is left out.")
-    return rows
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        whole_lines = takewhile(lambda line: line.endswith(b"\n"), file)
+        for number, line in enumerate(whole_lines, start=1):
+            row = _parse(line)
+            if isinstance(row, dict) and (required is None or required in row):
+                yield row
+            elif line.strip():
+                log.warning(f"Line {number} of {path} is damaged, and is left out.")
 
 
 def _parse(line: bytes) -> object:
@@ -40,7 +46,7 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
 
 
 def append_row(path: Path, row: Row) -> None:
-    with path.open("ab") as file:
+    with naming_a_full_disk(path), path.open("ab") as file:
         file.write(_as_line(row))
         file.flush()
         os.fsync(file.fileno())

@@ -1,25 +1,26 @@
 """One self-contained HTML page of curves and tables, for one run or several."""
 
 import io
-import math
+from array import array
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
+from itertools import islice
 from pathlib import Path
-from statistics import mean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 import yaml
 from matplotlib.figure import Figure
 
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import flatten
-from mocofast.engine.metrics.json_lines import Row, read_rows
+from mocofast.engine.metrics.curve import Curve
+from mocofast.engine.metrics.json_lines import Row, iter_rows, read_rows
 from mocofast.errors import UsageError
-from mocofast.files import atomic_write
-from mocofast.outputs import check_output
+from mocofast.outputs import Output
 
 _COLORS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
@@ -37,7 +38,13 @@ _CHARTS = {
     "images_per_s": ("Throughput, images/s", 1),
     "data_wait": ("Data wait, %", 100),
 }
-_MOST_POINTS = 600
+_SPEEDS = "images_per_s", "data_wait"
+_MOST_WARNINGS, _MOST_UNUSABLE = 200, 20
+
+
+class Excerpt(NamedTuple):
+    rows: list[Row]
+    left_out: int
 
 
 @dataclass(frozen=True)
@@ -45,25 +52,31 @@ class Run:
     name: str
     color: str
     settings: dict[str, Any]
-    rows: list[Row]
-    warnings: list[Row]
-    unusable: list[Row]
+    curves: dict[str, Curve]
+    medians: dict[str, float]
+    knn: list[Row]
+    warnings: Excerpt
+    unusable: Excerpt
 
-    def series(self, key: str) -> list[tuple[int, float]]:
-        return [(row["step"], row[key]) for row in self.rows if row.get(key) is not None]
+    @property
+    def before(self) -> Row:
+        return next((row for row in self.knn if row["step"] == 0), {})
+
+    @property
+    def after(self) -> Row:
+        return next((row for row in reversed(self.knn) if row["step"] > 0), {})
 
     def summary(self) -> dict[str, float | None]:
         """The last value of each metric, and of the two speeds their median."""
-        summary: dict[str, float | None] = {}
-        for key in ("step", "chance_loss", *_CHARTS):
-            values = [value for _, value in self.series(key)]
-            if not values:
-                summary[key] = None
-            elif key in ("images_per_s", "data_wait"):
-                summary[key] = median(values)
-            else:
-                summary[key] = values[-1]
-        return summary
+        last = {key: curve.last for key, curve in self.curves.items()}
+        gain = {
+            "knn_before": self.before.get("top1"),
+            "knn_before_margin": self.before.get("margin"),
+            "knn_after": self.after.get("top1"),
+            "knn_after_margin": self.after.get("margin"),
+            "knn_change_margin": self.after.get("change_margin"),
+        }
+        return last | self.medians | gain
 
 
 def read_run(path: str | Path, number: int = 0) -> Run:
@@ -72,13 +85,35 @@ def read_run(path: str | Path, number: int = 0) -> Run:
         raise UsageError(f"{path} is no run folder: it has no config.yaml. Give pretrain's --out.")
     settings = flatten(yaml.safe_load(folder.config.read_bytes()))
     del settings["out"]
-    keys = {folder.metrics: "step", folder.warnings: "step", folder.unusable: "path"}
-    logs = (read_rows(file, required) for file, required in keys.items())
-    return Run(str(path), _COLORS[number % len(_COLORS)], settings, *logs)
+    curves = {key: Curve() for key in ("step", "chance_loss", *_CHARTS)}
+    speeds = {key: array("d") for key in _SPEEDS}  # A median needs them all.
+    for row in iter_rows(folder.metrics, "step"):
+        for key, curve in curves.items():
+            if (value := row.get(key)) is not None:
+                curve.add(row["step"], value)
+                if key in speeds:
+                    speeds[key].append(value)
+    return Run(
+        name=str(path),
+        color=_COLORS[number % len(_COLORS)],
+        settings=settings,
+        curves=curves,
+        medians={key: float(np.median(values)) for key, values in speeds.items() if values},
+        knn=read_rows(folder.path / "knn.jsonl", "top1"),
+        warnings=_excerpt(iter_rows(folder.warnings, "step"), _MOST_WARNINGS),
+        unusable=_excerpt(iter_rows(folder.unusable, "path"), _MOST_UNUSABLE),
+    )
 
 
-def write_report(paths: Sequence[str | Path], out: Path) -> list[Run]:
-    check_output(out, "a report")
+def _excerpt(rows: Iterator[Row], most: int) -> Excerpt:
+    return Excerpt(list(islice(rows, most)), sum(1 for _ in rows))
+
+
+def write_report(
+    paths: Sequence[str | Path], out: str | Path, overwrite: bool = False
+) -> list[Run]:
+    inputs = [file for path in paths for file in RunFolder(path).path.glob("*.jsonl")]
+    output = Output(out, "a report", overwrite, inputs + [RunFolder(path).config for path in paths])
     runs = [read_run(path, number) for number, path in enumerate(paths)]
     first = runs[0].settings
     differing = [key for key in first if any(run.settings.get(key) != first[key] for run in runs)]
@@ -89,7 +124,7 @@ def write_report(paths: Sequence[str | Path], out: Path) -> list[Run]:
         differing=differing,
         shared={key: value for key, value in first.items() if key not in differing},
     )
-    with atomic_write(out) as file:
+    with output.write("html") as file:
         file.write(page.encode(errors="backslashreplace"))
     return runs
 
@@ -99,14 +134,16 @@ def _chart(runs: list[Run], key: str, factor: float) -> str | None:
     figure = Figure(figsize=(4.6, 2.9), layout="constrained")
     axes = figure.subplots()
     for run in runs:
-        if points := run.series(key):
-            stride = math.ceil(len(points) / _MOST_POINTS)
-            windows = [points[at : at + stride] for at in range(0, len(points), stride)]
-            steps = [window[-1][0] for window in windows]
-            values = [factor * mean(value for _, value in window) for window in windows]
+        if points := run.curves[key].points():
+            steps, values = [step for step, _ in points], [factor * value for _, value in points]
             axes.plot(steps, values, color=run.color, marker="o" if len(steps) < 20 else "", ms=4)
-            if key == "loss":
-                axes.axhline(run.rows[-1]["chance_loss"], color=run.color, ls="--", lw=0.8)
+            if key == "loss" and (chance := run.curves["chance_loss"].last):
+                axes.axhline(chance, color=run.color, ls="--", lw=0.8)
+        elif key == "knn_top1" and run.knn:
+            steps, values, margins = (
+                [row[k] for row in run.knn] for k in ("step", "top1", "margin")
+            )
+            axes.errorbar(steps, values, margins, color=run.color, marker="o", ms=4, capsize=3)
     if not axes.lines:
         return None
     if key in ("images_per_s", "data_wait", "lr", "spread", "effective_rank", "grad_norm"):
