@@ -1,15 +1,14 @@
 """Horizontal bar charts for `bench` and `profile`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from mocofast.files import atomic_write
+from mocofast.outputs import Output
 
 
 def write_bars(
-    path: Path,
+    output: Output,
     bars: Sequence[tuple[str, float, bool]],
     title: str,
     unit: str,
@@ -26,5 +25,5 @@ def write_bars(
     axes.set(title=title, xlabel=unit, ylim=(len(bars) - 0.4, -0.6))
     axes.margins(x=0.12)
     axes.spines[["top", "right"]].set_visible(False)
-    with atomic_write(path) as file:
+    with output.write("png") as file:
         figure.savefig(file, format="png", dpi=120)

@@ -1,6 +1,7 @@
 """`profile`: each stage of a step timed alone, then all together, on the user's own data."""
 
 import logging
+import tempfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -33,6 +34,7 @@ from mocofast.engine.training.startup_check import settled_config
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.tuner import tuned_runtime
 from mocofast.errors import UsageError
+from mocofast.outputs import Output
 
 log = logging.getLogger(__name__)
 
@@ -149,7 +151,16 @@ def find_bottleneck(seconds: dict[str, float]) -> str:
     return max(DATA_STAGES if starved else ("step", "shuffle"), key=seconds.__getitem__)
 
 
-def profile(config: Config, rounds: int, trace: Path | None = None) -> dict[str, Any]:
+def _write_trace(recording: torch.profiler.profile, output: Output) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, output.path.name)  # torch compresses it if its name says so.
+        recording.export_chrome_trace(str(file))
+        content, is_compressed = file.read_bytes(), file.suffix == ".gz"
+    with output.write("gzip" if is_compressed else "json") as target:
+        target.write(content if is_compressed else content.rstrip())
+
+
+def profile(config: Config, rounds: int, trace: Output | None = None) -> dict[str, Any]:
     if rounds < 1:
         raise UsageError("--rounds must be at least 1.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
@@ -183,8 +194,7 @@ def profile(config: Config, rounds: int, trace: Path | None = None) -> dict[str,
                 with torch.profiler.profile() as recording:
                     list(islice(steps, rounds))
             if ranks.leads:
-                trace.parent.mkdir(parents=True, exist_ok=True)
-                recording.export_chrome_trace(str(trace))
+                _write_trace(recording, trace)
         return {"device": runtime.describe()["device"], **_verdict(config, len(index), by_backend)}
 
 

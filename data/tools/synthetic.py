@@ -1,12 +1,14 @@
 """Generated JPEGs of labelled patterns, for the demo and for benchmarks that have no dataset."""
 
 from collections.abc import Callable
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from mocofast.data.randomness import Floats
+from mocofast.errors import UsageError
 
 # Each maps phases along x and y to a wave that is positive where the foreground shows.
 PATTERNS: dict[str, Callable[[Floats, Floats], Floats]] = {
@@ -21,6 +23,8 @@ PATTERNS: dict[str, Callable[[Floats, Floats], Floats]] = {
 
 def write_patterns(folder: Path, count: int, size: tuple[int, int], seed: int) -> Path:
     """`count` images in class folders. Colours, scale and tilt are random, and say nothing."""
+    if others := {path.name for path in folder.glob("[!.]*")} - set(PATTERNS):
+        raise UsageError(f"{folder} holds {min(others)}, which is not ours. Use another --out.")
     rng = np.random.default_rng(seed)
     rows, columns = np.mgrid[: size[0], : size[1]] / min(size)
     for number in range(count):
@@ -31,7 +35,10 @@ def write_patterns(folder: Path, count: int, size: tuple[int, int], seed: int) -
         contrast = rng.choice([-1, 1]) * rng.uniform(15, 45)
         pixels = rng.uniform(45, 210, 3) + contrast * np.tanh(3 * PATTERNS[name](x, y))[..., None]
         pixels += rng.normal(0, 8, (*size, 1))
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        image = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
-        image.save(folder / name / f"{number:05d}.jpg", quality=92)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(encoded := BytesIO(), "JPEG", quality=92)
+        file = folder / name / f"{number:05d}.jpg"
+        if file.exists() and not encoded.getvalue().startswith(file.read_bytes()):
+            raise UsageError(f"{file} is not the image that would be generated. Use another --out.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(encoded.getvalue())
     return folder

@@ -1,16 +1,14 @@
 """data scan, data pack and data preview."""
 
 import logging
-from pathlib import Path
 
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
-from mocofast.commands.command import Command, Result, interpret_if_asked, table
+from mocofast.commands.command import Command, Result, add_overwrite, interpret_if_asked, table
 from mocofast.data.config import DataConfig
 from mocofast.errors import UsageError
-from mocofast.files import atomic_write
-from mocofast.outputs import check_output
+from mocofast.outputs import Output, local_path
 
 log = logging.getLogger(__name__)
 _PREVIEWED = 12
@@ -55,9 +53,9 @@ def _scan(arguments: Namespace) -> Result:
     }
     if found["value_range"]:
         counts["deep values"] = "{:g} to {:g}".format(*found["value_range"])
-    lines = [table((counts | found["formats"] | found["sizes"]).items())]
+    lines = table((counts | found["formats"] | found["sizes"]).items()).splitlines()
     lines += _listed(found["unusable"]) + [f"note: {note}" for note in found["notes"]]
-    return Result(found, "\n".join(lines))
+    return Result(found, lines)
 
 
 def _listed(unusable: list[dict[str, str]]) -> list[str]:
@@ -85,7 +83,7 @@ def _pack(arguments: Namespace) -> Result:
     keys = ("max_pixels", "max_unusable", "value_range")
     packed = Pack(
         source=arguments.path,
-        out=Path(arguments.out).resolve(),
+        out=local_path(arguments.out).resolve(),
         shard_size=arguments.shard_size,
         converter=Converter(
             DataConfig(**{key: arguments[key] for key in keys}), arguments.max_side
@@ -101,14 +99,19 @@ def _pack(arguments: Namespace) -> Result:
     if unusable:
         text += f" {len(unusable):,} of them are unusable, and training will replace them:"
     values = packed._asdict() | {"unusable": unusable, "out": arguments.out}
-    return Result(values, "\n".join([text, *_listed(unusable)]))
+    return Result(values, [text, *_listed(unusable)])
+
+
+def _declare_preview(parser: Parser) -> None:
+    parser.add_pretrain_options(out="a .png file")
+    add_overwrite(parser)
 
 
 def _preview(arguments: Namespace) -> Result:
     config = arguments.config
     if not arguments.out.lower().endswith(".png"):
         raise UsageError("Set --out to the .png file that the sheet goes to.")
-    check_output(Path(arguments.out), "a picture", [config.data.path])
+    output = Output(arguments.out, "a picture", arguments.overwrite, [config.data.path])
     interpret_if_asked(config)
     from mocofast.data.sources.index import open_index
     from mocofast.data.survey import check_dataset
@@ -119,6 +122,7 @@ def _preview(arguments: Namespace) -> Result:
     from mocofast.engine.runtime.plan import loader_runtime
 
     index, ranks = open_index(config.data.path), Ranks(local_device())
+    output.protect(index.files())
     check_dataset(index, config.data, refuse_flat=False)  # Flat images are what one looks for.
     sampler = make_sampler(config, len(index), ranks, batch_size=min(_PREVIEWED, len(index)))
     # No model runs, so the precision that the config asks for does not matter.
@@ -128,21 +132,16 @@ def _preview(arguments: Namespace) -> Result:
     sheet, shown, unusable = preview_sheet(loader, sampler.plan(0))
     for _, path, reason in dict.fromkeys(unusable):
         log.warning(f"{path} is unusable ({reason}). Its stand-in is shown.")
-    with atomic_write(Path(arguments.out)) as file:
+    with output.write("png") as file:
         sheet.save(file, "PNG")
     files = [index.path(sample) for sample in shown]
     lines = [f"Wrote {arguments.out}: the run's first {len(files)} images and their views."]
     lines += [f"{number:>2}  {path}" for number, path in enumerate(files, start=1)]
-    return Result({"images": len(files), "files": files, "out": arguments.out}, "\n".join(lines))
+    return Result({"images": len(files), "files": files, "out": arguments.out}, lines)
 
 
 COMMANDS = [
     Command("data scan", "check every image", _declare_scan, _scan),
     Command("data pack", "write indexed tar shards", _declare_pack, _pack),
-    Command(
-        "data preview",
-        "draw images beside their two views",
-        lambda parser: parser.add_pretrain_options(out="a .png file"),
-        _preview,
-    ),
+    Command("data preview", "draw images beside their two views", _declare_preview, _preview),
 ]

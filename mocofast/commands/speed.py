@@ -3,8 +3,9 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -13,13 +14,29 @@ from typing import Any
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
-from mocofast.commands.command import Command, Result, figure, table
+from mocofast.commands.command import Command, Result, add_overwrite, figure, table
 from mocofast.errors import UsageError
-from mocofast.files import atomic_write
-from mocofast.outputs import check_output
+from mocofast.marks import Kind
+from mocofast.outputs import Output
 from mocofast.terminal import duration
 
 SUITES = ("kernels", "fold", "data", "host", "shuffle", "step")
+
+
+def _output(
+    overwrite: bool,
+    dataset: str,
+    out: str | Path,
+    kind: Kind,
+    flag: str,
+    inputs: Iterable[str] = (),
+) -> Output:
+    from mocofast.data.sources.index import open_index
+
+    output = Output(out, kind, overwrite, inputs, flag)
+    if dataset and output.path.exists():
+        output.protect(open_index(dataset).files())
+    return output
 
 
 def _declare_bench(parser: Parser) -> None:
@@ -28,6 +45,7 @@ def _declare_bench(parser: Parser) -> None:
     parser.add_argument("--select", type=str, default="", help="a pytest -k expression")
     parser.add_argument("--data.path", type=str, default="", help="by default, generated JPEGs")
     parser.add_argument("--out", type=str, default="", help="a folder for bench.json and bench.png")
+    add_overwrite(parser)
 
 
 def _bench(arguments: Namespace) -> Result:
@@ -36,10 +54,14 @@ def _bench(arguments: Namespace) -> Result:
     from mocofast.bench.run import run_benchmarks
 
     suites = [arguments.suite] if arguments.suite else list(SUITES)
+    if arguments.out:
+        guard = partial(_output, arguments.overwrite, arguments.data.path, flag="The benchmark's")
+        timings = guard(Path(arguments.out, "bench.json"), "timings")
+        chart = guard(Path(arguments.out, "bench.png"), "a picture")
     found = run_benchmarks(suites, arguments.quick, arguments.select, arguments.data.path)
     rows, title = found["rows"], f"{found['device']}; kernels: {found['kernels']}"
     if arguments.out and os.environ.get("RANK", "0") == "0":
-        with atomic_write(Path(arguments.out, "bench.json")) as file:
+        with timings.write("json") as file:
             file.write(json.dumps(found, indent=1).encode())
         bars = [
             (f"{row['component']}: {row['name']}, against {row['baseline']}", speedup, speedup < 1)
@@ -47,7 +69,7 @@ def _bench(arguments: Namespace) -> Result:
             if (speedup := row["speedup"])
         ]
         if bars:
-            write_bars(Path(arguments.out, "bench.png"), bars, title, "speed-up", line=1)
+            write_bars(chart, bars, title, "speed-up", line=1)
     lines = [f"{title}.", "Medians, with (IQR).", *_bench_lines(rows)]
     return Result(found, "\n".join(lines), 0 if found["complete"] else 1)
 
@@ -193,6 +215,7 @@ def _declare_profile(parser: Parser) -> None:
     parser.add_argument("--rounds", type=int, default=3, help="batches timed per worker and stage")
     parser.add_argument("--chart", type=str, default="", help="write a bar chart to this .png file")
     parser.add_argument("--trace", type=str, default="", help="write a profiler trace to this file")
+    add_overwrite(parser)
     parser.add_pretrain_options()
 
 
@@ -206,17 +229,19 @@ def _profile(arguments: Namespace) -> Result:
     from mocofast.bench.chart import write_bars
     from mocofast.bench.profiler import profile
 
-    if arguments.chart:
-        check_output(Path(arguments.chart), "a picture", [arguments.config.data.path])
-    trace = Path(arguments.trace) if arguments.trace else None
-    found = profile(arguments.config, arguments.rounds, trace)
+    config = arguments.config
+    inputs = [config.model.init or "", *arguments.config_files]
+    guard = partial(_output, arguments.overwrite, config.data.path, inputs=inputs)
+    chart = guard(arguments.chart, "a picture", "--chart") if arguments.chart else None
+    trace = guard(arguments.trace, "timings", "--trace") if arguments.trace else None
+    found = profile(config, arguments.rounds, trace)
     stages, culprit = found["stages"], (found["backend"], found["bottleneck"])
-    if arguments.chart and os.environ.get("RANK", "0") == "0":
+    if chart and os.environ.get("RANK", "0") == "0":
         bars = [
             (f"{s['backend']}: {s['stage']}", s["ms"], (s["backend"], s["stage"]) == culprit)
             for s in stages
         ]
-        write_bars(Path(arguments.chart), bars, found["device"], "ms per batch")
+        write_bars(chart, bars, found["device"], "ms per batch")
     rows = [
         (s["backend"], s["stage"], f"{s['ms']:,.1f}", figure(s["images_per_s"], "{:,.0f}"))
         for s in stages
