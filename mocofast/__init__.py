@@ -8,14 +8,16 @@ from mocofast.errors import TrainingError, UsageError
 if TYPE_CHECKING:
     from mocofast.engine.checkpoint.loading import load_backbone
     from mocofast.engine.config import Config
+    from mocofast.engine.evaluation.jobs import evaluate
     from mocofast.engine.training.trainer import pretrain
 
 __version__ = "0.1.0"
-__all__ = ["Config", "TrainingError", "UsageError", "load_backbone", "pretrain"]
+__all__ = ["Config", "TrainingError", "UsageError", "evaluate", "load_backbone", "pretrain"]
 
 # Lazy, so that `--help` is instant and TRITON_INTERPRET can be set before Triton is imported.
 _HOMES = {
     "Config": "mocofast.engine.config",
+    "evaluate": "mocofast.engine.evaluation.jobs",
     "load_backbone": "mocofast.engine.checkpoint.loading",
     "pretrain": "mocofast.engine.training.trainer",
 }

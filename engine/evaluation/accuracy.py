@@ -14,6 +14,7 @@ class Accuracy(NamedTuple):
     top5: float
     balanced: float
     images: int
+    train_images: int | None = None
     k: int | None = None
     lr: float | None = None
 
@@ -26,6 +27,13 @@ class Accuracy(NamedTuple):
         recalls = labels.bincount(hits[:, 0].double()) / sizes
         balanced = 100 * recalls[sizes > 0].mean().item()
         return cls(100 * int(hits[:, 0].sum()) / images, 100 * in_top5 / images, balanced, images)
+
+    def describe(self) -> str:
+        setting = f"k = {self.k}" if self.k else f"lr {self.lr:g}"
+        return (
+            f"top-1 {self.top1:.2f}% on {self.images:,} images; top-5 {self.top5:.2f}%, "
+            f"class-balanced {self.balanced:.2f}% ({setting}, from {self.train_images:,} images)"
+        )
 
     def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value is not None}

@@ -3,8 +3,8 @@
 import logging
 import math
 from collections.abc import Generator, Iterator
-from contextlib import closing
-from dataclasses import dataclass, replace
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mocofast.data.config import AugmentConfig
-from mocofast.data.sampling.sampler import Sampler
+from mocofast.data.sampling.sampler import Plan, Sampler
 from mocofast.data.transfer import upload
+from mocofast.engine.config import flatten
 from mocofast.engine.console import track
 from mocofast.engine.evaluation.accuracy import GUESSES, Accuracy
 from mocofast.engine.evaluation.features import ImageSet, Outputs
-from mocofast.engine.evaluation.progress import Progress
+from mocofast.engine.evaluation.rate_search import RateSearch
+from mocofast.engine.evaluation.resume_file import ResumeFile
 from mocofast.engine.evaluation.sync_batch_norm import synchronize_batch_norm
 from mocofast.engine.inputs import make_sampler
 from mocofast.engine.models.backbones import feature_width
@@ -31,90 +33,168 @@ from mocofast.signals import ShouldStop, Stopped
 log = logging.getLogger(__name__)
 
 _CROP_AND_FLIP = AugmentConfig(min_area=0.08, jitter_p=0, grey_p=0, blur_p=0)
-_IGNORED = -100  # The label of a row whose image was unusable.
-Batches = Generator[tuple[Tensor, Tensor], None, None]
+_IGNORED = -100  # The label of an image that is unusable, or held out from that head.
+Batches = Generator[tuple[Tensor, Tensor], None, None]  # Inputs, and labels `[images, heads]`.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Protocol:
+class ClassifierRecipe:
     """SGD with momentum 0.9, and a tenth of the rate at 60 and at 80 percent of the epochs."""
 
     epochs: int
-    lr: float
+    lr: float | None  # None searches for it, which needs a frozen backbone and no weight decay.
     weight_decay: float = 0.0
     finetune: bool = False
     cached: bool = False  # Train on features of centre crops that are computed once.
 
+    def __post_init__(self) -> None:
+        if self.epochs < 1 or not (self.lr is None or 0 < self.lr < math.inf):
+            raise UsageError("--epochs must be at least 1, and --lr a positive number.")
+
 
 class Classifier(nn.Module):
-    def __init__(self, backbone: nn.Module, features: int, classes: int) -> None:
+    """Several linear heads on one backbone, as one layer. They all start alike."""
+
+    def __init__(self, backbone: nn.Module, features: int, classes: int, heads: int) -> None:
         super().__init__()
-        self.backbone, self.fc = backbone, nn.Linear(features, classes)
-        nn.init.normal_(self.fc.weight, std=0.01, generator=torch.Generator().manual_seed(0))
-        nn.init.zeros_(self.fc.bias)
+        self.backbone, self.heads = backbone, heads
+        weight = torch.empty(classes, features)
+        weight.normal_(std=0.01, generator=torch.Generator().manual_seed(0))
+        self.fc = nn.Linear(features, classes * heads, device="meta")
+        self._set_fc(weight.repeat_interleave(heads, dim=0), torch.zeros(classes * heads))
+
+    def _set_fc(self, weight: Tensor, bias: Tensor) -> None:
+        self.fc.weight, self.fc.bias = (nn.Parameter(t.detach().clone()) for t in (weight, bias))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """`inputs` are images, or features that were computed beforehand."""
+        """From images, or features that were computed beforehand, to `[images, classes, heads]`."""
         features = inputs if inputs.ndim == 2 else self.backbone(inputs)
         with torch.autocast(inputs.device.type, enabled=False):
             logits: Tensor = self.fc(features.float())
-        return logits
+        return torch.unflatten(logits, 1, (-1, self.heads))
+
+    def keep_only(self, head: int) -> None:
+        self._set_fc(self.fc.weight[head :: self.heads], self.fc.bias[head :: self.heads])
+        self.heads = 1
+
+    @torch.no_grad()
+    def predict(self, inputs: Tensor) -> Tensor:
+        """Each head's best class."""
+        return self.forward(inputs).argmax(1)
+
+    def guess(self, inputs: Tensor) -> Tensor:
+        """The first head's best classes."""
+        logits = self.forward(inputs)[..., 0]
+        return logits.topk(min(GUESSES, logits.shape[1])).indices
 
 
-def evaluate_classifier(
-    backbone: nn.Module, train: ImageSet, val: ImageSet, protocol: Protocol, should_stop: ShouldStop
-) -> tuple[Accuracy, Classifier]:
+@contextmanager
+def trained_classifier(
+    backbone: nn.Module,
+    train: ImageSet,
+    val: ImageSet,
+    recipe: ClassifierRecipe,
+    should_stop: ShouldStop,
+) -> Iterator[tuple[Accuracy, Classifier]]:
+    """Its saved state stays until the block has ended well."""
+    ranks, classes = train.runtime.ranks, len(train.index.classes)
+    sampler, search = _sampler(train), RateSearch(train, recipe.lr)
+    backbone.requires_grad_(recipe.finetune)
+    body = synchronize_batch_norm(backbone, ranks) if recipe.finetune else backbone
+    model = Classifier(body, feature_width(backbone), classes, len(search.rate_of_head))
+    model.to(ranks.device).to(memory_format=torch.channels_last)
+    model.train(recipe.finetune)
+
+    resume_file = _resume_file(model, train, recipe, sampler, search)
+    fit = _Fit(model, recipe, search, train.runtime, sampler.steps_per_epoch, resume_file)
+    try:
+        cache = train.run(body, "training features", should_stop) if recipe.cached else None
+        if cache:
+            batches = _cached_batches(train, cache, search, sampler, fit.steps_left)
+        else:
+            batches = _augmented_batches(train, search, sampler, fit.steps_left, should_stop)
+        with closing(batches):
+            fit.run(batches, should_stop)
+        head = 0 if recipe.lr else _best_head(model, search, cache, should_stop)
+        model.eval().keep_only(head)
+        guesses, ids = val.run(model.guess, "validation", should_stop).gathered(ranks)
+    except Stopped:
+        if resume_file.failure:
+            raise TrainingError(f"Stopped, but not saved. {resume_file.failure}") from None
+        raise
+    accuracy = Accuracy.of(guesses, val.labels(ids), classes)
+    yield accuracy._replace(train_images=len(train), lr=search.rates[head]), model
+    resume_file.forget()
+
+
+def _sampler(train: ImageSet) -> Sampler:
     ranks = train.runtime.ranks
-    if not (protocol.epochs >= 1 and 0 < protocol.lr < math.inf):
-        raise UsageError("--epochs must be at least 1, and --lr a positive number.")
-    batch_size = min(train.config.train.batch_size, len(train.index) // ranks.size * ranks.size)
-    if batch_size % ranks.size or not batch_size:
+    batch_size = min(train.config.train.batch_size, len(train) // ranks.size * ranks.size)
+    if not batch_size:
+        raise UsageError(f"{ranks.size} ranks cannot share {len(train)} images. Start fewer.")
+    if batch_size % ranks.size:
         raise UsageError(
             f"{ranks.size} ranks cannot share a batch of {batch_size}. Set --batch_size."
         )
-    recipe = replace(train.config, augment=_CROP_AND_FLIP)
-    sampler = make_sampler(recipe, len(train.index), ranks, batch_size, views=1)
-    backbone.requires_grad_(protocol.finetune)
-    body = synchronize_batch_norm(backbone, ranks) if protocol.finetune else backbone
-    model = Classifier(body, feature_width(backbone), len(train.index.classes))
-    model.to(ranks.device).to(memory_format=torch.channels_last)
-    model.train(protocol.finetune)
+    config = replace(train.config, augment=_CROP_AND_FLIP)
+    return make_sampler(config, len(train), ranks, batch_size, views=1)
 
-    dataset = train.index.record["names_digest"], train.index.record["probes"], train.index.classes
-    views = train.config.data.image_size, train.config.data.value_range
-    progress = Progress(model, (protocol, batch_size, dataset, views), ranks)
-    fit = _Fit(model, protocol, train.runtime, sampler.steps_per_epoch, progress)
-    if protocol.cached:
-        cache = train.run(body, "training features", should_stop)
-        batches = _cached_batches(train, cache, sampler, fit.steps_left)
-    else:
-        batches = _augmented_batches(train, sampler, fit.steps_left, should_stop)
-    with closing(batches):
-        fit.run(batches, should_stop)
 
-    logits, ids = val.run(model.eval(), "validation", should_stop)
-    classes = logits.shape[1]
-    guesses, ids = Outputs(logits.topk(min(GUESSES, classes)).indices, ids).gathered(ranks)
-    accuracy = Accuracy.of(guesses, val.labels(ids), classes)._replace(lr=protocol.lr)
-    progress.forget()
-    return accuracy, model
+def _resume_file(
+    model: Classifier,
+    train: ImageSet,
+    recipe: ClassifierRecipe,
+    sampler: Sampler,
+    search: RateSearch,
+) -> ResumeFile:
+    """Whole objects make the key, so that a new option is part of it by default."""
+    config = flatten(asdict(train.config))
+    del config["data.workers"], config["data.max_unusable"]
+    # Cached features stay on their rank, so only there do the ranks decide the batches.
+    ranks = sampler.ranks if recipe.cached else None
+    settings = recipe, config, train.runtime.dtype, sampler.batch_size, ranks
+    images = train.identities[train.samples], train.labels(train.samples)
+    tensors = *model.state_dict().values(), *images, search.rate_of_head
+    return ResumeFile(settings, tensors, train.runtime.ranks)
+
+
+def _best_head(
+    model: Classifier, search: RateSearch, cache: Outputs | None, should_stop: ShouldStop
+) -> int:
+    images = search.held_out
+    if not cache:
+        return search.best_head(*images.run(model.predict, "held-out images", should_stop))
+    parts = cache.values.split(images.config.train.batch_size)
+    predicted = torch.cat([model.predict(part.to(images.runtime.device)).cpu() for part in parts])
+    return search.best_head(predicted, cache.ids)
+
+
+def _labels_for_heads(images: ImageSet, search: RateSearch, ids: Tensor) -> Tensor:
+    return images.labels(ids)[:, None].where(~search.hidden(ids), _IGNORED)
 
 
 def _augmented_batches(
-    images: ImageSet, sampler: Sampler, steps: range, should_stop: ShouldStop
+    images: ImageSet, search: RateSearch, sampler: Sampler, steps: range, should_stop: ShouldStop
 ) -> Batches:
-    with closing(images.loader.stream(sampler.plan, steps, should_stop)) as stream:
+    def plan_of(step: int) -> Plan:
+        plan = sampler.plan(step)
+        return replace(plan, ids=images.samples.numpy()[plan.ids])
+
+    with closing(images.loader.stream(plan_of, steps, should_stop)) as stream:
         for views in stream:
-            labels = images.labels(torch.from_numpy(views.ids))
+            labels = _labels_for_heads(images, search, torch.from_numpy(views.ids))
             labels[torch.from_numpy(~images.usable_rows(views))] = _IGNORED
             yield images.normalize(views.pixels[:, 0]), upload(labels, images.runtime.device)
 
 
-def _cached_batches(images: ImageSet, cache: Outputs, sampler: Sampler, steps: range) -> Batches:
+def _cached_batches(
+    images: ImageSet, cache: Outputs, search: RateSearch, sampler: Sampler, steps: range
+) -> Batches:
     """Shares of a class-sorted dataset differ, but each step draws on all of them."""
     device, share = images.runtime.device, sampler.batch_size // sampler.ranks
-    features, labels = cache.values.to(device), images.labels(cache.ids).to(device)
-    generator = torch.Generator().manual_seed(sampler.rank)
+    features = cache.values.to(device)
+    labels = _labels_for_heads(images, search, cache.ids).to(device)
+    generator = torch.Generator().manual_seed(sampler.seed * sampler.ranks + sampler.rank)
 
     def rows_of_each_step() -> Iterator[Tensor]:
         while True:
@@ -131,20 +211,25 @@ class _Fit:
     def __init__(
         self,
         model: Classifier,
-        protocol: Protocol,
+        recipe: ClassifierRecipe,
+        search: RateSearch,
         runtime: Runtime,
         steps_per_epoch: int,
-        progress: Progress,
+        resume_file: ResumeFile,
     ) -> None:
-        self._protocol, self._runtime, self._progress = protocol, runtime, progress
+        self._recipe, self._runtime, self._resume_file = recipe, runtime, resume_file
         self._steps_per_epoch, self._done = steps_per_epoch, 0
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        # With no weight decay, scaling a head's loss scales its rate.
+        self._rates = search.rates
+        self._loss_scales = (search.rate_of_head / self._rates[0]).float().to(runtime.device)
+        trained = model if recipe.finetune else model.fc
         self._optimizer = torch.optim.SGD(
-            trained, protocol.lr, momentum=0.9, weight_decay=protocol.weight_decay
+            trained.parameters(), self._rates[0], momentum=0.9, weight_decay=recipe.weight_decay
         )
-        self._scaler = torch.GradScaler(runtime.device.type, enabled=runtime.dtype == torch.float16)
-        self._parts: dict[str, Any] = {"model": model, "optimizer": self._optimizer}
-        if saved := progress.load():
+        in_fp16 = recipe.finetune and runtime.dtype == torch.float16  # The heads are in fp32.
+        self._scaler = torch.GradScaler(runtime.device.type, enabled=in_fp16)
+        self._parts: dict[str, Any] = {"model": trained, "optimizer": self._optimizer}
+        if saved := resume_file.load():
             self._done = saved["step"]
             for name, part in self._parts.items():
                 part.load_state_dict(saved[name])
@@ -154,46 +239,47 @@ class _Fit:
 
     @property
     def steps_left(self) -> range:
-        return range(self._done, self._protocol.epochs * self._steps_per_epoch)
+        return range(self._done, self._recipe.epochs * self._steps_per_epoch)
 
     def run(self, batches: Batches, should_stop: ShouldStop) -> None:
-        protocol, ranks = self._protocol, self._runtime.ranks
-        for epoch in range(self._done // self._steps_per_epoch, protocol.epochs):
-            rate = protocol.lr * decay("steps", epoch, protocol.epochs)
+        recipe, ranks = self._recipe, self._runtime.ranks
+        shown = ranks.leads and not recipe.cached
+        for epoch in range(self._done // self._steps_per_epoch, recipe.epochs):
+            rate = self._rates[0] * decay("steps", epoch, recipe.epochs)
             self._optimizer.param_groups[0]["lr"] = rate
             steps = (epoch + 1) * self._steps_per_epoch - self._done
-            title, shown = (
-                f"epoch {epoch + 1}/{protocol.epochs}",
-                ranks.leads and not protocol.cached,
-            )
-            total = torch.zeros(1, device=ranks.device)
+            title = f"epoch {epoch + 1}/{recipe.epochs}"
+            totals = torch.zeros(len(self._rates), device=ranks.device)
             for inputs, labels in track(islice(batches, steps), title, steps, shown):
-                total += self._step(inputs, labels)
+                totals += self._step(inputs, labels)[: len(totals)]
                 if ranks.any(should_stop()):
                     self._save()
                     raise Stopped
-                if self._progress.is_due:
+                if self._resume_file.is_due:
                     self._save()
-            mean = ranks.gather(total).mean().item() / steps
-            if not math.isfinite(mean):
-                self._progress.forget()
-                raise TrainingError(f"The loss became {mean} in {title}. Lower --lr.")
+            lowest = ranks.mean(totals).min().item() / steps
+            if not math.isfinite(lowest):
+                self._resume_file.forget()
+                remedy = "Lower --lr." if recipe.lr else "The backbone's features are not finite."
+                raise TrainingError(f"The loss became {lowest} in {title}. {remedy}")
             if ranks.leads:
-                log.info(f"{title}: loss {mean:.3f}")
+                log.info(f"{title}: loss {lowest:.3f}")
         self._save()  # The validation may yet be stopped.
 
     def _step(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        """Returns each head's loss."""
         with self._runtime.autocast():
             logits = self._model(inputs)
-        loss = F.cross_entropy(logits, labels, ignore_index=_IGNORED, reduction="none").mean()
+        losses = F.cross_entropy(logits, labels, ignore_index=_IGNORED, reduction="none")
+        losses = losses.sum(0) / max(1, len(losses))  # A rank may have no usable image.
         self._optimizer.zero_grad()
-        self._scaler.scale(loss).backward()
+        self._scaler.scale((losses * self._loss_scales).sum()).backward()
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._done += 1
-        return loss.detach()
+        return losses.detach()
 
     def _save(self) -> None:
         """fp16's loss scale is left out, and found again within a few steps."""
         states = {name: part.state_dict() for name, part in self._parts.items()}
-        self._progress.save({"step": self._done, **states})
+        self._resume_file.save({"step": self._done, **states})

@@ -1,26 +1,31 @@
 """Features of unaugmented images: every usable image exactly once, over all ranks."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from copy import copy
-from functools import partial
-from typing import Any, NamedTuple, Self
+from functools import cached_property, partial
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
+from mocofast.data.images.errors import UnusableImage
 from mocofast.data.loader import Loader, Views
-from mocofast.data.sampling.sampler import Plan, centre_crop_plan
+from mocofast.data.parallel.process_pool import map_in_processes
+from mocofast.data.sampling.sampler import centre_crop_plan
 from mocofast.data.sources.index import Index, open_index
+from mocofast.data.sources.outage import read_unless_away
 from mocofast.data.sources.unusable import UnusableTally
 from mocofast.data.survey import check_dataset
 from mocofast.engine.config import Config
 from mocofast.engine.console import track
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.evaluation.splits import fraction_of_each_class
 from mocofast.engine.inputs import make_loader
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
@@ -28,6 +33,8 @@ from mocofast.errors import UsageError
 from mocofast.signals import ShouldStop, Stopped
 
 log = logging.getLogger(__name__)
+
+_DIGESTS_AT_ONCE = 1024
 
 
 class Outputs(NamedTuple):
@@ -48,9 +55,11 @@ class Outputs(NamedTuple):
 class ImageSet:
     """A dataset, or some of its `samples`, as an encoder of this config sees it."""
 
-    def __init__(self, loader: Loader, config: Config, runtime: Runtime) -> None:
+    def __init__(
+        self, loader: Loader, config: Config, runtime: Runtime, samples: Tensor | None = None
+    ) -> None:
         self.loader, self.index = loader, loader.index
-        self.samples = torch.arange(len(self.index))
+        self.samples = torch.arange(len(self.index)) if samples is None else samples
         self._class_numbers = np.arange(len(self.index.classes))
         self.config, self.runtime = config, runtime
         self.normalize = Normalize(
@@ -68,7 +77,7 @@ class ImageSet:
         return len(self.samples)
 
     def only(self, samples: Tensor) -> Self:
-        """These samples of the index, with the same loader."""
+        """Some of these samples, with the same loader."""
         part = copy(self)
         part.samples = samples
         return part
@@ -93,14 +102,27 @@ class ImageSet:
     def labels(self, ids: Tensor) -> Tensor:
         return torch.from_numpy(self._class_numbers[self.index.labels[ids.numpy()]])
 
+    @cached_property
+    def identities(self) -> Tensor:
+        """By sample, a digest of its bytes and its class: the same in a copy, a list or a tar."""
+        ranks, identities = self.runtime.ranks, torch.zeros(len(self.index), dtype=torch.int64)
+        chunks = self.samples[ranks.share(len(self))].split(_DIGESTS_AT_ONCE)
+        digest, lists = partial(_digests, self.index), map(Tensor.tolist, chunks)
+        with closing(map_in_processes(digest, lists, self.loader.settings.workers)) as results:
+            own = torch.cat([*track(results, "reading images", len(chunks), ranks.leads)])
+        identities[self.samples] = torch.cat(ranks.gather_objects(own))
+        return identities
+
+    def is_in(self, other: "ImageSet") -> Tensor:
+        """For each of `samples`, whether the other set has that image too."""
+        return torch.isin(self.identities[self.samples], other.identities[other.samples])
+
     def _centre_crops(self, description: str, should_stop: ShouldStop | None) -> Iterator[Views]:
         ranks = self.runtime.ranks
         ids = self.samples[ranks.share(len(self))].numpy()
         batch = max(1, self.config.train.batch_size // ranks.size)
         batches = [ids[start : start + batch] for start in range(0, len(ids), batch)]
-        plan_of: Callable[[Any], Plan] = partial(
-            centre_crop_plan, share=self.config.data.centre_crop_share
-        )
+        plan_of = partial(centre_crop_plan, share=self.config.data.centre_crop_share)
         # Shares differ by an image, and all ranks must ask each other equally often.
         shared_rounds = len(self) // ranks.size // batch
         with closing(self.loader.stream(plan_of, batches, should_stop)) as stream:
@@ -111,28 +133,45 @@ class ImageSet:
 
     @torch.no_grad()
     def run(
-        self, model: nn.Module, description: str, should_stop: ShouldStop | None = None
+        self,
+        model: Callable[[Tensor], Tensor],
+        description: str,
+        should_stop: ShouldStop | None = None,
     ) -> Outputs:
-        """`model`'s fp32 output for this rank's share. Raises `Stopped` if any rank should stop."""
+        """`model`'s output for this rank's share. Raises `Stopped` if any rank should stop."""
         with self.runtime.autocast():
             size = self.config.data.image_size
             blank = torch.zeros((1, size, size, 3), dtype=torch.uint8, device=self.runtime.device)
-            width = model(self.normalize(blank)).shape[1]
+            example = model(self.normalize(blank))
+        dtype = torch.float32 if example.is_floating_point() else example.dtype
         capacity, filled = math.ceil(len(self) / self.runtime.ranks.size), 0
-        values, ids = torch.empty(capacity, width), torch.empty(capacity, dtype=torch.int64)
+        values = torch.empty(capacity, example.shape[1], dtype=dtype)
+        ids = torch.empty(capacity, dtype=torch.int64)
         for views in self._centre_crops(description, should_stop):
             usable = self.usable_rows(views)
             with self.runtime.autocast():
                 output = model(self.normalize(views.pixels[:, 0]))
             end = filled + int(usable.sum())
-            values[filled:end] = output.cpu()[usable]
+            values[filled:end] = output.cpu()[torch.from_numpy(usable)]
             ids[filled:end] = torch.from_numpy(views.ids[usable])
             filled = end
         return Outputs(values[:filled], ids[:filled])
 
 
+def _digests(index: Index, samples: list[int]) -> Tensor:
+    digests = []
+    for sample in samples:
+        try:
+            digest = hashlib.sha256(read_unless_away(index, sample))
+        except UnusableImage:  # The loader reports it.
+            digest = hashlib.sha256()
+        digest.update(ascii(index.class_of(sample)).encode())
+        digests.append(int.from_bytes(digest.digest()[:8], signed=True))
+    return torch.tensor(digests, dtype=torch.int64)
+
+
 def labelled_pair(
-    train: str, val: str, config: Config, runtime: Runtime
+    train: str, val: str, config: Config, runtime: Runtime, label_fraction: float = 1.0
 ) -> tuple[ImageSet, ImageSet]:
     """Both number their classes as the training set does."""
     known, asked = ImageSet.open(train, config, runtime), ImageSet.open(val, config, runtime)
@@ -144,7 +183,28 @@ def labelled_pair(
             "would score 100%. Give the folder that holds the class folders, or a list with labels."
         )
     asked.number_classes_as(known)
+    labels = known.labels(known.samples)
+    known = known.only(fraction_of_each_class(labels, label_fraction, config.train.seed))
+    if (shared := int(asked.is_in(known).sum())) and runtime.ranks.leads:
+        log.info(
+            f"{shared:,} of the {len(asked):,} images of {val} are also in {train}. "
+            "None of them helps to classify itself."
+        )
     return known, asked
+
+
+def without_validation_images(train: ImageSet, val: ImageSet) -> ImageSet:
+    """kNN leaves one image out at a time. A classifier can only leave out all of them."""
+    rest = train.only(train.samples[~train.is_in(val)])
+    asked = val.labels(val.samples)
+    lost = asked[~torch.isin(asked, rest.labels(rest.samples))]
+    if len(lost):
+        raise UsageError(
+            f"Every training image of the class {train.index.classes[lost[0]]!r} is also in --val, "
+            "so a classifier would be tested on what it has learnt by heart. Give separate images, "
+            "or use `eval knn`, which classifies each image by the others."
+        )
+    return rest
 
 
 def _require_labels(index: Index) -> None:

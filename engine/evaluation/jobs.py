@@ -1,32 +1,67 @@
 """`eval`, `embed` and `similar`: from a checkpoint and paths to a result, on any ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import nn
 
 from mocofast.data.config import BackendName, DataConfig, ValueRange
+from mocofast.engine.checkpoint.input_settings import with_input_settings
 from mocofast.engine.checkpoint.loading import load_at_size
 from mocofast.engine.checkpoint.pretrained import Pretrained
 from mocofast.engine.config import Config, Features, Precision
-from mocofast.engine.console import announce
+from mocofast.engine.console import announce, log_to_console
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.evaluation.accuracy import Accuracy
-from mocofast.engine.evaluation.classifier import Protocol, evaluate_classifier
-from mocofast.engine.evaluation.features import ImageSet, Outputs, labelled_pair
+from mocofast.engine.evaluation.classifier import ClassifierRecipe, trained_classifier
+from mocofast.engine.evaluation.features import (
+    ImageSet,
+    Outputs,
+    labelled_pair,
+    without_validation_images,
+)
 from mocofast.engine.evaluation.knn import evaluate_knn
 from mocofast.engine.evaluation.similar import draw_sheet, find_neighbours
 from mocofast.engine.runtime.plan import Runtime, loader_runtime
-from mocofast.errors import UsageError
-from mocofast.files import atomic_write
-from mocofast.outputs import check_output
-from mocofast.signals import stop_requests
+from mocofast.errors import TrainingError, UsageError
+from mocofast.marks import Kind
+from mocofast.outputs import Output
+from mocofast.signals import Stopped, stop_requests
 
 _MOST_ON_A_SHEET = 64  # Rows, and neighbours in a row.
+
+
+def evaluate(
+    checkpoint: str | Path,
+    train: str | Path,
+    val: str | Path,
+    protocol: Literal["knn", "linear", "finetune"] = "knn",
+    **options: Any,
+) -> dict[str, Any]:
+    """What `mocofast eval PROTOCOL --json` prints. `options` are that command's flags.
+
+    After a stop signal it is `{"interrupted": True}`, and the same call continues.
+    """
+    protocols: dict[str, Callable[..., Accuracy]] = {
+        "knn": Evaluation.knn,
+        "linear": Evaluation.linear,
+        "finetune": Evaluation.finetune,
+    }
+    if protocol not in protocols:
+        raise UsageError(f"There is no protocol {protocol!r}. Choose from: {', '.join(protocols)}.")
+    options.setdefault("precision", "fp32" if protocol == "knn" else "auto")
+    shared = {f.name: options.pop(f.name) for f in fields(Evaluation) if f.name in options}
+    job = Evaluation(checkpoint=str(checkpoint), **shared)
+    try:
+        with log_to_console():
+            return protocols[protocol](job, str(train), str(val), **options).as_dict()
+    except Stopped:
+        return {"interrupted": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,12 +75,20 @@ class Evaluation:
     workers: int | None = None
     value_range: ValueRange | None = None  # By default, as in pretraining.
     max_unusable: float = DataConfig.max_unusable
+    label_fraction: float = 1.0
+    seed: int = 0
+    out: str | Path = ""
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 2:
+            raise UsageError(f"--batch_size is {self.batch_size}. Use at least 2.")
+        if not 0 < self.label_fraction <= 1:
+            raise UsageError("--label_fraction must be above 0 and at most 1, such as 0.1 for 10%.")
 
     @contextmanager
     def _open(self) -> Iterator[tuple[Pretrained, Config, Runtime]]:
         pretrained = load_at_size(self.checkpoint, self.arch, self.image_size)
-        if self.batch_size < 2:
-            raise UsageError(f"--batch_size is {self.batch_size}. Use at least 2.")
         config = Config(model=pretrained.config.model, augment=pretrained.config.augment).override(
             {
                 "data.image_size": pretrained.config.data.image_size,
@@ -55,6 +98,7 @@ class Evaluation:
                 "data.max_unusable": self.max_unusable,
                 "train.batch_size": self.batch_size,
                 "train.precision": self.precision,
+                "train.seed": self.seed,
                 # Unused here, but a config must be consistent.
                 "moco": {"bn_group_size": self.batch_size, "queue_size": self.batch_size},
             }
@@ -67,37 +111,52 @@ class Evaluation:
                 announce(shown, runtime.notes)
             yield pretrained, config, runtime
 
-    def knn(self, train: str, val: str, features: Features = "pooled") -> Accuracy:
+    def _output(self, kind: Kind, *inputs: str) -> Output:
+        return Output(self.out, kind, self.overwrite, [self.checkpoint, *inputs])
+
+    def knn(
+        self, train: str, val: str, features: Features = "pooled", k: int | None = None
+    ) -> Accuracy:
+        if k is not None and k < 1:
+            raise UsageError(f"--k is {k}. Use at least 1.")
+        if self.out:
+            raise UsageError("kNN has no classifier to write to `out`. Use `embed` for features.")
         with self._open() as (pretrained, config, runtime):
-            sets = labelled_pair(train, val, config, runtime)
+            sets = labelled_pair(train, val, config, runtime, self.label_fraction)
             _announce_loader(sets[0])
-            return evaluate_knn(pretrained.features(features), *sets)
+            return evaluate_knn(pretrained.features(features), *sets, k=k)
 
-    def classify(self, train: str, val: str, protocol: Protocol, out: str = "") -> Accuracy:
-        """`out` receives the backbone and `fc` as one state dict, under torchvision's names.
+    def linear(
+        self, train: str, val: str, epochs: int = 100, lr: float | None = None, cached: bool = False
+    ) -> Accuracy:
+        return self._classify(train, val, ClassifierRecipe(epochs=epochs, lr=lr, cached=cached))
 
-        After a stop signal it raises `Stopped`, and the same call continues.
-        """
-        if out:
-            check_output(Path(out), "weights", [self.checkpoint])
-        with self._open() as (pretrained, config, runtime), stop_requests() as should_stop:
-            sets = labelled_pair(train, val, config, runtime)
-            _announce_loader(sets[0])
-            accuracy, model = evaluate_classifier(
-                pretrained.backbone(), *sets, protocol, should_stop
-            )
-            if out and runtime.ranks.leads:
-                named = model.state_dict().items()
-                state = {name.removeprefix("backbone."): tensor.cpu() for name, tensor in named}
-                with atomic_write(Path(out)) as file:
-                    torch.save(state, file)
-            return accuracy
+    def finetune(self, train: str, val: str, epochs: int = 100, lr: float = 0.03) -> Accuracy:
+        recipe = ClassifierRecipe(epochs=epochs, lr=lr, weight_decay=1e-4, finetune=True)
+        return self._classify(train, val, recipe)
 
-    def embed(self, data: str, out: str) -> tuple[int, int]:
+    def _classify(self, train: str, val: str, recipe: ClassifierRecipe) -> Accuracy:
+        output = self._output("weights", train, val) if self.out else None
+        with self._open() as (pretrained, config, runtime):
+            known, asked = labelled_pair(train, val, config, runtime, self.label_fraction)
+            known = without_validation_images(known, asked)
+            _announce_loader(known)
+            if output:
+                _protect(output, known, asked)
+            backbone = pretrained.backbone()
+            with (
+                stop_requests() as should_stop,
+                trained_classifier(backbone, known, asked, recipe, should_stop) as (score, model),
+            ):
+                if output and runtime.ranks.leads:
+                    _save_classifier(model, config, output, score)
+            return score
+
+    def embed(self, data: str) -> tuple[int, int]:
         """Write features, paths and any labels to an .npz file. Returns the features' shape."""
-        check_output(Path(out), "features", [self.checkpoint])
-        with self._features_of(data) as (images, (features, ids)):
-            index = images.index
+        output = self._output("features", data)
+        with self._images(data, output) as (pretrained, images):
+            (features, ids), index = _pooled_features(pretrained, images), images.index
             if images.runtime.ranks.leads:
                 arrays: dict[str, Any] = {
                     "features": features.numpy(),
@@ -106,35 +165,70 @@ class Evaluation:
                 if index.classes:
                     arrays["labels"] = index.labels[ids.numpy()].astype(np.int64)
                     arrays["classes"] = np.array(index.classes)
-                with atomic_write(Path(out)) as file:
+                with output.write("zip") as file:
                     np.savez(file, **arrays)
             return len(features), features.shape[1]
 
     def similar(
-        self, data: str, out: str, rows: int, neighbours: int, seed: int
-    ) -> list[list[str]]:
-        """Write a sheet to `out`. Returns each row's paths: an image's, then its neighbours'."""
-        if not out.lower().endswith(".png"):
+        self, data: str, rows: int, neighbours: int, before: str = ""
+    ) -> list[list[list[str]]]:
+        """Write a sheet. Returns each encoder's rows: an image's path, then its neighbours'."""
+        if not str(self.out).lower().endswith(".png"):
             raise UsageError("Set --out to the .png file that the sheet goes to.")
         if not all(1 <= count <= _MOST_ON_A_SHEET for count in (rows, neighbours)):
             raise UsageError(f"--rows and --neighbours must be from 1 to {_MOST_ON_A_SHEET}.")
-        check_output(Path(out), "a picture", [self.checkpoint, data])
-        with self._features_of(data) as (images, (features, ids)):
-            found = find_neighbours(features, ids, rows, neighbours, seed)
+        output = self._output("a picture", data, before or self.checkpoint)
+        with self._images(data, output) as (pretrained, images):
+            encoders = {"Nearest neighbours": pretrained}
+            if before:
+                earlier = load_at_size(before, self.arch, images.config.data.image_size)
+                encoders = {f"Before: {before}": earlier, f"After: {self.checkpoint}": pretrained}
+            panels = {
+                title: find_neighbours(*_pooled_features(each, images), rows, neighbours, self.seed)
+                for title, each in encoders.items()
+            }
             if images.runtime.ranks.leads:
-                with atomic_write(Path(out)) as file:
-                    draw_sheet(found, images.loader.backend).save(file, "PNG")
-            return [list(map(images.index.path, row)) for row in found.samples.tolist()]
+                with output.write("png") as file:
+                    draw_sheet(panels, images.loader.backend).save(file, "PNG")
+            return [
+                [list(map(images.index.path, row)) for row in found.samples.tolist()]
+                for found in panels.values()
+            ]
 
     @contextmanager
-    def _features_of(self, data: str) -> Iterator[tuple[ImageSet, Outputs]]:
+    def _images(self, data: str, output: Output) -> Iterator[tuple[Pretrained, ImageSet]]:
         with self._open() as (pretrained, config, runtime):
             images = ImageSet.open(data, config, runtime)
             _announce_loader(images)
-            backbone = (
-                pretrained.backbone().to(runtime.device).to(memory_format=torch.channels_last)
-            )
-            yield images, images.run(backbone, "features").gathered(runtime.ranks)
+            _protect(output, images)
+            yield pretrained, images
+
+
+def _pooled_features(pretrained: Pretrained, images: ImageSet) -> Outputs:
+    """With these weights' own normalisation."""
+    runtime, config = images.runtime, replace(images.config, augment=pretrained.config.augment)
+    backbone = pretrained.backbone().to(runtime.device).to(memory_format=torch.channels_last)
+    outputs = ImageSet(images.loader, config, runtime).run(backbone, "features")
+    return outputs.gathered(runtime.ranks)
+
+
+def _protect(output: Output, *sets: ImageSet) -> None:
+    files = (file for images in sets for file in images.index.files())
+    sets[0].runtime.ranks.on_leader(lambda: output.protect(files))
+
+
+def _save_classifier(model: nn.Module, config: Config, output: Output, score: Accuracy) -> None:
+    """The backbone and `fc` as one state dict, under torchvision's names."""
+    state = {name.removeprefix("backbone."): t.cpu() for name, t in model.state_dict().items()}
+    try:
+        with output.write("zip") as file:
+            torch.save(with_input_settings(state, config), file)
+    except OSError as error:
+        raise TrainingError(
+            f"The result is {score.describe()}.",
+            f"Cannot write {output.path}: {error.strerror}. "
+            "Make room or name another --out, and run the command again.",
+        ) from error
 
 
 def _announce_loader(images: ImageSet) -> None:

@@ -17,10 +17,13 @@ _TRAINING_ROWS_AT_ONCE, _QUERIES_AT_ONCE = 16384, 1024
 
 
 def choose_k(labels: Tensor) -> int:
-    """The published 200 on large datasets. Among so many, a small class would be outvoted."""
-    class_sizes = labels.unique(return_counts=True)[1]
-    small_class = int(class_sizes.double().quantile(0.25, interpolation="lower"))
-    return max(1, min(MOST_NEIGHBOURS, math.isqrt(len(labels)), small_class // 2))
+    """The usual square root of the dataset's size, were all classes as small as the small ones.
+
+    More neighbours would let large classes outvote them. Large datasets get the published 200.
+    """
+    sizes = labels.unique(return_counts=True)[1]
+    small = int(sizes.double().quantile(0.25, interpolation="lower"))
+    return min(MOST_NEIGHBOURS, math.isqrt(len(sizes) * small))
 
 
 class _Neighbours(NamedTuple):
@@ -104,5 +107,7 @@ def evaluate_knn(
     known = train.run(model, "kNN: training features", should_stop)
     queries, ids = val.run(model, "kNN: validation features", should_stop).gathered(ranks)
     k = min(k or choose_k(train.labels(train.samples)), len(train))
-    guesses = knn_guesses(known.values, train.labels(known.ids), queries, ranks, k)
-    return Accuracy.of(guesses, val.labels(ids), len(train.index.classes))._replace(k=k)
+    identities = train.identities[known.ids], val.identities[ids]
+    guesses = knn_guesses(known.values, train.labels(known.ids), queries, ranks, k, identities)
+    accuracy = Accuracy.of(guesses, val.labels(ids), len(train.index.classes))
+    return accuracy._replace(train_images=len(train), k=k)

@@ -1,5 +1,6 @@
 """`similar`: images beside their nearest neighbours, to see what an encoder has learned."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from mocofast.data.backends.backend import Backend
 from mocofast.data.tools.preview import caption, caption_font
 
-_CELL, _GAP, _CAPTION = 128, 6, 30
+_CELL, _GAP, _CAPTION, _HEADING, _HEADING_FONT = 128, 6, 30, 36, 18
+_COLUMN, _ROW = _CELL + _GAP, _CELL + _CAPTION + _GAP
+_PANEL_COLOURS = "#dfeaf7", "#ececec"  # From the right.
 
 
 class Neighbours(NamedTuple):
@@ -29,25 +32,36 @@ def find_neighbours(features: Tensor, ids: Tensor, rows: int, count: int, seed: 
     return Neighbours(ids[places], nearest.clamp(max=1))
 
 
-def draw_sheet(neighbours: Neighbours, backend: Backend[object]) -> Image.Image:
-    rows, columns = neighbours.samples.shape
-    pitch = _CELL + _GAP
-    sheet = Image.new(
-        "RGB", (columns * pitch + 4 * _GAP, rows * (pitch + _CAPTION) + _GAP), "white"
-    )
-    draw = ImageDraw.Draw(sheet)
+def draw_sheet(panels: Mapping[str, Neighbours], backend: Backend[object]) -> Image.Image:
+    """The images in a column, and beside them each encoder's neighbours under its title."""
+    samples = next(iter(panels.values())).samples
+    rows, columns = samples.shape
+    first, width = _COLUMN + 3 * _GAP, (columns - 1) * _COLUMN + _GAP
+    size = first + len(panels) * (width + 2 * _GAP), _HEADING + rows * _ROW
+    sheet = Image.new("RGB", size, "white")
+    draw, font = ImageDraw.Draw(sheet), caption_font().font_variant(size=_HEADING_FONT)
+
+    def tile(sample: int, left: int, row: int, note: str = "") -> None:
+        top, picture = _HEADING + row * _ROW, Image.fromarray(backend.decode(sample))
+        sheet.paste(ImageOps.pad(picture, (_CELL, _CELL), color="lightgrey"), (left, top))
+        text = f"{caption('', backend.index, sample, _CELL)}\n{note}"
+        draw.text((left, top + _CELL + 2), text, "black", caption_font(), spacing=1)
+
+    draw.text((_GAP, _GAP), "Image", "black", font)
     for row in range(rows):
-        for column, sample in enumerate(neighbours.samples[row].tolist()):
-            # A wider gap sets the row's own image apart.
-            left, top = (
-                column * pitch + (3 * _GAP if column else _GAP),
-                _GAP + row * (pitch + _CAPTION),
-            )
-            picture = Image.fromarray(backend.decode(sample))
-            sheet.paste(ImageOps.pad(picture, (_CELL, _CELL), color="lightgrey"), (left, top))
-            similarity = f"{neighbours.similarities[row, column]:.3f}" if column else ""
-            name = caption("", backend.index, sample, _CELL)
-            draw.text(
-                (left, top + _CELL + 2), f"{name}\n{similarity}", "black", caption_font(), spacing=1
-            )
+        tile(int(samples[row, 0]), _GAP, row)
+    for number, (title, found) in enumerate(panels.items()):
+        left = first + number * (width + 2 * _GAP)
+        draw.rectangle((left, 0, left + width, size[1]), _PANEL_COLOURS[len(panels) - 1 - number])
+        title = "".join(c if c.isprintable() else "?" for c in title)
+        while font.getlength(title) > width - _GAP and len(title) > 1:
+            title = title[:-2] + "…"
+        draw.text((left + _GAP, _GAP), title, "black", font)
+        for row in range(rows):
+            for column in range(1, columns):
+                sample, similarity = (
+                    int(found.samples[row, column]),
+                    found.similarities[row, column],
+                )
+                tile(sample, left + _GAP + (column - 1) * _COLUMN, row, f"{similarity:.3f}")
     return sheet

@@ -13,11 +13,11 @@ def fine_tuning_in_float64():
     """In fp32, the order of a batch alone can change two steps' update by over 1%."""
     fit = classifier._Fit
 
-    def widened(model, protocol, *rest):
-        if protocol.finetune:
+    def widened(model, recipe, *rest):
+        if recipe.finetune:
             for part in model.backbone, model.fc:
                 part.double().register_forward_pre_hook(lambda _, inputs: inputs[0].double())
-        return fit(model, protocol, *rest)
+        return fit(model, recipe, *rest)
 
     return patch.object(classifier, "_Fit", widened)
 

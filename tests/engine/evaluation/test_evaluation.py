@@ -50,31 +50,22 @@ def test_embed_and_knn_agree_with_torchvision_and_scikit_learn(
 
 @pytest.fixture(scope="module")
 def colours(tmp_path_factory):
-    """Two classes that any classifier can learn. One file of the 41 is unusable."""
+    """Two classes that any classifier can learn. In each set, one file of the 41 is unusable."""
     folder, rng = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
-    for name, channel in ("red", 0), ("blue", 2):
-        (folder / name).mkdir()
-        for number in range(20):
-            pixels = rng.integers(0, 60, (16, 16, 3), dtype=np.uint8)
-            pixels[..., channel] += 190
-            Image.fromarray(pixels).save(folder / name / f"{number}.png")
-    (folder / "red/broken.png").touch()
+    for part in folder / "train", folder / "val":
+        for name, channel in ("red", 0), ("blue", 2):
+            (part / name).mkdir(parents=True)
+            for number in range(20):
+                pixels = rng.integers(0, 60, (16, 16, 3), dtype=np.uint8)
+                pixels[..., channel] += 190
+                Image.fromarray(pixels).save(part / name / f"{number}.png")
+        (part / "red/broken.png").write_text(part.name)
     return folder
 
 
 def classify(mode, trained, colours, *options):
-    return [
-        "eval",
-        mode,
-        trained,
-        "--train",
-        colours,
-        "--val",
-        colours,
-        "--precision=fp32",
-        "--batch_size=20",
-        *options,
-    ]
+    sets = "--train", colours / "train", "--val", colours / "val"
+    return ["eval", mode, trained, *sets, "--precision=fp32", "--batch_size=20", *options]
 
 
 @pytest.mark.parametrize("options", [["--epochs=5"], ["--epochs=20", "--cached"]], ids=str)
@@ -95,8 +86,9 @@ def test_two_ranks_count_every_image_once_and_fine_tune_as_one(
     def commands(tag):
         return [
             ["eval", "knn", trained, "--train", images, "--val", val_images],
-            ["embed", trained, "--data", colours, "--out", tmp_path / f"{tag}.npz"],
-            classify("linear", trained, colours, "--cached", "--epochs=20", "--lr=0.1"),
+            ["eval", "knn", trained, "--train", images, "--val", images, "--label_fraction=0.5"],
+            ["embed", trained, "--data", colours / "val", "--out", tmp_path / f"{tag}.npz"],
+            classify("linear", trained, colours, "--cached", "--epochs=20"),
             classify(
                 "finetune",
                 trained,
@@ -136,14 +128,14 @@ def test_other_classes_and_missing_labels_are_named(trained, images, val_images,
     "mode", [["knn"], ["linear", "--cached", "--epochs=20", "--lr=0.1"]], ids=str
 )
 def test_validation_may_lack_a_class(trained, colours, tmp_path, mode):
-    shutil.copytree(colours / "red", tmp_path / "red")  # It is second in training, and first here.
-    sets = "--train", colours, "--val", tmp_path
+    shutil.copytree(colours / "val/red", tmp_path / "red")  # Second in training, and first here.
+    sets = "--train", colours / "train", "--val", tmp_path
     result = cli("eval", mode[0], trained, *sets, "--precision=fp32", "--batch_size=20", *mode[1:])
     assert (result["top1"], result["images"]) == (100, 20)
 
 
 def test_one_class_in_all_is_refused(trained, colours, tmp_path, capsys):
-    shutil.copytree(colours / "red", tmp_path / "red")
+    shutil.copytree(colours / "val/red", tmp_path / "red")
     errors = refusal(capsys, "eval", "knn", trained, "--train", tmp_path, "--val", tmp_path)
     assert "the one class 'red'" in errors
 

@@ -3,10 +3,12 @@
 import hashlib
 import logging
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from mocofast.engine.checkpoint.files import DamagedCheckpoint, read_checkpoint
 from mocofast.engine.distributed.ranks import Ranks
@@ -17,15 +19,16 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_SAVES = 300
 
 
-class Progress:
-    """The file is named by a digest of the `job` and its starting `model`, so no other finds it."""
+class ResumeFile:
+    """It is named by a digest of all that the result depends on, so no other job finds it."""
 
-    def __init__(self, model: nn.Module, job: object, ranks: Ranks) -> None:
-        digest = hashlib.sha256(repr(job).encode())
-        for tensor in model.state_dict().values():
+    def __init__(self, settings: object, tensors: Iterable[Tensor], ranks: Ranks) -> None:
+        digest = hashlib.sha256(repr(settings).encode())
+        for tensor in tensors:
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         self._file = cache_folder() / f"classifier-{digest.hexdigest()[:32]}.pt"
         self._ranks, self._saved_at = ranks, time.monotonic()
+        self.failure = ""  # Of the last save.
 
     def load(self) -> dict[str, Any] | None:
         return self._ranks.on_leader(self._read)
@@ -46,11 +49,21 @@ class Progress:
         return time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
 
     def save(self, state: dict[str, Any]) -> None:
-        self._saved_at = time.monotonic()
-        if self._ranks.leads:
+        """The result does not need this file, so the job outlasts a full cache."""
+        self._saved_at, self.failure = time.monotonic(), ""
+        if not self._ranks.leads:
+            return
+        try:
             with atomic_write(self._file) as file:
                 torch.save(state, file)
+        except OSError as error:
+            self.failure = (
+                f"Cannot save the classifier's state in {self._file.parent}: {error.strerror}. "
+                "Make room there, or set XDG_CACHE_HOME."
+            )
+            log.warning(self.failure)
 
     def forget(self) -> None:
         if self._ranks.leads:
-            self._file.unlink(missing_ok=True)
+            with suppress(OSError):
+                self._file.unlink()

@@ -1,0 +1,56 @@
+"""Choosing the probe's learning rate by cross-validation, in one pass of the backbone.
+
+The best rate follows the features' scale, which differs a thousandfold between backbones. So many
+linear heads learn side by side. For each rate, one learns from all images, and one for each fold
+learns without it. The folds choose the rate, and its head that saw everything is the result.
+"""
+
+import logging
+import math
+
+import torch
+from torch import Tensor
+
+from mocofast.engine.evaluation.features import ImageSet
+from mocofast.engine.evaluation.splits import stratified_folds
+
+log = logging.getLogger(__name__)
+
+RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+_FOLDS, _ENOUGH_HELD_OUT = 5, 1500
+_NO_FOLD = -1
+
+
+class RateSearch:
+    """The heads are a grid `[1 + folds, rates]`, flattened. A given `lr` makes it one head."""
+
+    def __init__(self, train: ImageSet, lr: float | None) -> None:
+        self._train, self.rates = train, (lr,) if lr else RATES
+        folds = 0 if lr else min(_FOLDS, math.ceil(_FOLDS * _ENOUGH_HELD_OUT / len(train)))
+        self.rate_of_head = torch.tensor(self.rates, dtype=torch.float64).repeat(1 + folds)
+        self._fold_of_head = torch.arange(_NO_FOLD, folds).repeat_interleave(len(self.rates))
+        labels = train.labels(train.samples)
+        of_images = stratified_folds(labels, _FOLDS, train.config.train.seed)
+        # Only a head that has learnt nothing could guess the class of its only image.
+        of_images[labels.bincount()[labels] == 1] = _FOLDS
+        self._fold_of_sample = torch.zeros(len(train.index), dtype=torch.int64)
+        self._fold_of_sample[train.samples] = of_images
+        self.held_out = train.only(train.samples[of_images < folds])
+
+    def hidden(self, ids: Tensor) -> Tensor:
+        """`[images, heads]`: whether that head must not learn from that image."""
+        return self._fold_of_sample[ids, None] == self._fold_of_head
+
+    def best_head(self, predicted: Tensor, ids: Tensor) -> int:
+        """`predicted` is `[images, heads]`, for this rank's share of the held-out images."""
+        ranks = self._train.runtime.ranks
+        hidden = self.hidden(ids)
+        hits = hidden & (predicted == self._train.labels(ids)[:, None])
+        own = torch.stack([hits.sum(0), hidden.sum(0)]).view(2, -1, len(self.rates)).sum(1)
+        scores, asked = torch.stack(ranks.gather_objects(own)).sum(0)
+        if ranks.leads and asked[0]:
+            by_rate = zip(self.rates, (scores / asked).tolist(), strict=True)
+            listed = ", ".join(f"{rate:g}: {share:.1%}" for rate, share in by_rate)
+            log.info(f"Accuracy by rate, on {int(asked[0]):,} held-out images: {listed}")
+        # Of equally good rates, the lowest may barely have learnt, and the highest is erratic.
+        return int((scores == scores.max()).nonzero().median())
