@@ -35,7 +35,9 @@ def write_patterns(folder: Path, count: int, size: tuple[int, int], seed: int) -
         contrast = rng.choice([-1, 1]) * rng.uniform(15, 45)
         pixels = rng.uniform(45, 210, 3) + contrast * np.tanh(3 * PATTERNS[name](x, y))[..., None]
         pixels += rng.normal(0, 8, (*size, 1))
-        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(encoded := BytesIO(), "JPEG", quality=92)
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
+            encoded := BytesIO(), "JPEG", quality=92
+        )
         file = folder / name / f"{number:05d}.jpg"
         if file.exists() and not encoded.getvalue().startswith(file.read_bytes()):
             raise UsageError(f"{file} is not the image that would be generated. Use another --out.")
