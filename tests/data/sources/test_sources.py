@@ -1,5 +1,7 @@
 import os
 import shlex
+import shutil
+import time
 
 import pytest
 
@@ -96,3 +98,39 @@ def test_other_commands_name_the_pack_command(trained, tmp_path, capsys, files, 
         ["embed", trained, "--data", source, "--out", tmp_path / "a.npz"],
     ):
         assert f"mocofast data pack {shlex.quote(source)} --out" in refusal(capsys, *words)
+
+
+def settle(root):
+    """As an archive with fixed time stamps leaves them."""
+    for path in (root, *root.rglob("*")):
+        os.utime(path, (1e9, 1e9), follow_symlinks=False)
+    return root
+
+
+def test_a_dataset_unpacked_anew_with_the_same_time_stamps_is_listed_anew(tmp_path):
+    assert len(open_index(settle(write(tmp_path / "data", "a/1.jpg")))) == 1
+    shutil.rmtree(tmp_path / "data")
+    assert len(open_index(settle(write(tmp_path / "data", "a/1.jpg", "a/2.jpg")))) == 2
+    time.sleep(0.02)  # The kernel's clock has ticks.
+    assert len(open_index(settle(write(tmp_path / "data", "a/3.jpg")))) == 3  # Over the old one.
+
+
+def test_so_is_a_list_that_was_edited_to_the_same_size(tmp_path):
+    listing = write(tmp_path, "1.jpg") / "list.txt"
+    for label in ("cat", "dog"):
+        time.sleep(0.02)
+        listing.write_text(f"1.jpg {label}\n")
+        settle(tmp_path)
+        assert open_index(listing).classes == [label]
+
+
+@pytest.mark.parametrize("name", ["dogs", "dogs.v2"])
+def test_a_linked_folder_that_comes_back_is_noticed(tmp_path, monkeypatch, name):
+    data = write(tmp_path / "data", "cats/1.jpg")
+    (data / name).symlink_to(tmp_path / "mount/dogs")
+    open_index(settle(data))
+    with monkeypatch.context() as patch:
+        patch.setattr(index_module, "list_images", None)
+        assert open_index(data).classes == ["cats"]
+    settle(write(tmp_path / "mount", "dogs/1.jpg"))
+    assert open_index(data).classes == ["cats", name]

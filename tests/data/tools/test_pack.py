@@ -13,12 +13,14 @@ from mocofast.cli import main
 from mocofast.data.decode import decode
 from mocofast.data.sources.index import PACKED_INDEX, open_index
 from mocofast.data.tools.convert import Converter
+from tests.data.streams.test_archives import zip_of
 from tests.data.writing import (
     assert_same_pack,
     by_class,
     contents,
     listed,
     pack,
+    photo,
     ramp,
     refusal,
     tar_of,
@@ -254,3 +256,43 @@ def test_loose_files_behind_a_url_are_fetched_again_once_they_are_repaired(tmp_p
     refusal(capsys, "data", "pack", f"file://{source}", "--out", tmp_path / "out", "--workers=0")
     write_files(source, by_class(12))
     assert pack(f"file://{source}", tmp_path / "out")["unusable"] == []
+
+
+@pytest.mark.parametrize("form", ["folder", "pattern", "tar", "zip"])
+def test_a_continued_pack_takes_the_new_bytes_of_an_edited_file(tmp_path, monkeypatch, form):
+    """Its size and its modification time stay the same."""
+
+    def write_dataset(first):
+        files = {f"cat/{n}.bmp": photo(n or first, "BMP") for n in range(8)}
+        files = {"tar": {"a.tar": tar_of(files)}, "zip": {"a.zip": zip_of(files)}}.get(form, files)
+        for name in list(files)[: 1 if (tmp_path / "in").exists() else None]:
+            os.utime(write_files(tmp_path / "in", {name: files[name]}) / name, (1e9, 1e9))
+
+    def interrupted(self, data):
+        if data == photo(6, "BMP"):
+            raise KeyboardInterrupt
+        return data
+
+    write_dataset(first=100)
+    source = tmp_path / ("in/*/*.bmp" if form == "pattern" else "in")
+    words = "data", "pack", str(source), f"--out={tmp_path}/out", "--shard_size=2", "--workers=0"
+    with monkeypatch.context() as patch:
+        patch.setattr(Converter, "convert", interrupted)
+        assert main(words) == 130
+    time.sleep(0.02)  # The kernel's clock has ticks.
+    write_dataset(first=101)
+    cli(*words)
+    assert [data for data, _ in contents(tmp_path / "out")] == [
+        photo(n or 101, "BMP") for n in range(8)
+    ]
+
+
+def test_an_archives_image_has_the_same_limit_as_a_file(tmp_path, monkeypatch):
+    files = by_class(12) | {"cat/large.bmp": photo(0, "BMP", (64, 64))}
+    for module in ("sources.index", "streams.reading"):
+        monkeypatch.setattr(f"mocofast.data.{module}.MOST_FILE_BYTES", 10_000)
+    for name, source in {"loose": files, "zipped": {"a.zip": zip_of(files)}}.items():
+        (unusable,) = pack(write_files(tmp_path / name, source), tmp_path / f"{name}.out")[
+            "unusable"
+        ]
+        assert unusable["reason"] == "larger than 1.5 GB"
