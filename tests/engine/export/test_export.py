@@ -1,6 +1,8 @@
 import os
 import pickle
+import shutil
 import subprocess
+import zipfile
 from dataclasses import asdict
 
 import numpy as np
@@ -13,6 +15,8 @@ from torch import nn
 import mocofast
 from examples import detector
 from mocofast.cli import main
+from mocofast.engine.checkpoint import files as checkpoint_files
+from mocofast.engine.checkpoint.loading import load_pretrained
 from mocofast.engine.export import detectron2 as export_detectron2
 from mocofast.engine.models.encoder import Encoder
 from mocofast.marks import marked_as
@@ -162,3 +166,61 @@ def test_onnxruntime_runs_it_at_any_batch_size(changes, tmp_path):
         (features,) = session.run(["features"], {"images": images.numpy()})
         wanted = mocofast.load_backbone(checkpoint)(images)
         torch.testing.assert_close(torch.from_numpy(features), wanted, atol=1e-4, rtol=1e-4)
+
+
+OWN_INPUT = {"augment.mean": (0.1, 0.2, 0.3), "augment.std": (0.9, 0.5, 0.1)}
+
+
+@pytest.mark.parametrize(
+    ("format", "name"),
+    [
+        *(("torchvision", name) for name in ("w.pth", "w.safetensors")),
+        *(("moco", "w.pth.tar"), ("detectron2", "w.pkl"), ("timm", "folder")),
+    ],
+)
+def test_a_runs_own_mean_and_std_are_printed_and_read_back(
+    format, name, val_images, tmp_path, capsys
+):
+    checkpoint = untrained(tmp_path / "c.pt", OWN_INPUT | {"data.value_range": (0, 4095)})
+    assert main(["export", str(checkpoint), "--format", format, "--out", str(tmp_path / name)]) == 0
+    assert "mean (0.1, 0.2, 0.3) and std (0.9, 0.5, 0.1)" in capsys.readouterr().out
+    config = load_pretrained(tmp_path / name).config
+    assert (config.augment.mean, config.augment.std) == tuple(OWN_INPUT.values())
+    assert (config.data.image_size, config.data.value_range) == (32, (0, 4095))
+    if name == "w.pth":
+        options = "--data", val_images, "--workers=0", "--batch_size=40"
+        for weights in ("c.pt", name):
+            cli("embed", tmp_path / weights, *options, "--out", tmp_path / f"{weights}.npz")
+        ours, exported = (np.load(file)["features"] for file in tmp_path.glob("*.npz"))
+        np.testing.assert_allclose(exported, ours, rtol=1e-4, atol=1e-4)
+
+
+def test_a_model_whose_layers_share_tensors(tmp_path):
+    original = timm.create_model("coat_lite_tiny", num_classes=0, img_size=32).eval()
+    torch.save(original.state_dict(), tmp_path / "w.pth")
+    options = "--arch=timm/coat_lite_tiny", "--image_size=32", "--format=timm"
+    cli("export", tmp_path / "w.pth", *options, "--out", tmp_path / "e")
+    exported = timm.create_model(f"local-dir:{tmp_path / 'e'}", pretrained=True).eval()
+    torch.testing.assert_close(exported(IMAGES[..., :32, :32]), original(IMAGES[..., :32, :32]))
+
+
+@pytest.mark.parametrize("moment", ["list_checkpoints", "testzip"])
+def test_a_live_run_may_rotate_its_checkpoint_meanwhile(trained, tmp_path, monkeypatch, moment):
+    run = shutil.copytree(trained, tmp_path / "run", copy_function=os.link)
+    owner = checkpoint_files if moment == "list_checkpoints" else zipfile.ZipFile
+    original = getattr(owner, moment)
+
+    def then_rotate(*args):
+        found = original(*args)
+        monkeypatch.setattr(owner, moment, original)
+        *older, latest = sorted(run.glob("checkpoints/*.pt"))
+        latest.rename(latest.with_name("step-000000009.pt"))
+        for file in older:
+            file.unlink()
+        return found
+
+    monkeypatch.setattr(owner, moment, then_rotate)
+    cli("export", run, "--format=torchvision", "--out", tmp_path / "w.pt")
+    assert (run / "checkpoints/step-000000009.pt").exists()
+    stored = newest(trained)["tensors"]["query.backbone.conv1.weight"]
+    assert torch.equal(torch.load(tmp_path / "w.pt")["conv1.weight"], stored)
