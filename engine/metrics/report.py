@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import flatten
 from mocofast.engine.metrics.curve import Curve
+from mocofast.engine.metrics.gain import describe_gain
 from mocofast.engine.metrics.json_lines import Row, iter_rows, read_rows
 from mocofast.errors import UsageError
 from mocofast.outputs import Output
@@ -99,7 +100,7 @@ def read_run(path: str | Path, number: int = 0) -> Run:
         settings=settings,
         curves=curves,
         medians={key: float(np.median(values)) for key, values in speeds.items() if values},
-        knn=read_rows(folder.path / "knn.jsonl", "top1"),
+        knn=read_rows(folder.knn, "top1"),
         warnings=_excerpt(iter_rows(folder.warnings, "step"), _MOST_WARNINGS),
         unusable=_excerpt(iter_rows(folder.unusable, "path"), _MOST_UNUSABLE),
     )
@@ -120,6 +121,7 @@ def write_report(
     source = resources.files("mocofast").joinpath("report.html").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
         runs=runs,
+        describe_gain=describe_gain,
         charts={title: _chart(runs, key, factor) for key, (title, factor) in _CHARTS.items()},
         differing=differing,
         shared={key: value for key, value in first.items() if key not in differing},
