@@ -30,7 +30,7 @@ from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.cuda_graph import step_runner
-from mocofast.engine.training.startup_check import settled_config
+from mocofast.engine.training.settings import config_as_in_pretrain
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.tuner import tuned_runtime
 from mocofast.errors import UsageError
@@ -164,7 +164,7 @@ def profile(config: Config, rounds: int, trace: Output | None = None) -> dict[st
     if rounds < 1:
         raise UsageError("--rounds must be at least 1.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
-        config = settled_config(config, ranks)
+        config = config_as_in_pretrain(config, ranks)
         ranks.on_leader(lambda: require_one_batch(open_index(config.data.path), config))
         index, runtime = open_index(config.data.path), tuned_runtime(config, ranks)
         stages = _Stages(config, runtime, index, rounds)

@@ -111,7 +111,8 @@ def _preview(arguments: Namespace) -> Result:
     config = arguments.config
     if not arguments.out.lower().endswith(".png"):
         raise UsageError("Set --out to the .png file that the sheet goes to.")
-    output = Output(arguments.out, "a picture", arguments.overwrite, [config.data.path])
+    inputs = config.data.path, *arguments.config_files
+    output = Output(arguments.out, "a picture", arguments.overwrite, inputs)
     interpret_if_asked(config)
     from mocofast.data.sources.index import open_index
     from mocofast.data.survey import check_dataset
@@ -123,6 +124,7 @@ def _preview(arguments: Namespace) -> Result:
 
     index, ranks = open_index(config.data.path), Ranks(local_device())
     output.protect(index.files())
+    config = config.fitted(len(index))
     check_dataset(index, config.data, refuse_flat=False)  # Flat images are what one looks for.
     sampler = make_sampler(config, len(index), ranks, batch_size=min(_PREVIEWED, len(index)))
     # No model runs, so the precision that the config asks for does not matter.
