@@ -1,22 +1,15 @@
-"""Records what a release offers and stores, for the tests beside this file.
+"""Records what a release stores, for the tests beside this file.
 
 Run it with that release, and nothing newer, on the path:
 
     OMP_NUM_THREADS=1 PYTHONPATH=RELEASE python tests/release/record.py tests/release/COMMIT
-
-With `--surface` at the end, it also records the commands, config keys and Python names.
 """
 
-import inspect
 import json
-import re
 import shutil
 import sys
 import tarfile
 import tempfile
-from contextlib import redirect_stdout, suppress
-from dataclasses import asdict
-from io import StringIO
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +17,8 @@ import torch
 from PIL import Image
 
 import mocofast
-import mocofast.kernels
 from mocofast.cli import main
 
-PRESETS = ("v1", "v2", "cifar10", "cifar10-cpu")
 STORED_STEP, LAST_STEP = 2, 5
 RECIPE = {
     "model.arch": "resnet18",
@@ -50,53 +41,6 @@ RUNS = {
         ("query.predictor.1.bias", "exp_avg.predictor.1.bias", "exp_avg_sq.predictor.1.bias"),
     ),
 }
-
-
-def help_text(command):
-    with redirect_stdout(StringIO()) as output, suppress(SystemExit):
-        main([*command.split(), "--help"])
-    return output.getvalue()
-
-
-def describe_command(command):
-    """Each argument's default and choices, from the parser that the command declares."""
-    from mocofast.arguments import Parser
-    from mocofast.commands import COMMANDS
-
-    parser = Parser(command)
-    COMMANDS[command].declare(parser)
-    described = {}
-    for action in parser._actions:
-        choices = action.choices or re.findall(r"'(\S+?)'", str(getattr(action, "_typehint", "")))
-        for name in action.option_strings or [action.dest]:
-            described[name] = {"default": action.default, "choices": sorted(choices)}
-    return json.loads(json.dumps(described))
-
-
-def parameters_of(function):
-    return list(inspect.signature(function).parameters)
-
-
-def surface():
-    commands = re.findall(r"^  (\w+(?: \w+)?)  ", help_text(""), re.MULTILINE)
-    described = {command: describe_command(command) for command in commands}
-    config_keys = {name: spec for name, spec in described["pretrain"].items() if "." in name}
-    functions = (
-        *(mocofast.pretrain, mocofast.load_backbone, mocofast.Config),
-        *(mocofast.Config.preset, mocofast.Config.override),
-        *(mocofast.kernels.ema_update_, mocofast.kernels.queue_info_nce),
-    )
-    return {
-        "config_keys": config_keys,
-        "take_config_keys": [c for c in commands if config_keys.keys() <= described[c].keys()],
-        "commands": {
-            command: {n: spec for n, spec in arguments.items() if spec != config_keys.get(n)}
-            for command, arguments in described.items()
-        },
-        "presets": {name: asdict(mocofast.Config.preset(name)) for name in PRESETS},
-        "names": {"mocofast": mocofast.__all__, "mocofast.kernels": mocofast.kernels.__all__},
-        "parameters": {f.__qualname__: parameters_of(f) for f in functions},
-    }
 
 
 def write_images(folder):
@@ -148,7 +92,7 @@ def probe_image():
     return torch.linspace(-2, 2, 3 * 40 * 40).view(1, 3, 40, 40)
 
 
-def record(target, with_surface):
+def record(target):
     target.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         stored = Path(scratch, "stored")
@@ -158,9 +102,7 @@ def record(target, with_surface):
         with tarfile.open(target / "stored.tar.xz", "w:xz") as archive:
             archive.add(stored, ".")
     (target / "results.json").write_text(json.dumps(results) + "\n")
-    if with_surface:
-        (target / "surface.json").write_text(json.dumps(surface()) + "\n")
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]), with_surface="--surface" in sys.argv)
+    record(Path(sys.argv[1]))
