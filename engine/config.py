@@ -207,7 +207,7 @@ class TrainConfig(Section):
         None, "save and exit after this step; the schedule does not change", low=0, recipe=False
     )
     max_bad_steps: int = option(
-        10, "stop after this many non-finite steps in a row", low=1, recipe=False
+        10, "stop after this many non-finite or collapsed steps in a row", low=1, recipe=False
     )
     timeout_s: int = option(
         1800, "end the job if a rank is silent for this long", low=1, high=10**6, recipe=False
@@ -290,7 +290,7 @@ class Config:
     else:
         origin: InitVar[Origin] = Origin()
 
-    def __post_init__(self, origin: Origin = origin) -> None:
+    def __post_init__(self, origin: Origin) -> None:  # type: ignore[override]
         object.__setattr__(self, "origin", origin)
         batch, moco = self.train.batch_size, self.moco
         if batch % moco.bn_group_size:
@@ -373,7 +373,7 @@ _SECTIONS = {
 OPTIONS: dict[str, Field[Any]] = {
     f"{name}.{spec.name}": spec for name, section in _SECTIONS.items() for spec in fields(section)
 }
-_DEFAULTS = {"out": ""} | {key: spec.default for key, spec in OPTIONS.items()}
+_DEFAULTS: Values = {"out": ""} | {key: spec.default for key, spec in OPTIONS.items()}
 
 
 def _sections(values: Values) -> dict[str, Any]:

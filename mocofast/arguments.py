@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from difflib import get_close_matches
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,10 +11,11 @@ from jsonargparse import ArgumentParser, Namespace
 
 from mocofast.config_files import read_checked_yaml
 from mocofast.data.config import DataConfig, ValueRange
-from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.engine.config import OPTIONS, PRESETS, Config, flatten
+from mocofast.engine.config import OPTIONS, PRESETS, Config, Origin, flatten
 from mocofast.errors import UsageError
 from mocofast.help_text import format_help
+
+_DATASETS = ("--data.path", "--data", "--train", "--val", "--monitor.train", "--monitor.val")
 
 
 class Parser(ArgumentParser):
@@ -24,10 +26,14 @@ class Parser(ArgumentParser):
         return format_help(self)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        cause = "\n".join(message.strip().splitlines()[:4])
+        cause = message.strip().splitlines()[:4]
         has_config_keys = "--optim.lr" in self._option_string_actions
         suggestion = _suggest_key(message) if has_config_keys else ""
-        raise UsageError(f"{cause}\n{suggestion}See `{self.prog} --help`.")
+        raise UsageError(*cause, f"{suggestion}See `{self.prog} --help`.")
+
+    def parse_args(self, args: Sequence[str], **options: Any) -> Namespace:  # type: ignore[override]
+        _refuse_second_dataset(args)
+        return super().parse_args(args, **options)
 
     def add_config_keys(self, out: str | None) -> None:
         """`out` is the help text of `--out`."""
@@ -58,18 +64,23 @@ class Parser(ArgumentParser):
         flags = flatten(self.parse_args(list(argv), defaults=False).as_dict())
         values: dict[str, Any] = {}
         files = arguments.config or []
-        if "extend" in arguments and _names_only_a_run(flags):
-            files = [RunFolder(flags["out"]).config]
         for file in files:
             values |= read_config_file(Path(file))
         values |= {key: value for key, value in flags.items() if key in ("out", *OPTIONS)}
-        return Config.preset(arguments.preset).override(values)
+        return (
+            Origin(preset=flags.get("preset", ""), has_file=bool(files)).config().override(values)
+        )
 
 
-def _names_only_a_run(flags: dict[str, Any]) -> bool:
-    """With no recipe and no dataset, `pretrain --out RUN` takes both from that run."""
-    is_bare = not any(flags.get(name) for name in ("preset", "config", "data.path"))
-    return is_bare and bool(flags.get("out")) and RunFolder(flags["out"]).is_a_run()
+def _refuse_second_dataset(words: Sequence[str]) -> None:
+    """Of any other flag, the last one wins. Here the user would think that both were read."""
+    given = [*pairwise(words), *(word.split("=", 1) for word in words if "=" in word)]
+    for flag in _DATASETS:
+        if len(paths := {value for name, value in given if name == flag}) > 1:
+            raise UsageError(
+                f"{flag} is given {len(paths)} datasets, and takes one. To use them together, give "
+                "a list of all their images, or a folder that holds or links to each."
+            )
 
 
 def _suggest_key(message: str) -> str:
@@ -97,4 +108,5 @@ def read_config_file(path: Path) -> dict[str, Any]:
             raise UsageError(f"{min(unknown)} must hold keys, not a value.")
         return values
     except (OSError, UnicodeDecodeError, yaml.YAMLError, UsageError) as error:
-        raise UsageError(f"Cannot use the config file {path}: {error}") from error
+        first, *rest = str(error).splitlines()
+        raise UsageError(f"Cannot use the config file {path}: {first}", *rest) from error

@@ -150,6 +150,10 @@ def newest(run):
     return torch.load(max(Path(run, "checkpoints").glob("step-*.pt")), weights_only=True)
 
 
+def stored_steps(run):
+    return sorted(int(path.name[5:14]) for path in Path(run, "checkpoints").glob("step-*.pt"))
+
+
 def assert_same_tensors(first, second):
     assert first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name], second[name])] == []

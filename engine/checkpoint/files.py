@@ -1,12 +1,13 @@
 """Reading and writing checkpoints. The format is in docs/formats.md."""
 
-import argparse
+import errno
 import io
 import logging
+import os
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from mocofast.files import atomic_write
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_NAME = re.compile(r"step-(?P<step>\d+)(-milestone)?\.pt")
+_NAME = re.compile(r"step-\d+(-milestone)?\.pt")
 
 
 class DamagedCheckpoint(UsageError):
@@ -32,38 +33,60 @@ class Checkpoint(NamedTuple):
     content: dict[str, Any]
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.split("-")[1])
+
+
 def list_checkpoints(folder: Path) -> list[Path]:
     """Newest first."""
-    matches = {path: _NAME.fullmatch(path.name) for path in folder.glob("step-*")}
-    steps = {path: int(match["step"]) for path, match in matches.items() if match}
-    return sorted(steps, key=steps.__getitem__, reverse=True)
+    named = [path for path in folder.glob("step-*") if _NAME.fullmatch(path.name)]
+    return sorted(named, key=step_of, reverse=True)
+
+
+def set_aside(folder: Path, after_step: int, suffix: str) -> None:
+    """The later checkpoints are then neither read, nor counted among those that are kept."""
+    for path in list_checkpoints(folder):
+        if step_of(path) > after_step:
+            path.rename(path.with_suffix(suffix))
 
 
 def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
     """Ours or the authors'. Nothing in the file is executed."""
     try:
-        # torch.load does not look at the archive's checksums. Old files are not archives.
-        if verify and zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                if member := archive.testzip():
-                    raise ValueError(f"the checksum of {member} is wrong")
-        # Training scripts often store their arguments, which are plain data.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, PermissionError) as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    except pickle.UnpicklingError as error:
-        raise DamagedCheckpoint(
-            f"{path} is damaged, or holds objects besides tensors, which are never loaded."
-        ) from error
+        with path.open("rb") as file:  # Once, since a live run may delete it meanwhile.
+            # torch.load does not look at the archive's checksums. Old files are not archives.
+            if verify and zipfile.is_zipfile(file):
+                with zipfile.ZipFile(file) as archive:
+                    if member := archive.testzip():
+                        raise ValueError(f"the checksum of {member} is wrong")
+            file.seek(0)
+            content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # Damage surfaces as many kinds, from zipfile and from torch.
-        cause = str(error).split(". ")[0] or type(error).__name__
-        raise DamagedCheckpoint(f"{path} is damaged or is no checkpoint ({cause}).") from error
+        raise _cause(error, path) from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} is no checkpoint: it holds a {type(content).__name__}.")
     if content.get("format_version", 0) > FORMAT_VERSION:
         raise UsageError(f"{path} was written by a newer mocofast. Upgrade to read it.")
     return content
+
+
+def _cause(error: Exception, path: Path) -> Exception:
+    """A file is called damaged only if neither the memory nor the storage is at fault."""
+    # torch's allocator for the host has no error type of its own.
+    from_allocator = isinstance(error, RuntimeError) and "alloc" in str(error).lower()
+    if from_allocator or isinstance(error, MemoryError):
+        return TrainingError(
+            f"There is too little memory to load {path}. Give the job more, and run it again."
+        )
+    # A damaged archive makes its reader seek to an invalid place.
+    if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+        return UsageError(f"Cannot read {path}: {error.strerror}.")
+    if isinstance(error, pickle.UnpicklingError):
+        return DamagedCheckpoint(
+            f"{path} is damaged, or holds objects besides tensors, which are never loaded."
+        )
+    cause = str(error).split(". ")[0] or type(error).__name__
+    return DamagedCheckpoint(f"{path} is damaged or is no checkpoint ({cause}).")
 
 
 def read_newest(folder: Path) -> Checkpoint | None:
@@ -74,6 +97,10 @@ def read_newest(folder: Path) -> Checkpoint | None:
             return Checkpoint(path, read_checkpoint(path))
         except DamagedCheckpoint as damage:
             log.warning(f"{damage} Trying the one before it.")
+        except UsageError:
+            if os.path.lexists(path):
+                raise
+            return read_newest(folder)  # A live run has just put a newer one in its place.
     if candidates:
         raise UsageError(f"Every checkpoint in {folder} is damaged. Restore one, or start anew.")
     return None
@@ -87,12 +114,21 @@ class CheckpointWriter:
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[TrainingError | None] | None = None
 
-    def save(self, content: Mapping[str, Any], milestone: bool) -> None:
-        """Does nothing after a failed write, which `failure` goes on reporting."""
+    def save(
+        self, content: Mapping[str, Any], milestone: bool, spared: Collection[int | None] = ()
+    ) -> None:
+        """The checkpoints of the `spared` steps stay, however old they are.
+
+        Does nothing after a failed write, which `failure` goes on reporting.
+        """
         if not self.failure(wait=True):
             name = f"step-{content['step']:09d}{'-milestone' if milestone else ''}.pt"
             path = self._folder.checkpoints / name
-            self._pending = self._thread.submit(self._write, content, path)
+            self._pending = self._thread.submit(self._write, content, path, spared)
+
+    def save_start(self, content: Mapping[str, Any]) -> None:
+        if not self.failure(wait=True):
+            self._pending = self._thread.submit(self._write, content, self._folder.start, ())
 
     def failure(self, wait: bool) -> TrainingError | None:
         if self._pending and (wait or self._pending.done()):
@@ -102,7 +138,9 @@ class CheckpointWriter:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _write(self, content: Mapping[str, Any], path: Path) -> TrainingError | None:
+    def _write(
+        self, content: Mapping[str, Any], path: Path, spared: Collection[int | None]
+    ) -> TrainingError | None:
         # Straight to a file, torch.save would hide a full disk behind an error of its own.
         serialised = io.BytesIO()
         torch.save({"format_version": FORMAT_VERSION, **content}, serialised)
@@ -110,9 +148,9 @@ class CheckpointWriter:
         def write_and_prune() -> None:
             with atomic_write(path) as file:
                 file.write(serialised.getbuffer())
-            ordinary = [p for p in list_checkpoints(path.parent) if "milestone" not in p.name]
-            for old in ordinary[self._keep :]:
-                old.unlink()
+            if path != self._folder.start:
+                self._folder.unsaved.unlink(missing_ok=True)
+                self._prune(spared)
 
         try:
             self._folder.write(write_and_prune)
@@ -124,3 +162,10 @@ class CheckpointWriter:
                 "The earlier checkpoints are whole. Make room, then run the same command again."
             )
         return None
+
+    def _prune(self, spared: Collection[int | None]) -> None:
+        stored = list_checkpoints(self._folder.checkpoints)
+        ordinary = [path for path in stored if "milestone" not in path.name]
+        for old in ordinary[self._keep :]:
+            if step_of(old) not in spared:
+                old.unlink()

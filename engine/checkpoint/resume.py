@@ -1,6 +1,6 @@
 """Where a run starts: its pinned index, and the checkpoint that it may continue from."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,40 @@ from mocofast.data.sources.records import describe_ignored
 from mocofast.data.survey import check_dataset
 from mocofast.engine.checkpoint.files import (
     Checkpoint,
-    list_checkpoints,
     read_checkpoint,
     read_newest,
+    set_aside,
+    step_of,
 )
+from mocofast.engine.checkpoint.initial import describe_init
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import OPTIONS, Config, flatten
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.fitting import FOLLOWERS
 from mocofast.errors import UsageError
 
 _REMEDY = "Restore that to continue the run, or use another --out (--model.init keeps its weights)."
+
+_FROM_WEIGHTS = ("model.arch", "model.stem", "augment.mean", "augment.std")
+
+
+@dataclass
+class History:
+    """What each checkpoint passes on to the next. Older ones have none of it."""
+
+    preset: str = ""
+    init_digest: str = ""
+    finished_steps: list[int] = field(default_factory=list)  # Where it was extended.
+    healthy_step: int | None = None  # The newest checkpoint with no sign of a collapse.
+    healthy_norm: float | None = None  # See `CollapseWatch`.
+
+    @classmethod
+    def of(cls, content: dict[str, Any]) -> "History":
+        step, train = content["step"], content["config"]["train"]
+        history = cls(**content.get("history", {"healthy_step": step}))
+        if step == content["dataset"]["samples"] // train["batch_size"] * train["epochs"]:
+            history.finished_steps.append(step)
+        return history
 
 
 def describe_dataset(index: Index) -> dict[str, Any]:
@@ -28,14 +52,17 @@ def describe_dataset(index: Index) -> dict[str, Any]:
 
 
 def open_run(
-    config: Config, folder: RunFolder, ranks: Ranks, extend: bool
+    config: Config, asked: Config, folder: RunFolder, ranks: Ranks, extend: bool
 ) -> tuple[Index, dict[str, Any] | None]:
-    """The run's index, and the content of the checkpoint to continue from, if there is one."""
+    """The run's index, and the content of the checkpoint to continue from, if there is one.
+
+    `config` is what the user `asked` for, completed from the run.
+    """
     on_leader: Checkpoint | None = None
 
     def prepare() -> Path | None:
         nonlocal on_leader  # Only its path goes to the other ranks, which read it themselves.
-        on_leader = _prepare_folder(config, folder, extend)
+        on_leader = _prepare_folder(config, asked, folder, extend)
         return on_leader.path if on_leader else None
 
     path = ranks.on_leader(prepare)
@@ -51,22 +78,29 @@ def open_run(
     return index, content
 
 
-def _prepare_folder(config: Config, folder: RunFolder, extend: bool) -> Checkpoint | None:
+def _prepare_folder(
+    config: Config, asked: Config, folder: RunFolder, extend: bool
+) -> Checkpoint | None:
     """Check that the run may continue, or else store the index that a new run keeps."""
     checkpoint = read_newest(folder.checkpoints)
     if checkpoint is None:
         _refuse_foreign_weights(folder)
+        _refuse_lost_checkpoints(folder)
         index = open_index(config.data.path)
         check_dataset(index, config.data)
-        require_one_batch(index, config)
+        require_one_batch(index, config.fitted(len(index)))
         index.pin(folder.index)
     else:
         # A job that extended the run may have been killed before its first checkpoint.
-        _check_recipe(config, checkpoint, extend or folder.stored_epochs() == config.train.epochs)
+        stored = folder.stored_config()
+        is_extended = stored is not None and stored.train.epochs == config.train.epochs
+        _check_recipe(config, asked, checkpoint, may_be_longer=extend or is_extended)
+        if asked.model.init:
+            _check_init(config, checkpoint.content)
         index = _same_dataset(config, folder, checkpoint.content["dataset"])
         # A run that has trained on these images may go on, flat as they may be.
         check_dataset(index, config.data, refuse_flat=False)
-        _set_aside_newer(checkpoint.path)
+        set_aside(folder.checkpoints, step_of(checkpoint.path), ".damaged")
     return checkpoint
 
 
@@ -92,11 +126,26 @@ def _refuse_foreign_weights(folder: RunFolder) -> None:
             raise _weights_only(path)
 
 
-def _check_recipe(config: Config, checkpoint: Checkpoint, may_be_longer: bool) -> None:
+def _refuse_lost_checkpoints(folder: RunFolder) -> None:
+    has_trained = folder.metrics.is_file() and folder.metrics.stat().st_size > 0
+    if (has_trained or folder.finished.exists()) and not folder.unsaved.exists():
+        raise UsageError(
+            f"{folder.path} holds the record of a run, but {folder.checkpoints} has no checkpoint. "
+            "Put them back to continue it. For a new run, use another --out or delete this one."
+        )
+
+
+def _check_recipe(
+    config: Config, asked: Config, checkpoint: Checkpoint, may_be_longer: bool
+) -> None:
     if "meters" not in checkpoint.content.get("tensors", ()):  # Only a whole step's state has them.
         raise _weights_only(checkpoint.path)
     then = flatten(asdict(Config().override(checkpoint.content["config"])))
     now = flatten(asdict(config))
+    if asked.preset_name not in ("", History.of(checkpoint.content).preset):
+        # Another preset asks for all of its values, save those that would have followed.
+        taken = (*FOLLOWERS, *(_FROM_WEIGHTS if then["model.init"] else ()))
+        now |= {key: value for key, value in flatten(asdict(asked)).items() if key not in taken}
     if "value_range" not in checkpoint.content["config"]["data"]:
         then["data.value_range"] = config.data.value_range  # The run could not have set one.
     is_longer = now["train.epochs"] > then["train.epochs"]
@@ -110,7 +159,30 @@ def _check_recipe(config: Config, checkpoint: Checkpoint, may_be_longer: bool) -
     if is_longer and not may_be_longer:
         differences.append("--extend allows more epochs.")
     if differences:
-        raise UsageError("\n".join([f"{config.out} has another recipe:", *differences, _REMEDY]))
+        raise UsageError(f"{config.out} has another recipe:", *differences, _REMEDY)
+
+
+def _check_init(config: Config, content: dict[str, Any]) -> None:
+    """The weights may have moved, or be gone by now. They may not be other weights."""
+    then = Config().override(content["config"])
+    digest = History.of(content).init_digest or _digest_if_readable(then)
+    if config.model.init == then.model.init:
+        is_same = _digest_if_readable(config) in (digest, "")
+    else:
+        is_same = describe_init(config)[1] == digest
+    if not is_same:
+        raise UsageError(
+            f"{config.out} did not start from the weights that are now in {config.model.init}, "
+            f"but from {then.model.init or 'random ones'}. Leave --model.init out to continue "
+            "the run, or use another --out."
+        )
+
+
+def _digest_if_readable(config: Config) -> str:
+    try:
+        return describe_init(config)[1] if config.model.init else ""
+    except UsageError:
+        return ""
 
 
 def _same_dataset(config: Config, folder: RunFolder, then: dict[str, Any]) -> Index:
@@ -132,8 +204,10 @@ def _same_dataset(config: Config, folder: RunFolder, then: dict[str, Any]) -> In
             difference = f"other content in {same.count(False)} of {len(same)} sampled files"
     if difference:
         raise UsageError(
-            f"{config.out} has another dataset:\n  was {then['source']}: {then['samples']} images"
-            f"\n  now {source}: {difference}\n{_REMEDY}"
+            f"{config.out} has another dataset:",
+            f"  was {then['source']}: {then['samples']} images",
+            f"  now {source}: {difference}",
+            _REMEDY,
         )
     if index is not pinned:
         index.pin(folder.index)
@@ -150,10 +224,3 @@ def _listed_by_old_rules(pinned: Index | None, then: dict[str, Any]) -> bool:
         return False
     is_folder_of_images = pinned.source.is_dir() and not pinned.shards
     return not is_folder_of_images and pinned.sample_digests() == then["probes"]
-
-
-def _set_aside_newer(whole: Path) -> None:
-    """Damaged checkpoints must not count among the newest that are kept."""
-    newest_first = list_checkpoints(whole.parent)
-    for damaged in newest_first[: newest_first.index(whole)]:
-        damaged.rename(damaged.with_suffix(".damaged"))

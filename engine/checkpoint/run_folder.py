@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -9,10 +10,10 @@ from pathlib import Path
 
 import yaml
 
+from mocofast.config_files import read_checked_yaml
 from mocofast.engine.config import Config, flatten
 from mocofast.errors import UsageError
 from mocofast.files import PARTIAL_SUFFIX, atomic_write, wait_for_storage
-from mocofast.outputs import is_stored_state
 
 _DATASETS = ("data.path", "monitor.train", "monitor.val")
 
@@ -29,21 +30,33 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.warnings = self.path / "warnings.jsonl"
         self.unusable = self.path / "unusable.jsonl"
+        self.knn = self.path / "knn.jsonl"
+        self.start = self.path / "start.pt"
         self.finished = self.path / "finished"
+        # It tells a run that has yet to save from one whose checkpoints were taken away.
+        self.unsaved = self.path / ".unsaved"
 
     def is_a_run(self) -> bool:
         """The index is the first file that a run writes."""
         stored = self.index, *self.checkpoints.glob("step-*.pt")
-        return any(file.is_file() and is_stored_state(file) for file in stored)
+        return any(file.is_file() and _has_format_version(file) for file in stored)
 
-    def stored_epochs(self) -> int | None:
-        with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
-            return int(yaml.safe_load(self.config.read_bytes())["train"]["epochs"])
+    def is_continued_by(self, asked: Config) -> bool:
+        """With no checkpoint there is nothing to lose, and a named dataset starts a new run."""
+        has_saved = any(self.checkpoints.glob("step-*.pt"))
+        return (has_saved or not asked.data.path) and self.is_a_run()
+
+    def stored_config(self) -> Config | None:
+        """That of the latest start. None if it is missing or damaged."""
+        with suppress(OSError, UnicodeError, yaml.YAMLError, UsageError):
+            values = yaml.safe_load(read_checked_yaml(self.config))
+            return Config().override(values) if isinstance(values, dict) else None
         return None
 
     def lock(self, held_by: ExitStack) -> None:
         """A POSIX lock: it works over NFS, ends with the process, and no worker inherits it."""
-        written = self.config, self.index, self.choices, self.metrics, self.warnings, self.unusable
+        logs = self.metrics, self.knn, self.warnings, self.unusable
+        written = self.config, self.index, self.choices, self.start, *logs
         if any(file.exists() for file in written) and not self.is_a_run():
             raise UsageError(
                 f"{self.path} has files that a run would overwrite. Use another --out."
@@ -76,12 +89,16 @@ class RunFolder:
     def _is_present(self) -> bool:
         return os.path.exists(self.config) or os.path.exists(self.checkpoints)
 
-    def begin(self, config: Config) -> None:
+    def begin(self, config: Config, is_new: bool) -> None:
         """Clear away what a crash left half written, and store the config."""
         for folder in (self.path, self.checkpoints):
             for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
         self.finished.unlink(missing_ok=True)
+        if is_new:
+            self.unsaved.touch()
+        else:
+            self.unsaved.unlink(missing_ok=True)
         # So that `pretrain --out RUN` continues from any working folder.
         values = flatten(asdict(config))
         paths = {k: os.path.abspath(os.path.expanduser(values[k])) for k in _DATASETS if values[k]}
@@ -89,3 +106,13 @@ class RunFolder:
         saved = asdict(config.override({**paths, "train.stop_at_step": None}))
         with atomic_write(self.config) as file:
             yaml.safe_dump(saved, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
+
+
+def _has_format_version(file: Path) -> bool:
+    """It needs no torch, and executes nothing."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        for name in archive.namelist():
+            if name.endswith("/data.pkl"):
+                with archive.open(name) as stream:
+                    return b"format_version" in stream.read(1 << 24)
+    return False

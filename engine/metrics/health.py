@@ -3,36 +3,26 @@
 import math
 from collections.abc import Iterator
 
-from mocofast.engine.config import PRESETS, Config
+from mocofast.engine.config import Config
+from mocofast.engine.metrics.collapse import LOW_SPREAD, NEAR_CHANCE, NO_SPREAD
 from mocofast.engine.metrics.json_lines import Row
 
-_LOW_SPREAD, _NO_SPREAD = 1e-3, 1e-7
 _LEAKING_TOP1 = 99.0
 _STARVED_SHARE = 0.2
 
 
 def config_warnings(config: Config, samples: int) -> Iterator[str]:
+    """Of values that the user named, or that a stored run has. A preset's own would follow."""
     moco, optim, batch = config.moco, config.optim, config.train.batch_size
     if moco.has_stored_negatives and moco.queue_size > samples:
-        suggested = max(moco.views * batch, 2 ** int(math.log2(samples / 2)))
         yield (
             f"moco.queue_size ({moco.queue_size}) exceeds the {samples} images, so an image's own "
-            f"old keys become its negatives. Use --moco.queue_size {suggested}."
+            "old keys become its negatives. In a new run, leave it out, and it follows the dataset."
         )
-    presets = [Config.preset(name).optim for name in PRESETS]
-    preset_rates = {(preset.lr, preset.base_batch_size) for preset in presets}
-    untouched = (optim.lr, optim.base_batch_size) in preset_rates and not optim.scale_lr
-    if untouched and batch != optim.base_batch_size:
-        yield (
-            f"optim.lr ({optim.lr}) was chosen for batch {optim.base_batch_size}, not {batch}. "
-            f"--optim.scale_lr true makes it {optim.lr * batch / optim.base_batch_size:.4g}; "
-            "with a larger batch, add --optim.warmup_epochs 5."
-        )
+    if optim.head_only_epochs >= config.train.epochs:
+        yield "The backbone never trains, since optim.head_only_epochs spans the whole run."
     if moco.shuffles and moco.bn_group_size == batch:
         yield "With a single BN group, shuffle-BN does nothing. Lower moco.bn_group_size."
-    model = config.model
-    if model.arch != model.untagged_arch and not model.init:
-        yield f"model.arch loads no weights. For those, add --model.init hf-hub:{model.arch}."
 
 
 class HealthCheck:
@@ -76,9 +66,9 @@ class HealthCheck:
             return
         # A healthy run also starts near chance, with its queries bunched together.
         # A bank's keys are an epoch old, which keeps its loss above chance for several epochs.
-        at_chance = mechanism != "memory_bank" and row["loss"] > 0.99 * row["chance_loss"]
-        stuck = row["spread"] < _LOW_SPREAD or at_chance
-        if row["spread"] < _NO_SPREAD or (stuck and row["step"] > self._should_learn_by):
+        at_chance = mechanism != "memory_bank" and row["loss"] > NEAR_CHANCE * row["chance_loss"]
+        stuck = row["spread"] < LOW_SPREAD or at_chance
+        if row["spread"] < NO_SPREAD or (stuck and row["step"] > self._should_learn_by):
             yield "collapse", (
                 f"Possible collapse: the queries' spread is {row['spread']:.1e} and the loss "
                 f"{row['loss']:.2f}, where chance is {row['chance_loss']:.2f}. Look at the images "

@@ -38,5 +38,9 @@ class Meters:
         """It waits for the device."""
         return Sums(*self.tensor.tolist())
 
+    def read_since(self, earlier: Tensor) -> Sums:
+        """What was added since `tensor` was `earlier`."""
+        return Sums(*(self.tensor - earlier).tolist())
+
     def reset(self) -> None:
         self.tensor.zero_()

@@ -44,11 +44,15 @@ class MetricsReporter:
 
     def report_start(self, accuracy: float) -> None:
         """The row of step 0. It has no step to speak of, so its other metrics are null."""
-        self._run_log.first_accuracy = accuracy
         row = dict.fromkeys(("loss", "top1", "spread", "lr", "images_per_s", "data_wait"))
         known = {"chance_loss": self._chance_loss, "skipped_steps": 0, "knn_top1": accuracy}
         self._run_log.add_metrics({"step": 0, "epoch": 0, **row, **known})
         log.info(f"step 0/{self._total_steps}  kNN accuracy {accuracy:.2f}%")
+
+    def report_sample(self, row: Row) -> None:
+        log.info(
+            f"kNN accuracy on {row['images']:,} images at step {row['step']}: {row['top1']:.1f}%"
+        )
 
     def report(self, step: int, sums: Sums, throughput: Throughput, readings: Row) -> None:
         """`step` counts from 1. `readings` are of that step alone."""
@@ -75,7 +79,7 @@ class MetricsReporter:
         self._run_log.add_metrics(row)
         seconds_left = (self._total_steps - step) / throughput.steps_per_s
         self._show(row, seconds_left)
-        for warning in self._health.review(row, self._run_log.first_accuracy):
+        for warning in self._health.review(row, self._run_log.monitored.get(0)):
             self._run_log.add_warning(step, warning)
 
     def _show(self, row: Row, seconds_left: float) -> None:

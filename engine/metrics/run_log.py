@@ -7,9 +7,10 @@ from pathlib import Path
 
 from mocofast.data.sources.unusable import Unusable
 from mocofast.engine.checkpoint.run_folder import RunFolder
+from mocofast.engine.metrics.gain import knn_row
 from mocofast.engine.metrics.json_lines import Row, append_row, read_rows, write_rows
 from mocofast.engine.metrics.trackers.choice import make_tracker
-from mocofast.engine.metrics.trackers.tracker import Tracker
+from mocofast.engine.metrics.trackers.tracker import Ending, Tracker
 
 log = logging.getLogger(__name__)
 OnMetrics = Callable[[Row], object]
@@ -21,7 +22,9 @@ class RunLog:
         self._trackers: dict[str, Tracker] = {}
         self._listed_paths: set[str] = set()
         self._warnings: list[Row] = []
-        self.first_accuracy: float | None = None  # The monitor's, at step 0.
+        self.monitored: dict[int, float] = {}  # The monitor's accuracy, by step.
+        self.knn_rows: list[Row] = []  # Of the sample of the run's own images.
+        self.ending: Ending = "failed"
 
     def rewind(self, step: int, trackers: Iterable[str]) -> None:
         """Make the files as they were after `step`, so that each later step is logged once."""
@@ -29,10 +32,15 @@ class RunLog:
         metrics = [row for row in read_rows(folder.metrics, "step") if row["step"] <= step]
         if step == 0:
             metrics = []  # The monitor measures the start again.
-        self.first_accuracy = next((row["knn_top1"] for row in metrics if row["step"] == 0), None)
+        self.monitored = {row["step"]: row["knn_top1"] for row in metrics if "knn_top1" in row}
         write_rows(folder.metrics, metrics)
         self._trackers = {name: make_tracker(name, folder.path) for name in trackers}
         self._tell_trackers(methodcaller("rewind", metrics))
+
+        self.knn_rows = [row for row in read_rows(folder.knn, "hits") if row["step"] <= step]
+        if step == 0:
+            self.knn_rows = []
+        write_rows(folder.knn, self.knn_rows)
 
         # Those of step 0 are about the config, and every start gives them again.
         self._warnings = [
@@ -46,12 +54,28 @@ class RunLog:
 
     def add_metrics(self, row: Row) -> None:
         self._append(self._folder.metrics, row)
+        if "knn_top1" in row:
+            self.monitored[row["step"]] = row["knn_top1"]
         self._tell_trackers(methodcaller("log", row))
         if self._on_metrics:
             self._on_metrics(dict(row))
 
+    def add_knn(self, step: int, hits: str) -> None:
+        start = next((row for row in self.knn_rows if row["step"] == 0), None)
+        self.knn_rows.append(knn_row(step, hits, start))
+        self._append(self._folder.knn, self.knn_rows[-1])
+
+    def best_steps(self) -> set[int]:
+        """By the monitor, and by the sample. Step 0 is no candidate, and a tie is the later's."""
+        sampled = {row["step"]: row["top1"] for row in self.knn_rows}
+        curves = (
+            [(top1, step) for step, top1 in curve.items() if step]
+            for curve in (self.monitored, sampled)
+        )
+        return {max(curve)[1] for curve in curves if curve}
+
     def close(self) -> None:
-        self._tell_trackers(methodcaller("close"))
+        self._tell_trackers(methodcaller("close", self.ending))
 
     def _tell_trackers(self, call: Callable[[Tracker], None]) -> None:
         for name, tracker in list(self._trackers.items()):
@@ -61,8 +85,9 @@ class RunLog:
                 del self._trackers[name]
                 log.warning(f"Logging to {name} has failed ({error}). The next start catches up.")
 
-    def add_warning(self, step: int, message: str) -> None:
-        log.warning(message)
+    def add_warning(self, step: int, message: str, shown: bool = True) -> None:
+        if shown:
+            log.warning(message)
         row = {"step": step, "message": message}
         if row not in self._warnings:  # An earlier start from this step may have given it.
             self._append(self._folder.warnings, row)

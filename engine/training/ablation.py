@@ -1,16 +1,22 @@
 """Running a set of the paper's ablations, each as an ordinary run, and reporting them together."""
 
+import logging
 from importlib import resources
 from pathlib import Path
 
 import yaml
 
+from mocofast.data.sources.index import open_index
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.metrics.report import Run, write_report
+from mocofast.engine.training.loop import Diverged
 from mocofast.engine.training.trainer import pretrain_until_signalled
 from mocofast.errors import UsageError
+from mocofast.outputs import Output, local_path
 from mocofast.signals import stop_requests
+
+log = logging.getLogger(__name__)
 
 
 def ablation_configs(name: str, base: Config) -> list[Config]:
@@ -21,15 +27,23 @@ def ablation_configs(name: str, base: Config) -> list[Config]:
     ]
 
 
-def ablate(name: str, base: Config) -> list[Run] | None:
+def ablate(name: str, base: Config, overwrite: bool = False) -> list[Run] | None:
     """Finished runs are skipped, so the same call continues a set. None means interrupted."""
     if not base.out:
         raise UsageError("No folder for the runs was given. Set --out.")
-    configs = ablation_configs(name, base)
+    report = local_path(base.out) / "report.html"
+    output = Output(report, "a report", overwrite, [base.model.init])  # Refused before the runs.
+    if output.path.exists() and base.data.path:
+        output.protect(open_index(base.data.path).files())
+    # The sets vary the paper's recipe, whatever the weights that they start from.
+    configs = ablation_configs(name, base.with_preset(base.preset_name or "v2"))
     # Once for the whole set, so that a signal in a run's last step stops the next run.
     with stop_requests() as should_stop, join_ranks(base.train.timeout_s) as ranks:
         for config in configs:
-            if pretrain_until_signalled(config, should_stop).interrupted:
-                return None
+            try:
+                if pretrain_until_signalled(config, should_stop).interrupted:
+                    return None
+            except Diverged as failure:  # That is a result, and some runs are meant to give it.
+                log.warning(f"{config.out}: {failure}")
         folders = [config.out for config in configs]
-        return ranks.on_leader(lambda: write_report(folders, Path(base.out, "report.html")))
+        return ranks.on_leader(lambda: write_report(folders, report, overwrite))

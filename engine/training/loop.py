@@ -5,27 +5,29 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mocofast.data.loader import Loader, Views
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.sources.unusable import Unusable, UnusableTally
-from mocofast.engine.checkpoint.files import CheckpointWriter
-from mocofast.engine.checkpoint.resume import describe_dataset
+from mocofast.engine.checkpoint.files import CheckpointWriter, set_aside
+from mocofast.engine.checkpoint.resume import History, describe_dataset
+from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.methods.batch import Batch, BatchMaker
+from mocofast.engine.metrics.collapse import CollapseWatch
 from mocofast.engine.metrics.gauges import effective_rank
 from mocofast.engine.metrics.json_lines import Row
 from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import RunLog
 from mocofast.engine.metrics.throughput import Throughput, ThroughputMeter
-from mocofast.engine.training.monitor import KnnMonitor
+from mocofast.engine.training.monitor import KnnMonitor, KnnSample
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.watchdog import finishes_soon, stop_watching, watch_for_hang
-from mocofast.errors import TrainingError
-from mocofast.signals import ShouldStop
+from mocofast.errors import StorageAway, TrainingError
+from mocofast.signals import ShouldStop, Stopped
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +40,8 @@ class _Status(NamedTuple):
     write_failure: TrainingError | None
 
 
-class _Diverged(TrainingError):
-    pass
+class Diverged(TrainingError):
+    """The recipe has failed: its steps are not finite, or it has collapsed."""
 
 
 @dataclass(kw_only=True)
@@ -54,53 +56,92 @@ class Loop:
     run_log: RunLog
     reporter: MetricsReporter
     monitor: KnnMonitor | None
+    sample: KnnSample | None
+    history: History
     writer: CheckpointWriter
     should_stop: ShouldStop  # The stop signals that this process has received so far.
 
     def __post_init__(self) -> None:
         self._unusable = UnusableTally(self.loader.index, self.config.data.max_unusable)
         self._throughput = ThroughputMeter(self.ranks.device)
+        norm = self.history.healthy_norm or self._weights_norm()
+        self._collapse = CollapseWatch(self.step.mechanism.chance_loss, norm)
 
     def run(self, done: int, last: int) -> int:
         """Train until step `last`, or until a rank is signalled. Returns the steps done."""
         self._done = self._logged = self._saved = done
-        if self.monitor and done == 0 and not self._measure_start(self.monitor):
-            return done
+        self._last = last
         try:
+            self._measure_start()
             views = self.loader.stream(self.sampler.plan, range(done, last), self.should_stop)
             with closing(views):
-                self._train(self._once_all_ranks_have(views), last)
-        except _Diverged:
+                self._train(self._once_all_ranks_have(views))
+            if self._done == last:
+                self._measure_sample()
+        except Diverged:
             raise  # Its last checkpoints are worth more than these weights.
-        except Exception:
+        except Stopped:
             self._save_what_is_good()
-            raise
+            self.finish_saving()
+        except Exception as error:
+            self._save_what_is_good()
+            is_stop = isinstance(error, StorageAway) and self.should_stop()
+            if not is_stop or self.writer.failure(wait=True):
+                raise
         finally:
             stop_watching()
         return self._done
 
-    def _measure_start(self, monitor: KnnMonitor) -> bool:
-        """Returns whether it came to an end."""
-        accuracy = monitor.measure(self.step, self.should_stop)
-        if accuracy is not None and self.ranks.leads:
-            self.reporter.report_start(accuracy)
+    def _measure_start(self) -> None:
+        if self.monitor and self._done == 0:
+            accuracy = self.monitor.measure(self.step, self.should_stop)
+            if accuracy is None:
+                raise Stopped
+            if self.ranks.leads:
+                self.reporter.report_start(accuracy)
+        if self.sample is None and self._done == 0 and self.ranks.leads:
+            self._save_start()
+        self._measure_sample_if_due()  # Also what a stop has cut short.
         self._throughput.restart()
-        return accuracy is not None
 
-    def _train(self, views: Iterator[Views], last: int) -> None:
+    def _train(self, views: Iterator[Views]) -> None:
         watch_for_hang(self.config.train.timeout_s)
         for batch, unusable in self.make_batch.stream(views, first=self._done):
+            self._sums_before = self.step.meters.tensor.clone()
             with self._throughput.step(), profiler_range("step"):
                 self.run_step(batch)
             self._done += 1
             self.reporter.advance()
-            stopping = self._sync_status(unusable) or self._done == last
-            stopping |= self._log_if_due(self._done, stopping)
-            self._save_if_due(self._done, stopping)
-            if stopping:
+            stopping = self._sync_status(unusable) or self._done == self._last
+            if self._finish_step(self._done, stopping):
                 break
+            self._measure_sample_if_due()
             watch_for_hang(self.config.train.timeout_s)
         self.finish_saving()
+
+    def _finish_step(self, done: int, stopping: bool) -> bool:
+        """Review, log and save, if any of that is due. Returns whether to stop."""
+        train = self.config.train
+        milestone = self._at_epoch_multiple(done, train.milestone_every)
+        monitored = self.monitor is not None and (
+            self._at_epoch_multiple(done, self.config.monitor.every)
+            or self._at_epoch_multiple(done, train.epochs)
+        )
+        logs = stopping or monitored or done % train.log_every == 0
+        saves = stopping or milestone or done % train.checkpoint_every == 0
+        if not (logs or saves or self._collapse.streak):
+            return False  # Nearly every step, and so the host never waits for it.
+
+        self._collapse.review(self.step.meters.read_since(self._sums_before), self._weights_norm())
+        patience = 1 if done == self._last else train.max_bad_steps
+        has_collapsed = self._collapse.streak >= patience
+        if logs or has_collapsed:
+            stopping |= self._log_and_monitor(done, monitored)
+        if has_collapsed:
+            self._stop_collapsed(done)
+        if saves or stopping or (monitored and done in self.run_log.best_steps()):
+            self.save(done, milestone)
+        return stopping
 
     def _once_all_ranks_have(self, views: Iterator[Views]) -> Iterator[Views]:
         """One rank's loader fails on all, before the others can wait for it in the shuffle."""
@@ -112,6 +153,9 @@ class Loop:
                 failure = error
             if self.ranks.any(failure is not None):
                 causes = self.ranks.gather_objects(str(failure or ""))
+                is_outage = not self.ranks.any(not isinstance(failure, StorageAway | None))
+                if is_outage and self.ranks.any(self.should_stop()):
+                    raise Stopped
                 raise failure or TrainingError(f"Another rank could not load: {max(causes)}")
             if loaded is None:
                 return
@@ -134,15 +178,25 @@ class Loop:
                 log.warning(f"Step {self._done} is saved. The same command continues from it.")
 
     def save(self, done: int, milestone: bool = False) -> None:
+        history = self.history
+        if self._collapse.is_healthy:
+            history.healthy_step = done
+        history.healthy_norm = self._collapse.healthy_norm
         if self.ranks.leads:
-            content = {
-                "step": done,
-                "config": asdict(self.config),
-                "dataset": describe_dataset(self.loader.index),
-                "tensors": self.step.snapshot(),
-            }
-            self.writer.save(content, milestone)
+            state = {"history": asdict(history), "tensors": self.step.snapshot()}
+            spared = {history.healthy_step, *history.finished_steps, *self.run_log.best_steps()}
+            self.writer.save(self._description(done) | state, milestone, spared)
         self._saved = done
+
+    def _save_start(self) -> None:
+        """The backbone alone, for `similar --before`."""
+        tensors = self.step.tensors().items()
+        backbone = {n: t.cpu().clone() for n, t in tensors if n.startswith("query.backbone.")}
+        self.writer.save_start(self._description(0) | {"tensors": backbone})
+
+    def _description(self, done: int) -> dict[str, Any]:
+        dataset = describe_dataset(self.loader.index)
+        return {"step": done, "config": asdict(self.config), "dataset": dataset}
 
     def finish_saving(self) -> None:
         """No rank leaves before the checkpoint is on disk, or a launcher would kill the writer."""
@@ -167,16 +221,24 @@ class Loop:
                 raise status.write_failure
         return any(status.signalled for status in statuses)
 
-    def _log_if_due(self, done: int, stopping: bool) -> bool:
-        """Returns whether a signal cut the monitor short."""
-        train, extra, cut_short = self.config.train, {}, False
-        monitored = self.monitor is not None and (
-            self._at_epoch_multiple(done, self.config.monitor.every)
-            or self._at_epoch_multiple(done, train.epochs)
-        )
-        if not (done % train.log_every == 0 or monitored or stopping):
-            return False
+    def _measure_sample_if_due(self) -> None:
+        if self.sample and self.sample.is_due(self._done):
+            self._measure_sample()
 
+    def _measure_sample(self) -> None:
+        is_known = any(row["step"] == self._done for row in self.run_log.knn_rows)
+        if self.sample is None or self.ranks.any(is_known):  # Only rank 0 has the rows.
+            return
+        stop_watching()
+        hits = self.sample.measure(self.step, self.should_stop)
+        if hits and self.ranks.leads:
+            self.run_log.add_knn(self._done, hits)
+            self.reporter.report_sample(self.run_log.knn_rows[-1])
+        self._throughput.restart()
+
+    def _log_and_monitor(self, done: int, monitored: bool) -> bool:
+        """Returns whether a signal cut the monitor short."""
+        extra, cut_short = {}, False
         throughput = self._throughput.read()
         if self.monitor and monitored:
             stop_watching()  # It may rightly take longer than any step.
@@ -207,16 +269,36 @@ class Loop:
     def _stop_if_diverged(self, done: int) -> None:
         streak = int(self.step.loss_scale.bad_streak)
         if streak >= self.config.train.max_bad_steps:
-            raise _Diverged(
+            raise Diverged(
                 f"The last {streak} steps, up to step {done}, gave non-finite values. None reached "
                 "the weights or a checkpoint. Use --train.precision fp32, or start a new run with "
                 "a lower optim.lr or with optim.warmup_epochs."
             )
 
-    def _save_if_due(self, done: int, stopping: bool) -> None:
-        milestone = self._at_epoch_multiple(done, self.config.train.milestone_every)
-        if stopping or milestone or done % self.config.train.checkpoint_every == 0:
-            self.save(done, milestone)
+    def _stop_collapsed(self, done: int) -> None:
+        """The run's newest checkpoint is then its last healthy one."""
+        self.finish_saving()
+        healthy, folder = self.history.healthy_step, RunFolder(self.config.out)
+        left = "It had saved no healthy checkpoint." if healthy is None else (
+            f"Its last healthy checkpoint is that of step {healthy}, in {folder.checkpoints}."
+        )  # fmt: skip
+        message = (
+            f"The run has collapsed by step {done}: it no longer tells its images apart. {left} "
+            "Start a new run with a lower optim.lr, or with optim.warmup_epochs. "
+            "`mocofast data preview` shows whether the images are at fault."
+        )
+
+        def record() -> None:
+            if healthy is None:
+                folder.unsaved.touch()
+            set_aside(folder.checkpoints, -1 if healthy is None else healthy, ".collapsed")
+            self.run_log.add_warning(done, message, shown=False)
+
+        self.ranks.on_leader(record)
+        raise Diverged(message)
+
+    def _weights_norm(self) -> float:
+        return float(self.step.mechanism.encoders["query"].weights.norm())
 
     def _at_epoch_multiple(self, done: int, epochs: int | None) -> bool:
         return epochs is not None and done % (epochs * self.sampler.steps_per_epoch) == 0

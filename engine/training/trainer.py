@@ -1,16 +1,19 @@
 """`pretrain`: checks the input, assembles a run's parts, and hands them to the loop."""
 
+import logging
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import torch
 
 from mocofast.data.backends.choice import validate_backend
-from mocofast.data.sources.index import resolve_source
+from mocofast.data.loader import Loader
+from mocofast.data.sources.index import Index, resolve_source
 from mocofast.engine.checkpoint.files import CheckpointWriter
-from mocofast.engine.checkpoint.initial import initial_weights
-from mocofast.engine.checkpoint.resume import open_run
+from mocofast.engine.checkpoint.initial import describe_init, initial_weights
+from mocofast.engine.checkpoint.resume import History, open_run
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.console import announce, log_to_console, progress_bar
@@ -22,30 +25,25 @@ from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import OnMetrics, RunLog
 from mocofast.engine.metrics.trackers.choice import require_installed
 from mocofast.engine.runtime.hardware import Hardware
-from mocofast.engine.runtime.plan import plan_runtime
+from mocofast.engine.runtime.plan import Runtime, plan_runtime
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.loop import Loop
-from mocofast.engine.training.monitor import KnnMonitor
-from mocofast.engine.training.startup_check import settled_config
+from mocofast.engine.training.monitor import KnnMonitor, KnnSample, labelled_sample
+from mocofast.engine.training.outcome import Outcome, measured, unmeasured
+from mocofast.engine.training.settings import run_config
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.store import ChoiceStore
 from mocofast.engine.training.tuning.tuner import tuned_runtime
 from mocofast.errors import TrainingError, UsageError
+from mocofast.outputs import local_path
 from mocofast.signals import ShouldStop, stop_requests
+
+log = logging.getLogger(__name__)
 
 _EXTENDED = (
     "The run was extended from {before} to {now} epochs. From here on, the learning rate follows "
     "the longer schedule."
 )
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """`interrupted`: a signal stopped the run early, and the same call continues it."""
-
-    step: int
-    total_steps: int
-    interrupted: bool
 
 
 def pretrain(config: Config, on_metrics: OnMetrics | None = None, extend: bool = False) -> Outcome:
@@ -54,42 +52,61 @@ def pretrain(config: Config, on_metrics: OnMetrics | None = None, extend: bool =
     Rank 0 calls `on_metrics` with each row. With `extend`, `train.epochs` may have grown.
     """
     with log_to_console(), stop_requests() as should_stop:
-        return pretrain_until_signalled(config, should_stop, on_metrics, extend)
+        outcome = pretrain_until_signalled(config, should_stop, on_metrics, extend)
+        for line in outcome.verdict:
+            log.info(line)
+        return outcome
 
 
 def pretrain_until_signalled(
-    config: Config,
+    asked: Config,
     should_stop: ShouldStop,
     on_metrics: OnMetrics | None = None,
     extend: bool = False,
 ) -> Outcome:
-    if not config.out:
+    if not asked.out:
         raise UsageError("No run folder was given. Set --out.")
-    with join_ranks(config.train.timeout_s) as ranks, ExitStack() as resources:
-        config = _checked_input(config, ranks)
+    folder = RunFolder(local_path(asked.out))
+    with join_ranks(asked.train.timeout_s) as ranks, ExitStack() as resources:
+        config = _checked_input(asked, ranks)
+        ranks.on_leader(partial(folder.lock, resources))
+        index, checkpoint = open_run(config, asked, folder, ranks, extend)
+        if not checkpoint:
+            config = config.fitted(len(index))
         try:
-            run_log = RunLog(RunFolder(config.out), on_metrics)
-            return _train(config, ranks, should_stop, resources, run_log, extend)
+            run_log = RunLog(folder, on_metrics)
+            outcome = _train(config, ranks, should_stop, resources, run_log, index, checkpoint)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
                 f"Out of memory with {config.images_at_a_time(ranks.size)} images at a time. More "
                 "GPUs or a smaller train.micro_batch_size change no result; it must be a multiple "
-                "of moco.bn_group_size. Or lower train.batch_size (with --optim.scale_lr true) "
-                "or data.image_size."
+                "of moco.bn_group_size. Or lower train.batch_size or data.image_size."
             ) from error
+        run_log.ending = "interrupted" if outcome.interrupted else "finished"
+        return outcome
 
 
-def _checked_input(config: Config, ranks: Ranks) -> Config:
+def _checked_input(asked: Config, ranks: Ranks) -> Config:
     """What can be refused at once, before kernels compile or a file is written."""
-    shared = config.override({"data.workers": None})  # Nodes may differ in their cores.
+    shared = asked.override({"data.workers": None})  # Nodes may differ in their cores.
     ranks.require_agreement(flatten(asdict(shared)), "the config")
+    config = run_config(asked, ranks)
     ranks.on_leader(partial(resolve_source, config.data.path))
     validate_backend(config.data, ranks.device)
     require_installed(config.log.to)
-    config = settled_config(config, ranks)
     planned = plan_runtime(config, ranks, Hardware.of(ranks.device))
     ranks.require_agreement({"precision": str(planned.dtype)}, "their hardware")
     return config
+
+
+def _open_loader(index: Index, config: Config, runtime: Runtime) -> tuple[Loader, Config]:
+    """A preset's `memory` backend gives way if the dataset does not fit there."""
+    try:
+        return make_loader(index, config.data, runtime), config
+    except UsageError:
+        if config.data.backend != "memory" or "data.backend" in config.named:
+            raise
+    return _open_loader(index, config.override({"data.backend": "auto"}), runtime)
 
 
 def _train(
@@ -98,11 +115,10 @@ def _train(
     should_stop: ShouldStop,
     resources: ExitStack,
     run_log: RunLog,
-    extend: bool,
+    index: Index,
+    checkpoint: dict[str, Any] | None,
 ) -> Outcome:
     folder, train = RunFolder(config.out), config.train
-    ranks.on_leader(partial(folder.lock, resources))
-    index, checkpoint = open_run(config, folder, ranks, extend)
     sampler = make_sampler(config, len(index), ranks)
     done = checkpoint["step"] if checkpoint else 0
     total = sampler.steps_per_epoch * train.epochs
@@ -112,18 +128,21 @@ def _train(
     runtime = tuned_runtime(config, ranks)
     step = TrainStep(config, runtime, len(index))
     step.copy_from_leader()
+    history = History.of(checkpoint) if checkpoint else History(config.preset_name)
     if checkpoint:
         step.restore(checkpoint.pop("tensors"))  # Popped, so that their memory is freed.
     elif config.model.init:
         weights = ranks.on_leader(partial(initial_weights, config, step.tensors()))
         step.restore(weights, allow_missing=True)
+        _, history.init_digest = ranks.on_leader(partial(describe_init, config))
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
-    loader = make_loader(index, config.data, runtime)
+    loader, config = _open_loader(index, config, runtime)
+    labelled = labelled_sample(index.labels)
     make_batch = BatchMaker(config, ranks, sampler.steps_per_epoch)
     run_step = resources.enter_context(step_runner(step, make_batch))
 
     if ranks.leads:
-        folder.begin(config)
+        folder.begin(config, is_new=not checkpoint)
         ChoiceStore(config, runtime).keep_for_run(runtime.choices)
         resources.callback(run_log.close)
         run_log.rewind(done, config.log.to)
@@ -132,6 +151,8 @@ def _train(
         setup = runtime.describe()
         setup["loader"] = loader.settings.describe()
         setup["data"] = f"{len(index):,} images, {sampler.steps_per_epoch:,} steps an epoch"
+        if followed := config.followed():
+            setup["followed"] = ", ".join(f"{k} {a} -> {b}" for k, (a, b) in followed.items())
         setup["loss"] = f"{step.mechanism.chance_loss:.2f} at chance"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"
         announce(setup, [*runtime.notes, *loader.settings.notes])
@@ -160,6 +181,8 @@ def _train(
         run_log=run_log,
         reporter=reporter,
         monitor=monitor,
+        sample=KnnSample(loader, config, runtime, labelled) if len(labelled) else None,
+        history=history,
         writer=resources.enter_context(closing(writer)),
         should_stop=should_stop,
     )
@@ -168,4 +191,7 @@ def _train(
     done = loop.run(done, last)
     if ranks.leads and done == total:
         folder.finished.touch()
-    return Outcome(done, total, interrupted=done < last)
+    ended = Outcome(done, total, interrupted=done < last)
+    if len(labelled) or ended.interrupted:
+        return ranks.on_leader(lambda: measured(ended, run_log.knn_rows, folder))
+    return unmeasured(ended, folder, index.source, config.model.init)

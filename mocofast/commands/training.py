@@ -12,10 +12,14 @@ from mocofast.commands.command import (
     STOPPED,
     Command,
     Result,
+    add_overwrite,
     figure,
     interpret_if_asked,
     table,
 )
+from mocofast.engine.checkpoint.run_folder import RunFolder
+from mocofast.outputs import local_path
+from mocofast.signals import stop_requests
 
 
 def _declare_pretrain(parser: Parser) -> None:
@@ -24,20 +28,23 @@ def _declare_pretrain(parser: Parser) -> None:
 
 
 def _pretrain(arguments: Namespace) -> Result:
-    interpret_if_asked(arguments.config)
-    from mocofast.engine.training.trainer import pretrain
+    config = arguments.config
+    stored = RunFolder(config.out).stored_config() if config.out else None
+    interpret_if_asked(stored if stored and "train.kernels" not in config.named else config)
+    from mocofast.engine.training.trainer import pretrain_until_signalled
 
-    outcome = pretrain(arguments.config, extend=arguments.extend)
-    text = f"Step {outcome.step} of {outcome.total_steps} is saved in {arguments.config.out}."
+    with stop_requests() as should_stop:
+        outcome = pretrain_until_signalled(config, should_stop, extend=arguments.extend)
+    text = f"Step {outcome.step} of {outcome.total_steps} is saved in {config.out}."
     if outcome.interrupted:
-        return Result(asdict(outcome), f"{text} The same command continues.", CONTINUE_ME)
-    return Result(asdict(outcome), text)
+        return Result(asdict(outcome), [f"{text} The same command continues."], CONTINUE_ME)
+    return Result(asdict(outcome), [text, *outcome.verdict])
 
 
 def _demo(arguments: Namespace) -> Result:
     from mocofast.demo import run_demo
 
-    accuracies = run_demo(Path(arguments.out))
+    accuracies = run_demo(local_path(arguments.out))
     if accuracies is None:
         return STOPPED
     before, after = accuracies
@@ -51,13 +58,14 @@ def _declare_ablate(parser: Parser) -> None:
     files = resources.files("mocofast").joinpath("ablations").iterdir()
     parser.add_argument("set", choices=sorted(file.name.removesuffix(".yaml") for file in files))
     parser.add_pretrain_options(out="the folder for the runs and report.html")
+    add_overwrite(parser)
 
 
 def _ablate(arguments: Namespace) -> Result:
     interpret_if_asked(arguments.config)
     from mocofast.engine.training.ablation import ablate
 
-    runs = ablate(arguments.set, arguments.config)
+    runs = ablate(arguments.set, arguments.config, arguments.overwrite)
     if runs is None:
         return STOPPED
     summaries = {run.name: run.summary() for run in runs}
@@ -68,7 +76,7 @@ def _ablate(arguments: Namespace) -> Result:
     ]
     report = str(Path(arguments.config.out, "report.html"))
     text = table([("run", "loss", "chance", "pretext %", "kNN %"), *rows])
-    return Result({"runs": summaries, "report": report}, f"{text}\nWrote {report}.")
+    return Result({"runs": summaries, "report": report}, [*text.splitlines(), f"Wrote {report}."])
 
 
 def _doctor(arguments: Namespace) -> Result:

@@ -183,7 +183,7 @@ def test_format_version_1_is_pinned(trained):
     """If this fails, stored runs no longer open: write a migration, and raise the version."""
     checkpoint = newest(trained)
     assert checkpoint["format_version"] == 1
-    assert set(checkpoint) == {"format_version", "step", "config", "dataset", "tensors"}
+    assert set(checkpoint) == {"format_version", "step", "config", "dataset", "history", "tensors"}
     assert set(checkpoint["dataset"]) == {"samples", "source", "names_digest", "probes"}
     layout = sorted(f"{n} {list(t.shape)} {t.dtype}" for n, t in checkpoint["tensors"].items())
     assert hashlib.sha256("\n".join(layout).encode()).hexdigest()[:16] == "d777fe51bf6f61e6"

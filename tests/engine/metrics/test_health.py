@@ -7,11 +7,10 @@ from mocofast.engine.metrics.health import HealthCheck, config_warnings
 @pytest.mark.parametrize(
     ("changes", "samples", "remedy"),
     [
-        ({}, 5000, "--moco.queue_size 2048"),
-        ({"train.batch_size": 128}, 10**6, "--optim.scale_lr true makes it 0.015"),
+        ({}, 5000, "exceeds the 5000 images"),
+        ({"optim.head_only_epochs": 2, "train.epochs": 2}, 10**6, "never trains"),
         ({"moco.bn_group_size": 256}, 10**6, "single BN group"),
         ({}, 10**6, None),
-        ({"train.batch_size": 128, "optim.lr": 0.015}, 10**6, None),
     ],
 )
 def test_warnings_about_the_config(changes, samples, remedy):

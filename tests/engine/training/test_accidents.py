@@ -144,6 +144,24 @@ def test_a_long_outage_on_one_rank_makes_the_other_save(images, tmp_path):
     assert_saved(tmp_path / "run")
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_during_an_outage_saves_and_asks_to_be_continued(narrow, images, tmp_path, ranks):
+    data = shutil.copytree(images, tmp_path / "data")
+    # On two ranks, the one that gets the signal is not the one that waits for its storage.
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+        (tmp_path / rank / "data").symlink_to(data if int(rank) == ranks - 1 else images)
+    prelude = f"os.chdir('{tmp_path}/' + os.environ.get('RANK', '0'))"
+    prelude += f"; {IMPATIENT}" if ranks == 2 else ""
+    processes = Forked.ranks([job("data", tmp_path / "run", {"data.workers": 0})] * ranks, prelude)
+    processes[0].wait_for(processes[0].steps)
+    data.rename(tmp_path / "away")
+    processes[-1].wait_for(lambda: "Waiting up to" in processes[-1].output)
+    os.kill(processes[0].pid, signal.SIGTERM)
+    assert [process.status() for process in processes] == [75] * ranks
+    assert_saved(tmp_path / "run")
+
+
 def test_the_leader_saves_when_another_rank_is_killed(images, tmp_path):
     leader, other = Forked.ranks([job(images, tmp_path)] * 2)
     leader.wait_for(leader.steps)

@@ -64,7 +64,7 @@ def test_100_images_batch_32_and_4_epochs_are_12_steps(images, tmp_path, narrow)
     assert [event.value for event in curve] == pytest.approx(losses(tmp_path))
 
     again = cli("pretrain", "--config", tmp_path / "config.yaml")
-    assert again == {"step": 12, "total_steps": 12, "interrupted": False}
+    assert again.items() >= {"step": 12, "total_steps": 12, "interrupted": False}.items()
     assert rows(tmp_path) == logged and (tmp_path / "finished").exists()
 
 
@@ -107,15 +107,15 @@ def test_the_knn_monitor_changes_no_training(images, val_images, tmp_path, narro
     assert list(curve) == [0, 2, 4] and curve[4] == final["top1"]
 
 
-def test_constant_images_warn_of_collapse(narrow, tmp_path, capsys, monkeypatch):
+def test_constant_images_are_a_collapse(narrow, tmp_path, capsys, monkeypatch):
     """The check before the first step would refuse them."""
     monkeypatch.setattr("mocofast.engine.checkpoint.resume.check_dataset", lambda *_: None)
     (tmp_path / "black").mkdir()
     for number in range(48):
         Image.new("RGB", (8, 8)).save(tmp_path / f"black/{number}.png")
-    mocofast.pretrain(tiny(tmp_path / "black", tmp_path / "run", {"train.stop_at_step": 2}))
-    (warning,) = rows(tmp_path / "run", "warnings.jsonl")
-    assert "collapse" in warning["message"]
+    with pytest.raises(mocofast.TrainingError, match=r"collapsed by step 10.*data preview"):
+        mocofast.pretrain(tiny(tmp_path / "black", tmp_path / "run"))
+    assert "Possible collapse" in rows(tmp_path / "run", "warnings.jsonl")[0]["message"]
     assert "3.71 at chance" in capsys.readouterr().err
 
 

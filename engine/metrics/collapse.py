@@ -1,0 +1,36 @@
+"""Telling a collapse that is certain from the start of a healthy run, which looks much like one.
+
+Both have their queries bunched together and their loss near chance. A healthy run grows out of
+that. One whose queries are all equal has no gradient, and one whose weights have blown up has
+too little to come back.
+"""
+
+from dataclasses import dataclass
+
+from mocofast.engine.metrics.meters import Sums
+
+NO_SPREAD, LOW_SPREAD, _HEALTHY_SPREAD = 1e-7, 1e-3, 1e-2
+NEAR_CHANCE = 0.99
+_BLOWN_UP = 10
+
+
+@dataclass
+class CollapseWatch:
+    chance_loss: float
+    healthy_norm: float  # Of all the weights, when the run was last seen healthy.
+    is_healthy: bool = True
+    streak: int = 0  # Of collapsed steps. Once it has begun, every step must be reviewed.
+
+    def review(self, step: Sums, weights_norm: float) -> None:
+        """`step` holds the scores of one step alone."""
+        has_blown_up = weights_norm > _BLOWN_UP * self.healthy_norm
+        if step.good_steps:
+            is_stuck = step.spread < LOW_SPREAD or step.loss > NEAR_CHANCE * self.chance_loss
+            has_collapsed = step.spread < NO_SPREAD or (has_blown_up and is_stuck)
+            self.is_healthy = step.spread > _HEALTHY_SPREAD and not has_blown_up
+        else:
+            has_collapsed = has_blown_up
+            self.is_healthy &= not has_blown_up
+        self.streak = self.streak + 1 if has_collapsed else 0
+        if self.is_healthy:
+            self.healthy_norm = weights_norm
