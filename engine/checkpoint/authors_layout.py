@@ -9,20 +9,20 @@ queue_oldest             module.queue_ptr
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mocofast.engine.checkpoint.networks import Source
 from mocofast.engine.checkpoint.pretrained import Pretrained, is_counter, with_prefix_removed
-from mocofast.engine.checkpoint.state_dicts import from_state_dict
+from mocofast.engine.checkpoint.state_dicts import any_resnet
 from mocofast.engine.config import Config
 
 _ENCODERS = {"query": "encoder_q.", "key": "encoder_k."}
 
 
-def from_authors_layout(state: Mapping[str, Tensor], epochs: int, path: Path) -> Pretrained:
+def from_authors_layout(state: Mapping[str, Tensor], epochs: int, source: Source) -> Pretrained:
     """`state` is without `module.`. Their files hold no config, so it is inferred."""
     tensors = {
         f"{role}.{_our_name(name)}": tensor
@@ -33,13 +33,15 @@ def from_authors_layout(state: Mapping[str, Tensor], epochs: int, path: Path) ->
     if "queue" in state and "queue_ptr" in state:
         tensors |= {"queue": state["queue"].T, "queue_oldest": state["queue_ptr"].squeeze()}
 
-    backbone = from_state_dict(with_prefix_removed(state, _ENCODERS["query"]), path, None)
-    if "query.head.0.bias" not in tensors:
+    backbone = any_resnet(with_prefix_removed(state, _ENCODERS["query"]), source)
+    if "query.head.0.bias" not in tensors or not backbone.tensors.keys() <= tensors.keys():
         return backbone
-    is_v2, arch = "query.head.2.bias" in tensors, backbone.config.model.arch
+    is_v2, model = "query.head.2.bias" in tensors, backbone.config.model
     dim = len(tensors["query.head.2.bias" if is_v2 else "query.head.0.bias"])
-    config = Config.preset("v2" if is_v2 else "v1").override({"model.arch": arch, "moco.dim": dim})
-    return Pretrained(config, tensors, epochs, f"Took a MoCo {arch} and its head from {path}.")
+    sizes = {"model.arch": model.arch, "model.stem": model.stem, "moco.dim": dim}
+    config = Config.preset("v2" if is_v2 else "v1").override(sizes)
+    account = f"Took a MoCo {model.arch} and its head from the query encoder of {source.file}."
+    return Pretrained(config, tensors, epochs, account)
 
 
 def to_authors_layout(pretrained: Pretrained) -> dict[str, Any]:

@@ -8,13 +8,13 @@ key.*                    module.momentum_encoder.*
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from mocofast.engine.checkpoint.networks import Source
 from mocofast.engine.checkpoint.pretrained import Pretrained, is_counter, with_prefix_removed
-from mocofast.engine.checkpoint.state_dicts import from_state_dict, recognise_resnet
+from mocofast.engine.checkpoint.state_dicts import any_resnet, from_state_dict
 from mocofast.engine.config import Config
 from mocofast.errors import UsageError
 
@@ -22,12 +22,12 @@ _ENCODERS = {"query": "base_encoder.", "key": "momentum_encoder."}
 _VITS_BY_WIDTH = {384: "vit_small", 768: "vit_base"}
 
 
-def from_authors_v3_layout(state: Mapping[str, Tensor], epochs: int, path: Path) -> Pretrained:
+def from_authors_v3_layout(state: Mapping[str, Tensor], epochs: int, source: Source) -> Pretrained:
     """`state` is without `module.`. Their files hold no config, so it is inferred."""
     query = with_prefix_removed(state, _ENCODERS["query"])
-    config = _vit_config(query, path) if "pos_embed" in query else _resnet_config(query, path)
+    config = _vit_config(query, source) if "pos_embed" in query else _resnet_config(query, source)
     head = _their_head(config)
-    backbone, tensors = from_state_dict(query, path, config), {}
+    backbone, tensors = from_state_dict(query, source, config), {}
     matrices = [t for name, t in query.items() if name.startswith(head) and t.ndim == 2]
     if not (matrices and "predictor.0.weight" in state):
         return backbone
@@ -40,19 +40,22 @@ def from_authors_v3_layout(state: Mapping[str, Tensor], epochs: int, path: Path)
                 tensors[f"{role}.{part}.{inner.removeprefix(head)}"] = tensor
         if name.startswith("predictor.") and not is_counter(name):
             tensors[f"query.{name}"] = tensor
+    if not backbone.tensors.keys() <= tensors.keys():  # It is in a wrapper of somebody's own.
+        return backbone
     widths = {"model.head_width": len(matrices[0]), "moco.dim": len(matrices[-1])}
-    account = f"Took a MoCo v3 {config.model.arch} and its heads from {path}."
+    account = f"Took a MoCo v3 {config.model.arch} and its heads from {source.file}."
     return Pretrained(config.override(widths), tensors, epochs, account)
 
 
-def _resnet_config(query: Mapping[str, Tensor], path: Path) -> Config:
-    return Config.preset("v3").override({"model.arch": recognise_resnet(query, path).model.arch})
+def _resnet_config(query: Mapping[str, Tensor], source: Source) -> Config:
+    model = any_resnet(query, source).config.model
+    return Config.preset("v3").override({"model.arch": model.arch, "model.stem": model.stem})
 
 
-def _vit_config(query: Mapping[str, Tensor], path: Path) -> Config:
+def _vit_config(query: Mapping[str, Tensor], source: Source) -> Config:
     _, tokens, width = query["pos_embed"].shape
     if width not in _VITS_BY_WIDTH:
-        raise UsageError(f"{path} is a ViT of width {width}, and so no vit_small or vit_base.")
+        raise UsageError(f"{source} is a ViT of width {width}, and so no vit_small or vit_base.")
     sizes = {
         "model.arch": _VITS_BY_WIDTH[width],
         "data.image_size": 16 * round((tokens - 1) ** 0.5),

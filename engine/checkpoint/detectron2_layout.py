@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from mocofast.engine.checkpoint.input_settings import ENTRY
 from mocofast.errors import UsageError
 
 
@@ -41,8 +41,8 @@ class _ArraysOnly(pickle.Unpickler):
         return allowed[f"{module}.{name}"]
 
 
-def read_detectron2(path: Path) -> dict[str, Tensor]:
-    """Under our names."""
+def read_detectron2(path: Path) -> dict[str, Any]:
+    """The tensors under our names, and what the export says of its input."""
     with path.open("rb") as file:
         try:
             content = _ArraysOnly(file).load()
@@ -54,4 +54,4 @@ def read_detectron2(path: Path) -> dict[str, Tensor]:
             f"{path} is not one of our exports. Detectron2's own ResNets may put their strides "
             "elsewhere and take BGR, so they are not loaded."
         )
-    return weights
+    return weights | {ENTRY: content.get(ENTRY)}

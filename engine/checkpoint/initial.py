@@ -2,67 +2,99 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from mocofast.engine.checkpoint.loading import load_pretrained
-from mocofast.engine.checkpoint.pretrained import shapes_of, with_prefix_removed
+from mocofast.engine.checkpoint.pretrained import (
+    Pretrained,
+    Shapes,
+    build_unfilled,
+    shapes_of,
+    with_prefix_removed,
+)
 from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.engine.config import Config, ModelConfig
+from mocofast.engine.config import Config
+from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.models.timm_name import TimmName, names_the_network
 from mocofast.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 
 def with_arch_of_weights(config: Config) -> Config:
-    """For `model.arch=auto`. A normalisation that was set by hand stays."""
-    if config.model.arch != "auto":
-        return config
-    # A run that goes on does not need the weights that it started from.
-    has_begun = config.out and any(RunFolder(config.out).checkpoints.glob("step-*.pt"))
-    if not (has_begun or config.model.init):
+    """The backbone and the normalisation are those of the weights, unless the user named them."""
+    arch, init = config.model.arch, config.model.init
+    folder = RunFolder(config.out)
+    if config.out and any(folder.checkpoints.glob("step-*.pt")):
+        # A run that goes on does not need the weights that it started from.
+        if arch != "auto" and not init:
+            return config
+        return _following(config, folder.stored_config() or load_pretrained(config.out).config)
+    if init:
+        return _following(config, _load_init(config).config)
+    if arch == "auto":
         raise UsageError(
             "model.arch is auto, so the run needs weights to start from. Set --model.init, "
             "such as hf-hub:timm/resnet50.a1_in1k."
         )
-    theirs = load_pretrained(config.out if has_begun else config.model.init).config
-    values: dict[str, object] = {"model.arch": theirs.model.arch, "model.stem": theirs.model.stem}
-    if _normalisation(config) == _normalisation(Config()):
-        values |= {"augment.mean": theirs.augment.mean, "augment.std": theirs.augment.std}
-    return config.override(values)
+    if config.out and (name := TimmName.of(arch)).tag:
+        raise UsageError(
+            f"model.arch loads no weights, so {arch} would start from random ones. Add "
+            f"--model.init hf-hub:timm/{name.name}.{name.tag}, or to train from scratch use "
+            f"--model.arch {replace(name, tag='')}."
+        )
+    return config
 
 
-def _normalisation(config: Config) -> list[float]:
-    return [*config.augment.mean, *config.augment.std]
-
-
-def _network(model: ModelConfig) -> tuple[str, str]:
-    """The same for all of its names."""
-    name = model.untagged_arch.removeprefix("timm/")
-    return "vit_base" if name == "vit_base_patch16_224" else name, model.stem
+def describe_init(config: Config) -> tuple[bool, str]:
+    """Whether `model.init` lacks a head that this config could take, and its weights' digest."""
+    source = _load_init(config)
+    theirs = _heads(source.weights())
+    if not theirs:
+        return True, source.digest()
+    config = _following(config, source.config)
+    ours = _heads(build_unfilled(partial(Encoder, config), config).state_dict())
+    return ours != theirs, source.digest()
 
 
 def initial_weights(config: Config, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Its query encoder, as the start of each encoder in `live`. Other heads are left out."""
-    init = config.model.init
-    source = load_pretrained(init, known=config)
-    theirs = source.config.model
-    if _network(theirs) != _network(config.model):
-        raise UsageError(
-            f"{init} is a {theirs.arch} with the {theirs.stem} stem. Use --model.arch auto, or "
-            f"--model.arch {theirs.arch} --model.stem {theirs.stem}."
-        )
+    init, size = config.model.init, config.data.image_size
+    source = load_pretrained(init, config.model.arch, size)
+    if (stem := source.config.model.stem) != config.model.stem:
+        raise UsageError(f"{init} has the {stem} stem. Leave out --model.stem.")
     log.info(source.account or f"Took the query encoder of {init}.")
-    if _normalisation(source.config) != _normalisation(config):
-        mean, std = list(source.config.augment.mean), list(source.config.augment.std)
-        log.warning(f"{init} was trained with augment.mean {mean} and augment.std {std}.")
 
-    weights = source.at_size(config.data.image_size).weights()
-    backbone = {name: tensor for name, tensor in weights.items() if name.startswith("backbone.")}
-    if shapes_of(weights) != shapes_of(with_prefix_removed(live, "query.")):
-        has_head = len(weights) > len(backbone)
-        problem = f"{init} has {'another' if has_head else 'no'} head"
-        log.log(logging.WARNING if has_head else logging.INFO, f"{problem}, so a new one is drawn.")
-        weights = backbone
+    weights = source.at_size(size).weights()
+    if _heads(weights) != _heads(with_prefix_removed(live, "query.")):
+        log.info(f"{init} has {'another' if _heads(weights) else 'no'} head. A new one is drawn.")
+        weights = {name: t for name, t in weights.items() if name.startswith("backbone.")}
     named = {f"{role}.{name}": t for role in ("query", "key") for name, t in weights.items()}
     return {name: t for name, t in named.items() if name in live or name.startswith("query.")}
+
+
+def _load_init(config: Config) -> Pretrained:
+    """A preset's arch does not tell what a file holds: ViTs of 6 and 12 heads look alike."""
+    arch = config.model.arch if "model.arch" in config.named else None
+    return load_pretrained(config.model.init, arch, config.data.image_size)
+
+
+def _following(config: Config, theirs: Config) -> Config:
+    values: dict[str, Any] = {"model.stem": theirs.model.stem}
+    if "augment.mean" in theirs.named:  # Otherwise the weights do not say.
+        values |= {"augment.mean": theirs.augment.mean, "augment.std": theirs.augment.std}
+    values = {key: value for key, value in values.items() if key not in config.named}
+    arch, stored = config.model.arch, TimmName.of(theirs.model.arch)
+    if arch == "auto" or "model.arch" not in config.named:
+        values["model.arch"] = theirs.model.arch
+    elif TimmName.of(arch) != stored and names_the_network(arch, theirs.model.arch):
+        values["model.arch"] = str(replace(TimmName.of(arch), arguments=stored.arguments))
+    return config.override(values)
+
+
+def _heads(weights: Mapping[str, Tensor]) -> Shapes:
+    return shapes_of({name: t for name, t in weights.items() if not name.startswith("backbone.")})

@@ -2,28 +2,29 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load
 from torch import Tensor, nn
 
 from mocofast.engine.checkpoint import timm_folder
 from mocofast.engine.checkpoint.authors_layout import from_authors_layout
 from mocofast.engine.checkpoint.authors_v3_layout import from_authors_v3_layout
-from mocofast.engine.checkpoint.detectron2_layout import read_detectron2
-from mocofast.engine.checkpoint.files import read_checkpoint, read_newest
-from mocofast.engine.checkpoint.pretrained import Pretrained
+from mocofast.engine.checkpoint.files import read_newest
+from mocofast.engine.checkpoint.networks import Source
+from mocofast.engine.checkpoint.pretrained import Pretrained, with_prefix_removed
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.checkpoint.state_dicts import from_state_dict
+from mocofast.engine.checkpoint.weight_files import named_tensors, read_weights, stated_settings
 from mocofast.engine.config import Config
+from mocofast.engine.models.backbones import settings_of_name
+from mocofast.engine.models.timm_name import names_the_network
+from mocofast.engine.models.vit import TIMM_FORMS
 from mocofast.errors import UsageError
+from mocofast.urls import looks_like_url
 
 log = logging.getLogger(__name__)
-
-# Where training scripts keep the weights, beside their optimizer and the like.
-_WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "net")
 
 
 def load_backbone(checkpoint: str | Path, arch: str | None = None) -> nn.Module:
@@ -36,63 +37,106 @@ def load_backbone(checkpoint: str | Path, arch: str | None = None) -> nn.Module:
 
 def load_at_size(location: str | Path, arch: str | None, image_size: int | None) -> Pretrained:
     """With no `image_size`, for the images that the weights were trained on."""
-    known = Config().override({"model.arch": arch}) if arch else None
-    if known and image_size:
-        known = known.override({"data.image_size": image_size})
-    pretrained = load_pretrained(location, known)
+    pretrained = load_pretrained(location, arch, image_size)
     if pretrained.account:
         log.info(pretrained.account)
     return pretrained.at_size(image_size) if image_size else pretrained
 
 
-def load_pretrained(location: str | Path, known: Config | None = None) -> Pretrained:
-    """`known` describes the backbone, in case the file does not."""
-    is_on_hub = str(location).startswith(timm_folder.HUB_PREFIXES)
-    path = timm_folder.download(str(location)) if is_on_hub else Path(location).expanduser()
-    if not path.is_dir():
-        return _from_content(_read_file(path), path, known)
-    if newest := read_newest(RunFolder(path).checkpoints) or read_newest(path):
-        return _from_content(newest.content, newest.path, known)
-    if (path / timm_folder.DESCRIPTION).exists():
-        config = timm_folder.read_description(path)
-        return from_state_dict(
-            _tensors(_read_file(timm_folder.weights_file(path))), location, config
+def load_pretrained(
+    location: str | Path, arch: str | None = None, image_size: int | None = None
+) -> Pretrained:
+    """As they are stored. `arch` and `image_size` describe them, in case they do not themselves."""
+    arch = None if arch == "auto" else arch
+    if arch:
+        Config().override({"model.arch": arch})  # It refuses a name that is none.
+    source, content = _locate(location)
+    if content is None:
+        pretrained = timm_folder.from_timm_folder(source, arch)
+    elif "format_version" in content and "tensors" in content:
+        pretrained = _from_our_checkpoint(content, source)
+    else:
+        pretrained = _from_other_file(content, source, arch, image_size)
+    if arch and not names_the_network(arch, theirs := pretrained.config.model.arch):
+        raise UsageError(
+            f"{location} is a {theirs}, not a {arch}. Leave out --arch, or in pretraining "
+            "use --model.arch auto."
         )
+    return replace(pretrained, file=source.file)
+
+
+def split_key(location: str | Path) -> tuple[Path, str]:
+    """Of `FILE:KEY`. A path that exists is taken whole, whatever colons it has."""
+    whole = Path(location).expanduser()
+    file, _, key = str(whole).rpartition(":")
+    has_key = file and "/" not in key and not whole.exists() and Path(file).exists()
+    return (Path(file), key) if has_key else (whole, "")
+
+
+def _locate(location: str | Path) -> tuple[Source, dict[str, Any] | None]:
+    """The file, and its content unless it is a timm folder's."""
+    if str(location).startswith(timm_folder.HUB_PREFIXES):
+        return Source(timm_folder.weights_file(timm_folder.download(str(location)))), None
+    path, key = split_key(location)
+    if looks_like_url(location) and not path.exists():
+        raise UsageError(f"{location} is a URL. Download it and name the file, or use hf-hub:NAME.")
+    if not path.is_dir():
+        return Source(path, key), None if timm_folder.is_described(path) else read_weights(path)
+    if newest := read_newest(RunFolder(path).checkpoints) or read_newest(path):
+        return Source(newest.path, key), newest.content
+    if (path / timm_folder.DESCRIPTION).exists():
+        return Source(timm_folder.weights_file(path), key), None
     raise UsageError(f"{path} has no checkpoint. Give a run folder, a timm folder or a file.")
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    if path.suffix == ".onnx":
-        raise UsageError(f"{path} is for inference only. Give the run, or another of its exports.")
-    try:
-        if path.suffix == ".safetensors":
-            return load(path.read_bytes())
-        return read_detectron2(path) if path.suffix == ".pkl" else read_checkpoint(path)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    except SafetensorError as error:
-        raise UsageError(f"{path} is damaged or is no safetensors file ({error}).") from error
+def _from_our_checkpoint(content: dict[str, Any], source: Source) -> Pretrained:
+    config = Config().override(content["config"])
+    steps_per_epoch = content["dataset"]["samples"] // config.train.batch_size
+    whole = Pretrained(config, content["tensors"], content["step"] // steps_per_epoch)
+    if source.key in ("", "query"):
+        return whole
+    if source.key != "key" or not whole.weights("key"):
+        has = "`query` and `key`" if whole.weights("key") else "`query`"
+        raise UsageError(f"{source.file} has no encoder `{source.key}`, only {has}.")
+    tensors = {f"query.backbone.{name}": t for name, t in whole.weights("key.backbone").items()}
+    return replace(whole, tensors=tensors, account=f"Took the key backbone of {source.file}.")
 
 
-def _from_content(content: dict[str, Any], path: Path, known: Config | None) -> Pretrained:
-    if "format_version" in content and "tensors" in content:
-        config = Config().override(content["config"])
-        steps_per_epoch = content["dataset"]["samples"] // config.train.batch_size
-        return Pretrained(config, content["tensors"], content["step"] // steps_per_epoch)
-    state, epochs = _tensors(content), content.get("epoch", 0)
-    if any(name.startswith("encoder_q.") for name in state):
-        return from_authors_layout(state, epochs, path)
-    if any(name.startswith("base_encoder.") for name in state):
-        return from_authors_v3_layout(state, epochs, path)
-    # A ResNet says what it is, and so a wrong one gets the clearer error.
-    return from_state_dict(state, path, None if known is None or known.model.resnet else known)
+def _from_other_file(
+    content: dict[str, Any], source: Source, arch: str | None, image_size: int | None
+) -> Pretrained:
+    if not (state := named_tensors(content)):
+        raise UsageError(f"{source.file} holds no tensors. Give a run, or a file of weights.")
+    state, stated = source.select(state), stated_settings(content)
+    known = Config().override(settings_of_name(arch or "auto") | stated)
+    # Forks of the authors' code train timm's models too, and only `arch` can tell which.
+    is_forks = str(arch).startswith("timm/") and not known.model.resnet
+    is_forks &= str(content.get("arch")) not in TIMM_FORMS
+    epochs = content["epoch"] if isinstance(content.get("epoch"), int) else 0
+    for query, key, read in (
+        ("encoder_q.", "encoder_k.", from_authors_layout),
+        ("base_encoder.", "momentum_encoder.", from_authors_v3_layout),
+    ):
+        if not (pair := _pair_of_encoders(state, query, key)):
+            continue
+        if is_forks:
+            return from_state_dict(with_prefix_removed(pair, query), source, known, image_size)
+        theirs = read(pair, epochs, source)
+        imagenets = {"augment.mean": known.augment.mean, "augment.std": known.augment.std}
+        return replace(theirs, config=theirs.config.override(imagenets | stated))
+    pretrained = from_state_dict(state, source, known, image_size)
+    if "augment.mean" in known.named:
+        return pretrained
+    assumed = "It states no normalisation. ImageNet's is the default."
+    return replace(pretrained, account=f"{pretrained.account} {assumed}")
 
 
-def _tensors(content: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Without the prefixes that DistributedDataParallel and `torch.compile` add."""
-    inner = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), dict)), content)
-    return {
-        str(name).replace("_orig_mod.", "").removeprefix("module."): value
-        for name, value in inner.items()
-        if isinstance(value, Tensor)
-    }
+def _pair_of_encoders(state: Mapping[str, Tensor], query: str, key: str) -> dict[str, Tensor]:
+    """Out of their wrappers. Nothing, if the file has any other network."""
+    first = next((name for name in state if f".{query}" in f".{name}"), None)
+    if first is None:
+        return {}
+    prefix = first[: f".{first}".index(f".{query}")]
+    convolutions = (name for name, tensor in state.items() if tensor.ndim == 4)
+    is_alone = all(name.startswith((prefix + query, prefix + key)) for name in convolutions)
+    return with_prefix_removed(state, prefix) if is_alone else {}

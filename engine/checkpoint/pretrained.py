@@ -1,15 +1,17 @@
 """Trained weights with the config that describes them, whatever file they came from."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from mocofast.engine.config import Config, Features
-from mocofast.engine.models.backbones import make_backbone
+from mocofast.engine.models.backbones import make_backbone, timm_form
 from mocofast.engine.models.encoder import Encoder
 from mocofast.errors import UsageError
 
@@ -23,9 +25,18 @@ class Pretrained:
     tensors: Mapping[str, Tensor]  # Under a checkpoint's names. There may be only a backbone.
     epochs_done: int = 0
     account: str = ""  # What was taken from another program's file.
+    file: Path | None = None  # That they were read from.
 
     def weights(self, role: str = "query") -> dict[str, Tensor]:
         return with_prefix_removed(self.tensors, f"{role}.")
+
+    def digest(self) -> str:
+        """Of the query encoder. It is the same in whatever file or wrapper that comes."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.weights().items()):
+            digest.update(name.encode())
+            digest.update(tensor.detach().float().cpu().numpy().tobytes())
+        return digest.hexdigest()
 
     def backbone(self) -> nn.Module:
         """On the CPU, in fp32 and in eval mode."""
@@ -46,21 +57,22 @@ class Pretrained:
         return nn.Sequential(encoder.backbone, encoder.head)
 
     def at_size(self, image_size: int) -> "Pretrained":
-        """For other images. A ViT's position embedding is resampled."""
+        """For other images. timm resamples a position embedding, where it can."""
         resized = replace(self, config=self.config.override({"data.image_size": image_size}))
         if self.config.model.resnet or image_size == self.config.data.image_size:
             return resized
-        from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
-
-        backbone, weights = resized._build(make_backbone), self.weights("query.backbone")
-        if isinstance(backbone, VisionTransformer):
-            weights = checkpoint_filter_fn(weights, backbone)
-        if shapes_of(weights) != shapes_of(backbone.state_dict()):
+        weights = self.weights("query.backbone")
+        if shapes_of(weights) == shapes_of(resized._build(make_backbone).state_dict()):
+            return resized
+        try:
+            backbone = loaded_by_timm(resized.config, weights, self.config.data.image_size)
+        except UsageError as error:
             raise UsageError(
                 f"These weights of {self.config.model.arch} fit only images of "
                 f"{self.config.data.image_size} px, not of {image_size}. Use that size."
-            )
-        fitted = {f"query.backbone.{name}": tensor for name, tensor in weights.items()}
+            ) from error
+        loaded = backbone.state_dict(prefix="query.backbone.")
+        fitted = {name: tensor for name, tensor in loaded.items() if not is_counter(name)}
         return replace(resized, tensors={**self.tensors, **fitted})
 
     def _build(self, make: Callable[[Config], Module]) -> Module:
@@ -74,6 +86,23 @@ def build_unfilled(make: Callable[[], Module], config: Config) -> Module:
             return make().to_empty(device="cpu")
     with torch.random.fork_rng(devices=[]):  # timm's models compute buffers that are not stored.
         return make()
+
+
+def loaded_by_timm(config: Config, weights: Mapping[str, Tensor], stored_size: int) -> nn.Module:
+    """With the model's own conversions. With no classifier on either side, timm is strict."""
+    import timm
+
+    name, arguments = timm_form(config)
+    stored = {"state_dict": dict(weights), "input_size": (3, stored_size, stored_size)}
+    stored |= {"num_classes": 0, "custom_load": False}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model: nn.Module = timm.create_model(
+                name, pretrained=True, pretrained_cfg_overlay=stored, num_classes=0, **arguments
+            )
+    except (RuntimeError, AssertionError, ValueError, LookupError, AttributeError) as error:
+        raise UsageError(" ".join(str(error).split())[:300]) from error
+    return model
 
 
 def _filled(module: Module, weights: Mapping[str, Tensor]) -> Module:

@@ -1,89 +1,164 @@
-"""Finding a backbone in a plain state dict, under any prefix. All of it must be there."""
+"""A backbone from a plain state dict. It has all of its tensors, and only a head is left out."""
 
+import math
+import re
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from mocofast.engine.checkpoint.networks import Source, find_network, with_named_layers
 from mocofast.engine.checkpoint.pretrained import (
     Pretrained,
     Shapes,
     build_unfilled,
     is_counter,
     shapes_of,
-    with_prefix_removed,
 )
-from mocofast.engine.config import RESNETS, Config
+from mocofast.engine.config import Config
 from mocofast.engine.models.backbones import make_backbone
-from mocofast.engine.models.resnet import ResNet
+from mocofast.engine.models.resnet import ARCHITECTURES, Architecture, ResNet
 from mocofast.errors import UsageError
 
-_HEADS = {"fc", "head", "head_dist", "heads", "classifier", "last_linear", "classif"}
+# Classifiers, and what self-supervised methods add for their loss.
+_HEAD = re.compile(
+    r"(fc\d*|heads?|head_dist|classif(ier)?|last_linear|AuxLogits|aux_(head|classifier)"
+    r"|(projection|prediction|contrastive|cls|dino|ibot|lm)_head|projector|predictor|prototypes"
+    r"|decoder(_[a-z_]+)?|mask_token|queue(_ptr)?)(\..*)?"
+)
+_PATCHES = "patch_embed.proj.weight"
 
 
 def from_state_dict(
-    state: Mapping[str, Tensor], source: object, known: Config | None
+    state: Mapping[str, Tensor], source: Source, known: Config, other_size: int | None = None
 ) -> Pretrained:
-    """Our ResNets are recognised by their tensors. Any other must be the `known` backbone."""
-    config = known or recognise_resnet(state, source)
-    wanted = shapes_of(build_unfilled(partial(make_backbone, config), config).state_dict())
-    prefix = _only_prefix(state, next(iter(wanted)), source)
-    found = with_prefix_removed(state, prefix)
-    if problem := _mismatch(shapes_of(found), wanted):
+    """`known` has what the file and the user say. With `model.arch=auto`, it must be a ResNet.
+
+    A model with a fixed input size may also have been saved for `other_size`.
+    """
+    state = with_named_layers(state, source)
+    if known.model.arch == "auto" or known.model.resnet:
+        return _resnet(state, source, known)
+    config = _at_stored_size(state, known)
+    backbone = build_unfilled(partial(make_backbone, config), config)
+    prefix, found = find_network(state, backbone.state_dict(), source)
+    found = without_heads(_from_dinov2(found, backbone), backbone)
+    problem = mismatch(shapes_of(found), shapes_of(backbone.state_dict()))
+    if problem and other_size and other_size != config.data.image_size:
+        return from_state_dict(state, source, known.override({"data.image_size": other_size}))
+    if problem:
         raise UsageError(
-            f"{source} is no {config.model.arch} for {config.data.image_size} px: {problem}."
+            f"{source} is no {config.model.arch} for {config.data.image_size} px: {problem}. "
+            "Name the model that it was saved from."
         )
-    others = [n for n in state if not is_counter(n) and n.removeprefix(prefix) not in wanted]
-    under = f" under `{prefix}`" if prefix else ""
-    left = f", and left out {len(others)}, such as {max(others)}" if others else ""
-    account = f"Took a {config.model.arch}'s {len(wanted)} tensors from {source}{under}{left}."
-    return Pretrained(config, {f"query.backbone.{n}": found[n] for n in wanted}, account=account)
+    return _taken(config, found, state, prefix, source)
 
 
-def recognise_resnet(state: Mapping[str, Tensor], source: object) -> Config:
-    first_block, nearest = "layer1.0.conv1.weight", ""
-    if any(name.endswith(first_block) for name in state):
-        found = shapes_of(with_prefix_removed(state, _only_prefix(state, first_block, source)))
-        arch, stem, wanted = min(
-            _resnet_shapes(), key=lambda each: len(each[2].items() ^ found.items())
+def any_resnet(state: Mapping[str, Tensor], source: Source) -> Pretrained:
+    return from_state_dict(state, source, Config())
+
+
+def without_heads(state: Mapping[str, Tensor], backbone: nn.Module) -> dict[str, Tensor]:
+    """And without the buffers that the backbone computes for itself."""
+    wanted, computed = backbone.state_dict(), dict(backbone.named_buffers(remove_duplicate=False))
+    return {
+        name: tensor
+        for name, tensor in state.items()
+        if name in wanted or not (name in computed or _is_no_backbones(name, tensor))
+    }
+
+
+def _is_no_backbones(name: str, tensor: Tensor) -> bool:
+    is_score_or_step = tensor.ndim == 0 and "." not in name
+    return is_score_or_step or _HEAD.fullmatch(name) is not None
+
+
+def mismatch(found: Shapes, wanted: Shapes) -> str | None:
+    if missing := [name for name in wanted if name not in found]:
+        instead = next((f", and has {name}" for name in found if name not in wanted), "")
+        return f"it lacks {len(missing)} tensors, such as {missing[0]}{instead}"
+    if extra := [name for name in found if name not in wanted]:
+        return f"that model has no place for {len(extra)} of its tensors, such as {extra[0]}"
+    if other := [name for name in wanted if found[name] != wanted[name]]:
+        return f"its {other[0]} is {list(found[other[0]])}, not {list(wanted[other[0]])}"
+    return None
+
+
+def _resnet(state: Mapping[str, Tensor], source: Source, known: Config) -> Pretrained:
+    """A ResNet's tensors say which it is."""
+    resnets = list(_resnet_shapes())
+    prefix, found = find_network(state, resnets[0][2], source)  # All have the smallest's names.
+    found = {name: t for name, t in found.items() if not _is_no_backbones(name, t)}
+    shapes = shapes_of(found)
+    arch, stem, wanted = min(resnets, key=lambda each: len(each[2].items() ^ shapes.items()))
+    if problem := mismatch(shapes, wanted):
+        is_near = len(shapes.keys() & wanted.keys()) > len(wanted) / 2
+        why = f"It is nearest to {arch}, but {problem}"
+        why = why if is_near else f"Its tensors have names such as {next(iter(state))}"
+        raise UsageError(
+            f"{source} holds none of our ResNets. {why}. Name the model that it was saved from, "
+            "such as timm/convnext_tiny, with --arch, or in pretraining with --model.arch."
         )
-        if not (problem := _mismatch(found, wanted)):
-            return Config().override({"model.arch": arch, "model.stem": stem})
-        nearest = f" It is nearest to {arch}, but {problem}."
-    raise UsageError(
-        f"{source} holds none of our ResNets, and does not name its model.{nearest} Name that, "
-        "such as timm/convnext_tiny, with --arch, or in pretraining with --model.arch."
-    )
+    config = known.override({"model.arch": arch, "model.stem": stem})
+    return _taken(config, found, state, prefix, source)
 
 
 def _resnet_shapes() -> Iterator[tuple[str, str, Shapes]]:
-    for stem in ("imagenet", "cifar"):
-        for arch in RESNETS:
-            with torch.device("meta"):
-                state = ResNet(arch, stem).state_dict()
-            yield arch, stem, shapes_of(state)
+    for arch, architecture in ARCHITECTURES.items():
+        shapes = _shapes(arch, architecture)
+        small_stem = torch.Size([shapes["conv1.weight"][0], 3, 3, 3])
+        yield arch, "imagenet", shapes
+        yield arch, "cifar", shapes | {"conv1.weight": small_stem}
 
 
-def _only_prefix(state: Mapping[str, Tensor], name: str, source: object) -> str:
-    """What stands before `name`. One that holds a whole backbone is among the shortest."""
-    prefixes = [key.removesuffix(name) for key in state if f".{key}".endswith(f".{name}")]
-    outermost = [p for p in prefixes if not any(p != q and p.startswith(q) for q in prefixes)]
-    if len(outermost) > 1:
-        raise UsageError(
-            f"{source} holds several backbones, under {' and '.join(outermost[:4])}. "
-            "Save the one that you mean in a file of its own."
-        )
-    return outermost[0] if outermost else ""
+@cache
+def _shapes(arch: str, _: Architecture) -> Shapes:
+    with torch.device("meta"):
+        return shapes_of(ResNet(arch).state_dict())
 
 
-def _mismatch(found: Shapes, wanted: Shapes) -> str | None:
-    if missing := [name for name in wanted if name not in found]:
-        return f"it lacks {len(missing)} tensors, such as {missing[0]}"
-    if other := [name for name in wanted if found[name] != wanted[name]]:
-        return f"its {other[0]} is {list(found[other[0]])}, not {list(wanted[other[0]])}"
-    # A deeper model has all the tensors of a shallower one.
-    modules = {name.partition(".")[0] for name in wanted} - _HEADS
-    if extra := [n for n in found if n not in wanted and n.partition(".")[0] in modules]:
-        return f"it has {len(extra)} tensors more, such as {extra[0]}"
-    return None
+def _at_stored_size(state: Mapping[str, Tensor], config: Config) -> Config:
+    """A ViT's position embedding tells the size of its images."""
+    for name, patches in state.items():
+        positions = state.get(name.removesuffix(_PATCHES) + "pos_embed")
+        is_vit = name.endswith(_PATCHES) and patches.ndim == 4 and patches.shape[1] == 3
+        if is_vit and positions is not None and positions.ndim == 3:
+            side, patch = math.isqrt(positions.shape[1]), patches.shape[-1]
+            if config.data.image_size // patch != side:
+                return config.override({"data.image_size": side * patch})
+    return config
+
+
+def _from_dinov2(state: dict[str, Tensor], backbone: Any) -> dict[str, Tensor]:
+    """timm converts the authors' registers and gated MLPs. It must resample nothing meanwhile."""
+    from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
+
+    if not (isinstance(backbone, VisionTransformer) and "mask_token" in state):
+        return state
+    found, wanted = shapes_of(state), shapes_of(backbone.state_dict())
+    if "register_tokens" in found and "reg_token" in wanted:
+        batch, tokens, width = wanted["pos_embed"]
+        wanted["pos_embed"] = torch.Size([batch, tokens + 1, width])  # With the class token's.
+    elif "register_tokens" in found:
+        return state
+    if any(found.get(name) != wanted.get(name) for name in (_PATCHES, "pos_embed", "cls_token")):
+        return state
+    return dict(checkpoint_filter_fn(dict(state), backbone))
+
+
+def _taken(
+    config: Config,
+    found: Mapping[str, Tensor],
+    state: Mapping[str, Tensor],
+    prefix: str,
+    source: Source,
+) -> Pretrained:
+    tensors = {f"query.backbone.{n}": tensor for n, tensor in found.items() if not is_counter(n)}
+    account = f"Took a {config.model.arch}'s {len(tensors)} tensors from {source.file}"
+    account += f" under `{prefix}`" if prefix else ""
+    if left := len(shapes_of(state)) - len(tensors):
+        others = (n for n in shapes_of(state) if n.removeprefix(prefix) not in found)
+        account += f", and left out {left}, such as {max(others, default='a copy')}"
+    return Pretrained(config, tensors, account=f"{account}.")

@@ -1,19 +1,35 @@
 """timm's folders, on disk or on the Hugging Face hub: `config.json` beside the weights."""
 
 import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from mocofast.engine.config import Config
+from mocofast.engine.checkpoint.networks import Source, find_network
+from mocofast.engine.checkpoint.pretrained import (
+    Pretrained,
+    build_unfilled,
+    is_counter,
+    loaded_by_timm,
+    shapes_of,
+)
+from mocofast.engine.checkpoint.state_dicts import from_state_dict, mismatch, without_heads
+from mocofast.engine.checkpoint.weight_files import named_tensors, read_weights, stated_settings
+from mocofast.engine.config import RESNETS, Config
+from mocofast.engine.models.backbones import as_timms_weights_need, has_fixed_size, make_backbone
+from mocofast.engine.models.timm_name import LOADER_ARGUMENTS, TimmName
 from mocofast.engine.models.vit import TIMM_FORMS
 from mocofast.errors import UsageError
 
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 DESCRIPTION, WEIGHTS = "config.json", ("model.safetensors", "pytorch_model.bin")
-# They change no weight's meaning, or else the config has them.
-_HARMLESS_ARGUMENTS = {"img_size", "num_classes", "drop_rate", "drop_path_rate"}
+_ONLY_FOR_TRAINING = re.compile(r"drop_(path_|block_)?rate|\w+_drop_rate|zero_init_last")
 
 
 def download(location: str) -> Path:
@@ -31,7 +47,7 @@ def download(location: str) -> Path:
     except Exception as error:  # The hub's client has many kinds, from several libraries.
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(
-            f"Cannot download {location}: {cause}\nCheck its name, or give a folder that has it."
+            f"Cannot download {location}: {cause}", "Check its name, or give a folder that has it."
         ) from error
     return Path(description).parent
 
@@ -42,21 +58,88 @@ def weights_file(folder: Path) -> Path:
     )
 
 
-def read_description(folder: Path) -> Config:
+def is_described(file: Path) -> bool:
+    """Whether it is the weights of a timm folder."""
+    with suppress(OSError, ValueError, TypeError):
+        return file.name in WEIGHTS and "architecture" in _description(file.parent)
+    return False
+
+
+def from_timm_folder(source: Source, arch: str | None) -> Pretrained:
+    """With an `arch` of timm's, that model is built, with the folder's arguments."""
+    described, settings = _read_description(source.file.parent)
+    name = described
+    if arch and arch.startswith("timm/") and (asked := TimmName.of(arch)).name not in RESNETS:
+        name = TimmName(asked.name, described.arguments | asked.arguments)
+    name = as_timms_weights_need(name)
+    ours = (arch for arch, form in TIMM_FORMS.items() if name.arguments and TimmName(*form) == name)
+    config = Config().override({"model.arch": next(ours, str(name)), **settings})
+
+    state = source.select(named_tensors(read_weights(source.file)))
+    if name.name == described.name and not config.model.resnet:
+        return _as_timm_loads_it(state, source, config)
+    pretrained = from_state_dict(state, source, config)
+    if config.model.resnet not in (None, pretrained.config.model.resnet):
+        found = pretrained.config.model.arch
+        raise UsageError(f"{source} is a {found}, but its {DESCRIPTION} says {described.name}.")
+    return replace(pretrained, config=pretrained.config.override({"model.arch": config.model.arch}))
+
+
+def _as_timm_loads_it(state: dict[str, Tensor], source: Source, config: Config) -> Pretrained:
+    """timm converts its older layouts. A run builds the model anew, so that must be the same."""
+    backbone = build_unfilled(partial(make_backbone, config), config)
+    weights = without_heads(find_network(state, backbone.state_dict(), source)[1], backbone)
+    found, wanted = shapes_of(weights), shapes_of(backbone.state_dict())
+    refusal = f"{source} is not the {config.model.arch} that its {DESCRIPTION} describes"
+    if found.keys() < wanted.keys():  # For some models, timm would leave the rest random.
+        raise UsageError(f"{refusal}: {mismatch(found, wanted)}.")
     try:
-        described = json.loads((folder / DESCRIPTION).read_bytes())
-        trained = described.get("pretrained_cfg", described)
-        values = {
-            "model.arch": _arch(described["architecture"], described.get("model_args") or {}),
-            "data.image_size": trained["input_size"][-1],
-            "augment.mean": trained["mean"],
-            "augment.std": trained["std"],
+        theirs = loaded_by_timm(config, weights, config.data.image_size)
+    except UsageError as error:
+        raise UsageError(f"{refusal}: {mismatch(found, wanted) or error}.") from error
+    if repr(theirs) != repr(backbone):
+        raise UsageError(
+            f"timm builds {config.model.arch} with other layers when it loads weights. State "
+            f"those in the `model_args` of {source.file.with_name(DESCRIPTION)}."
+        )
+    loaded = theirs.state_dict(prefix="query.backbone.")
+    tensors = {name: tensor for name, tensor in loaded.items() if not is_counter(name)}
+    account = f"Took a {config.model.arch}'s {len(tensors)} tensors from {source}."
+    return Pretrained(config, tensors, account=account)
+
+
+def _description(folder: Path) -> Any:
+    return json.loads((folder / DESCRIPTION).read_bytes())
+
+
+def _read_description(folder: Path) -> tuple[TimmName, dict[str, Any]]:
+    """The model, and the config keys of its input."""
+    try:
+        described = _description(folder)
+        name, trained = described["architecture"], described.get("pretrained_cfg", described)
+        arguments = {
+            key: value
+            for key, value in (described.get("model_args") or {}).items()
+            if key not in LOADER_ARGUMENTS and not _ONLY_FOR_TRAINING.fullmatch(key)
         }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        channels, height, width = trained["input_size"]
+        if (channels := arguments.pop("in_chans", channels)) != 3:
+            raise UsageError(f"{folder} is for images of {channels} channels. Ours are RGB.")
+        if has_fixed_size(name):
+            size = arguments.pop("img_size", None)  # `data.image_size` takes its place.
+            if size and not arguments.get("dynamic_img_size"):
+                height, width = (size, size) if isinstance(size, int) else size
+            if height != width:
+                raise UsageError(f"{folder} is for {height} x {width} px. Our views are square.")
+        settings = {"augment.mean": trained["mean"], "augment.std": trained["std"]}
+        settings = stated_settings(described) | settings | {"data.image_size": width}
+        if "global_pool" in arguments and _is_usual_pool(name, arguments["global_pool"]):
+            del arguments["global_pool"]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, AssertionError) as error:
         raise UsageError(
             f"{folder / DESCRIPTION} does not describe one of timm's models ({error!r})."
         ) from error
-    return Config().override(values)
+    return TimmName(name, arguments), settings
 
 
 def _is_usual_pool(name: str, pool: str) -> bool:
@@ -68,17 +151,3 @@ def _is_usual_pool(name: str, pool: str) -> bool:
     with torch.random.fork_rng(devices=[]):
         usual, theirs = timm.create_model(name), timm.create_model(name, global_pool=pool)
     return len({(repr(model), vars(model).get("global_pool")) for model in (usual, theirs)}) == 1
-
-
-def _arch(name: str, arguments: dict[str, Any]) -> str:
-    arguments = {key: value for key, value in arguments.items() if key not in _HARMLESS_ARGUMENTS}
-    if arguments.get("in_chans") == 3:
-        del arguments["in_chans"]
-    if "global_pool" in arguments and _is_usual_pool(name, arguments["global_pool"]):
-        del arguments["global_pool"]
-    if not arguments:
-        return f"timm/{name}"
-    for arch, form in TIMM_FORMS.items():
-        if form == (name, arguments):
-            return arch
-    raise UsageError(f"This {name} is built with {arguments}, which model.arch cannot express.")

@@ -60,8 +60,8 @@ def _odd_pass(encoder: Encoder, config: Config) -> str | None:
         features = backbone(images)
     except Exception as error:  # Models check their input in many ways.
         raise UsageError(
-            f"{config.model.arch} fails on images of {size} px: {error}\n"
-            "Change data.image_size, or use another model.arch."
+            f"{config.model.arch} fails on images of {size} px: {error}",
+            "Change data.image_size, or use another model.arch.",
         ) from error
 
     if not isinstance(features, Tensor) or features.shape != (_IMAGES, feature_width(backbone)):

@@ -1,14 +1,20 @@
 """A backbone is any module from normalised images `[N, 3, H, W]` to pooled features."""
 
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
 from torch import nn
 
-from mocofast.engine.config import Config
+from mocofast.engine.config import RESNETS, Config
 from mocofast.engine.models.resnet import ResNet
+from mocofast.engine.models.timm_name import TimmName
 from mocofast.engine.models.vit import TIMM_FORMS, start_as_in_moco_v3
 from mocofast.errors import UsageError
+
+# timm builds these in one way when it loads weights, and in another when it does not.
+_WITH_WEIGHTS = {"fbnetc_100": {"bn_eps": 1e-3}}
+_WITHOUT_WEIGHTS = {"fbnetc_100": {"bn_eps": 1e-5}}
 
 
 def make_backbone(config: Config) -> nn.Module:
@@ -23,7 +29,7 @@ def make_backbone(config: Config) -> nn.Module:
     name, arguments = timm_form(config)
     try:
         backbone: nn.Module = timm.create_model(name, num_classes=0, **arguments)
-    except (TypeError, AssertionError, RuntimeError, ValueError) as error:
+    except (TypeError, AssertionError, RuntimeError, ValueError, LookupError) as error:
         raise UsageError(f"timm cannot build {name} with {arguments}: {error}") from error
     if model.arch in TIMM_FORMS:
         start_as_in_moco_v3(backbone)
@@ -34,17 +40,50 @@ def timm_form(config: Config) -> tuple[str, dict[str, Any]]:
     """The name and the arguments under which timm builds this backbone."""
     import timm
 
-    model = config.model
-    name, arguments = TIMM_FORMS.get(model.arch, (model.untagged_arch.removeprefix("timm/"), {}))
+    model, named = config.model, TimmName.of(config.model.arch)
+    name, arguments = named.name, _WITHOUT_WEIGHTS.get(named.name, {}) | named.arguments
     if not timm.is_model(name):
         close = get_close_matches(name, timm.list_models(), n=3)
         hint = f"Did you mean {', '.join(close)}?" if close else "See `timm.list_models()`."
         raise UsageError(f"timm {timm.__version__} has no model {name!r}. {hint}")
-    if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+    if has_fixed_size(name):
         arguments = arguments | {"img_size": config.data.image_size}
     if model.drop_path is not None:
         arguments = arguments | {"drop_path_rate": model.drop_path}
     return name, arguments
+
+
+def _registered(name: str) -> Any:
+    """What timm knows of the weights of `NAME` or `NAME.TAG`, if anything."""
+    import timm
+
+    try:
+        return timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        tagged = ", ".join(timm.list_pretrained(f"{name.partition('.')[0]}.*")[:8])
+        raise UsageError(f"timm has no weights {name}. It has: {tagged}.") from error
+
+
+def has_fixed_size(name: str) -> bool:
+    """Whether timm builds the model for one size of image."""
+    return name not in RESNETS and getattr(_registered(name), "fixed_input_size", False)
+
+
+def as_timms_weights_need(name: TimmName) -> TimmName:
+    return replace(name, arguments=_WITH_WEIGHTS.get(name.name, {}) | name.arguments)
+
+
+def settings_of_name(arch: str) -> dict[str, Any]:
+    """The config keys for weights of which only this name is known."""
+    name = TimmName.of(arch)
+    settings: dict[str, Any] = {"model.arch": arch}
+    if name.tag and (weights := _registered(f"{name.name}.{name.tag}")):
+        settings = {"model.arch": str(as_timms_weights_need(name))}
+        settings |= {"augment.mean": weights.mean, "augment.std": weights.std}
+        settings["data.image_size"] = weights.input_size[-1]
+    elif arch.startswith("timm/") and has_fixed_size(name.name):
+        settings["data.image_size"] = _registered(name.name).input_size[-1]
+    return settings
 
 
 def feature_width(backbone: nn.Module) -> int:

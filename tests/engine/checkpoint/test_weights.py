@@ -16,18 +16,9 @@ from torch import nn
 import mocofast
 from mocofast import Config, UsageError
 from mocofast.cli import main
+from tests.engine.checkpoint.owners import PROBE, assert_features, prefixed, varied
 from tests.engine.training.v3_transcription import head
 from tests.support import TINY, V3, assert_same_tensors, cli, newest, rows, tiny
-
-PROBE = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-
-
-def varied(model):
-    with torch.no_grad():
-        for name, tensor in model.state_dict().items():
-            if tensor.ndim == 1:
-                tensor.uniform_(*((0.5, 1) if name.endswith(("weight", "var")) else (-0.1, 0.1)))
-    return model.eval()
 
 
 @pytest.fixture(scope="module")
@@ -37,14 +28,6 @@ def resnet():
     state = model.state_dict()
     model.fc = nn.Identity()
     return state, model(PROBE)
-
-
-def prefixed(state, prefix):
-    return {prefix + name: tensor for name, tensor in state.items()}
-
-
-def assert_features(source, wanted, **options):
-    torch.testing.assert_close(mocofast.load_backbone(source, **options)(PROBE), wanted)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +56,10 @@ def test_a_state_dict_under_the_usual_prefixes(resnet, tmp_path, name, wrap):
         (lambda s: {n: t for n, t in s.items() if n != "layer3.1.bn2.bias"}, "layer3.1.bn2.bias"),
         (lambda s: s | {"layer2.0.se.weight": torch.ones(1)}, "layer2.0.se.weight"),
         (lambda s: s | {"conv1.weight": torch.ones(64, 1, 7, 7)}, r"\[64, 1, 7, 7\]"),
-        (lambda s: prefixed(s, "student.") | prefixed(s, "teacher."), "student. and teacher."),
+        (
+            lambda s: {"student": s, "teacher": s | {"bn1.bias": -s["bn1.bias"]}},
+            r"w.pt:student\s+\S+w.pt:teacher",
+        ),
         (lambda s: {"a": torch.ones(1)}, "--arch"),
     ],
     ids=["missing", "extra", "shape", "two", "unknown"],
