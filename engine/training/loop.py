@@ -76,7 +76,7 @@ class Loop:
             views = self.loader.stream(self.sampler.plan, range(done, last), self.should_stop)
             with closing(views):
                 self._train(self._once_all_ranks_have(views))
-            if self._done == last:
+            if self._done >= last:
                 self._measure_sample()
         except Diverged:
             raise  # Its last checkpoints are worth more than these weights.

@@ -30,7 +30,8 @@ class Outcome:
 def measured(ended: Outcome, rows: list[Row], folder: RunFolder) -> Outcome:
     before = rows[0]["top1"] if rows and rows[0]["step"] == 0 else None
     if not rows or rows[-1]["step"] != ended.step:
-        return replace(ended, knn_before=before)
+        cut_short = "Its kNN accuracy is yet to be measured. The same command does that."
+        return replace(ended, knn_before=before, verdict=() if ended.interrupted else (cut_short,))
     last, verdict = rows[-1], [describe_gain(rows)]
     best = max(rows, key=lambda row: (row["step"] > 0, row["top1"], row["step"]))
     for path in list_checkpoints(folder.checkpoints):

@@ -7,6 +7,7 @@ from mocofast.engine.checkpoint.files import read_newest
 from mocofast.engine.checkpoint.initial import describe_init
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
+from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.training.startup_check import settled_config
 
@@ -27,6 +28,15 @@ def config_as_in_pretrain(asked: Config, ranks: Ranks) -> Config:
     if not config.data.path:
         return config
     return config.fitted(ranks.on_leader(lambda: len(open_index(config.data.path))))
+
+
+def show_followed(config: Config) -> None:
+    followed, optim = config.followed(), config.optim
+    if followed.pop("optim.scale_lr", None):
+        scaled = optim.lr * config.train.batch_size / optim.base_batch_size
+        followed["optim.lr"] = optim.lr, f"{scaled:.3g}, by optim.scale_lr"
+    for key, (preset, value) in followed.items():
+        announce({"followed": f"{key} {preset} -> {value}"}, notes=())
 
 
 def _of_stored_run(asked: Config) -> Config | None:

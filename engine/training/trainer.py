@@ -30,7 +30,7 @@ from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.loop import Loop
 from mocofast.engine.training.monitor import KnnMonitor, KnnSample, labelled_sample
 from mocofast.engine.training.outcome import Outcome, measured, unmeasured
-from mocofast.engine.training.settings import run_config
+from mocofast.engine.training.settings import run_config, show_followed
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.store import ChoiceStore
 from mocofast.engine.training.tuning.tuner import tuned_runtime
@@ -151,11 +151,10 @@ def _train(
         setup = runtime.describe()
         setup["loader"] = loader.settings.describe()
         setup["data"] = f"{len(index):,} images, {sampler.steps_per_epoch:,} steps an epoch"
-        if followed := config.followed():
-            setup["followed"] = ", ".join(f"{k} {a} -> {b}" for k, (a, b) in followed.items())
         setup["loss"] = f"{step.mechanism.chance_loss:.2f} at chance"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"
         announce(setup, [*runtime.notes, *loader.settings.notes])
+        show_followed(config)
         for warning in config_warnings(config, len(index)):
             run_log.add_warning(0, warning)
 

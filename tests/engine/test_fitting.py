@@ -106,6 +106,7 @@ def test_a_run_shows_what_followed_and_any_ranks_take_the_same(narrow, images, t
     one = cli(*words, "--out", tmp_path / "one")
     shown = capsys.readouterr().err
     assert "train.batch_size 256 -> 16" in shown and "queue_size" not in shown
+    assert "optim.lr 0.03 -> 0.00187" in shown
     assert rows(tmp_path / "one")[0]["lr"] == pytest.approx(0.03 * 16 / 256)
     assert len(newest(tmp_path / "one")["tensors"]["queue"]) == 48
 

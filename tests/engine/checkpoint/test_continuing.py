@@ -150,7 +150,7 @@ def test_a_second_dataset_is_refused(images, tmp_path, capsys, second):
     assert "takes one" in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("command", ["pretrain", "demo", "ablate momentum", "Python"])
+@pytest.mark.parametrize("command", ["pretrain", "demo", "ablate momentum", "tune", "Python"])
 def test_a_url_is_no_run_folder(images, tmp_path, monkeypatch, capsys, command):
     monkeypatch.chdir(tmp_path)
     if command == "Python":

@@ -120,7 +120,7 @@ def test_bare_weights_start_a_run_but_do_not_resume_one(images, trained, tmp_pat
     torch.save({"state_dict": released}, weights, _use_new_zipfile_serialization=False)
     with pytest.raises(UsageError, match=r"--model\.init"):
         train(images, tmp_path / "old", 1)
-    with pytest.raises(UsageError, match=r"--model\.arch resnet18"):
+    with pytest.raises(UsageError, match="is a resnet18, not a resnet34"):
         train(images, tmp_path / "new", 0, {"model.init": weights, "model.arch": "resnet34"})
 
     train(images, tmp_path / "new", 0, {"model.init": weights})
@@ -144,7 +144,7 @@ def test_loading_executes_no_code(tmp_path):
             return os.mkdir, (str(tmp_path / "executed"),)
 
     torch.save({"format_version": 1, "step": Payload()}, tmp_path / "bad.pt")
-    with pytest.raises(UsageError, match="never loaded"):
+    with pytest.raises(UsageError, match="none is ever run"):
         mocofast.load_backbone(tmp_path / "bad.pt")
     assert not (tmp_path / "executed").exists()
 

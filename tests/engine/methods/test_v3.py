@@ -72,7 +72,7 @@ def test_a_group_of_the_whole_batch_follows_the_batch():
     both = {"train.batch_size": 64, "moco.bn_group_size": 16}
     assert Config.preset("v3").override(both).moco.bn_group_size == 16
     with pytest.raises(mocofast.UsageError, match="not a multiple"):
-        Config.preset("cifar10-cpu").override({"train.batch_size": 64})
+        Config.preset("v3").override(both | {"moco.bn_group_size": 128})
 
 
 def test_the_backbones_start_as_the_authors_do():

@@ -35,7 +35,7 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(trained, tmp_path):
 
     page = Page(tmp_path / "r.html")
     assert "script" not in page.tags
-    assert len(page.links) == 8 and all(link.startswith("data:") for link in page.links)
+    assert len(page.links) == 9 and all(link.startswith("data:") for link in page.links)
     assert {str(other), f"Step 2: {hostile}", f"{losses(trained)[-1]:.3f}"} <= set(page.texts)
     differing = page.texts[
         page.texts.index("Settings that differ") : page.texts.index("Shared settings")
@@ -59,7 +59,7 @@ def test_a_signal_as_one_run_ends_stops_the_set(narrow, images, tmp_path, monkey
     monkeypatch.setattr(Loop, "finish_saving", signalled)
     config = tiny(images, tmp_path, {"train.stop_at_step": 2})
     assert ablate("shuffle-bn", config) is None
-    assert [len(losses(run.out)) for run in ablation_configs("shuffle-bn", config)] == [2, 1]
+    assert [len(losses(run.out)) for run in ablation_configs("shuffle-bn", config)] == [2, 0]
 
 
 @pytest.mark.parametrize(("name", "runs"), [("mechanisms", 11), ("momentum", 4), ("overview", 5)])
