@@ -121,6 +121,7 @@ class ImageSet:
         ranks = self.runtime.ranks
         ids = self.samples[ranks.share(len(self))].numpy()
         batch = max(1, self.config.train.batch_size // ranks.size)
+        batch = min(batch, self.config.train.micro_batch_size or batch)
         batches = [ids[start : start + batch] for start in range(0, len(ids), batch)]
         plan_of = partial(centre_crop_plan, share=self.config.data.centre_crop_share)
         # Shares differ by an image, and all ranks must ask each other equally often.
