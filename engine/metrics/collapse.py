@@ -12,6 +12,7 @@ from mocofast.engine.metrics.meters import Sums
 NO_SPREAD, LOW_SPREAD, _HEALTHY_SPREAD = 1e-7, 1e-3, 1e-2
 NEAR_CHANCE = 0.99
 _BLOWN_UP = 10
+_LEARNING_SPREAD, _LEARNING_LOSS = 0.1, 0.9
 
 
 @dataclass
@@ -19,18 +20,22 @@ class CollapseWatch:
     chance_loss: float
     healthy_norm: float  # Of all the weights, when the run was last seen healthy.
     is_healthy: bool = True
+    has_blown_up: bool = False
     streak: int = 0  # Of collapsed steps. Once it has begun, every step must be reviewed.
 
     def review(self, step: Sums, weights_norm: float) -> None:
         """`step` holds the scores of one step alone."""
-        has_blown_up = weights_norm > _BLOWN_UP * self.healthy_norm
+        # A step's scores are older than its update, so they speak for the weights last reviewed.
+        learns = step.spread > _LEARNING_SPREAD and step.loss < _LEARNING_LOSS * self.chance_loss
+        has_recovered = self.has_blown_up and learns
+        self.has_blown_up = weights_norm > _BLOWN_UP * self.healthy_norm and not has_recovered
         if step.good_steps:
             is_stuck = step.spread < LOW_SPREAD or step.loss > NEAR_CHANCE * self.chance_loss
-            has_collapsed = step.spread < NO_SPREAD or (has_blown_up and is_stuck)
-            self.is_healthy = step.spread > _HEALTHY_SPREAD and not has_blown_up
+            has_collapsed = step.spread < NO_SPREAD or (self.has_blown_up and is_stuck)
+            self.is_healthy = step.spread > _HEALTHY_SPREAD and not self.has_blown_up
         else:
-            has_collapsed = has_blown_up
-            self.is_healthy &= not has_blown_up
+            has_collapsed = self.has_blown_up
+            self.is_healthy &= not self.has_blown_up
         self.streak = self.streak + 1 if has_collapsed else 0
         if self.is_healthy:
             self.healthy_norm = weights_norm

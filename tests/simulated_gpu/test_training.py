@@ -225,7 +225,7 @@ def test_after_an_error_the_step_is_saved_unless_the_device_is_stuck(
             monkeypatch.setattr("mocofast.engine.training.watchdog._SECONDS_FOR_THE_DEVICE", 0.01)
         raise mocofast.TrainingError("a rank is gone")
 
-    monkeypatch.setattr(Loop, "_log_if_due", fail)
+    monkeypatch.setattr(Loop, "_finish_step", fail)
     with simulated_gpu() as device, pytest.raises(mocofast.TrainingError):
         mocofast.pretrain(tiny(images, tmp_path, GRAPH))
     assert device.graphs[0].was_reset_in_flight == is_stuck

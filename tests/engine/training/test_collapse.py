@@ -78,3 +78,13 @@ def test_what_counts_as_certain(loss, spread, norm, streak):
     watch = CollapseWatch(chance_loss=math.log(65537), healthy_norm=100)
     watch.review(Sums(loss, 0, spread, good_steps=1, skipped_steps=0), norm)
     assert watch.streak == streak
+
+
+def test_weights_that_have_grown_and_still_learn_are_healthy():
+    watch = CollapseWatch(chance_loss=11, healthy_norm=100)
+    learning = Sums(7, 0, 0.9, good_steps=1, skipped_steps=0)
+    watch.review(learning, 5000)
+    assert not watch.is_healthy
+    watch.review(learning, 5100)
+    watch.review(Sums(0, 0, 0, good_steps=0, skipped_steps=1), 5100)
+    assert watch.is_healthy and watch.streak == 0
