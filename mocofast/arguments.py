@@ -107,6 +107,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
         if unknown := values.keys() - {"out", *OPTIONS}:
             raise UsageError(f"{min(unknown)} must hold keys, not a value.")
         return values
+    except yaml.MarkedYAMLError as error:  # Its text quotes the line, which may hold a secret.
+        line = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"Cannot use the config file {path}: {error.problem}{line}.") from None
     except (OSError, UnicodeDecodeError, yaml.YAMLError, UsageError) as error:
         first, *rest = str(error).splitlines()
         raise UsageError(f"Cannot use the config file {path}: {first}", *rest) from error

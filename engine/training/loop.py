@@ -85,6 +85,7 @@ class Loop:
             self.finish_saving()
         except Exception as error:
             self._save_what_is_good()
+            # A signal ends the wait for storage, and is then a stop like any other.
             is_stop = isinstance(error, StorageAway) and self.should_stop()
             if not is_stop or self.writer.failure(wait=True):
                 raise
@@ -276,26 +277,25 @@ class Loop:
             )
 
     def _stop_collapsed(self, done: int) -> None:
-        """The run's newest checkpoint is then its last healthy one."""
         self.finish_saving()
+        raise Diverged(self.ranks.on_leader(lambda: self._record_collapse(done)))
+
+    def _record_collapse(self, done: int) -> str:
+        """The run's newest checkpoint is then its last healthy one. Returns the message."""
         healthy, folder = self.history.healthy_step, RunFolder(self.config.out)
-        left = "It had saved no healthy checkpoint." if healthy is None else (
-            f"Its last healthy checkpoint is that of step {healthy}, in {folder.checkpoints}."
-        )  # fmt: skip
+        if healthy is None:
+            folder.unsaved.touch()
+            left = "It had saved no healthy checkpoint."
+        else:
+            left = f"Its last healthy checkpoint is that of step {healthy}, in {folder.path}."
+        set_aside(folder.checkpoints, -1 if healthy is None else healthy, ".collapsed")
         message = (
             f"The run has collapsed by step {done}: it no longer tells its images apart. {left} "
             "Start a new run with a lower optim.lr, or with optim.warmup_epochs. "
             "`mocofast data preview` shows whether the images are at fault."
         )
-
-        def record() -> None:
-            if healthy is None:
-                folder.unsaved.touch()
-            set_aside(folder.checkpoints, -1 if healthy is None else healthy, ".collapsed")
-            self.run_log.add_warning(done, message, shown=False)
-
-        self.ranks.on_leader(record)
-        raise Diverged(message)
+        self.run_log.add_warning(done, message, shown=False)
+        return message
 
     def _weights_norm(self) -> float:
         return float(self.step.mechanism.encoders["query"].weights.norm())
