@@ -24,6 +24,7 @@ from tests.support import CHECKOUT, cli, finish, flags, losses, start
     [
         (["--data.path=/no/such/folder"], "does not exist"),
         (["--data.path="], "No dataset"),
+        (["--data.path=a", "--data.path=b"], "takes one"),
         (["--out="], "No run folder"),
         (["--out=/dev/null/run"], "Cannot write"),
         (["--train.epoch=3"], "Did you mean train.epochs?"),
@@ -50,7 +51,9 @@ from tests.support import CHECKOUT, cli, finish, flags, losses, start
 )
 def test_a_mistake_exits_2_before_any_training(images, tmp_path, capsys, monkeypatch, words, cause):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    assert main(["pretrain", *flags(images, tmp_path), *words]) == 2
+    named = tuple(word.partition("=")[0] + "=" for word in words)
+    others = [flag for flag in flags(images, tmp_path) if not flag.startswith(named)]
+    assert main(["pretrain", *others, *words]) == 2
     output, errors = capsys.readouterr()
     assert cause in errors and len(errors.splitlines()) <= 6
     assert output == "" and losses(tmp_path) == []
@@ -155,7 +158,7 @@ def test_a_signal_before_the_demo_trains_stops_it(toy_demo, tmp_path, monkeypatc
     monkeypatch.setitem(demo._RECIPE["train"], "epochs", 3)
     monkeypatch.setattr(Loop, "finish_saving", signalled_once)
     assert demo.run_demo(tmp_path) is None
-    assert len(losses(tmp_path / "run")) == 1
+    assert losses(tmp_path / "run") == [] and not (tmp_path / "run/finished").exists()
 
 
 def test_the_manual_names_every_key_and_command():

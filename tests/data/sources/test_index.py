@@ -22,8 +22,7 @@ from mocofast.data.sources import labels, samples
 from mocofast.data.sources.changes import check_shards
 from mocofast.data.sources.index import PACKED_INDEX, Index, open_index
 from tests.data.writing import listed, photos, refusal, tar_of, write, write_files
-from tests.release.test_stored import RELEASE
-from tests.support import cli, flags
+from tests.support import CHECKOUT, cli, flags
 
 
 @pytest.fixture
@@ -78,7 +77,7 @@ def test_format_version_2_is_pinned(tmp_path):
 
 
 def test_a_version_1_index_has_the_same_samples_as_a_new_one(tmp_path):
-    with tarfile.open(RELEASE / "stored.tar.xz") as archive:
+    with tarfile.open(CHECKOUT / "tests/release/e002587/stored.tar.xz") as archive:
         wanted = (m for m in archive if not m.name.endswith(".pt") or "index" in m.name)
         archive.extractall(tmp_path, (m for m in wanted if "_" not in m.name), filter="data")
     new = open_index(tmp_path / "images")
