@@ -155,6 +155,10 @@ def _write_trace(recording: torch.profiler.profile, output: Output) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, output.path.name)  # torch compresses it if its name says so.
         recording.export_chrome_trace(str(file))
+        if not file.exists():  # torch only logs its failure.
+            raise UsageError(
+                f"Cannot write the trace in {file.parents[1]}. Make room, or set TMPDIR."
+            )
         content, is_compressed = file.read_bytes(), file.suffix == ".gz"
     with output.write("gzip" if is_compressed else "json") as target:
         target.write(content if is_compressed else content.rstrip())
