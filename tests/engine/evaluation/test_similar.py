@@ -1,8 +1,11 @@
+import shutil
+
 import numpy as np
 from PIL import Image, ImageOps
 from sklearn.neighbors import NearestNeighbors
 
 import mocofast
+from tests.data.writing import refusal
 from tests.support import cli, mean_error, tiny
 
 
@@ -42,3 +45,14 @@ def test_before_shows_what_each_encoder_shows_alone(untrained, images, val_image
         for left, path in zip(lefts, before + after[1:], strict=True):
             wanted = ImageOps.pad(Image.open(path), (128, 128), color="lightgrey")
             assert mean_error(sheet[36 + 164 * row :, left:][:128, :128], wanted) < 2
+
+
+def test_no_input_is_overwritten(untrained, val_images, tmp_path, capsys):
+    listed = shutil.copy(next(val_images.rglob("*.jpg")), tmp_path / "listed.png")
+    earlier = shutil.copy(next(untrained.glob("checkpoints/*.pt")), tmp_path / "earlier.png")
+    (tmp_path / "list.txt").write_text(str(listed))
+    words = "similar", untrained, "--before", earlier, "--data", tmp_path / "list.txt"
+    for out in listed, earlier:
+        content = out.read_bytes()
+        assert "command's inputs" in refusal(capsys, *words, "--overwrite", "--out", out)
+        assert out.read_bytes() == content
