@@ -12,12 +12,15 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import cast
 
 import yaml
 
 from mocofast.engine.config import flatten
 from mocofast.engine.metrics.json_lines import Row
+from mocofast.engine.metrics.trackers.discreet import DiscreetStream
 from mocofast.engine.metrics.trackers.services import SERVICES
+from mocofast.engine.metrics.trackers.tracker import Ending
 from mocofast.signals import leave_stop_signals_to_parent
 
 log = logging.getLogger(__name__)
@@ -53,9 +56,9 @@ class Follower:
             if time.monotonic() - self._started > _SECONDS_BETWEEN_RESTARTS:
                 self._start()
 
-    def close(self) -> None:
+    def close(self, ending: Ending) -> None:
         try:
-            self._process.communicate(timeout=_SECONDS_TO_FINISH)
+            self._process.communicate(ending.encode(), timeout=_SECONDS_TO_FINISH)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
@@ -73,10 +76,14 @@ class Follower:
 
 def follow(service: str, run: Path) -> None:
     leave_stop_signals_to_parent()
+    sys.stdout = sys.stderr = DiscreetStream(sys.stderr)
     ended = threading.Event()
+    ending: Ending = "failed"
 
     def watch_training() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        nonlocal ending
+        if word := os.read(sys.stdin.fileno(), 64):  # A job that is killed says nothing.
+            ending = cast(Ending, word.decode())
         ended.set()
         time.sleep(_SECONDS_TO_FINISH)
         os._exit(1)  # A killed parent cannot end a stalled follower.
@@ -91,7 +98,7 @@ def follow(service: str, run: Path) -> None:
             *lines, unfinished_line = (unfinished_line + rows.read()).split(b"\n")
             for line in lines:
                 sink.send(json.loads(line))
-        sink.close()
+        sink.close(ending)
 
 
 if __name__ == "__main__":

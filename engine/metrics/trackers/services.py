@@ -6,35 +6,50 @@ import time
 import uuid
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
 from mocofast.engine.metrics.json_lines import Row
-from mocofast.engine.metrics.trackers.tracker import scalars
+from mocofast.engine.metrics.trackers.tracker import Ending, scalars
 from mocofast.files import atomic_write
+from mocofast.urls import without_secrets
+
+_WANDB_EXIT_CODES: dict[Ending, int] = {"finished": 0, "interrupted": 255, "failed": 1}
+_MLFLOW_STATUSES: dict[Ending, str] = {
+    "finished": "FINISHED",
+    "interrupted": "KILLED",
+    "failed": "FAILED",
+}
 
 
-def _remember(file: Path, run_id: str) -> None:
+def _remember(file: Path, text: str) -> None:
     with atomic_write(file) as stream:
-        stream.write(run_id.encode())
+        stream.write(os.fsencode(text))
+
+
+def _recall(file: Path) -> str:
+    return os.fsdecode(file.read_bytes()) if file.exists() else ""
 
 
 class Wandb:
     def __init__(self, run: Path, config: dict[str, Any]) -> None:
         import wandb
 
-        id_file = run / "wandb-run-id"
-        if not id_file.exists():
-            _remember(id_file, uuid.uuid4().hex[:16])
-        run_id = id_file.read_text()
-        # An offline run cannot be reopened. It is written anew, under the same id.
-        for earlier in run.glob(f"wandb/offline-run-*-{run_id}"):
-            shutil.rmtree(earlier)
+        id_file, folder_file = run / "wandb-run-id", run / "wandb-folder"
+        run_id = os.environ.get("WANDB_RUN_ID") or _recall(id_file) or uuid.uuid4().hex[:16]
+        _remember(id_file, run_id)
+        # An offline run cannot be reopened. It is written anew, under the same id. WANDB_DIR may
+        # also have other programs' parts of that run, so there only our own goes.
+        for earlier in (*run.glob("wandb/*"), Path(_recall(folder_file))):
+            if earlier.match(f"wandb/offline-run-*-{run_id}"):
+                shutil.rmtree(earlier, ignore_errors=True)
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "mocofast"),
             name=os.environ.get("WANDB_NAME", run.name),
             id=run_id,
             resume="allow",
-            dir=run,
+            dir=os.environ.get("WANDB_DIR") or run,
         )
+        _remember(folder_file, os.path.abspath(self._run.settings.sync_dir))
         self._run.config.update(config, allow_val_change=True)  # A run may have been extended.
         self._first_missing = self._run.step
 
@@ -42,20 +57,20 @@ class Wandb:
         if row["step"] >= self._first_missing:
             self._run.log(scalars(row), step=row["step"], commit=True)
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, ending: Ending) -> None:
+        self._run.finish(_WANDB_EXIT_CODES[ending])
 
 
 class Mlflow:
     def __init__(self, run: Path, config: dict[str, Any]) -> None:
         import mlflow
 
-        self._client, id_file = mlflow.MlflowClient(), run / "mlflow-run-id"
-        if not id_file.exists():
-            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "mocofast")
-            experiment = mlflow.set_experiment(name).experiment_id
-            _remember(id_file, self._client.create_run(experiment, run_name=run.name).info.run_id)
-        self._id = id_file.read_text()
+        store_file = run / "mlflow-store"
+        store = _mlflow_store(mlflow.get_tracking_uri(), earlier=_recall(store_file))
+        mlflow.set_tracking_uri(store)
+        self._client = mlflow.MlflowClient()
+        self._id = self._find_or_create(run)
+        _remember(store_file, without_secrets(store))
         self._client.update_run(self._id, status="RUNNING")
         stored = self._client.get_run(self._id).data
         # A parameter cannot be changed, so each keeps its first value.
@@ -69,6 +84,31 @@ class Mlflow:
             for name in stored.metrics
         }
 
+    def _find_or_create(self, run: Path) -> str:
+        """The folder remembers one id for each store that it was sent to."""
+        import mlflow
+
+        id_file = run / "mlflow-run-id"
+        ids = _recall(id_file).split()
+        run_id = os.environ.get("MLFLOW_RUN_ID") or next(filter(self._has, ids), "")
+        if not run_id:
+            experiment = os.environ.get("MLFLOW_EXPERIMENT_ID")
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "mocofast"
+            experiment = experiment or mlflow.set_experiment(name).experiment_id
+            run_id = self._client.create_run(experiment, run_name=run.name).info.run_id
+        _remember(id_file, "\n".join(dict.fromkeys([run_id, *ids])))
+        return run_id
+
+    def _has(self, run_id: str) -> bool:
+        from mlflow import MlflowException
+
+        try:
+            return bool(self._client.get_run(run_id).info.lifecycle_stage == "active")
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+
     def send(self, row: Row) -> None:
         from mlflow.entities import Metric
 
@@ -81,8 +121,30 @@ class Mlflow:
         if missing:
             self._client.log_batch(self._id, metrics=missing)
 
-    def close(self) -> None:
-        self._client.set_terminated(self._id)
+    def close(self, ending: Ending) -> None:
+        self._client.set_terminated(self._id, _MLFLOW_STATUSES[ending])
+
+
+def _mlflow_store(asked: str, earlier: str) -> str:
+    """A URI that means the same from any working folder: the earlier one, unless another is set."""
+    path, earlier_path = _local_path(asked), _local_path(earlier)
+    if earlier and (earlier_path is None or earlier_path.exists()):
+        if not os.environ.get("MLFLOW_TRACKING_URI"):
+            return earlier
+        if path and earlier_path and earlier_path.parts[-len(path.parts) :] == path.parts:
+            return earlier
+    if path is None or path.is_absolute():
+        return asked
+    scheme = "sqlite:///" if asked.startswith("sqlite:") else "file://"
+    return scheme + quote(os.path.abspath(path))
+
+
+def _local_path(uri: str) -> Path | None:
+    parts = urlsplit(uri)
+    if parts.scheme == "sqlite":
+        return Path(unquote(parts.path[1:]))
+    is_local = parts.scheme in ("", "file") and uri != "databricks"
+    return Path(os.path.normpath(unquote(parts.path))) if is_local else None
 
 
 SERVICES: dict[str, type[Wandb | Mlflow]] = {"wandb": Wandb, "mlflow": Mlflow}

@@ -5,7 +5,7 @@ from pathlib import Path
 from torch.utils.tensorboard.writer import SummaryWriter
 
 from mocofast.engine.metrics.json_lines import Row
-from mocofast.engine.metrics.trackers.tracker import scalars
+from mocofast.engine.metrics.trackers.tracker import Ending, scalars
 
 _SUFFIX = ".mocofast"
 
@@ -25,5 +25,5 @@ class TensorBoard:
         for name, value in scalars(row).items():
             self._writer.add_scalar(name, value, row["step"])
 
-    def close(self) -> None:
+    def close(self, ending: Ending) -> None:
         self._writer.close()

@@ -1,8 +1,10 @@
 """What the run's log needs from a tracker."""
 
-from typing import Protocol
+from typing import Literal, Protocol
 
 from mocofast.engine.metrics.json_lines import Row
+
+Ending = Literal["finished", "interrupted", "failed"]
 
 
 class Tracker(Protocol):
@@ -11,7 +13,7 @@ class Tracker(Protocol):
 
     def log(self, row: Row) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, ending: Ending) -> None: ...
 
 
 def scalars(row: Row) -> dict[str, float]:

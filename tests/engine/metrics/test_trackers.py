@@ -1,12 +1,17 @@
 """The real libraries: wandb offline, and mlflow on its default store."""
 
+import base64
 import json
 import os
+import shutil
 import signal
 import sqlite3
 import struct
+import subprocess
 import sys
+import threading
 from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
@@ -15,6 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import mocofast
 from mocofast.engine.metrics import gauges
 from mocofast.engine.metrics.trackers import follower
+from mocofast.engine.metrics.trackers.services import SERVICES
 from tests.forked import Forked
 from tests.support import finish, flags, losses, newest, rows, start, tiny
 
@@ -27,7 +33,7 @@ print(json.dumps([run.data.params["model.arch"], sorted((m.step, m.value) for m 
 """
 
 
-def wandb_losses(run):
+def wandb_records(run):
     """Its file is a LevelDB log of protobuf records, after a header of 7 bytes."""
     record_type = pytest.importorskip("wandb.proto.wandb_internal_pb2").Record
     (file,) = run.glob("wandb/offline-run-*/*.wandb")
@@ -39,11 +45,18 @@ def wandb_losses(run):
         _, length, kind = struct.unpack_from("<IHB", data, at)
         payload, at = payload + data[at + 7 : at + 7 + length], at + 7 + length
         if kind in (1, 4):  # A whole record, or the last part of one.
-            items = record_type.FromString(payload).history.item
-            row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
-            found += [[row["_step"], row["loss"]]] if "loss" in row else []
+            found.append(record_type.FromString(payload))
             payload = b""
     return file.stem, found
+
+
+def wandb_losses(run):
+    name, records = wandb_records(run)
+    logged = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in each.history.item}
+        for each in records
+    ]
+    return name, [[row["_step"], row["loss"]] for row in logged if "loss" in row]
 
 
 def mlflow_has_step(store, step):
@@ -88,6 +101,166 @@ def test_each_tracker_holds_each_step_once_after_a_kill_and_a_resume(images, tmp
     assert json.loads(in_mlflow.splitlines()[-1]) == ["resnet18", wanted]
     curve = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in curve] == pytest.approx(losses(run))
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    """No service's variable is inherited, and none reports anywhere."""
+    for name in [name for name in os.environ if name.startswith(("MLFLOW_", "WANDB_"))]:
+        monkeypatch.delenv(name)
+    local = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "DO_NOT_TRACK": "true"}
+    local |= {"MLFLOW_DISABLE_TELEMETRY": "true", "HOME": str(tmp_path)}
+    for name, value in (local | {"PYTHONPATH": os.pathsep.join(sys.path)}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(follower, "_SECONDS_TO_FINISH", 99)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run").mkdir()
+    return tmp_path / "run"
+
+
+def send(service, run, steps, ending="finished"):
+    """What a follower does in one job."""
+    sink = SERVICES[service](run, {"model.arch": "resnet18"})
+    for step in range(1, steps + 1):
+        sink.send({"step": step, "loss": 1 / step})
+    sink.close(ending)
+
+
+def mlflow_runs(store):
+    """Each run's experiment, status and steps."""
+    query = """SELECT experiment_id, status, count(step) FROM runs LEFT JOIN metrics
+               USING (run_uuid) GROUP BY run_uuid ORDER BY start_time"""
+    with closing(sqlite3.connect(store)) as database:
+        return database.execute(query).fetchall()
+
+
+@pytest.mark.slow
+def test_mlflow_keeps_its_store_from_any_folder_and_is_told_each_ending(offline, monkeypatch):
+    mlflow = pytest.importorskip("mlflow")
+    run, home, other = offline, offline.with_name("a b%20"), offline.with_name("other")
+
+    def job(folder, steps, ending, uri=None):
+        folder.mkdir(exist_ok=True)
+        monkeypatch.chdir(folder)
+        mlflow.set_tracking_uri(None)  # As in a new process.
+        if uri:
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+        send("mlflow", run, steps, ending)
+        mlflow.set_tracking_uri(None)
+
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")
+    job(home, 2, "interrupted")
+    assert mlflow_runs(home / "mlflow.db") == [(0, "KILLED", 2)]
+    job(other, 3, "failed")
+    assert mlflow_runs(home / "mlflow.db") == [(0, "FAILED", 3)]
+    job(other, 4, "finished", "sqlite:///mlflow.db")
+    assert mlflow_runs(home / "mlflow.db") == [(0, "FINISHED", 4)]
+    assert not list(other.iterdir())
+
+    # Another store that is named gets the whole run, and the first one is not forgotten.
+    shutil.copy(home / "mlflow.db", other / "new.db")
+    with closing(sqlite3.connect(other / "new.db")) as database:
+        database.executescript("DELETE FROM metrics; DELETE FROM runs;")
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_ID")
+    job(other, 5, "finished", "sqlite:///new.db")
+    assert mlflow_runs(other / "new.db") == [(1, "FINISHED", 5)]
+    job(home, 6, "finished", "sqlite:///mlflow.db")
+    assert mlflow_runs(home / "mlflow.db") == [(0, "FINISHED", 6)]
+
+
+@pytest.mark.slow
+def test_wandb_takes_its_id_and_folder_and_is_told_each_ending(offline, tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_RUN_ID", "mine")
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path / "shared"))
+    of_another_program = tmp_path / "shared/wandb/offline-run-20200101_000000-mine"
+    of_another_program.mkdir(parents=True)
+    for steps, ending, code in (1, "interrupted", 255), (2, "failed", 1), (3, "finished", 0):
+        send("wandb", offline, steps, ending)
+        wandb.teardown()
+        name, found = wandb_losses(tmp_path / "shared")
+        assert (name, len(found)) == ("run-mine", steps)
+        records = wandb_records(tmp_path / "shared")[1]
+        assert [each.exit.exit_code for each in records if each.HasField("exit")] == [code]
+    assert of_another_program.exists() and not (offline / "wandb").exists()
+
+
+STUB_WANDB = """
+import pathlib, types
+def init(dir, **_):
+    return types.SimpleNamespace(
+        step=0, log=lambda *_, **__: None, settings=types.SimpleNamespace(sync_dir=dir),
+        config=types.SimpleNamespace(update=lambda *_, **__: None),
+        finish=lambda code: pathlib.Path(dir, "exit").write_text(str(code)),
+    )
+"""
+
+
+@pytest.fixture
+def stub_wandb(offline, tmp_path, monkeypatch):
+    (tmp_path / "wandb.py").write_text(STUB_WANDB)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    return offline
+
+
+@pytest.mark.parametrize(
+    ("on_metrics", "code"),
+    [(None, "0"), (lambda _: signal.raise_signal(signal.SIGTERM), "255"), (lambda _: 1 / 0, "1")],
+    ids=["finished", "interrupted", "failed"],
+)
+def test_the_follower_passes_on_how_training_ended(narrow, images, stub_wandb, on_metrics, code):
+    with suppress(ZeroDivisionError):
+        changes = {"log.to": ["wandb"], "train.stop_at_step": 3}
+        mocofast.pretrain(tiny(images, stub_wandb, changes), on_metrics)
+    assert (stub_wandb / "exit").read_text() == code
+
+
+def follow_a_killed_job(service, run):
+    (run / "config.yaml").write_text("model: {arch: resnet18}")
+    (run / "metrics.jsonl").write_text('{"step": 1, "loss": 1.0}\n')
+    code = f"import pathlib, {follower.__name__} as f; f._SECONDS_TO_FINISH = 300\n"
+    code += f"f.follow({service!r}, pathlib.Path({str(run)!r}))"
+    done = subprocess.run([sys.executable, "-c", code], input=b"", capture_output=True, check=False)
+    return (done.stdout + done.stderr).decode()
+
+
+def test_a_job_that_is_killed_has_failed(stub_wandb):
+    follow_a_killed_job("wandb", stub_wandb)
+    assert (stub_wandb / "exit").read_text() == "1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("answers", [True, False])
+def test_a_tracking_uris_secrets_are_used_but_not_printed_or_stored(offline, monkeypatch, answers):
+    pytest.importorskip("mlflow")
+    seen = set()
+
+    class Server(BaseHTTPRequestHandler):
+        def do_GET(self):
+            seen.add(self.headers["Authorization"])
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if not answers:
+                return
+            self.send_response(200)
+            self.end_headers()
+            info = {"run_id": "abc", "experiment_id": "0", "lifecycle_stage": "active"}
+            self.wfile.write(json.dumps({"run": {"info": info}}).encode())
+
+        do_POST = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"127.0.0.1:{server.server_port}/"
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@{address}?sig=hunter3")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")
+        output = follow_a_killed_job("mlflow", offline)
+        server.shutdown()
+    assert seen == {f"Basic {base64.b64encode(b'me:hunter2').decode()}"}
+    stored = "".join(file.read_text() for file in offline.iterdir())
+    assert address in output and "hunter" not in output + stored
+    assert (address in stored) == answers
 
 
 @pytest.mark.parametrize("code", ["raise OSError('no route')", "import time; time.sleep(999)"])

@@ -1,0 +1,31 @@
+"""What a service's client prints, without the secrets in the address that it was given."""
+
+import os
+from typing import Any, TextIO
+from urllib.parse import unquote
+
+from mocofast.urls import without_secrets
+
+_ADDRESSES = ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "WANDB_BASE_URL")
+
+
+class DiscreetStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        found = [secret for name in _ADDRESSES for secret in _secrets(os.environ.get(name, ""))]
+        self._secrets = sorted({*found, *map(unquote, found)} - {""}, key=len, reverse=True)
+
+    def write(self, text: str) -> int:
+        # HTTP clients also quote an address in parts, which no longer look like a URL.
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return self._stream.write(without_secrets(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _secrets(address: str) -> list[str]:
+    """Not with `urlsplit`, which is misled by a password that has `/` or `#` in it."""
+    user, _, rest = address.partition("://")[2].rpartition("@")
+    return [user.partition(":")[2], *rest.partition("?")[2].split("&")]
