@@ -1,6 +1,7 @@
 """timm's folders, on disk or on the Hugging Face hub: `config.json` beside the weights."""
 
 import json
+import logging
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -26,6 +27,7 @@ from mocofast.engine.models.backbones import as_timms_weights_need, has_fixed_si
 from mocofast.engine.models.timm_name import LOADER_ARGUMENTS, TimmName
 from mocofast.engine.models.vit import TIMM_FORMS
 from mocofast.errors import UsageError
+from mocofast.urls import without_secrets
 
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 DESCRIPTION, WEIGHTS = "config.json", ("model.safetensors", "pytorch_model.bin")
@@ -37,6 +39,8 @@ def download(location: str) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
+    for handler in logging.getLogger("huggingface_hub").handlers:
+        handler.addFilter(_hide_secrets)  # Its retries quote HF_ENDPOINT.
     repository, _, revision = location.partition(":")[2].partition("@")
     try:
         description = hf_hub_download(repository, DESCRIPTION, revision=revision or None)
@@ -50,6 +54,11 @@ def download(location: str) -> Path:
             f"Cannot download {location}: {cause}", "Check its name, or give a folder that has it."
         ) from error
     return Path(description).parent
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = without_secrets(record.getMessage()), ()
+    return True
 
 
 def weights_file(folder: Path) -> Path:

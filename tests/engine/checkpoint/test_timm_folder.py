@@ -1,7 +1,12 @@
 """A timm folder gives timm's own features: loaded, in a run, after a resume, and exported."""
 
 import json
+import logging
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub
 import pytest
 import timm
 import torch
@@ -141,6 +146,26 @@ def test_a_folder_is_loaded_strictly(tmp_path, arguments, change, cause):
 def test_a_mistake_in_the_arguments(images, tmp_path, arguments, cause):
     with pytest.raises(UsageError, match=cause):
         mocofast.pretrain(tiny(images, tmp_path, {"model.arch": f"timm/test_vit{arguments}"}))
+
+
+def test_the_password_of_a_hubs_mirror_is_not_printed(tmp_path, monkeypatch, caplog):
+    statuses = iter([503, 503])
+
+    class Busy(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(next(statuses, 403))
+
+    with HTTPServer(("127.0.0.1", 0), Busy) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"127.0.0.1:{server.server_port}"
+        mirror = {"endpoint": f"http://me:hunter2@{address}", "cache_dir": tmp_path}
+        download = partial(huggingface_hub.hf_hub_download, **mirror)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+        with pytest.raises(UsageError, match="Cannot download") as refusal:
+            mocofast.load_backbone("hf-hub:a/b")
+        server.shutdown()
+    assert address in caplog.text and "hunter2" not in f"{caplog.text}{refusal.value}"
 
 
 def test_a_name_is_written_as_it_is_read():
