@@ -93,8 +93,12 @@ def loaded_by_timm(config: Config, weights: Mapping[str, Tensor], stored_size: i
     import timm
 
     name, arguments = timm_form(config)
-    stored = {"state_dict": dict(weights), "input_size": (3, stored_size, stored_size)}
-    stored |= {"num_classes": 0, "custom_load": False}
+    stored = {
+        "state_dict": dict(weights),
+        "input_size": (3, stored_size, stored_size),
+        "num_classes": 0,
+        "custom_load": False,
+    }
     try:
         with torch.random.fork_rng(devices=[]):
             model: nn.Module = timm.create_model(

@@ -19,12 +19,12 @@ from mocofast.engine.checkpoint.pretrained import (
 )
 from mocofast.engine.config import Config
 from mocofast.engine.models.backbones import make_backbone
-from mocofast.engine.models.resnet import ARCHITECTURES, Architecture, ResNet
+from mocofast.engine.models.resnet import ARCHITECTURES, ResNet
 from mocofast.errors import UsageError
 
 # Classifiers, and what self-supervised methods add for their loss.
 _HEAD = re.compile(
-    r"(fc\d*|heads?|head_dist|classif(ier)?|last_linear|AuxLogits|aux_(head|classifier)"
+    r"(fc\d*|heads?(_dist)?|classif(ier)?|last_linear|AuxLogits|aux_(head|classifier)"
     r"|(projection|prediction|contrastive|cls|dino|ibot|lm)_head|projector|predictor|prototypes"
     r"|decoder(_[a-z_]+)?|mask_token|queue(_ptr)?)(\..*)?"
 )
@@ -107,14 +107,15 @@ def _resnet(state: Mapping[str, Tensor], source: Source, known: Config) -> Pretr
 
 def _resnet_shapes() -> Iterator[tuple[str, str, Shapes]]:
     for arch, architecture in ARCHITECTURES.items():
-        shapes = _shapes(arch, architecture)
+        shapes = _shapes(arch, architecture.depths, architecture.width)
         small_stem = torch.Size([shapes["conv1.weight"][0], 3, 3, 3])
         yield arch, "imagenet", shapes
         yield arch, "cifar", shapes | {"conv1.weight": small_stem}
 
 
 @cache
-def _shapes(arch: str, _: Architecture) -> Shapes:
+def _shapes(arch: str, *_: object) -> Shapes:
+    """The other arguments are for the cache's key."""
     with torch.device("meta"):
         return shapes_of(ResNet(arch).state_dict())
 
@@ -159,6 +160,11 @@ def _taken(
     account = f"Took a {config.model.arch}'s {len(tensors)} tensors from {source.file}"
     account += f" under `{prefix}`" if prefix else ""
     if left := len(shapes_of(state)) - len(tensors):
-        others = (n for n in shapes_of(state) if n.removeprefix(prefix) not in found)
-        account += f", and left out {left}, such as {max(others, default='a copy')}"
+        others = (
+            name
+            for name in shapes_of(state)
+            if name.removeprefix(prefix) not in found
+            and (not name.startswith(prefix) or _HEAD.fullmatch(name.removeprefix(prefix)))
+        )
+        account += f", and left out {left}, such as {max(others, default='a buffer')}"
     return Pretrained(config, tensors, account=f"{account}.")

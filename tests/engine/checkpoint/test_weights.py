@@ -172,7 +172,8 @@ def test_adapt_takes_a_vits_architecture_and_normalisation_to_another_size(image
 
 def test_adapt_trains_the_heads_first_and_never_moves_the_statistics(trained, images, tmp_path):
     def moved(stop):
-        mocofast.pretrain(adapting(images, tmp_path, trained, {"train.stop_at_step": stop}))
+        changes = {"train.stop_at_step": stop, "optim.head_only_epochs": 1}
+        mocofast.pretrain(adapting(images, tmp_path, trained, changes))
         return newest(tmp_path)["tensors"]
 
     start, heads_alone, later = moved(0), moved(6), moved(7)
