@@ -4,7 +4,7 @@ import os
 from typing import Any, TextIO
 from urllib.parse import unquote
 
-from mocofast.urls import without_secrets
+from mocofast.urls import login_of, without_secrets
 
 _ADDRESSES = ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "WANDB_BASE_URL")
 
@@ -26,6 +26,5 @@ class DiscreetStream:
 
 
 def _secrets(address: str) -> list[str]:
-    """Not with `urlsplit`, which is misled by a password that has `/` or `#` in it."""
-    user, _, rest = address.partition("://")[2].rpartition("@")
-    return [user.partition(":")[2], *rest.partition("?")[2].split("&")]
+    password, query = login_of(address).partition(":")[2], address.rpartition("?")[2]
+    return [password, *(query.split("&") if "?" in address else ())]

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 from mocofast.engine.metrics.json_lines import Row
 from mocofast.engine.metrics.trackers.tracker import Ending, scalars
 from mocofast.files import atomic_write
-from mocofast.urls import without_secrets
+from mocofast.urls import public_form
 
 _WANDB_EXIT_CODES: dict[Ending, int] = {"finished": 0, "interrupted": 255, "failed": 1}
 _MLFLOW_STATUSES: dict[Ending, str] = {
@@ -70,7 +70,7 @@ class Mlflow:
         mlflow.set_tracking_uri(store)
         self._client = mlflow.MlflowClient()
         self._id = self._find_or_create(run)
-        _remember(store_file, without_secrets(store))
+        _remember(store_file, store if _local_path(store) else public_form(store))
         self._client.update_run(self._id, status="RUNNING")
         stored = self._client.get_run(self._id).data
         # A parameter cannot be changed, so each keeps its first value.

@@ -240,8 +240,6 @@ def test_a_tracking_uris_secrets_are_used_but_not_printed_or_stored(offline, mon
         def do_GET(self):
             seen.add(self.headers["Authorization"])
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            if not answers:
-                return
             self.send_response(200)
             self.end_headers()
             info = {"run_id": "abc", "experiment_id": "0", "lifecycle_stage": "active"}
@@ -249,15 +247,19 @@ def test_a_tracking_uris_secrets_are_used_but_not_printed_or_stored(offline, mon
 
         do_POST = do_GET
 
-    with HTTPServer(("127.0.0.1", 0), Server) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with HTTPServer(("127.0.0.1", 0), Server, bind_and_activate=False) as server:
+        server.server_bind()  # Until it listens, it refuses connections.
+        if answers:
+            server.server_activate()
+            threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"127.0.0.1:{server.server_port}/"
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@{address}?sig=hunter3")
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "0")
         output = follow_a_killed_job("mlflow", offline)
-        server.shutdown()
-    assert seen == {f"Basic {base64.b64encode(b'me:hunter2').decode()}"}
+        if answers:
+            server.shutdown()
+            assert seen == {f"Basic {base64.b64encode(b'me:hunter2').decode()}"}
     stored = "".join(file.read_text() for file in offline.iterdir())
     assert address in output and "hunter" not in output + stored
     assert (address in stored) == answers
