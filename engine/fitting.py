@@ -47,7 +47,9 @@ def fit(preset: Values, named: Mapping[str, Any], name: str, images: int | None)
 
 def _keys_an_image(values: Values) -> int:
     """How many enter the queue."""
-    return (values["moco.mechanism"] == "moco") * (2 if values["moco.symmetric"] else 1)
+    if values["moco.mechanism"] != "moco":
+        return 0
+    return 2 if values["moco.symmetric"] else 1
 
 
 def _shuffles_groups(values: Values) -> bool:
