@@ -60,9 +60,11 @@ class RunLog:
         if self._on_metrics:
             self._on_metrics(dict(row))
 
-    def add_knn(self, step: int, hits: str) -> None:
-        start = next((row for row in self.knn_rows if row["step"] == 0), None)
-        self.knn_rows.append(knn_row(step, hits, start))
+    def add_knn(self, step: int, hits: str, sample: int) -> None:
+        """A dataset may come back with other labels, and so with another `sample`."""
+        alike = (row for row in self.knn_rows if row.get("sample") == sample)
+        start = next((row for row in alike if row["step"] == 0), None)
+        self.knn_rows.append(knn_row(step, hits, start) | {"sample": sample})
         self._append(self._folder.knn, self.knn_rows[-1])
 
     def best_steps(self) -> set[int]:

@@ -233,7 +233,7 @@ class Loop:
         stop_watching()
         hits = self.sample.measure(self.step, self.should_stop)
         if hits and self.ranks.leads:
-            self.run_log.add_knn(self._done, hits)
+            self.run_log.add_knn(self._done, hits, self.sample.checksum)
             self.reporter.report_sample(self.run_log.knn_rows[-1])
         self._throughput.restart()
 

@@ -1,6 +1,7 @@
 """kNN accuracy during pretraining, on a copy of the weights. It changes no training."""
 
 import math
+import zlib
 
 import numpy as np
 import torch
@@ -64,6 +65,7 @@ class KnnSample(ImageSet):
 
     def __init__(self, loader: Loader, config: Config, runtime: Runtime, samples: Ints) -> None:
         super().__init__(loader, config, runtime, torch.from_numpy(samples))
+        self.checksum = zlib.crc32(np.stack([samples, self.index.labels[samples]]).tobytes())
         train = config.train
         total_steps = len(self.index) // train.batch_size * train.epochs
         affordable = _TRAINED_PER_MEASURED * len(samples) / train.batch_size

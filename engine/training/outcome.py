@@ -28,7 +28,8 @@ class Outcome:
 
 
 def measured(ended: Outcome, rows: list[Row], folder: RunFolder) -> Outcome:
-    before = rows[0]["top1"] if rows and rows[0]["step"] == 0 else None
+    has_start = rows and rows[0]["step"] == 0 and rows[0].get("sample") == rows[-1].get("sample")
+    before = rows[0]["top1"] if has_start else None
     if not rows or rows[-1]["step"] != ended.step:
         cut_short = "Its kNN accuracy is yet to be measured. The same command does that."
         return replace(ended, knn_before=before, verdict=() if ended.interrupted else (cut_short,))

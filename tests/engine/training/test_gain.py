@@ -59,6 +59,19 @@ def test_with_no_classes_it_trains_alike_and_names_a_command_that_works(narrow, 
     assert_same_tensors(*(backbone.state_dict() for backbone in starts))
 
 
+def test_a_dataset_that_comes_back_with_other_labels_is_not_compared(narrow, val_images, tmp_path):
+    def train(name, labelled, stop):
+        paths = enumerate(sorted(val_images.rglob("*.jpg")))
+        lines = (f"{path},{path.parent.name if n < labelled else ''}\n" for n, path in paths)
+        (tmp_path / name).write_text("path,label\n" + "".join(lines))
+        changes = {"train.stop_at_step": stop}
+        return mocofast.pretrain(tiny(tmp_path / name, tmp_path / "run", changes))
+
+    assert train("first.csv", 37, stop=1).knn_before is not None
+    resumed = train("second.csv", 25, stop=2)
+    assert resumed.knn_before is resumed.knn_margin is None and resumed.knn_after is not None
+
+
 def test_unusable_images_are_left_out_of_the_sample(narrow, images, tmp_path):
     data = shutil.copytree(images, tmp_path / "data")
     for path in sorted((data / "dots").iterdir())[:3]:
