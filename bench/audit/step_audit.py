@@ -21,7 +21,7 @@ from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime, require_divisible
 from mocofast.engine.training.kernel_calls import training_cases
-from mocofast.engine.training.startup_check import settled_config
+from mocofast.engine.training.settings import config_as_in_pretrain
 from mocofast.engine.training.step import TrainStep
 from mocofast.errors import UsageError
 from mocofast.kernels.check_cases import Noise
@@ -114,7 +114,7 @@ def low_occupancy_kernels(compiled: list[dict[str, Any]], step_gb: float) -> lis
 
 
 def audit(config: Config, world_size: int, architectures: list[int]) -> dict[str, Any]:
-    config = settled_config(config, Ranks(torch.device("cpu")))
+    config = config_as_in_pretrain(config, Ranks(torch.device("cpu")))
     shuffle, step = trace_step(config, world_size)
     trained_with = step.variants | variants_of(_loader_launches(config)) if step.variants else {}
     variants = trained_with | variants_of(_ema_launches(config)) if step.variants else {}

@@ -47,8 +47,8 @@ def _record(
         if isinstance(cause, torch.OutOfMemoryError):
             raise cause from None
         raise UsageError(
-            f"Capturing the CUDA graph failed: {cause}\n"
-            "Run the same command with --train.cuda_graph false."
+            f"Capturing the CUDA graph failed: {cause}",
+            "Run the same command with --train.cuda_graph false.",
         ) from error
 
 

@@ -9,7 +9,8 @@ from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.runtime.hardware import Hardware, describe_device
 from mocofast.engine.runtime.plan import Runtime, plan_runtime, with_choices
-from mocofast.engine.training.startup_check import checked_runtime, settled_config
+from mocofast.engine.training.settings import config_as_in_pretrain
+from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.tuning.candidates import candidates
 from mocofast.engine.training.tuning.search import Search, TrialFailed
 from mocofast.engine.training.tuning.store import ChoiceStore
@@ -59,7 +60,7 @@ def tune(config: Config, wide: bool) -> dict[str, Any]:
     if INTERPRETED and config.train.kernels == "triton":
         raise UsageError("The interpreter's speed means nothing. Use --train.kernels auto.")
     with join_ranks(config.train.timeout_s) as ranks:
-        config = settled_config(config, ranks)
+        config = config_as_in_pretrain(config, ranks)
         runtime = checked_runtime(config, ranks)
         if ranks.leads:
             announce(runtime.describe(), runtime.notes)
