@@ -3,17 +3,19 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 
 _LEAST_CHANNELS = 256  # With fewer, oneDNN's 1 x 1 convolution is at least as fast.
 
 
 def convolve(x: Tensor, conv: nn.Conv2d) -> Tensor:
     """`conv(x)`, for a ResNet's convolutions: no bias, and a 3 x 3 kernel is padded by 1."""
-    if x.is_cpu and conv.kernel_size == (3, 3) and max(x.shape[2:]) <= 2:
+    on_cpu = x.is_cpu and not is_fake(x)  # The audit's fake tensors stand for a GPU's.
+    if on_cpu and conv.kernel_size == (3, 3) and max(x.shape[2:]) <= 2:
         return _on_a_small_map(x, conv)
     # In fp32, torch multiplies with MKL, which on AMD's cores can be half as fast as oneDNN.
     is_wide_bf16 = x.dtype == torch.bfloat16 and conv.in_channels >= _LEAST_CHANNELS
-    if x.is_cpu and conv.kernel_size == (1, 1) and is_wide_bf16:
+    if on_cpu and conv.kernel_size == (1, 1) and is_wide_bf16:
         return _pixel_by_pixel(x, conv)
     return conv(x)  # type: ignore[no-any-return]
 
