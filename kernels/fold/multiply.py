@@ -188,7 +188,7 @@ def _tile_shape(epilogue: str, inners: list[int], columns: int, dtype: torch.dty
     if dtype == torch.float32:  # It takes twice the shared memory, and registers for its parts.
         return TileShape(64, 64, 32, warps=4, stages=3)
     if sum(inners) <= 128:  # The matrix stays in shared memory, and the rows stream past it.
-        return TileShape(64, 64, max(64, *inners), warps=4, stages=3, steps=16)
+        return TileShape(64, 64, 128, warps=4, stages=3, steps=16)
     # The rest are the largest tiles that leave two blocks on an SM, and do not spill on sm_80.
     if epilogue in ("relu", "gradient"):  # An addend, or a second term's product, needs registers.
         return TileShape(128, 64, 32 if all(inners) else 64, warps=8, stages=3 + all(inners))
