@@ -179,7 +179,7 @@ def _gradients(
         ga, g_sum, beta_parts, weight, affine, r, mu, ws, dw, dgamma, beta_grad, times_g, e, dbeta,
         *map(loop_bound, (groups, splits, len(beta_parts))), rows, n, k,
         BLOCK_G=tile(max(1, min(8, 2048 // whole_k)), 2), BLOCK_N=block_n, BLOCK_K=whole_k,
-        BLOCK_PARTS=tile(512, 8), num_warps=4,
+        BLOCK_PARTS=tile(512, 8), num_warps=4, maxnreg_on_sm_100=255,
     )  # fmt: skip
     side, block_n = block(k, _GRAM_TILE.columns), block(n, _GRAM_TILE.inner)
     parts = tile(_GRAM_SPLITS, interpreted=2)

@@ -25,8 +25,9 @@ class TileShape(NamedTuple):
     def options(self) -> dict[str, int]:
         """Two blocks of eight warps fit a multiprocessor only with 128 registers a thread."""
         registers = 128 if self.warps == 8 else 255
-        # Left to itself, the compiler spills on sm_100 to stay within 128.
-        return {"num_warps": self.warps, "maxnreg": registers, "maxnreg_on_sm_100": 255}
+        # The smaller cards have shared memory for only one. On sm_100, 128 would make it spill.
+        unlimited = {f"maxnreg_on_sm_{arch}": 255 for arch in (86, 89, 100, 120)}
+        return {"num_warps": self.warps, "maxnreg": registers, **unlimited}
 
 
 def block(size: int, on_gpu: int, interpreted: int = 512) -> int:
