@@ -25,7 +25,7 @@ def test_the_gpu_check_at_toy_size(tmp_path):
     rows = report["rows"]
     components = {"momentum update", "loss", "BN block", "optimizer", "shuffle", "step", "loader"}
     assert {row["component"] for row in rows if row["baseline"] == "paper"} >= components
-    assert all(row["kernels"] == "torch" for row in rows)
+    assert all(row["kernels"] == "C++ (batch_norm)" for row in rows)
     # The fused update's time is a difference of two, which noise may take below zero.
     fused = [row for row in rows if "a part of the optimizer" in row["name"]]
     assert fused and all(row["speedup"] > 0 for row in rows if row not in fused)
