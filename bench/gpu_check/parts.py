@@ -9,6 +9,7 @@ from typing import Any
 
 from mocofast.bench.run import pytest_arguments
 from mocofast.engine.checkpoint.run_folder import RunFolder
+from mocofast.engine.config import Config
 from mocofast.engine.metrics.json_lines import read_rows
 
 Command = list[str]
@@ -137,7 +138,10 @@ def _pretrain(setting: Setting) -> Part:
     """The main job, as a user starts it. The part `step` has tuned it already."""
     steps, every = (2, 1) if setting.toy else (100, 10)
     keys = {"data.backend": setting.backend, "train.stop_at_step": steps, "train.log_every": every}
-    command = setting.pretrain("pretrain", "v2", keys | (_SMALL_RUN if setting.toy else {}))
+    # Named, or they would follow the few images down, and the job would not be the tuned one.
+    v2 = Config.preset("v2")
+    sizes = {"train.batch_size": v2.train.batch_size, "moco.queue_size": v2.moco.queue_size}
+    command = setting.pretrain("pretrain", "v2", keys | (_SMALL_RUN if setting.toy else sizes))
     wanted = range(every, steps + 1, every)
     return Part("pretrain", 60, [command], lambda: judge_run(setting.metrics("pretrain"), wanted))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from mocofast import Config
 from mocofast.bench.gpu_check import parts as gpu_check_parts
 from mocofast.bench.gpu_check import runner as gpu_check
 from mocofast.bench.gpu_check.parts import Part, Setting, first_round, on_request, second_round
@@ -48,6 +49,14 @@ def test_our_step_and_job_come_first_and_nothing_compiles_beside_other_work(tmp_
                 assert {"--train.kernels=triton", "--train.cuda_graph=True"} <= set(command)
             elif any(word.startswith("--measurements") for word in command):
                 assert "--no-fallback" in command
+
+
+def test_the_main_job_keeps_v2s_sizes_on_one_batch_of_images(tmp_path):
+    (command,) = first_round(Setting(False, tmp_path, tmp_path, tmp_path, "cpu", None))[2].commands
+    flags = (word[2:].split("=") for word in command if word.startswith(("--train.", "--moco.")))
+    config = Config.preset("v2").override({k: int(v) for k, v in flags if v.isdigit()}).fitted(256)
+    sizes = config.train.batch_size, config.moco.bn_group_size, config.moco.queue_size
+    assert sizes == (256, 32, 65536)
 
 
 def python_part(name, code, limit_s=60):
