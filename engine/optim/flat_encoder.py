@@ -1,10 +1,12 @@
 """An encoder whose weights are views of flat buffers, so that one pass updates them all."""
 
 from copy import deepcopy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from mocofast.engine.config import Config
 from mocofast.engine.models.encoder import Encoder
@@ -102,13 +104,25 @@ class FlatEncoder:
         self._context.groups, self._context.noise = len(images) // self._group_size, noise
         with self._runtime.autocast():
             features, moments = (
-                self._fused_pass(images) if self._is_fused else (self._backbone(images), [])
+                self._fused_pass(images) if self._is_fused else (self._plain_pass(images), [])
             )
             output = encoder.predictor(encoder.head(features))
         moments += [norm.moments for norm in self._swapped_norms]
         statistics = torch.cat(moments, dim=2).mean(0).flatten() if moments else self.weights[:0]
         self.statistics_of_passes.append(statistics)
         return F.normalize(output.to(self.weights.dtype), dim=1)
+
+    def _plain_pass(self, images: Tensor) -> Tensor:
+        def one_part(images: Tensor, noise: Tensor) -> Tensor:
+            self._context.noise = noise  # The backward pass comes here again.
+            features: Tensor = self._backbone(images)
+            return features
+
+        size, noise = self._runtime.recomputed_views, self._context.noise
+        if size is None:
+            return one_part(images, noise)
+        recomputed = partial(checkpoint, one_part, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat(list(map(recomputed, images.split(size), noise.split(size))))
 
     def _fused_pass(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         choices, backbone = self._runtime.choices, self._encoder.backbone
@@ -129,7 +143,7 @@ class FlatEncoder:
         """For the start-up check: the backbone alone, and its BatchNorm layers' moments."""
         self._context.groups, self._context.noise = len(images) // self._group_size, noise
         with self._runtime.autocast():
-            features = self._backbone(images)
+            features = self._plain_pass(images)
         return features, [norm.moments for norm in self._swapped_norms if len(norm.moments)]
 
     def take_statistics(self) -> Tensor:

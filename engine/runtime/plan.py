@@ -38,6 +38,7 @@ class Runtime:
     notes: tuple[str, ...] = ()  # Why anything faster was passed over.
     choices: Choices = field(default_factory=Choices)
     cpp_batch_norm: bool = False  # The kernel for a CPU.
+    recomputed_views: int | None = None  # At a time. See `recomputation.py`.
 
     @property
     def device(self) -> torch.device:

@@ -15,6 +15,7 @@ from mocofast.engine.runtime.plan import (
     with_cpp_batch_norm,
     without_faulty_kernels,
 )
+from mocofast.engine.runtime.recomputation import with_recomputation
 from mocofast.engine.training.backbone_check import with_checked_backbone
 from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.kernels.warm_up import compile_ahead
@@ -42,7 +43,7 @@ def checked_runtime(config: Config, ranks: Ranks, choices: Choices | None = None
     if ranks.device.type == "cpu":
         runtime = with_cpp_batch_norm(runtime, config)
     tune_process(ranks.device, runtime.dtype)
-    return with_checked_backbone(runtime, config)
+    return with_checked_backbone(with_recomputation(runtime, config), config)
 
 
 def _without_faults(runtime: Runtime, config: Config) -> Runtime:

@@ -78,6 +78,7 @@ class Trials:
             images = max(config.images_in_a_group(1), config.images_at_a_time(1) // 2)
             config = config.override({"train.micro_batch_size": images})
         runtime = Runtime(self._runtime.ranks, self._runtime.dtype, choices=STOCK_TORCH)
+        runtime = replace(runtime, recomputed_views=self._runtime.recomputed_views)
         step = _calm_step(config, runtime)
         with untuned_convolutions():
             step(self._batch)

@@ -1,0 +1,60 @@
+"""A backbone whose activations would not fit computes them again in the backward pass.
+
+Micro-batches would split the BN groups of v3's heads. But a backbone with frozen BatchNorm, or
+with none, takes each image on its own. So it alone can run in parts, and the step stays the same.
+"""
+
+import os
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from mocofast.data.backends.memory import memory_of
+from mocofast.engine.config import Config
+from mocofast.engine.models.backbones import make_backbone
+from mocofast.engine.models.pretraining_layers import BATCH_NORMS
+from mocofast.engine.runtime.choices import images_in_a_pass
+from mocofast.engine.runtime.plan import Runtime
+
+# Of the device's memory: what a whole pass may keep, and else what a part keeps.
+_WHOLE_SHARE, _PART_SHARE = 0.7, 0.15
+
+
+def with_recomputation(runtime: Runtime, config: Config) -> Runtime:
+    if config.model.is_fused:
+        return runtime
+    with torch.random.fork_rng(devices=[]):
+        backbone = make_backbone(config).eval()
+    if not config.model.freeze_bn and any(isinstance(m, BATCH_NORMS) for m in backbone.modules()):
+        return runtime
+    memory = memory_of(runtime.device)
+    if runtime.device.type == "cpu":
+        memory //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    images = images_in_a_pass(config, runtime.ranks.size)
+    each = _values_kept(backbone, config.data.image_size) * runtime.dtype.itemsize
+    if images * each <= _WHOLE_SHARE * memory:
+        return runtime
+    # Equal parts, so that a compiled backbone meets one shape.
+    sizes = [size for size in range(1, images + 1) if images % size == 0]
+    part = max((size for size in sizes if size * each <= _PART_SHARE * memory), default=1)
+    note = (
+        f"The backbone's activations would take {images * each / 1e9:.1f} GB of "
+        f"{memory / 1e9:.1f}, so the backward pass computes them again, for {part} views at a time."
+    )
+    return replace(runtime, recomputed_views=part, notes=(*runtime.notes, note))
+
+
+def _values_kept(backbone: nn.Module, image_size: int) -> int:
+    """For one image's backward pass."""
+    kept: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        backbone(torch.zeros(1, 3, image_size, image_size))
+    for weight in backbone.parameters():
+        kept.pop(weight.untyped_storage().data_ptr(), None)
+    return sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) // 4
