@@ -13,18 +13,18 @@ import torch
 
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.timing import seconds_per_call
+from mocofast.console import announce
 from mocofast.data.backends.choice import backends_by_speed, why_unavailable
 from mocofast.data.backends.encoded import EncodedBatch
+from mocofast.data.index.index import Index, open_index
 from mocofast.data.loader import Loader
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.sources.index import Index, open_index
-from mocofast.data.sources.unusable import load_or_replace
 from mocofast.data.transfer import upload
+from mocofast.data.unusable import load_or_replace
 from mocofast.engine.checkpoint.resume import require_one_batch
 from mocofast.engine.config import Config
-from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import Batch, BatchMaker

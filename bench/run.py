@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from mocofast.bench.stamp import stamp
-from mocofast.data.sources.index import resolve_source
+from mocofast.data.index.index import resolve_source
 from mocofast.engine.distributed.ranks import local_device
 from mocofast.engine.metrics.json_lines import read_rows
 from mocofast.errors import UsageError

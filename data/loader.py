@@ -15,6 +15,7 @@ from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.cpu import CpuBackend
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
 from mocofast.data.backends.memory import MemoryBackend
+from mocofast.data.index.index import Index
 from mocofast.data.parallel.process_pool import ITEMS_PER_WORKER, map_in_processes
 from mocofast.data.parallel.shared_ring import SharedRing
 from mocofast.data.parallel.workers import map_in_threads
@@ -22,10 +23,9 @@ from mocofast.data.profiler_range import profiler_range
 from mocofast.data.randomness import Ints
 from mocofast.data.recovery import restarting
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.sources.index import Index
-from mocofast.data.sources.unusable import Unusable
 from mocofast.data.transfer import upload
 from mocofast.data.turns import turn
+from mocofast.data.unusable import Unusable
 from mocofast.kernels.color import apply_color
 from mocofast.signals import ShouldStop
 

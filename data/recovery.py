@@ -7,9 +7,9 @@ from functools import partial
 from itertools import tee
 from typing import TypeVar
 
+from mocofast.data.index.index import Index
 from mocofast.data.parallel.process_pool import WorkerKilled
-from mocofast.data.sources.index import Index
-from mocofast.data.sources.outage import is_reachable
+from mocofast.data.source import is_reachable
 from mocofast.errors import StorageAway
 from mocofast.files import wait_for_storage
 from mocofast.signals import ShouldStop

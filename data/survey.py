@@ -18,13 +18,13 @@ from mocofast.data.config import DataConfig
 from mocofast.data.decode import read_picture
 from mocofast.data.images.contrast import Contrast, ContrastTally, measure
 from mocofast.data.images.errors import UnusableImage
+from mocofast.data.index.changes import check_shards
+from mocofast.data.index.index import Index
 from mocofast.data.parallel.workers import map_in_threads
+from mocofast.data.readers.kinds import IMAGE_SUFFIXES, is_annotation, splits_among
+from mocofast.data.readers.records import describe_ignored
 from mocofast.data.sampling.order import random_order
-from mocofast.data.sources.changes import check_shards
-from mocofast.data.sources.index import Index
-from mocofast.data.sources.kinds import IMAGE_SUFFIXES, is_annotation, splits_among
-from mocofast.data.sources.records import describe_ignored
-from mocofast.data.sources.unusable import Unusable, is_mostly_unusable
+from mocofast.data.unusable import Unusable, is_mostly_unusable
 from mocofast.errors import UsageError
 
 log = logging.getLogger(__name__)

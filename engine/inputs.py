@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from mocofast.data.backends.choice import choose_loader, slower_backend
 from mocofast.data.config import DataConfig
+from mocofast.data.index.index import Index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.self_check import find_fault
-from mocofast.data.sources.index import Index
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.plan import Runtime

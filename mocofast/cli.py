@@ -86,7 +86,7 @@ def _run(name: str, command: Command, words: list[str]) -> int:
     if "preset" in arguments:
         arguments.config_files = arguments.config or []
         arguments.config = parser.parse_config(words, arguments)
-    from mocofast.engine.console import log_to_console  # Not before `--help`, which is instant.
+    from mocofast.console import log_to_console  # Not before `--help`, which is instant.
 
     with redirect_stdout(sys.stderr), log_to_console(), _exit_on_termination():
         result = command.run(arguments)

@@ -18,7 +18,7 @@ SOURCE = ("engine", "kernels", "data", "bench", "mocofast")
     [
         ("engine/metrics/health.py", "import mocofast.engine.training.step", "is not allowed"),
         ("engine/export/writers.py", "import mocofast.engine.evaluation.knn", "is not allowed"),
-        ("data/sources/index.py", "import mocofast.data.loader", "is not allowed"),
+        ("data/index/index.py", "import mocofast.data.loader", "is not allowed"),
         ("engine/stray.py", "", "not listed as layers"),
     ],
 )

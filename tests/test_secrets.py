@@ -15,7 +15,7 @@ from mocofast.cli import main
 from mocofast.commands import COMMANDS
 from mocofast.engine.config import OPTIONS
 from mocofast.urls import without_secrets
-from tests.data.streams.test_urls import serving
+from tests.data.test_pack_urls import serving
 from tests.data.writing import by_class, photos, tar_of, write_files
 from tests.forked import Forked
 from tests.support import flags, tiny
@@ -32,7 +32,7 @@ def work(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
     monkeypatch.setenv("TRITON_INTERPRET", os.environ.get("TRITON_INTERPRET", ""))
-    monkeypatch.setattr("mocofast.data.streams.storage.PAUSES_S", (0.01,) * 3)
+    monkeypatch.setattr("mocofast.data.store.PAUSES_S", (0.01,) * 3)
     return folder
 
 
@@ -132,9 +132,7 @@ def test_pack_gives_them_to_the_server_alone(work, server, capfd, path):
 
 
 def test_nor_does_a_pack_that_fails_leave_them_behind(work, server, capfd, monkeypatch):
-    monkeypatch.setattr(
-        "mocofast.data.disk.spill.BATCH", 1
-    )  # Each part goes to the scratch folder.
+    monkeypatch.setattr("mocofast.data.spill.BATCH", 1)  # Each part goes to the scratch folder.
     for url, cause in {
         server("{a,down}.tar"): "503",
         server("cut.tar"): "not a whole",

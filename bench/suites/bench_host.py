@@ -17,8 +17,8 @@ from mocofast.bench.endless import endless_plans
 from mocofast.bench.suites.bench_data import PillowPipeline
 from mocofast.bench.suites.meter import Case, Meter
 from mocofast.data.backends.choice import why_unavailable
+from mocofast.data.index.index import Index
 from mocofast.data.parallel.process_pool import map_in_processes
-from mocofast.data.sources.index import Index
 from mocofast.data.transfer import upload
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks

@@ -15,7 +15,7 @@ from mocofast.bench.suites.meter import Case, Meter
 from mocofast.bench.suites.v3_baseline import StockV3Step
 from mocofast.bench.timing import Work
 from mocofast.data.backends.choice import choose_loader
-from mocofast.data.sources.index import Index
+from mocofast.data.index.index import Index
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.inputs import make_loader

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from mocofast.bench.suites.meter import Meter
-from mocofast.data.sources.index import Index, open_index
+from mocofast.console import announce
+from mocofast.data.index.index import Index, open_index
 from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.config import Config
-from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.startup_check import checked_runtime

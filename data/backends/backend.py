@@ -10,11 +10,11 @@ from torch import Tensor
 
 from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.decode import Pixels, decode
+from mocofast.data.index.index import Index
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.sources.index import Index
-from mocofast.data.sources.outage import read_unless_away
-from mocofast.data.sources.unusable import Unusable
+from mocofast.data.source import read_unless_away
+from mocofast.data.unusable import Unusable
 from mocofast.kernels.crop import crop_reference
 
 Payload = TypeVar("Payload")

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from mocofast.data.backends.backend import Backend, Prepared
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.sources.unusable import Unusable, load_or_replace
 from mocofast.data.transfer import upload
+from mocofast.data.unusable import Unusable, load_or_replace
 
 
 class CpuBackend(Backend[Tensor]):

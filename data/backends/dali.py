@@ -10,8 +10,8 @@ from torch.utils.dlpack import from_dlpack
 from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.dali_pipeline import pipeline_inputs, views_pipeline
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
+from mocofast.data.index.index import Index
 from mocofast.data.parallel.workers import available_cores
-from mocofast.data.sources.index import Index
 
 _BUILDING = threading.Lock()
 

@@ -17,11 +17,11 @@ from torch import Tensor
 from mocofast.data.backends.backend import Backend, Prepared
 from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.decode import decode, plain_jpeg_size
+from mocofast.data.index.index import Index
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.sources.index import Index
-from mocofast.data.sources.outage import read_unless_away
-from mocofast.data.sources.unusable import Unusable, load_or_replace
+from mocofast.data.source import read_unless_away
+from mocofast.data.unusable import Unusable, load_or_replace
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from mocofast.data.backends.backend import Backend, Prepared, crop_windows, interleaved_strides
 from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.images.errors import UnusableImage
+from mocofast.data.index.index import Index
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.parallel.workers import chunked
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.sources.index import Index
-from mocofast.data.sources.unusable import Unusable, load_or_replace
 from mocofast.data.transfer import upload
+from mocofast.data.unusable import Unusable, load_or_replace
 from mocofast.errors import UsageError
 from mocofast.kernels.crop import crop_and_resize
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from mocofast.data.index.index import Index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.sources.index import Index
-from mocofast.data.sources.unusable import Unusable, load_or_replace
+from mocofast.data.unusable import Unusable, load_or_replace
 
 _COLUMNS, _GAP, _MARGIN = 3, 4, 20
 _SMALLEST_CELL = 128

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from mocofast.data.config import DataConfig
+from mocofast.data.index.index import Index
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.parallel.workers import chunked
-from mocofast.data.sources.index import Index
-from mocofast.data.sources.unusable import Unusable
 from mocofast.data.survey import Described, Survey, describe
+from mocofast.data.unusable import Unusable
 
 
 def _describe_all(index: Index, config: DataConfig, samples: range) -> list[Described | Unusable]:

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mocofast.data.sources.index import Index, open_index, resolve_source
-from mocofast.data.sources.records import describe_ignored
+from mocofast.data.index.index import Index, open_index, resolve_source
+from mocofast.data.readers.records import describe_ignored
 from mocofast.data.survey import check_dataset
 from mocofast.engine.checkpoint.files import (
     Checkpoint,

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from mocofast.console import track
 from mocofast.data.config import AugmentConfig
 from mocofast.data.sampling.sampler import Plan, Sampler
 from mocofast.data.transfer import upload
 from mocofast.engine.config import flatten
-from mocofast.engine.console import track
 from mocofast.engine.evaluation.accuracy import GUESSES, Accuracy
 from mocofast.engine.evaluation.features import ImageSet, Outputs
 from mocofast.engine.evaluation.rate_search import RateSearch

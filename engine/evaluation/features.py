@@ -14,16 +14,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mocofast.console import track
 from mocofast.data.images.errors import UnusableImage
+from mocofast.data.index.index import Index, open_index
 from mocofast.data.loader import Loader, Views
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.sampling.sampler import centre_crop_plan
-from mocofast.data.sources.index import Index, open_index
-from mocofast.data.sources.outage import read_unless_away
-from mocofast.data.sources.unusable import UnusableTally
+from mocofast.data.source import read_unless_away
 from mocofast.data.survey import check_dataset
+from mocofast.data.unusable import UnusableTally
 from mocofast.engine.config import Config
-from mocofast.engine.console import track
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.evaluation.splits import fraction_of_each_class
 from mocofast.engine.inputs import make_loader

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from mocofast.console import announce, log_to_console
 from mocofast.data.config import BackendName, DataConfig, ValueRange
 from mocofast.engine.checkpoint.input_settings import with_input_settings
 from mocofast.engine.checkpoint.loading import load_at_size
 from mocofast.engine.checkpoint.pretrained import Pretrained
 from mocofast.engine.config import Config, Features, Precision
-from mocofast.engine.console import announce, log_to_console
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.evaluation.accuracy import Accuracy
 from mocofast.engine.evaluation.classifier import ClassifierRecipe, trained_classifier

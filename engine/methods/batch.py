@@ -10,8 +10,8 @@ from torch import Tensor
 from mocofast.data.loader import Views
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.randomness import Ints, Purpose, hash64
-from mocofast.data.sources.unusable import Unusable
 from mocofast.data.transfer import upload
+from mocofast.data.unusable import Unusable
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.distributed.shuffle import key_permutation, shuffle

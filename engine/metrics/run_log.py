@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from operator import methodcaller
 from pathlib import Path
 
-from mocofast.data.sources.unusable import Unusable
+from mocofast.data.unusable import Unusable
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.metrics.gain import knn_row
 from mocofast.engine.metrics.json_lines import Row, append_row, read_rows, write_rows

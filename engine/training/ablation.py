@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from mocofast.data.sources.index import open_index
+from mocofast.data.index.index import open_index
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.metrics.report import Run, write_report

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mocofast.data.loader import Loader, Views
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.sampling.sampler import Sampler
-from mocofast.data.sources.unusable import Unusable, UnusableTally
+from mocofast.data.unusable import Unusable, UnusableTally
 from mocofast.engine.checkpoint.files import CheckpointWriter, set_aside
 from mocofast.engine.checkpoint.resume import History, describe_dataset
 from mocofast.engine.checkpoint.run_folder import RunFolder

@@ -2,12 +2,12 @@
 
 import logging
 
-from mocofast.data.sources.index import open_index
+from mocofast.console import announce
+from mocofast.data.index.index import open_index
 from mocofast.engine.checkpoint.files import read_newest
 from mocofast.engine.checkpoint.initial import describe_init
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
-from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.training.startup_check import settled_config
 

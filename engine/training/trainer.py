@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
+from mocofast.console import announce, log_to_console, progress_bar
 from mocofast.data.backends.choice import validate_backend
+from mocofast.data.index.index import Index, resolve_source
 from mocofast.data.loader import Loader
-from mocofast.data.sources.index import Index, resolve_source
 from mocofast.engine.checkpoint.files import CheckpointWriter
 from mocofast.engine.checkpoint.initial import describe_init, initial_weights
 from mocofast.engine.checkpoint.resume import History, open_run
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
-from mocofast.engine.console import announce, log_to_console, progress_bar
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.inputs import make_loader, make_sampler
 from mocofast.engine.methods.batch import BatchMaker

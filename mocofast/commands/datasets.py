@@ -34,10 +34,10 @@ def _declare_scan(parser: Parser) -> None:
 
 
 def _scan(arguments: Namespace) -> Result:
-    from mocofast.data.sources.index import open_index
+    from mocofast.console import track
+    from mocofast.data.index.index import open_index
     from mocofast.data.survey import index_notes
     from mocofast.data.tools.scan import scan, summarise
-    from mocofast.engine.console import track
 
     config = DataConfig(max_pixels=arguments.max_pixels, value_range=arguments.value_range)
     index = open_index(arguments.path, _workers(arguments))
@@ -76,9 +76,9 @@ def _declare_pack(parser: Parser) -> None:
 
 
 def _pack(arguments: Namespace) -> Result:
-    from mocofast.data.streams.parquet import Columns
-    from mocofast.data.tools.convert import Converter
-    from mocofast.data.tools.pack import Pack
+    from mocofast.data.convert import Converter
+    from mocofast.data.pack import Pack
+    from mocofast.data.readers.parquet import Columns
 
     keys = ("max_pixels", "max_unusable", "value_range")
     packed = Pack(
@@ -114,10 +114,10 @@ def _preview(arguments: Namespace) -> Result:
     inputs = config.data.path, *arguments.config_files
     output = Output(arguments.out, "a picture", arguments.overwrite, inputs)
     interpret_if_asked(config)
-    from mocofast.data.sources.index import open_index
+    from mocofast.console import announce
+    from mocofast.data.index.index import open_index
     from mocofast.data.survey import check_dataset
     from mocofast.data.tools.preview import preview_sheet
-    from mocofast.engine.console import announce
     from mocofast.engine.distributed.ranks import Ranks, local_device
     from mocofast.engine.inputs import make_loader, make_sampler
     from mocofast.engine.runtime.plan import loader_runtime

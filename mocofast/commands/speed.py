@@ -31,7 +31,7 @@ def _output(
     flag: str,
     inputs: Iterable[str] = (),
 ) -> Output:
-    from mocofast.data.sources.index import open_index
+    from mocofast.data.index.index import open_index
 
     output = Output(out, kind, overwrite, inputs, flag)
     if dataset and output.path.exists():

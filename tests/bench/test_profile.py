@@ -7,7 +7,7 @@ from PIL import Image
 from mocofast.bench import profiler
 from mocofast.cli import main
 from mocofast.data.backends import backend
-from mocofast.data.sources.index import Index
+from mocofast.data.index.index import Index
 from mocofast.engine.training.step import TrainStep
 from tests.support import cli, flags
 

@@ -5,8 +5,8 @@ import torch
 
 from mocofast.data.backends.choice import choose_loader, why_unavailable
 from mocofast.data.config import DataConfig
+from mocofast.data.index.index import open_index
 from mocofast.data.loader import Loader
-from mocofast.data.sources.index import open_index
 
 CPU = torch.device("cpu")
 
@@ -30,4 +30,4 @@ def open_loader(request):
 
 @pytest.fixture
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("mocofast.data.streams.storage.PAUSES_S", (0.01,) * 6)
+    monkeypatch.setattr("mocofast.data.store.PAUSES_S", (0.01,) * 6)

@@ -11,8 +11,8 @@ from PIL import Image
 import mocofast
 from mocofast import UsageError
 from mocofast.data.config import DataConfig
+from mocofast.data.index.index import Index, open_index
 from mocofast.data.sampling.sampler import centre_crop_plan
-from mocofast.data.sources.index import Index, open_index
 from mocofast.data.survey import check_dataset
 from tests.data.writing import (
     DEEP,

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from mocofast.cli import main
-from mocofast.data.sources.index import open_index
+from mocofast.data.index.index import open_index
 from tests.support import cli, picture
 
 

@@ -19,9 +19,9 @@ from mocofast.cli import main
 from mocofast.data.backends.choice import choose_loader, why_unavailable
 from mocofast.data.backends.nvjpeg import NvjpegBackend
 from mocofast.data.config import AugmentConfig, DataConfig
+from mocofast.data.index.index import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
-from mocofast.data.sources.index import open_index
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import BatchMaker

@@ -5,8 +5,8 @@ import math
 import time
 from dataclasses import dataclass, field
 
+from mocofast.console import track
 from mocofast.engine.config import Config
-from mocofast.engine.console import track
 from mocofast.engine.runtime.choices import STOCK_TORCH, Choices
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.tuning.candidates import Candidate, fallbacks

@@ -4,8 +4,8 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
+from mocofast.console import announce
 from mocofast.engine.config import Config
-from mocofast.engine.console import announce
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.runtime.hardware import Hardware, describe_device
 from mocofast.engine.runtime.plan import Runtime, plan_runtime, with_choices

@@ -17,10 +17,10 @@ from mocofast.data.backends import encoded as encoded_backend
 from mocofast.data.backends import memory as memory_backend
 from mocofast.data.backends.choice import choose_loader
 from mocofast.data.config import DataConfig
+from mocofast.data.index.index import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.parallel.shared_ring import SharedRing
 from mocofast.data.sampling.sampler import Sampler
-from mocofast.data.sources.index import open_index
 from tests.support import mean_error, picture, wait_until
 from tests.torchvision_views import SINGLE_OPERATIONS, crop, recolor, single_program
 

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from mocofast import UsageError
+from mocofast.data.index.index import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import centre_crop_plan
-from mocofast.data.sources.index import open_index
-from mocofast.data.sources.unusable import Unusable, UnusableTally
+from mocofast.data.unusable import Unusable, UnusableTally
 from tests.support import mean_error, picture
 
 RGB = picture(0, 32, 32)

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import torch
 
-from mocofast.data.sources.index import Index
+from mocofast.data.index.index import Index
 from tests.data.writing import pack, photos, refusal, tar_of, write_files, write_ramps
 from tests.support import cli, flags
 

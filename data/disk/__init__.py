@@ -1,1 +1,0 @@
-"""Lists and tables that live on disk, so that memory does not grow with a dataset."""

@@ -1,0 +1,91 @@
+"""Reading a tar file to its end, and knowing that it is whole; and writing one."""
+
+import os
+import tarfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, NamedTuple, Self, cast
+
+from mocofast.data.readers.records import Ignored
+
+_PADDING = tarfile.RECORDSIZE  # Writers fill a file up to a multiple of this, by default.
+_LARGEST_PADDING = 1 << 22
+
+
+class Entry(NamedTuple):
+    """A file in an archive. It can be opened only until the next entry is taken."""
+
+    name: str
+    size: int
+    offset: int
+    open: Callable[[], IO[bytes]]
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """`tarfile` takes a missing or broken header for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
+        except tarfile.HeaderError as error:
+            is_cut = str(error) in ("empty header", "truncated header")
+            cause = "it is cut off" if is_cut else "a header is broken"
+            raise tarfile.ReadError(f"{cause} at byte {archive.offset:,}") from error
+
+
+def tar_entries(stream: IO[bytes], ignored: Ignored) -> Iterator[Entry]:
+    """It only seeks forward. Raises `tarfile.TarError` for any damage that would lose files."""
+    with tarfile.open(fileobj=stream, mode="r:", tarinfo=_StrictHeader) as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
+            if member.isreg() and not member.issparse():
+                opener = cast(Callable[[], IO[bytes]], partial(archive.extractfile, member))
+                yield Entry(member.name, member.size, member.offset_data, opener)
+            elif not member.isdir():
+                ignored.add("links or sparse files in a tar (see `tar -h --hard-dereference`)")
+        _require_only_padding(stream, end=archive.offset)
+
+
+def _require_only_padding(stream: IO[bytes], end: int) -> None:
+    """A block of zeros ends a tar. It may also be a hole that a crash or a download left."""
+    while rest := stream.read(1 << 16):
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError(
+                f"data follows its end at byte {end:,}: a part is zeroed, or tars were joined"
+            )
+    size = stream.tell()
+    largest_power_of_two = size & -size  # That divides the size: `tar -b` pads up to such a one.
+    padding = max(_PADDING, min(largest_power_of_two, _LARGEST_PADDING))
+    if size - end >= 2 * tarfile.BLOCKSIZE + padding:
+        raise tarfile.ReadError(f"it holds only zeros from byte {end:,} on")
+
+
+class TarWriter:
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+
+    def add(self, name: str, data: bytes) -> int:
+        """Returns the offset of the data."""
+        member = tarfile.TarInfo(name)
+        member.size = len(data)
+        self._stream.write(member.tobuf(tarfile.PAX_FORMAT))  # USTAR, for a short ASCII name.
+        offset = self._stream.tell()
+        self._stream.write(data)
+        self._stream.write(bytes(-len(data) % tarfile.BLOCKSIZE))
+        return offset
+
+    def close(self) -> None:
+        self._stream.write(bytes(2 * tarfile.BLOCKSIZE))
+        self._stream.write(bytes(-self._stream.tell() % _PADDING))
+
+
+def is_header_of(header: bytes, size: int, name: str, sample: int) -> bool:
+    """Whether this block introduces the sample, under its name or, if packed, its number."""
+    if header[124:136].strip(b"\0 ").lstrip(b"0") != (b"%o" % size).lstrip(b"0"):
+        return False
+    if len(name) > 90 or not name.isascii():  # The header may hold only a part of such a name.
+        return True
+    return os.path.basename(name).encode() in header or header.startswith(b"%010d." % sample)

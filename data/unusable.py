@@ -1,0 +1,77 @@
+"""Unusable files: what takes their place, and when there are too many."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from mocofast.data.images.errors import UnusableImage
+from mocofast.data.index.index import Index
+from mocofast.data.randomness import Purpose, hash64
+from mocofast.errors import UsageError
+
+T = TypeVar("T")
+
+_FEWEST_TO_STOP = 10
+_ATTEMPTS = 200
+
+
+class Unusable(NamedTuple):
+    sample: int
+    path: str
+    reason: str
+
+    def as_row(self) -> dict[str, str]:
+        return {"path": self.path, "reason": self.reason}
+
+
+def is_too_many(unusable: int, total: int, max_share: float) -> bool:
+    return unusable >= _FEWEST_TO_STOP and unusable > max_share * total
+
+
+def is_mostly_unusable(unusable: int, read: int, max_share: float) -> bool:
+    """The verdict on a sample, which must leave no doubt."""
+    return unusable == read or is_too_many(unusable, read, max(0.5, max_share))
+
+
+def load_or_replace(
+    index: Index, sample: int, load: Callable[[int], T], found: list[Unusable]
+) -> T:
+    """Load the sample, or else its stand-in, which is the same in every run. Adds to `found`."""
+    candidate = sample
+    for attempt in range(_ATTEMPTS):
+        try:
+            return load(candidate)
+        except UnusableImage as error:
+            found.append(Unusable(candidate, index.path(candidate), str(error)))
+        candidate = int(hash64(Purpose.REPLACEMENT, sample, attempt)[0] % np.uint64(len(index)))
+    raise UsageError(
+        f"{_ATTEMPTS} files in a row were unusable, such as {found[-1].path} ({found[-1].reason}). "
+        f"Check that the storage is mounted, and run `mocofast data scan {index.source}`."
+    )
+
+
+class UnusableTally:
+    def __init__(self, index: Index, max_share: float) -> None:
+        self._index, self._max_share = index, max_share
+        self._seen: dict[int, Unusable] = {}
+
+    def unseen(self, found: Iterable[Unusable]) -> list[Unusable]:
+        return list({each.sample: each for each in found if each.sample not in self._seen}.values())
+
+    def add(self, found: Iterable[Unusable]) -> list[Unusable]:
+        """Returns those that are new."""
+        new = self.unseen(found)
+        self._seen |= {each.sample: each for each in new}
+        return new
+
+    def refuse_too_many(self) -> None:
+        count, total = len(self._seen), len(self._index)
+        if is_too_many(count, total, self._max_share):
+            example = next(iter(self._seen.values()))
+            raise UsageError(
+                f"{count} of {total} files are unusable so far, more than data.max_unusable "
+                f"({self._max_share:.1%}) allows; one is {example.path} ({example.reason}). "
+                f"List them with `mocofast data scan {self._index.source}`, "
+                "then repair them or raise the limit."
+            )

@@ -1,0 +1,189 @@
+"""The index: its format, its memory, and how runs share it."""
+
+import errno
+import hashlib
+import logging
+import os
+import random
+import shutil
+import struct
+import tarfile
+import tracemalloc
+import zlib
+
+import pytest
+import torch
+
+from mocofast import UsageError
+from mocofast.data import labels, progress, spill
+from mocofast.data.images.errors import UnusableImage
+from mocofast.data.index.changes import check_shards
+from mocofast.data.index.index import PACKED_INDEX, Index, open_index
+from mocofast.data.readers import samples
+from tests.data.writing import listed, photos, refusal, tar_of, write, write_files
+from tests.support import CHECKOUT, cli, flags
+
+
+@pytest.fixture
+def small_buffers(monkeypatch):
+    monkeypatch.setattr(spill, "BATCH", 16)
+    monkeypatch.setattr(spill, "SORTED_AT_ONCE", 1000)
+    monkeypatch.setattr(samples, "_SURVEYED_SAMPLES", 100)
+    monkeypatch.setattr("mocofast.data.index.columns._VALUES_AT_ONCE", 1000)
+
+
+def many_names(count):
+    rng = random.Random(0)
+    return [f"{rng.getrandbits(200):x}.jpg" for _ in range(count)]
+
+
+@pytest.mark.usefixtures("small_buffers")
+@pytest.mark.parametrize("kind", ["folder", "list", "tar"])
+def test_memory_does_not_grow_with_the_names_and_the_order_stays(tmp_path, kind):
+    peaks = []
+    for count in (2000, 6000):
+        names, source = many_names(count), tmp_path / f"{count}.{kind}"
+        if kind == "folder":
+            write(source, *names)
+            names.sort()
+        else:
+            listing = "\n".join(names).encode()
+            source.write_bytes(tar_of(dict.fromkeys(names, b"")) if kind == "tar" else listing)
+        tracemalloc.start()
+        index = open_index(source)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        assert [index.name(sample) for sample in range(len(index))] == names
+    assert peaks[1] - peaks[0] < 4000 * 50  # Each name has 54 characters.
+
+
+def test_format_version_2_is_pinned(tmp_path):
+    """If this fails, stored indexes no longer open: keep a reader, and raise the version."""
+    names = [f"{'ab'[n % 2]}/{n}.jpg" for n in range(70)]
+    write_files(tmp_path, {"0.tar": tar_of(dict.fromkeys(names, b"abc"))})
+    stored = torch.load(open_index(tmp_path).file, weights_only=True)
+    assert set(stored) == {
+        *("format_version", "source", "listed_at", "names_digest", "probes", "ignored", "notes"),
+        *("samples", "sample_ends", "classes", "labels", "shards", "shard_stamps"),
+        *("watched", "watched_ends"),
+    }
+    assert (stored["format_version"], stored["labels"].tolist()) == (2, [0, 1] * 35)
+    assert stored["names_digest"] == hashlib.sha256("\0".join(names).encode()).hexdigest()
+    start, end = stored["sample_ends"].tolist()
+    spans = b"".join(struct.pack("<3q", 0, 512 + 1024 * n, 3) for n in range(64, 70))
+    block = zlib.decompress(bytes(stored["samples"][start:end].tolist()))
+    assert block == bytes([6, 3]) + spans + "\0".join(names[64:]).encode()
+
+
+def test_a_version_1_index_has_the_same_samples_as_a_new_one(tmp_path):
+    with tarfile.open(CHECKOUT / "tests/release/e002587/stored.tar.xz") as archive:
+        wanted = (m for m in archive if not m.name.endswith(".pt") or "index" in m.name)
+        archive.extractall(tmp_path, (m for m in wanted if "_" not in m.name), filter="data")
+    new = open_index(tmp_path / "images")
+    for old in (
+        Index.load(tmp_path / "moco/index.pt", new.source),
+        open_index(tmp_path / "packed"),
+    ):
+        assert old.record["format_version"] == 1 and check_shards(old) == []
+        for ask in (Index.name, Index.class_of, Index.read):
+            assert [ask(old, i) for i in range(len(old))] == [ask(new, i) for i in range(36)]
+        assert all(old.record[key] == new.record[key] for key in ("names_digest", "probes"))
+
+
+@pytest.mark.parametrize("count", [128, 129, 40_000])
+def test_any_number_of_classes(tmp_path, count):
+    (tmp_path / "list.txt").write_text("".join(f"a.jpg c{n:05d}\n" for n in range(count)))
+    assert open_index(tmp_path / "list.txt").labels.tolist() == list(range(count))
+
+
+def test_past_the_most_classes_none_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(labels, "MOST_CLASSES", 3)
+    index = open_index(write(tmp_path, *(f"{n}/a.jpg" for n in range(6))))
+    assert index.labels.tolist() == [-1] * 6 and "none is kept" in index.record["notes"][0]
+
+
+def test_indexing_shows_its_progress(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    (tmp_path / "list.txt").write_text("\n".join(many_names(2500)))
+    with caplog.at_level(logging.INFO, "mocofast"):
+        open_index(tmp_path / "list.txt")
+    assert caplog.messages == [f"indexing: {n} images" for n in ("1,024", "2,048", "2,500")]
+
+
+def test_a_damaged_cache_is_built_anew_and_an_unwritable_one_is_named(tmp_path, monkeypatch):
+    data = write(tmp_path / "data", "a.jpg")
+    os.truncate(open_index(data).file, 100)
+    assert listed(data) == [("a.jpg", None)]
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
+    with pytest.raises(UsageError, match="XDG_CACHE_HOME"):
+        open_index(data)
+
+
+def pin(index, run):
+    run.mkdir(parents=True, exist_ok=True)
+    index.pin(run / "index.pt")
+    assert os.listdir(run) == ["index.pt"]
+    return run / "index.pt"
+
+
+def test_runs_share_the_index_and_keep_it_when_the_cache_goes(tmp_path):
+    data = write(tmp_path / "data", "a.jpg")
+    index = open_index(data)
+    assert all(pin(index, tmp_path / run).samefile(index.file) for run in ("a", "b", "b"))
+    assert len(open_index(write(data, "b.jpg"))) == 2
+    index.file.unlink()
+    assert len(Index.load(tmp_path / "a/index.pt", data)) == 1
+
+
+def test_across_file_systems_runs_share_one_copy_or_point_to_the_pack(
+    images, tmp_path, monkeypatch
+):
+    cli("data", "pack", images, "--out", tmp_path / "packed")
+    runs, link = tmp_path / "runs", os.link
+
+    def link_only_among_runs(source, target):
+        if not source.is_relative_to(runs):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", link_only_among_runs)
+    assert pin(open_index(tmp_path / "packed"), runs / "p").readlink().name == PACKED_INDEX
+    index, other = open_index(images), open_index(shutil.copytree(images, tmp_path / "imagez"))
+    first, second, third = pin(index, runs / "a"), pin(index, runs / "b"), pin(other, runs / "c")
+    assert first.samefile(second) and not first.samefile(index.file) and not first.samefile(third)
+    assert first.read_bytes() == index.file.read_bytes()
+
+
+@pytest.fixture
+def packed(images, tmp_path):
+    cli("data", "pack", images, "--out", tmp_path / "packed", "--shard_size=30", "--workers=0")
+    return tmp_path / "packed"
+
+
+def test_a_shard_added_to_a_pack_or_lost_is_named_but_a_copy_is_fine(packed, tmp_path):
+    copy = shutil.copytree(packed, tmp_path / "copy", copy_function=shutil.copy)
+    assert cli("data", "scan", copy, "--workers=0")["notes"] == []
+    write_files(copy, {"more.tar": tar_of(photos(2))})
+    (copy / "shard-000003.tar").unlink()
+    found = cli("data", "scan", copy, "--workers=0")
+    lost, added = found["notes"]
+    assert "lost shard-000003.tar" in lost and "more.tar was added" in added
+    assert (found["usable"], len(found["unusable"])) == (90, 10)
+
+
+@pytest.mark.parametrize("change", ["cut", "another shard"])
+def test_a_rewritten_shard_of_a_pack_is_refused_by_name(packed, tmp_path, capsys, change):
+    shard = packed / "shard-000001.tar"
+    other = (packed / "shard-000002.tar").read_bytes()
+    shard.write_bytes(shard.read_bytes()[:20480] if change == "cut" else other)
+    for words in (["data", "scan", packed], ["pretrain", *flags(packed, tmp_path / "run")]):
+        assert "shard-000001.tar was cut or rewritten" in refusal(capsys, *words)
+
+
+def test_a_shard_rewritten_under_an_open_index_gives_no_other_image(tmp_path):
+    index = open_index(write_files(tmp_path, {"0.tar": tar_of({"a.bmp": b"A", "b.bmp": b"B"})}))
+    write_files(tmp_path, {"0.tar": tar_of({"b.bmp": b"B", "a.bmp": b"A"})})
+    with pytest.raises(UnusableImage, match="rewritten"):
+        index.read(0)
+    with pytest.raises(UsageError, match=r"0\.tar was cut or rewritten"):
+        check_shards(index)
