@@ -73,7 +73,7 @@ class Loader:
 
         It outlasts a killed worker and a short outage. `should_stop` ends the wait for storage.
         """
-        return restarting(partial(self._stream, plan_of), steps, self.index, should_stop)
+        return restarting(partial(self._stream, plan_of), steps, should_stop)
 
     def _stream(
         self, plan_of: Callable[[Step], Plan], steps: Iterable[Step]

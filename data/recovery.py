@@ -1,17 +1,13 @@
 """Going on after a killed worker or a storage outage. A loader simply starts again."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
-from functools import partial
+from collections.abc import Callable, Generator, Iterable
 from itertools import tee
 from typing import TypeVar
 
-from mocofast.data.index.index import Index
+from mocofast import outages
 from mocofast.data.parallel.process_pool import WorkerKilled
-from mocofast.data.source import is_reachable
 from mocofast.errors import StorageAway
-from mocofast.files import wait_for_storage
 from mocofast.signals import ShouldStop
 
 log = logging.getLogger(__name__)
@@ -24,25 +20,27 @@ _KILLS_IN_A_ROW = 3
 def restarting(
     load: Callable[[Iterable[Step]], Generator[Loaded, None, None]],
     steps: Iterable[Step],
-    index: Index,
     should_stop: ShouldStop | None,
 ) -> Generator[Loaded, None, None]:
     """What `load(steps)` would yield if nothing went wrong."""
-    undelivered: Iterator[Step] = iter(steps)
-    kills = 0
-    while True:
-        undelivered, to_load = tee(undelivered)
+    undelivered, to_load = tee(steps)
+    stream = load(to_load)
+
+    def next_batch(kills: int = 0) -> Loaded | None:
+        nonlocal undelivered, stream
         try:
-            with closing(load(to_load)) as stream:
-                for loaded in stream:
-                    next(undelivered)
-                    kills = 0
-                    yield loaded
-            return
-        except WorkerKilled:
-            kills += 1
-            if kills == _KILLS_IN_A_ROW:
+            return next(stream, None)
+        except (WorkerKilled, StorageAway) as failure:
+            undelivered, to_load = tee(undelivered)
+            stream = load(to_load)
+            if isinstance(failure, StorageAway) or kills + 1 == _KILLS_IN_A_ROW:
                 raise
-            log.warning("A loader's worker process was killed. The workers start again.")
-        except StorageAway as outage:
-            wait_for_storage(str(outage), partial(is_reachable, index), should_stop)
+        log.warning("A loader's worker process was killed. The workers start again.")
+        return next_batch(kills + 1)
+
+    try:
+        while (loaded := outages.retrying(next_batch, outages.OUTAGE_S, should_stop)) is not None:
+            next(undelivered)
+            yield loaded
+    finally:
+        stream.close()

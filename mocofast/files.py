@@ -1,38 +1,38 @@
-"""Files: where cached ones go, writing one whole or not at all, and storage that is away."""
+"""Files: where cached ones go, locking one, and writing one whole or not at all."""
 
 import errno
-import logging
+import fcntl
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from mocofast.errors import StorageAway
-
-log = logging.getLogger(__name__)
+from mocofast.errors import UsageError
 
 PARTIAL_SUFFIX = ".partial"
-OUTAGE_S = 120
 NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
-_POLL_S = 0.2
-
-
-def wait_for_storage(
-    problem: str, is_back: Callable[[], bool], should_stop: Callable[[], bool] | None = None
-) -> None:
-    log.warning(f"{problem} Waiting up to {OUTAGE_S} s for it.")
-    deadline = time.monotonic() + OUTAGE_S
-    while not is_back():
-        if time.monotonic() > deadline or (should_stop and should_stop()):
-            raise StorageAway(f"{problem} Check that its storage is mounted.")
-        time.sleep(_POLL_S)
-    log.info("The storage is back.")
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mocofast")
+
+
+@contextmanager
+def locked(file: Path, if_busy: str = "") -> Iterator[None]:
+    """It waits for any other process or thread, or else refuses with the message `if_busy`."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    # Both work over NFS and end with the process. No worker inherits a POSIX lock.
+    lock = fcntl.lockf if if_busy else fcntl.flock
+    with file.open("a") as stream:
+        try:
+            lock(stream, fcntl.LOCK_EX | (fcntl.LOCK_NB if if_busy else 0))
+        except (BlockingIOError, PermissionError) as error:
+            raise UsageError(if_busy) from error
+        try:
+            yield
+        finally:
+            lock(stream, fcntl.LOCK_UN)  # Closing is not enough if a process was forked meanwhile.
 
 
 @contextmanager

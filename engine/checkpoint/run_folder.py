@@ -1,6 +1,5 @@
 """The layout of a run folder, and taking it over at the start of a job."""
 
-import fcntl
 import os
 import zipfile
 from collections.abc import Callable
@@ -10,10 +9,11 @@ from pathlib import Path
 
 import yaml
 
+from mocofast import outages
 from mocofast.config_files import read_checked_yaml
 from mocofast.engine.config import Config, flatten
-from mocofast.errors import UsageError
-from mocofast.files import PARTIAL_SUFFIX, atomic_write, wait_for_storage
+from mocofast.errors import StorageAway, UsageError
+from mocofast.files import PARTIAL_SUFFIX, atomic_write, locked
 
 _DATASETS = ("data.path", "monitor.train", "monitor.val")
 
@@ -54,37 +54,33 @@ class RunFolder:
         return None
 
     def lock(self, held_by: ExitStack) -> None:
-        """A POSIX lock: it works over NFS, ends with the process, and no worker inherits it."""
         logs = self.metrics, self.knn, self.warnings, self.unusable
         written = self.config, self.index, self.choices, self.start, *logs
         if any(file.exists() for file in written) and not self.is_a_run():
             raise UsageError(
                 f"{self.path} has files that a run would overwrite. Use another --out."
             )
+        busy = f"Another job is writing to {self.path}. Stop it, or use another --out."
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = held_by.enter_context((self.path / ".lock").open("a"))
+            held_by.enter_context(locked(self.path / ".lock", busy))
         except OSError as error:
             raise UsageError(
                 f"Cannot write to {self.path}: {error.strerror}. Use another --out."
             ) from error
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError) as error:
-            raise UsageError(
-                f"Another job is writing to {self.path}. Stop it, or use another --out."
-            ) from error
 
     def write(self, work: Callable[[], None]) -> None:
         """Do `work`, and do it again if the folder's storage went away meanwhile."""
-        while True:
-            if not self._is_present():
-                wait_for_storage(f"The run folder {self.path} is gone.", self._is_present)
+
+        def attempt() -> None:
             try:
-                return work()
+                if self._is_present():
+                    return work()
             except OSError:
                 if self._is_present():
                     raise
+            raise StorageAway(f"The run folder {self.path} is gone.")
+
+        outages.retrying(attempt, outages.OUTAGE_S)
 
     def _is_present(self) -> bool:
         return os.path.exists(self.config) or os.path.exists(self.checkpoints)

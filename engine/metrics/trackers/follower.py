@@ -3,7 +3,6 @@
 python -m mocofast.engine.metrics.trackers.follower SERVICE RUN
 """
 
-import fcntl
 import json
 import logging
 import os
@@ -21,6 +20,7 @@ from mocofast.engine.metrics.json_lines import Row
 from mocofast.engine.metrics.trackers.discreet import DiscreetStream
 from mocofast.engine.metrics.trackers.services import SERVICES
 from mocofast.engine.metrics.trackers.tracker import Ending
+from mocofast.files import locked
 from mocofast.signals import leave_stop_signals_to_parent
 
 log = logging.getLogger(__name__)
@@ -89,8 +89,8 @@ def follow(service: str, run: Path) -> None:
         os._exit(1)  # A killed parent cannot end a stalled follower.
 
     threading.Thread(target=watch_training, daemon=True).start()
-    with (run / f".{service}.lock").open("w") as lock, (run / "metrics.jsonl").open("rb") as rows:
-        fcntl.lockf(lock, fcntl.LOCK_EX)  # A killed job's follower may still be finishing.
+    # A killed job's follower may still be finishing.
+    with locked(run / f".{service}.lock"), (run / "metrics.jsonl").open("rb") as rows:
         sink = SERVICES[service](run, flatten(yaml.safe_load((run / "config.yaml").read_bytes())))
         unfinished_line, is_last_round = b"", False
         while not is_last_round:
