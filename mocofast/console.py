@@ -5,6 +5,7 @@ or takes them over by giving it a handler.
 """
 
 import logging
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO, TypeVar, cast
@@ -21,6 +22,8 @@ from rich.progress import (
 from mocofast.terminal import Stream, printable
 
 T = TypeVar("T")
+
+SECONDS_BETWEEN_LINES = 10.0
 
 log = logging.getLogger("mocofast")
 # One for the process, as its terminal is: rich keeps messages above a bar on the same console.
@@ -63,7 +66,7 @@ def announce(setup: dict[str, str], notes: Iterable[str]) -> None:
         log.warning(note, extra={"label": "note"})
 
 
-def progress_bar(shown: bool) -> Progress:
+def progress_bar(shown: bool, transient: bool = False) -> Progress:
     """Drawn only on a terminal that also gets the log."""
     logs_here = any(isinstance(handler, _ConsoleHandler) for handler in log.handlers)
     drawn = shown and _console.is_terminal and logs_here and log.isEnabledFor(logging.INFO)
@@ -74,17 +77,23 @@ def progress_bar(shown: bool) -> Progress:
         TextColumn("{task.description}", markup=False),
         console=_console,
         disable=not drawn,
+        transient=transient,
         redirect_stdout=False,
     )
 
 
-def track(items: Iterable[T], description: str, total: int, shown: bool = True) -> Iterator[T]:
-    """Yields the items under a progress bar, or else logs about ten lines as it goes."""
-    items_per_line = max(20, total // 10)
-    with progress_bar(shown) as bar:
-        task = bar.add_task(description, total=total)
+def track(
+    items: Iterable[T], description: str, total: int | None = None, shown: bool = True
+) -> Iterator[T]:
+    """Yields the items under a progress bar, or else logs a line every few seconds."""
+    with progress_bar(shown, transient=total is None) as bar:
+        task, of_total = bar.add_task(description, total=total), f"/{total:,}" if total else ""
+        seconds = SECONDS_BETWEEN_LINES if bar.disable else 0.1
+        due = time.monotonic() + seconds
         for done, item in enumerate(items, start=1):
             yield item
-            bar.advance(task)
-            if shown and bar.disable and (done == total or done % items_per_line == 0):
-                log.info(f"{description}: {done}/{total}")
+            if time.monotonic() >= due or done == total:
+                due = time.monotonic() + seconds
+                bar.update(task, completed=done)
+                if shown and bar.disable:
+                    log.info(f"{description}: {done:,}{of_total}")
