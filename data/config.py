@@ -21,7 +21,16 @@ def _is_range(value: object) -> bool:
 class DataConfig(Section):
     section = "data"
 
-    path: str = option("", "a folder of images or tar shards, or a list file", recipe=False)
+    path: str = option(
+        "", "a folder, tar shards or a list of images: a path, a pattern or a URL", recipe=False
+    )
+    root: str = option(
+        "", "what a list's paths are relative to; by default, its own folder", recipe=False
+    )
+    label_column: str = option(
+        "", "the field that holds the class, or its level of folders, from 1", recipe=False
+    )
+    cache_gb: float = option(32.0, "the most that a node keeps of remote data", low=0, recipe=False)
     image_size: int = option(224, "side of each view, in pixels", low=8, high=2048)
     backend: BackendName = option("auto", "what decodes the images", recipe=False)
     color: Literal["auto", "dali", "fused"] = option(
@@ -36,7 +45,10 @@ class DataConfig(Section):
     )
     order: Literal["random", "shards"] = option(
         "random",
-        "how an epoch is ordered. `shards` suits storage that is slow to seek",
+        "how an epoch is ordered. `shards` suits storage that is remote, or slow to seek",
+    )
+    streams: int | None = option(
+        None, "how many places `shards` reads at a time. A new run fits it to the dataset", low=1
     )
     max_pixels: int = option(100_000_000, "larger images are unusable", low=1, recipe=False)
     max_unusable: float = option(

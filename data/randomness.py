@@ -19,6 +19,7 @@ class Purpose(IntEnum):
     SHARD_ORDER = 5
     TURN = 6
     DROPOUT = 7
+    STREAM_ORDER = 8
 
 
 def hash64(*keys: ArrayLike) -> NDArray[np.uint64]:

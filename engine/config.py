@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import yaml
 
 from mocofast.data.config import AugmentConfig, DataConfig
-from mocofast.engine.fitting import ONLY_FOR_RESNETS, Values, fit
+from mocofast.engine.fitting import ONLY_FOR_RESNETS, Dataset, Values, fit
 from mocofast.errors import UsageError
 from mocofast.options import Section, option
+from mocofast.urls import public_location
 
 PRESETS = ("v1", "v2", "v3", "v3-vit-s", "adapt", "cifar10", "cifar10-cpu", "v3-cpu")
 RESNETS = (
@@ -20,6 +21,7 @@ RESNETS = (
     *("resnet50x2", "resnet50x4"),
 )
 _ARCHS = (*RESNETS, "vit_small", "vit_base", "auto")
+DATASET_KEYS = ("data.path", "data.root", "monitor.train", "monitor.val")
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Features = Literal["pooled", "head"]
 TrackerName = Literal["tensorboard", "wandb", "mlflow"]
@@ -250,7 +252,7 @@ class Origin:
     preset: str = ""  # Empty if none was asked for.
     has_file: bool = False
     named: Mapping[str, Any] = field(default_factory=dict)
-    images: int | None = None  # The dataset's size, once it is known.
+    dataset: Dataset | None = None  # Once it is known.
 
     def preset_values(self) -> Values:
         """Of all keys, less what does not apply to the backbone."""
@@ -264,7 +266,7 @@ class Origin:
     def values(self) -> Values:
         preset = self.preset_values()
         _sections(preset | dict(self.named))  # A value is checked before a rule computes with it.
-        return fit(preset, self.named, self.preset, self.images)
+        return fit(preset, self.named, self.preset, self.dataset)
 
     def config(self) -> "Config":
         values = self.values()
@@ -339,13 +341,21 @@ class Config:
         """
         return replace(self.origin, named=self.named | _checked(values)).config()
 
-    def fitted(self, images: int) -> "Config":
+    def fitted(self, images: int, is_remote_shards: bool = False) -> "Config":
         """With the values that a new run takes on a dataset of that size."""
-        return replace(self.origin, named=self.named, images=images).config()
+        dataset = Dataset(images, is_remote_shards)
+        return replace(self.origin, named=self.named, dataset=dataset).config()
 
     def with_preset(self, name: str) -> "Config":
         """The same named keys, on top of another preset."""
         return replace(self.origin, named=self.named, preset=name).config()
+
+    def stored(self) -> dict[str, Any]:
+        """Nested, as files hold it: a dataset's place is whole, and a URL has no secrets."""
+        values = asdict(self)
+        for section, name in (key.split(".") for key in DATASET_KEYS):
+            values[section][name] = values[section][name] and public_location(values[section][name])
+        return values
 
     @property
     def preset_name(self) -> str:

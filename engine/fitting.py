@@ -5,24 +5,34 @@ A key that the user named is never changed. No rule knows the number of ranks.
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 Values = dict[str, Any]
 
 FOLLOWERS = (
     *("train.batch_size", "moco.bn_group_size", "moco.queue_size", "optim.scale_lr"),
     *("train.epochs", "optim.warmup_epochs", "optim.head_only_epochs"),
+    *("data.order", "data.streams"),
 )
 ONLY_FOR_RESNETS = ("model.stem", "model.zero_init_residual")
 
 _SMALLEST_BATCH, _STEPS_AN_EPOCH = 16, 8
 _WARMUP_EPOCHS = 5  # For a rate that grew with the batch (Goyal et al., 2017).
 _ADAPT_STEPS, _ADAPT_HEAD_STEPS = 150, 30
+# A stream reads 128 neighbours, so this makes a window a tenth of the dataset.
+_IMAGES_A_STREAM, _FEWEST_STREAMS, _ENOUGH_STREAMS = 1280, 16, 1024
 
 
-def fit(preset: Values, named: Mapping[str, Any], name: str, images: int | None) -> Values:
-    """All keys' values. With no `images`, only those follow that would otherwise be refused."""
-    values = preset | dict(named)
+class Dataset(NamedTuple):
+    """What the rules know of it."""
+
+    images: int
+    is_remote_shards: bool = False
+
+
+def fit(preset: Values, named: Mapping[str, Any], name: str, dataset: Dataset | None) -> Values:
+    """All keys' values. With no `dataset`, only those follow that would otherwise be refused."""
+    values, images = preset | dict(named), dataset.images if dataset else None
 
     def follow(changes: Values) -> None:
         values.update({key: value for key, value in changes.items() if key not in named})
@@ -30,8 +40,12 @@ def fit(preset: Values, named: Mapping[str, Any], name: str, images: int | None)
     follow({"train.batch_size": _batch(values, named, images)})
     follow({"moco.bn_group_size": _group(values, preset, images)})
     follow({"moco.queue_size": _queue(values, images)})
-    if images is None:
+    if not (dataset and images):
         return values
+    if dataset.is_remote_shards:
+        follow({"data.order": "shards"})
+    if values["data.order"] == "shards" and values["data.streams"] is None:
+        values["data.streams"] = _streams(values["train.batch_size"], images)
     if name == "adapt":
         steps_per_epoch = max(1, images // values["train.batch_size"])
         epochs = max(values["train.epochs"], math.ceil(_ADAPT_STEPS / steps_per_epoch))
@@ -87,6 +101,14 @@ def _queue(values: Values, images: int | None) -> int:
     if images and values["moco.mechanism"] in ("moco", "memory_bank"):
         queue = min(queue, 2 ** max(0, images.bit_length() - 2))
     return max(queue, _keys_an_image(values) * int(values["train.batch_size"]))
+
+
+def _streams(batch: int, images: int) -> int:
+    """If they are a multiple of the batch, each rank meets only runs of its own."""
+    streams = max(_FEWEST_STREAMS, images // _IMAGES_A_STREAM)
+    if streams < batch:
+        return streams
+    return batch * min(streams // batch, math.ceil(_ENOUGH_STREAMS / batch))
 
 
 def _rate(values: Values) -> Values:

@@ -4,14 +4,18 @@ from dataclasses import replace
 
 from mocofast.data.backends.choice import choose_loader, slower_backend
 from mocofast.data.config import DataConfig
-from mocofast.data.index.index import Index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.self_check import find_fault
+from mocofast.data.source import Source
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
+
+
+def fitted_to(source: Source, config: Config) -> Config:
+    return config.fitted(len(source), source.is_remote_shards)
 
 
 def make_sampler(
@@ -23,17 +27,19 @@ def make_sampler(
         augment=config.augment,
         seed=config.train.seed,
         order=config.data.order,
+        streams=config.data.streams,
+        epochs=config.train.epochs,
         views=views,
         rank=ranks.rank,
         ranks=ranks.size,
     )
 
 
-def make_loader(index: Index, config: DataConfig, runtime: Runtime) -> Loader:
+def make_loader(source: Source, config: DataConfig, runtime: Runtime) -> Loader:
     """On a GPU, the fastest that passes its check. One that the user chose by name must pass."""
     device = runtime.device
     settings = choose_loader(config, device, runtime.kernels)
-    loader = Loader(index, settings)
+    loader = Loader(source, settings)
     while device.type == "cuda" and (fault := find_fault(loader)):
         problem = f"The {settings.backend} backend FAILED its self-check: {fault}."
         chosen_by_name = config.backend != "auto" or config.color == "dali"
@@ -43,5 +49,5 @@ def make_loader(index: Index, config: DataConfig, runtime: Runtime) -> Loader:
         notes = (*settings.notes, problem)
         settings = choose_loader(replace(config, backend=slower), device, runtime.kernels)
         settings = replace(settings, notes=notes)
-        loader = Loader(index, settings)
+        loader = Loader(source, settings)
     return loader

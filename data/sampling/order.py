@@ -10,16 +10,51 @@ from mocofast.data.randomness import Ints, Purpose, hash64
 _FEISTEL_ROUNDS = 8
 _STREAMS = 1024
 _LONGEST_RUN = 256
+RUN_LENGTH = 128  # The neighbours that one read fetches. Stored runs depend on it.
 
 
 def random_order(positions: Ints, count: int, seed: int, epoch: int) -> Ints:
     return _permute(positions, count, Purpose.ORDER, seed, epoch)
 
 
+def stream_order(positions: Ints, count: int, seed: int, epoch: int, streams: int) -> Ints:
+    """Shuffle the runs of neighbours, and read `streams` of them at a time, in turn.
+
+    So an epoch is a row of windows, and a cache need hold only the current one and the next.
+    """
+    whole_runs, rest = divmod(count, RUN_LENGTH)
+    if count <= streams * RUN_LENGTH:
+        return random_order(positions, count, seed, epoch)
+    keys = Purpose.STREAM_ORDER, seed, epoch
+
+    # The place in the shuffled runs, laid end to end. Each stream has a stretch of its window.
+    size = window_size(count, streams)
+    window, within = np.divmod(positions, size)
+    progress, stream = np.divmod(within, streams)
+    length, longer = np.divmod(np.minimum(size, count - window * size), streams)
+    place = window * size + stream * length + np.minimum(stream, longer) + progress
+
+    # The dataset's last run is short. It goes between two whole ones.
+    gap = int(hash64(*keys)[0] % np.uint64(whole_runs)) * RUN_LENGTH
+    slot, offset = np.divmod(np.where(place < gap + rest, place, place - rest), RUN_LENGTH)
+    run = _permute(slot, whole_runs, *keys)
+    # An odd stride reorders a run, so that other neighbours share a batch in each epoch.
+    stride, start = (hash64(*keys, run, n).astype(np.int64) % RUN_LENGTH for n in range(2))
+    ids: Ints = run * RUN_LENGTH + ((stride | 1) * offset + start) % RUN_LENGTH
+    ids = np.where((gap <= place) & (place < gap + rest), count - rest + place - gap, ids)
+    return ids
+
+
+def window_size(count: int, streams: int) -> int:
+    """The samples in each of an epoch's windows but the last, which may have a few less."""
+    windows = math.ceil(count / (streams * RUN_LENGTH))
+    return streams * math.ceil(count / (streams * windows))
+
+
 def shard_order(positions: Ints, count: int, seed: int, epoch: int) -> Ints:
     """Interleave many sequential runs that start at random places.
 
-    Storage sees long sequential reads, yet each sample of a batch comes from a different run.
+    It is the order of stored runs that have no `data.streams`.
     """
     streams = min(_STREAMS, count)
     # An epoch is cut into windows. In each, every stream reads one run of neighbouring samples.

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mocofast.data.config import AugmentConfig
-from mocofast.data.sampling.order import ORDERS, random_order, shard_order
+from mocofast.data.sampling.order import ORDERS, random_order, shard_order, stream_order
 from mocofast.data.sampling.sampler import Sampler
 
 each_order = pytest.mark.parametrize("order", ORDERS)
@@ -62,3 +62,32 @@ def test_ranks_split_one_global_plan():
     whole, parts = plan(0, 1), [plan(rank, 4) for rank in range(4)]
     for pick in (lambda p: p.ids, lambda p: p.programs, lambda p: p.crops.draws):
         assert np.array_equal(pick(whole), np.concatenate([pick(part) for part in parts]))
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(count=st.integers(1, 9000), streams=st.integers(1, 20), epoch=st.integers(0, 800))
+def test_stream_order_is_a_permutation(count, streams, epoch):
+    assert sorted(stream_order(np.arange(count), count, 3, epoch, streams)) == list(range(count))
+
+
+def test_stored_runs_orders_are_pinned():
+    at = np.array([0, 1, 5000, 299_999])
+    assert random_order(at, 300_000, 1, 2).tolist() == [202551, 221454, 219012, 261601]
+    assert shard_order(at, 300_000, 1, 2).tolist() == [200436, 73723, 181088, 213604]
+    assert stream_order(at, 300_000, 1, 2, 64).tolist() == [259757, 259712, 267971, 215369]
+
+
+def test_each_run_is_announced_well_before_it_is_read_but_not_past_the_last_epoch():
+    keys = {"order": "shards", "streams": 64, "epochs": 1}
+    sampler = Sampler(count=40_003, batch_size=512, augment=AugmentConfig(), **keys)
+    announced, read = {}, {}
+    for step, plan in enumerate(map(sampler.plan, range(sampler.steps_per_epoch))):
+        assert {epoch for _, epoch in plan.runs} == {0}
+        announced = dict.fromkeys((run for run, _ in plan.runs), step) | announced
+        read = dict.fromkeys((plan.ids // 128).tolist(), step) | read
+    assert all(announced[run] <= step - 10 for run, step in read.items() if step > 10)
+
+
+def test_if_the_streams_are_a_multiple_of_the_batch_a_run_belongs_to_one_rank():
+    runs = (stream_order(np.arange(40_000), 40_003, 0, 0, 64) // 128).reshape(-1, 2, 16)
+    assert len(np.unique(runs[:, 0])) + len(np.unique(runs[:, 1])) < 1.08 * 40_003 / 128
