@@ -16,9 +16,8 @@ PACKAGES = {*FOLDERS} | {
 # What `data pack` and the decoder import only when a dataset needs it.
 FORMATS = {
     "gcs": ["gcsfs"],
-    "http": ["fsspec[http]>=2024.3"],
     "parquet": ["pyarrow>=15"],
-    "s3": ["s3fs>=2024.3"],
+    "s3": ["s3fs>=2025.3"],
     "tiff": ["imagecodecs", "tifffile>=2023.2"],
     "zstd": ["zstandard"],
 }
@@ -45,6 +44,8 @@ setup(
         "torch>=2.11",
         "torchvision>=0.26",
         "triton>=3.6",
+        "braceexpand",
+        "fsspec>=2025.3",
         "jinja2",
         "jsonargparse>=4.40",
         "matplotlib",
@@ -61,7 +62,6 @@ setup(
     extras_require={
         "dali-cuda12": ["nvidia-dali-cuda120>=2.2"],
         "dali-cuda13": ["nvidia-dali-cuda130>=2.2"],
-        "timm": [],  # timm is always installed. The name stays for those who ask for it.
         **FORMATS,
         "mlflow": MLFLOW,
         "onnx": ONNX,

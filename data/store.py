@@ -1,306 +1,222 @@
-"""Files on a mounted file system or behind an fsspec URL, read so that a failure is retried."""
+"""Reads of files, local or remote. A URL's password and signed query stay in here."""
 
-import glob
 import io
-import logging
 import os
 import time
-from base64 import b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from importlib import import_module
-from types import ModuleType
-from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
-from urllib.parse import unquote_to_bytes
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeVar
 
-from mocofast.data.readers.folder import is_hidden, walk
-from mocofast.data.readers.kinds import is_url
-from mocofast.data.readers.records import Listing, stamp_of
-from mocofast.errors import UsageError
-from mocofast.urls import login_of, public_form, without_secrets
+from mocofast import outages
+from mocofast.data.images.errors import ShardRewritten, UnreadableFile, UnusableImage
+from mocofast.data.spill import sorted_on_disk
+from mocofast.data.store_cache import NodeCache
+from mocofast.data.store_clients import (
+    FOLDER,
+    LARGE_READ,
+    UNKNOWN_SIZE,
+    Bucket,
+    Client,
+    Local,
+    Version,
+    Web,
+    skip,
+    tag_of,
+)
+from mocofast.errors import StorageAway, UsageError
+from mocofast.files import NO_ROOM
+from mocofast.urls import is_url, login_of, public_form
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-PAUSES_S = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # Between the attempts at one read.
-_ATTEMPTS_IF_REFUSED = 3
-_SILENCE_S = 60
-_REQUEST_BYTES = 1 << 23
-_BUFFER_BYTES = 1 << 20
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
+NOTHING = Version(0, 0, 0)
+_FETCHES_AT_ONCE, _SECONDS_A_VERSION_HOLDS, _BUFFER_BYTES = 8, 10, 1 << 14
 
 
-class Unreachable(UsageError):
-    def __init__(self, what: str, cause: str, is_refusal: bool) -> None:
-        super().__init__(
-            f"Cannot read {what}: {cause}. Check its name, your access and the connection, "
-            "then run the same command again."
-        )
-        self.what, self.cause, self.is_refusal = what, cause, is_refusal
-
-    def __reduce__(self) -> tuple[type, tuple[str, str, bool]]:  # For its way out of a worker.
-        return Unreachable, (self.what, self.cause, self.is_refusal)
+class Refused(UsageError):
+    """The storage answers, but not with this file."""
 
 
-class Version(NamedTuple):
-    """What tells a file from a changed one."""
+class Piece(NamedTuple):
+    """Bytes that are being fetched ahead, in one read."""
 
-    size: int | None  # A web server may not say.
-    stamp: str
-
-
-def require(module: str, extra: str, purpose: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        package = module.partition(".")[0]
-        raise UsageError(f"{purpose} needs {package}: pip install 'mocofast[{extra}]'") from error
+    path: str
+    start: int
+    end: int
+    fetched: Future[None]
 
 
-def patiently(action: Callable[[], T], what: str, was_there: bool = False) -> T:
-    """Unless the file `was_there` a moment ago, "no such file" is most likely the user's typo."""
-    attempt = 0
-    while True:
+class Store:
+    """Its paths are absolute, or URLs without secrets. Those come from the `given` URLs."""
+
+    def __init__(self, given: Iterable[str] = (), cache_gb: float = 0) -> None:
+        self._given = {public_form(url): url for url in given if is_url(url)}
+        for public, url in self._given.items():
+            if set(login_of(url)) & set("/?#"):
+                raise UsageError(
+                    f"The password in {public} holds one of / ? #. Write %2F, %3F and %23."
+                )
+        self.cache, self._local = NodeCache(cache_gb), Local()
+        self._first_versions: dict[str, Version] = {}
+        self._changed: set[str] = set()
+        # By process, since neither connections nor threads survive a fork.
+        self._remote = cache(lambda url, pid: (Web if url.startswith("http") else Bucket)(url))
+        self._fetchers = cache(lambda pid: ThreadPoolExecutor(_FETCHES_AT_ONCE))
+        self._recent_version = lru_cache(lambda path, period: self._version_now(path))
+
+    def _client(self, path: str) -> Client:
+        if not is_url(path):
+            return self._local
+        host = "/".join(path.split("/")[:3]) + "/"
+        known = [public for public in self._given if f"{public}/".startswith(host)]
+        nearest = max(known, key=lambda url: len(url) * path.startswith(url), default="")
+        return self._remote(self._given.get(nearest, host), os.getpid())
+
+    def _ask(self, path: str, question: Callable[[Client], T], was_there: bool = False) -> T:
+        """Raises `UnreadableFile` if the storage refuses, and `StorageAway` if it is silent."""
         try:
-            return action()
-        except UsageError:
+            return question(self._client(path))
+        except (UsageError, UnusableImage, MemoryError):
             raise
         except Exception as error:  # Each client library has its own kinds.
-            attempt += 1
-            cause = _cause(error)
-            is_refusal = isinstance(error, FileNotFoundError | PermissionError)
-            is_refusal |= "Credentials" in type(error).__name__
-            if attempt > len(PAUSES_S) or (
-                is_refusal and not was_there and attempt >= _ATTEMPTS_IF_REFUSED
-            ):
-                raise Unreachable(what, cause, is_refusal) from error
-        log.warning(f"Cannot read {what}: {cause}. Trying again.")
-        time.sleep(PAUSES_S[attempt - 1])
+            if getattr(error, "errno", None) in NO_ROOM:
+                raise
+            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            cause = "no such file" if cause in path else cause  # fsspec gives only the path.
+            is_refusal = isinstance(error, FileNotFoundError | PermissionError) or not is_url(path)
+            if (is_refusal or "Credentials" in type(error).__name__) and not was_there:
+                raise UnreadableFile(f"cannot read: {cause}") from None
+            raise StorageAway(f"Cannot read {path}: {cause}.") from None
 
-
-def _cause(error: BaseException) -> str:
-    if isinstance(error, FileNotFoundError):  # fsspec gives only the path, also for HTTP's errors.
-        return _cause(error.__cause__) if error.__cause__ else "no such file"
-    cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return without_secrets(cause).rstrip(".")
-
-
-class LocalStorage:
-    def __init__(self, source: str) -> None:
-        self._source = source
-
-    def path(self) -> str:
-        return os.path.abspath(os.path.expanduser(self._source))
-
-    def shown(self, path: str) -> str:
-        return path
-
-    def glob(self, pattern: str) -> list[str]:
-        return glob.glob(pattern, recursive=True)
-
-    def is_folder(self, path: str) -> bool:
-        os.stat(path)  # Raises if it is missing.
-        return os.path.isdir(path)
-
-    def walk(self, folder: str, listing: Listing) -> Iterator[str]:
-        return walk(folder, listing)
+    def insist(self, path: str, question: Callable[[Client], T], was_there: bool = False) -> T:
+        """For listing and packing, which cannot go on without the answer."""
+        ask = partial(self._ask, path, question, was_there)
+        try:
+            return outages.retrying(ask, outages.LISTING_S)
+        except UnusableImage as error:
+            cause = str(error).removeprefix("cannot read: ")
+            raise Refused(f"Cannot read {path}: {cause}. Check its name and your access.") from None
+        except StorageAway as error:
+            raise UsageError(f"{error} Then run the same command again.") from None
 
     def version(self, path: str) -> Version:
-        return Version(os.stat(path).st_size, str(stamp_of(path)))
+        return self.insist(path, lambda client: client.version(path))
 
-    def read(self, path: str) -> bytes:
-        with open(path, "rb") as file:
-            return file.read()
+    def stamp(self, path: str) -> Version:
+        """Also of what is missing, and of a pattern or a bucket's folder, which have only names."""
+        with suppress(Refused):
+            version = self.version(path)
+            if version.size != FOLDER or version.modified_ns:
+                return version
+            return Version(FOLDER, 0, tag_of(self.insist(path, lambda c: sorted(c.entries(path)))))
+        return Version(FOLDER, 0, tag_of(self.glob(path))) if "*" in path else NOTHING
 
-    def open_at(self, path: str, position: int) -> BinaryIO:
-        file = open(path, "rb")  # noqa: SIM115
-        file.seek(position)
-        return file
+    def is_file(self, path: str) -> bool:
+        with suppress(Refused):
+            return self.version(path).size != FOLDER
+        return False
 
-
-class RemoteStorage:
-    """A URL's password and signed query stay in here. The paths that it hands out have neither."""
-
-    def __init__(self, url: str) -> None:
-        self._protocol = url.rpartition("::")[2].partition("://")[0]
-        self._is_web = self._protocol in ("http", "https")
-        self._login, self._query = login_of(url), ""
-        if set(self._login) & set("/?#"):
-            raise UsageError(
-                f"The password in {public_form(url)} holds one of / ? #. Write %2F, %3F and %23."
-            )
-        if ":" in self._login and self._protocol in ("s3", "s3a", "gs", "gcs"):
-            raise UsageError(
-                f"{public_form(url)} takes no password. Its client reads keys from the environment."
-            )
-        self._url = url
-        if url.startswith(("http://", "https://")):
-            self._url, self._query = public_form(url), "".join(url.partition("?")[1:])
-
-    def _resolve(self) -> tuple[Any, str]:
-        extra = _EXTRAS.get(self._protocol, "http")
-        fsspec = require("fsspec.core", extra, "Reading a URL")
-        options: dict[str, Any] = {"use_listings_cache": False}
-        if self._is_web:
-            # By default a request may last five minutes, however well it goes.
-            aiohttp = require("aiohttp", extra, "Reading from a web server")
-            limits = aiohttp.ClientTimeout(sock_connect=_SILENCE_S, sock_read=_SILENCE_S)
-            options["client_kwargs"] = {"timeout": limits}
-            if self._login:
-                basic = b64encode(unquote_to_bytes(self._login)).decode()
-                options["client_kwargs"]["headers"] = {"Authorization": f"Basic {basic}"}
-        try:
-            resolved: tuple[Any, str] = fsspec.url_to_fs(self._url, **options)
-        except ImportError as error:
-            hint = f" pip install 'mocofast[{extra}]'" if self._protocol in _EXTRAS else ""
-            raise UsageError(f"Cannot read {self._url}: {error}.{hint}") from error
-        except ValueError as error:
-            raise UsageError(f"Cannot read {self._url}: {error}. Check the URL.") from error
-        return resolved
-
-    @property
-    def _files(self) -> Any:
-        """fsspec keeps one for each process, so a forked worker opens its own connections."""
-        return self._resolve()[0]
-
-    def path(self) -> str:
-        return self._resolve()[1]
-
-    def shown(self, path: str) -> str:
-        return without_secrets(path if "://" in path else f"{self._protocol}://{path}")
+    def entries(self, folder: str, scratch: Path) -> Iterator[tuple[str, bool | None]]:
+        return self.insist(folder, lambda client: sorted_on_disk(client.entries(folder), scratch))
 
     def glob(self, pattern: str) -> list[str]:
-        return list(self._files.glob(pattern))
+        return sorted(self.insist(pattern, lambda client: client.glob(pattern)))
 
-    def is_folder(self, path: str) -> bool:
-        if self._is_web:
-            return path.endswith("/")
-        return bool(self._files.info(path)["type"] == "directory")
+    def open(self, path: str) -> io.BufferedReader:
+        """A file that goes on where it was, whenever its connection drops."""
+        return io.BufferedReader(_Reconnecting(self, path), _BUFFER_BYTES)
 
-    def walk(self, folder: str, listing: Listing) -> Iterator[str]:
-        """In the order of a local folder."""
-        folder = folder.rstrip("/") + "/"
-        found = patiently(lambda: self._files.ls(folder, detail=True), self.shown(folder))
-        entries = {
-            (entry["name"].removeprefix(folder).rstrip("/"), entry["type"] == "directory")
-            for entry in found
-            if entry["name"].startswith(folder)
-        }
-        for name, is_folder in sorted(entries):
-            # A store may list the folder itself, and a web page links that only sort it.
-            if not name or is_hidden(name) or name.startswith("?"):
-                continue
-            if is_folder:
-                yield from (f"{name}/{inner}" for inner in self.walk(folder + name, listing))
-            else:
-                yield name
+    def read(
+        self, path: str, start: int = 0, size: int | None = None, pieces: Sequence[Piece] = ()
+    ) -> bytes:
+        """From the one of the `pieces` that holds these bytes, if there is one."""
+        for piece in pieces:
+            if size and piece.path == path and piece.start <= start <= piece.end - size:
+                wait([piece.fetched])  # If that failed, so will the read below, or else it helps.
+                key = self._key(path, piece.start, piece.end)
+                if is_url(path) and (data := self.cache.read(key, start - piece.start, size)):
+                    return data
+        if path in self._changed:
+            raise ShardRewritten
+        ask = partial(self._ask, path, lambda client: client.read(path, start, size))
+        return outages.retrying(ask, outages.HICCUP_S)
 
-    def version(self, path: str) -> Version:
-        info = self._files.info(path + self._query)
-        stamps = ("ETag", "etag", "generation", "mtime", "Last-Modified")
-        return Version(info["size"], next((str(info[key]) for key in stamps if key in info), ""))
+    def prefetch(self, path: str, start: int, end: int) -> Piece:
+        self._client(path)  # Or each thread would make one.
+        fetched = self._fetchers(os.getpid()).submit(self._fetch, path, start, end)
+        return Piece(path, start, end, fetched)
 
-    def read(self, path: str) -> bytes:
-        return bytes(self._files.cat_file(path + self._query))
+    def _fetch(self, path: str, start: int, end: int) -> None:
+        def download() -> bytes:
+            data = self.read(path, start, end - start)
+            if self._version_lately(path) != self._first_versions[path]:
+                self._changed.add(path)
+                raise ShardRewritten
+            return data
 
-    def open_at(self, path: str, position: int) -> BinaryIO:
-        if self._is_web:
-            return self._open_web_at(path + self._query, position)
-        file: BinaryIO = self._files.open(path, "rb", block_size=_REQUEST_BYTES)
-        file.seek(position)
-        return file
+        if not is_url(path):
+            self.read(path, start, end - start)  # Into the page cache.
+        elif 2 * (end - start) < self.cache.limit:
+            if path not in self._first_versions:
+                self._first_versions[path] = self._version_lately(path)
+            self.cache.fill(self._key(path, start, end), download)
 
-    def _open_web_at(self, url: str, position: int) -> BinaryIO:
-        """One request for all the rest. A simple server ignores the range and starts at 0."""
-        headers = {"Range": f"bytes={position}-", "Accept-Encoding": "identity"}
-        file = self._files.open(url, "rb", block_size=0, headers=headers)
-        unwanted = 0 if file.r.status == 206 else position
-        try:
-            while unwanted and (skipped := file.read(min(unwanted, _BUFFER_BYTES))):
-                unwanted -= len(skipped)
-        except Exception:
-            file.close()
-            raise
-        return cast(BinaryIO, file)
+    def _key(self, path: str, start: int, end: int) -> str:
+        return f"{tag_of(path, self._first_versions.get(path)):x}-{tag_of(path, start, end):x}"
 
+    def _version_lately(self, path: str) -> Version:
+        return self._recent_version(path, time.monotonic() // _SECONDS_A_VERSION_HOLDS)
 
-Storage = LocalStorage | RemoteStorage
-
-
-def storage_of(source: str) -> Storage:
-    return RemoteStorage(source) if is_url(source) else LocalStorage(source)
-
-
-def open_patiently(storage: Storage, path: str, version: Version) -> io.BufferedReader:
-    """A file that goes on where it was, whenever its connection drops."""
-    return io.BufferedReader(_Reconnecting(storage, path, version), _BUFFER_BYTES)
+    def _version_now(self, path: str) -> Version:
+        ask = partial(self._ask, path, lambda client: client.version(path))
+        return outages.retrying(ask, outages.HICCUP_S)
 
 
 class _Reconnecting(io.RawIOBase):
-    def __init__(self, storage: Storage, path: str, version: Version) -> None:
-        self._storage, self._path, self._version = storage, path, version
-        self._file: BinaryIO | None = None
-        self._position = 0  # Where the next read starts.
-        self._file_position = 0
-        self._has_failed = False
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._path, self._version = store, path, store.version(path)
+        self._file: IO[bytes] | None = None
+        self._position = self._file_position = 0
 
     def readable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
+    seekable = readable
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._version.size}
-        if (start := origin[whence]) is None:
+        origin = (0, self._position, self._version.size)[whence]
+        if origin == UNKNOWN_SIZE:
             raise UsageError(f"The server gives no size for {self._path}. Download it first.")
-        self._position = max(0, start + offset)
+        self._position = max(0, origin + offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        size = self._version.size
-        if size is not None and self._position >= size:
+        if self._position >= self._version.size:
             return 0
-        shown = self._storage.shown(self._path)
-        data = patiently(lambda: self._read(len(buffer)), shown, was_there=True)
+        read = partial(self._read, len(buffer))
+        data = self._store.insist(self._path, read, was_there=self._file_position > 0)
         buffer[: len(data)] = data
         self._position = self._file_position = self._position + len(data)
         return len(data)
 
-    def _read(self, most: int) -> bytes:
-        try:
-            if self._has_failed and self._storage.version(self._path) != self._version:
-                raise UsageError(
-                    f"{self._storage.shown(self._path)} changed while it was read. "
-                    "Run the same command again."
-                )
-            data = self._positioned_file().read(most)
-            if not data and self._version.size is not None:
-                raise OSError("it ends before its stated size")
-        except Exception:
-            self._has_failed = True
-            self._disconnect()
-            raise
-        self._has_failed = False
+    def _read(self, most: int, client: Client) -> bytes:
+        file, self._file = self._file, None  # It is kept only if it works.
+        gap = self._position - self._file_position
+        if file is None or not (file.seekable() or 0 <= gap <= LARGE_READ):
+            if client.version(self._path) != self._version:
+                raise UsageError(f"{self._path} changed while it was read. Run the command again.")
+            file, gap = client.open_at(self._path, self._position), 0
+        skip(file, gap)
+        data = file.read(most)
+        if not data and self._version.size != UNKNOWN_SIZE:
+            raise ConnectionError("it ends before its stated size")
+        self._file = file
         return data
 
-    def _positioned_file(self) -> BinaryIO:
-        gap = self._position - self._file_position
-        if self._file is not None and 0 <= gap <= _REQUEST_BYTES:
-            # Reading on is cheaper than a new request.
-            while gap and (skipped := self._file.read(gap)):
-                gap -= len(skipped)
-        else:
-            self._disconnect()
-            self._file = self._storage.open_at(self._path, self._position)
-        return self._file
-
-    def _disconnect(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            with suppress(Exception):  # Its connection may be broken.
-                file.close()
-
     def close(self) -> None:
-        self._disconnect()
+        if self._file:
+            self._file.close()
         super().close()

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,6 +34,17 @@ def locked(file: Path, if_busy: str = "") -> Iterator[None]:
             yield
         finally:
             lock(stream, fcntl.LOCK_UN)  # Closing is not enough if a process was forked meanwhile.
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Under a fixed name, so that what a killed process left is cleared away."""
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir()
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
 # One thread everywhere, since the thread count changes the last bits of a sum.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

@@ -1,5 +1,7 @@
 """Why a file gives no picture."""
 
+MOST_FILE_BYTES = 1_500_000_000  # Of one image. Above 100 megapixels of uncompressed float RGB.
+
 
 class UnusableImage(Exception):
     """The message is the reason."""
@@ -10,7 +12,14 @@ class UnreadableFile(UnusableImage):
 
 
 class ShardRewritten(UnreadableFile):
-    """The image is no longer where the index has it."""
+    def __init__(self, reason: str = "its shard was cut or rewritten after it was indexed") -> None:
+        super().__init__(reason)
+
+
+def require_bytes(size: int) -> int:
+    if size > MOST_FILE_BYTES:
+        raise UnusableImage("larger than 1.5 GB")
+    return size
 
 
 def require_size(width: int, height: int, max_pixels: int) -> None:

@@ -5,8 +5,9 @@ import torch
 
 from mocofast.data.backends.choice import choose_loader, why_unavailable
 from mocofast.data.config import DataConfig
-from mocofast.data.index.index import open_index
+from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
+from tests.data.servers import web_server
 
 CPU = torch.device("cpu")
 
@@ -29,5 +30,12 @@ def open_loader(request):
 
 
 @pytest.fixture
+def web(tmp_path):
+    with web_server(tmp_path / "served") as handler:
+        yield handler
+
+
+@pytest.fixture
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("mocofast.data.store.PAUSES_S", (0.01,) * 6)
+    monkeypatch.setattr("mocofast.outages.LISTING_S", 0.4)
+    monkeypatch.setattr("mocofast.outages.HICCUP_S", 0.1)
