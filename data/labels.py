@@ -1,90 +1,159 @@
-"""Each record's class, found in one pass and in memory that grows only with the classes."""
+"""Which of a dataset's fields is its class. What is not stated is taken only if it is alone."""
 
 import re
-from typing import NamedTuple
+import unicodedata
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
+from shlex import quote
+from typing import Any, NamedTuple
 
-from mocofast.data.readers.kinds import stem_of
-from mocofast.data.readers.records import Record, first_folder, folder_of
+import numpy as np
+from numpy.typing import NDArray
 
-MOST_CLASSES = 1_000_000
+FOLDER = "/"  # The field with the folders that an image lies in. An archive counts as one.
 
-# `00012`, `train-00012`, `shard12` or `part-3-of-8`: one of a series, and no class.
-_SERIAL_NAME = re.compile(
-    r"(?!class|label)(.*[-_. ]|shard|part|chunk|batch|data|train|val|test|images?|archive)?\d+",
-    re.IGNORECASE,
+_STATED = ("label", "class", "category", "target", "cls")
+_LIKE_STATED = re.compile(rf"y|.*({'|'.join(_STATED)})(s|es|id|idx|index|name)?")
+_NO_LABELS = re.compile(
+    r"|unnamed\d*|(image|img|file|row)?(id|idx|index|name|path|url|size)|.*(width|height)|n|no|key"
+    r"|w|h|split|set|subset|fold|caption|text|description|notes?|comments?|date|time|timestamp"
+    r"|license|source|md5|sha1|sha256|hash|weight|score"
 )
+_MISSING = ("nan", "n/a", "#n/a", "null")
+_COMPARED_SAMPLES, _SHOWN = 100_000, 5
 
 
-class _Clue(NamedTuple):
-    stated: str | None
-    folder: str
-    archive: str
+class Field(NamedTuple):
+    values: list[str]
+    codes: NDArray[Any]  # Each sample's place in `values`, or -1.
 
 
-class Labeller:
-    """The class is the first of these that the dataset has at all:
+class Labels:
+    """Gives the samples' numbers among the `classes`, or -1. `doubt` says why there are none."""
 
-    1. the label that its source states;
-    2. the first level below the folder that all names share;
-    3. the same for the archives' paths, as if each archive were a folder.
+    def __init__(self, field: Field, origin: str = "", doubt: Iterable[str] = ()) -> None:
+        values = [unicodedata.normalize("NFC", value) for value in field.values]
+        self.classes, self.origin, self.doubt = sorted(set(values) - {""}), origin, list(doubt)
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        self._numbers = np.array([*(numbers.get(value, -1) for value in values), -1])
+        self._codes = field.codes
 
-    That is known only at the end, so `number` gives provisional numbers, and `names` their classes.
-    """
+    def __len__(self) -> int:
+        return len(self._codes)
 
-    def __init__(self) -> None:
-        self._numbers: dict[tuple[str | None, str, str], int] = {}
-        self._shared: str | None = None
+    def __getitem__(self, samples: Any) -> NDArray[np.int64]:
+        numbers: NDArray[np.int64] = self._numbers[self._codes[samples]]
+        return numbers
 
-    @property
-    def has_too_many(self) -> bool:
-        return len(self._numbers) > MOST_CLASSES
+    def name(self, sample: int) -> str:
+        return self.classes[self[sample]] if self[sample] >= 0 else ""
 
-    def number(self, record: Record) -> int:
-        if record.label is not None:
-            clue: tuple[str | None, str, str] = record.label, "", ""
-        else:
-            folder = record.folder
-            if self._shared is None:
-                self._shared = folder
-            elif not folder.startswith(self._shared):
-                self._shared = _shared_folder([folder, self._shared])
-            # The shared folder can only get shorter, so nothing below its next level will matter.
-            end = folder.find("/", len(self._shared)) + 1
-            clue = (None, folder[:end], "") if end else (None, folder, record.archive)
-        number = self._numbers.get(clue)
-        if number is None:
-            if self.has_too_many:
-                return 0
-            number = self._numbers[clue] = len(self._numbers)
-        return number
+    def describe(self) -> str:
+        names = ", ".join(self.classes[:_SHOWN]) + (", ..." if len(self.classes) > _SHOWN else "")
+        return f"{len(self.classes):,} from {self.origin}: {names}" if self.classes else "none"
 
-    def names(self) -> list[str]:
-        """The class of each provisional number. It is empty for none."""
-        clues = [_Clue(*clue) for clue in self._numbers]
-        if self.has_too_many:
-            return [""] * len(clues)
-        if any(clue.stated is not None for clue in clues):
-            return [clue.stated or "" for clue in clues]
-        by_folder = _below_shared([clue.folder for clue in clues])
-        if any(by_folder):
-            return by_folder
-        return _below_shared([_as_folder(clue.archive) for clue in clues])
+    def spread(self) -> NDArray[np.int64]:
+        """Those of samples from all over the dataset."""
+        return self[np.linspace(0, len(self) - 1, min(len(self), _COMPARED_SAMPLES), dtype=int)]
 
 
-def _shared_folder(folders: list[str]) -> str:
-    shared = folders[0] if folders else ""
-    for folder in folders:
-        while not folder.startswith(shared):
-            shared = folder_of(shared[:-1])
-    return shared
+def plain(name: str) -> str:
+    """A column's name as it is compared: `File Name` and `file_name` are the same."""
+    return re.sub(r"[\W_]", "", name.lower())
 
 
-def _below_shared(folders: list[str]) -> list[str]:
-    shared = _shared_folder(folders)
-    return [first_folder(folder[len(shared) :]) for folder in folders]
+def is_label_name(name: str) -> bool:
+    return _LIKE_STATED.fullmatch(plain(name)) is not None
 
 
-def _as_folder(archive: str) -> str:
-    folder = folder_of(archive)
-    stem = stem_of(archive[len(folder) :])
-    return folder if not stem or _SERIAL_NAME.fullmatch(stem) else f"{folder}{stem}/"
+def label_text(cell: object) -> str:
+    """A blank or a NaN is no label. A blank among whole numbers makes pandas write `3.0` for 3."""
+    if isinstance(cell, list):
+        return "|".join(map(label_text, cell))
+    text = str(cell).strip() if isinstance(cell, str | int | float) else ""
+    if text.endswith("0") and (whole := re.fullmatch(r"(-?\d+)[.,]0+", text)):
+        return whole[1]
+    return "" if text.lower() in _MISSING else text
+
+
+def choose_labels(fields: Mapping[str, Field], samples: int, column: str, doubt: str) -> Labels:
+    """`column` is the user's choice. `doubt` is any that the listing had."""
+
+    def none(*lines: str) -> Labels:
+        return Labels(Field([], np.broadcast_to(-1, samples)), doubt=filter(None, lines))
+
+    columns = {n: Labels(field, f"the field {n!r}") for n, field in fields.items() if n != FOLDER}
+    levels = _levels(fields[FOLDER]) if FOLDER in fields else {}
+    known = levels | columns
+    if column and column not in known:
+        return none(f"There is no label column {column!r}. There are:", *_listed(known))
+    names = [column] if column else [] if doubt else _candidates(columns, levels)
+    if len(names) > 1:
+        heading = "Several things may be the class. Name one:"
+        return none(heading, *_listed({name: known[name] for name in names}))
+    if not names:
+        return none(doubt)
+    if names[0] in columns and (cell := _with_several_labels(known[names[0]].classes)):
+        return none(
+            f"Cells of the field {names[0]!r} hold several labels, such as {cell!r}.",
+            "Top-1 accuracy needs one for each image. Choose another with --label_column.",
+        )
+    return known[names[0]]
+
+
+def _listed(candidates: Mapping[str, Labels]) -> list[str]:
+    return [
+        f"  --label_column {quote(name)}: {labels.describe()}"
+        for name, labels in candidates.items()
+    ]
+
+
+def _levels(folders: Field) -> dict[str, Labels]:
+    """Each level below the folders that all images share, from 1, and all of them as one name."""
+    paths = [value.split("/")[:-1] for value in folders.values]
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))))
+    if len(paths) == 1 and paths[0][:1] == ["."]:  # One class folder, as a validation set may have.
+        shared = 1
+    depth = max(map(len, paths)) - shared
+    levels = {}
+    for level in range(1, depth + 1):
+        names = ["".join(path[shared + level - 1 : shared + level]) for path in paths]
+        levels[str(level)] = Labels(Field(names, folders.codes), f"level {level} of the folders")
+    if depth > 1:
+        names = ["/".join(filter(None, path[shared:])) for path in paths]
+        levels["folder"] = Labels(Field(names, folders.codes), "the whole folder")
+    return levels
+
+
+def _candidates(columns: Mapping[str, Labels], levels: Mapping[str, Labels]) -> list[str]:
+    others = {
+        name: labels
+        for name, labels in columns.items()
+        if not _NO_LABELS.fullmatch(plain(name)) and len(labels.classes) < len(labels)  # No ids.
+    }
+    guesses = {
+        name: labels
+        for name, labels in {**others, **levels}.items()
+        if name != "folder" and len(labels.classes) > 1 and np.mean(labels.spread() >= 0) > 0.5
+    }
+    ranked = (
+        {name: labels for name, labels in columns.items() if plain(name) in _STATED}
+        or {name: labels for name, labels in columns.items() if is_label_name(name)}
+        or guesses
+        or {name: labels for name, labels in levels.items() if name == "1" and labels.classes}
+    )
+    # Two that group the images alike, such as a class's number and its name, are one.
+    distinct: dict[bytes, str] = {}
+    for name, labels in ranked.items():
+        _, first, groups = np.unique(labels.spread(), return_index=True, return_inverse=True)
+        distinct.setdefault(first[groups].tobytes(), name)
+    names = list(distinct.values())
+    return [*names, "folder"] if len(levels.keys() & names) > 1 else names
+
+
+def _with_several_labels(classes: list[str]) -> str | None:
+    """`a|b`, or some cells whose parts are all classes too. `tench, Tinca tinca` is one label."""
+    known = set(classes)
+    joined = [cell for cell in classes if {cell} != set(re.split("[,; ]+", cell)) <= known]
+    barred = (cell for cell in classes if "|" in cell)
+    return next(barred, next((cell for cell in joined if " " not in cell or joined[1:]), None))
