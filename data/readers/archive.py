@@ -1,4 +1,4 @@
-"""The files of a tar, compressed or not, or of a zip, and of the archives inside it."""
+"""The images and labels of a tar, compressed or not, or of a zip, and of the archives inside it."""
 
 import bz2
 import gzip
@@ -9,67 +9,76 @@ import tarfile
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
-from mocofast.data.readers.kinds import ARCHIVE_SUFFIXES, compression_of
-from mocofast.data.readers.records import Ignored
-from mocofast.data.readers.samples import is_hidden_member, wanted_name
+from mocofast.data.readers.kinds import (
+    METADATA_NAMES,
+    format_of,
+    is_archive,
+    is_image,
+    require,
+    suffix_of,
+)
+from mocofast.data.readers.records import Listing
+from mocofast.data.readers.samples import Member
+from mocofast.data.readers.table import json_fields, metadata_records
 from mocofast.data.readers.tar import Entry, tar_entries
-from mocofast.data.store import require
 
 DEEPEST_NESTING = 3
-_ZIP_NAME_IS_UTF8 = 0x800
+_ZIP_NAME_IS_UTF8, _LONGEST_LABELS = 0x800, 1 << 20
+_OPENERS: dict[str | None, Any] = {"gzip": gzip.open, "xz": lzma.open, "bzip2": bz2.open}
 
 
-@contextmanager
-def damage_in(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
-        raise tarfile.ReadError(f"in {name}: {error}") from error
-
-
-def archive_files(
-    stream: IO[bytes], scratch: Path, ignored: Ignored, inside: tuple[str, ...] = ()
-) -> Iterator[tuple[tuple[str, ...], Entry]]:
-    """Each image and label under its tidy name, with the inner archives that it lies in."""
+def archive_members(
+    stream: IO[bytes], archives: tuple[str, ...], listing: Listing, nesting: int = DEEPEST_NESTING
+) -> Iterator[tuple[Member, Entry]]:
+    """`archives` names this one, after any that it lies in. Other files are counted."""
     with ExitStack() as stack:
-        for entry in _entries(stream, scratch if inside else None, ignored, stack):
+        for entry in _entries(stream, len(archives) > 1, listing, stack):
             name = os.path.normpath(entry.name).lstrip("/")
-            is_archive = name.lower().endswith(ARCHIVE_SUFFIXES) and not is_hidden_member(name)
-            if is_archive and len(inside) < DEEPEST_NESTING:
-                with damage_in(name):
-                    yield from archive_files(entry.open(), scratch, ignored, (*inside, name))
-            elif wanted := wanted_name(entry, ignored):
-                yield inside, entry._replace(name=wanted)
+            if any(part.startswith(".") and part != ".." for part in name.split("/")):
+                if is_image(name) and "/._" not in f"/{name}":  # macOS adds those.
+                    listing.ignored.add("hidden images")
+            elif is_image(name):
+                yield Member(name, archives), entry
+            elif is_archive(name) and nesting:
+                try:
+                    yield from archive_members(
+                        entry.open(), (*archives, name), listing, nesting - 1
+                    )
+                except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+                    raise tarfile.ReadError(f"in {name}: {error}") from error
+            elif os.path.basename(name) in METADATA_NAMES:
+                for image, fields, _ in metadata_records(entry.open(), name, listing):
+                    yield Member(f"{image}.json", archives, dict(fields)), entry
+            elif (labels := _labels_in(name, entry)) is not None:
+                yield Member(name, archives, labels), entry
+            else:
+                listing.ignored.add(suffix_of(name))
 
 
-def _entries(
-    stream: IO[bytes], scratch: Path | None, ignored: Ignored, stack: ExitStack
-) -> Iterator[Entry]:
-    """A zip is read from its end. One that lies in another archive is copied to `scratch` first."""
-    compression = compression_of(stream.peek(tarfile.BLOCKSIZE))  # type: ignore[attr-defined]
-    if compression != "zip":
-        return tar_entries(stack.enter_context(_decompressed(stream, compression)), ignored)
-    if scratch is not None:
-        copy = stack.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
-        shutil.copyfileobj(stream, copy)
-        stream = copy
-    return _zip_entries(stack.enter_context(zipfile.ZipFile(stream)))
+def _labels_in(name: str, entry: Entry) -> dict[str, str] | None:
+    if name.endswith(".cls"):
+        return {"cls": entry.open().read(_LONGEST_LABELS).decode("utf-8-sig", "replace").strip()}
+    with suppress(ValueError, RecursionError):
+        return json_fields(entry.open().read(_LONGEST_LABELS)) if name.endswith(".json") else None
+    return None
 
 
-def _decompressed(stream: IO[bytes], compression: str | None) -> IO[bytes]:
-    if compression is None:
-        return stream
-    if compression == "zstd":
-        zstandard = require("zstandard", "zstd", "Reading a .zst file")
-        reader = zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True)
-        return cast(IO[bytes], reader)
-    openers = {"gzip": gzip.open, "xz": lzma.open, "bzip2": bz2.open}
-    return cast(IO[bytes], openers[compression](stream))  # type: ignore[operator]
+def _entries(stream: Any, is_inner: bool, listing: Listing, stack: ExitStack) -> Iterator[Entry]:
+    found = format_of(stream.peek(tarfile.BLOCKSIZE))
+    if found == "zip":
+        if is_inner:  # A zip is read from its end.
+            copy = stack.enter_context(tempfile.TemporaryFile(dir=listing.scratch))
+            shutil.copyfileobj(stream, copy)
+            stream = copy
+        return _zip_entries(stack.enter_context(zipfile.ZipFile(stream)))
+    if found == "zstd":
+        decompressor = require("zstandard", "zstd").ZstdDecompressor()
+        stream = decompressor.stream_reader(stream, read_across_frames=True)
+    return tar_entries(_OPENERS[found](stream) if found in _OPENERS else stream, listing.ignored)
 
 
 def _zip_entries(archive: zipfile.ZipFile) -> Iterator[Entry]:

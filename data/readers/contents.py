@@ -1,140 +1,172 @@
-"""From a path, a pattern or a URL to the parts of a source, which are fetched side by side."""
+"""From a path, a pattern or a URL to the files that are its dataset."""
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import closing
-from functools import partial
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
 from typing import NamedTuple
 
-from mocofast.data.index.cache import note_on_splits
-from mocofast.data.parallel.workers import map_in_threads
-from mocofast.data.progress import Progress
-from mocofast.data.readers.folder import ContentKind, choose_contents
-from mocofast.data.readers.kinds import (
-    ARCHIVE_SUFFIXES,
-    PARQUET_SUFFIXES,
-    is_image,
-    is_pattern,
-    splits_among,
-)
-from mocofast.data.readers.records import Listing, folder_of, stamp_of_all
-from mocofast.data.spill import Spill, batched
-from mocofast.data.store import LocalStorage, Storage, Version, patiently
+from mocofast.console import track
+from mocofast.data.config import DataConfig
+from mocofast.data.readers import kinds
+from mocofast.data.readers.folder import walk
+from mocofast.data.readers.kinds import folder_of, is_archive, is_image, suffix_of
+from mocofast.data.readers.records import Ignored, Kind, Listing, Place
+from mocofast.data.readers.table_rows import read_lines, storable
+from mocofast.data.spill import Spill
+from mocofast.data.store import Store
+from mocofast.data.store_clients import FOLDER
 from mocofast.errors import UsageError
+from mocofast.urls import is_url, public_form, public_location
 
 MOST_EXPANDED = 1_000_000
-REQUESTS_AT_ONCE = 16
-_LOOSE_IMAGES_IN_A_PART = 256
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_WILDCARD = re.compile(r"\*|\{[^{}]*(\.\.|,)[^{}]*\}")
+_OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".jsonl")
 
 
-class Part(NamedTuple):
-    """One archive or parquet file, or a number of loose images."""
+class Contents(NamedTuple):
+    kind: Kind  # "images", "archives" or "parquet", unless the place is a list or a pack.
+    names: Spill[str]
+    tables: list[str]  # Of labels, beside loose images.
 
-    kind: ContentKind
-    folder: str  # As its storage has it, with a slash at the end.
-    names: list[str]  # Below the folder.
-    version: Version | None = (
-        None  # Not for loose images behind a URL: it would take a request each.
+
+def locate(path: str | Path, config: DataConfig) -> Place:
+    if not str(path):
+        raise UsageError("No dataset was given. Set --data.path to a folder of images.")
+    store, location = Store([str(path), config.root], config.cache_gb), public_location(path)
+    if not os.path.exists(location) and (wildcard := _WILDCARD.search(location)):
+        return Place(store, location, "pattern", folder_of(location[: wildcard.start()]))
+    if not is_url(location) and not os.path.exists(location):
+        raise UsageError(f"{path} does not exist. Give a folder of images or shards, or a list.")
+    kind, location = _kind_of(location, store), location.rstrip("/") or "/"
+    if kind == "list" and config.root:
+        return Place(store, location, kind, public_location(config.root))
+    return Place(
+        store, location, kind, location if kind in ("pack", "folder") else folder_of(location)
     )
 
-    @property
-    def path(self) -> str:
-        return self.folder + self.names[0]
+
+def _kind_of(location: str, store: Store) -> Kind:
+    if os.path.exists(os.path.join(location, kinds.UNFINISHED_PACK)):
+        raise UsageError(f"{location} is an unfinished pack. Run its `mocofast data pack` again.")
+    if not is_archive(location) and store.is_file(os.path.join(location, kinds.PACKED_INDEX)):
+        return "pack"
+    if location.endswith("/") or store.version(location).size == FOLDER:
+        return "folder"
+    if location.lower().endswith(_OTHER_TABLES):
+        raise UsageError(f"{location} is no list of paths. Save it as CSV, with a column `path`.")
+    if is_image(location):
+        raise UsageError(f"{location} is a single image. Give the folder that holds your images.")
+    with store.open(location) as stream:
+        start = stream.read(512)
+    if start.lower().startswith((b"<!doctype html", b"<html")) and is_url(location):
+        return "folder"
+    found = kinds.format_of(start)
+    if found in ("parquet", "arrow") or location.lower().endswith(kinds.PARQUET_SUFFIXES):
+        return "parquet"
+    return "archives" if found or is_archive(location) else "list"
 
 
-def find_parts(source: str, storage: Storage, listing: Listing) -> Spill[Part]:
-    path = storage.path()
-    is_literal = not is_pattern(path) or os.path.exists(source)
-    is_folder = is_literal and _is_folder(path, storage)
-
-    kind: ContentKind
-    if is_folder:
-        folder = path.rstrip("/") + "/"
-        kind, names = choose_contents(storage.walk(folder, listing), listing)
-    elif is_literal:
-        folder = folder_of(path)
-        kind = "parquet" if path.lower().endswith(PARQUET_SUFFIXES) else "archives"
-        names = Spill(listing.scratch, [path.removeprefix(folder)])
-    else:
-        folder = folder_of(re.split(r"[{*]", path)[0])
-        matches = (match.removeprefix(folder) for match in _matches(path, storage, listing))
-        kind, names = choose_contents(matches, listing, by_pattern=True)
-
-    if kind == "images":
-        batches = batched(names, _LOOSE_IMAGES_IN_A_PART)
-        return Spill(listing.scratch, (_loose_images(folder, batch, storage) for batch in batches))
-    if kind == "parquet" and is_folder and (splits := splits_among(names)):
-        raise UsageError(
-            f"{source} holds the splits {', '.join(splits)}. Name the files of one, such as "
-            f"'{storage.shown(folder)}{_pattern_for(splits, list(names))}'."
-        )
-    listing.notes += note_on_splits(list(names))
-
-    def with_version(name: str) -> Part:
-        part = Part(kind, folder, [name])
-        version = patiently(partial(storage.version, part.path), storage.shown(folder + name))
-        return part._replace(version=version)
-
-    with closing(map_in_threads(with_version, names, REQUESTS_AT_ONCE)) as parts:
-        return Spill(listing.scratch, Progress("finding", "files").count(parts))
+def find_contents(listing: Listing) -> Contents:
+    place = listing.place
+    if place.kind in ("folder", "pattern"):
+        names = walk(place.root, listing) if place.kind == "folder" else _matches(listing)
+        return _chosen(track(names, "listing"), listing)
+    if place.kind == "list" and (named := _listed_archives(listing)):
+        return _chosen(named, listing)
+    return Contents(place.kind, Spill(listing.scratch, [os.path.basename(place.location)]), [])
 
 
-def _loose_images(folder: str, names: list[str], storage: Storage) -> Part:
-    if not isinstance(storage, LocalStorage):
-        return Part("images", folder, names)
-    return Part("images", folder, names, Version(None, stamp_of_all(folder + n for n in names)))
+def _matches(listing: Listing) -> Iterator[str]:
+    from braceexpand import braceexpand  # Here, so that a bare checkout trains without it.
 
-
-def _is_folder(path: str, storage: Storage) -> bool:
-    """Spark and Dask write a folder that is named like one parquet file."""
-    if is_image(path) or path.lower().endswith(ARCHIVE_SUFFIXES):
-        return False
-    return patiently(partial(storage.is_folder, path), storage.shown(path))
-
-
-def _matches(pattern: str, storage: Storage, listing: Listing) -> Iterator[str]:
-    expanded = list(islice(expand_braces(pattern), MOST_EXPANDED + 1))
-    if len(expanded) > MOST_EXPANDED:
+    place, pattern = listing.place, listing.place.location
+    ranges = (abs(int(a) - int(b)) for a, b in re.findall(r"\{(\d+)\.\.(\d+)\}", pattern))
+    is_vast = max(ranges, default=0) > MOST_EXPANDED  # The library would hold each whole range.
+    expanded = [] if is_vast else list(islice(braceexpand(pattern), MOST_EXPANDED + 1))
+    if is_vast or len(expanded) > MOST_EXPANDED:
         raise UsageError(f"{pattern} names over {MOST_EXPANDED:,} files. Give their folder.")
     for each in expanded:
-        paths = [each]
+        paths = place.store.glob(each) if "*" in each else [each]
+        if not paths:
+            raise UsageError(f"Nothing matches {each}. Check the pattern.")
         if "*" in each:
-            paths = sorted(patiently(partial(storage.glob, each), storage.shown(each)))
-            if not paths:
-                raise UsageError(f"Nothing matches {storage.shown(each)}. Check the pattern.")
+            listing.watch(each)
         for path in paths:
-            if _is_folder(path, storage):
-                folder = path.rstrip("/") + "/"
-                yield from (folder + name for name in storage.walk(folder, listing))
+            if is_image(path) or is_archive(path) or place.store.version(path).size != FOLDER:
+                yield path.removeprefix(place.root)
             else:
-                yield path
+                yield from walk(path, listing, path.removeprefix(place.root).rstrip("/") + "/")
 
 
-def expand_braces(pattern: str) -> Iterator[str]:
-    """As the shell does, with `{000..127}` and `{a,b}`."""
-    match = _BRACES.search(pattern)
-    if match is None:
-        yield pattern
-        return
-    first, last, choices = match.groups()
-    words: Iterator[str]
-    if choices is not None:
-        words = iter(choices.split(","))
+def _listed_archives(listing: Listing) -> list[str]:
+    """The lines of a list that names archives or parquet files, and not images."""
+    location = listing.place.location
+    listing.watch(location)
+    with listing.store.open(location) as stream:
+        lines = filter(None, map(str.strip, read_lines(stream, location)))
+        first = next(lines, "")
+        if not public_form(first).lower().endswith(kinds.ARCHIVE_SUFFIXES + kinds.PARQUET_SUFFIXES):
+            return []
+        return [storable(line, location) for line in (first, *lines)]
+
+
+def _chosen(names: Iterable[str], listing: Listing) -> Contents:
+    """The majority decides: there may be a cover picture beside shards, or a zip beside images."""
+    images, archives, parquet, tables = (Spill[str](listing.scratch) for _ in range(4))
+    for name in names:
+        if is_image(name):
+            images.append(name)
+        elif is_archive(name):
+            archives.append(name)
+        elif (file := os.path.basename(name)) in kinds.METADATA_NAMES:
+            tables.append(name)
+        # `datasets` keeps the results of `map` beside a saved dataset. They would repeat it.
+        elif name.lower().endswith(kinds.PARQUET_SUFFIXES) and not re.match("cache-.*arrow", file):
+            parquet.append(name)
+        elif file == kinds.UNFINISHED_PACK:
+            raise UsageError(
+                f"{listing.place.location} takes in {folder_of(name)}, an unfinished pack. "
+                "Keep the output of `mocofast data pack` outside the dataset."
+            )
+        elif file == kinds.PACKED_INDEX:
+            listing.notes.append(
+                f"{name} is not read, so that pack's classes are only its own numbers. "
+                "To keep their names, give the packed folder itself."
+            )
+        else:
+            listing.ignored.add(suffix_of(name))
+
+    if listing.place.kind == "folder":
+        archives = Spill(listing.scratch, _without_strays(list(archives), listing.ignored))
+    # Beside tars, parquet files hold only captions and the like, as img2dataset writes them.
+    has_tars = ".tar" in map(suffix_of, archives)
+    others: tuple[Spill[str], ...]
+    if len(archives) >= max(1, len(images), 0 if has_tars else len(parquet)):
+        chosen, others = Contents("archives", archives, []), (images, parquet, tables)
+    elif len(parquet) >= max(1, len(images)):
+        chosen, others = Contents("parquet", parquet, []), (images, archives, tables)
     else:
-        is_padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
-        width = max(len(first), len(last)) if is_padded else 1
-        step = 1 if int(first) <= int(last) else -1
-        words = (f"{number:0{width}d}" for number in range(int(first), int(last) + step, step))
-    before, after = pattern[: match.start()], pattern[match.end() :]
-    for word in words:
-        yield from (before + word + rest for rest in expand_braces(after))
+        chosen, others = Contents("images", images, list(tables)), (archives, parquet)
+    for name in chain(*others):
+        listing.ignored.add(suffix_of(name))
+    if chosen.kind != "images" and (splits := kinds.splits_among(chosen.names)):
+        listing.notes.append(f"The files of {' and '.join(splits)} are taken as one dataset.")
+    return chosen
 
 
-def _pattern_for(splits: list[str], names: list[str]) -> str:
-    split = next((split for split in splits if split.startswith("train")), splits[0])
-    name = next(name for name in names if split in name.lower())
-    end = name.lower().rindex(split) + len(split)
-    return name[:end] + ("/*" if name[end] == "/" else "*")
+def _without_strays(archives: list[str], ignored: Ignored) -> Iterator[str]:
+    """Among plain tars, a compressed archive counts only if it fills a gap in their series.
+
+    Otherwise it is a copy of one of them, or something else, such as a zip of annotations.
+    """
+    plain = {name[:-4] for name in archives if suffix_of(name) == ".tar"}
+    series = {re.sub(r"\d+", "", stem) for stem in plain}
+    for name in archives:
+        stem = name[: -len(suffix_of(name))]
+        is_apart = 2 * len(plain) >= len(archives) and re.sub(r"\d+", "", stem) not in series
+        if suffix_of(name) != ".tar" and (stem in plain or is_apart):
+            ignored.add(suffix_of(name))
+        else:
+            yield name

@@ -1,83 +1,64 @@
-"""What a name says about a file, and which files can only come in through `data pack`."""
+"""What a file's name, or its first bytes, say about it."""
 
 import os
 import re
-import shlex
 from collections.abc import Iterable
-from pathlib import Path
+from importlib import import_module
+from types import ModuleType
 
 from mocofast.errors import UsageError
-from mocofast.urls import public_form
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp"),
     *(".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm"),
 )
-COMPRESSED_SUFFIXES = (
-    *(".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tar.zst", ".zip"),
+ARCHIVE_SUFFIXES = (
+    *(".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tar.zst", ".zip"),
 )
-ARCHIVE_SUFFIXES = (".tar", *COMPRESSED_SUFFIXES)
 PARQUET_SUFFIXES = (".parquet", ".arrow")  # Hugging Face's `datasets` writes both.
+METADATA_NAMES = ("metadata.csv", "metadata.jsonl")
 PACKED_INDEX, UNFINISHED_PACK = "mocofast-index.pt", "mocofast-pack.lock"
-MOST_FILE_BYTES = 1_500_000_000  # Of one image. Above 100 megapixels of uncompressed float RGB.
-TOO_LARGE = f"larger than {MOST_FILE_BYTES / 1e9} GB"
-COMPRESSION_STARTS = {
+
+_STARTS = {
     b"\x1f\x8b": "gzip",
     b"\xfd7zXZ": "xz",
     b"BZh": "bzip2",
     b"\x28\xb5\x2f\xfd": "zstd",
     b"PK\x03\x04": "zip",
+    b"PAR1": "parquet",
+    b"ARROW1": "arrow",
 }
-
 _ANNOTATION = re.compile(
     r"(masks?|seg|segmentations?|segmaps?|labels?|annotations?|gt|depths?|normals|alpha"
     r"|thumb|thumbnails?|panoptic|semantic|instances?)([_-]\w+)?",
     re.IGNORECASE,
 )
-_SPLIT = re.compile(r"(?<![a-z])(train|training|val|valid|validation|test|testing)(?![a-z])")
-
-
-class NeedsPacking(UsageError):
-    def __init__(self, path: str | Path, what: str) -> None:
-        path = public_form(path) if is_url(str(path)) else path
-        super().__init__(
-            f"{path} {what}, so it cannot be read at random. Write it as shards, and use those: "
-            f"mocofast data pack {shlex.quote(str(path))} --out SHARDS"
-        )
-
-
-def is_url(path: str) -> bool:
-    return re.match(r"([\w+.-]+::)*[a-zA-Z][\w+.-]*://", path) is not None
-
-
-def is_pattern(path: str) -> bool:
-    return re.search(r"\*|\{[^{}]*(\.\.|,)[^{}]*\}", path) is not None
+_SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev|eval)(?![a-z])")
 
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(ARCHIVE_SUFFIXES)
+
+
 def suffix_of(name: str) -> str:
-    name = name.lower()
-    known = next((suffix for suffix in COMPRESSED_SUFFIXES if name.endswith(suffix)), None)
-    return known or os.path.splitext(name)[1] or "without a suffix"
+    known = next((suffix for suffix in ARCHIVE_SUFFIXES if name.lower().endswith(suffix)), None)
+    return known or os.path.splitext(name.lower())[1] or "without a suffix"
 
 
-def is_plain_tar(name: str) -> bool:
-    return name.lower().endswith(".tar")
+def folder_of(name: str) -> str:
+    """Empty, or with a slash at its end."""
+    return name[: name.rfind("/") + 1]
 
 
-def stem_of(name: str) -> str:
-    suffix = suffix_of(name)
-    return name[: -len(suffix)] if name.lower().endswith(suffix) else name
-
-
-def compression_of(start: bytes) -> str | None:
+def format_of(start: bytes) -> str | None:
     """From a file's first 512 bytes."""
     if start[257:262] == b"ustar":  # A plain tar starts with a name, which may be anything.
-        return None
-    return next((name for mark, name in COMPRESSION_STARTS.items() if start.startswith(mark)), None)
+        return "tar"
+    return next((name for mark, name in _STARTS.items() if start.startswith(mark)), None)
 
 
 def is_annotation(word: str) -> bool:
@@ -87,6 +68,12 @@ def is_annotation(word: str) -> bool:
 
 def splits_among(names: Iterable[str]) -> list[str]:
     """Such as `train` and `test`, if the names fall into more than one."""
-    last_words = (_SPLIT.findall(name.lower())[-1:] for name in names)
-    splits = sorted({word for found in last_words for word in found})
+    splits = sorted({word for name in names for word in _SPLIT.findall(name.lower())[-1:]})
     return splits if len(splits) > 1 else []
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UsageError(f"This file needs {module}: pip install 'mocofast[{extra}]'") from error

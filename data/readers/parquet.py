@@ -2,127 +2,121 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import Any
+from urllib.parse import unquote
 
-from mocofast.data.column_names import (
-    ambiguous,
-    is_label_name,
-    label_column,
-    label_text,
-    plain,
-)
-from mocofast.data.store import require
+from mocofast.data.labels import is_label_name, label_text, plain
+from mocofast.data.parallel.workers import map_in_threads
+from mocofast.data.readers.kinds import folder_of, format_of, require, splits_among
+from mocofast.data.readers.records import Place, Record, whole
 from mocofast.errors import UsageError
+from mocofast.urls import is_url
 
-_ROWS_AT_ONCE = 32
-_BUFFER_BYTES = 1 << 20
+_ROWS_AT_ONCE, _BUFFER_BYTES, _FILES_AT_ONCE = 32, 1 << 20, 16
 _IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp")
+_BULKY = re.compile("binary|struct|list.*(float|double)")  # Types of columns that hold no label.
 
 
-class Columns(NamedTuple):
-    """The user's choice, where the file leaves one."""
-
-    image: str | None = None
-    label: str | None = None
-
-
-class TableRow(NamedTuple):
-    name: str
-    label: str | None
-    data: bytes
-
-
-def table_rows(
-    stream: IO[bytes], where: str, wanted: Columns, folder: str | None
-) -> Iterator[TableRow]:
-    """A row may hold only its image's path. That is followed from a local `folder`."""
-    schema, read_batches = _open(stream)
-    features = _features(schema)
-    for name in filter(None, wanted):
-        if name not in schema.names:
-            raise UsageError(f"{where} has no column {name!r}. It has {', '.join(schema.names)}.")
-    image = wanted.image or _image_column(schema, where)
-    label = wanted.label or _label_column(schema, features, where)
-    classes = features.get(label, {}).get("names")
-
-    rows = (row for batch in read_batches([image, *filter(None, [label])]) for row in batch)
-    for number, row in enumerate(rows):
-        cell = row[image] if isinstance(row[image], dict) else {"bytes": row[image]}
-        data, path = cell["bytes"], cell.get("path")
-        if isinstance(data, str):
-            data, path = None, data
-        if data is None and path:
-            data = _read_beside(path, folder, where)
-        name = os.path.basename(path or "").replace("\0", "") or f"{number:06d}"
-        yield TableRow(name, _class_name(row[label], classes) if label else None, data or b"")
+def parquet_rows(place: Place, name: str, image: str) -> Iterator[tuple[Record, bytes]]:
+    """`image` is the user's choice of column, if any."""
+    where = place.path(name)
+    partitions = {key: unquote(value) for key, value in re.findall(r"([^/]+)=([^/]+)/", name)}
+    with whole(where, "parquet"), place.store.open(where) as stream:
+        schema, read_batches = _open(stream)
+        image, classes = _image_column(schema, image, where), _class_names(schema)
+        others = [column.name for column in schema if not _BULKY.search(str(column.type))]
+        rows = (row for batch in read_batches(list({image, *others})) for row in batch.to_pylist())
+        for number, row in enumerate(rows):
+            cell = row.pop(image)
+            data, path = (
+                (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
+            )
+            if isinstance(data, str):
+                data, path = None, data
+            if data is None and path:
+                data = _read_beside(path, where, place)
+            file = os.path.basename(path or "").replace("\0", "") or f"{number:06d}"
+            fields = {
+                key: label_text(_named(value, classes.get(key))) for key, value in row.items()
+            }
+            yield Record(f"{name}/{file}", partitions | fields), data or b""
 
 
-def _open(stream: IO[bytes]) -> tuple[Any, Any]:
-    """The schema, and a function from names of columns to batches of rows."""
-    pyarrow = require("pyarrow", "parquet", "Reading parquet")
-    start = stream.peek(8)  # type: ignore[attr-defined]
-    if start.startswith(b"PAR1"):
-        parquet = require("pyarrow.parquet", "parquet", "Reading parquet")
-        # With a buffer it reads page by page. A row group can be the whole file.
-        file = parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        return file.schema_arrow, lambda names: (
-            batch.to_pylist()
-            for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False)
-        )
-    if start.startswith(b"ARROW1"):
-        stream.seek(8)  # Arrow's file format is its stream format, after this mark.
-    reader = pyarrow.ipc.open_stream(stream)
-    return reader.schema, lambda names: (batch.select(names).to_pylist() for batch in reader)
-
-
-def _features(schema: Any) -> dict[str | None, Any]:
-    """What `datasets` says of each column, such as the names of its classes."""
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features = described.get("info", {}).get("features", {})
-    return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
-
-
-def _image_column(schema: Any, where: str) -> str:
-    candidates = [
-        column.name
-        for column in schema
-        if str(column.type).startswith(("binary", "large_binary", "struct<bytes:", "struct<path:"))
-    ]
-    if not candidates:
+def require_one_dataset(place: Place, names: list[str]) -> None:
+    if place.kind == "folder" and (splits := splits_among(names)):
+        split = next((split for split in splits if split.startswith("train")), splits[0])
+        name = next(name for name in names if split in name.lower())
+        end = name.lower().rindex(split) + len(split)
         raise UsageError(
-            f"{where} has no column of image bytes, only {', '.join(schema.names)}. "
-            "If it lists paths, name that column with --image_column."
+            f"{place.location} holds the splits {', '.join(splits)}. Name the files of one, such "
+            f"as '{place.path(name[:end])}{'/*' if name[end] == '/' else '*'}'."
         )
+
+    def labels_of(name: str) -> dict[str, list[str]]:
+        with whole(place.path(name), "parquet"), place.store.open(place.path(name)) as stream:
+            schema, _ = _open(stream)
+        stated: dict[str, list[str]] = {
+            column: [] for column in schema.names if is_label_name(column)
+        }
+        return stated | {column: sorted(each) for column, each in _class_names(schema).items()}
+
+    first, *others = map_in_threads(labels_of, names, _FILES_AT_ONCE)
+    for name, labels in zip(names[1:], others, strict=True):
+        if labels != first:
+            raise UsageError(
+                f"{names[0]} and {name} disagree on their labels: {str(first)[:200]} against "
+                f"{str(labels)[:200]}. Pack the files of one dataset."
+            )
+
+
+def _open(stream: Any) -> tuple[Any, Any]:
+    """The schema, and a function from names of columns to batches of rows."""
+    pyarrow, found = require("pyarrow", "parquet"), format_of(stream.peek(8))
+    if found == "parquet":
+        # With a buffer it reads page by page. A row group can be the whole file.
+        options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False}
+        file = require("pyarrow.parquet", "parquet").ParquetFile(stream, **options)
+        return file.schema_arrow, lambda names: file.iter_batches(_ROWS_AT_ONCE, None, names, False)
+    stream.seek(8 if found == "arrow" else 0)  # Arrow's files are its streams, after their mark.
+    reader = pyarrow.ipc.open_stream(stream)
+    return reader.schema, lambda names: (batch.select(names) for batch in reader)
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """Of each column for which `datasets` has them."""
+    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = described.get("info", {}).get("features", {}).items()
+    return {name: each["names"] for name, each in features if "names" in each}
+
+
+def _named(cell: Any, classes: list[str] | None) -> Any:
+    if classes is None or not isinstance(cell, int):
+        return cell
+    return classes[cell] if cell >= 0 else None  # A test set's labels are -1.
+
+
+def _image_column(schema: Any, wanted: str, where: str) -> str:
+    types = ("binary", "large_binary", "struct<bytes:", "struct<path:")
+    candidates = [column.name for column in schema if str(column.type).startswith(types)]
     candidates = [name for name in candidates if plain(name) in _IMAGE_NAMES] or candidates
-    if len(candidates) > 1:
-        raise ambiguous("image", candidates, where, "Choose with --image_column.")
-    return str(candidates[0])
+    if wanted in schema.names or (len(candidates) == 1 and not wanted):
+        return wanted or str(candidates[0])
+    problem = f"no column {wanted!r}" if wanted else "no column of image bytes"
+    if candidates and not wanted:
+        problem = f"images in {', '.join(map(repr, candidates))}"
+    raise UsageError(
+        f"{where} has {problem}. Choose with --image_column, among {', '.join(schema.names)}. "
+        "It may also hold paths."
+    )
 
 
-def _label_column(schema: Any, features: dict[str | None, Any], where: str) -> str | None:
-    simple = [
-        column.name
-        for column in schema
-        if not column.type.num_fields and "binary" not in str(column.type)
-    ]
-    classes = [name for name in simple if features.get(name, {}).get("_type") == "ClassLabel"]
-    named = [name for name in simple if is_label_name(name) or plain(name) == "cls"]
-    return label_column(classes or named, where, "Choose with --label_column.")
-
-
-def _class_name(cell: Any, classes: list[str] | None) -> str | None:
-    if classes is not None and isinstance(cell, int):
-        return classes[cell] if cell >= 0 else None  # A test set's labels are -1.
-    return label_text(cell) or None
-
-
-def _read_beside(path: str, folder: str | None, where: str) -> bytes:
-    file = os.path.join(folder, path) if folder is not None else None
-    if file is None or not os.path.isfile(file):
+def _read_beside(path: str, where: str, place: Place) -> bytes:
+    file = os.path.join(folder_of(where), path)
+    if is_url(where) or not os.path.isfile(file):
         raise UsageError(
             f"{where} holds only the paths of its images, and {path} is not here. "
             "Pack it where they are, or save it with their bytes."
         )
-    with open(file, "rb") as image:
-        return image.read()
+    return place.store.read(file)

@@ -1,94 +1,71 @@
-"""From an archive's files to its samples: one image each, with the label that lies beside it."""
+"""From an archive's files to its samples: one image each, with the labels that lie beside it."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import chain, groupby, islice
-from pathlib import Path
 from typing import NamedTuple
 
-from mocofast.data.readers.kinds import is_annotation, is_image, suffix_of
-from mocofast.data.readers.records import Ignored, Record, Span, folder_of
-from mocofast.data.readers.tar import Entry
+from mocofast.data.labels import FOLDER
+from mocofast.data.readers.kinds import folder_of, is_annotation, is_image, suffix_of
+from mocofast.data.readers.records import Ignored, Listing, Record
 from mocofast.data.spill import sorted_on_disk
 
-_LONGEST_LABEL = 4096
 _SURVEYED_SAMPLES = 10_000
 _MOST_FIELDS = 64  # Of one sample. More files with one key are numbered, as `cat.1.jpg` is.
 _MAIN_WORDS = ("", "image", "img", "rgb", "color", "input", "photo")
+_WORD = re.compile(r"([a-z_-]+\d?)?")  # It names a field. Numbers and hashes tell pictures apart.
+# `00012`, `train-00012`, `shard12` or `part-3-of-8`: one of a series, and no class.
+_SERIAL_NAME = re.compile(
+    r"(?!class|label)(.*[-_. ]|shard|part|chunk|batch|data|train|val|test|images?|archive)?\d+",
+    re.IGNORECASE,
+)
 
 
 class Member(NamedTuple):
-    """An image, which has a `span`, or a WebDataset `.cls` file, which has only a `label`."""
+    """An image, or a file of `labels`."""
 
     name: str
     archives: tuple[str, ...]  # That it lies in, the outermost first.
-    span: Span | None
-    label: str | None = None
+    labels: dict[str, str] | None = None
+    span: tuple[int, ...] = ()
 
 
 class _Keyed(NamedTuple):
     """In WebDataset, a sample's files share their name up to its first dot. The rest is a field."""
 
     key: tuple[tuple[str, ...], str]
-    is_image: bool  # So that a sample's label sorts before its images.
+    qualifier: str  # `mask`, of the field `mask.png`.
+    is_image: bool  # So that labels sort before the images with their stem.
     position: int
     field: str
     member: Member
 
 
-def wanted_name(entry: Entry, ignored: Ignored) -> str | None:
-    """The tidy name of an image or a label. Any other file is counted."""
-    name = os.path.normpath(entry.name).lstrip("/")
-    if is_hidden_member(name):
-        if is_image(name) and not os.path.basename(name).startswith("._"):  # macOS adds those.
-            ignored.add("hidden images")
-        return None
-    if is_image(name) or name.endswith(".cls"):
-        return name
-    ignored.add(suffix_of(name))
-    return None
-
-
-def is_hidden_member(name: str) -> bool:
-    return any(part.startswith(".") and part not in (".", "..") for part in name.split("/"))
-
-
-def read_label(entry: Entry) -> str:
-    return entry.open().read(_LONGEST_LABEL).decode("utf-8-sig", "replace").strip()
-
-
-def samples(members: Iterable[Member], scratch: Path, ignored: Ignored) -> Iterator[Record]:
+def samples(members: Iterable[Member], listing: Listing) -> Iterator[Record]:
     """In the archive's order. A sample's files need not lie together, as `tar` may scatter them."""
-    by_key = sorted_on_disk(map(_keyed, enumerate(members)), scratch)
+    by_key = sorted_on_disk(map(_keyed, enumerate(members)), listing.scratch)
     surveyed = list(islice(by_key, _SURVEYED_SAMPLES))
-    side_fields = _side_fields(surveyed)
-    chosen = _choose(chain(surveyed, by_key), side_fields, ignored)
-    return (record for _, record in sorted_on_disk(chosen, scratch))
+    chosen = _choose(chain(surveyed, by_key), _side_fields(surveyed), listing.ignored)
+    return (record for _, record in sorted_on_disk(chosen, listing.scratch))
 
 
 def _keyed(numbered: tuple[int, Member]) -> _Keyed:
     position, member = numbered
     folder = folder_of(member.name)
     stem, _, field = member.name[len(folder) :].partition(".")
+    qualifier = field.lower().rpartition(".")[0]
+    if member.labels is not None and is_image(f".{qualifier}"):  # As in `7.jpg.json`.
+        qualifier = qualifier.rpartition(".")[0]
     key = member.archives, folder + stem
-    return _Keyed(key, member.span is not None, position, field.lower(), member)
+    return _Keyed(key, qualifier, member.labels is None, position, field.lower(), member)
 
 
-def _groups(files: Iterable[_Keyed]) -> Iterator[Iterator[_Keyed]]:
-    return (group for _, group in groupby(files, lambda file: file.key))
-
-
-def _qualifier(field: str) -> str:
-    """`mask`, for `mask.png`."""
-    return field.rpartition(".")[0]
-
-
-def _rank(field: str) -> tuple[bool, bool, bool, str]:
+def _rank(file: _Keyed) -> tuple[bool, bool, bool, str]:
     """The lowest is a sample's own picture."""
-    word = _qualifier(field)
-    return is_annotation(word), word not in _MAIN_WORDS, not field.endswith(("jpg", "jpeg")), field
+    word, is_jpeg = file.qualifier, file.field.endswith(("jpg", "jpeg"))
+    return is_annotation(word), word not in _MAIN_WORDS, not is_jpeg, file.field
 
 
 def _side_fields(files: list[_Keyed]) -> set[str]:
@@ -97,28 +74,41 @@ def _side_fields(files: list[_Keyed]) -> set[str]:
     Names such as `cat.1.jpg` and `st.paul.jpg` have dots too, but follow no such scheme.
     """
     beside_better, keys = Counter[str](), 0
-    for group in _groups(file for file in files if file.is_image):
+    for _, group in groupby((file for file in files if file.is_image), lambda file: file.key):
         keys += 1
-        # A field is named by a word. Numbers and hashes tell pictures apart.
-        fields = {f.field for f in group if re.fullmatch(r"([a-z_-]+\d?)?", _qualifier(f.field))}
-        beside_better.update(sorted(fields, key=_rank)[1:])
+        named = {file.field: file for file in group if _WORD.fullmatch(file.qualifier)}
+        if len(named) > 1:
+            beside_better.update(file.field for file in sorted(named.values(), key=_rank)[1:])
     return {field for field, count in beside_better.items() if 2 * count > keys}
 
 
 def _choose(
     files: Iterable[_Keyed], side_fields: set[str], ignored: Ignored
 ) -> Iterator[tuple[int, Record]]:
-    for group in _groups(files):
+    for _, group in groupby(files, lambda file: file.key):
         first_files = list(islice(group, _MOST_FIELDS))
-        fields = [file.field for file in first_files if file.is_image]
-        has_picture = not all(is_annotation(_qualifier(field)) for field in fields)
-        label = None
-        for _, is_picture, position, field, member in chain(first_files, group):
+        pictures = {file.qualifier for file in first_files if file.is_image}
+        has_picture = not all(map(is_annotation, pictures))
+        # Labels are those of the picture with their own stem, or else of the whole sample.
+        shared: dict[str, str] = {}
+        for file in first_files:
+            if file.qualifier not in pictures and _WORD.fullmatch(file.qualifier):
+                shared |= file.member.labels or {}
+        own, stem = shared, None
+        for _, qualifier, is_picture, position, field, member in chain(first_files, group):
+            own, stem = (own if qualifier == stem else shared) | (member.labels or {}), qualifier
             if not is_picture:
-                label = member.label or None
-            elif field in side_fields or (has_picture and is_annotation(_qualifier(field))):
+                continue
+            if field in side_fields or (has_picture and is_annotation(qualifier)):
                 ignored.add(f".{field} beside a sample's image")
-            else:
-                name, archives, span, _ = member
-                path = "/".join([*archives[1:], name])
-                yield position, Record(path, label, folder_of(name), archives[-1], span)
+                continue
+            name, archives, _, span = member
+            folder = _as_folder(archives[-1]) + folder_of(name)
+            yield position, Record("/".join([*archives[1:], name]), own | {FOLDER: folder}, span)
+
+
+@lru_cache
+def _as_folder(archive: str) -> str:
+    folder = folder_of(archive)
+    stem = archive[len(folder) : -len(suffix_of(archive))]
+    return f"{folder}{'' if _SERIAL_NAME.fullmatch(stem) else stem}/"

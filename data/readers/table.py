@@ -1,65 +1,79 @@
-"""List files and tables: a path and an optional label on each line, or a CSV or TSV."""
+"""Lists and tables: a path on each line, perhaps with labels. Also those beside loose images."""
 
+import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import chain, islice
-from pathlib import Path
+from typing import IO, Any
 
-from mocofast.data.column_names import label_text
-from mocofast.data.readers.kinds import is_image, is_url
-from mocofast.data.readers.records import Listing, Record, folder_of, reading
-from mocofast.data.readers.table_layout import FirstLines, Layout
-from mocofast.data.readers.table_rows import Row, read_lines, split_rows
+from mocofast.data.labels import FOLDER, label_text
+from mocofast.data.readers.kinds import folder_of, is_image
+from mocofast.data.readers.records import Listing, Record
+from mocofast.data.readers.table_layout import FirstLines
+from mocofast.data.readers.table_rows import read_lines, split_rows, storable
 from mocofast.errors import UsageError
+from mocofast.urls import is_url
 
-_SURVEYED_LINES = 200
-
-
-def list_records(file: Path, listing: Listing) -> Iterator[Record]:
-    listing.watch(file)
-    with reading(file), file.open(encoding="utf-8-sig", errors="surrogateescape") as text:
-        lines = read_lines(text, file)
-        head = list(islice(lines, _SURVEYED_LINES))
-        while head and not any(map(str.strip, head)):
-            head = list(islice(lines, _SURVEYED_LINES))
-        first_lines = FirstLines(file, head)
-        layout = first_lines.layout()
-        listing.notes += layout.notes()
-        rows = split_rows(chain(head, lines), layout.delimiter, file)
-        yield from _records(islice(rows, layout.first_row, None), layout, first_lines, listing)
+_SURVEYED_LINES, _MOST_REQUESTS = 200, 32
 
 
-def _records(
-    rows: Iterable[Row], layout: Layout, first_lines: FirstLines, listing: Listing
-) -> Iterator[Record]:
-    file, path_at, label_at = first_lines.file, layout.path, layout.label
-    expects_suffix = first_lines.paths_have_suffixes(layout)
-    from_windows = not first_lines.backslash_is_a_letter
-    if label_at is None and layout.header is None and path_at == 0:
-        label_at = 1  # A label is optional, so the first lines may all lack it.
-    width = len(layout.header) if layout.header else max(path_at, label_at or 0) + 1
+def table_records(stream: IO[bytes], file: str, folder: str, listing: Listing) -> Iterator[Record]:
+    """Its paths are relative to `folder`, which lies below the dataset's root."""
+    requests = iter(range(_MOST_REQUESTS))
+
+    def exists(cell: str) -> bool:
+        if not is_url(path := listing.place.path(folder + cell)):
+            return os.path.isfile(path)
+        may_ask = is_image(cell) and not is_url(cell) and next(requests, None) is not None
+        return may_ask and listing.store.is_file(path)
 
     @lru_cache(maxsize=1 << 16)
-    def absolute(folder: str) -> str:
-        return os.path.normpath(os.path.join(file.parent, folder)).rstrip("/") + "/"
+    def absolute(name: str) -> str:
+        return os.path.normpath(listing.place.path(name)).rstrip("/") + "/"
 
-    for row in rows:
-        name = row[path_at] if path_at < len(row) else ""
+    lines = read_lines(stream, file)
+    while (head := list(islice(lines, _SURVEYED_LINES))) and not any(map(str.strip, head)):
+        continue
+    first_lines = FirstLines(file, head, exists)
+    layout, from_windows = first_lines.layout(), not first_lines.backslash_is_a_letter
+    if titles := layout.first_row - layout.has_header:
+        listing.notes.append(f"{titles} first lines of {file} name no image, and are its title.")
+    columns = [(at, name) for at, name in enumerate(layout.names) if name]
+    rows, width = split_rows(chain(head, lines), layout.delimiter, file), len(layout.names)
+
+    for row in islice(rows, layout.first_row, None):
+        name = storable(row[layout.path], file) if layout.path < len(row) else ""
         looks_like_path = is_image(name) and not name.startswith("#")
-        if not name or (expects_suffix and not looks_like_path and not first_lines.exists(name)):
+        if not name or (layout.has_suffixes and not looks_like_path and not exists(name)):
             listing.ignored.add("lines that name no image")
             continue
-        if "://" in name and is_url(name):
-            raise UsageError(
-                f"{file} lists URLs, such as {name}. Download them first, or give the URL of "
-                "their folder to `mocofast data pack`."
-            )
         if len(row) > width and any(row[width:]):
             raise UsageError(
                 f"A line of {file} has more than {width} columns: {row}. Put quotation marks "
                 "around a cell that holds the delimiter, or name all columns in a header line."
             )
-        name = os.path.normpath(name.replace("\\", "/") if from_windows else name)
-        label = label_text(row[label_at]) if label_at is not None and label_at < len(row) else ""
-        yield Record(name, label or None, absolute(folder_of(name)))
+        if not is_url(name):
+            name = os.path.normpath(folder + (name.replace("\\", "/") if from_windows else name))
+        fields = {FOLDER: absolute(folder_of(name))}
+        for at, column in columns:
+            fields[column] = label_text(row[at]) if at < len(row) else ""
+        yield Record(name + layout.suffix, fields)
+
+
+def json_fields(text: str | bytes) -> dict[str, str]:
+    row: Any = json.loads(text)
+    return {name: label_text(cell) for name, cell in row.items()} if isinstance(row, dict) else {}
+
+
+def metadata_records(stream: IO[bytes], name: str, listing: Listing) -> Iterator[Record]:
+    """Of a `metadata.csv` or `.jsonl`. A broken one stops evaluation, but not pretraining."""
+    try:
+        if name.endswith(".csv"):
+            yield from table_records(stream, name, folder_of(name), listing)
+            return
+        for fields in map(json_fields, filter(str.strip, read_lines(stream, name))):
+            yield Record(os.path.normpath(folder_of(name) + fields.pop("file_name")), fields)
+    except (UsageError, ValueError, KeyError) as error:
+        cause = f"a line has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        listing.doubt = f"The labels in {name} cannot be read: {cause}."

@@ -1,66 +1,38 @@
 """A list's delimiter, header and columns, found by which of its first cells name images."""
 
-import os
+import re
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from typing import NamedTuple
 
-from mocofast.data.column_names import (
-    ambiguous,
-    is_label_name,
-    is_path_name,
-    label_column,
-    plain,
-)
-from mocofast.data.readers.kinds import is_image
+from mocofast.data.labels import is_label_name, plain
+from mocofast.data.readers.kinds import IMAGE_SUFFIXES, is_image
 from mocofast.data.readers.table_rows import DELIMITERS, PATH_THEN_LABEL, Row, split_rows
 from mocofast.errors import UsageError
 
 _MOST_TITLE_ROWS = 20
+_PATHS = re.compile(r"(image|img|file|rel|relative|full)*(path|name|file|image|img|id)s?")
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     delimiter: str
-    titles: list[Row]  # The rows before the first image. One of them may be the header.
-    header: Row | None
+    first_row: int  # Those before it are titles, and one of them may be the header.
+    has_header: bool
+    names: Row  # Of the columns. One that holds no labels has none.
     path: int
-    label: int | None
-
-    @property
-    def first_row(self) -> int:
-        return len(self.titles)
-
-    def notes(self) -> list[str]:
-        """Whatever was a guess."""
-        notes = []
-        skipped = len(self.titles) - (self.header is not None)
-        if skipped:
-            notes.append(
-                f"{skipped} of the list's first lines name no image, and are taken as a title."
-            )
-        if self.header is not None:
-            used = (self.path, self.label)
-            if unused := [name for at, name in enumerate(self.header) if name and at not in used]:
-                notes.append(f"The list's columns {', '.join(map(repr, unused))} are ignored.")
-            if self.label is not None and not is_label_name(self.header[self.label]):
-                notes.append(
-                    f"The list's column {self.header[self.label]!r} is taken as the label."
-                )
-        return notes
+    suffix: str  # That the paths lack.
+    has_suffixes: bool  # If so, a cell without one is more likely a footer or a folder.
 
 
 class FirstLines:
-    def __init__(self, file: Path, lines: list[str]) -> None:
-        self.file, self._lines = file, lines
-        self._exists = cache(self.exists)
+    def __init__(self, file: str, lines: list[str], is_file: Callable[[str], bool]) -> None:
+        self.file, self._lines, self._is_file = file, lines, cache(is_file)
         self._delimiter = max(DELIMITERS, key=self._fit)
         self._rows = self._split(self._delimiter)
 
-    def exists(self, cell: str) -> bool:
-        spellings = {cell, cell.replace("\\", "/")}
-        return any(os.path.isfile(os.path.join(self.file.parent, each)) for each in spellings)
+    def _exists(self, cell: str) -> bool:
+        return self._is_file(cell) or self._is_file(cell.replace("\\", "/"))
 
     def _is_path(self, cell: str) -> bool:
         return (is_image(cell) and not cell.startswith("# ")) or self._exists(cell)
@@ -83,8 +55,7 @@ class FirstLines:
 
     @property
     def backslash_is_a_letter(self) -> bool:
-        cells = (cell for row in self._rows for cell in row if "\\" in cell)
-        return any(os.path.isfile(os.path.join(self.file.parent, cell)) for cell in cells)
+        return any(self._is_file(cell) for row in self._rows for cell in row if "\\" in cell)
 
     def layout(self) -> Layout:
         rows = self._rows
@@ -95,18 +66,30 @@ class FirstLines:
         titles, body = rows[:first], rows[first:]
         width = max((at + 1 for row in body for at, cell in enumerate(row) if cell), default=1)
         header = self._header(titles, body, width)
-        names = header or [f"column {number}" for number in range(1, width + 1)]
+        names = [f"column {number}" for number in range(1, max(2, width) + 1)]
+        if header:
+            names = [
+                f"{n} {at + 1}" if n and n in header[:at] else n for at, n in enumerate(header)
+            ]
         path = self._path_column(body, names, has_header=header is not None)
+        before = _column(body, 0)
+        # A label is optional, so the first lines may all lack it. What comes first may be an id.
+        if not header and width <= 2 and (path == 0 or len(set(before)) < len(before)):
+            names[1 - path] = "label"
+        for at in range(len(names)):
+            if at == path or (_column(body, at) and all(map(is_image, _column(body, at)))):
+                names[at] = ""
 
-        others = [
-            name for at, name in enumerate(names) if at != path and _may_hold_labels(body, at, name)
-        ]
-        if header is None:
-            remedy = "Add a header line that names one column `path` and one `label`."
-        else:
-            remedy = "Call only that one `label`, or delete the others."
-        label = label_column(others, self.file, remedy)
-        return Layout(self._delimiter, titles, header, path, names.index(label) if label else None)
+        cells = _column(body, path)
+        bare = [cell for cell in cells if not is_image(cell)]
+        has_suffixes = len(cells) - len(bare) > sum(map(self._exists, bare))
+        suffix = "" if has_suffixes or not bare else self._missing_suffix(bare[0])
+        return Layout(self._delimiter, first, bool(header), names, path, suffix, has_suffixes)
+
+    def _missing_suffix(self, cell: str) -> str:
+        endings = ["", *IMAGE_SUFFIXES, *map(str.upper, IMAGE_SUFFIXES)]
+        fitting = [ending for ending in endings if self._exists(cell + ending)]
+        return fitting[0] if len({ending.lower() for ending in fitting}) == 1 else ""
 
     def _header(self, titles: list[Row], body: list[Row], width: int) -> Row | None:
         """The last row that has a familiar name, or else the last that fits the columns."""
@@ -137,20 +120,14 @@ class FirstLines:
         candidates = [at for at in candidates if plain(names[at]) == "path"] or candidates
         if len(candidates) > 1:
             remedy = "Call that one `path`" + ("." if has_header else ", in a header line.")
-            raise ambiguous("path", [names[at] for at in candidates], self.file, remedy)
+            listed = ", ".join(repr(names[at]) for at in candidates)
+            raise UsageError(f"The path column of {self.file} may be {listed}. {remedy}")
         return candidates[0]
 
-    def paths_have_suffixes(self, layout: Layout) -> bool:
-        """If they do, a cell without one is more likely a footer or a folder than an image."""
-        cells = _column(self._rows[layout.first_row :], layout.path)
-        others = [cell for cell in cells if not is_image(cell)]
-        return len(cells) - len(others) > sum(map(self._exists, others))
+
+def is_path_name(name: str) -> bool:
+    return _PATHS.fullmatch(plain(name)) is not None
 
 
 def _column(rows: list[Row], at: int) -> list[str]:
     return [row[at] for row in rows if at < len(row) and row[at]]
-
-
-def _may_hold_labels(rows: list[Row], at: int, name: str) -> bool:
-    cells = _column(rows, at)
-    return not all(map(is_image, cells)) if cells else is_label_name(name)

@@ -1,14 +1,15 @@
 """From a list file's text to rows of cells."""
 
 import csv
+import io
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
-from pathlib import Path
-from typing import TextIO
+from typing import IO
 
 from mocofast.data.readers.kinds import IMAGE_SUFFIXES, is_image
 from mocofast.errors import UsageError
+from mocofast.urls import is_url, public_form
 
 Row = list[str]
 
@@ -21,7 +22,8 @@ _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 _LABELLED_LINE = re.compile(rf"([^\t]*(?:{_SUFFIX})) +([^\t,;|].*)", re.IGNORECASE)
 
 
-def read_lines(text: TextIO, file: Path) -> Iterator[str]:
+def read_lines(stream: IO[bytes], file: str) -> Iterator[str]:
+    text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
     for line in iter(partial(text.readline, LONGEST_LINE), ""):
         if "\0" in line:
             raise UsageError(f"{file} is not UTF-8 text. Save it so, as a list or as CSV UTF-8.")
@@ -32,7 +34,16 @@ def read_lines(text: TextIO, file: Path) -> Iterator[str]:
         yield line
 
 
-def split_rows(lines: Iterable[str], delimiter: str, file: Path) -> Iterator[Row]:
+def storable(name: str, file: str) -> str:
+    if is_url(name) and public_form(name) != name:
+        raise UsageError(
+            f"{file} lists URLs with a password or a query, such as {name}, which an index would "
+            "store. List their paths alone, and give the rest as --data.root."
+        )
+    return name
+
+
+def split_rows(lines: Iterable[str], delimiter: str, file: str) -> Iterator[Row]:
     """Without the blank ones."""
     if delimiter in (PATH_THEN_LABEL, _WHOLE_LINES):
         for line in filter(None, map(str.strip, lines)):

@@ -1,4 +1,4 @@
-"""Reading a tar file to its end, and knowing that it is whole; and writing one."""
+"""Reading a tar file to its end, and knowing that it is whole."""
 
 import os
 import tarfile
@@ -31,8 +31,8 @@ class _StrictHeader(tarfile.TarInfo):
         except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
             raise
         except tarfile.HeaderError as error:
-            is_cut = str(error) in ("empty header", "truncated header")
-            cause = "it is cut off" if is_cut else "a header is broken"
+            is_broken = isinstance(error, tarfile.InvalidHeaderError)  # type: ignore[attr-defined]
+            cause = "a header is broken" if is_broken else "it is cut off"
             raise tarfile.ReadError(f"{cause} at byte {archive.offset:,}") from error
 
 
@@ -61,25 +61,6 @@ def _require_only_padding(stream: IO[bytes], end: int) -> None:
     padding = max(_PADDING, min(largest_power_of_two, _LARGEST_PADDING))
     if size - end >= 2 * tarfile.BLOCKSIZE + padding:
         raise tarfile.ReadError(f"it holds only zeros from byte {end:,} on")
-
-
-class TarWriter:
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-
-    def add(self, name: str, data: bytes) -> int:
-        """Returns the offset of the data."""
-        member = tarfile.TarInfo(name)
-        member.size = len(data)
-        self._stream.write(member.tobuf(tarfile.PAX_FORMAT))  # USTAR, for a short ASCII name.
-        offset = self._stream.tell()
-        self._stream.write(data)
-        self._stream.write(bytes(-len(data) % tarfile.BLOCKSIZE))
-        return offset
-
-    def close(self) -> None:
-        self._stream.write(bytes(2 * tarfile.BLOCKSIZE))
-        self._stream.write(bytes(-self._stream.tell() % _PADDING))
 
 
 def is_header_of(header: bytes, size: int, name: str, sample: int) -> bool:

@@ -7,9 +7,9 @@ import sys
 import tracemalloc
 import zipfile
 
+import fsspec  # noqa: F401
 import pytest
 
-from mocofast.data.readers.contents import expand_braces
 from tests.data.writing import (
     assert_same_pack,
     by_class,
@@ -124,7 +124,7 @@ def test_a_range_takes_just_its_shards_and_names_a_missing_one(tmp_path, capsys)
     pack(source / "{009..010}.tar", tmp_path / "out")
     assert [name for name, _ in listed(tmp_path / "out")] == ["0009.jpg", "0010.jpg"]
     for pattern, cause in {
-        "{010..012}.tar": "012.tar: no such file",
+        "{010..012}.tar": "012.tar: No such file",
         "*.zip": "Nothing matches",
         "{0..99999999999}.tar": "over 1,000,000 files",
     }.items():
@@ -132,9 +132,10 @@ def test_a_range_takes_just_its_shards_and_names_a_missing_one(tmp_path, capsys)
 
 
 @pytest.mark.parametrize("pattern", ["a{000..011}", "{8..11}", "{a,b}/{03..1}x", "{,c}d", "{e}"])
-def test_braces_expand_as_in_bash(pattern):
-    in_bash = subprocess.check_output(["bash", "-c", f"echo {pattern}"], text=True)
-    assert list(expand_braces(pattern)) == in_bash.split()
+def test_braces_expand_as_in_bash(tmp_path, pattern):
+    in_bash = subprocess.check_output(["bash", "-c", f"echo {{x,y}}{pattern}.jpg"], text=True)
+    found = listed(tmp_path / f"{{x,y}}{pattern}.jpg")
+    assert [name for name, _ in found] == in_bash.split()
 
 
 def test_an_archive_is_streamed_not_loaded(tmp_path):
@@ -153,7 +154,7 @@ def test_an_archive_is_streamed_not_loaded(tmp_path):
     [
         ("a.parquet", "pyarrow", "parquet"),
         ("a.tar.zst", "zstandard", "zstd"),
-        ("s3://bucket/a.tar", "fsspec.core", "s3"),
+        ("s3://bucket/a.tar", "s3fs", "s3"),
     ],
 )
 def test_a_missing_extra_is_named(tmp_path, monkeypatch, capsys, source, module, extra):
@@ -161,4 +162,5 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, capsys, source, module,
         write_files(tmp_path, {"a.parquet": b"PAR1", "a.tar.zst": b"\x28\xb5\x2f\xfd"})
     )
     monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(sys.modules["fsspec.registry"], "registry", {})
     assert f"mocofast[{extra}]" in refusal(capsys, "data", "pack", source, "--out", "out")

@@ -4,10 +4,10 @@ import shutil
 import time
 
 import pytest
-from mocofast.data.sources import index as index_module
 
 from mocofast import UsageError
-from mocofast.data.index.index import open_index
+from mocofast.data.index import cache
+from mocofast.data.index.cache import open_index
 from tests.data.writing import listed, photo, refusal, tar_of, write, write_files
 from tests.support import cli, flags
 
@@ -39,7 +39,7 @@ def test_nested_folders_links_and_clutter(tmp_path):
         ("one.jpg", b"", "single image"),
         ("list.xlsx", b"PK", "Save it as CSV"),
         ("list.txt", b"x" * 200_000, "a line of over"),
-        ("list.txt", b"https://127.0.0.1/a.jpg", "lists URLs"),
+        ("list.txt", b"https://127.0.0.1/a.jpg?key=1", "lists URLs with"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -55,7 +55,7 @@ def test_the_index_is_cached_outside_and_rebuilt_when_stale(tmp_path, monkeypatc
         os.utime(folder, (1e9, 1e9))
     open_index(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(index_module, "list_images", None)
+        patch.setattr(cache, "find_contents", None)
         assert len(open_index(tmp_path)) == 1
     write(tmp_path, "a/deep/2.jpg")
     assert len(open_index(tmp_path)) == 2
@@ -83,14 +83,13 @@ def test_what_is_ignored_is_counted_by_suffix(tmp_path, capsys):
         ({"train.parquet": b""}, "train.parquet"),
         ({"0.tar": tar_of({"a.jpg": b"A"}, "w:gz")}, ""),
         ({"train.tar": tar_of({"n01.tar": tar_of({"a.jpg": b"A"})})}, "train.tar"),
-        ({"0.tar": b"", "1.tar": b""}, "{0..1}.tar"),
-        ({}, "s3://bucket/shard-{000..127}.tar"),
+        ({"0.tgz": b"", "1.tgz": b""}, "{0..1}.tgz"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_other_commands_name_the_pack_command(trained, tmp_path, capsys, files, path):
     data = write_files(tmp_path / "data", files)
-    source = path if "://" in path else str(data / path)
+    source = str(data / path)
     for words in (
         ["data", "scan", source],
         ["data", "preview", f"--data.path={source}", f"--out={tmp_path}/a.png"],
@@ -121,7 +120,7 @@ def test_so_is_a_list_that_was_edited_to_the_same_size(tmp_path):
         time.sleep(0.02)
         listing.write_text(f"1.jpg {label}\n")
         settle(tmp_path)
-        assert open_index(listing).classes == [label]
+        assert open_index(listing).labels.classes == [label]
 
 
 @pytest.mark.parametrize("name", ["dogs", "dogs.v2"])
@@ -130,7 +129,7 @@ def test_a_linked_folder_that_comes_back_is_noticed(tmp_path, monkeypatch, name)
     (data / name).symlink_to(tmp_path / "mount/dogs")
     open_index(settle(data))
     with monkeypatch.context() as patch:
-        patch.setattr(index_module, "list_images", None)
-        assert open_index(data).classes == ["cats"]
+        patch.setattr(cache, "find_contents", None)
+        assert open_index(data).labels.classes == ["cats"]
     settle(write(tmp_path / "mount", "dogs/1.jpg"))
-    assert open_index(data).classes == ["cats", name]
+    assert open_index(data).labels.classes == ["cats", name]

@@ -3,11 +3,12 @@
 import csv
 import os
 import random
+import shlex
 
 import pytest
 
 from mocofast import UsageError
-from mocofast.data.index.index import open_index
+from mocofast.data.index.cache import open_index
 from tests.data.writing import listed, write
 
 PATHS = [f"images/{('cat', 'dog')[n % 2]}/{n}.jpg" for n in range(32)]
@@ -33,6 +34,7 @@ def save(folder, before, line, after=""):
     "form",
     [
         ("", "{path}\n"),
+        ("", "{n} {path}\n"),
         ("path\n", "{path}\n"),
         ("", "{windows}\r\n"),
         ("\ufeff\r\n", "./{path} \r\n\r\n"),
@@ -65,7 +67,7 @@ def test_without_labels_the_folder_is_the_class(folder, form):
         ("path,label\n", "{path},{label}\npath,label\n"),
         ("Label\tImage\n", "{label}\t{path}\n"),
         ("path | label\n", "{path} | {label}\n"),
-        ("\ufeffsep=;\r\nDatei;Klasse;;\r\n", "{windows};{label},0;;\r\n", ";;;\r\nTotal;32;;\r\n"),
+        ("\ufeffsep=;\r\nDatei;Class;;\r\n", "{windows};{label},0;;\r\n", ";;;\r\nTotal;32;;\r\n"),
         ("My photographs,,\n,,\nid,file_name,class\n", "{n},{path},{label}\n"),
         ("Images\npath,label\n(text),(number)\n", "{path},{label}\n"),
         ("My photographs,\n", "{path},{label}\n"),
@@ -86,10 +88,6 @@ def test_a_label_is_the_class(folder, form):
     [
         (("image,mask\n", "{path},masks/{n}.png\n"), "path column.*'image', 'mask'"),
         (("", "{path} masks/{n}.png\n"), "path column.*'column 1', 'column 2'"),
-        (("path,label,class\n", "{path},{label},{n}\n"), "label column.*'label', 'class'"),
-        (("path,breed,colour\n", "{path},{label},red\n"), "label column.*'breed', 'colour'"),
-        (("", "{n}\t{label}\t{path}\n"), "label column.*'column 1', 'column 2'.*header"),
-        (("", "{path} {label} 1\n"), "label column.*'column 2', 'column 3'"),
         (("path,label\n", "{path},{label}\n" * 9, "a,b.jpg,1\nb.jpg,cat,dog\n"), "more than 2"),
         (("path,label\n", "{path},{label}\n", 'a.jpg,"cat\nb.jpg,dog\n'), "line 35.*quotation"),
     ],
@@ -100,10 +98,27 @@ def test_what_is_ambiguous_is_refused_with_its_columns(folder, form, cause):
         open_index(save(folder, *form))
 
 
+@pytest.mark.parametrize(
+    ("form", "columns"),
+    [
+        (("path,label,class\n", "{path},{label},{n}\n"), ["label", "class"]),
+        (("path,breed,colour\n", "{path},{label},red\n"), ["breed", "1"]),
+        (("Datei;Klasse\r\n", "{windows};{label},0\r\n"), ["Klasse", "1"]),
+        (("", "{n}\t{label}\t{path}\n"), ["column 2", "1"]),
+        (("", "{path} {label} 1\n"), ["column 2", "1"]),
+    ],
+    ids=repr,
+)
+def test_among_several_candidates_none_is_the_class_until_it_is_named(folder, form, columns):
+    labels = open_index(file := save(folder, *form)).labels
+    named = [shlex.split(line.partition(":")[0])[1] for line in labels.doubt[1:]]
+    assert (labels.classes, named) == ([], columns)
+    assert listed(file, label_column=columns[0]) == BY_LABEL
+
+
 def test_guesses_and_ignored_lines_are_noted(folder):
     index = open_index(save(folder, "Pets\npath,breed,split\n", "{path},{label},val\n", "Sum,32\n"))
-    notes = " ".join(index.record["notes"])
-    assert all(words in notes for words in ("title", "'split' are ignored", "'breed' is taken"))
+    assert "title" in index.stored["notes"][0] and "'breed'" in index.labels.doubt[1]
     assert index.ignored == {"lines that name no image": 1}
 
 
@@ -132,7 +147,7 @@ def test_a_list_of_existing_paths_is_read_as_it_always_was(tmp_path, seed):
     shared = os.path.commonpath([(tmp_path / name).parent for name in names])
     below = [(tmp_path / name).relative_to(shared).parts for name in names]
     classes = [parts[0] if len(parts) > 1 else None for parts in below]
-    assert listed(tmp_path / "list.txt") == list(zip(lines, classes, strict=True))
+    assert listed(tmp_path / "list.txt", label_column="1") == list(zip(lines, classes, strict=True))
 
 
 @pytest.mark.parametrize("seed", range(20))

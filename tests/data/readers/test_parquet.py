@@ -1,5 +1,6 @@
 """Parquet and Arrow files, from the `datasets` library and from plain pyarrow."""
 
+import json
 import os
 
 import pytest
@@ -79,7 +80,11 @@ def test_ambiguous_columns_are_named_and_can_be_chosen(tmp_path, capsys):
     }
     words = "data", "pack", write(tmp_path / "a.parquet", **columns), "--out", tmp_path / "out"
     assert "'left', 'right'. Choose with --image_column" in refusal(capsys, *words)
-    assert "'fine_label', 'coarse_label'" in refusal(capsys, *words, "--image_column=right")
+    pack(words[2], tmp_path / "both", "--image_column=right")
+    assert "--label_column fine_label" in capsys.readouterr().err
+    assert "--label_column coarse_label" in refusal(
+        capsys, *words, "--image_column=left", "--label_column=x"
+    )
     assert "no column 'up'" in refusal(capsys, *words, "--image_column=up")
     pack(words[2], words[4], "--image_column=right", "--label_column=coarse_label")
     assert contents(tmp_path / "out") == [(image, "7") for image in IMAGES[::-1]]
@@ -101,3 +106,47 @@ def test_a_cut_file_and_one_without_images_are_named(tmp_path, capsys):
     for name, cause in ("cut", "is not a whole parquet file"), ("links", "has no column of image"):
         words = "data", "pack", tmp_path / f"{name}.parquet", "--out", tmp_path / "out"
         assert f"{name}.parquet {cause}" in refusal(capsys, *words)
+
+
+def described(path, features, **columns):
+    table = pyarrow.table({"image": IMAGES, **columns})
+    named = {name: {"_type": "ClassLabel", "names": names} for name, names in features.items()}
+    info = json.dumps({"info": {"features": named}})
+    path.parent.mkdir(exist_ok=True)
+    parquet.write_table(table.replace_schema_metadata({"huggingface": info}), path)
+    return path
+
+
+def test_a_column_called_label_beats_another_with_class_names(tmp_path):
+    pets, hospitals = ["cat", "dog"] * 5, [0] * 5 + [1] * 5
+    features = {"hospital": ["north", "south"]}
+    pack(
+        described(tmp_path / "a.parquet", features, label=pets, hospital=hospitals),
+        tmp_path / "out",
+    )
+    assert contents(tmp_path / "out") == list(zip(IMAGES, pets, strict=True))
+    assert listed(tmp_path / "out", label_column="hospital")[-1][1] == "south"
+
+
+def test_a_partition_states_the_label(tmp_path):
+    for name in ("cat", "sea%20lion"):
+        write(tmp_path / f"in/label={name}/0.parquet", image=IMAGES[:2], camera=["a", "b"])
+    pack(tmp_path / "in", tmp_path / "out")
+    assert [label for _, label in listed(tmp_path / "out")] == ["cat"] * 2 + ["sea lion"] * 2
+
+
+@pytest.mark.parametrize(
+    ("features", "column"), [({}, "label"), ({"label": ["x", "y"]}, "label"), ({}, "class")]
+)
+def test_files_that_disagree_on_their_labels_are_refused(tmp_path, capsys, features, column):
+    described(tmp_path / "in/0.parquet", {"label": ["cat", "dog"]}, label=[0, 1] * 5)
+    described(tmp_path / "in/1.parquet", features, **{column: [0, 1] * 5})
+    errors = refusal(capsys, "data", "pack", tmp_path / "in", "--out", tmp_path / "out")
+    assert "0.parquet and 1.parquet disagree" in errors
+
+
+def test_dev_is_a_split_too(tmp_path, capsys):
+    for split in ("train", "dev"):
+        write(tmp_path / f"in/{split}-00000-of-00001.parquet", image=IMAGES)
+    words = "data", "pack", tmp_path / "in", "--out", tmp_path / "out"
+    assert "splits dev, train" in refusal(capsys, *words)

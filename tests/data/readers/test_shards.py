@@ -10,7 +10,7 @@ from PIL import Image
 
 from mocofast import UsageError
 from mocofast.data.index import cache as listing
-from mocofast.data.index.index import open_index
+from mocofast.data.index.cache import open_index
 from tests.data.writing import (
     by_class,
     contents,
@@ -25,7 +25,7 @@ from tests.support import cli
 
 PHOTOS = photos()
 WHOLE = tar_of(PHOTOS)
-SIXTH = tarfile.open(fileobj=io.BytesIO(WHOLE)).getmembers()[5].offset  # noqa: SIM115
+SIXTH = tarfile.open(fileobj=io.BytesIO(WHOLE)).getmembers()[5].offset
 DAMAGED = {
     "at a header": WHOLE[:SIXTH],
     "in a header": WHOLE[: SIXTH + 100],
@@ -133,7 +133,7 @@ def test_shards_listed_in_parallel_give_the_same_index(tmp_path, monkeypatch):
         f"{n}.tar": tar_of({name: name.encode() for name in each}) for n, each in enumerate(names)
     }
     monkeypatch.setattr(listing, "_BYTES_FOR_A_WORKER", 1)
-    index = open_index(write_files(tmp_path, tars), workers=3)
+    index = open_index(write_files(tmp_path, tars))
     assert [index.read(i).decode() for i in range(len(index))] == [
         n for each in names for n in each
     ]
