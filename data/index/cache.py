@@ -1,137 +1,158 @@
-"""The records of a folder, a list file or tar shards, in an order that never varies."""
+"""Opening a dataset: its index is a pack's own or a cached one, or else it is built."""
 
-import tarfile
+import os
+import shlex
+import shutil
+import zlib
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from mocofast.data.parallel.jobs import map_jobs
-from mocofast.data.progress import Progress
-from mocofast.data.readers.folder import choose_contents, walk
-from mocofast.data.readers.kinds import (
-    ARCHIVE_SUFFIXES,
-    PARQUET_SUFFIXES,
-    NeedsPacking,
-    compression_of,
-    is_image,
-    is_plain_tar,
-    splits_among,
-)
-from mocofast.data.readers.records import Ignored, Listing, Record, Shard, first_folder, reading
-from mocofast.data.readers.samples import Member, read_label, samples, wanted_name
-from mocofast.data.readers.table import list_records
-from mocofast.data.readers.tar import tar_entries
+from mocofast.console import track
+from mocofast.data.config import DataConfig
+from mocofast.data.index import stored as formats
+from mocofast.data.index.index import Index
+from mocofast.data.parallel.process_pool import map_in_processes
+from mocofast.data.parallel.workers import map_in_threads
+from mocofast.data.readers import kinds
+from mocofast.data.readers.archive import archive_members
+from mocofast.data.readers.contents import Contents, find_contents, locate
+from mocofast.data.readers.folder import image_records
+from mocofast.data.readers.records import Findings, Listing, Place, Record, describe_ignored, whole
+from mocofast.data.readers.samples import samples
+from mocofast.data.readers.table import table_records
+from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.spill import Spill
+from mocofast.data.store_clients import tag_of
 from mocofast.errors import UsageError
+from mocofast.files import atomic_write, cache_folder, locked, scratch_folder
+from mocofast.urls import is_url
 
-INNER_ARCHIVES = "archives inside a shard, which `data pack` would open"
-
-_COMPRESSED_FILES = (*ARCHIVE_SUFFIXES, ".gz", ".xz", ".bz2", ".zst")
-_OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".jsonl")
-_MOST_NAMED_SHARDS = 10
-_BYTES_FOR_A_WORKER = 1 << 24  # Less is listed sooner than a process starts.
+_COARSEST_CLOCK_NS = 2_000_000_000
+_MOST_WORKERS, _BYTES_FOR_A_WORKER = 64, 1 << 24  # Less is listed sooner than a process starts.
 
 
-class _ListedShard(NamedTuple):
-    records: Spill[Record]
-    ignored: dict[str, int]
-    damage: str = ""
-    needs_packing: str = ""
+def open_index(
+    path: str | Path, config: DataConfig | None = None, pinned: Path | None = None
+) -> Index:
+    """With the config's root, label column and cache. A run passes the index that it `pinned`."""
+    config = config or DataConfig()
+    place = locate(path, config)
+    file = pinned or Path(place.location, kinds.PACKED_INDEX)
+    if not pinned and (place.kind != "pack" or is_url(place.location)):
+        file = _cached(place)
+    return Index(formats.load(file), place, file, config.label_column)
 
 
-def list_images(path: Path, listing: Listing, workers: int) -> Iterator[Record]:
-    """Names and shards are relative to `path` if it is a folder, and else to its parent."""
-    name = path.name.lower()
-    if path.is_dir():
-        return _list_folder(path, listing, workers)
-    if is_plain_tar(name):
-        return _list_shards(path, [path.name], listing, workers)
-    if name.endswith(_COMPRESSED_FILES):
-        raise NeedsPacking(path, "is compressed")
-    if name.endswith(PARQUET_SUFFIXES):
-        raise NeedsPacking(path, "holds its images in a column")
-    if name.endswith(_OTHER_TABLES):
-        raise UsageError(f"{path} is no list of paths. Save it as CSV, with a column `path`.")
-    if is_image(name):
-        raise UsageError(f"{path} is a single image. Give the folder that holds your images.")
-    return list_records(path, listing)
+def _cached(place: Place) -> Path:
+    packed = place.path(kinds.PACKED_INDEX)
+    tag = tag_of(place.location, place.root, place.kind == "pack" and place.store.version(packed))
+    # The version is in the name, since older versions listed some datasets by other rules.
+    file = cache_folder() / f"{tag:x}-{formats.FORMAT_VERSION}.pt"
+    if _is_fresh(file, place):
+        return file
+    with _building(file) as scratch:
+        if _is_fresh(file, place):  # Another process built it while this one waited.
+            return file
+        if place.kind == "pack":
+            with place.store.open(packed) as remote, atomic_write(file) as local:
+                shutil.copyfileobj(remote, local)
+        else:
+            listing = Listing(place, scratch)
+            new_index(records_of(find_contents(listing), listing), listing, file).save()
+    return file
 
 
-def _list_folder(root: Path, listing: Listing, workers: int) -> Iterator[Record]:
-    kind, names = choose_contents(walk(root, listing), listing)
-    if kind == "images":
-        return (Record(name, first_folder(name)) for name in names.drain())
-    if kind == "parquet":
-        raise NeedsPacking(root, "holds parquet or Arrow files")
-    if not all(map(is_plain_tar, names)):
-        raise NeedsPacking(root, "holds compressed archives")
-    return _list_shards(root, list(names), listing, workers)
+def _is_fresh(file: Path, place: Place) -> bool:
+    with suppress(OSError, UsageError, zlib.error):  # A missing or damaged one is built anew.
+        stored = formats.load(file)
+        if place.kind == "pack":
+            return True
+        # A change just before the listing could share its time stamp with one just after.
+        settled = stored["listed_at"] - _COARSEST_CLOCK_NS
+
+        def is_unchanged(row: formats.Row) -> bool:
+            now = place.store.stamp(row[0])
+            return now.modified_ns <= settled and list(now) == row[1]
+
+        watched = formats.Table(stored["watched"], stored["watched_ends"])
+        return all(map_in_threads(is_unchanged, watched, READS_AT_ONCE))
+    return False
 
 
-def note_on_splits(archives: list[str]) -> list[str]:
-    splits = splits_among(archives)
-    return [f"The archives of {' and '.join(splits)} are taken as one dataset."] if splits else []
-
-
-def _list_shards(
-    source: Path, names: list[str], listing: Listing, workers: int
-) -> Iterator[Record]:
-    root = source if source.is_dir() else source.parent
-    for name in names:
-        if not (root / name).is_file():
-            raise UsageError(f"{root / name} is a dangling link, or no file. Restore or remove it.")
-        listing.watch(root / name)
-        listing.shards.append(Shard.at(root, name))
-    listing.notes += note_on_splits(names)
-    size = sum(shard.size for shard in listing.shards)
-    workers = min(workers, len(names), size // _BYTES_FOR_A_WORKER)
-    list_shard = partial(_list_shard, root, listing.scratch, Progress("listing", "files in shards"))
-    damaged = []
-    with closing(map_jobs(list_shard, enumerate(names), workers)) as listed:
-        for name, shard in zip(names, listed, strict=True):
-            if shard.needs_packing:
-                subject = "" if source.is_file() else f"holds {name}, which "
-                raise NeedsPacking(source, subject + shard.needs_packing)
-            if shard.damage:
-                damaged.append(f"  {root / name}: {shard.damage}")
-            listing.ignored.merge(shard.ignored)
-            yield from shard.records.drain()
-    if damaged:
-        heading = f"{len(damaged)} of {len(names)} shards are not a whole tar file:"
-        remedy = "Replace them or move them away."
-        raise UsageError(heading, *damaged[:_MOST_NAMED_SHARDS], remedy)
-
-
-def _list_shard(
-    root: Path, scratch: Path, progress: Progress, job: tuple[int, str]
-) -> _ListedShard:
-    number, name = job
-    ignored, nothing = Ignored(), Spill[Record](scratch)
+@contextmanager
+def _building(file: Path) -> Iterator[Path]:
+    """A scratch folder for one process at a time. It is on disk, as /tmp may not be."""
     try:
-        members = _members(root, number, name, ignored, progress)
-        records = Spill(scratch, samples(members, scratch, ignored))
-    except tarfile.CompressionError:
-        return _ListedShard(nothing, {}, needs_packing="is compressed")
-    except tarfile.TarError as error:
-        return _ListedShard(nothing, {}, damage=str(error))
-    if inner := sum(ignored.pop(suffix, 0) for suffix in ARCHIVE_SUFFIXES):
+        with (
+            locked(file.with_suffix(".lock")),
+            scratch_folder(file.with_suffix(".scratch")) as scratch,
+        ):
+            yield scratch
+    except OSError as error:
+        raise UsageError(
+            f"Cannot cache the index in {file.parent}: {error.strerror}. "
+            "Set XDG_CACHE_HOME to a folder that you can write to."
+        ) from error
+
+
+def new_index(records: Iterator[Record], listing: Listing, file: Path, column: str = "") -> Index:
+    """It is yet to be saved."""
+    stored = formats.tabulate(track(records, "indexing"), listing)
+    if not stored["count"]:
+        raise UsageError(
+            f"{listing.place.location} holds no images. {describe_ignored(listing.ignored)}Give a "
+            f"folder with {', '.join(kinds.IMAGE_SUFFIXES)} files or .tar shards, or a list."
+        )
+    return Index(stored, listing.place, file, column)
+
+
+def records_of(contents: Contents, listing: Listing) -> Iterator[Record]:
+    """Of what can be read at random."""
+    place = listing.place
+    if contents.kind == "images":
+        yield from image_records(contents.names.drain(), contents.tables, listing)
+    elif contents.kind == "list":
+        with place.store.open(place.location) as stream:
+            yield from table_records(stream, place.location, "", listing)
+    elif contents.kind == "parquet":
+        raise _needs_packing(place, "its images are in parquet or Arrow files")
+    else:
+        listing.shards += contents.names
+        paths = list(map(place.path, listing.shards))
+        stamps = list(map_in_threads(place.store.version, paths, READS_AT_ONCE))
+        for watched in zip(paths, stamps, strict=True):
+            listing.watched.append(watched)
+        # All cores, since a job's other ranks only wait.
+        workers = min(_MOST_WORKERS, len(os.sched_getaffinity(0)), len(paths))
+        workers = min(workers, sum(stamp.size for stamp in stamps) // _BYTES_FOR_A_WORKER)
+        shards = map_in_processes(partial(_list_shard, listing), range(len(paths)), workers)
+        with closing(shards):
+            for records, findings in shards:
+                listing.add(*findings)
+                yield from records.drain()
+
+
+def _list_shard(of_all: Listing, number: int) -> tuple[Spill[Record], Findings]:
+    listing, name = Listing(of_all.place, of_all.scratch), of_all.shards[number]
+    path = listing.place.path(name)
+    with whole(path, "tar"), listing.store.open(path) as stream:
+        is_named_so = kinds.is_archive(name) and kinds.suffix_of(name) != ".tar"
+        if is_named_so or kinds.format_of(stream.peek()) not in ("tar", None):
+            raise _needs_packing(listing.place, f"{name} is compressed")
+        found = archive_members(stream, (name,), listing, nesting=0)
+        members = (each._replace(span=(number, entry.offset, entry.size)) for each, entry in found)
+        records = Spill(listing.scratch, samples(members, listing))
+    if inner := sum(listing.ignored.pop(suffix, 0) for suffix in kinds.ARCHIVE_SUFFIXES):
         if inner >= len(records):
-            return _ListedShard(nothing, {}, needs_packing="holds further archives")
-        ignored[INNER_ARCHIVES] = inner
-    return _ListedShard(records, dict(ignored))
+            raise _needs_packing(listing.place, f"{name} holds further archives")
+        listing.ignored["archives inside a shard, which `data pack` would open"] = inner
+    return records, (listing.ignored, listing.doubt)
 
 
-def _members(
-    root: Path, number: int, shard: str, ignored: Ignored, progress: Progress
-) -> Iterator[Member]:
-    with reading(root / shard), open(root / shard, "rb") as stream:
-        if compression_of(stream.peek()):
-            raise tarfile.CompressionError
-        for entry in progress.count(tar_entries(stream, ignored)):
-            name = wanted_name(entry, ignored)
-            if name and is_image(name):
-                yield Member(name, (shard,), (number, entry.offset, entry.size))
-            elif name:
-                yield Member(name, (shard,), None, read_label(entry))
+def _needs_packing(place: Place, cause: str) -> UsageError:
+    return UsageError(
+        f"{place.location} cannot be read at random, since {cause}. Write it as shards, and use "
+        f"those: mocofast data pack {shlex.quote(place.location)} --out SHARDS"
+    )

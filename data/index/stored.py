@@ -1,78 +1,196 @@
-"""An index's stored form, which is in docs/formats.md: writing version 2, and reading 1 as well."""
+"""An index's stored form, which is in docs/formats.md: writing version 3, and reading all."""
 
 import hashlib
 import os
-from collections.abc import Iterable
+import pickle
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch._subclasses import FakeTensorMode
 
-from mocofast.data.index.blocks import ROWS, Blocks, Row, append_block
-from mocofast.data.index.columns import Column
-from mocofast.data.labels import MOST_CLASSES, Labeller
-from mocofast.data.progress import Progress
-from mocofast.data.readers.records import Listing, Record, Shard
+from mocofast.data.labels import FOLDER, Field, is_label_name
+from mocofast.data.readers.records import Listing, Record
 from mocofast.data.spill import batched
+from mocofast.errors import UsageError
+from mocofast.files import atomic_write
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# A field with more values is dropped. One that is neither named like a label nor the folder may
+# be a caption or an id.
+MOST_CLASSES, MOST_OTHER_VALUES, MOST_FIELDS = 1_000_000, 32_000, 64
+_ROWS = 64  # In each block of a table but the last.
+_VALUES_AT_ONCE = 1 << 20
 
 Stored = dict[str, Any]
+Row = tuple[str, list[int]]
 
 
-def write_columns(records: Iterable[Record], listing: Listing) -> tuple[Stored, dict[str, Column]]:
-    """The index's plain values, and its tensors, which lie in the listing's scratch folder."""
-    columns: dict[str, Column] = {}
+class _Column:
+    """A tensor that grows in a scratch file."""
 
-    def column(name: str, dtype: Any) -> Column:
-        columns[name] = Column(listing.scratch / name, dtype)
-        return columns[name]
+    def __init__(self, scratch: Path, dtype: Any) -> None:
+        self._file, self._dtype, self.length = scratch / uuid4().hex, np.dtype(dtype), 0
+        self._stream = self._file.open("wb")
 
-    try:
-        samples = column("samples", np.uint8), column("sample_ends", np.int64)
-        provisional = column("provisional", np.int32)
-        labeller, digest = Labeller(), hashlib.sha256()
-        for block in batched(Progress("indexing", "images").count(records), ROWS):
-            names = [record.name for record in block]
-            separator = "\0" if len(provisional) else ""
-            digest.update(os.fsencode(separator + "\0".join(names)))
-            append_block(*samples, names, [record.span or () for record in block])
-            provisional.append([labeller.number(record) for record in block])
+    def append(self, values: ArrayLike) -> None:
+        array = np.asarray(values, self._dtype)
+        self._stream.write(array.tobytes())
+        self.length += len(array)
 
-        classes, numbers = _number_classes(labeller.names())
-        labels = column("labels", numbers.dtype)
-        for chunk in columns.pop("provisional").chunks():
-            labels.append(numbers[chunk])
-        if labeller.has_too_many:
-            listing.notes.append(f"There are over {MOST_CLASSES:,} classes, so none is kept.")
+    def narrowed(self, dtype: Any) -> "_Column":
+        self._stream.close()
+        narrow = _Column(self._file.parent, dtype)
+        for start in range(0, self.length, _VALUES_AT_ONCE):
+            offset = start * self._dtype.itemsize
+            narrow.append(np.fromfile(self._file, self._dtype, _VALUES_AT_ONCE, offset=offset))
+        return narrow
 
-        watched = column("watched", np.uint8), column("watched_ends", np.int64)
-        for rows in batched(listing.watched, ROWS):
-            append_block(*watched, [path for path, _ in rows], [stamp for _, stamp in rows])
-        stamps = [(shard.size, shard.modified_ns) for shard in listing.shards]
-        column("shard_stamps", np.int64).append(stamps)
-    finally:
-        for each in columns.values():
-            each.close()
-    plain = {
-        "format_version": FORMAT_VERSION,
+    def mapped(self) -> torch.Tensor:
+        """It takes memory only where it is read."""
+        self._stream.close()
+        dtype = getattr(torch, self._dtype.name)
+        return torch.from_file(str(self._file), shared=True, size=self.length, dtype=dtype)
+
+
+def _table(rows: Iterable[tuple[str, Sequence[int]]], scratch: Path) -> list[torch.Tensor]:
+    """A block is its count of rows and of numbers in each, the numbers, and then the names."""
+    data, ends = _Column(scratch, np.uint8), _Column(scratch, np.int64)
+    for block in batched(rows, _ROWS):
+        names, numbers = zip(*block, strict=True)
+        table = np.array(numbers, "<i8")
+        content = bytes(table.shape) + table.tobytes() + os.fsencode("\0".join(names))
+        data.append(np.frombuffer(zlib.compress(content), np.uint8))
+        ends.append([data.length])
+    return [data.mapped(), ends.mapped()]
+
+
+class Table:
+    """Names with numbers, compressed in blocks, so that any row is quick to read."""
+
+    def __init__(self, data: torch.Tensor, ends: torch.Tensor) -> None:
+        self._data, self._ends = data.numpy(), ends.numpy()
+        self._block = lru_cache(16)(self._read)
+
+    def __getitem__(self, row: int) -> Row:
+        block, within = divmod(int(row), _ROWS)
+        names, numbers = self._block(block)
+        return os.fsdecode(names[within]), numbers[within].tolist()
+
+    def __iter__(self) -> Iterator[Row]:
+        for names, numbers in map(self._read, range(len(self._ends))):
+            yield from zip(map(os.fsdecode, names), numbers.tolist(), strict=True)
+
+    def _read(self, block: int) -> tuple[list[bytes], np.ndarray]:
+        start = self._ends[block - 1] if block else 0
+        content = zlib.decompress(self._data[start : self._ends[block]].data)
+        rows, width = content[:2]
+        numbers = np.frombuffer(content, "<i8", rows * width, offset=2).reshape(rows, width)
+        return content[2 + numbers.nbytes :].split(b"\0"), numbers
+
+
+class _FieldWriter:
+    def __init__(self, name: str, scratch: Path) -> None:
+        self.name, self.codes, self.numbers = name, _Column(scratch, np.int32), {"": -1}
+        self.limit = MOST_CLASSES if name == FOLDER or is_label_name(name) else MOST_OTHER_VALUES
+
+    @property
+    def is_kept(self) -> bool:
+        return len(self.numbers) - 1 <= self.limit
+
+    def add(self, records: list[Record], start: int) -> None:
+        while self.codes.length < start:  # The records before its first lack it.
+            self.codes.append(np.full(min(start - self.codes.length, _VALUES_AT_ONCE), -1))
+        numbers, values = self.numbers, (record.fields.get(self.name, "") for record in records)
+        self.codes.append([numbers.setdefault(value, len(numbers) - 1) for value in values])
+
+
+def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
+    """Its tensors lie in the listing's scratch folder. It has yet to get the shards' stamps."""
+    digest, count = hashlib.sha256(), 0
+    writers: dict[str, _FieldWriter] = {}
+
+    def rows() -> Iterator[tuple[str, Sequence[int]]]:
+        nonlocal count
+        for batch in batched(records, 16 * _ROWS):
+            digest.update(os.fsencode("\0" * bool(count) + "\0".join(r.name for r in batch)))
+            for name in {name: None for record in batch for name in record.fields}:
+                if name not in writers and (len(writers) < MOST_FIELDS or is_label_name(name)):
+                    writers[name] = _FieldWriter(name, listing.scratch)
+            for writer in writers.values():
+                if writer.is_kept:
+                    writer.add(batch, count)
+            count += len(batch)
+            yield from ((record.name, record.span) for record in batch)
+
+    stored: Stored = {"format_version": FORMAT_VERSION, "fields": {}}
+    stored["samples"], stored["sample_ends"] = _table(rows(), listing.scratch)
+    stored["watched"], stored["watched_ends"] = _table(listing.watched, listing.scratch)
+    for name, writer in writers.items():
+        if not writer.is_kept and writer.limit == MOST_CLASSES:
+            listing.doubt = f"There are over {MOST_CLASSES:,} classes, so none is kept."
+        elif writer.is_kept and (values := list(writer.numbers)[1:]):
+            stored["fields"][name] = values
+            stored[f"codes {name}"] = writer.codes.narrowed(
+                np.min_scalar_type(-len(values))
+            ).mapped()
+    return stored | {
+        "count": count,
         "names_digest": digest.hexdigest(),
-        "classes": classes,
-        "shards": [shard.name for shard in listing.shards],
+        "shards": listing.shards,
         "ignored": dict(listing.ignored.most_common()),
         "notes": listing.notes,
+        "doubt": listing.doubt,
+        "source": listing.place.location,
+        "listed_at": listing.started_ns,
     }
-    return plain, columns
 
 
-def _number_classes(names: list[str]) -> tuple[list[str], np.ndarray]:
-    """The sorted classes, and each name's number among them, in the smallest type that fits."""
-    classes = sorted(set(names) - {""})
-    numbers = {name: number for number, name in enumerate(classes)}
-    dtype = np.min_scalar_type(-max(1, len(classes)))
-    return classes, np.array([numbers.get(name, -1) for name in names], dtype)
+def save(stored: Stored, file: Path) -> None:
+    """As `torch.save`, which would bring every mapped tensor into memory."""
+    with atomic_write(file) as stream:
+        with torch.serialization.skip_data():  # It leaves a hole for each tensor.
+            torch.save(stored, stream)
+        stream.flush()
+        with FakeTensorMode():  # torch then tells where the holes are.
+            holes = torch.load(stream.name, weights_only=True)
+        for name, tensor in stored.items():
+            if isinstance(tensor, torch.Tensor) and len(tensor):
+                stream.seek(holes[name].untyped_storage()._checkpoint_offset)
+                with open(str(tensor.untyped_storage().filename), "rb") as values:
+                    shutil.copyfileobj(values, stream)
 
 
-class _Version1Samples:
+def load(file: Path) -> Stored:
+    """An older version gains the keys that it lacks."""
+    try:
+        stored: Stored = torch.load(file, mmap=True, weights_only=True)
+    except (RuntimeError, pickle.UnpicklingError) as error:
+        raise UsageError(f"The index {file} is damaged. Restore or delete it.") from error
+    if stored["format_version"] > FORMAT_VERSION:
+        raise UsageError(f"{file} was written by a newer mocofast. Upgrade to read it.")
+    if stored["format_version"] < 3:
+        stamps = stored.get(
+            "shard_stamps", torch.zeros(2 * len(stored["shards"]), dtype=torch.int64)
+        )
+        stored |= {"count": len(stored["labels"]), "shard_stamps": stamps.view(-1, 2).tolist()}
+        stored |= {"fields": {"class": stored["classes"]}, "codes class": stored["labels"]}
+    return {"ignored": {}, "notes": [], "doubt": "", "label_column": ""} | stored
+
+
+def fields_of(stored: Stored) -> dict[str, Field]:
+    fields = stored["fields"].items()
+    return {name: Field(values, stored[f"codes {name}"].numpy()) for name, values in fields}
+
+
+class Version1Table:
     def __init__(self, stored: Stored) -> None:
         self._names, self._ends = stored["names"].numpy(), stored["name_ends"].numpy()
         self._spans = stored["spans"].numpy()
@@ -81,18 +199,3 @@ class _Version1Samples:
         start, end = self._ends[sample : sample + 2]
         span = self._spans[sample].tolist() if len(self._spans) else []
         return os.fsdecode(self._names[start:end].tobytes()), span
-
-
-def sample_table(stored: Stored) -> Blocks | _Version1Samples:
-    """Each sample's name and span. A loose file's span is empty."""
-    if stored["format_version"] == 1:
-        return _Version1Samples(stored)
-    return Blocks(stored["samples"], stored["sample_ends"])
-
-
-def recorded_shards(stored: Stored) -> list[Shard | None]:
-    """As they were when they were listed. Version 1 did not record that."""
-    if stored["format_version"] == 1:
-        return [None] * len(stored["shards"])
-    stamps = stored["shard_stamps"].view(-1, 2).tolist()
-    return [Shard(name, *stamp) for name, stamp in zip(stored["shards"], stamps, strict=True)]

@@ -14,12 +14,15 @@ import zlib
 import pytest
 import torch
 
-from mocofast import UsageError
-from mocofast.data import labels, progress, spill
+from mocofast import UsageError, console
+from mocofast.data import spill
 from mocofast.data.images.errors import UnusableImage
+from mocofast.data.index import stored as formats
+from mocofast.data.index.cache import open_index
 from mocofast.data.index.changes import check_shards
-from mocofast.data.index.index import PACKED_INDEX, Index, open_index
+from mocofast.data.index.index import Index
 from mocofast.data.readers import samples
+from mocofast.data.readers.kinds import PACKED_INDEX
 from tests.data.writing import listed, photos, refusal, tar_of, write, write_files
 from tests.support import CHECKOUT, cli, flags
 
@@ -29,7 +32,7 @@ def small_buffers(monkeypatch):
     monkeypatch.setattr(spill, "BATCH", 16)
     monkeypatch.setattr(spill, "SORTED_AT_ONCE", 1000)
     monkeypatch.setattr(samples, "_SURVEYED_SAMPLES", 100)
-    monkeypatch.setattr("mocofast.data.index.columns._VALUES_AT_ONCE", 1000)
+    monkeypatch.setattr("mocofast.data.index.stored._VALUES_AT_ONCE", 1000)
 
 
 def many_names(count):
@@ -57,17 +60,28 @@ def test_memory_does_not_grow_with_the_names_and_the_order_stays(tmp_path, kind)
     assert peaks[1] - peaks[0] < 4000 * 50  # Each name has 54 characters.
 
 
-def test_format_version_2_is_pinned(tmp_path):
+def test_format_version_3_is_pinned(tmp_path):
     """If this fails, stored indexes no longer open: keep a reader, and raise the version."""
     names = [f"{'ab'[n % 2]}/{n}.jpg" for n in range(70)]
     write_files(tmp_path, {"0.tar": tar_of(dict.fromkeys(names, b"abc"))})
     stored = torch.load(open_index(tmp_path).file, weights_only=True)
     assert set(stored) == {
         *("format_version", "source", "listed_at", "names_digest", "probes", "ignored", "notes"),
-        *("samples", "sample_ends", "classes", "labels", "shards", "shard_stamps"),
+        *(
+            "samples",
+            "sample_ends",
+            "count",
+            "fields",
+            "codes /",
+            "doubt",
+            "label_column",
+            "shards",
+            "shard_stamps",
+        ),
         *("watched", "watched_ends"),
     }
-    assert (stored["format_version"], stored["labels"].tolist()) == (2, [0, 1] * 35)
+    assert (stored["format_version"], stored["fields"]) == (3, {"/": ["/a/", "/b/"]})
+    assert stored["codes /"].tolist() == [0, 1] * 35
     assert stored["names_digest"] == hashlib.sha256("\0".join(names).encode()).hexdigest()
     start, end = stored["sample_ends"].tolist()
     spans = b"".join(struct.pack("<3q", 0, 512 + 1024 * n, 3) for n in range(64, 70))
@@ -75,39 +89,42 @@ def test_format_version_2_is_pinned(tmp_path):
     assert block == bytes([6, 3]) + spans + "\0".join(names[64:]).encode()
 
 
-def test_a_version_1_index_has_the_same_samples_as_a_new_one(tmp_path):
-    with tarfile.open(CHECKOUT / "tests/release/e002587/stored.tar.xz") as archive:
+@pytest.mark.parametrize(("release", "version"), [("e002587", 1), ("e81bd14", 2)])
+def test_an_older_index_has_the_same_samples_as_a_new_one(tmp_path, release, version):
+    with tarfile.open(CHECKOUT / "tests/release" / release / "stored.tar.xz") as archive:
         wanted = (m for m in archive if not m.name.endswith(".pt") or "index" in m.name)
         archive.extractall(tmp_path, (m for m in wanted if "_" not in m.name), filter="data")
     new = open_index(tmp_path / "images")
     for old in (
-        Index.load(tmp_path / "moco/index.pt", new.source),
+        open_index(new.location, pinned=tmp_path / "moco/index.pt"),
         open_index(tmp_path / "packed"),
     ):
-        assert old.record["format_version"] == 1 and check_shards(old) == []
-        for ask in (Index.name, Index.class_of, Index.read):
+        assert old.stored["format_version"] == version and check_shards(old) == []
+        for ask in (Index.name, lambda index, i: index.labels.name(i), Index.read):
             assert [ask(old, i) for i in range(len(old))] == [ask(new, i) for i in range(36)]
-        assert all(old.record[key] == new.record[key] for key in ("names_digest", "probes"))
+        assert all(
+            old.fingerprint[key] == new.fingerprint[key] for key in ("names_digest", "probes")
+        )
 
 
 @pytest.mark.parametrize("count", [128, 129, 40_000])
 def test_any_number_of_classes(tmp_path, count):
     (tmp_path / "list.txt").write_text("".join(f"a.jpg c{n:05d}\n" for n in range(count)))
-    assert open_index(tmp_path / "list.txt").labels.tolist() == list(range(count))
+    assert open_index(tmp_path / "list.txt").labels[:].tolist() == list(range(count))
 
 
 def test_past_the_most_classes_none_is_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(labels, "MOST_CLASSES", 3)
+    monkeypatch.setattr(formats, "MOST_CLASSES", 3)
     index = open_index(write(tmp_path, *(f"{n}/a.jpg" for n in range(6))))
-    assert index.labels.tolist() == [-1] * 6 and "none is kept" in index.record["notes"][0]
+    assert index.labels[:].tolist() == [-1] * 6 and "none is kept" in index.labels.doubt[0]
 
 
 def test_indexing_shows_its_progress(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
-    (tmp_path / "list.txt").write_text("\n".join(many_names(2500)))
+    monkeypatch.setattr(console, "SECONDS_BETWEEN_LINES", 0)
+    (tmp_path / "list.txt").write_text("\n".join(many_names(3)))
     with caplog.at_level(logging.INFO, "mocofast"):
         open_index(tmp_path / "list.txt")
-    assert caplog.messages == [f"indexing: {n} images" for n in ("1,024", "2,048", "2,500")]
+    assert caplog.messages == [f"indexing: {n}" for n in (1, 2, 3)]
 
 
 def test_a_damaged_cache_is_built_anew_and_an_unwritable_one_is_named(tmp_path, monkeypatch):
@@ -132,7 +149,7 @@ def test_runs_share_the_index_and_keep_it_when_the_cache_goes(tmp_path):
     assert all(pin(index, tmp_path / run).samefile(index.file) for run in ("a", "b", "b"))
     assert len(open_index(write(data, "b.jpg"))) == 2
     index.file.unlink()
-    assert len(Index.load(tmp_path / "a/index.pt", data)) == 1
+    assert len(open_index(data, pinned=tmp_path / "a/index.pt")) == 1
 
 
 def test_across_file_systems_runs_share_one_copy_or_point_to_the_pack(
