@@ -15,7 +15,6 @@ from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.cpu import CpuBackend
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
 from mocofast.data.backends.memory import MemoryBackend
-from mocofast.data.index.index import Index
 from mocofast.data.parallel.process_pool import ITEMS_PER_WORKER, map_in_processes
 from mocofast.data.parallel.shared_ring import SharedRing
 from mocofast.data.parallel.workers import map_in_threads
@@ -23,6 +22,7 @@ from mocofast.data.profiler_range import profiler_range
 from mocofast.data.randomness import Ints
 from mocofast.data.recovery import restarting
 from mocofast.data.sampling.sampler import Plan
+from mocofast.data.source import Source
 from mocofast.data.transfer import upload
 from mocofast.data.turns import turn
 from mocofast.data.unusable import Unusable
@@ -54,9 +54,9 @@ def _backend_class(name: str) -> type[Backend[Any]]:
 
 
 class Loader:
-    def __init__(self, index: Index, settings: LoaderSettings) -> None:
-        self.index, self.settings = index, settings
-        self.backend = _backend_class(settings.backend)(index, settings)
+    def __init__(self, source: Source, settings: LoaderSettings) -> None:
+        self.source, self.settings = source, settings
+        self.backend = _backend_class(settings.backend)(source, settings)
         self._of_this_thread = threading.local()
 
     def load(self, plan: Plan) -> Views:

@@ -17,12 +17,12 @@ _LARGEST_MEAN_ERROR = 4.0
 
 def find_fault(loader: Loader) -> str | None:
     """How the loader's views differ from those of the `cpu` backend, if they do."""
-    backend, samples = loader.backend, len(loader.index)
+    backend, samples = loader.backend, len(loader.source)
     every_operation = AugmentConfig(second_solarize_p=0.5)  # Whatever the run's own recipe.
     few = Sampler(count=samples, batch_size=min(_CHECKED_IMAGES, samples), augment=every_operation)
     plan = few.plan(0)
     on_host = replace(loader.settings, device=torch.device("cpu"), backend="cpu", color="workers")
-    expected = Loader(loader.index, on_host).load(plan)
+    expected = Loader(loader.source, on_host).load(plan)
     try:
         if isinstance(backend, EncodedBackend):
             # Real batches mix JPEGs with files that Pillow has decoded, and so must this one.

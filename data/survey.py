@@ -3,17 +3,18 @@
 import logging
 import os
 import re
+import shlex
 import time
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
 from functools import partial
-from itertools import islice
-from pathlib import Path
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
 
+from mocofast import outages
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import read_picture
 from mocofast.data.images.contrast import Contrast, ContrastTally, measure
@@ -21,17 +22,19 @@ from mocofast.data.images.errors import UnusableImage
 from mocofast.data.index.changes import check_shards
 from mocofast.data.index.index import Index
 from mocofast.data.parallel.workers import map_in_threads
-from mocofast.data.readers.kinds import IMAGE_SUFFIXES, is_annotation, splits_among
+from mocofast.data.readers.kinds import is_annotation, is_image, splits_among
 from mocofast.data.readers.records import describe_ignored
 from mocofast.data.sampling.order import random_order
+from mocofast.data.source import Source
 from mocofast.data.unusable import Unusable, is_mostly_unusable
 from mocofast.errors import UsageError
+from mocofast.urls import is_url
 
 log = logging.getLogger(__name__)
 
 SAMPLED_FILES = 64
 _FEWEST_SAMPLED, _SECONDS_TO_SAMPLE, _THREADS = 16, 3.0, 4
-_MOST_FOLDERS_SEARCHED = 32
+_SECONDS_TO_SEARCH = 3.0
 _MOST_SPLITS = 4
 
 
@@ -44,14 +47,19 @@ class Described(NamedTuple):
     is_named_like_a_mask: bool
 
 
-def describe(index: Index, config: DataConfig, sample: int) -> Described | Unusable:
+def describe(
+    source: Source, config: DataConfig, sample: int, data: bytes | UnusableImage | None = None
+) -> Described | Unusable:
     try:
-        picture = read_picture(index.read(sample), config.max_pixels, config.value_range)
+        if isinstance(data, UnusableImage):
+            raise data
+        data = data or outages.retrying(partial(source.read, sample), outages.LISTING_S)
+        picture = read_picture(data, config.max_pixels, config.value_range)
     except UnusableImage as error:
-        return Unusable(sample, index.path(sample), str(error))
+        return Unusable(sample, source.path(sample), str(error))
     height, width, _ = picture.pixels.shape
     contrast = measure(picture.pixels, picture.deep, config.value_range)
-    like_a_mask = _is_named_like_a_mask(index.name(sample))
+    like_a_mask = _is_named_like_a_mask(source.name(sample))
     return Described(picture.kind, height, width, contrast, picture.remark, like_a_mask)
 
 
@@ -92,24 +100,27 @@ class Survey:
         return [*self.contrast.findings(noun), *remarks]
 
 
-def listing_notes(index: Index, source: str | Path) -> list[str]:
+def listing_notes(index: Index) -> list[str]:
     """What the owner should know before any image is read."""
-    notes = list(index.record.get("notes", []))
+    notes, classes, where = list(index.stored["notes"]), index.labels.classes, index.location
     if index.ignored:
-        notes.append(f"{source} has {len(index):,} images. {describe_ignored(index.ignored)}")
-    if len(index.classes) <= _MOST_SPLITS and splits_among(index.classes):
+        notes.append(f"{where} has {len(index):,} images. {describe_ignored(index.ignored)}")
+    if len(classes) <= _MOST_SPLITS and splits_among(classes):
         notes.append(
-            f"The classes of {source} are {', '.join(index.classes)}. "
+            f"The classes of {where} are {', '.join(classes)}. "
             "Did you mean only one of those folders?"
         )
-    if len(index.classes) == len(index) > SAMPLED_FILES:
-        notes.append(f"Each image of {source} has a class of its own. Are those row numbers?")
-    return [note.strip() for note in notes]
+    if len(classes) == len(index) > SAMPLED_FILES:
+        notes.append(f"Each image of {where} has a class of its own. Are those row numbers?")
+    if doubt := index.labels.doubt:
+        notes += [f"No classes are taken from {where}. {doubt[0]}", *doubt[1:]]
+    return [note.rstrip() for note in notes]
 
 
 def index_notes(index: Index) -> list[str]:
     """With those on shards that have changed since. A rewritten one is refused."""
-    return [*check_shards(index), *listing_notes(index, index.source)]
+    changes = outages.retrying(partial(check_shards, index), outages.LISTING_S)
+    return [*changes, *listing_notes(index)]
 
 
 def show_notes(notes: Iterable[str]) -> None:
@@ -120,17 +131,13 @@ def show_notes(notes: Iterable[str]) -> None:
 def check_dataset(index: Index, config: DataConfig, refuse_flat: bool = True) -> None:
     """Read a sample of the files, show what is worth a note, and refuse what cannot be meant."""
     show_notes(index_notes(index))
-    survey = _survey_a_sample(index, config)
-    if is_mostly_unusable(len(survey.unusable), len(survey), config.max_unusable):
-        raise UsageError(_why_unusable(index, survey))
+    survey, where = survey_files(index, config), index.location
     if refuse_flat and (survey.contrast.needs_a_range() or survey.contrast.is_blank()):
-        raise UsageError(
-            f"In {index.source}, {' '.join(survey.contrast.findings('sampled images'))}"
-        )
-    show_notes(f"In {index.source}, {note}" for note in survey.notes("sampled images"))
-    probes = Counter(filter(None, index.record["probes"]))
+        raise UsageError(f"In {where}, {' '.join(survey.contrast.findings('sampled images'))}")
+    show_notes(f"In {where}, {note}" for note in survey.notes("sampled images"))
+    probes = Counter(filter(None, index.fingerprint["probes"]))
     if probes.total() >= _FEWEST_SAMPLED and 2 * max(probes.values()) > probes.total():
-        show_notes([f"Most sampled files of {index.source} are one image, perhaps a placeholder."])
+        show_notes([f"Most sampled files of {where} are one image, perhaps a placeholder."])
 
 
 def sampled(index: Index) -> list[int]:
@@ -139,8 +146,8 @@ def sampled(index: Index) -> list[int]:
     return list(map(int, random_order(positions, len(index), seed=0, epoch=0)))
 
 
-def _survey_a_sample(index: Index, config: DataConfig) -> Survey:
-    """On slow storage, or with huge images, it reads fewer of them."""
+def survey_files(index: Index, config: DataConfig) -> Survey:
+    """Of a sample, which must be mostly usable. Slow storage or huge images make it smaller."""
     survey, deadline = Survey(config), time.monotonic() + _SECONDS_TO_SAMPLE
     results = map_in_threads(partial(describe, index, config), sampled(index), _THREADS)
     with closing(results):
@@ -148,23 +155,26 @@ def _survey_a_sample(index: Index, config: DataConfig) -> Survey:
             survey.add(result)
             if len(survey) >= _FEWEST_SAMPLED and time.monotonic() > deadline:
                 break
+    if is_mostly_unusable(len(survey.unusable), len(survey), config.max_unusable):
+        raise UsageError(_why_unusable(index, survey))
     return survey
 
 
 def _why_unusable(index: Index, survey: Survey) -> str:
     ((reason, _),) = Counter(each.reason for each in survey.unusable).most_common(1)
     example = next(each for each in survey.unusable if each.reason == reason)
-    remedy = f"List them with `mocofast data scan {index.source}`."
-    if not index.shards and not os.path.lexists(example.path):
+    remedy = f"List them with `mocofast data scan {index.location}`."
+    if not (index.shards or os.path.lexists(example.path)) and reason.startswith("cannot read"):
         remedy = _why_missing(index, index.name(example.sample))
     return (
-        f"{len(survey.unusable)} of {len(survey)} sampled files of {index.source} are unusable, "
+        f"{len(survey.unusable)} of {len(survey)} sampled files of {index.location} are unusable, "
         f"such as {example.path} ({reason}). {remedy}"
     )
 
 
 def _why_missing(index: Index, name: str) -> str:
-    if index.source.is_dir():
+    root = index.place.root
+    if index.place.kind != "list":
         return "They were there when the run started. Restore them, or mount their storage."
     if re.match(r"[A-Za-z]:/", name):
         return "The list has paths of a Windows drive. Make them relative to the list's folder."
@@ -172,14 +182,26 @@ def _why_missing(index: Index, name: str) -> str:
         return "The list is not UTF-8 text. Save it so, as a list or as CSV UTF-8."
     if os.path.isabs(name):
         return "Mount their storage, or make the list's paths relative to its own folder."
-    with os.scandir(index.root) as entries:
-        beside = [Path(entry) for entry in islice(entries, 10_000) if entry.is_dir()]
-    folders = [index.root, *sorted(beside)[:_MOST_FOLDERS_SEARCHED], index.root.parent, Path.cwd()]
-    suffixes = ["", *IMAGE_SUFFIXES, *map(str.upper, IMAGE_SUFFIXES)]
-    for path in (os.path.join(folder, name) + end for folder in folders for end in suffixes):
-        if os.path.isfile(path):
-            return (
-                f"The list says {name}, and the file is {path}. Give each file's whole name, "
-                "relative to the list's own folder."
-            )
-    return "A list's paths are relative to its own folder. Correct them, or mount their storage."
+    if not is_url(root) and (found := _search(name, root)):
+        return found
+    return f"The list's paths are taken relative to {root}. Say where they are with --data.root."
+
+
+def _search(name: str, root: str) -> str | None:
+    """For the file that a list's cell means. It may lack folders or a suffix, or follow an id."""
+    endings = [f"/{name[match.end() :]}" for match in re.finditer(r"^|\s+", name)]
+    deadline = time.monotonic() + _SECONDS_TO_SEARCH
+    for folder, _, files in chain(*map(os.walk, (root, os.path.join(root, os.pardir), os.curdir))):
+        for path in (
+            os.path.abspath(os.path.join(folder, file)) for file in files if is_image(file)
+        ):
+            for ending, whole in product(endings, (path, os.path.splitext(path)[0])):
+                if whole.endswith(ending):
+                    lacks = "a folder" if whole == path else "a folder or a suffix"
+                    return (
+                        f"The list says {name}, and the file is {path}: its paths lack {lacks}. "
+                        f"Set --data.root {shlex.quote(whole.removesuffix(ending))}."
+                    )
+        if time.monotonic() > deadline:
+            break
+    return None

@@ -1,13 +1,14 @@
 """Unusable files: what takes their place, and when there are too many."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from mocofast.data.images.errors import UnusableImage
-from mocofast.data.index.index import Index
 from mocofast.data.randomness import Purpose, hash64
+from mocofast.data.sampling.sampler import Plan
+from mocofast.data.source import Source
 from mocofast.errors import UsageError
 
 T = TypeVar("T")
@@ -34,8 +35,24 @@ def is_mostly_unusable(unusable: int, read: int, max_share: float) -> bool:
     return unusable == read or is_too_many(unusable, read, max(0.5, max_share))
 
 
+def load_all(
+    source: Source, plan: Plan, load: Callable[[int, bytes], T], found: list[Unusable]
+) -> Iterator[T]:
+    """`load` gets each row's number and its file, or that of its stand-in."""
+    ids = plan.ids.tolist()
+    for row, content in enumerate(source.read_all(ids, plan.runs)):
+
+        def load_row(sample: int, row: int = row, content: bytes | UnusableImage = content) -> T:
+            data = content if sample == ids[row] else next(source.read_all([sample]))
+            if isinstance(data, UnusableImage):
+                raise data
+            return load(row, data)
+
+        yield load_or_replace(source, ids[row], load_row, found)
+
+
 def load_or_replace(
-    index: Index, sample: int, load: Callable[[int], T], found: list[Unusable]
+    source: Source, sample: int, load: Callable[[int], T], found: list[Unusable]
 ) -> T:
     """Load the sample, or else its stand-in, which is the same in every run. Adds to `found`."""
     candidate = sample
@@ -43,17 +60,17 @@ def load_or_replace(
         try:
             return load(candidate)
         except UnusableImage as error:
-            found.append(Unusable(candidate, index.path(candidate), str(error)))
-        candidate = int(hash64(Purpose.REPLACEMENT, sample, attempt)[0] % np.uint64(len(index)))
+            found.append(Unusable(candidate, source.path(candidate), str(error)))
+        candidate = int(hash64(Purpose.REPLACEMENT, sample, attempt)[0] % np.uint64(len(source)))
     raise UsageError(
         f"{_ATTEMPTS} files in a row were unusable, such as {found[-1].path} ({found[-1].reason}). "
-        f"Check that the storage is mounted, and run `mocofast data scan {index.source}`."
+        f"Check that the storage is mounted, and run `mocofast data scan {source.location}`."
     )
 
 
 class UnusableTally:
-    def __init__(self, index: Index, max_share: float) -> None:
-        self._index, self._max_share = index, max_share
+    def __init__(self, source: Source, max_share: float) -> None:
+        self._source, self._max_share = source, max_share
         self._seen: dict[int, Unusable] = {}
 
     def unseen(self, found: Iterable[Unusable]) -> list[Unusable]:
@@ -66,12 +83,12 @@ class UnusableTally:
         return new
 
     def refuse_too_many(self) -> None:
-        count, total = len(self._seen), len(self._index)
+        count, total = len(self._seen), len(self._source)
         if is_too_many(count, total, self._max_share):
             example = next(iter(self._seen.values()))
             raise UsageError(
                 f"{count} of {total} files are unusable so far, more than data.max_unusable "
                 f"({self._max_share:.1%}) allows; one is {example.path} ({example.reason}). "
-                f"List them with `mocofast data scan {self._index.source}`, "
+                f"List them with `mocofast data scan {self._source.location}`, "
                 "then repair them or raise the limit."
             )

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.decode import Pixels, decode
-from mocofast.data.index.index import Index
+from mocofast.data.images.errors import UnusableImage
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.source import read_unless_away
+from mocofast.data.source import Source
 from mocofast.data.unusable import Unusable
 from mocofast.kernels.crop import crop_reference
 
@@ -31,8 +31,8 @@ class Prepared(Generic[Payload]):
 
 
 class Backend(ABC, Generic[Payload]):
-    def __init__(self, index: Index, settings: LoaderSettings) -> None:
-        self.index, self.settings, self.device = index, settings, settings.device
+    def __init__(self, source: Source, settings: LoaderSettings) -> None:
+        self.source, self.settings, self.device = source, settings, settings.device
 
     @abstractmethod
     def prepare(self, plan: Plan) -> Prepared[Payload]:
@@ -42,9 +42,13 @@ class Backend(ABC, Generic[Payload]):
     def finish(self, prepared: Prepared[Payload]) -> Tensor:
         """The device's part, in a background thread: uint8 `[images, views, size, size, 3]`."""
 
-    def decode(self, sample: int) -> Pixels:
-        data = read_unless_away(self.index, sample)
+    def decode(self, data: bytes | UnusableImage) -> Pixels:
+        if isinstance(data, UnusableImage):
+            raise data
         return decode(data, self.settings.max_pixels, self.settings.value_range)
+
+    def picture(self, sample: int) -> Pixels:
+        return self.decode(*self.source.wait_for([sample]))
 
     def crop_on_host(self, picture: Pixels, plan: Plan, row: int) -> Tensor:
         """The views `[views, size, size, 3]` of the plan's image number `row`."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from mocofast.data.backends.backend import Backend, Prepared
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.transfer import upload
-from mocofast.data.unusable import Unusable, load_or_replace
+from mocofast.data.unusable import Unusable, load_all
 
 
 class CpuBackend(Backend[Tensor]):
@@ -16,8 +16,8 @@ class CpuBackend(Backend[Tensor]):
         size = self.settings.image_size
         views = torch.empty((len(plan.ids), plan.views, size, size, 3), dtype=torch.uint8)
         unusable: list[Unusable] = []
-        for row, sample in enumerate(plan.ids.tolist()):
-            picture = load_or_replace(self.index, sample, self.decode, unusable)
+        pictures = load_all(self.source, plan, lambda _, data: self.decode(data), unusable)
+        for row, picture in enumerate(pictures):
             views[row] = self.crop_on_host(picture, plan, row)
         return Prepared(plan, views, unusable)
 

@@ -10,8 +10,8 @@ from torch.utils.dlpack import from_dlpack
 from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.dali_pipeline import pipeline_inputs, views_pipeline
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
-from mocofast.data.index.index import Index
 from mocofast.data.parallel.workers import available_cores
+from mocofast.data.source import Source
 
 _BUILDING = threading.Lock()
 
@@ -23,8 +23,8 @@ class _Built(NamedTuple):
 
 
 class DaliBackend(EncodedBackend):
-    def __init__(self, index: Index, settings: LoaderSettings) -> None:
-        super().__init__(index, settings)
+    def __init__(self, source: Source, settings: LoaderSettings) -> None:
+        super().__init__(source, settings)
         # With a pipeline for each thread, one's host work overlaps another's GPU work.
         self._idle: list[_Built] = []
 

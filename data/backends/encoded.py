@@ -16,12 +16,11 @@ from torch import Tensor
 
 from mocofast.data.backends.backend import Backend, Prepared
 from mocofast.data.backends.choice import LoaderSettings
-from mocofast.data.decode import decode, plain_jpeg_size
-from mocofast.data.index.index import Index
+from mocofast.data.decode import plain_jpeg_size
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.source import read_unless_away
-from mocofast.data.unusable import Unusable, load_or_replace
+from mocofast.data.source import Source
+from mocofast.data.unusable import Unusable, load_all
 
 log = logging.getLogger(__name__)
 
@@ -70,8 +69,8 @@ class _File(NamedTuple):
 
 
 class EncodedBackend(Backend[EncodedBatch]):
-    def __init__(self, index: Index, settings: LoaderSettings) -> None:
-        super().__init__(index, settings)
+    def __init__(self, source: Source, settings: LoaderSettings) -> None:
+        super().__init__(source, settings)
         self._recent_repairs: deque[bool] = deque(maxlen=_RECENT_BATCHES)
         self._repairs_reported = False
 
@@ -82,10 +81,7 @@ class EncodedBackend(Backend[EncodedBatch]):
     def prepare(self, plan: Plan, on_host: Container[int] = ()) -> Prepared[EncodedBatch]:
         """Pillow decodes the rows in `on_host`, and every file that is no plain JPEG."""
         unusable: list[Unusable] = []
-        files = []
-        for row, sample in enumerate(plan.ids.tolist()):
-            read = partial(self._read_file, plan, row, row in on_host)
-            files.append(load_or_replace(self.index, sample, read, unusable))
+        files = list(load_all(self.source, plan, partial(self._as_file, plan, on_host), unusable))
 
         is_jpeg = np.array([file.is_jpeg for file in files])
         sizes = np.array([file.size for file in files])
@@ -97,12 +93,11 @@ class EncodedBackend(Backend[EncodedBatch]):
         batch = EncodedBatch(data, offsets, is_jpeg, sizes, boxes, plan.programs)
         return Prepared(plan, batch, unusable)
 
-    def _read_file(self, plan: Plan, row: int, on_host: bool, sample: int) -> _File:
-        data = read_unless_away(self.index, sample)
+    def _as_file(self, plan: Plan, on_host: Container[int], row: int, data: bytes) -> _File:
         limit, side = self.settings.max_pixels, self.settings.image_size
-        if not on_host and (size := plain_jpeg_size(data, limit)):
+        if row not in on_host and (size := plain_jpeg_size(data, limit)):
             return _File(data, True, size)
-        views = self.crop_on_host(decode(data, limit, self.settings.value_range), plan, row)
+        views = self.crop_on_host(self.decode(data), plan, row)
         header = f"P6 {side} {plan.views * side} 255\n".encode()
         return _File(header + views.numpy().tobytes(), False, (plan.views * side, side))
 

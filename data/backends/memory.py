@@ -10,11 +10,11 @@ from torch import Tensor
 from mocofast.data.backends.backend import Backend, Prepared, crop_windows, interleaved_strides
 from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.images.errors import UnusableImage
-from mocofast.data.index.index import Index
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.parallel.workers import chunked
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
+from mocofast.data.source import Source
 from mocofast.data.transfer import upload
 from mocofast.data.unusable import Unusable, load_or_replace
 from mocofast.errors import UsageError
@@ -33,11 +33,11 @@ def memory_of(device: torch.device) -> int:
 class MemoryBackend(Backend[Ints]):
     """All pictures lie in one flat buffer. The payload is the crop kernel's table of windows."""
 
-    def __init__(self, index: Index, settings: LoaderSettings) -> None:
-        super().__init__(index, settings)
+    def __init__(self, source: Source, settings: LoaderSettings) -> None:
+        super().__init__(source, settings)
         device = settings.device
         budget = _SHARE_OF_MEMORY * memory_of(device)
-        chunks = chunked(len(index), _CHUNK)
+        chunks = chunked(len(source), _CHUNK)
         workers = settings.workers
         pixels, sizes, used = [], [], 0
         self._reasons: dict[int, str] = {}
@@ -47,11 +47,11 @@ class MemoryBackend(Backend[Ints]):
                 sizes += chunk_sizes
                 self._reasons |= reasons
                 used += len(chunk_pixels)
-                projected = used / len(sizes) * len(index)
+                projected = used / len(sizes) * len(source)
                 if projected > budget:
                     raise UsageError(
-                        f"Decoded, {index.source} would take about {projected / 1e9:.1f} GB, and "
-                        f"data.backend=memory may use {budget / 1e9:.1f} GB. "
+                        f"Decoded, {source.location} would take about {projected / 1e9:.1f} GB, "
+                        f"and data.backend=memory may use {budget / 1e9:.1f} GB. "
                         "Use --data.backend auto."
                     )
         self._pixels, self._sizes = torch.cat(pixels), np.array(sizes)
@@ -62,9 +62,9 @@ class MemoryBackend(Backend[Ints]):
 
     def _decode_chunk(self, samples: range) -> tuple[Tensor, list[tuple[int, ...]], dict[int, str]]:
         pictures, reasons = [], {}
-        for sample in samples:
+        for sample, data in zip(samples, self.source.wait_for(samples), strict=True):
             try:
-                pictures.append(self.decode(sample))
+                pictures.append(self.decode(data))
             except UnusableImage as error:
                 pictures.append(np.zeros((1, 1, 3), np.uint8))
                 reasons[sample] = str(error)
@@ -78,7 +78,9 @@ class MemoryBackend(Backend[Ints]):
 
     def prepare(self, plan: Plan) -> Prepared[Ints]:
         unusable: list[Unusable] = []
-        ids = [load_or_replace(self.index, i, self._if_usable, unusable) for i in plan.ids.tolist()]
+        ids = [
+            load_or_replace(self.source, i, self._if_usable, unusable) for i in plan.ids.tolist()
+        ]
         boxes = plan.crops.boxes(slice(None), self._sizes[ids])
         windows = crop_windows(boxes, self._offsets[ids], interleaved_strides(self._sizes[ids]))
         return Prepared(plan, windows, unusable)

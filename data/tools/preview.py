@@ -1,7 +1,6 @@
 """`data preview`: a sheet of images, each beside the two views that the model will see."""
 
 import math
-import os
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -9,9 +8,9 @@ from typing import NamedTuple
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from mocofast.data.index.index import Index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Plan
+from mocofast.data.source import Source
 from mocofast.data.unusable import Unusable, load_or_replace
 
 _COLUMNS, _GAP, _MARGIN = 3, 4, 20
@@ -33,7 +32,9 @@ def preview_sheet(loader: Loader, plan: Plan) -> Preview:
     rows = math.ceil(len(plan.ids) / _COLUMNS)
     sheet = Image.new("RGB", (_COLUMNS * width + _MARGIN, rows * height + _MARGIN), "white")
     for number, (sample, pair) in enumerate(zip(plan.ids, views.pixels.cpu().numpy(), strict=True)):
-        used, pixels = load_or_replace(backend.index, sample, lambda s: (s, backend.decode(s)), [])
+        used, pixels = load_or_replace(
+            backend.source, sample, lambda s: (s, backend.picture(s)), []
+        )
         shown.append(int(used))
         tiles = [ImageOps.pad(Image.fromarray(pixels), (cell, cell), color="lightgrey")]
         tiles += [Image.fromarray(v).resize((cell, cell), Image.Resampling.NEAREST) for v in pair]
@@ -41,7 +42,7 @@ def preview_sheet(loader: Loader, plan: Plan) -> Preview:
         left, top = _MARGIN + column * width, _MARGIN + row * height
         for place, tile in enumerate(tiles):
             sheet.paste(tile, (left + place * (cell + _GAP), top))
-        text = caption(f"{number + 1}  ", backend.index, used, width - _MARGIN)
+        text = caption(f"{number + 1}  ", backend.source, used, width - _MARGIN)
         ImageDraw.Draw(sheet).text((left, top + cell + 2), text, "black", caption_font())
     return Preview(sheet, shown, views.unusable)
 
@@ -53,10 +54,10 @@ def caption_font() -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(folder / "DejaVuSans.ttf", _FONT_SIZE)
 
 
-def caption(start: str, index: Index, sample: int, width: int) -> str:
+def caption(start: str, source: Source, sample: int, width: int) -> str:
     """After `start`, the end of the path that fits, and the class."""
-    path = os.path.relpath(index.path(sample), index.root)
-    label = f"  [{index.class_of(sample)[:_LONGEST_CLASS]}]" if index.class_of(sample) else ""
+    path, label = source.name(sample), source.labels.name(sample)[:_LONGEST_CLASS]
+    label = label and f"  [{label}]"
     text = "".join(c if c.isprintable() else "?" for c in path + label)
     while caption_font().getlength(start + text) > width:
         text = "…" + text[2:]

@@ -5,20 +5,20 @@ from functools import partial
 from typing import Any
 
 from mocofast.data.config import DataConfig
-from mocofast.data.index.index import Index
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.parallel.workers import chunked
+from mocofast.data.source import Source
 from mocofast.data.survey import Described, Survey, describe
 from mocofast.data.unusable import Unusable
 
 
-def _describe_all(index: Index, config: DataConfig, samples: range) -> list[Described | Unusable]:
-    return [describe(index, config, sample) for sample in samples]
+def _describe_all(source: Source, config: DataConfig, samples: range) -> list[Described | Unusable]:
+    return list(map(partial(describe, source, config), samples, source.wait_for(samples)))
 
 
-def scan(index: Index, config: DataConfig, workers: int) -> Iterator[Described | Unusable]:
-    describe_all = partial(_describe_all, index, config)
-    for found in map_in_processes(describe_all, chunked(len(index), 64), workers):
+def scan(source: Source, config: DataConfig, workers: int) -> Iterator[Described | Unusable]:
+    describe_all = partial(_describe_all, source, config)
+    for found in map_in_processes(describe_all, chunked(len(source), 64), workers):
         yield from found
 
 

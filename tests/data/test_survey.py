@@ -11,7 +11,8 @@ from PIL import Image
 import mocofast
 from mocofast import UsageError
 from mocofast.data.config import DataConfig
-from mocofast.data.index.index import Index, open_index
+from mocofast.data.index.cache import open_index
+from mocofast.data.index.index import Index
 from mocofast.data.sampling.sampler import centre_crop_plan
 from mocofast.data.survey import check_dataset
 from tests.data.writing import (
@@ -134,8 +135,8 @@ def test_masks_in_place_of_images_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("{name}", "the file is .*/images/cat/.*relative to the list's own folder"),
-        ("images/{stem}", r"the file is .*\.jpg\. Give each file's whole name"),
+        ("{name}", "the file is .*/images/cat/.*lack a folder. Set --data.root .*/images"),
+        ("{stem}", r"the file is .*\.jpg: its paths lack a folder or a suffix"),
         ("D:\\photos\\{name}", "a Windows drive"),
         ("/no/such/mount/{name}", "Mount their storage"),
         ("caf\xe9/{name}", "not UTF-8"),
@@ -175,14 +176,15 @@ def test_mostly_unusable_files_stop_a_run_unless_the_limit_allows_them(tmp_path,
 )
 def test_what_may_not_be_meant_gets_a_note(tmp_path, caplog, files, note):
     check(write_files(tmp_path, files))
-    (message,) = caplog.messages
-    assert note in message
+    assert sum(note in message for message in caplog.messages) == 1
 
 
 def test_only_a_sample_is_read_from_all_over_the_dataset(tmp_path, monkeypatch):
     (tmp_path / "list.txt").write_text("".join(f"{n}.jpg\n" for n in range(20_000)))
     index, read, content = open_index(tmp_path / "list.txt"), [], photo(0)
-    monkeypatch.setattr(Index, "read", lambda self, sample: read.append(sample) or content)
+    monkeypatch.setattr(
+        Index, "read", lambda self, sample, pieces=(): read.append(sample) or content
+    )
     check_dataset(index, DataConfig())
     assert 16 <= len(read) <= 64 and {sample // 5000 for sample in read} == {0, 1, 2, 3}
 

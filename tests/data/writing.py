@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 from mocofast.cli import main
-from mocofast.data.index.index import open_index
+from mocofast.data.config import DataConfig
+from mocofast.data.index.cache import open_index
 from tests.support import cli, picture
 
 
@@ -70,16 +71,16 @@ def tar_of(members, mode="w"):
     return buffer.getvalue()
 
 
-def listed(path):
+def listed(path, **keys):
     """Each sample's name and class."""
-    index = open_index(path)
-    return [(index.name(i), index.class_of(i) or None) for i in range(len(index))]
+    index = open_index(path, DataConfig(**keys))
+    return [(index.name(i), index.labels.name(i) or None) for i in range(len(index))]
 
 
-def contents(path):
+def contents(path, **keys):
     """Each sample's bytes and class."""
-    index = open_index(path)
-    return [(index.read(i), index.class_of(i) or None) for i in range(len(index))]
+    index = open_index(path, DataConfig(**keys))
+    return [(index.read(i), index.labels.name(i) or None) for i in range(len(index))]
 
 
 def assert_same_pack(first, second):

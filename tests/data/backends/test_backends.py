@@ -17,7 +17,7 @@ from mocofast.data.backends import encoded as encoded_backend
 from mocofast.data.backends import memory as memory_backend
 from mocofast.data.backends.choice import choose_loader
 from mocofast.data.config import DataConfig
-from mocofast.data.index.index import open_index
+from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.parallel.shared_ring import SharedRing
 from mocofast.data.sampling.sampler import Sampler
@@ -54,14 +54,14 @@ def test_whole_recipe_matches_torchvision(open_loader, photos, preset):
     loader, plan = open_loader(photos), sampler(preset).plan(0)
     pixels = loader.load(plan).pixels
     assert pixels.shape == (12, 2, 32, 32, 3) and pixels.dtype == torch.uint8
-    assert mean_error(pixels, torchvision_views(loader.index, plan)) < 2
+    assert mean_error(pixels, torchvision_views(loader.source, plan)) < 2
 
 
 def test_each_operation_matches_torchvision(open_loader, photos):
     loader = open_loader(photos)
     for name in SINGLE_OPERATIONS:
         plan = replace(sampler().plan(0), programs=np.float32([[single_program(name)] * 2] * 12))
-        wanted = torchvision_views(loader.index, plan)
+        wanted = torchvision_views(loader.source, plan)
         assert mean_error(loader.load(plan).pixels, wanted) < 1, name
 
 

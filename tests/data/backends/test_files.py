@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from mocofast import UsageError
-from mocofast.data.index.index import open_index
+from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import centre_crop_plan
 from mocofast.data.unusable import Unusable, UnusableTally
@@ -77,7 +77,7 @@ def good_files():
 
 
 def load_all(loader):
-    count = len(loader.index)
+    count = len(loader.source)
     return loader.load(centre_crop_plan(range(count), 1.0))
 
 
@@ -89,7 +89,7 @@ def test_every_format_gives_the_picture_that_a_viewer_shows(open_loader, tmp_pat
     views = load_all(loader)
     assert views.unusable == [] and len(views.ids) == len(files)
     for sample, (view,) in enumerate(views.pixels):
-        name = loader.index.name(sample)
+        name = loader.source.name(sample)
         assert mean_error(view, files[name][1]) < 2, name
 
 
@@ -125,7 +125,7 @@ def test_unusable_files_are_named_and_get_a_fixed_stand_in(open_loader, tmp_path
     assert found.keys() == reasons.keys()
     assert all(reasons[name] in reason for name, reason in found.items()), found
 
-    index = loader.index
+    index = loader.source
     good = [views.pixels[i] for i in views.ids if index.name(i).startswith("good")]
     on_host = load_all(Loader(index, replace(loader.settings, backend="cpu", color="workers")))
     for view, wanted in zip(views.pixels, on_host.pixels, strict=True):

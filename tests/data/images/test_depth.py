@@ -120,7 +120,7 @@ def test_the_range_applies_on_every_backend(open_loader, tmp_path):
     views = load_all(loader)
     assert views.unusable == []
     for sample, (view,) in enumerate(views.pixels):
-        name = loader.index.name(sample)
+        name = loader.source.name(sample)
         assert_shows(view, files[name][1], name)
 
 

@@ -68,7 +68,7 @@ def test_broken_metadata_costs_no_picture_and_no_orientation(open_loader, tmp_pa
     views = load_all(loader)
     assert views.unusable == []
     for sample, (view,) in enumerate(views.pixels):
-        assert mean_error(view, RGB) < 2, loader.index.name(sample)
+        assert mean_error(view, RGB) < 2, loader.source.name(sample)
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "avif"])
