@@ -20,12 +20,8 @@ class Converter:
     config: DataConfig
     max_side: int | None
 
-    @property
-    def changes_files(self) -> bool:
-        return self.max_side is not None or self.config.value_range is not None
-
     def convert(self, data: bytes) -> bytes:
-        """Raises UnusableImage. A second conversion changes nothing more."""
+        """Raises UnusableImage."""
         if self.max_side is None and plain_jpeg_size(data, self.config.max_pixels):
             return data  # As in training, where only the decoder would find a fault in it.
         picture = self._read(data)
@@ -38,14 +34,10 @@ class Converter:
             return self._encode(picture, is_large)
         return data
 
-    def convert_if_usable(self, data: bytes) -> bytes:
-        try:
-            return self.convert(data)
-        except UnusableImage:
-            return data
-
     def refuse_flat(self, files: Iterable[bytes], source: str) -> None:
         """Before the work, on a sample of the files."""
+        if self.max_side is None and self.config.value_range is None:
+            return
         tally = ContrastTally(self.config.value_range)
         for data in files:
             try:

@@ -1,88 +1,116 @@
-"""The images and labels of one part of a source, whatever its kind."""
+"""A source in parts, which `data pack` reads side by side, each once and from its start."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
-from pathlib import Path
-from typing import IO, NamedTuple
+from itertools import groupby, islice
+from typing import NamedTuple
 
+from mocofast.data.images.errors import UnusableImage, require_bytes
+from mocofast.data.index.index import Index
 from mocofast.data.parallel.workers import map_in_threads
-from mocofast.data.readers.archive import archive_files, damage_in
-from mocofast.data.readers.contents import REQUESTS_AT_ONCE, Part
-from mocofast.data.readers.kinds import MOST_FILE_BYTES, TOO_LARGE, is_image
-from mocofast.data.readers.parquet import Columns, table_rows
-from mocofast.data.readers.records import Ignored, first_folder, folder_of
-from mocofast.data.readers.samples import read_label
-from mocofast.data.store import (
-    LocalStorage,
-    Storage,
-    Unreachable,
-    open_patiently,
-    patiently,
-)
-from mocofast.errors import UsageError
+from mocofast.data.readers.archive import archive_members
+from mocofast.data.readers.parquet import parquet_rows
+from mocofast.data.readers.records import Listing, Place, Record, whole
+from mocofast.data.readers.samples import Member, samples
+from mocofast.data.readers.tar import Entry
+from mocofast.data.source import READS_AT_ONCE
+from mocofast.data.spill import batched
+
+PART_BYTES = 1 << 28  # Smaller files share a part, and so their shards.
 
 
 class Item(NamedTuple):
-    """An image, or with no `data` a WebDataset label. `problem` is why it could not be read."""
+    """An image with its bytes, or why there are none. A file of labels has neither."""
 
-    name: str
-    data: bytes | None
-    label: str | None = None
-    inside: tuple[str, ...] = ()  # The inner archives that it lies in.
-    problem: str = ""
+    member: Member
+    content: bytes | UnusableImage | None
+    path: str = ""
 
 
-@dataclass(frozen=True)
-class PartReader:
-    storage: Storage
-    columns: Columns
-    scratch: Path
+class Part(ABC):
+    @abstractmethod
+    def identity(self) -> object:
+        """It changes with whatever the part's items depend on."""
 
-    def items(self, part: Part, ignored: Ignored, skip: int = 0) -> Iterator[Item]:
-        """`ignored` also counts what lies among the skipped items."""
-        if part.kind == "images" or part.version is None:
-            read = partial(self._loose_image, part.folder)
-            yield from map_in_threads(read, part.names[skip:], REQUESTS_AT_ONCE)
-            return
-        where = self.storage.shown(part.folder + part.names[0])
-        try:
-            with open_patiently(self.storage, part.path, part.version) as stream:
-                if part.kind == "parquet":
-                    yield from islice(self._table(part, stream, where), skip, None)
-                else:
-                    yield from self._archive(stream, ignored, skip)
-        except UsageError:
-            raise
-        except Exception as error:  # Each format's library raises its own kinds.
-            kind = "parquet" if part.kind == "parquet" else "tar or zip"
-            raise UsageError(
-                f"{where} is not a whole {kind} file ({error}). Replace it or move it away."
-            ) from error
+    @abstractmethod
+    def items(self, listing: Listing, skip: int) -> Iterator[Item]: ...
 
-    def _loose_image(self, folder: str, name: str) -> Item:
-        path, label = folder + name, first_folder(name)
-        try:
-            data = patiently(partial(self.storage.read, path), self.storage.shown(path))
-        except Unreachable as error:
-            if not error.is_refusal:  # The storage is away, so no other file would come either.
-                raise
-            return Item(name, b"", label, problem=f"cannot read: {error.cause}")
-        return Item(name, data, label)
+    def records(self, members: Iterable[Member], listing: Listing) -> Iterator[Record]:
+        """Of the members that are samples."""
+        return (Record(name, fields or {}, span) for name, _, fields, span in members)
 
-    def _table(self, part: Part, stream: IO[bytes], where: str) -> Iterator[Item]:
-        folder = folder_of(part.path) if isinstance(self.storage, LocalStorage) else None
-        for name, label, data in table_rows(stream, where, self.columns, folder):
-            yield Item(f"{part.names[0]}/{name}", data, label)
 
-    def _archive(self, stream: IO[bytes], ignored: Ignored, skip: int) -> Iterator[Item]:
-        for inside, entry in islice(archive_files(stream, self.scratch, ignored), skip, None):
-            with damage_in("/".join([*inside, entry.name])):
-                if not is_image(entry.name):
-                    item = Item(entry.name, None, read_label(entry), inside)
-                elif entry.size > MOST_FILE_BYTES:
-                    item = Item(entry.name, b"", None, inside, TOO_LARGE)
-                else:
-                    item = Item(entry.name, entry.open().read(), None, inside)
-            yield item
+@dataclass
+class Samples(Part):
+    """Of loose images, a list, or another pack."""
+
+    index: Index
+    samples: range
+
+    def identity(self) -> object:
+        files = dict.fromkeys(map(self.index.file_of, self.samples))
+        stamps = map_in_threads(self.index.place.store.stamp, files, READS_AT_ONCE)
+        return self.samples, list(map(self.index.record, self.samples)), list(stamps)
+
+    def items(self, listing: Listing, skip: int) -> Iterator[Item]:
+        for batch in batched(self.samples[skip:], READS_AT_ONCE):
+            for sample, content in zip(batch, self.index.wait_for(batch), strict=True):
+                name, fields, _ = self.index.record(sample)
+                yield Item(Member(name, (), dict(fields)), content, self.index.path(sample))
+
+
+@dataclass
+class Files(Part, ABC):
+    place: Place
+    names: list[str]
+
+    def identity(self) -> object:
+        return [(name, self.place.store.version(self.place.path(name))) for name in self.names]
+
+
+@dataclass
+class Parquet(Files):
+    image_column: str
+
+    def items(self, listing: Listing, skip: int) -> Iterator[Item]:
+        rows = (
+            row for each in self.names for row in parquet_rows(self.place, each, self.image_column)
+        )
+        for (name, fields, _), content in islice(rows, skip, None):
+            yield Item(Member(name, (), dict(fields)), content, self.place.path(name))
+
+
+class Archives(Files):
+    def items(self, listing: Listing, skip: int) -> Iterator[Item]:
+        for name, path in zip(self.names, map(self.place.path, self.names), strict=True):
+            with whole(path, "tar or zip"), self.place.store.open(path) as stream:
+                for member, entry in archive_members(stream, (name,), listing):
+                    if (skip := skip - 1) < 0:
+                        inner = "/".join([path, *member.archives[1:]])
+                        content = _content(entry, inner) if member.labels is None else None
+                        yield Item(member, content, f"{inner}/{member.name}")
+
+    def records(self, members: Iterable[Member], listing: Listing) -> Iterator[Record]:
+        for _, of_one in groupby(members, lambda member: member.archives[0]):
+            yield from samples(of_one, listing)
+
+
+def _content(entry: Entry, archive: str) -> bytes | UnusableImage:
+    try:
+        require_bytes(entry.size)
+    except UnusableImage as error:
+        return error
+    with whole(archive, "tar or zip"):
+        return entry.open().read()
+
+
+def grouped(place: Place, names: list[str]) -> Iterator[list[str]]:
+    group, size = [], 0
+    versions = map_in_threads(place.store.version, map(place.path, names), READS_AT_ONCE)
+    for name, version in zip(names, versions, strict=True):
+        group.append(name)
+        size += version.size
+        if size >= PART_BYTES or name is names[-1]:
+            yield group
+            group, size = [], 0

@@ -1,170 +1,151 @@
-"""Writing an index's samples as numbered tar shards, each once, whatever interrupts the work."""
+"""Shards that are written in one pass, each with a receipt, and that get their headers last.
+
+A sample's number, its class's number and even whether it is a mask are known only once the whole
+source has been seen. So each image is written behind room for its label and its header.
+"""
 
 import json
-import logging
-import math
 import os
-import time
+import shutil
+import tarfile
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain, count, takewhile
 from pathlib import Path
-from typing import NamedTuple
+from tarfile import BLOCKSIZE
+from typing import Any
 
-from mocofast.data import store as storage
+import numpy as np
+from numpy.typing import NDArray
+
+from mocofast.console import track
 from mocofast.data.convert import Converter
-from mocofast.data.fetch import FetchedIndex, write_json
 from mocofast.data.images.errors import UnreadableFile, UnusableImage
 from mocofast.data.images.metadata import JPEG_START, PNG_START
 from mocofast.data.index.index import Index
-from mocofast.data.parallel.jobs import map_jobs
-from mocofast.data.progress import Progress
+from mocofast.data.pack_parts import Item, Part
+from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import is_image
-from mocofast.data.readers.records import Listing, Record, Shard, stamp_of_all
-from mocofast.data.readers.tar import TarWriter
-from mocofast.data.unusable import Unusable, is_too_many
+from mocofast.data.readers.records import Listing
+from mocofast.data.readers.samples import Member
+from mocofast.data.store_clients import tag_of
 from mocofast.files import atomic_write
 
-log = logging.getLogger(__name__)
-
-_QUICK_RETRIES = 3
+ROOM = 3 * BLOCKSIZE  # A label's header and text, and the image's header.
 
 
-class _Losses(NamedTuple):
-    """Of one shard."""
+def padded(size: int) -> int:
+    return size + -size % BLOCKSIZE
 
-    unusable: list[Unusable]
-    unreadable: list[int]  # Those samples of `unusable` that the storage did not deliver.
+
+def read_receipt(draft: Path) -> Any:
+    """Each item's member, with its offset and size, and if it is unusable its path and why."""
+    return json.loads(draft.with_suffix(".json").read_bytes())
+
+
+def drafts_in(folder: Path) -> list[Path]:
+    drafts = (folder / f"{number}.tar" for number in count())
+    return list(takewhile(lambda tar: tar.exists() and tar.with_suffix(".json").exists(), drafts))
+
+
+def members_in(folder: Path, problems: dict[tuple[int, ...], list[str]]) -> Iterator[Member]:
+    """A span starts with its draft's number. `problems` gets the unusable ones, by span."""
+    for number, draft in enumerate(drafts_in(folder)):
+        for (name, archives, labels, place), problem in read_receipt(draft):
+            if problem:
+                problems[number, *place] = problem
+            yield Member(name, tuple(archives), labels, (number, *place))
 
 
 @dataclass(frozen=True)
-class ShardWriter:
-    """A receipt says that a shard is whole, where its images lie, and which are unusable.
-
-    An unusable file keeps its place, empty if it cannot be read, so every sample keeps its number.
-    """
-
-    index: Index
+class DraftWriter:
+    work: Path
     converter: Converter
     shard_size: int
-    shards: Path
-    receipts: Path
+    threads: int  # With few parts, they share the shrinking. Pillow releases Python's lock.
+    shows_progress: bool
 
-    @property
-    def count(self) -> int:
-        return math.ceil(len(self.index) / self.shard_size)
+    def write(self, part: Part, listing: Listing) -> Path:
+        """Returns its folder of drafts. It goes on after those that an earlier attempt left."""
+        folder = self.work / f"{tag_of(part.identity()):x}"
+        drafts = drafts_in(folder)
+        if (folder / "end.json").exists():
+            if read_receipt(folder / "end")["sound_drafts"] == len(drafts):
+                return folder
+            shutil.rmtree(folder)
+            drafts = []
+        items = part.items(listing, skip=sum(len(read_receipt(draft)) for draft in drafts))
+        items = track(items, "packing", shown=self.shows_progress)
+        results: Iterator[tuple[Item, UnusableImage | None]] = map(self._converted, items)
+        if self.threads > 1:
+            results = map_in_threads(self._converted, items, self.threads)
+        sound = len(drafts)
+        for number, first in enumerate(results, start=len(drafts)):
+            sound += self._write_draft(folder / f"{number}.tar", chain([first], results))
+        end = {"sound_drafts": sound, "findings": (listing.ignored, listing.doubt)}
+        _write_json(folder / "end.json", end)
+        return folder
 
-    def write_all(self, workers: int) -> list[Unusable]:
-        """Returns the unusable files. If they are too many, not all shards may be there."""
-        losses: dict[int, _Losses] = {}
-        pauses, most_read = iter(storage.PAUSES_S), 0
-        while True:
-            self._write_pending(losses, workers)
-            unreadable = sum(len(found.unreadable) for found in losses.values())
-            read = sum(len(self._samples(number)) for number in losses) - unreadable
-            if read > most_read:  # The work has moved on, so this is a new outage.
-                pauses, most_read = iter(storage.PAUSES_S), read
-            pause = next(pauses, None)
-            if not unreadable or pause is None:
-                return [each for _, found in sorted(losses.items()) for each in found.unusable]
-            log.warning(f"{unreadable:,} files cannot be read. Trying again in {pause:g} s.")
-            time.sleep(pause)
-
-    def _write_pending(self, losses: dict[int, _Losses], workers: int) -> None:
-        """The shards that are missing, and those whose unreadable files have come back."""
-        again = [n for n, found in losses.items() if any(map(self._is_readable, found.unreadable))]
-        for number in again:
-            del losses[number]
-            self._receipt(number).unlink()
-        unusable = sum(len(found.unusable) for found in losses.values())
-        pending = [number for number in range(self.count) if number not in losses]
-        if not pending or self._is_too_many(unusable):
-            return
-        progress = Progress("packing", "shards", self.count)
-        progress.advance(len(losses))
-        may_free_disk = not losses  # Until a shard may have to be written again.
-        with closing(map_jobs(self._write_once, pending, min(workers, len(pending)))) as written:
-            for number, found in zip(pending, written, strict=True):
-                losses[number] = found
-                unusable += len(found.unusable)
-                progress.advance(1)
-                if self._is_too_many(unusable):
-                    return
-                if found.unreadable:
-                    may_free_disk = False
-                if may_free_disk and isinstance(self.index, FetchedIndex):
-                    self.index.release(before=self._samples(number)[-1])
-
-    def records(self, listing: Listing) -> Iterator[Record]:
-        """The source of the packed folder's own index."""
-        for number in range(self.count):
-            listing.shards.append(Shard.at(self.shards, _shard_name(number)))
-            places = json.loads(self._receipt(number).read_text())["places"]
-            for sample, (offset, size) in zip(self._samples(number), places, strict=True):
-                name, label = self.index.name(sample), self.index.class_of(sample)
-                yield Record(name, label, span=(number, offset, size))
-
-    def _is_too_many(self, unusable: int) -> bool:
-        return is_too_many(unusable, len(self.index), self.converter.config.max_unusable)
-
-    def _is_readable(self, sample: int) -> bool:
+    def _converted(self, item: Item) -> tuple[Item, UnusableImage | None]:
+        """An unusable file keeps its place, so that every sample keeps its number."""
+        if isinstance(item.content, UnusableImage):
+            return item._replace(content=b""), item.content
         try:
-            self.index.read(sample)
+            content = None if item.content is None else self.converter.convert(item.content)
         except UnusableImage as error:
-            return not isinstance(error, UnreadableFile)
-        return True
+            return item, error
+        return item._replace(content=content), None
 
-    def _samples(self, number: int) -> range:
-        return range(len(self.index))[number * self.shard_size : (number + 1) * self.shard_size]
-
-    def _receipt(self, number: int) -> Path:
-        return self.receipts / f"{number}.json"
-
-    def _write_once(self, number: int) -> _Losses:
-        receipt, is_fetched = self._receipt(number), isinstance(self.index, FetchedIndex)
-        files = dict.fromkeys(map(self.index.file_of, self._samples(number)))
-        stamp = "" if is_fetched else stamp_of_all(files)
-        if receipt.exists():
-            stored = json.loads(receipt.read_text())
-            # The user may have edited or repaired the files since. A fetched copy cannot change.
-            if is_fetched or (stored.get("stamp") == stamp and not stored["unusable"]):
-                return _Losses([Unusable(*each) for each in stored["unusable"]], [])
-            receipt.unlink()
-        losses, places = _Losses([], []), []
-        with (
-            atomic_write(self.shards / _shard_name(number)) as file,
-            closing(TarWriter(file)) as tar,
-        ):
-            for sample in self._samples(number):
-                data = self._content(sample, losses)
-                name = f"{sample:010d}{_suffix(data, self.index.name(sample))}"
-                places.append((tar.add(name, data), len(data)))
-                if (label := self.index.labels[sample]) >= 0:
-                    tar.add(f"{sample:010d}.cls", str(label).encode())
-        write_json(receipt, {"places": places, "unusable": losses.unusable, "stamp": stamp})
-        return losses
-
-    def _read(self, sample: int) -> bytes:
-        """A single failed read is repeated here. `write_all` waits for a longer outage to end."""
-        for _ in range(_QUICK_RETRIES):
-            with suppress(UnreadableFile):
-                return self.index.read(sample)
-        return self.index.read(sample)
-
-    def _content(self, sample: int, losses: _Losses) -> bytes:
-        data = b""
-        try:
-            data = self._read(sample)
-            return self.converter.convert(data)
-        except UnusableImage as error:
-            losses.unusable.append(Unusable(sample, self.index.path(sample), str(error)))
-            if isinstance(error, UnreadableFile):
-                losses.unreadable.append(sample)
-            return data
+    def _write_draft(
+        self, draft: Path, results: Iterator[tuple[Item, UnusableImage | None]]
+    ) -> bool:
+        """It takes images until it is full. Returns False if the storage withheld any of them."""
+        rows, images, is_sound = [], 0, True
+        with atomic_write(draft) as stream:
+            for (member, content, path), error in results:
+                if isinstance(content, bytes):
+                    member = member._replace(span=(stream.tell() + ROOM, len(content)))
+                    stream.write(bytes(ROOM) + content.ljust(padded(len(content)), b"\0"))
+                    images += 1
+                rows.append((member, (path, str(error)) if error else None))
+                is_sound &= not isinstance(error, UnreadableFile)
+                if images == self.shard_size:
+                    break
+        _write_json(draft.with_suffix(".json"), rows)
+        return is_sound
 
 
-def _shard_name(number: int) -> str:
-    return f"shard-{number:06d}.tar"
+def _write_json(file: Path, value: object) -> None:
+    with atomic_write(file) as stream:
+        stream.write(json.dumps(value).encode())
+
+
+def finish_shard(index: Index, draft: Path, first: int, offsets: NDArray[np.int64]) -> None:
+    """In place, unless the draft holds images that are no samples: then into the shard's file."""
+    samples = range(first, first + len(offsets))
+    is_in_place = index.locate(samples[-1])[1][1] == offsets[-1]
+    with ExitStack() as stack:
+        source = stack.enter_context(draft.open("r+b"))
+        target = source if is_in_place else stack.enter_context(open(index.file_of(first), "wb"))
+        for sample, old_offset in zip(samples, offsets, strict=True):
+            name, (_, offset, size) = index.locate(sample)
+            content = os.pread(source.fileno(), 8 if is_in_place else padded(size), old_offset)
+            target.seek(offset - ROOM)
+            target.write(_headers(sample, _suffix(content, name), size, int(index.labels[sample])))
+            target.write(b"" if is_in_place else content)
+        target.truncate(offset + padded(size))
+        target.truncate(offset + padded(size) + 2 * BLOCKSIZE)  # Zeros end a tar.
+        os.fsync(target)
+
+
+def _headers(sample: int, suffix: str, size: int, label: int) -> bytes:
+    image, cls = tarfile.TarInfo(f"{sample:010d}{suffix}"), tarfile.TarInfo(f"{sample:010d}.cls")
+    image.size, cls.size = size, len(str(label))
+    if label < 0:  # An extended header fills the room, and no reader shows it.
+        image.pax_headers = {"comment": "no class"}
+        return image.tobuf()
+    return cls.tobuf() + str(label).encode().ljust(BLOCKSIZE, b"\0") + image.tobuf()
 
 
 def _suffix(data: bytes, name: str) -> str:

@@ -2,6 +2,7 @@ import errno
 import io
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -12,7 +13,8 @@ from PIL import Image
 from mocofast.cli import main
 from mocofast.data.convert import Converter
 from mocofast.data.decode import decode
-from mocofast.data.index.index import PACKED_INDEX, open_index
+from mocofast.data.index.cache import open_index
+from mocofast.data.readers.kinds import PACKED_INDEX
 from tests.data.readers.test_archives import zip_of
 from tests.data.writing import (
     assert_same_pack,
@@ -28,7 +30,7 @@ from tests.data.writing import (
     write_files,
     write_ramps,
 )
-from tests.support import cli, finish, mean_error, picture, start, wait_until
+from tests.support import cli, finish, mean_error, picture, start_warm, wait_until
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
 
@@ -44,7 +46,7 @@ def test_pack_keeps_bytes_order_and_labels_in_ordinary_tars(images, tmp_path):
     (moved / PACKED_INDEX).unlink()
     plain = open_index(moved)
     assert [plain.read(i) for i in range(100)] == contents
-    assert np.array_equal(plain.labels, source.labels)
+    assert np.array_equal(plain.labels[:], source.labels[:])
 
 
 def test_pack_shrinks_only_large_images_and_keeps_bad_ones_in_place(tmp_path):
@@ -94,7 +96,9 @@ def test_unusable_files_are_named_and_past_the_limit_pack_fails(tmp_path, capsys
 
 def test_a_few_files_that_are_all_empty_are_no_success(tmp_path, capsys):
     source = write_files(tmp_path / "in", {"a.jpg": b"", "b.jpg": b""})
-    assert "2 of 2 files" in refusal(capsys, "data", "pack", source, "--out", tmp_path / "out")
+    assert "2 of 2 sampled files" in refusal(
+        capsys, "data", "pack", source, "--out", tmp_path / "out"
+    )
 
 
 @pytest.mark.parametrize("comes_back", [True, False])
@@ -109,8 +113,8 @@ def test_a_source_that_goes_away_is_waited_for(tmp_path, monkeypatch, capsys, co
             source.rename(away)
         return convert(self, data)
 
-    def wait(seconds):
-        waits.append(seconds)
+    def wait(seconds, sleep=time.sleep):
+        waits.append(sleep(0.01))
         if comes_back and len(waits) == 3:
             away.rename(source)
 
@@ -118,11 +122,11 @@ def test_a_source_that_goes_away_is_waited_for(tmp_path, monkeypatch, capsys, co
     monkeypatch.setattr(time, "sleep", wait)
     if not comes_back:
         words = "data", "pack", source, "--out", tmp_path / "out", "--shard_size=8", "--workers=0"
-        assert "cat/22.jpg: cannot read: No such file" in refusal(capsys, *words)
+        assert "can be read (cannot read: No such file" in refusal(capsys, *words)
         away.rename(source)
     assert pack(source, tmp_path / "out", "--shard_size=8")["unusable"] == []
     assert_same_pack(tmp_path / "out", tmp_path / "calm")
-    assert len(calls) == 32 + 3  # Only the shard that was under way is written twice.
+    assert len(calls) == 32  # No shard is written twice.
 
 
 def test_reads_that_fail_now_and_then_are_repeated(tmp_path, monkeypatch):
@@ -130,14 +134,15 @@ def test_reads_that_fail_now_and_then_are_repeated(tmp_path, monkeypatch):
     pack(source, tmp_path / "calm")
     opened = []
 
-    def flaky(file, mode):
-        opened.append(file)
-        if len(opened) % 3 == 0:
-            raise OSError(errno.EIO, "Input/output error")
-        return open(file, mode)
+    def flaky(file, *args, real=os.open, **options):
+        if str(file).endswith(".jpg"):
+            opened.append(file)
+            if len(opened) % 3 == 0:
+                raise OSError(errno.EIO, "Input/output error")
+        return real(file, *args, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr("mocofast.data.index.index.open", flaky, raising=False)
+        patch.setattr(os, "open", flaky)
         assert pack(source, tmp_path / "out")["unusable"] == []
     assert_same_pack(tmp_path / "out", tmp_path / "calm")
 
@@ -174,9 +179,9 @@ def test_a_rare_deep_image_that_would_be_ruined_keeps_its_values(tmp_path):
 STALLING_PACK = """
 import os, pathlib, sys, time
 from mocofast.cli import main
-from mocofast.data import fetch
+from mocofast.data import pack_parts
 from mocofast.data.convert import Converter
-fetch.SEGMENT_ITEMS, convert, calls = 5, Converter.convert, []
+pack_parts.PART_BYTES, convert, calls = 1, Converter.convert, []
 def stall(self, data):
     calls.append(data)
     if len(calls) >= 14:
@@ -198,9 +203,10 @@ def test_an_interrupted_pack_continues(tmp_path, monkeypatch, capsys, streamed, 
         files = {f"{number}.tar.gz": tar_of(half, "w:gz") for number, half in enumerate(halves)}
     source, out, stalled = write_files(tmp_path / "in", files), tmp_path / "out", tmp_path / "pids"
     stalled.mkdir()
+    monkeypatch.setattr("mocofast.data.pack_parts.PART_BYTES", 1)
     options = "--shard_size=6", "--max_side=16"
     words = "data", "pack", source, "--out", out, *options, "--workers=2"
-    process = start(sys.executable, "-c", STALLING_PACK, stalled, *words)
+    process = start_warm(sys.executable, "-c", STALLING_PACK, stalled, *words)
     wait_until(lambda: len(os.listdir(stalled)) == 2, process)
     assert "Another pack" in refusal(capsys, *words)
     process.send_signal(stop)
@@ -210,7 +216,7 @@ def test_an_interrupted_pack_continues(tmp_path, monkeypatch, capsys, streamed, 
     encode, shrunk = Converter._encode, []
     monkeypatch.setattr(Converter, "_encode", lambda *args: shrunk.append(1) or encode(*args))
     pack(source, out, *options)
-    assert len(shrunk) == (20 if streamed else 16)
+    assert len(shrunk) == 16
     pack(source, tmp_path / "calm", *options)
     assert_same_pack(out, tmp_path / "calm")
     assert sorted(os.listdir(out)) == sorted(os.listdir(tmp_path / "calm"))
@@ -222,7 +228,6 @@ def test_an_interrupted_pack_continues(tmp_path, monkeypatch, capsys, streamed, 
     "then", [["--shard_size=5"], ["--shard_size=7"], ["--max_side=16"]], ids=str
 )
 def test_continuing_among_the_shards_also_with_other_options(tmp_path, monkeypatch, streamed, then):
-    monkeypatch.setattr("mocofast.data.fetch.SEGMENT_ITEMS", 4)
     source, out = as_folder_or_stream(tmp_path, by_class(), streamed), tmp_path / "out"
     convert, calls = Converter.convert, []
 
@@ -236,8 +241,7 @@ def test_continuing_among_the_shards_also_with_other_options(tmp_path, monkeypat
     assert (
         main(["data", "pack", str(source), f"--out={out}", "--shard_size=5", "--workers=0"]) == 130
     )
-    # What has gone into shards no longer takes room twice.
-    assert len(list(tmp_path.glob("out.partial/fetched/*/*.tar"))) == (4 if streamed else 0)
+    assert len(list(tmp_path.glob("out.partial/**/*.tar"))) == 4  # And no other copy.
     pack(source, out, *then)
     pack(source, tmp_path / "calm", *then)
     assert_same_pack(out, tmp_path / "calm")
@@ -251,11 +255,35 @@ def test_a_pack_inside_a_dataset_does_not_join_it_unnoticed(tmp_path, capsys):
     assert "only its own numbers" in cli("data", "scan", tmp_path / "packs")["notes"][0]
 
 
-def test_loose_files_behind_a_url_are_fetched_again_once_they_are_repaired(tmp_path, capsys):
-    source = write_files(tmp_path / "in", dict.fromkeys(by_class(12), b""))
-    refusal(capsys, "data", "pack", f"file://{source}", "--out", tmp_path / "out", "--workers=0")
-    write_files(source, by_class(12))
-    assert pack(f"file://{source}", tmp_path / "out")["unusable"] == []
+def written_bytes():
+    with open("/proc/self/io") as counters:
+        return int(dict(line.split() for line in counters)["wchar:"])
+
+
+@each_route
+def test_each_image_is_written_once(tmp_path, streamed):
+    files = {name: data[:-2] + bytes(1 << 17) + data[-2:] for name, data in by_class().items()}
+    source, before = as_folder_or_stream(tmp_path, files, streamed), written_bytes()
+    pack(source, tmp_path / "out", "--shard_size=10")
+    assert written_bytes() - before < 1.1 * sum(map(len, files.values()))
+
+
+def test_tar_finds_just_the_samples_in_a_pack_of_masked_and_unlabelled_images(tmp_path):
+    members = {"a.mask.png": photo(9, "PNG"), "a.jpg": photo(0), "b.png": photo(1, "PNG")}
+    write_files(tmp_path, {"in.tgz": tar_of(members | {"b.cls": b"owl"}, "w:gz")})
+    pack(tmp_path / "in.tgz", tmp_path / "out")
+    (shard,), found = (tmp_path / "out").glob("*.tar"), tmp_path / "found"
+    found.mkdir()
+    subprocess.run(["tar", "-xf", shard, "-C", found], check=True)
+    wanted = {"0000000000.jpg": photo(0), "0000000001.cls": b"0", "0000000001.png": photo(1, "PNG")}
+    assert {file.name: file.read_bytes() for file in found.iterdir()} == wanted
+
+
+def test_a_pack_of_a_pack_keeps_names_and_classes(images, tmp_path):
+    pack(images, tmp_path / "first", "--shard_size=30")
+    assert pack(tmp_path / "first", tmp_path / "second", "--shard_size=70")["shards"] == 2
+    assert listed(tmp_path / "second") == listed(images)
+    assert contents(tmp_path / "second") == contents(images)
 
 
 @pytest.mark.parametrize("form", ["folder", "pattern", "tar", "zip"])
@@ -289,8 +317,7 @@ def test_a_continued_pack_takes_the_new_bytes_of_an_edited_file(tmp_path, monkey
 
 def test_an_archives_image_has_the_same_limit_as_a_file(tmp_path, monkeypatch):
     files = by_class(12) | {"cat/large.bmp": photo(0, "BMP", (64, 64))}
-    for module in ("sources.index", "streams.reading"):
-        monkeypatch.setattr(f"mocofast.data.{module}.MOST_FILE_BYTES", 10_000)
+    monkeypatch.setattr("mocofast.data.images.errors.MOST_FILE_BYTES", 10_000)
     for name, source in {"loose": files, "zipped": {"a.zip": zip_of(files)}}.items():
         (unusable,) = pack(write_files(tmp_path / name, source), tmp_path / f"{name}.out")[
             "unusable"
