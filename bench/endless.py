@@ -12,6 +12,7 @@ from mocofast.engine.inputs import make_sampler
 def endless_plans(config: Config, samples: int, ranks: Ranks) -> Callable[[int], Plan]:
     """From any step's number to its plan."""
     sampler = make_sampler(config, max(samples, config.train.batch_size), ranks)
+    sampler = replace(sampler, epochs=None)
 
     def plan_of(step: int) -> Plan:
         plan = sampler.plan(step)

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import count, cycle, islice
@@ -16,13 +16,15 @@ from mocofast.bench.timing import seconds_per_call
 from mocofast.console import announce
 from mocofast.data.backends.choice import backends_by_speed, why_unavailable
 from mocofast.data.backends.encoded import EncodedBatch
-from mocofast.data.index.index import Index, open_index
+from mocofast.data.index.cache import open_index
+from mocofast.data.index.index import Index
 from mocofast.data.loader import Loader
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.sampling.sampler import Plan
+from mocofast.data.source import Runs
 from mocofast.data.transfer import upload
-from mocofast.data.unusable import load_or_replace
+from mocofast.data.unusable import load_all, load_or_replace
 from mocofast.engine.checkpoint.resume import require_one_batch
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import join_ranks
@@ -55,11 +57,11 @@ class _Preloaded(Index):
     """Some samples' bytes held in memory, so that decoding is timed without the storage."""
 
     def __init__(self, index: Index, samples: list[int]) -> None:
-        super().__init__(index.record, index.source)
+        super().__init__(index.stored, index.place, index.file)
         self._bytes = {s: load_or_replace(index, s, index.read, []) for s in samples}
 
-    def read(self, sample: int) -> bytes:
-        return self._bytes[sample] if sample in self._bytes else super().read(sample)
+    def reader(self, samples: Sequence[int], runs: Runs) -> Callable[[int], bytes]:
+        return lambda sample: self._bytes.get(sample) or self.read(sample)
 
 
 @dataclass
@@ -89,8 +91,7 @@ class _Stages:
         index, device, workers = self.index, self.runtime.device, loader.settings.workers
 
         def read(step: int) -> int:
-            ids = self.plan_of(step).ids.tolist()
-            return sum(len(load_or_replace(index, i, index.read, [])) for i in ids)
+            return sum(load_all(index, self.plan_of(step), lambda _, data: len(data), []))
 
         if loader.settings.backend == "memory":
             reading, plan, warm = 0.0, self.plan_of(next(self.steps)), loader
@@ -138,7 +139,7 @@ def _other_loaders(chosen: Loader, config: Config, runtime: Runtime) -> Iterator
         if backend != chosen.settings.backend and not why_unavailable(backend, runtime.device):
             data = replace(config.data, backend=backend, color="auto")
             try:
-                loader = make_loader(chosen.index, data, runtime)
+                loader = make_loader(chosen.source, data, runtime)
             except UsageError as error:
                 log.warning(f"{error} It is not timed.")
             else:
@@ -169,8 +170,10 @@ def profile(config: Config, rounds: int, trace: Output | None = None) -> dict[st
         raise UsageError("--rounds must be at least 1.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
         config = config_as_in_pretrain(config, ranks)
-        ranks.on_leader(lambda: require_one_batch(open_index(config.data.path), config))
-        index, runtime = open_index(config.data.path), tuned_runtime(config, ranks)
+        ranks.on_leader(
+            lambda: require_one_batch(open_index(config.data.path, config.data), config)
+        )
+        index, runtime = open_index(config.data.path, config.data), tuned_runtime(config, ranks)
         stages = _Stages(config, runtime, index, rounds)
         chosen = make_loader(index, config.data, runtime)
         if ranks.leads:

@@ -10,11 +10,13 @@ from typing import Any
 import pytest
 
 from mocofast.bench.stamp import stamp
-from mocofast.data.index.index import resolve_source
+from mocofast.data.config import DataConfig
+from mocofast.data.readers.contents import locate
 from mocofast.engine.distributed.ranks import local_device
 from mocofast.engine.metrics.json_lines import read_rows
 from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import INTERPRETED
+from mocofast.urls import public_form
 
 Row = dict[str, Any]
 
@@ -34,7 +36,7 @@ _PYTEST_OPTIONS = (
 
 
 def pytest_arguments(
-    suites: list[str], measurements: Path, quick: bool, select: str, images: Path | None
+    suites: list[str], measurements: Path, quick: bool, select: str, images: str | Path | None
 ) -> list[str]:
     folder = Path(__file__).resolve().with_name("suites")
     return [
@@ -56,15 +58,16 @@ def run_benchmarks(suites: list[str], quick: bool, select: str, images: str) -> 
         raise UsageError("Unset TRITON_INTERPRET: the interpreter's speed means nothing.")
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "measurements.jsonl")
-        source = resolve_source(images) if images else None
-        status = pytest.main(pytest_arguments(suites, file, quick, select, source))
+        if images:
+            locate(images, DataConfig())  # A mistake is named before pytest starts.
+        status = pytest.main(pytest_arguments(suites, file, quick, select, images))
         measurements = read_rows(file)
     if not measurements and status != pytest.ExitCode.TESTS_FAILED:
         raise UsageError(f"No benchmark that can run here matches --select {select!r}.")
     return {
         **stamp(local_device()),
         "kernels": measurements[0]["kernels"] if measurements else None,
-        "images": Path(images).name or "generated JPEGs of 500 x 375",
+        "images": Path(public_form(images)).name or "generated JPEGs of 500 x 375",
         "complete": status == pytest.ExitCode.OK,
         "rows": pair_with_baselines(measurements),
     }

@@ -39,8 +39,10 @@ class Parser(ArgumentParser):
         """`out` is the help text of `--out`."""
         self.add_argument("--out", type=str, default="", help=out or "ignored")
         for key, spec in OPTIONS.items():
+            # Messages about labels name this flag, whatever the command.
+            names = [f"--{key}", *["--label_column"] * (key == "data.label_column")]
             self.add_argument(
-                f"--{key}", type=spec.type, default=spec.default, help=spec.metadata["help"]
+                *names, type=spec.type, default=spec.default, help=spec.metadata["help"]
             )
 
     def add_value_range(self, help: str) -> None:
@@ -51,6 +53,12 @@ class Parser(ArgumentParser):
     def add_max_unusable(self) -> None:
         names, limit = ("--max_unusable", "--data.max_unusable"), DataConfig().max_unusable
         self.add_argument(*names, type=float, default=limit, help="fail past this share of files")
+
+    def add_dataset_keys(self) -> None:
+        for name in ("label_column", "root", "cache_gb"):
+            spec = OPTIONS[f"data.{name}"]
+            options = {"type": spec.type, "default": spec.default, "help": spec.metadata["help"]}
+            self.add_argument(f"--{name}", f"--data.{name}", **options)
 
     def add_pretrain_options(self, out: str | None = None) -> None:
         self.add_argument(

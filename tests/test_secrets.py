@@ -15,7 +15,7 @@ from mocofast.cli import main
 from mocofast.commands import COMMANDS
 from mocofast.engine.config import OPTIONS
 from mocofast.urls import without_secrets
-from tests.data.test_pack_urls import serving
+from tests.data.servers import serving
 from tests.data.writing import by_class, photos, tar_of, write_files
 from tests.forked import Forked
 from tests.support import flags, tiny
@@ -32,22 +32,20 @@ def work(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
     monkeypatch.setenv("TRITON_INTERPRET", os.environ.get("TRITON_INTERPRET", ""))
-    monkeypatch.setattr("mocofast.data.store.PAUSES_S", (0.01,) * 3)
+    monkeypatch.setattr("mocofast.outages.LISTING_S", 0.1)
     return folder
 
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     """It serves only those who have the password, and files only with the signature."""
-    pytest.importorskip("aiohttp")
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
     class Handler(SimpleHTTPRequestHandler):
         def send_head(self):
             is_signed = self.path.endswith(("/", f"?sig={SIGNATURE}"))
             if self.headers["Authorization"] != f"Basic {LOGIN}" or not is_signed:
                 return self.send_error(403)
-            if "down" in self.path and self.command == "GET":
+            if "down" in self.path and self.headers["Range"] != "bytes=0-0":
                 return self.send_error(503)
             return super().send_head()
 
@@ -59,6 +57,8 @@ def server(tmp_path, monkeypatch):
     files |= {
         f"loose/{name}": data for name, data in (by_class(12) | {"cat/bad.jpg": b"x"}).items()
     }
+    files["list.txt"] = "\n".join(name for name in files if "loose" in name).encode()
+    files["many.tar"] = tar_of(by_class(20) | {"cat/bad.jpg": b"x"})
     handler = partial(Handler, directory=write_files(tmp_path / "served", files))
     with serving(ThreadingHTTPServer(("127.0.0.1", 0), handler)) as url:
         host = url.removeprefix("http://")
@@ -78,7 +78,7 @@ def assert_discreet(printed, folder):
 
 def test_every_argument_of_every_command(work, server, trained, val_images, capfd):
     """The config's keys are tried on `pretrain`. Each command stops at the URL, and says so."""
-    url, pretraining = server("a.tar"), flags(val_images, "out.png", ONE_STEP)
+    url, pretraining = server("none.tar"), flags(val_images, "out.png", ONE_STEP)
     given = {"checkpoint": trained, "runs": trained, "path": val_images, "set": "momentum"}
     given |= {"a": work, "b": work, "--format": "torchvision", "--out": "out.png"}
     given |= dict.fromkeys(("--train", "--val", "--data"), val_images)
@@ -92,8 +92,8 @@ def test_every_argument_of_every_command(work, server, trained, val_images, capf
             is_unread = key in ("--select", "--data.path") and name.startswith("bench ")
             if action.nargs == 0 or is_foreign_key or is_unread or key == "--select":
                 continue
-            if (name, key) in {("data pack", "path"), ("tune", "--data.path")}:
-                continue  # `pack` fetches it, below. `tune` opens no dataset.
+            if key.endswith(("root", "label_column")) or (name, key) == ("tune", "--data.path"):
+                continue  # Only a list has a root, as below. `tune` may go on without a dataset.
             values = (needed | {key: url}).items()
             words = [f"{flag}={value}" if flag[0] == "-" else str(value) for flag, value in values]
             base = pretraining if "--preset" in actions else []
@@ -122,7 +122,29 @@ def test_a_list_a_config_file_and_python(work, server, val_images, tmp_path, cap
     assert_discreet("".join(capfd.readouterr()), work)
 
 
-@pytest.mark.parametrize("path", ["a.tar", "loose/"])
+@pytest.mark.parametrize("form", ["shard", "list", "root"])
+def test_a_run_and_its_evaluation_give_them_to_the_server_alone(
+    narrow, work, server, tmp_path, capfd, form
+):
+    url = server("many.tar" if form == "shard" else "list.txt")
+    data = (
+        [str(tmp_path / "served/list.txt"), f"--data.root={server('')}"]
+        if form == "root"
+        else [url]
+    )
+    small = ONE_STEP | {"train.batch_size": 8, "moco.bn_group_size": 4}
+    monitor = {"monitor.train": data[0], "monitor.val": data[0]}
+    for words in (
+        ["pretrain", *flags(data[0], "run", small | monitor)],
+        ["embed", "run", "--data", data[0], "--out=features.npz"],
+        ["data", "scan", data[0], "--workers=0"],
+    ):
+        assert main([*words, *data[1:], "--json"]) == 0
+    assert main(["report", "run", "--out=report.html"]) == 0
+    assert_discreet("".join(capfd.readouterr()), work)
+
+
+@pytest.mark.parametrize("path", ["a.tar", "list.txt"])
 def test_pack_gives_them_to_the_server_alone(work, server, capfd, path):
     assert main(["data", "pack", server(path), "--out=pack", "--workers=0", "--json"]) == 0
     output, errors = capfd.readouterr()
@@ -132,6 +154,7 @@ def test_pack_gives_them_to_the_server_alone(work, server, capfd, path):
 
 
 def test_nor_does_a_pack_that_fails_leave_them_behind(work, server, capfd, monkeypatch):
+    monkeypatch.setattr("mocofast.data.pack_parts.PART_BYTES", 1)
     monkeypatch.setattr("mocofast.data.spill.BATCH", 1)  # Each part goes to the scratch folder.
     for url, cause in {
         server("{a,down}.tar"): "503",
@@ -146,7 +169,7 @@ def test_nor_does_a_pack_that_fails_leave_them_behind(work, server, capfd, monke
         printed = "".join(capfd.readouterr())
         assert cause in printed
         assert_discreet(printed, work)
-    assert list(work.glob("pack.partial/fetched/*/*.json"))
+    assert list(work.glob("pack.partial/*/*/*.json"))
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ from mocofast.bench.run import pair_with_baselines
 from mocofast.bench.stamp import stamp
 from mocofast.data.backends.choice import choose_loader
 from mocofast.data.config import DataConfig
-from mocofast.data.index.index import open_index
+from mocofast.data.index.cache import open_index
 from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import local_device

@@ -15,10 +15,10 @@ from torchvision import transforms
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.suites.meter import Case, Meter
 from mocofast.data.backends.choice import why_unavailable
-from mocofast.data.index.index import Index
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.parallel.workers import available_cores
 from mocofast.data.sampling.sampler import Plan
+from mocofast.data.source import Source
 from mocofast.data.transfer import upload
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
@@ -30,8 +30,8 @@ each_loader = pytest.mark.parametrize("backend", ["cpu", "dali", "nvjpeg", "pape
 class PillowPipeline:
     """It stops at uint8, as ours does, which spares it the paper's float conversion."""
 
-    def __init__(self, index: Index, size: int) -> None:
-        self._index = index
+    def __init__(self, source: Source, size: int) -> None:
+        self._source = source
         self._view = transforms.Compose(
             [
                 transforms.RandomResizedCrop(size, scale=(0.2, 1.0)),
@@ -48,7 +48,7 @@ class PillowPipeline:
         return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2.0)))
 
     def load(self, plan: Plan) -> torch.Tensor:
-        images = (Image.open(io.BytesIO(self._index.read(i))).convert("RGB") for i in plan.ids)
+        images = (Image.open(io.BytesIO(self._source.read(i))).convert("RGB") for i in plan.ids)
         return torch.stack([self._view(image) for image in images for _ in range(2)])
 
 
@@ -77,7 +77,7 @@ def one_core() -> Iterator[None]:
 
 @each_loader
 @pytest.mark.usefixtures("one_core")
-def bench_one_core(meter: Meter, images: Index, backend: str) -> None:
+def bench_one_core(meter: Meter, images: Source, backend: str) -> None:
     """Confined to one core, images a second are images per CPU-second."""
     if meter.on_gpu:
         pytest.skip("on a GPU machine the cores do only a part of the work")
@@ -92,7 +92,7 @@ def bench_one_core(meter: Meter, images: Index, backend: str) -> None:
 
 
 @each_loader
-def bench_all_cores(meter: Meter, images: Index, backend: str) -> None:
+def bench_all_cores(meter: Meter, images: Source, backend: str) -> None:
     config, cores = _config(meter, backend, meter.device, 256), available_cores()
     plan_of = endless_plans(config, len(images), Ranks(meter.device))
     if backend == "paper":

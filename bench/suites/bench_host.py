@@ -17,8 +17,8 @@ from mocofast.bench.endless import endless_plans
 from mocofast.bench.suites.bench_data import PillowPipeline
 from mocofast.bench.suites.meter import Case, Meter
 from mocofast.data.backends.choice import why_unavailable
-from mocofast.data.index.index import Index
 from mocofast.data.parallel.process_pool import map_in_processes
+from mocofast.data.source import Source
 from mocofast.data.transfer import upload
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
@@ -52,7 +52,7 @@ def one_torch_thread() -> Iterator[None]:
 @pytest.mark.usefixtures("one_torch_thread")
 @pytest.mark.parametrize("contender", ["ours", "paper"])
 @pytest.mark.parametrize("batch", [32, 256], ids=["batch32", "batch256"])
-def bench_host(meter: Meter, images: Index, contender: str, batch: int) -> None:
+def bench_host(meter: Meter, images: Source, contender: str, batch: int) -> None:
     """From a step's number to its shuffled batch. The paper's process only receives pixels."""
     if meter.quick and batch > 32:
         pytest.skip("too large for --quick")

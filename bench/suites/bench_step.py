@@ -15,7 +15,7 @@ from mocofast.bench.suites.meter import Case, Meter
 from mocofast.bench.suites.v3_baseline import StockV3Step
 from mocofast.bench.timing import Work
 from mocofast.data.backends.choice import choose_loader
-from mocofast.data.index.index import Index
+from mocofast.data.source import Source
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.inputs import make_loader
@@ -129,7 +129,7 @@ def bench_vit(meter: Meter, contender: str) -> None:
 
 
 @pytest.mark.parametrize("contender", ["ours", "eager"])
-def bench_job(meter: Meter, contender: str, images: Index) -> None:
+def bench_job(meter: Meter, contender: str, images: Source) -> None:
     """Ours loads and augments real files too. The baseline gets its images for free."""
     config, runtime, case = step_setting(meter, "job from files", meter.size(256, 32, 32))
     if contender != "ours":

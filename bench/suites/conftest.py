@@ -10,7 +10,8 @@ import torch
 
 from mocofast.bench.suites.meter import Meter
 from mocofast.console import announce
-from mocofast.data.index.index import Index, open_index
+from mocofast.data.index.cache import open_index
+from mocofast.data.index.index import Index
 from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import join_ranks

@@ -1,11 +1,14 @@
 """Where a run starts: its pinned index, and the checkpoint that it may continue from."""
 
+import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mocofast.data.index.index import Index, open_index, resolve_source
+from mocofast.data.index.cache import open_index
+from mocofast.data.index.index import Index
 from mocofast.data.readers.records import describe_ignored
+from mocofast.data.source import Fingerprint, Source
 from mocofast.data.survey import check_dataset
 from mocofast.engine.checkpoint.files import (
     Checkpoint,
@@ -20,6 +23,7 @@ from mocofast.engine.config import OPTIONS, Config, flatten
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.fitting import FOLLOWERS
 from mocofast.errors import UsageError
+from mocofast.urls import public_location
 
 _REMEDY = "Restore that to continue the run, or use another --out (--model.init keeps its weights)."
 
@@ -45,15 +49,9 @@ class History:
         return history
 
 
-def describe_dataset(index: Index) -> dict[str, Any]:
-    """What a checkpoint remembers of its dataset."""
-    remembered = {key: index.record[key] for key in ("names_digest", "probes")}
-    return {"samples": len(index), "source": str(index.source), **remembered}
-
-
 def open_run(
     config: Config, asked: Config, folder: RunFolder, ranks: Ranks, extend: bool
-) -> tuple[Index, dict[str, Any] | None]:
+) -> tuple[Source, dict[str, Any] | None]:
     """The run's index, and the content of the checkpoint to continue from, if there is one.
 
     `config` is what the user `asked` for, completed from the run.
@@ -71,10 +69,11 @@ def open_run(
         content = read_checkpoint(path, verify=False)
 
     ranks.require_agreement({"sees index.pt": folder.index.exists()}, "the shared run folder")
-    ranks.require_agreement({"exists": Path(config.data.path).expanduser().exists()}, "the dataset")
-    index = Index.load(folder.index, resolve_source(config.data.path))
-    digests = {f"digest of sampled file {n}": d for n, d in enumerate(index.sample_digests())}
-    ranks.require_agreement(digests, f"the dataset at {index.source}")
+    place = public_location(config.data.path)
+    ranks.require_agreement({"exists": os.path.exists(place)}, "the dataset")
+    index = open_index(config.data.path, config.data, pinned=folder.index)
+    digests = {f"digest of sampled file {n}": d for n, d in enumerate(index.probe_digests())}
+    ranks.require_agreement(digests, f"the dataset at {place}")
     return index, content
 
 
@@ -86,7 +85,7 @@ def _prepare_folder(
     if checkpoint is None:
         _refuse_foreign_weights(folder)
         _refuse_lost_checkpoints(folder)
-        index = open_index(config.data.path)
+        index = open_index(config.data.path, config.data)
         check_dataset(index, config.data)
         require_one_batch(index, config.fitted(len(index)))
         index.pin(folder.index)
@@ -107,7 +106,7 @@ def _prepare_folder(
 def require_one_batch(index: Index, config: Config) -> None:
     if len(index) < config.train.batch_size:
         raise UsageError(
-            f"{index.source} has {len(index)} images, fewer than one batch of "
+            f"{index.location} has {len(index)} images, fewer than one batch of "
             f"{config.train.batch_size}. {describe_ignored(index.ignored)}"
             "Add images, or lower train.batch_size."
         )
@@ -185,20 +184,20 @@ def _digest_if_readable(config: Config) -> str:
         return ""
 
 
-def _same_dataset(config: Config, folder: RunFolder, then: dict[str, Any]) -> Index:
+def _same_dataset(config: Config, folder: RunFolder, then: Fingerprint) -> Index:
     """At its old path a dataset may gain and lose files. At a new path it must list the same."""
-    source = resolve_source(config.data.path)
-    pinned = Index.load(folder.index, source) if folder.index.exists() else None
-    unmoved = pinned is not None and pinned.record["source"] == str(source)
-    index = pinned if pinned is not None and unmoved else open_index(source)
-    if index.record["names_digest"] != then["names_digest"] and _listed_by_old_rules(pinned, then):
-        index = pinned or index
+    path, data = config.data.path, config.data
+    pinned = open_index(path, data, pinned=folder.index) if folder.index.exists() else None
+    index = pinned if pinned and not pinned.has_moved else open_index(path, data)
+    is_other = index.fingerprint["names_digest"] != then["names_digest"]
+    if is_other and pinned and _listed_by_old_rules(pinned, then):
+        index = pinned
     difference = None
-    if index.record["names_digest"] != then["names_digest"]:
+    if index.fingerprint["names_digest"] != then["names_digest"]:
         difference = f"{len(index)} images under other names"
     else:
         # A few files may have been repaired or lost. Most of them changed is another dataset.
-        pairs = zip(then["probes"], index.sample_digests(), strict=True)
+        pairs = zip(then["probes"], index.probe_digests(), strict=True)
         same = [old == new for old, new in pairs if old and new]
         if same.count(False) > same.count(True):
             difference = f"other content in {same.count(False)} of {len(same)} sampled files"
@@ -206,7 +205,7 @@ def _same_dataset(config: Config, folder: RunFolder, then: dict[str, Any]) -> In
         raise UsageError(
             f"{config.out} has another dataset:",
             f"  was {then['source']}: {then['samples']} images",
-            f"  now {source}: {difference}",
+            f"  now {index.location}: {difference}",
             _REMEDY,
         )
     if index is not pinned:
@@ -214,13 +213,12 @@ def _same_dataset(config: Config, folder: RunFolder, then: dict[str, Any]) -> In
     return index
 
 
-def _listed_by_old_rules(pinned: Index | None, then: dict[str, Any]) -> bool:
+def _listed_by_old_rules(pinned: Index, then: Fingerprint) -> bool:
     """Version 1 took a shard's masks, and a list's header line, for images.
 
     Such a dataset no longer lists the same once it has moved. Its run keeps the old list, if the
     sampled files are all in their places.
     """
-    if pinned is None or pinned.record["format_version"] != 1:
-        return False
-    is_folder_of_images = pinned.source.is_dir() and not pinned.shards
-    return not is_folder_of_images and pinned.sample_digests() == then["probes"]
+    is_folder_of_images = pinned.place.kind == "folder" and not pinned.shards
+    is_old_list = pinned.is_version_1 and not is_folder_of_images
+    return is_old_list and pinned.probe_digests() == then["probes"]

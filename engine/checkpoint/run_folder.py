@@ -4,18 +4,15 @@ import os
 import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
 from pathlib import Path
 
 import yaml
 
 from mocofast import outages
 from mocofast.config_files import read_checked_yaml
-from mocofast.engine.config import Config, flatten
+from mocofast.engine.config import Config
 from mocofast.errors import StorageAway, UsageError
 from mocofast.files import PARTIAL_SUFFIX, atomic_write, locked
-
-_DATASETS = ("data.path", "monitor.train", "monitor.val")
 
 
 class RunFolder:
@@ -95,11 +92,8 @@ class RunFolder:
             self.unsaved.touch()
         else:
             self.unsaved.unlink(missing_ok=True)
-        # So that `pretrain --out RUN` continues from any working folder.
-        values = flatten(asdict(config))
-        paths = {k: os.path.abspath(os.path.expanduser(values[k])) for k in _DATASETS if values[k]}
         # A stop is one invocation's wish, and must not halt runs started from this file.
-        saved = asdict(config.override({**paths, "train.stop_at_step": None}))
+        saved = config.override({"train.stop_at_step": None}).stored()
         with atomic_write(self.config) as file:
             yaml.safe_dump(saved, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
 

@@ -97,7 +97,7 @@ def trained_classifier(
     should_stop: ShouldStop,
 ) -> Iterator[tuple[Accuracy, Classifier]]:
     """Its saved state stays until the block has ended well."""
-    ranks, classes = train.runtime.ranks, len(train.index.classes)
+    ranks, classes = train.runtime.ranks, len(train.classes)
     sampler, search = _sampler(train), RateSearch(train, recipe.lr)
     backbone.requires_grad_(recipe.finetune)
     body = synchronize_batch_norm(backbone, ranks) if recipe.finetune else backbone
@@ -149,7 +149,8 @@ def _resume_file(
 ) -> ResumeFile:
     """Whole objects make the key, so that a new option is part of it by default."""
     config = flatten(asdict(train.config))
-    del config["data.workers"], config["data.max_unusable"]
+    for key in ("data.workers", "data.max_unusable", "data.cache_gb", "data.root"):
+        del config[key]
     # Cached features stay on their rank, so only there do the ranks decide the batches.
     ranks = sampler.ranks if recipe.cached else None
     settings = recipe, config, train.runtime.dtype, sampler.batch_size, ranks

@@ -14,13 +14,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mocofast.console import track
-from mocofast.data.images.errors import UnusableImage
-from mocofast.data.index.index import Index, open_index
+from mocofast.console import announce, track
+from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader, Views
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.sampling.sampler import centre_crop_plan
-from mocofast.data.source import read_unless_away
+from mocofast.data.source import Source
 from mocofast.data.survey import check_dataset
 from mocofast.data.unusable import UnusableTally
 from mocofast.engine.config import Config
@@ -34,7 +33,7 @@ from mocofast.signals import ShouldStop, Stopped
 
 log = logging.getLogger(__name__)
 
-_DIGESTS_AT_ONCE = 1024
+_DIGESTS_AT_ONCE = 128
 
 
 class Outputs(NamedTuple):
@@ -58,20 +57,23 @@ class ImageSet:
     def __init__(
         self, loader: Loader, config: Config, runtime: Runtime, samples: Tensor | None = None
     ) -> None:
-        self.loader, self.index = loader, loader.index
-        self.samples = torch.arange(len(self.index)) if samples is None else samples
-        self._class_numbers = np.arange(len(self.index.classes))
+        self.loader, self.source = loader, loader.source
+        self.samples = torch.arange(len(self.source)) if samples is None else samples
+        self.classes = self.source.labels.classes
+        self._class_numbers = np.arange(len(self.classes))
         self.config, self.runtime = config, runtime
         self.normalize = Normalize(
             config.augment.mean, config.augment.std, runtime.dtype, runtime.device
         )
-        self._tally = UnusableTally(self.index, config.data.max_unusable)
+        self._tally = UnusableTally(self.source, config.data.max_unusable)
 
     @classmethod
     def open(cls, path: str, config: Config, runtime: Runtime) -> Self:
         # The other ranks then find the index in the cache.
-        runtime.ranks.on_leader(lambda: check_dataset(open_index(path), config.data))
-        return cls(make_loader(open_index(path), config.data, runtime), config, runtime)
+        runtime.ranks.on_leader(lambda: check_dataset(open_index(path, config.data), config.data))
+        return cls(
+            make_loader(open_index(path, config.data), config.data, runtime), config, runtime
+        )
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -91,23 +93,23 @@ class ImageSet:
 
     def number_classes_as(self, other: "ImageSet") -> None:
         """Match the classes by name. The other set must have all of this one's."""
-        numbers = {name: number for number, name in enumerate(other.index.classes)}
-        if unknown := [name for name in self.index.classes if name not in numbers]:
+        numbers = {name: number for number, name in enumerate(other.classes)}
+        if unknown := [name for name in self.classes if name not in numbers]:
             raise UsageError(
-                f"{self.index.source} has classes that {other.index.source} lacks: {unknown[:10]}. "
-                f"That has {other.index.classes[:10]}. Give the classes the same names in both."
+                f"{self.source.location} has classes that {other.source.location} lacks: "
+                f"{unknown[:10]}. That has {other.classes[:10]}. Give them the same names in both."
             )
-        self._class_numbers = np.array([numbers[name] for name in self.index.classes])
+        self._class_numbers = np.array([numbers[name] for name in self.classes])
 
     def labels(self, ids: Tensor) -> Tensor:
-        return torch.from_numpy(self._class_numbers[self.index.labels[ids.numpy()]])
+        return torch.from_numpy(self._class_numbers[self.source.labels[ids.numpy()]])
 
     @cached_property
     def identities(self) -> Tensor:
         """By sample, a digest of its bytes and its class: the same in a copy, a list or a tar."""
-        ranks, identities = self.runtime.ranks, torch.zeros(len(self.index), dtype=torch.int64)
+        ranks, identities = self.runtime.ranks, torch.zeros(len(self.source), dtype=torch.int64)
         chunks = self.samples[ranks.share(len(self))].split(_DIGESTS_AT_ONCE)
-        digest, lists = partial(_digests, self.index), map(Tensor.tolist, chunks)
+        digest, lists = partial(_digests, self.source), map(Tensor.tolist, chunks)
         with closing(map_in_processes(digest, lists, self.loader.settings.workers)) as results:
             own = torch.cat([*track(results, "reading images", len(chunks), ranks.leads)])
         identities[self.samples] = torch.cat(ranks.gather_objects(own))
@@ -159,14 +161,11 @@ class ImageSet:
         return Outputs(values[:filled], ids[:filled])
 
 
-def _digests(index: Index, samples: list[int]) -> Tensor:
+def _digests(source: Source, samples: list[int]) -> Tensor:
     digests = []
-    for sample in samples:
-        try:
-            digest = hashlib.sha256(read_unless_away(index, sample))
-        except UnusableImage:  # The loader reports it.
-            digest = hashlib.sha256()
-        digest.update(ascii(index.class_of(sample)).encode())
+    for sample, data in zip(samples, source.wait_for(samples), strict=True):
+        digest = hashlib.sha256(data if isinstance(data, bytes) else b"")  # The loader reports it.
+        digest.update(ascii(source.labels.name(sample)).encode())
         digests.append(int.from_bytes(digest.digest()[:8], signed=True))
     return torch.tensor(digests, dtype=torch.int64)
 
@@ -177,10 +176,14 @@ def labelled_pair(
     """Both number their classes as the training set does."""
     known, asked = ImageSet.open(train, config, runtime), ImageSet.open(val, config, runtime)
     for images in (known, asked):
-        _require_labels(images.index)
-    if len(known.index.classes) == 1:
+        _require_labels(images.source)
+        if runtime.ranks.leads:
+            announce(
+                {"classes": f"in {images.source.location}, {images.source.labels.describe()}"}, ()
+            )
+    if len(known.classes) == 1:
         raise UsageError(
-            f"All images of {train} have the one class {known.index.classes[0]!r}, so any model "
+            f"All images of {train} have the one class {known.classes[0]!r}, so any model "
             "would score 100%. Give the folder that holds the class folders, or a list with labels."
         )
     asked.number_classes_as(known)
@@ -201,18 +204,20 @@ def without_validation_images(train: ImageSet, val: ImageSet) -> ImageSet:
     lost = asked[~torch.isin(asked, rest.labels(rest.samples))]
     if len(lost):
         raise UsageError(
-            f"Every training image of the class {train.index.classes[lost[0]]!r} is also in --val, "
+            f"Every training image of the class {train.classes[lost[0]]!r} is also in --val, "
             "so a classifier would be tested on what it has learnt by heart. Give separate images, "
             "or use `eval knn`, which classifies each image by the others."
         )
     return rest
 
 
-def _require_labels(index: Index) -> None:
-    unlabelled = np.flatnonzero(index.labels < 0)
+def _require_labels(source: Source) -> None:
+    if doubt := source.labels.doubt:
+        raise UsageError(f"The classes of {source.location} are not known.", *doubt)
+    unlabelled = np.flatnonzero(source.labels[:] < 0)
     if len(unlabelled):
         raise UsageError(
-            f"{len(unlabelled)} images of {index.source} have no class, such as "
-            f"{index.name(unlabelled[0])}. Put each image in a folder named after its class, "
+            f"{len(unlabelled)} images of {source.location} have no class, such as "
+            f"{source.name(unlabelled[0])}. Put each image in a folder named after its class, "
             "or give a list with a label for each."
         )

@@ -75,6 +75,9 @@ class Evaluation:
     workers: int | None = None
     value_range: ValueRange | None = None  # By default, as in pretraining.
     max_unusable: float = DataConfig.max_unusable
+    label_column: str = ""
+    root: str = ""
+    cache_gb: float = DataConfig.cache_gb
     label_fraction: float = 1.0
     seed: int = 0
     out: str | Path = ""
@@ -96,6 +99,9 @@ class Evaluation:
                 "data.backend": self.backend,
                 "data.workers": self.workers,
                 "data.max_unusable": self.max_unusable,
+                "data.label_column": str(self.label_column),
+                "data.root": self.root,
+                "data.cache_gb": self.cache_gb,
                 "train.batch_size": self.batch_size,
                 "train.precision": self.precision,
                 "train.seed": self.seed,
@@ -156,15 +162,16 @@ class Evaluation:
         """Write features, paths and any labels to an .npz file. Returns the features' shape."""
         output = self._output("features", data)
         with self._images(data, output) as (pretrained, images):
-            (features, ids), index = _pooled_features(pretrained, images), images.index
+            (features, ids), source = _pooled_features(pretrained, images), images.source
             if images.runtime.ranks.leads:
                 arrays: dict[str, Any] = {
                     "features": features.numpy(),
-                    "paths": np.array([index.path(sample) for sample in ids.tolist()]),
+                    "paths": np.array([source.path(sample) for sample in ids.tolist()]),
                 }
-                if index.classes:
-                    arrays["labels"] = index.labels[ids.numpy()].astype(np.int64)
-                    arrays["classes"] = np.array(index.classes)
+                if images.classes:
+                    announce({"classes": source.labels.describe()}, ())
+                    arrays["labels"] = source.labels[ids.numpy()]
+                    arrays["classes"] = np.array(images.classes)
                 with output.write("zip") as file:
                     np.savez(file, **arrays)
             return len(features), features.shape[1]
@@ -191,7 +198,7 @@ class Evaluation:
                 with output.write("png") as file:
                     draw_sheet(panels, images.loader.backend).save(file, "PNG")
             return [
-                [list(map(images.index.path, row)) for row in found.samples.tolist()]
+                [list(map(images.source.path, row)) for row in found.samples.tolist()]
                 for found in panels.values()
             ]
 
@@ -213,7 +220,7 @@ def _pooled_features(pretrained: Pretrained, images: ImageSet) -> Outputs:
 
 
 def _protect(output: Output, *sets: ImageSet) -> None:
-    files = (file for images in sets for file in images.index.files())
+    files = (file for images in sets for file in images.source.files())
     sets[0].runtime.ranks.on_leader(lambda: output.protect(files))
 
 

@@ -109,5 +109,5 @@ def evaluate_knn(
     k = min(k or choose_k(train.labels(train.samples)), len(train))
     identities = train.identities[known.ids], val.identities[ids]
     guesses = knn_guesses(known.values, train.labels(known.ids), queries, ranks, k, identities)
-    accuracy = Accuracy.of(guesses, val.labels(ids), len(train.index.classes))
+    accuracy = Accuracy.of(guesses, val.labels(ids), len(train.classes))
     return accuracy._replace(train_images=len(train), k=k)

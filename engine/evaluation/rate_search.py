@@ -33,7 +33,7 @@ class RateSearch:
         of_images = stratified_folds(labels, _FOLDS, train.config.train.seed)
         # Only a head that has learnt nothing could guess the class of its only image.
         of_images[labels.bincount()[labels] == 1] = _FOLDS
-        self._fold_of_sample = torch.zeros(len(train.index), dtype=torch.int64)
+        self._fold_of_sample = torch.zeros(len(train.source), dtype=torch.int64)
         self._fold_of_sample[train.samples] = of_images
         self.held_out = train.only(train.samples[of_images < folds])
 

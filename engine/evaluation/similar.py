@@ -42,9 +42,9 @@ def draw_sheet(panels: Mapping[str, Neighbours], backend: Backend[object]) -> Im
     draw, font = ImageDraw.Draw(sheet), caption_font().font_variant(size=_HEADING_FONT)
 
     def tile(sample: int, left: int, row: int, note: str = "") -> None:
-        top, picture = _HEADING + row * _ROW, Image.fromarray(backend.decode(sample))
+        top, picture = _HEADING + row * _ROW, Image.fromarray(backend.picture(sample))
         sheet.paste(ImageOps.pad(picture, (_CELL, _CELL), color="lightgrey"), (left, top))
-        text = f"{caption('', backend.index, sample, _CELL)}\n{note}"
+        text = f"{caption('', backend.source, sample, _CELL)}\n{note}"
         draw.text((left, top + _CELL + 2), text, "black", caption_font(), spacing=1)
 
     draw.text((_GAP, _GAP), "Image", "black", font)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from mocofast.data.index.index import open_index
+from mocofast.data.index.cache import open_index
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.metrics.report import Run, write_report
@@ -34,7 +34,7 @@ def ablate(name: str, base: Config, overwrite: bool = False) -> list[Run] | None
     report = local_path(base.out) / "report.html"
     output = Output(report, "a report", overwrite, [base.model.init])  # Refused before the runs.
     if output.path.exists() and base.data.path:
-        output.protect(open_index(base.data.path).files())
+        output.protect(open_index(base.data.path, base.data).files())
     # The sets vary the paper's recipe, whatever the weights that they start from.
     configs = ablation_configs(name, base.with_preset(base.preset_name or "v2"))
     # Once for the whole set, so that a signal in a run's last step stops the next run.

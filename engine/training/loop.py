@@ -12,7 +12,7 @@ from mocofast.data.profiler_range import profiler_range
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.unusable import Unusable, UnusableTally
 from mocofast.engine.checkpoint.files import CheckpointWriter, set_aside
-from mocofast.engine.checkpoint.resume import History, describe_dataset
+from mocofast.engine.checkpoint.resume import History
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
@@ -62,7 +62,7 @@ class Loop:
     should_stop: ShouldStop  # The stop signals that this process has received so far.
 
     def __post_init__(self) -> None:
-        self._unusable = UnusableTally(self.loader.index, self.config.data.max_unusable)
+        self._unusable = UnusableTally(self.loader.source, self.config.data.max_unusable)
         self._throughput = ThroughputMeter(self.ranks.device)
         norm = self.history.healthy_norm or self._weights_norm()
         self._collapse = CollapseWatch(self.step.mechanism.chance_loss, norm)
@@ -196,8 +196,8 @@ class Loop:
         self.writer.save_start(self._description(0) | {"tensors": backbone})
 
     def _description(self, done: int) -> dict[str, Any]:
-        dataset = describe_dataset(self.loader.index)
-        return {"step": done, "config": asdict(self.config), "dataset": dataset}
+        dataset = self.loader.source.fingerprint
+        return {"step": done, "config": self.config.stored(), "dataset": dataset}
 
     def finish_saving(self) -> None:
         """No rank leaves before the checkpoint is on disk, or a launcher would kill the writer."""

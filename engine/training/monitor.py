@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from mocofast.data.labels import Labels
 from mocofast.data.loader import Loader, Views
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.order import random_order
@@ -42,7 +43,7 @@ class KnnMonitor:
         return accuracy.top1
 
 
-def labelled_sample(labels: NDArray[np.integer]) -> Ints:
+def labelled_sample(labels: Labels) -> Ints:
     """The same for every seed, and empty unless two classes have two images each.
 
     Of very many classes it takes the largest, so that an image has neighbours of its own class.
@@ -54,7 +55,7 @@ def labelled_sample(labels: NDArray[np.integer]) -> Ints:
     return np.sort(drawn) if len(np.unique(labels[drawn])) > 1 else drawn[:0]
 
 
-def _of_largest_classes(samples: Ints, labels: NDArray[np.integer]) -> Ints:
+def _of_largest_classes(samples: Ints, labels: Labels) -> Ints:
     classes, sizes = np.unique(labels[samples], return_counts=True)
     largest = np.argsort(-sizes, kind="stable")[:_MOST_CLASSES]
     return samples[np.isin(labels[samples], classes[largest[sizes[largest] > 1]])]
@@ -65,9 +66,9 @@ class KnnSample(ImageSet):
 
     def __init__(self, loader: Loader, config: Config, runtime: Runtime, samples: Ints) -> None:
         super().__init__(loader, config, runtime, torch.from_numpy(samples))
-        self.checksum = zlib.crc32(np.stack([samples, self.index.labels[samples]]).tobytes())
+        self.checksum = zlib.crc32(np.stack([samples, self.source.labels[samples]]).tobytes())
         train = config.train
-        total_steps = len(self.index) // train.batch_size * train.epochs
+        total_steps = len(self.source) // train.batch_size * train.epochs
         affordable = _TRAINED_PER_MEASURED * len(samples) / train.batch_size
         steps = max(total_steps / _MOST_MEASUREMENTS, affordable)
         self._every = train.checkpoint_every * math.ceil(steps / train.checkpoint_every)

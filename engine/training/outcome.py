@@ -2,7 +2,6 @@
 
 import shlex
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from mocofast.engine.checkpoint.files import list_checkpoints, step_of
 from mocofast.engine.checkpoint.run_folder import RunFolder
@@ -42,7 +41,7 @@ def measured(ended: Outcome, rows: list[Row], folder: RunFolder) -> Outcome:
     return replace(ended, **figures, verdict=tuple(verdict))
 
 
-def unmeasured(ended: Outcome, folder: RunFolder, dataset: Path, init: str) -> Outcome:
+def unmeasured(ended: Outcome, folder: RunFolder, dataset: str, init: str) -> Outcome:
     start = str(folder.start) if folder.start.exists() else init
     before = ("--before", start) if start else ()
     words = folder.path, *before, "--data", dataset, "--out", folder.path / "similar.png"

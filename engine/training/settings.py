@@ -3,12 +3,13 @@
 import logging
 
 from mocofast.console import announce
-from mocofast.data.index.index import open_index
+from mocofast.data.index.cache import open_index
 from mocofast.engine.checkpoint.files import read_newest
 from mocofast.engine.checkpoint.initial import describe_init
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.inputs import fitted_to
 from mocofast.engine.training.startup_check import settled_config
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ def config_as_in_pretrain(asked: Config, ranks: Ranks) -> Config:
     config = run_config(asked, ranks)
     if not config.data.path:
         return config
-    return config.fitted(ranks.on_leader(lambda: len(open_index(config.data.path))))
+    return ranks.on_leader(lambda: fitted_to(open_index(config.data.path, config.data), config))
 
 
 def show_followed(config: Config) -> None:

@@ -10,15 +10,16 @@ import torch
 
 from mocofast.console import announce, log_to_console, progress_bar
 from mocofast.data.backends.choice import validate_backend
-from mocofast.data.index.index import Index, resolve_source
 from mocofast.data.loader import Loader
+from mocofast.data.readers.contents import locate
+from mocofast.data.source import Source
 from mocofast.engine.checkpoint.files import CheckpointWriter
 from mocofast.engine.checkpoint.initial import describe_init, initial_weights
 from mocofast.engine.checkpoint.resume import History, open_run
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
-from mocofast.engine.inputs import make_loader, make_sampler
+from mocofast.engine.inputs import fitted_to, make_loader, make_sampler
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
@@ -70,12 +71,12 @@ def pretrain_until_signalled(
     with join_ranks(asked.train.timeout_s) as ranks, ExitStack() as resources:
         config = _checked_input(asked, ranks)
         ranks.on_leader(partial(folder.lock, resources))
-        index, checkpoint = open_run(config, asked, folder, ranks, extend)
+        source, checkpoint = open_run(config, asked, folder, ranks, extend)
         if not checkpoint:
-            config = config.fitted(len(index))
+            config = fitted_to(source, config)
         try:
             run_log = RunLog(folder, on_metrics)
-            outcome = _train(config, ranks, should_stop, resources, run_log, index, checkpoint)
+            outcome = _train(config, ranks, should_stop, resources, run_log, source, checkpoint)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
                 f"Out of memory with {config.images_at_a_time(ranks.size)} images at a time. More "
@@ -91,7 +92,7 @@ def _checked_input(asked: Config, ranks: Ranks) -> Config:
     shared = asked.override({"data.workers": None})  # Nodes may differ in their cores.
     ranks.require_agreement(flatten(asdict(shared)), "the config")
     config = run_config(asked, ranks)
-    ranks.on_leader(partial(resolve_source, config.data.path))
+    ranks.on_leader(lambda: locate(config.data.path, config.data).kind)
     validate_backend(config.data, ranks.device)
     require_installed(config.log.to)
     planned = plan_runtime(config, ranks, Hardware.of(ranks.device))
@@ -99,14 +100,14 @@ def _checked_input(asked: Config, ranks: Ranks) -> Config:
     return config
 
 
-def _open_loader(index: Index, config: Config, runtime: Runtime) -> tuple[Loader, Config]:
+def _open_loader(source: Source, config: Config, runtime: Runtime) -> tuple[Loader, Config]:
     """A preset's `memory` backend gives way if the dataset does not fit there."""
     try:
-        return make_loader(index, config.data, runtime), config
+        return make_loader(source, config.data, runtime), config
     except UsageError:
         if config.data.backend != "memory" or "data.backend" in config.named:
             raise
-    return _open_loader(index, config.override({"data.backend": "auto"}), runtime)
+    return _open_loader(source, config.override({"data.backend": "auto"}), runtime)
 
 
 def _train(
@@ -115,18 +116,18 @@ def _train(
     should_stop: ShouldStop,
     resources: ExitStack,
     run_log: RunLog,
-    index: Index,
+    source: Source,
     checkpoint: dict[str, Any] | None,
 ) -> Outcome:
     folder, train = RunFolder(config.out), config.train
-    sampler = make_sampler(config, len(index), ranks)
+    sampler = make_sampler(config, len(source), ranks)
     done = checkpoint["step"] if checkpoint else 0
     total = sampler.steps_per_epoch * train.epochs
     last = total if train.stop_at_step is None else min(total, train.stop_at_step)
 
     # Only now, so that a mistake in the dataset or the folder is named before minutes of compiling.
     runtime = tuned_runtime(config, ranks)
-    step = TrainStep(config, runtime, len(index))
+    step = TrainStep(config, runtime, len(source))
     step.copy_from_leader()
     history = History.of(checkpoint) if checkpoint else History(config.preset_name)
     if checkpoint:
@@ -136,8 +137,8 @@ def _train(
         step.restore(weights, allow_missing=True)
         _, history.init_digest = ranks.on_leader(partial(describe_init, config))
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
-    loader, config = _open_loader(index, config, runtime)
-    labelled = labelled_sample(index.labels)
+    loader, config = _open_loader(source, config, runtime)
+    labelled = labelled_sample(source.labels)
     make_batch = BatchMaker(config, ranks, sampler.steps_per_epoch)
     run_step = resources.enter_context(step_runner(step, make_batch))
 
@@ -150,12 +151,13 @@ def _train(
             run_log.add_warning(done, _EXTENDED.format(before=before, now=train.epochs))
         setup = runtime.describe()
         setup["loader"] = loader.settings.describe()
-        setup["data"] = f"{len(index):,} images, {sampler.steps_per_epoch:,} steps an epoch"
+        setup["data"] = f"{len(source):,} images, {sampler.steps_per_epoch:,} steps an epoch"
+        setup["classes"] = source.labels.describe()
         setup["loss"] = f"{step.mechanism.chance_loss:.2f} at chance"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"
         announce(setup, [*runtime.notes, *loader.settings.notes])
         show_followed(config)
-        for warning in config_warnings(config, len(index)):
+        for warning in config_warnings(config, len(source)):
             run_log.add_warning(0, warning)
 
     reporter = MetricsReporter(
@@ -193,4 +195,4 @@ def _train(
     ended = Outcome(done, total, interrupted=done < last)
     if len(labelled) or ended.interrupted:
         return ranks.on_leader(lambda: measured(ended, run_log.knn_rows, folder))
-    return unmeasured(ended, folder, index.source, config.model.init)
+    return unmeasured(ended, folder, source.location, config.model.init)

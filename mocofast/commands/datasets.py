@@ -19,6 +19,12 @@ def _declare_source(parser: Parser, sources: str) -> None:
     parser.add_argument("--workers", type=int | None, help="processes; by default, one a core")
     limit = DataConfig().max_pixels
     parser.add_argument("--max_pixels", type=int, default=limit, help="larger images are unusable")
+    parser.add_dataset_keys()
+
+
+def _config(arguments: Namespace) -> DataConfig:
+    keys = ("max_pixels", "max_unusable", "value_range", "label_column", "root", "cache_gb")
+    return DataConfig(**{key: arguments[key] for key in keys if key in arguments})
 
 
 def _workers(arguments: Namespace) -> int:
@@ -29,27 +35,27 @@ def _workers(arguments: Namespace) -> int:
 
 
 def _declare_scan(parser: Parser) -> None:
-    _declare_source(parser, "a folder of images or tar shards, or a list file")
+    _declare_source(parser, "as data.path")
     parser.add_value_range("to see whether it suits the images")
 
 
 def _scan(arguments: Namespace) -> Result:
     from mocofast.console import track
-    from mocofast.data.index.index import open_index
+    from mocofast.data.index.cache import open_index
     from mocofast.data.survey import index_notes
     from mocofast.data.tools.scan import scan, summarise
 
-    config = DataConfig(max_pixels=arguments.max_pixels, value_range=arguments.value_range)
-    index = open_index(arguments.path, _workers(arguments))
+    config = _config(arguments)
+    index = open_index(arguments.path, config)
     notes = index_notes(index)
     results = scan(index, config, _workers(arguments))
     found = summarise(track(results, "scanning", len(index)), config)
-    found |= {"classes": len(index.classes), "ignored": index.ignored}
+    found |= {"classes": len(index.labels.classes), "ignored": index.ignored}
     found["notes"] = notes + found["notes"]
     counts = {
         "usable": found["usable"],
         "unusable": len(found["unusable"]),
-        "classes": found["classes"],
+        "classes": index.labels.describe(),
     }
     if found["value_range"]:
         counts["deep values"] = "{:g} to {:g}".format(*found["value_range"])
@@ -63,43 +69,34 @@ def _listed(unusable: list[dict[str, str]]) -> list[str]:
 
 
 def _declare_pack(parser: Parser) -> None:
-    _declare_source(parser, "any dataset: also parquet, a compressed archive, a pattern or a URL")
+    _declare_source(parser, "any dataset: also parquet, or a compressed archive")
     parser.add_argument("--out", type=str, required=True, help="a new folder")
-    parser.add_argument("--shard_size", type=int, default=4096, help="images in a shard")
+    parser.add_argument("--shard_size", type=int, default=4096, help="the most images in a shard")
     parser.add_argument("--max_side", type=int | None, help="shrink larger images to this, as JPEG")
     parser.add_value_range("deeper images are stored with 8 bits")
     parser.add_max_unusable()
-    for role in ("image", "label"):
-        parser.add_argument(
-            f"--{role}_column", type=str | None, help="of parquet, if it is ambiguous"
-        )
+    parser.add_argument("--image_column", type=str, default="", help="of parquet, if ambiguous")
 
 
 def _pack(arguments: Namespace) -> Result:
     from mocofast.data.convert import Converter
     from mocofast.data.pack import Pack
-    from mocofast.data.readers.parquet import Columns
 
-    keys = ("max_pixels", "max_unusable", "value_range")
-    packed = Pack(
+    index, lost, ignored = Pack(
         source=arguments.path,
         out=local_path(arguments.out).resolve(),
         shard_size=arguments.shard_size,
-        converter=Converter(
-            DataConfig(**{key: arguments[key] for key in keys}), arguments.max_side
-        ),
-        columns=Columns(arguments.image_column, arguments.label_column),
+        converter=Converter(_config(arguments), arguments.max_side),
+        image_column=arguments.image_column,
         workers=_workers(arguments),
     ).run()
-    unusable = [each.as_row() for each in packed.unusable]
-    text = (
-        f"Packed {packed.images:,} files of {packed.classes:,} classes "
-        f"into {packed.shards:,} shards in {arguments.out}."
-    )
+    unusable, shards = [each.as_row() for each in lost], len(index.shards)
+    text = f"Packed {len(index):,} files into {shards:,} shards in {arguments.out}."
     if unusable:
         text += f" {len(unusable):,} of them are unusable, and training will replace them:"
-    values = packed._asdict() | {"unusable": unusable, "out": arguments.out}
-    return Result(values, [text, *_listed(unusable)])
+    values = {"images": len(index), "classes": len(index.labels.classes), "shards": shards}
+    lines = [f"Classes: {index.labels.describe()}", text, *_listed(unusable)]
+    return Result(values | {"unusable": unusable, "ignored": ignored, "out": arguments.out}, lines)
 
 
 def _declare_preview(parser: Parser) -> None:
@@ -115,16 +112,16 @@ def _preview(arguments: Namespace) -> Result:
     output = Output(arguments.out, "a picture", arguments.overwrite, inputs)
     interpret_if_asked(config)
     from mocofast.console import announce
-    from mocofast.data.index.index import open_index
+    from mocofast.data.index.cache import open_index
     from mocofast.data.survey import check_dataset
     from mocofast.data.tools.preview import preview_sheet
     from mocofast.engine.distributed.ranks import Ranks, local_device
-    from mocofast.engine.inputs import make_loader, make_sampler
+    from mocofast.engine.inputs import fitted_to, make_loader, make_sampler
     from mocofast.engine.runtime.plan import loader_runtime
 
-    index, ranks = open_index(config.data.path), Ranks(local_device())
+    index, ranks = open_index(config.data.path, config.data), Ranks(local_device())
     output.protect(index.files())
-    config = config.fitted(len(index))
+    config = fitted_to(index, config)
     check_dataset(index, config.data, refuse_flat=False)  # Flat images are what one looks for.
     sampler = make_sampler(config, len(index), ranks, batch_size=min(_PREVIEWED, len(index)))
     # No model runs, so the precision that the config asks for does not matter.

@@ -23,6 +23,7 @@ def _declare_loading(parser: Parser, precision: Precision) -> None:
     parser.add_argument("--workers", type=int | None, help="as data.workers")
     parser.add_value_range("by default, as in pretraining")
     parser.add_max_unusable()
+    parser.add_dataset_keys()
 
 
 def _declare_labelled(parser: Parser, precision: Precision) -> None:

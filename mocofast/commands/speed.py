@@ -15,6 +15,7 @@ from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
 from mocofast.commands.command import Command, Result, add_overwrite, figure, table
+from mocofast.data.config import DataConfig
 from mocofast.errors import UsageError
 from mocofast.marks import Kind
 from mocofast.outputs import Output
@@ -25,17 +26,17 @@ SUITES = ("kernels", "fold", "data", "host", "shuffle", "step")
 
 def _output(
     overwrite: bool,
-    dataset: str,
+    data: DataConfig,
     out: str | Path,
     kind: Kind,
     flag: str,
     inputs: Iterable[str] = (),
 ) -> Output:
-    from mocofast.data.index.index import open_index
+    from mocofast.data.index.cache import open_index
 
     output = Output(out, kind, overwrite, inputs, flag)
-    if dataset and output.path.exists():
-        output.protect(open_index(dataset).files())
+    if data.path and output.path.exists():
+        output.protect(open_index(data.path, data).files())
     return output
 
 
@@ -55,7 +56,8 @@ def _bench(arguments: Namespace) -> Result:
 
     suites = [arguments.suite] if arguments.suite else list(SUITES)
     if arguments.out:
-        guard = partial(_output, arguments.overwrite, arguments.data.path, flag="The benchmark's")
+        data = DataConfig(path=arguments.data.path)
+        guard = partial(_output, arguments.overwrite, data, flag="The benchmark's")
         timings = guard(Path(arguments.out, "bench.json"), "timings")
         chart = guard(Path(arguments.out, "bench.png"), "a picture")
     found = run_benchmarks(suites, arguments.quick, arguments.select, arguments.data.path)
@@ -231,7 +233,7 @@ def _profile(arguments: Namespace) -> Result:
 
     config = arguments.config
     inputs = [config.model.init or "", *arguments.config_files]
-    guard = partial(_output, arguments.overwrite, config.data.path, inputs=inputs)
+    guard = partial(_output, arguments.overwrite, config.data, inputs=inputs)
     chart = guard(arguments.chart, "a picture", "--chart") if arguments.chart else None
     trace = guard(arguments.trace, "timings", "--trace") if arguments.trace else None
     found = profile(config, arguments.rounds, trace)

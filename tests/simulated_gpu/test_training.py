@@ -19,7 +19,7 @@ from mocofast.cli import main
 from mocofast.data.backends.choice import choose_loader, why_unavailable
 from mocofast.data.backends.nvjpeg import NvjpegBackend
 from mocofast.data.config import AugmentConfig, DataConfig
-from mocofast.data.index.index import open_index
+from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.engine.distributed.ranks import Ranks, join_ranks

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import torch
 
-from mocofast.data.index.index import Index
 from tests.data.writing import pack, photos, refusal, tar_of, write_files, write_ramps
 from tests.support import cli, flags
 
@@ -51,7 +50,11 @@ def test_a_version_1_run_keeps_its_list_when_it_moves_and_may_be_given_a_range(
         "shards": [],
         "spans": torch.zeros(0, 3, dtype=torch.int64),
     }
-    record["probes"] = Index(record, data / "list.txt").sample_digests()
+    probed = (data / names[at] for at in np.linspace(0, 16, 16, dtype=int))
+    record["probes"] = [
+        hashlib.sha256(file.read_bytes()).hexdigest()[:16] if file.exists() else ""
+        for file in probed
+    ]
     checkpoint = torch.load(trained / "checkpoints/step-000000002.pt")
     checkpoint["dataset"] = {"samples": 17} | {
         k: record[k] for k in checkpoint["dataset"] if k in record
