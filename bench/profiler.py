@@ -25,13 +25,13 @@ from mocofast.data.sampling.sampler import Plan
 from mocofast.data.source import Runs
 from mocofast.data.transfer import upload
 from mocofast.data.unusable import load_all, load_or_replace
-from mocofast.engine.checkpoint.resume import require_one_batch
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.inputs import make_loader
 from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.cuda_graph import step_runner
+from mocofast.engine.training.resume import require_one_batch
 from mocofast.engine.training.settings import config_as_in_pretrain
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.tuner import tuned_runtime

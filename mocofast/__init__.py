@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from mocofast.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
-    from mocofast.engine.checkpoint.loading import load_backbone
     from mocofast.engine.config import Config
     from mocofast.engine.evaluation.jobs import evaluate
     from mocofast.engine.training.trainer import pretrain
+    from mocofast.engine.weights.loading import load_backbone
 
 __version__ = "0.1.0"
 __all__ = ["Config", "TrainingError", "UsageError", "evaluate", "load_backbone", "pretrain"]
@@ -18,7 +18,7 @@ __all__ = ["Config", "TrainingError", "UsageError", "evaluate", "load_backbone",
 _HOMES = {
     "Config": "mocofast.engine.config",
     "evaluate": "mocofast.engine.evaluation.jobs",
-    "load_backbone": "mocofast.engine.checkpoint.loading",
+    "load_backbone": "mocofast.engine.weights.loading",
     "pretrain": "mocofast.engine.training.trainer",
 }
 

@@ -45,6 +45,7 @@ def test_an_import_against_the_layers_fails_the_linter(tmp_path, file, line, com
             "from mocofast import load_backbone",
             (
                 "engine.checkpoint",
+                "engine.weights",
                 "engine.models",
                 "engine.config",
                 "engine.fitting",

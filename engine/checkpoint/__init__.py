@@ -1,1 +1,1 @@
-"""What a run stores, and reading it back: checkpoints, the run folder and resume."""
+"""What a run stores, and reading it back: its checkpoints and its folder."""

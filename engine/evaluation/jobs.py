@@ -12,9 +12,6 @@ from torch import nn
 
 from mocofast.console import announce, log_to_console
 from mocofast.data.config import BackendName, DataConfig, ValueRange
-from mocofast.engine.checkpoint.input_settings import with_input_settings
-from mocofast.engine.checkpoint.loading import load_at_size
-from mocofast.engine.checkpoint.pretrained import Pretrained
 from mocofast.engine.config import Config, Features, Precision
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.evaluation.accuracy import Accuracy
@@ -28,6 +25,9 @@ from mocofast.engine.evaluation.features import (
 from mocofast.engine.evaluation.knn import evaluate_knn
 from mocofast.engine.evaluation.similar import draw_sheet, find_neighbours
 from mocofast.engine.runtime.plan import Runtime, loader_runtime
+from mocofast.engine.weights.input_settings import with_input_settings
+from mocofast.engine.weights.loading import load_at_size
+from mocofast.engine.weights.pretrained import Pretrained
 from mocofast.errors import TrainingError, UsageError
 from mocofast.marks import Kind
 from mocofast.outputs import Output

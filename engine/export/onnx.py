@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mocofast.engine.checkpoint.pretrained import Pretrained
+from mocofast.engine.weights.pretrained import Pretrained
 from mocofast.errors import UsageError
 from mocofast.marks import add_mark
 

@@ -14,16 +14,16 @@ import torchvision
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from mocofast.engine.checkpoint.authors_layout import to_authors_layout
-from mocofast.engine.checkpoint.authors_v3_layout import to_authors_v3_layout
-from mocofast.engine.checkpoint.input_settings import ENTRY, input_settings, with_input_settings
-from mocofast.engine.checkpoint.loading import load_at_size
-from mocofast.engine.checkpoint.pretrained import Pretrained, with_prefix_removed
 from mocofast.engine.config import Config
 from mocofast.engine.export.detectron2 import write_detectron2
 from mocofast.engine.export.onnx import write_onnx
 from mocofast.engine.models.backbones import feature_width, timm_form
 from mocofast.engine.models.vit import TIMM_FORMS
+from mocofast.engine.weights.authors_layout import to_authors_layout
+from mocofast.engine.weights.authors_v3_layout import to_authors_v3_layout
+from mocofast.engine.weights.input_settings import ENTRY, input_settings, with_input_settings
+from mocofast.engine.weights.loading import load_at_size
+from mocofast.engine.weights.pretrained import Pretrained, with_prefix_removed
 from mocofast.errors import TrainingError, UsageError
 from mocofast.files import naming_a_full_disk
 from mocofast.marks import Kind, blank_mark, marked_file

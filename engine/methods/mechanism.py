@@ -14,9 +14,9 @@ from torch import Tensor
 
 from mocofast.data.backends.memory import memory_of
 from mocofast.engine.config import Config
+from mocofast.engine.flat_encoder import FlatEncoder
 from mocofast.engine.methods.batch import Batch
 from mocofast.engine.models.encoder import Encoder
-from mocofast.engine.optim.flat_encoder import FlatEncoder
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
 from mocofast.kernels.info_nce import info_nce_with_top1

@@ -1,1 +1,1 @@
-"""From gradients to new weights: flat buffers, the sum over ranks, SGD and schedules."""
+"""From gradients to new weights: the sum over ranks, the optimizers and the schedules."""

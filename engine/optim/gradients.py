@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.optim.flat_encoder import FlatEncoder
+from mocofast.engine.flat_encoder import FlatEncoder
 from mocofast.errors import TrainingError
 
 _BUCKET_ELEMENTS = 4 << 20

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from mocofast.engine.config import OptimConfig
-from mocofast.engine.optim.flat_encoder import FlatEncoder
-from mocofast.engine.optim.layout import Slot
+from mocofast.engine.flat_encoder import FlatEncoder
+from mocofast.engine.flat_layout import Slot
 from mocofast.engine.optim.updates import MOMENTS, Update, make_update
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.optim.buffers import Buffers, Rule, Scalars

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import means_of_this_rank
+from mocofast.engine.flat_encoder import FlatEncoder
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.models.pretraining_layers import BATCH_NORMS
-from mocofast.engine.optim.flat_encoder import FlatEncoder
 from mocofast.engine.runtime.choices import images_in_a_pass
 from mocofast.engine.runtime.plan import Runtime
 

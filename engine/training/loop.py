@@ -12,7 +12,6 @@ from mocofast.data.profiler_range import profiler_range
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.unusable import Unusable, UnusableTally
 from mocofast.engine.checkpoint.files import CheckpointWriter, set_aside
-from mocofast.engine.checkpoint.resume import History
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
@@ -24,6 +23,7 @@ from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import RunLog
 from mocofast.engine.metrics.throughput import Throughput, ThroughputMeter
 from mocofast.engine.training.monitor import KnnMonitor, KnnSample
+from mocofast.engine.training.resume import History
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.watchdog import finishes_soon, stop_watching, watch_for_hang
 from mocofast.errors import StorageAway, TrainingError

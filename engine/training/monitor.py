@@ -11,13 +11,13 @@ from mocofast.data.labels import Labels
 from mocofast.data.loader import Loader, Views
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.order import random_order
-from mocofast.engine.checkpoint.pretrained import Pretrained
 from mocofast.engine.config import Config
 from mocofast.engine.evaluation.features import ImageSet, labelled_pair
 from mocofast.engine.evaluation.knn import evaluate_knn, leave_one_out
 from mocofast.engine.metrics.gain import HIT, MISS, UNUSABLE
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
+from mocofast.engine.weights.pretrained import Pretrained
 from mocofast.signals import ShouldStop, Stopped
 
 _MOST_IMAGES, _MOST_CLASSES, _MOST_DRAWS = 2000, 100, 200_000

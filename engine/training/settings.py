@@ -5,12 +5,12 @@ import logging
 from mocofast.console import announce
 from mocofast.data.index.cache import open_index
 from mocofast.engine.checkpoint.files import read_newest
-from mocofast.engine.checkpoint.initial import describe_init
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.inputs import fitted_to
 from mocofast.engine.training.startup_check import settled_config
+from mocofast.engine.weights.initial import describe_init
 
 log = logging.getLogger(__name__)
 

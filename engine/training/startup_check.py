@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from mocofast.engine.checkpoint.initial import with_arch_of_weights
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.models.admission import admit
@@ -18,6 +17,7 @@ from mocofast.engine.runtime.plan import (
 from mocofast.engine.runtime.recomputation import with_recomputation
 from mocofast.engine.training.backbone_check import with_checked_backbone
 from mocofast.engine.training.kernel_calls import training_cases
+from mocofast.engine.weights.initial import with_arch_of_weights
 from mocofast.kernels.warm_up import compile_ahead
 
 

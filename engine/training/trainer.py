@@ -14,8 +14,6 @@ from mocofast.data.loader import Loader
 from mocofast.data.readers.contents import locate
 from mocofast.data.source import Source
 from mocofast.engine.checkpoint.files import CheckpointWriter
-from mocofast.engine.checkpoint.initial import describe_init, initial_weights
-from mocofast.engine.checkpoint.resume import History, open_run
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
@@ -31,10 +29,12 @@ from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.loop import Loop
 from mocofast.engine.training.monitor import KnnMonitor, KnnSample, labelled_sample
 from mocofast.engine.training.outcome import Outcome, measured, unmeasured
+from mocofast.engine.training.resume import History, open_run
 from mocofast.engine.training.settings import run_config, show_followed
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.store import ChoiceStore
 from mocofast.engine.training.tuning.tuner import tuned_runtime
+from mocofast.engine.weights.initial import describe_init, initial_weights
 from mocofast.errors import TrainingError, UsageError
 from mocofast.outputs import local_path
 from mocofast.signals import ShouldStop, stop_requests

@@ -9,8 +9,8 @@ import torch
 
 import mocofast
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.flat_encoder import FlatEncoder
 from mocofast.engine.methods.batch import BatchMaker
-from mocofast.engine.optim.flat_encoder import FlatEncoder
 from mocofast.engine.optim.gradients import GradientSum
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.plan import Runtime

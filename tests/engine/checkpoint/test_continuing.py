@@ -124,7 +124,7 @@ def test_a_resume_refuses_other_weights_to_start_from(narrow, images, tmp_path, 
 def test_too_little_memory_is_not_damage(trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     limited = (
-        "import resource; from mocofast.engine.checkpoint import resume\n"
+        "import resource; from mocofast.engine.training import resume\n"
         "def read(folder, read=resume.read_newest, resource=resource):\n"
         "    used = int(open('/proc/self/statm').read().split()[0]) * resource.getpagesize()\n"
         "    resource.setrlimit(resource.RLIMIT_AS, (used + 20_000_000, -1))\n"

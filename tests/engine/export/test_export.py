@@ -16,9 +16,9 @@ import mocofast
 from examples import detector
 from mocofast.cli import main
 from mocofast.engine.checkpoint import files as checkpoint_files
-from mocofast.engine.checkpoint.loading import load_pretrained
 from mocofast.engine.export import detectron2 as export_detectron2
 from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.weights.loading import load_pretrained
 from mocofast.marks import marked_as
 from tests.support import CHECKOUT, cli, newest, tiny
 

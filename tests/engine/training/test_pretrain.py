@@ -109,7 +109,7 @@ def test_the_knn_monitor_changes_no_training(images, val_images, tmp_path, narro
 
 def test_constant_images_are_a_collapse(narrow, tmp_path, capsys, monkeypatch):
     """The check before the first step would refuse them."""
-    monkeypatch.setattr("mocofast.engine.checkpoint.resume.check_dataset", lambda *_: None)
+    monkeypatch.setattr("mocofast.engine.training.resume.check_dataset", lambda *_: None)
     (tmp_path / "black").mkdir()
     for number in range(48):
         Image.new("RGB", (8, 8)).save(tmp_path / f"black/{number}.png")

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mocofast.engine.checkpoint.networks import Source, find_network, with_named_layers
-from mocofast.engine.checkpoint.pretrained import (
+from mocofast.engine.config import Config
+from mocofast.engine.models.backbones import make_backbone
+from mocofast.engine.models.resnet import ARCHITECTURES, ResNet
+from mocofast.engine.weights.networks import Source, find_network, with_named_layers
+from mocofast.engine.weights.pretrained import (
     Pretrained,
     Shapes,
     build_unfilled,
     is_counter,
     shapes_of,
 )
-from mocofast.engine.config import Config
-from mocofast.engine.models.backbones import make_backbone
-from mocofast.engine.models.resnet import ARCHITECTURES, ResNet
 from mocofast.errors import UsageError
 
 # Classifiers, and what self-supervised methods add for their loss.

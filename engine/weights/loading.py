@@ -8,19 +8,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mocofast.engine.checkpoint import timm_folder
-from mocofast.engine.checkpoint.authors_layout import from_authors_layout
-from mocofast.engine.checkpoint.authors_v3_layout import from_authors_v3_layout
 from mocofast.engine.checkpoint.files import read_newest
-from mocofast.engine.checkpoint.networks import Source
-from mocofast.engine.checkpoint.pretrained import Pretrained, with_prefix_removed
 from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.engine.checkpoint.state_dicts import from_state_dict
-from mocofast.engine.checkpoint.weight_files import named_tensors, read_weights, stated_settings
 from mocofast.engine.config import Config
 from mocofast.engine.models.backbones import settings_of_name
 from mocofast.engine.models.timm_name import names_the_network
 from mocofast.engine.models.vit import TIMM_FORMS
+from mocofast.engine.weights import timm_folder
+from mocofast.engine.weights.authors_layout import from_authors_layout
+from mocofast.engine.weights.authors_v3_layout import from_authors_v3_layout
+from mocofast.engine.weights.networks import Source
+from mocofast.engine.weights.pretrained import Pretrained, with_prefix_removed
+from mocofast.engine.weights.state_dicts import from_state_dict
+from mocofast.engine.weights.weight_files import named_tensors, read_weights, stated_settings
 from mocofast.errors import UsageError
 from mocofast.urls import looks_like_url
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from mocofast.engine.checkpoint.input_settings import ENTRY
+from mocofast.engine.weights.input_settings import ENTRY
 from mocofast.errors import UsageError
 
 

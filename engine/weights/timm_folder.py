@@ -12,20 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mocofast.engine.checkpoint.networks import Source, find_network
-from mocofast.engine.checkpoint.pretrained import (
+from mocofast.engine.config import RESNETS, Config
+from mocofast.engine.models.backbones import as_timms_weights_need, has_fixed_size, make_backbone
+from mocofast.engine.models.timm_name import LOADER_ARGUMENTS, TimmName
+from mocofast.engine.models.vit import TIMM_FORMS
+from mocofast.engine.weights.networks import Source, find_network
+from mocofast.engine.weights.pretrained import (
     Pretrained,
     build_unfilled,
     is_counter,
     loaded_by_timm,
     shapes_of,
 )
-from mocofast.engine.checkpoint.state_dicts import from_state_dict, mismatch, without_heads
-from mocofast.engine.checkpoint.weight_files import named_tensors, read_weights, stated_settings
-from mocofast.engine.config import RESNETS, Config
-from mocofast.engine.models.backbones import as_timms_weights_need, has_fixed_size, make_backbone
-from mocofast.engine.models.timm_name import LOADER_ARGUMENTS, TimmName
-from mocofast.engine.models.vit import TIMM_FORMS
+from mocofast.engine.weights.state_dicts import from_state_dict, mismatch, without_heads
+from mocofast.engine.weights.weight_files import named_tensors, read_weights, stated_settings
 from mocofast.errors import UsageError
 from mocofast.urls import without_secrets
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
-from mocofast.engine.checkpoint.networks import Source
-from mocofast.engine.checkpoint.pretrained import Pretrained, is_counter, with_prefix_removed
-from mocofast.engine.checkpoint.state_dicts import any_resnet, from_state_dict
 from mocofast.engine.config import Config
+from mocofast.engine.weights.networks import Source
+from mocofast.engine.weights.pretrained import Pretrained, is_counter, with_prefix_removed
+from mocofast.engine.weights.state_dicts import any_resnet, from_state_dict
 from mocofast.errors import UsageError
 
 _ENCODERS = {"query": "base_encoder.", "key": "momentum_encoder."}

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mocofast.engine.checkpoint.pretrained import with_prefix_removed
+from mocofast.engine.weights.pretrained import with_prefix_removed
 from mocofast.errors import UsageError
 
 _TOP = "."  # The key of a network that has no prefix.

@@ -17,11 +17,11 @@ from mocofast.engine.checkpoint.files import (
     set_aside,
     step_of,
 )
-from mocofast.engine.checkpoint.initial import describe_init
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import OPTIONS, Config, flatten
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.fitting import FOLLOWERS
+from mocofast.engine.weights.initial import describe_init
 from mocofast.errors import UsageError
 from mocofast.urls import public_location
 

@@ -11,9 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mocofast.engine.checkpoint.detectron2_layout import read_detectron2
 from mocofast.engine.checkpoint.files import read_checkpoint
-from mocofast.engine.checkpoint.input_settings import ENTRY, KEYS
+from mocofast.engine.weights.detectron2_layout import read_detectron2
+from mocofast.engine.weights.input_settings import ENTRY, KEYS
 from mocofast.errors import UsageError
 
 # torch cannot list the objects in a file from before its version 1.6.

@@ -8,18 +8,18 @@ from typing import Any
 
 from torch import Tensor
 
-from mocofast.engine.checkpoint.loading import load_pretrained
-from mocofast.engine.checkpoint.pretrained import (
+from mocofast.engine.checkpoint.run_folder import RunFolder
+from mocofast.engine.config import Config
+from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.models.timm_name import TimmName, names_the_network
+from mocofast.engine.weights.loading import load_pretrained
+from mocofast.engine.weights.pretrained import (
     Pretrained,
     Shapes,
     build_unfilled,
     shapes_of,
     with_prefix_removed,
 )
-from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.engine.config import Config
-from mocofast.engine.models.encoder import Encoder
-from mocofast.engine.models.timm_name import TimmName, names_the_network
 from mocofast.errors import UsageError
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mocofast.engine.config import Config
+from mocofast.engine.flat_layout import Slot, lay_out
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.models.grouped_norm import GroupedNorm
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.models.pretraining_layers import PassContext, swap_layers
 from mocofast.engine.models.resnet import ResNet
-from mocofast.engine.optim.layout import Slot, lay_out
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.side_stream import SideStream
 

@@ -16,8 +16,8 @@ from torch import nn
 import mocofast
 from mocofast import Config, UsageError
 from mocofast.cli import main
-from tests.engine.checkpoint.owners import PROBE, assert_features, prefixed, varied
 from tests.engine.training.v3_transcription import head
+from tests.engine.weights.owners import PROBE, assert_features, prefixed, varied
 from tests.support import TINY, V3, assert_same_tensors, cli, newest, rows, tiny
 
 

@@ -15,9 +15,9 @@ from timm.models import _registry
 import mocofast
 from mocofast import UsageError
 from mocofast.cli import main
-from mocofast.engine.checkpoint.loading import load_at_size
 from mocofast.engine.models.timm_name import TimmName
-from tests.engine.checkpoint.owners import PROBE, assert_features, varied
+from mocofast.engine.weights.loading import load_at_size
+from tests.engine.weights.owners import PROBE, assert_features, varied
 from tests.support import assert_same_tensors, cli, flags, newest, tiny
 
 FOLDERS = {

@@ -14,9 +14,9 @@ from torch import nn
 import mocofast
 from mocofast import Config, UsageError
 from mocofast.engine.checkpoint import files
-from mocofast.engine.checkpoint.initial import describe_init, with_arch_of_weights
-from mocofast.engine.checkpoint.loading import load_at_size
-from tests.engine.checkpoint.owners import PROBE, assert_features, prefixed, varied
+from mocofast.engine.weights.initial import describe_init, with_arch_of_weights
+from mocofast.engine.weights.loading import load_at_size
+from tests.engine.weights.owners import PROBE, assert_features, prefixed, varied
 from tests.support import cli, newest, tiny
 
 pytestmark = pytest.mark.usefixtures("narrow")

@@ -1,0 +1,1 @@
+"""Weights from a run or from elsewhere: finding, reading and recognising them."""
