@@ -77,7 +77,7 @@ class _Stages:
         ranks = self.runtime.ranks
         steps_per_epoch = len(self.index) // self.config.train.batch_size
         self.make_batch = BatchMaker(self.config, ranks, steps_per_epoch)
-        self.noise = self.make_batch.noise()
+        self.views = self.make_batch.random_views()
         self.plan_of = endless_plans(self.config, len(self.index), ranks)
         self.steps = count()  # Shared by all stages, so that each reads files that are not cached.
 
@@ -103,7 +103,7 @@ class _Stages:
         decoding = self._drain(warm.stream(lambda _: without_color, count()), loader)
 
         def recolor(plan: Plan) -> None:
-            loader.recolor(self.noise.pixels, plan)
+            loader.recolor(self.views.pixels, plan)
 
         if loader.settings.color == "dali":  # It is inside the pipeline, so take the difference.
             with_color = self._drain(warm.stream(lambda _: plan, count()), loader)
@@ -181,10 +181,10 @@ def profile(config: Config, rounds: int, trace: Output | None = None) -> dict[st
             announce(setup, [*runtime.notes, *chosen.settings.notes])
 
         step = TrainStep(config, runtime, len(index))
-        batch = stages.make_batch(stages.noise, 0)
+        batch = stages.make_batch(stages.views, 0)
         run_step = stack.enter_context(step_runner(step, stages.make_batch))
         model = {
-            "shuffle": seconds_per_call(lambda: stages.make_batch(stages.noise, 0), rounds),
+            "shuffle": seconds_per_call(lambda: stages.make_batch(stages.views, 0), rounds),
             "step": seconds_per_call(lambda: run_step(batch), rounds),
         }
         by_backend = {}

@@ -98,10 +98,10 @@ class FlatEncoder:
             views = self.running_statistics.split([len(values) for values in statistics])
             self._buffers |= dict(zip(moving, views, strict=True))
 
-    def __call__(self, pixels: Tensor, noise: Tensor) -> Tensor:
-        """uint8 `[N, H, W, 3]` to unit vectors `[N, C]`. `noise` seeds each image's dropout."""
+    def __call__(self, pixels: Tensor, seeds: Tensor) -> Tensor:
+        """uint8 `[N, H, W, 3]` to unit vectors `[N, C]`. `seeds` are of each image's dropout."""
         images, encoder = self._normalize(pixels), self._encoder
-        self._context.groups, self._context.noise = len(images) // self._group_size, noise
+        self._context.groups, self._context.seeds = len(images) // self._group_size, seeds
         with self._runtime.autocast():
             features, moments = (
                 self._fused_pass(images) if self._is_fused else (self._plain_pass(images), [])
@@ -113,16 +113,16 @@ class FlatEncoder:
         return F.normalize(output.to(self.weights.dtype), dim=1)
 
     def _plain_pass(self, images: Tensor) -> Tensor:
-        def one_part(images: Tensor, noise: Tensor) -> Tensor:
-            self._context.noise = noise  # The backward pass comes here again.
+        def one_part(images: Tensor, seeds: Tensor) -> Tensor:
+            self._context.seeds = seeds  # The backward pass comes here again.
             features: Tensor = self._backbone(images)
             return features
 
-        size, noise = self._runtime.recomputed_views, self._context.noise
+        size, seeds = self._runtime.recomputed_views, self._context.seeds
         if size is None:
-            return one_part(images, noise)
+            return one_part(images, seeds)
         recomputed = partial(checkpoint, one_part, use_reentrant=False, preserve_rng_state=False)
-        return torch.cat(list(map(recomputed, images.split(size), noise.split(size))))
+        return torch.cat(list(map(recomputed, images.split(size), seeds.split(size))))
 
     def _fused_pass(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         choices, backbone = self._runtime.choices, self._encoder.backbone
@@ -139,9 +139,9 @@ class FlatEncoder:
         )
         return backbone.forward_fused(images, norm), norm.moments
 
-    def unfused_backbone(self, images: Tensor, noise: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def unfused_backbone(self, images: Tensor, seeds: Tensor) -> tuple[Tensor, list[Tensor]]:
         """For the start-up check: the backbone alone, and its BatchNorm layers' moments."""
-        self._context.groups, self._context.noise = len(images) // self._group_size, noise
+        self._context.groups, self._context.seeds = len(images) // self._group_size, seeds
         with self._runtime.autocast():
             features = self._plain_pass(images)
         return features, [norm.moments for norm in self._swapped_norms if len(norm.moments)]

@@ -65,7 +65,7 @@ def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
         runtime = replace(runtime, choices=counted)
         step = TrainStep(config, runtime, _IMAGENET_SAMPLES, encoder)
         make_batch = BatchMaker(config, ranks, steps_per_epoch=1)
-        views = make_batch.noise()
+        views = make_batch.random_views()
         with tracing() as shuffle:
             batch = make_batch(views, 0)
         gc.collect()  # What building the step left behind.

@@ -23,7 +23,7 @@ def trace_step(config: Config, folder: Path) -> None:
     runtime = tuned_runtime(config, Ranks(local_device()), budget_s=0)
     step = TrainStep(config, runtime, config.train.batch_size)
     make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
-    batch = make_batch(make_batch.noise(), 0)
+    batch = make_batch(make_batch.random_views(), 0)
     with step_runner(step, make_batch) as run_step:
         run_step(batch)
         with torch.profiler.profile() as profiler:

@@ -61,7 +61,7 @@ def _our_step(config: Config, runtime: Runtime) -> Work:
     """Like the baselines', it shuffles its keys on the device, always in the same order."""
     step = TrainStep(config, runtime, config.train.batch_size)
     make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
-    batch = make_batch(make_batch.noise(), 0)
+    batch = make_batch(make_batch.random_views(), 0)
     order = batch.unshuffle.argsort()
     if not config.moco.shuffles:
         return partial(step, batch)

@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     ids: Tensor  # [n]
     step: Tensor
     rates: Tensor  # The fields of `schedule.Rates`.
-    noise: Tensor  # [2, views * n]: what seeds the dropout of each query, and of each key
+    dropout_seeds: Tensor  # [2, views * n]: of each query, and of each key
 
 
 def _view_by_view(pixels: Tensor) -> Tensor:
@@ -57,10 +57,10 @@ class BatchMaker:
             ids=upload(views.ids, device),
             step=upload(np.array(step), device),
             rates=upload(np.array(rates(self._config, step, self._steps_per_epoch)), device),
-            noise=upload(self._dropout_noise(step), device),
+            dropout_seeds=upload(self._dropout_seeds(step), device),
         )
 
-    def _dropout_noise(self, step: int) -> Ints:
+    def _dropout_seeds(self, step: int) -> Ints:
         """32 bits that depend on a view's place in the global batch, and not on the ranks."""
         train, views = self._config.train, self._config.moco.views
         slots = np.arange(train.batch_size)[self._ranks.share(train.batch_size)]
@@ -68,8 +68,8 @@ class BatchMaker:
         bits = hash64(Purpose.DROPOUT, train.seed, step, *grid) >> np.uint64(32)
         return bits.astype(np.int64).reshape(2, -1)
 
-    def noise(self) -> Views:
-        """Random views of the right shape, for warming up and for timing."""
+    def random_views(self) -> Views:
+        """Of the right shape, for warming up and for timing."""
         count = self._config.train.batch_size // self._ranks.size
         size, device = self._config.data.image_size, self._ranks.device
         pixels = torch.randint(256, (count, 2, size, size, 3), dtype=torch.uint8, device=device)

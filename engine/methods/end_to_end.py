@@ -26,6 +26,6 @@ class EndToEnd(Mechanism):
         (images,) = self.micro_batches
         # One pass serves both, since no BN group spans the two halves.
         pixels = torch.cat([batch.queries, batch.keys])
-        q, k = self.query_encoder(pixels, batch.noise.flatten()).chunk(2)
+        q, k = self.query_encoder(pixels, batch.dropout_seeds.flatten()).chunk(2)
         all_k = gather_in_order(k, self.views, batch.unshuffle, self.ranks)  # [views, N, C]
         yield Contrast(*self.in_batch_loss(q, all_k, images), q, new_keys=all_k)

@@ -96,7 +96,7 @@ class Mechanism(ABC):
 
     def encode_queries(self, batch: Batch, images: slice) -> Tensor:
         return self.query_encoder(
-            self.part(batch.queries, images), self.part(batch.noise[0], images)
+            self.part(batch.queries, images), self.part(batch.dropout_seeds[0], images)
         )
 
     def part(self, rows: Tensor, images: slice) -> Tensor:

@@ -29,9 +29,11 @@ class MomentumMechanism(Mechanism):
 
         Keys come first, so that their activations are freed before the queries' pile up.
         """
-        with torch.no_grad(), self._key_stream.fork(batch.keys, batch.noise):
+        with torch.no_grad(), self._key_stream.fork(batch.keys, batch.dropout_seeds):
             parts = [
-                self.key_encoder(self.part(batch.keys, images), self.part(batch.noise[1], images))
+                self.key_encoder(
+                    self.part(batch.keys, images), self.part(batch.dropout_seeds[1], images)
+                )
                 for images in self.micro_batches
             ]
             shuffled_k = self.joined(parts)  # [views * n, C]

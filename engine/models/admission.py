@@ -15,7 +15,7 @@ from mocofast.errors import UsageError
 _IMAGES = 2
 
 
-def admit(config: Config) -> None:
+def require_trainable(config: Config) -> None:
     """Our own ResNets need no trial."""
     if config.model.resnet:
         return
@@ -49,7 +49,7 @@ def _odd_structure(backbone: nn.Module) -> str | None:
 
 def _odd_pass(encoder: Encoder, config: Config) -> str | None:
     backbone, size = encoder.backbone, config.data.image_size
-    norms = swap_layers(encoder, PassContext(noise=torch.arange(_IMAGES)), config.model)
+    norms = swap_layers(encoder, PassContext(seeds=torch.arange(_IMAGES)), config.model)
     calls = Counter[nn.Module]()
     for norm in norms:
         norm.register_forward_hook(lambda module, *_: calls.update([module]))

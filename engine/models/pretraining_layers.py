@@ -19,7 +19,7 @@ class PassContext:
 
     peers: Peers | None = None
     groups: int = 1
-    noise: Tensor = field(default_factory=lambda: torch.empty(0))  # 32 bits for each image
+    seeds: Tensor = field(default_factory=lambda: torch.empty(0))  # 32 bits for each image
 
 
 class GroupedBatchNorm(nn.Module):
@@ -42,7 +42,7 @@ class GroupedBatchNorm(nn.Module):
 
 
 class HashedDropout(nn.Module):
-    """Its mask is a hash of the image's noise, the layer's number and the place in the image.
+    """Its mask is a hash of the image's seed, the layer's number and the place in the image.
 
     The mask spans the first `dims` dimensions of the input: 1 gives stochastic depth.
     """
@@ -55,10 +55,10 @@ class HashedDropout(nn.Module):
         self._scale = 1 / (1 - p) if rescales and p < 1 else 1.0
 
     def forward(self, x: Tensor) -> Tensor:
-        shape, noise = x.shape[: self._dims], self._context.noise
+        shape, seeds = x.shape[: self._dims], self._context.seeds
         # The first dimension may hold several rows for each image, such as its windows.
-        places = torch.arange(shape.numel() // len(noise), device=x.device)
-        draws = _mix(_mix(noise ^ self._layer)[:, None] ^ _mix(places))
+        places = torch.arange(shape.numel() // len(seeds), device=x.device)
+        draws = _mix(_mix(seeds ^ self._layer)[:, None] ^ _mix(places))
         kept = (draws >= round(self.p * 2**32)).view(*shape, *[1] * (x.ndim - len(shape)))
         return x * kept * self._scale
 

@@ -47,7 +47,7 @@ def _uncompiled(runtime: Runtime) -> Runtime:
 
 def _fault(config: Config, runtime: Runtime) -> str | None:
     """The compiled passes have the run's own shapes, so the run finds them compiled."""
-    encoder, images = _calm_encoder(config), _varied_images(config, runtime)
+    encoder, images = _well_conditioned_encoder(config), _varied_images(config, runtime)
     group = config.images_in_a_group(runtime.ranks.size)
     for trained in (True, False) if config.moco.has_key_encoder else (True,):
         # One group at a time, since an eager pass takes more memory than the run will.
@@ -70,7 +70,7 @@ def _fault(config: Config, runtime: Runtime) -> str | None:
     return None
 
 
-def _calm_encoder(config: Config) -> Encoder:
+def _well_conditioned_encoder(config: Config) -> Encoder:
     """Scales that start at zero would hide whole branches. Shifts keep most ReLUs switched on."""
     encoder = Encoder(config)
     for vector in encoder.backbone.parameters():
@@ -104,14 +104,14 @@ def _results(
     weights = {slot.name: weight for slot, weight in slots if trained and slot.part == "backbone"}
     grads = [torch.zeros_like(weight, dtype=encoder.weights.dtype) for weight in weights.values()]
     numbers, outputs = torch.arange(len(images), device=images.device), []
-    for part, noise in zip(images.split(at_a_time), numbers.split(at_a_time), strict=True):
+    for part, seeds in zip(images.split(at_a_time), numbers.split(at_a_time), strict=True):
         with torch.set_grad_enabled(trained):
-            features, moments = encoder.unfused_backbone(part, noise)
+            features, moments = encoder.unfused_backbone(part, seeds)
         outputs.append([features.detach(), *moments])
         if trained:
             # Each feature of each image gets a gradient of its own, the same in any part.
             channels = torch.arange(features.shape[1], device=images.device)
-            grad = torch.sin((noise[:, None] + 1) * (channels + 1)) / len(images) ** 0.5
+            grad = torch.sin((seeds[:, None] + 1) * (channels + 1)) / len(images) ** 0.5
             new = torch.autograd.grad(features, list(weights.values()), grad.to(features.dtype))
             torch._foreach_add_(grads, new)
     features, *moments = (torch.cat(parts) for parts in zip(*outputs, strict=True))

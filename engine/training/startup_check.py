@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.models.admission import admit
+from mocofast.engine.models.admission import require_trainable
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.hardware import Hardware, tune_process
 from mocofast.engine.runtime.plan import (
@@ -26,7 +26,7 @@ def settled_config(config: Config, ranks: Ranks) -> Config:
 
     def settle() -> Config:
         settled = with_arch_of_weights(config)
-        admit(settled)
+        require_trainable(settled)
         return settled
 
     of_leader = ranks.on_leader(settle)

@@ -16,4 +16,4 @@ def build(changes=None, dtype=torch.float32, optimizer="torch", **runtime):
     make_batch = BatchMaker(config, ALONE, 100)
     torch.manual_seed(0)
     step = TrainStep(config, Runtime(ALONE, dtype, optimizer=optimizer, **runtime), 100)
-    return step, make_batch, make_batch.noise()
+    return step, make_batch, make_batch.random_views()

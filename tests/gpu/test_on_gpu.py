@@ -43,7 +43,7 @@ def test_the_graph_gives_the_eager_steps_numbers(images, three_steps, tmp_path, 
 def test_the_kernels_step_follows_plain_torch_and_never_waits(dtype):
     config, ranks = tiny(changes={"data.image_size": 64}), Ranks(GPU)
     make_batch = BatchMaker(config, ranks, 100)
-    batch = make_batch(make_batch.noise(), 0)
+    batch = make_batch(make_batch.random_views(), 0)
 
     def update(dtype, optimizer, kernels=()):
         step = TrainStep(config, Runtime(ranks, dtype, frozenset(kernels), optimizer), 100)

@@ -165,7 +165,7 @@ def test_each_shuffle_is_issued_before_the_step_ahead_of_it():
 
     def loaded():
         for _ in range(3):
-            views = make_batch.noise()
+            views = make_batch.random_views()
             torch.cuda.current_stream().synchronize()  # As the loader does.
             yield views
 

@@ -63,7 +63,7 @@ def test_a_side_stream_changes_no_bit_and_has_no_race(narrow, monkeypatch, strea
     config = tiny(changes=SMALLEST)
     with simulated_gpu():
         make_batch = BatchMaker(config, Ranks(GPU), 100)
-        views = make_batch.noise()
+        views = make_batch.random_views()
         torch.cuda.synchronize()  # As the loader does.
         assert_same_tensors(train(is_on=True), train(is_on=False))
 
@@ -129,7 +129,7 @@ def test_a_graph_of_the_folds_kernels_gives_the_plain_steps_gradient(monkeypatch
     shallow_resnet50(monkeypatch)
     monkeypatch.setattr("mocofast.engine.training.cuda_graph._WARM_UP_CALLS", 0)
     config, cpu = tiny(changes=SMALL), torch.device("cpu")
-    views = BatchMaker(config, Ranks(cpu), 100).noise()
+    views = BatchMaker(config, Ranks(cpu), 100).random_views()
     with simulated_gpu():
         choices = Choices(key_stream=True, gradient_stream=True).with_folded_stages((1, 2))
         folded = gradient(GPU, kernels=frozenset({"fold"}), cuda_graph=True, choices=choices)

@@ -64,7 +64,7 @@ class Trials:
         self._checked.update(new)
 
     def _check_and_time_step(self, runtime: Runtime, plain: Results) -> float:
-        step = _calm_step(self._config, runtime)
+        step = _well_conditioned_step(self._config, runtime)
         with step_runner(step, self._make_batch) as run_step:
             run_step(self._batch)
             require_agreement(Results.of(step), plain, runtime.dtype)
@@ -79,7 +79,7 @@ class Trials:
             config = config.override({"train.micro_batch_size": images})
         runtime = Runtime(self._runtime.ranks, self._runtime.dtype, choices=STOCK_TORCH)
         runtime = replace(runtime, recomputed_views=self._runtime.recomputed_views)
-        step = _calm_step(config, runtime)
+        step = _well_conditioned_step(config, runtime)
         with untuned_convolutions():
             step(self._batch)
         return Results.of(step)
@@ -88,7 +88,7 @@ class Trials:
         """Patches of colour. Plain noise looks alike to a network, and leaves no clear gradient."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            views = self._make_batch.noise()
+            views = self._make_batch.random_views()
             count, _, size, _, _ = views.pixels.shape
             patches = F.interpolate(255 * torch.rand(2 * count, 3, 3, 3), size=size)
         pixels = patches.to(torch.uint8).permute(0, 2, 3, 1).reshape(views.pixels.shape)
@@ -96,7 +96,7 @@ class Trials:
         return batch._replace(rates=torch.full_like(batch.rates, 1e-3))
 
 
-def _calm_step(config: Config, runtime: Runtime) -> TrainStep:
+def _well_conditioned_step(config: Config, runtime: Runtime) -> TrainStep:
     """A fresh ResNet blows rounding up until two correct gradients have little in common.
 
     So each block's own branch starts small, as training would leave it.

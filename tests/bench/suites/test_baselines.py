@@ -61,7 +61,7 @@ def test_a_baselines_losses_and_weights_follow_ours(images, tmp_path, groups, as
     dealt = torch.arange(16).view(2, 8).T.flatten() if as_in_paper else torch.arange(16)
     normalize = Normalize(config.augment.mean, config.augment.std, CPU.dtype, CPU.device)
     for number in range(3):
-        views = make_batch.noise()
+        views = make_batch.random_views()
         batch = make_batch(views, number)
         for view in range(2):
             stock.views[view].copy_(normalize(views.pixels[dealt, view]))
@@ -87,7 +87,7 @@ def test_the_v3_baseline_follows_ours(as_in_paper):
     stock = StockV3Step(config, CPU, as_in_paper, None if as_in_paper else trace_as_one_graph)
     normalize = Normalize(config.augment.mean, config.augment.std, CPU.dtype, CPU.device)
     for number in range(3):
-        views = make_batch.noise()
+        views = make_batch.random_views()
         for view in range(2):
             stock.views[view].copy_(normalize(views.pixels[:, view]))
         ours.meters.reset()

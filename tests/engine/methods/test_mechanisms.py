@@ -41,7 +41,7 @@ def test_a_method_states_the_work_that_torch_counts(narrow, changes):
     with FlopCounterMode(display=False) as whole:
         step(batch)
     with FlopCounterMode(display=False) as forward, torch.no_grad():
-        step.mechanism.query_encoder(batch.queries[:16], batch.noise[0, :16])
+        step.mechanism.query_encoder(batch.queries[:16], batch.dropout_seeds[0, :16])
     counted = whole.get_total_flops() / forward.get_total_flops()
     assert step.mechanism.passes == pytest.approx(counted, rel=0.02)
 

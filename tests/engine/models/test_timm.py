@@ -11,7 +11,7 @@ from torch import nn
 
 import mocofast
 from mocofast.engine.methods.batch import BatchMaker
-from mocofast.engine.models.admission import admit
+from mocofast.engine.models.admission import require_trainable
 from mocofast.engine.models.pretraining_layers import HashedDropout, PassContext
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.hardware import H100
@@ -63,7 +63,7 @@ def test_its_batch_norm_takes_each_group_as_timms_own_would():
         module.momentum = None  # The plain average over the groups.
     features = torch.cat([plain(group) for group in encoder._normalize(batch.queries).split(8)])
     wanted = nn.functional.normalize(encoder._encoder.head(features))
-    torch.testing.assert_close(encoder(batch.queries, batch.noise[0]), wanted)
+    torch.testing.assert_close(encoder(batch.queries, batch.dropout_seeds[0]), wanted)
     encoder.running_statistics.copy_(encoder.take_statistics())
     for name, statistic in plain.named_buffers():
         if "running" in name:
@@ -86,7 +86,7 @@ def test_dropout_has_the_right_rate_and_follows_the_seed_the_step_and_the_layer(
             changes={"train.seed": seed, "train.batch_size": 4096, "moco.queue_size": 4096}
         )
         noise = torch.from_numpy(BatchMaker(config, ALONE, 1)._dropout_noise(step)[role])
-        return HashedDropout(0.25, dims, True, layer, PassContext(noise=noise))(
+        return HashedDropout(0.25, dims, True, layer, PassContext(seeds=noise))(
             torch.ones(4096, 64)
         )
 
@@ -165,9 +165,9 @@ def test_what_cannot_work_is_refused_by_name(monkeypatch, fault, cause):
     models = {"odd": lambda **_: Odd(fault), "sound": lambda **_: Odd(None)}
     for name, make in models.items():
         monkeypatch.setitem(_registry._model_entrypoints, name, make)
-    admit(tiny(changes={"model.arch": "timm/sound"}))
+    require_trainable(tiny(changes={"model.arch": "timm/sound"}))
     with pytest.raises(mocofast.UsageError, match=f"timm/odd cannot be pretrained: .*{cause}"):
-        admit(tiny(changes={"model.arch": "timm/odd"}))
+        require_trainable(tiny(changes={"model.arch": "timm/odd"}))
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def check_ranks_hold_the_same_state(ranks):
     step, make_batch = TrainStep(config, Runtime(ranks), SAMPLES), BatchMaker(config, ranks, 100)
     torch.manual_seed(ranks.rank)
     for number in range(3):
-        step(make_batch(make_batch.noise(), number))
+        step(make_batch(make_batch.random_views(), number))
     for name in ("queue", "key.head.2.weight", "query.backbone.bn1.running_var"):
         copies = ranks.gather(step.tensors()[name][None])
         assert all(torch.equal(copy, copies[0]) for copy in copies), name

@@ -93,7 +93,7 @@ def test_a_right_one_stays_and_the_step_does_not_compile_it_again(monkeypatch):
 
     step, make_batch = TrainStep(config, runtime, 100), BatchMaker(config, ALONE, 100)
     for number in range(2):
-        step(make_batch(make_batch.noise(), number))
+        step(make_batch(make_batch.random_views(), number))
     assert len(graphs) == 2
 
 
