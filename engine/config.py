@@ -11,6 +11,7 @@ import yaml
 
 from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.engine.fitting import ONLY_FOR_RESNETS, Dataset, Values, fit
+from mocofast.engine.traits import TRAITS, Traits
 from mocofast.errors import UsageError
 from mocofast.options import Section, option
 from mocofast.urls import public_location
@@ -120,23 +121,17 @@ class MocoConfig(Section):
     bank_momentum: float = option(0.5, "share of a memory-bank row that is kept", low=0, high=1)
 
     @property
+    def traits(self) -> Traits:
+        return TRAITS[self.mechanism]
+
+    @property
     def views(self) -> int:
         """How many of an image's two views serve as queries."""
-        return 2 if self.symmetric or self.mechanism == "v3" else 1
-
-    @property
-    def has_key_encoder(self) -> bool:
-        return self.mechanism in ("moco", "v3")
-
-    @property
-    def has_stored_negatives(self) -> bool:
-        """In a queue or a bank. Otherwise they are the rest of the batch."""
-        return self.mechanism in ("moco", "memory_bank")
+        return 2 if self.symmetric or self.traits.is_always_symmetric else 1
 
     @property
     def shuffles(self) -> bool:
-        """v3 synchronises its BatchNorm instead, and a memory bank encodes no keys."""
-        return self.shuffle_bn and self.mechanism not in ("v3", "memory_bank")
+        return self.shuffle_bn and self.traits.keys != "bank" and not self.traits.synchronises_bn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -306,7 +301,7 @@ class Config:
                 f"moco.bn_group_size ({moco.bn_group_size}), so it would change BatchNorm's "
                 "statistics. Change one of them."
             )
-        if moco.mechanism == "moco" and moco.queue_size < moco.views * batch:
+        if moco.traits.negatives == "queue" and moco.queue_size < moco.views * batch:
             raise UsageError(
                 f"moco.queue_size ({moco.queue_size}) is smaller than the {moco.views * batch} "
                 "keys of one step. Raise it, or lower train.batch_size."

@@ -7,6 +7,8 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from mocofast.engine.traits import TRAITS
+
 Values = dict[str, Any]
 
 FOLLOWERS = (
@@ -61,13 +63,13 @@ def fit(preset: Values, named: Mapping[str, Any], name: str, dataset: Dataset | 
 
 def _keys_an_image(values: Values) -> int:
     """How many enter the queue."""
-    if values["moco.mechanism"] != "moco":
+    if TRAITS[values["moco.mechanism"]].negatives != "queue":
         return 0
     return 2 if values["moco.symmetric"] else 1
 
 
 def _shuffles_groups(values: Values) -> bool:
-    return bool(values["moco.mechanism"] != "v3")
+    return not TRAITS[values["moco.mechanism"]].synchronises_bn
 
 
 def _batch(values: Values, named: Mapping[str, Any], images: int | None) -> int:
@@ -98,7 +100,7 @@ def _group(values: Values, preset: Values, images: int | None) -> int:
 def _queue(values: Values, images: int | None) -> int:
     """At most half of the images, or an image's own old keys would often be its negatives."""
     queue: int = values["moco.queue_size"]
-    if images and values["moco.mechanism"] in ("moco", "memory_bank"):
+    if images and TRAITS[values["moco.mechanism"]].has_stored_negatives:
         queue = min(queue, 2 ** max(0, images.bit_length() - 2))
     return max(queue, _keys_an_image(values) * int(values["train.batch_size"]))
 

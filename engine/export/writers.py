@@ -112,7 +112,7 @@ def _targets(format: str, out: Path, guard: Callable[..., Output]) -> dict[str, 
 def _require_supported(config: Config, format: str) -> None:
     model = config.model
     is_standard = model.stem == "imagenet" and model.width == 1
-    is_authors_vit = model.arch in TIMM_FORMS and config.moco.mechanism == "v3"
+    is_authors_vit = model.arch in TIMM_FORMS and config.moco.traits.has_predictor
     supported = {
         "torchvision": is_standard and model.resnet,
         "timm": is_standard,
@@ -194,7 +194,7 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
 
 
 def _write_moco(pretrained: Pretrained, path: Path, _: Path) -> Model:
-    is_v3 = pretrained.config.moco.mechanism == "v3"
+    is_v3 = pretrained.config.moco.traits.has_predictor
     content = to_authors_v3_layout(pretrained) if is_v3 else to_authors_layout(pretrained)
     with marked_file(path, "weights", "zip") as file:
         torch.save(content | {ENTRY: input_settings(pretrained.config)}, file)

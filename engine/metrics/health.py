@@ -14,7 +14,7 @@ _STARVED_SHARE = 0.2
 def config_warnings(config: Config, samples: int) -> Iterator[str]:
     """Of values that the user named, or that a stored run has. A preset's own would follow."""
     moco, optim, batch = config.moco, config.optim, config.train.batch_size
-    if moco.has_stored_negatives and moco.queue_size > samples:
+    if moco.traits.has_stored_negatives and moco.queue_size > samples:
         yield (
             f"moco.queue_size ({moco.queue_size}) exceeds the {samples} images, so an image's own "
             "old keys become its negatives. In a new run, leave it out, and it follows the dataset."
@@ -31,7 +31,7 @@ class HealthCheck:
     def __init__(self, config: Config, total_steps: int, on_gpu: bool) -> None:
         self._config, self._on_gpu = config, on_gpu
         # Until the random keys have left the queue, the task is trivially easy.
-        stored_keys = config.moco.queue_size if config.moco.has_stored_negatives else 0
+        stored_keys = config.moco.queue_size if config.moco.traits.has_stored_negatives else 0
         self._queue_full_at = 2 * stored_keys // config.train.batch_size
         self._should_learn_by = max(self._queue_full_at, total_steps // 10, 200)
         self._rows = 0
@@ -45,7 +45,7 @@ class HealthCheck:
         return list(new.values())
 
     def _findings(self, row: Row, first_accuracy: float | None) -> Iterator[tuple[str, str]]:
-        mechanism, init = self._config.moco.mechanism, self._config.model.init
+        traits, init = self._config.moco.traits, self._config.model.init
         if init and first_accuracy and row.get("knn_top1", math.inf) < first_accuracy:
             yield "worse", (
                 f"kNN accuracy is {row['knn_top1']:.2f}%, below the {first_accuracy:.2f}% of "
@@ -66,7 +66,7 @@ class HealthCheck:
             return
         # A healthy run also starts near chance, with its queries bunched together.
         # A bank's keys are an epoch old, which keeps its loss above chance for several epochs.
-        at_chance = mechanism != "memory_bank" and row["loss"] > NEAR_CHANCE * row["chance_loss"]
+        at_chance = traits.keys != "bank" and row["loss"] > NEAR_CHANCE * row["chance_loss"]
         stuck = row["spread"] < LOW_SPREAD or at_chance
         if row["spread"] < NO_SPREAD or (stuck and row["step"] > self._should_learn_by):
             yield "collapse", (
@@ -75,7 +75,8 @@ class HealthCheck:
                 "with `mocofast data preview`, lower optim.lr, or raise moco.momentum."
             )  # fmt: skip
         # In v3, a good encoder does tell an image from the rest of a small batch.
-        if mechanism != "v3" and row["step"] > self._queue_full_at and row["top1"] > _LEAKING_TOP1:
+        can_leak = not traits.synchronises_bn and row["step"] > self._queue_full_at
+        if can_leak and row["top1"] > _LEAKING_TOP1:
             yield "leak", (
                 f"Pretext accuracy is {row['top1']:.1f}%, the signature of a leak through "
                 "BatchNorm. Keep moco.shuffle_bn true, with at least two BN groups in a batch."

@@ -15,7 +15,7 @@ class Encoder(nn.Module):
         self.backbone = make_backbone(config)
         features = feature_width(self.backbone)
         hidden = model.head_width or features
-        if config.moco.mechanism == "v3":
+        if config.moco.traits.has_predictor:
             hidden_layers = [hidden] * (2 if model.is_vit else 1)
             self.head = _v3_head([features, *hidden_layers, dim], ends_in_norm=True)
             self.predictor = _v3_head([dim, hidden, dim], ends_in_norm=model.is_vit)

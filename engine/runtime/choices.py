@@ -65,7 +65,10 @@ def side_streams(config: Config, ranks: int, cuda_graph: bool) -> list[str]:
     """The fields of `Choices` that this step can use. Eager steps wait for the host anyway."""
     if not cuda_graph or config.groups_span(ranks):  # Its collectives must stay in one order.
         return []
-    usable = {"key_stream": config.moco.has_key_encoder, "gradient_stream": config.model.is_fused}
+    usable = {
+        "key_stream": config.moco.traits.has_key_encoder,
+        "gradient_stream": config.model.is_fused,
+    }
     return [name for name in usable if usable[name]]
 
 
@@ -80,7 +83,7 @@ def expected_folds(config: Config, ranks: int, dtype: torch.dtype, can_fold: boo
 def images_in_a_pass(config: Config, ranks: int) -> int:
     """What one encoder takes at once. End-to-end passes the queries and the keys together."""
     queries = config.moco.views * config.images_at_a_time(ranks)
-    return 2 * queries if config.moco.mechanism == "end_to_end" else queries
+    return 2 * queries if config.moco.traits.trains_keys else queries
 
 
 def foldable_stages(config: Config, ranks: int) -> list[int]:

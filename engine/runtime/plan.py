@@ -72,10 +72,10 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
     """What pretraining would use on this hardware, if every kernel passes its check."""
     require_divisible(config, ranks.size)
     is_in_parts = config.images_at_a_time(ranks.size) < config.train.batch_size // ranks.size
-    if is_in_parts and config.moco.mechanism == "end_to_end":
+    if is_in_parts and config.moco.traits.trains_keys:
         raise UsageError(
-            "In end_to_end, each loss reaches the keys of the whole batch, so micro-batches would "
-            "change the gradient. Unset train.micro_batch_size."
+            f"In {config.moco.mechanism}, each loss reaches the keys of the whole batch, so "
+            "micro-batches would change the gradient. Unset train.micro_batch_size."
         )
     if config.optim.impl == "apex" and (reason := why_no_apex(hardware)):
         raise UsageError(f"optim.impl=apex: {reason}. Or use --optim.impl auto.")
@@ -86,7 +86,7 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
     uses = {
         "batch_norm": config.model.is_fused,
         "fold": bool(foldable),
-        "info_nce": config.moco.has_stored_negatives,
+        "info_nce": config.moco.traits.has_stored_negatives,
     }
     needed = frozenset({"crop", "color", config.optim.name, *filter(uses.get, uses)})
     if config.train.fold == "always" and len(foldable) < len(STAGES):

@@ -49,7 +49,7 @@ def _fault(config: Config, runtime: Runtime) -> str | None:
     """The compiled passes have the run's own shapes, so the run finds them compiled."""
     encoder, images = _well_conditioned_encoder(config), _varied_images(config, runtime)
     group = config.images_in_a_group(runtime.ranks.size)
-    for trained in (True, False) if config.moco.has_key_encoder else (True,):
+    for trained in (True, False) if config.moco.traits.has_key_encoder else (True,):
         # One group at a time, since an eager pass takes more memory than the run will.
         eager = FlatEncoder(encoder, config, _uncompiled(runtime), trained)
         wanted = _results(eager, images, group, trained)

@@ -29,12 +29,15 @@ def training_cases(config: Config, runtime: Runtime) -> list[Case]:
     moco, dtype, size = config.moco, runtime.dtype, config.data.image_size
     images = images_in_a_pass(config, runtime.ranks.size)
     cases: list[Case] = [ColorCase(size), CropCase(size)]
-    for training in (True, False) if moco.has_key_encoder else (True,):
+    for training in (True, False) if moco.traits.has_key_encoder else (True,):
         cases += _layer_cases(config, runtime, images, training)
-    if moco.has_stored_negatives:
+    if moco.traits.has_stored_negatives:
         cases += [InfoNceCase(queries=images, negatives=moco.queue_size, dim=moco.dim, dtype=dtype)]
     # v3's predictor is a span with no key encoder.
-    spans = {moco.has_key_encoder, moco.mechanism == "moco"}
+    spans = {
+        moco.traits.has_key_encoder,
+        moco.traits.has_key_encoder and not moco.traits.has_predictor,
+    }
     for has_key, finite in product(sorted(spans), (True, False)):
         case = OPTIMIZER_CASES[config.optim.name]
         cases += [case(dtype=dtype, has_key_encoder=has_key, finite=finite)]

@@ -73,7 +73,7 @@ class Trials:
     def _plain_results(self) -> Results:
         """Of an eager step in the same precision, with torch's operations and nothing folded."""
         config = self._config
-        if config.moco.mechanism != "end_to_end":  # Only there do micro-batches change a gradient.
+        if not config.moco.traits.trains_keys:
             # This step keeps more for its backward pass than the run's, which may fill the card.
             images = max(config.images_in_a_group(1), config.images_at_a_time(1) // 2)
             config = config.override({"train.micro_batch_size": images})

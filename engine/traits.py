@@ -1,0 +1,40 @@
+"""What the rest of the engine must know of each mechanism. It imports no torch, as the config."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    keys: Literal["momentum encoder", "query encoder", "bank"]
+    negatives: Literal["queue", "bank", "batch"]
+    is_always_symmetric: bool = False
+    has_predictor: bool = False  # With v3's heads, and blocks that start as the identity.
+    synchronises_bn: bool = False  # In place of shuffle-BN.
+
+    @property
+    def has_key_encoder(self) -> bool:
+        return self.keys == "momentum encoder"
+
+    @property
+    def trains_keys(self) -> bool:
+        """Each loss then reaches the whole batch's keys, which rules out micro-batches."""
+        return self.keys == "query encoder"
+
+    @property
+    def has_stored_negatives(self) -> bool:
+        return self.negatives != "batch"
+
+
+TRAITS = {
+    "moco": Traits(keys="momentum encoder", negatives="queue"),
+    "v3": Traits(
+        keys="momentum encoder",
+        negatives="batch",
+        is_always_symmetric=True,
+        has_predictor=True,
+        synchronises_bn=True,
+    ),
+    "end_to_end": Traits(keys="query encoder", negatives="batch"),
+    "memory_bank": Traits(keys="bank", negatives="bank"),
+}
