@@ -21,7 +21,7 @@ from mocofast.engine.runtime.choices import (
 from mocofast.engine.runtime.hardware import Hardware, describe_device, tune_process
 from mocofast.errors import UsageError
 from mocofast.kernels.batch_norm.cpu.self_check import why_cpp_cannot_run
-from mocofast.kernels.check_cases import Case, ColorCase, CropCase
+from mocofast.kernels.check_cases import OPTIMIZER_CASES, Case, ColorCase, CropCase
 from mocofast.kernels.dispatch import INTERPRETED, runs_on
 from mocofast.kernels.self_check import find_faults
 
@@ -33,7 +33,7 @@ class Runtime:
     ranks: Ranks
     dtype: torch.dtype = torch.float32  # Of activations.
     kernels: frozenset[str] = frozenset()  # Those that run in Triton.
-    optimizer: str = "torch"
+    named_optimizer: str = "auto"  # `optim.impl`
     cuda_graph: bool = False
     notes: tuple[str, ...] = ()  # Why anything faster was passed over.
     choices: Choices = field(default_factory=Choices)
@@ -43,6 +43,13 @@ class Runtime:
     @property
     def device(self) -> torch.device:
         return self.ranks.device
+
+    @property
+    def optimizer(self) -> str:
+        """Whose code computes the update."""
+        if self.named_optimizer != "auto":
+            return self.named_optimizer
+        return "fused" if self.kernels & OPTIMIZER_CASES.keys() else "torch"
 
     @property
     def weights_dtype(self) -> torch.dtype:
@@ -68,8 +75,7 @@ class Runtime:
         }
 
 
-def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
-    """What pretraining would use on this hardware, if every kernel passes its check."""
+def require_runnable(config: Config, ranks: Ranks, hardware: Hardware) -> None:
     require_divisible(config, ranks.size)
     is_in_parts = config.images_at_a_time(ranks.size) < config.train.batch_size // ranks.size
     if is_in_parts and config.moco.traits.trains_keys:
@@ -79,6 +85,11 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
         )
     if config.optim.impl == "apex" and (reason := why_no_apex(hardware)):
         raise UsageError(f"optim.impl=apex: {reason}. Or use --optim.impl auto.")
+
+
+def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
+    """What pretraining would use on this hardware, if every kernel passes its check."""
+    require_runnable(config, ranks, hardware)
     notes: list[str] = []
     cuda_graph = _choose_cuda_graph(config, ranks, hardware, notes)
     dtype = choose_dtype(config, hardware, notes)
@@ -95,7 +106,6 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
             f"our ResNet's bottlenecks, and BN groups of {LEAST_FOLDED_ROWS} pixels within a rank."
         )
     kernels = choose_kernels(config, hardware, needed, notes)
-    optimizer = _choose_optimizer(config, kernels)
     can_fold = hardware.is_gpu and "fold" in kernels
     streams: dict[str, Any] = dict.fromkeys(side_streams(config, ranks.size, cuda_graph), True)
     choices = Choices(**streams).with_folded_stages(
@@ -104,7 +114,7 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
     may_compile = hardware.is_gpu and config.train.kernels != "torch" and not INTERPRETED
     if may_compile and not config.model.is_fused:
         choices = replace(choices, backbone="compiled")
-    return Runtime(ranks, dtype, kernels, optimizer, cuda_graph, tuple(notes), choices)
+    return Runtime(ranks, dtype, kernels, config.optim.impl, cuda_graph, tuple(notes), choices)
 
 
 def with_choices(runtime: Runtime, choices: Choices, config: Config) -> Runtime:
@@ -115,8 +125,7 @@ def with_choices(runtime: Runtime, choices: Choices, config: Config) -> Runtime:
         config.optim.name: choices.optimizer,
     }
     kernels = runtime.kernels - {name for name, whose in implementations.items() if whose != "ours"}
-    optimizer = _choose_optimizer(config, kernels)
-    runtime = replace(runtime, kernels=kernels, optimizer=optimizer, choices=choices)
+    runtime = replace(runtime, kernels=kernels, choices=choices)
     return runtime if choices.batch_norm == "ours" else replace(runtime, cpp_batch_norm=False)
 
 
@@ -128,9 +137,7 @@ def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: Conf
     notes = list(runtime.notes)
     for name, why in faults.items():
         _give_up_kernel(config, f"The Triton kernel `{name}` FAILED its self-check: {why}.", notes)
-    kernels = runtime.kernels - faults.keys()
-    optimizer = _choose_optimizer(config, kernels)
-    return replace(runtime, kernels=kernels, optimizer=optimizer, notes=tuple(notes))
+    return replace(runtime, kernels=runtime.kernels - faults.keys(), notes=tuple(notes))
 
 
 def with_cpp_batch_norm(runtime: Runtime, config: Config) -> Runtime:
@@ -206,12 +213,6 @@ def _give_up_kernel(config: Config, problem: str, notes: list[str]) -> None:
     if config.train.kernels == "triton":
         raise UsageError(f"{problem} Use --train.kernels auto to run without it.")
     notes.append(f"{problem} A slower path runs in its place.")
-
-
-def _choose_optimizer(config: Config, kernels: frozenset[str]) -> str:
-    if config.optim.impl != "auto":
-        return config.optim.impl
-    return "fused" if config.optim.name in kernels else "torch"
 
 
 def _choose_cuda_graph(config: Config, ranks: Ranks, hardware: Hardware, notes: list[str]) -> bool:

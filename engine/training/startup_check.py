@@ -5,12 +5,10 @@ from dataclasses import replace
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.models.admission import require_trainable
-from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.hardware import Hardware, tune_process
 from mocofast.engine.runtime.plan import (
     Runtime,
     plan_runtime,
-    with_choices,
     with_cpp_batch_norm,
     without_faulty_kernels,
 )
@@ -33,11 +31,9 @@ def settled_config(config: Config, ranks: Ranks) -> Config:
     return replace(config, model=of_leader.model, augment=of_leader.augment)
 
 
-def checked_runtime(config: Config, ranks: Ranks, choices: Choices | None = None) -> Runtime:
+def checked_runtime(config: Config, ranks: Ranks, planned: Runtime | None = None) -> Runtime:
     """A runtime whose kernels pass on every rank. It also tunes this process."""
-    runtime = plan_runtime(config, ranks, Hardware.of(ranks.device))
-    if choices:
-        runtime = with_choices(runtime, choices, config)
+    runtime = planned or plan_runtime(config, ranks, Hardware.of(ranks.device))
     if ranks.device.type == "cuda" and runtime.kernels:
         runtime = _without_faults(runtime, config)
     if ranks.device.type == "cpu":

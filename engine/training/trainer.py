@@ -24,7 +24,7 @@ from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import OnMetrics, RunLog
 from mocofast.engine.metrics.trackers.choice import require_installed
 from mocofast.engine.runtime.hardware import Hardware
-from mocofast.engine.runtime.plan import Runtime, plan_runtime
+from mocofast.engine.runtime.plan import Runtime, choose_dtype, require_runnable
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.loop import Loop
 from mocofast.engine.training.monitor import KnnMonitor, KnnSample, labelled_sample
@@ -95,8 +95,10 @@ def _checked_input(asked: Config, ranks: Ranks) -> Config:
     ranks.on_leader(lambda: locate(config.data.path, config.data).kind)
     validate_backend(config.data, ranks.device)
     require_installed(config.log.to)
-    planned = plan_runtime(config, ranks, Hardware.of(ranks.device))
-    ranks.require_agreement({"precision": str(planned.dtype)}, "their hardware")
+    hardware = Hardware.of(ranks.device)
+    require_runnable(config, ranks, hardware)
+    dtype = choose_dtype(config, hardware, notes=[])
+    ranks.require_agreement({"precision": str(dtype)}, "their hardware")
     return config
 
 

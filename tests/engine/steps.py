@@ -15,5 +15,5 @@ def build(changes=None, dtype=torch.float32, optimizer="torch", **runtime):
     config = tiny(changes=changes)
     make_batch = BatchMaker(config, ALONE, 100)
     torch.manual_seed(0)
-    step = TrainStep(config, Runtime(ALONE, dtype, optimizer=optimizer, **runtime), 100)
+    step = TrainStep(config, Runtime(ALONE, dtype, named_optimizer=optimizer, **runtime), 100)
     return step, make_batch, make_batch.random_views()

@@ -23,9 +23,11 @@ _START_UP_BUDGET_S = 60  # For the checks and the search together.
 def tuned_runtime(config: Config, ranks: Ranks, budget_s: float = _START_UP_BUDGET_S) -> Runtime:
     """A checked runtime with the stored choices, and whatever a search adds within `budget_s`."""
     deadline = time.monotonic() + budget_s
-    store = ChoiceStore(config, plan_runtime(config, ranks, Hardware.of(ranks.device)))
-    stored = ranks.on_leader(store.find)
-    runtime = checked_runtime(config, ranks, stored.choices if stored else None)
+    planned = plan_runtime(config, ranks, Hardware.of(ranks.device))
+    store = ChoiceStore(config, planned)
+    if stored := ranks.on_leader(store.find):
+        planned = with_choices(planned, stored.choices, config)
+    runtime = checked_runtime(config, ranks, planned)
     # A CPU's step takes too long for a short search, and the interpreter's speed means nothing.
     can_search = budget_s and ranks.device.type == "cuda" and not INTERPRETED
     untried = list(stored.untried) if stored else candidates(config, runtime, wide=False)
