@@ -370,6 +370,18 @@ class Config:
         return {k: (preset[k], value) for k, value in own if k not in named and value != preset[k]}
 
 
+@dataclass(frozen=True, kw_only=True)
+class InferenceConfig:
+    """The part of a config that passes images through a backbone."""
+
+    data: DataConfig
+    augment: AugmentConfig
+    model: ModelConfig
+    train: TrainConfig
+
+
+AnyConfig = Config | InferenceConfig
+
 _SECTIONS = {
     group.name: group.type
     for group in fields(Config)

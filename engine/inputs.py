@@ -8,7 +8,7 @@ from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.self_check import find_fault
 from mocofast.data.source import Source
-from mocofast.engine.config import Config
+from mocofast.engine.config import AnyConfig, Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
@@ -19,7 +19,7 @@ def fitted_to(source: Source, config: Config) -> Config:
 
 
 def make_sampler(
-    config: Config, samples: int, ranks: Ranks, batch_size: int | None = None, views: int = 2
+    config: AnyConfig, samples: int, ranks: Ranks, batch_size: int | None = None, views: int = 2
 ) -> Sampler:
     return Sampler(
         count=samples,

@@ -22,7 +22,7 @@ from mocofast.data.sampling.sampler import centre_crop_plan
 from mocofast.data.source import Source
 from mocofast.data.survey import check_dataset
 from mocofast.data.unusable import UnusableTally
-from mocofast.engine.config import Config
+from mocofast.engine.config import AnyConfig
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.evaluation.splits import fraction_of_each_class
 from mocofast.engine.inputs import make_loader
@@ -55,7 +55,7 @@ class ImageSet:
     """A dataset, or some of its `samples`, as an encoder of this config sees it."""
 
     def __init__(
-        self, loader: Loader, config: Config, runtime: Runtime, samples: Tensor | None = None
+        self, loader: Loader, config: AnyConfig, runtime: Runtime, samples: Tensor | None = None
     ) -> None:
         self.loader, self.source = loader, loader.source
         self.samples = torch.arange(len(self.source)) if samples is None else samples
@@ -68,7 +68,7 @@ class ImageSet:
         self._tally = UnusableTally(self.source, config.data.max_unusable)
 
     @classmethod
-    def open(cls, path: str, config: Config, runtime: Runtime) -> Self:
+    def open(cls, path: str, config: AnyConfig, runtime: Runtime) -> Self:
         # The other ranks then find the index in the cache.
         runtime.ranks.on_leader(lambda: check_dataset(open_index(path, config.data), config.data))
         return cls(
@@ -171,7 +171,7 @@ def _digests(source: Source, samples: list[int]) -> Tensor:
 
 
 def labelled_pair(
-    train: str, val: str, config: Config, runtime: Runtime, label_fraction: float = 1.0
+    train: str, val: str, config: AnyConfig, runtime: Runtime, label_fraction: float = 1.0
 ) -> tuple[ImageSet, ImageSet]:
     """Both number their classes as the training set does."""
     known, asked = ImageSet.open(train, config, runtime), ImageSet.open(val, config, runtime)

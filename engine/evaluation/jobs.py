@@ -12,7 +12,7 @@ from torch import nn
 
 from mocofast.console import announce, log_to_console
 from mocofast.data.config import BackendName, DataConfig, ValueRange
-from mocofast.engine.config import Config, Features, Precision
+from mocofast.engine.config import Features, InferenceConfig, Precision, TrainConfig
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.evaluation.accuracy import Accuracy
 from mocofast.engine.evaluation.classifier import ClassifierRecipe, trained_classifier
@@ -90,25 +90,22 @@ class Evaluation:
             raise UsageError("--label_fraction must be above 0 and at most 1, such as 0.1 for 10%.")
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[Pretrained, Config, Runtime]]:
+    def _open(self) -> Iterator[tuple[Pretrained, InferenceConfig, Runtime]]:
         pretrained = load_at_size(self.checkpoint, self.arch, self.image_size)
-        config = Config(model=pretrained.config.model, augment=pretrained.config.augment).override(
-            {
-                "data.image_size": pretrained.config.data.image_size,
-                "data.value_range": self.value_range or pretrained.config.data.value_range,
-                "data.backend": self.backend,
-                "data.workers": self.workers,
-                "data.max_unusable": self.max_unusable,
-                "data.label_column": str(self.label_column),
-                "data.root": self.root,
-                "data.cache_gb": self.cache_gb,
-                "train.batch_size": self.batch_size,
-                "train.precision": self.precision,
-                "train.seed": self.seed,
-                # Unused here, but a config must be consistent.
-                "moco": {"bn_group_size": self.batch_size, "queue_size": self.batch_size},
-            }
+        theirs = pretrained.config
+        limits = self.value_range or theirs.data.value_range  # A caller may give a list.
+        data = DataConfig(
+            root=str(self.root),
+            label_column=str(self.label_column),
+            cache_gb=self.cache_gb,
+            image_size=theirs.data.image_size,
+            backend=self.backend,
+            workers=self.workers,
+            max_unusable=self.max_unusable,
+            value_range=(limits[0], limits[1]) if limits else None,
         )
+        train = TrainConfig(batch_size=self.batch_size, precision=self.precision, seed=self.seed)
+        config = InferenceConfig(data=data, augment=theirs.augment, model=theirs.model, train=train)
         with join_ranks() as ranks:
             runtime = loader_runtime(config, ranks)
             if ranks.leads:
@@ -224,7 +221,9 @@ def _protect(output: Output, *sets: ImageSet) -> None:
     sets[0].runtime.ranks.on_leader(lambda: output.protect(files))
 
 
-def _save_classifier(model: nn.Module, config: Config, output: Output, score: Accuracy) -> None:
+def _save_classifier(
+    model: nn.Module, config: InferenceConfig, output: Output, score: Accuracy
+) -> None:
     """The backbone and `fc` as one state dict, under torchvision's names."""
     state = {name.removeprefix("backbone."): t.cpu() for name, t in model.state_dict().items()}
     try:

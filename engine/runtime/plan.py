@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mocofast.engine.config import Config
+from mocofast.engine.config import AnyConfig, Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.choices import (
     LEAST_FOLDED_ROWS,
@@ -129,7 +129,7 @@ def with_choices(runtime: Runtime, choices: Choices, config: Config) -> Runtime:
     return runtime if choices.batch_norm == "ours" else replace(runtime, cpp_batch_norm=False)
 
 
-def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: Config) -> Runtime:
+def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: AnyConfig) -> Runtime:
     """Run the cases of the runtime's kernels. A kernel stays if it passes on every rank."""
     local = find_faults((c for c in cases if c.kernel in runtime.kernels), runtime.device)
     from_all_ranks = runtime.ranks.gather_objects(local)
@@ -168,7 +168,7 @@ def require_divisible(config: Config, ranks: int) -> None:
         )
 
 
-def choose_dtype(config: Config, hardware: Hardware, notes: list[str]) -> torch.dtype:
+def choose_dtype(config: AnyConfig, hardware: Hardware, notes: list[str]) -> torch.dtype:
     precision = config.train.precision
     # oneDNN leaves parts of a strided 16-bit convolution's gradient unset on a 1 x 1 input.
     shrinks_to_a_point = config.model.stem == "imagenet" and config.data.image_size <= 16
@@ -187,7 +187,7 @@ def choose_dtype(config: Config, hardware: Hardware, notes: list[str]) -> torch.
 
 
 def choose_kernels(
-    config: Config, hardware: Hardware, needed: frozenset[str], notes: list[str]
+    config: AnyConfig, hardware: Hardware, needed: frozenset[str], notes: list[str]
 ) -> frozenset[str]:
     """Those of the `needed` kernels that are to run in Triton."""
     wanted = config.train.kernels
@@ -209,7 +209,7 @@ def choose_kernels(
     return needed
 
 
-def _give_up_kernel(config: Config, problem: str, notes: list[str]) -> None:
+def _give_up_kernel(config: AnyConfig, problem: str, notes: list[str]) -> None:
     if config.train.kernels == "triton":
         raise UsageError(f"{problem} Use --train.kernels auto to run without it.")
     notes.append(f"{problem} A slower path runs in its place.")
@@ -242,7 +242,7 @@ def why_no_apex(hardware: Hardware) -> str | None:
     return None if hardware.is_gpu else "apex needs a CUDA GPU"
 
 
-def loader_runtime(config: Config, ranks: Ranks) -> Runtime:
+def loader_runtime(config: AnyConfig, ranks: Ranks) -> Runtime:
     """For commands that only load images and run plain modules: the loader's kernels, checked."""
     hardware, size = Hardware.of(ranks.device), config.data.image_size
     notes: list[str] = []

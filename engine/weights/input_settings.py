@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
-from mocofast.engine.config import Config, flatten
+from mocofast.engine.config import AnyConfig, flatten
 
 ENTRY = "mocofast"
 KEYS = "augment.mean", "augment.std", "data.image_size", "data.value_range"
 
 
-def input_settings(config: Config) -> dict[str, Any]:
+def input_settings(config: AnyConfig) -> dict[str, Any]:
     values = flatten(asdict(config))
     return {key: values[key] for key in KEYS}
 
 
-def with_input_settings(state: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
+def with_input_settings(state: Mapping[str, Tensor], config: AnyConfig) -> dict[str, Tensor]:
     """In `_metadata`, which torch saves with a state dict, and where a strict load allows it."""
     described = OrderedDict(state)
     vars(described)["_metadata"] = getattr(state, "_metadata", {}) | {ENTRY: input_settings(config)}
