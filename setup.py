@@ -13,12 +13,11 @@ PACKAGES = {*FOLDERS} | {
     f"{package}.{inner}" for package, folder in FOLDERS.items() for inner in find_packages(folder)
 }
 
-# What `data pack` and the decoder import only when a dataset needs it.
+# What is imported only when a dataset needs it.
 FORMATS = {
     "gcs": ["gcsfs"],
     "parquet": ["pyarrow>=15"],
     "s3": ["s3fs>=2025.3"],
-    "tiff": ["imagecodecs", "tifffile>=2023.2"],
     "zstd": ["zstandard"],
 }
 
@@ -46,6 +45,7 @@ setup(
         "triton>=3.6",
         "braceexpand",
         "fsspec>=2025.3",
+        "imagecodecs",
         "jinja2",
         "jsonargparse>=4.40",
         "matplotlib",
@@ -57,6 +57,7 @@ setup(
         "rich",
         "safetensors",
         "tensorboard",
+        "tifffile>=2023.2",
         "timm>=1.0.16",
     ],
     extras_require={

@@ -87,7 +87,7 @@ class Local(Client):
 
     def open_at(self, path: str, start: int) -> IO[bytes]:
         # Opening a named pipe would otherwise wait for ever.
-        file = open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)
+        file = open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)  # noqa: SIM115
         if not file.seekable():
             raise UnusableImage("not a regular file")
         file.seek(start)

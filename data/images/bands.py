@@ -1,7 +1,5 @@
 """An image's stored values, at their own depth, and how they become 8-bit RGB."""
 
-import io
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,32 +68,14 @@ def deep_bands(image: ImageFile.ImageFile, data: bytes) -> Bands | None:
         return _deep_ppm(image, data)
     if image.format != "PNG" or ";16" not in str(image.tile[0].args):
         return None
-    if image.mode == "I;16":
-        values = np.asarray(image)
-    elif image.tile[0].args == "LA;16B":
-        values = _unpack_as(image, data, "RGBA").view(">u2")  # Its four bytes, as they are stored.
-    else:
-        values = sixteen_bit_color(image, data)
+    values = np.asarray(image) if image.mode == "I;16" else _deep_color_png(data)
     return Bands.of(values, type_range(np.uint16), has_alpha=image.mode == "RGBA")
 
 
-def sixteen_bit_color(image: ImageFile.ImageFile, data: bytes) -> Values:
-    """Pillow keeps only the high bytes. Told the other byte order, it gives the low ones."""
-    arguments = image.tile[0].args
-    layout = str(arguments[0] if isinstance(arguments, tuple) else arguments)  # Such as RGB;16B.
-    is_big_endian = layout.endswith("B") or (layout.endswith("N") and sys.byteorder == "big")
-    low_bytes = _unpack_as(image, data, layout[:-1] + ("L" if is_big_endian else "B"))
-    return np.asarray(image).astype(np.uint16) << 8 | low_bytes
+def _deep_color_png(data: bytes) -> Values:
+    import imagecodecs  # Pillow keeps only the high bytes.
 
-
-def _unpack_as(image: ImageFile.ImageFile, data: bytes, layout: str) -> NDArray[np.uint8]:
-    again = Image.open(io.BytesIO(data))
-    again.info = dict(image.info)  # Without any broken metadata that the caller has removed.
-    again.tile = [
-        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
-        for tile in again.tile
-    ]
-    return np.asarray(again)
+    return np.asarray(imagecodecs.png_decode(data))
 
 
 def _deep_ppm(image: ImageFile.ImageFile, data: bytes) -> Bands | None:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import PREFIXES, TiffImageFile
 
-from mocofast.data.images.bands import Bands, sixteen_bit_color, to_levels, type_range
+from mocofast.data.images.bands import Bands, to_levels, type_range
 from mocofast.data.images.errors import UnusableImage, require_size
 from mocofast.data.images.metadata import TURNS
 
@@ -40,7 +40,7 @@ class Tiff(NamedTuple):
 
 
 def read_tiff(data: bytes, max_pixels: int) -> Tiff:
-    """With Pillow where that reads it right, since it needs no further package for its codecs."""
+    """With Pillow where that reads it right, since it also knows palettes, CMYK and YCbCr."""
     try:
         image = TiffImageFile(io.BytesIO(data))
     except (SyntaxError, ValueError, OSError):  # It does not know this layout.
@@ -74,7 +74,7 @@ def _read_with_pillow(image: TiffImageFile, data: bytes) -> Tiff | None:
     _refuse_stack(str(tags.get(_Tag.ImageDescription)), image.is_animated)
     bits = tags.get(_Tag.BitsPerSample, (1,))[0]
     kind = _NUMBER_KINDS[tags.get(_Tag.SampleFormat, (1,))[0]]
-    bands, extra = tags.get(_Tag.SamplesPerPixel, 1), tags.get(_Tag.ExtraSamples, ())
+    bands = tags.get(_Tag.SamplesPerPixel, 1)
     photometric = tags.get(_Tag.PhotometricInterpretation)
     has_alpha = image.mode in ("RGBA", "LA", "PA")
     interleaved = bands == 1 or tags.get(_Tag.PlanarConfiguration, 1) == 1
@@ -94,17 +94,12 @@ def _read_with_pillow(image: TiffImageFile, data: bytes) -> Tiff | None:
         full_range = (0, 2**bits - 1) if kind == "u" else type_range(dtype)
         grey = Bands.of(np.asarray(image).astype(dtype), full_range)
         return Tiff(replace(grey, white_is_zero=photometric == _WHITE_IS_ZERO), remark)
-    if (kind, bits) == ("u", 16) and interleaved and _PREMULTIPLIED_ALPHA not in extra:
-        values = sixteen_bit_color(image, data)
-        return Tiff(Bands.of(values, type_range(np.uint16), has_alpha), remark)
     return None
 
 
 def _read_with_tifffile(data: bytes, max_pixels: int) -> Tiff:
-    try:
-        import tifffile
-    except ImportError as error:
-        raise UnusableImage("a TIFF that needs tifffile: pip install 'mocofast[tiff]'") from error
+    import tifffile  # It takes a moment, and most datasets do without it.
+
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         page = file.pages.first
         require_size(page.imagewidth, page.imagelength, max_pixels)
@@ -112,13 +107,7 @@ def _read_with_tifffile(data: bytes, max_pixels: int) -> Tiff:
         bands, extra = page.samplesperpixel, page.extrasamples
         has_alpha = bands in (2, 4) and (_ALPHA in extra or _PREMULTIPLIED_ALPHA in extra)
         _refuse_layout(bands, has_alpha, page.dtype, page.photometric)
-        try:
-            values = page.asarray(maxworkers=1)
-        except Exception as error:
-            if "imagecodecs" not in str(error):
-                raise
-            needs = "a TIFF that needs imagecodecs: pip install 'mocofast[tiff]'"
-            raise UnusableImage(needs) from error
+        values = page.asarray(maxworkers=1)
         if page.axes.startswith("S"):
             values = np.moveaxis(values, 0, -1)
         content = Bands.of(values, type_range(values.dtype), has_alpha)

@@ -71,7 +71,7 @@ def _entries(stream: Any, is_inner: bool, listing: Listing, stack: ExitStack) ->
     found = format_of(stream.peek(tarfile.BLOCKSIZE))
     if found == "zip":
         if is_inner:  # A zip is read from its end.
-            copy = stack.enter_context(tempfile.TemporaryFile(dir=listing.scratch))
+            copy = stack.enter_context(tempfile.TemporaryFile(dir=listing.scratch))  # noqa: SIM115
             shutil.copyfileobj(stream, copy)
             stream = copy
         return _zip_entries(stack.enter_context(zipfile.ZipFile(stream)))

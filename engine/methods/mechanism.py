@@ -65,7 +65,7 @@ class Mechanism(ABC):
             q=self.joined([part.q for part in parts]),
         )
 
-    def commit(self, contrast: Contrast, finite: Tensor) -> None:
+    def commit(self, contrast: Contrast, finite: Tensor) -> None:  # noqa: B027
         """Store any keys that outlive the step, if the device-side flag is true."""
 
     def tensors(self) -> dict[str, Tensor]:

@@ -67,7 +67,7 @@ class KnnSample(ImageSet):
     def __init__(self, loader: Loader, config: Config, runtime: Runtime, samples: Ints) -> None:
         super().__init__(loader, config, runtime, torch.from_numpy(samples))
         self.checksum = zlib.crc32(np.stack([samples, self.source.labels[samples]]).tobytes())
-        train = config.train
+        self._recipe, train = config, config.train
         total_steps = len(self.source) // train.batch_size * train.epochs
         affordable = _TRAINED_PER_MEASURED * len(samples) / train.batch_size
         steps = max(total_steps / _MOST_MEASUREMENTS, affordable)
@@ -83,7 +83,7 @@ class KnnSample(ImageSet):
 
     def measure(self, step: TrainStep, should_stop: ShouldStop) -> str:
         """A character for each image, or nothing if too few are usable. Raises `Stopped`."""
-        backbone = Pretrained(self.config, step.tensors()).backbone().to(self.runtime.device)
+        backbone = Pretrained(self._recipe, step.tensors()).backbone().to(self.runtime.device)
         backbone = backbone.to(memory_format=torch.channels_last)
         features, ids = self.run(backbone, "kNN sample", should_stop).gathered(self.runtime.ranks)
         if len(ids) < 2:

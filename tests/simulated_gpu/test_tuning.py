@@ -20,6 +20,7 @@ from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning import trial, tuner
 from mocofast.kernels.fold import layer
+from tests.engine.steps import checked_with
 from tests.engine.training.tuning.handicaps import SMALL
 from tests.simulated_gpu.device import simulated_gpu
 from tests.simulated_gpu.modes import GPU
@@ -148,6 +149,6 @@ def test_a_faulty_fold_gives_way_to_unfolded_layers_that_are_checked(monkeypatch
     monkeypatch.setattr(layer, "_IN_TRITON", layer._IN_TRITON._replace(outer_products=None))
     with simulated_gpu():
         stored = Choices(fold_stage_1=True)
-        runtime = startup_check.checked_runtime(tiny(changes=SMALL), Ranks(GPU), stored)
+        runtime = checked_with(tiny(changes=SMALL), Ranks(GPU), stored)
     assert asked == [(1,), ()] and runtime.choices == Choices()
     assert "fold" not in runtime.kernels and "`fold` FAILED" in runtime.notes[-1]

@@ -25,7 +25,7 @@ from tests.support import cli
 
 PHOTOS = photos()
 WHOLE = tar_of(PHOTOS)
-SIXTH = tarfile.open(fileobj=io.BytesIO(WHOLE)).getmembers()[5].offset
+SIXTH = tarfile.open(fileobj=io.BytesIO(WHOLE)).getmembers()[5].offset  # noqa: SIM115
 DAMAGED = {
     "at a header": WHOLE[:SIXTH],
     "in a header": WHOLE[: SIXTH + 100],

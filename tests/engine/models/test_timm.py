@@ -85,7 +85,7 @@ def test_dropout_has_the_right_rate_and_follows_the_seed_the_step_and_the_layer(
         config = tiny(
             changes={"train.seed": seed, "train.batch_size": 4096, "moco.queue_size": 4096}
         )
-        noise = torch.from_numpy(BatchMaker(config, ALONE, 1)._dropout_noise(step)[role])
+        noise = torch.from_numpy(BatchMaker(config, ALONE, 1)._dropout_seeds(step)[role])
         return HashedDropout(0.25, dims, True, layer, PassContext(seeds=noise))(
             torch.ones(4096, 64)
         )

@@ -8,9 +8,8 @@ import torch
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.choices import Choices
-from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.step import TrainStep
-from tests.engine.steps import ALONE
+from tests.engine.steps import ALONE, checked_with
 from tests.forked import Forked
 from tests.support import V3, tiny
 
@@ -70,7 +69,7 @@ def swapped_statistics(backbone, **_):
 )
 def test_one_that_fails_or_is_wrong_is_replaced(monkeypatch, compiler, named, precision):
     monkeypatch.setattr(torch, "compile", compiler)
-    runtime = checked_runtime(tiny(changes=CNN | {"train.precision": precision}), ALONE, COMPILED)
+    runtime = checked_with(tiny(changes=CNN | {"train.precision": precision}), ALONE, COMPILED)
     assert runtime.choices.backbone == "torch"
     assert "FAILED" in runtime.notes[-1] and named in runtime.notes[-1]
 
@@ -86,7 +85,7 @@ def test_a_right_one_stays_and_the_step_does_not_compile_it_again(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     config = tiny(changes=CNN | {"train.precision": "bf16", "train.micro_batch_size": 8})
     generator_state = torch.get_rng_state()
-    runtime = checked_runtime(config, ALONE, COMPILED)
+    runtime = checked_with(config, ALONE, COMPILED)
     assert runtime.choices.backbone == "compiled" and runtime.notes == ()
     assert torch.equal(generator_state, torch.get_rng_state())
     assert len(graphs) == 2  # The queries' pass, and the keys'.
@@ -100,7 +99,7 @@ def test_a_right_one_stays_and_the_step_does_not_compile_it_again(monkeypatch):
 def fail_on_the_second_rank():
     with join_ranks(timeout_s=60) as ranks:
         torch.compile = faithful if ranks.leads else no_compiler
-        runtime = checked_runtime(tiny(changes=CNN | V3), ranks, COMPILED)
+        runtime = checked_with(tiny(changes=CNN | V3), ranks, COMPILED)
         assert runtime.choices.backbone == "torch" and "No working" in runtime.notes[-1]
         assert ranks.mean(torch.tensor(float(ranks.rank))) == 0.5
 

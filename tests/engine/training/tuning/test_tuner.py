@@ -18,7 +18,7 @@ from mocofast.engine.training.tuning.candidates import Candidate, candidates
 from mocofast.engine.training.tuning.search import Search
 from mocofast.engine.training.tuning.store import ChoiceStore
 from mocofast.engine.training.tuning.tuner import tune
-from tests.engine.steps import ALONE
+from tests.engine.steps import ALONE, checked_with
 from tests.engine.training.tuning.handicaps import SMALL, handicap
 from tests.support import (
     assert_same_tensors,
@@ -128,7 +128,7 @@ def test_a_search_stops_when_its_time_is_spent():
 def test_a_wrong_default_gives_way_and_costs_no_right_candidate(monkeypatch):
     handicap(monkeypatch, {"folded 1": "zeroed", "unfolded 2": "slow"})
     config = tiny(changes=SMALL)
-    search = Search(config, checked_runtime(config, ALONE, Choices(fold_stage_1=True)))
+    search = Search(config, checked_with(config, ALONE, Choices(fold_stage_1=True)))
     assert search.best == Choices() and "FAILED: WrongResult: its gradient of" in search.note
     search.run([Candidate("fold_stage_2", True), Candidate("fold_stage_1", True)])
     assert [verdict.outcome for verdict in search.verdicts] == ["won", "dropped"]
