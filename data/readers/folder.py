@@ -1,15 +1,15 @@
 """The files below a folder, in an order that never varies, and the records of loose images."""
 
-import json
 import os
-import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from itertools import chain, groupby
+from operator import itemgetter
 
 from mocofast.data.labels import FOLDER
 from mocofast.data.readers.kinds import folder_of, is_image
 from mocofast.data.readers.records import Listing, Record
 from mocofast.data.readers.table import metadata_records
+from mocofast.data.spill import sorted_on_disk
 
 
 def walk(
@@ -33,17 +33,26 @@ def walk(
 
 
 def image_records(names: Iterable[str], tables: list[str], listing: Listing) -> Iterator[Record]:
-    """With the fields that the `tables` beside them have, which may be too many for memory."""
-    with closing(sqlite3.connect(listing.scratch / "metadata")) as rows:
-        rows.execute("create table rows (name blob primary key, fields text)")
-        for table in tables:
-            listing.watch(path := listing.place.path(table))
-            with listing.store.open(path) as stream:
-                for name, fields, _ in metadata_records(stream, table, listing):
-                    row = os.fsencode(name), json.dumps(fields)
-                    rows.execute("insert or replace into rows values (?, ?)", row)
-        for name in names:
-            fields, query = {FOLDER: "./" + folder_of(name)}, "select fields from rows where name=?"
-            if tables and (found := rows.execute(query, [os.fsencode(name)]).fetchone()):
-                fields = json.loads(found[0]) | fields
-            yield Record(name, fields)
+    records = (Record(name, {FOLDER: "./" + folder_of(name)}) for name in names)
+    if not tables:
+        return records
+    # A join by sorting, since the tables may be too large for memory. Their rows come first.
+    numbered = enumerate(chain(_rows(tables, listing), records))
+    by_name = sorted_on_disk(((each.name, at, each) for at, each in numbered), listing.scratch)
+    return (record for _, record in sorted_on_disk(_joined(by_name), listing.scratch))
+
+
+def _rows(tables: list[str], listing: Listing) -> Iterator[Record]:
+    for table in tables:
+        listing.watch(path := listing.place.path(table))
+        with listing.store.open(path) as stream:
+            yield from metadata_records(stream, table, listing)
+
+
+def _joined(by_name: Iterable[tuple[str, int, Record]]) -> Iterator[tuple[int, Record]]:
+    for name, group in groupby(by_name, itemgetter(0)):
+        fields: dict[str, str] = {}
+        for _, position, record in group:
+            fields |= record.fields
+            if record.fields.get(FOLDER, "").startswith("./"):  # It is a file, and not a row.
+                yield position, Record(name, fields)
