@@ -36,6 +36,7 @@ class Source(ABC):
     labels: Labels
     fingerprint: Fingerprint
     is_remote_shards = False
+    shard_bytes = 0  # If they are known.
 
     @abstractmethod
     def __len__(self) -> int: ...

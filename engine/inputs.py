@@ -1,10 +1,12 @@
 """The one place where samplers and loaders are built, for training and for every other command."""
 
+import os
 from dataclasses import replace
 
 from mocofast.data.backends.choice import choose_loader, slower_backend
 from mocofast.data.config import DataConfig
 from mocofast.data.loader import Loader
+from mocofast.data.sampling.order import window_size
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.self_check import find_fault
 from mocofast.data.source import Source
@@ -13,9 +15,26 @@ from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
 
+_WINDOWS_CACHED = 2.3  # The current one and the next, and room to evict in.
+
 
 def fitted_to(source: Source, config: Config) -> Config:
     return config.fitted(len(source), source.is_remote_shards)
+
+
+def cache_notes(source: Source, config: Config, ranks: Ranks) -> list[str]:
+    data = config.data
+    if not (source.is_remote_shards and data.order == "shards" and data.streams):
+        return []
+    share = min(1, _WINDOWS_CACHED * window_size(len(source), data.streams) / len(source))
+    if data.streams % config.train.batch_size == 0:  # Each node then has runs of its own.
+        share *= int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size)) / ranks.size
+    if (needed := share * source.shard_bytes / 1e9) <= data.cache_gb:
+        return []
+    return [
+        f"data.cache_gb is {data.cache_gb:g}, and this order needs {needed:.2g}. Images will be "
+        "fetched again, one by one. Raise it, or lower data.streams in a new run."
+    ]
 
 
 def make_sampler(

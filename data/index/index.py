@@ -36,6 +36,7 @@ class Index(Source):
         self.shards: list[str] = [place.path(name) for name in stored["shards"]]
         self.ignored: dict[str, int] = stored["ignored"]
         self.is_remote_shards = bool(self.shards) and is_url(self.shards[0])
+        self.shard_bytes = sum(size for size, _ in stored.get("shard_stamps", ()))
         self.is_version_1, self._fields = stored["format_version"] == 1, formats.fields_of(stored)
         self._samples = (
             Version1Table(stored)
@@ -57,10 +58,6 @@ class Index(Source):
         return Fingerprint(
             samples=len(self), source=self.location, names_digest=digest, probes=probes
         )
-
-    @cached_property
-    def shard_bytes(self) -> int:
-        return sum(size for size, _ in self.stored["shard_stamps"])
 
     @property
     def has_moved(self) -> bool:

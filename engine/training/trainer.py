@@ -17,7 +17,7 @@ from mocofast.engine.checkpoint.files import CheckpointWriter
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
-from mocofast.engine.inputs import fitted_to, make_loader, make_sampler
+from mocofast.engine.inputs import cache_notes, fitted_to, make_loader, make_sampler
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
@@ -157,7 +157,9 @@ def _train(
         setup["classes"] = source.labels.describe()
         setup["loss"] = f"{step.mechanism.chance_loss:.2f} at chance"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"
-        announce(setup, [*runtime.notes, *loader.settings.notes])
+        announce(
+            setup, [*runtime.notes, *loader.settings.notes, *cache_notes(source, config, ranks)]
+        )
         show_followed(config)
         for warning in config_warnings(config, len(source)):
             run_log.add_warning(0, warning)

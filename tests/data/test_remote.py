@@ -127,8 +127,10 @@ def test_a_changed_object_is_noticed_during_a_run_and_never_comes_from_the_cache
         check_shards(open_index(url, pinned=pinned))
 
 
-def job(data, out, **changes):
-    return flags(data, out, {"train.stop_at_step": 6, "train.checkpoint_every": 2, **changes})
+def job(data, out):
+    """With no C++ kernel, which each test's empty cache would have to build."""
+    keys = {"train.stop_at_step": 6, "train.checkpoint_every": 2, "train.kernels": "torch"}
+    return flags(data, out, keys)
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +184,7 @@ def test_an_outage_and_a_kill_change_no_loss(server, local_losses, tmp_path, ran
     again = Forked.ranks([["pretrain", f"--out={tmp_path}/run", "--train.stop_at_step=6"]] * ranks)
     assert [rank.status() for rank in again] == [0] * ranks
     assert losses(tmp_path / "run") == local_losses(ranks)
-    assert rows(tmp_path / "run", "unusable.jsonl") == []
+    assert rows(tmp_path / "run", "unusable.jsonl") == [] and "cache_gb is 0" in first[0].output
 
 
 @pytest.mark.parametrize("knows_ranges", [True, False])
@@ -208,9 +210,7 @@ def test_a_missing_remote_image_is_unusable_and_a_wrong_url_is_named(web, tmp_pa
     assert "404" in refusal(capsys, "pretrain", *flags(f"{web.url}/nothing", tmp_path / "run"))
 
 
-def test_a_stored_run_keeps_its_order_when_its_data_moves_to_a_server(
-    served, server, narrow, tmp_path
-):
+def test_a_stored_run_keeps_its_order_when_its_data_moves_to_a_server(served, server, tmp_path):
     mocofast.pretrain(tiny(served / "packed", tmp_path / "a", {"train.stop_at_step": 1}))
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     for run, data in ("a", served / "packed"), ("b", f"{server.url}/packed"):
