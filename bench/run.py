@@ -20,6 +20,8 @@ from mocofast.urls import public_form
 
 Row = dict[str, Any]
 
+_FACTS = ("kernels", "choices", "loader", "images_a_request", "share_fetched", "share_cached")
+
 # The user's own pytest settings stay out, and nothing is written beside an installed package.
 _PYTEST_OPTIONS = (
     f"--config-file={os.devnull}",
@@ -39,8 +41,9 @@ def pytest_arguments(
     suites: list[str], measurements: Path, quick: bool, select: str, images: str | Path | None
 ) -> list[str]:
     folder = Path(__file__).resolve().with_name("suites")
+    files = [*suites, "storage"] if "data" in suites else suites
     return [
-        *(str(folder / f"bench_{suite}.py") for suite in suites),
+        *(str(folder / f"bench_{name}.py") for name in files),
         *_PYTEST_OPTIONS,
         f"--rootdir={folder}",
         f"--confcutdir={folder}",
@@ -96,7 +99,7 @@ def _row(ours: Row, baseline: Row) -> Row:
         **{key: ours[key] for key in measures},
         **{f"baseline_{key}": baseline.get(key) for key in measures},
     }
-    row |= {key: ours[key] for key in ("kernels", "choices", "loader") if key in ours}
+    row |= {key: ours[key] for key in _FACTS if key in ours}
     if ours["images"]:
         row["images_per_s"] = 1000 * ours["images"] / ours["ms"]
     if "roofline_ms" in ours:

@@ -104,7 +104,7 @@ def first_round(setting: Setting) -> list[Part]:
         _doctor(setting),
         setting.bench("kernels", 90, "kernels", "not tuned"),
         setting.bench("fold", 90, "fold", "not tuned"),
-        setting.bench("data", 120, "data", ""),
+        setting.bench("data", 120, "data", "not bench_storage"),
         setting.bench("host", 90, "host", ""),
         setting.bench("shuffle", 40, "shuffle", "", group=True),
     ]

@@ -92,6 +92,7 @@ def _bench_lines(rows: list[dict[str, Any]]) -> Iterator[str]:
         pairs = list(case)
         ours = pairs[0]
         facts = {"images_per_s": "{:,.1f} images/s", "roofline_share": "{:.0%} of roofline"}
+        facts |= {"images_a_request": "{:.0f} a request", "share_fetched": "{:.2f}x the bytes"}
         remarks = [text.format(ours[key]) for key, text in facts.items() if key in ours]
         yield f"\n{component}: {name}"
         yield _contender_line("ours".ljust(width), ours, "", ", ".join(remarks))

@@ -1,0 +1,133 @@
+"""The loader on slow and on remote storage, beside itself on the local disk."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from itertools import count, islice
+from pathlib import Path
+
+import pytest
+
+from mocofast.bench.endless import endless_plans
+from mocofast.bench.slow_storage import SlowS3, slow_mount
+from mocofast.bench.suites.meter import Case, Meter
+from mocofast.data.config import DataConfig
+from mocofast.data.convert import Converter
+from mocofast.data.index.cache import open_index
+from mocofast.data.index.index import Index
+from mocofast.data.pack import Pack
+from mocofast.data.source import Runs, Source
+from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.inputs import fitted_to, make_loader, make_sampler
+
+_OPEN_S, _REQUEST_S = 0.02, 0.05
+_MOST_IMAGES, _SHARD_SIZE, _CACHED_SHARE = 20_000, 1000, 0.3
+
+
+class _OneAtATime(Index):
+    """A `stat` and an `open` for each image in turn, as a plain `Dataset` might do."""
+
+    def read_all(self, samples: Sequence[int], runs: Runs = ()) -> Iterator[bytes]:
+        for file in map(self.file_of, samples):
+            os.stat(file)
+            with open(file, "rb") as stream:
+                yield stream.read()
+
+
+@pytest.fixture(scope="session")
+def copies(
+    request: pytest.FixtureRequest, images: Source, tmp_path_factory: pytest.TempPathFactory
+) -> Path:
+    """A folder with the images, repeated if they are few, as `loose` files and `packed`."""
+    folder = tmp_path_factory.mktemp("storage")
+    least = 128 if request.config.getoption("--quick") else 2048
+    (folder / "loose").mkdir()
+    for number in range(min(_MOST_IMAGES, max(least, len(images)))):
+        (folder / f"loose/{number:05d}.jpg").write_bytes(images.read(number % len(images)))
+    Pack(
+        source=str(folder / "loose"),
+        out=folder / "packed",
+        shard_size=_SHARD_SIZE,
+        converter=Converter(DataConfig(), max_side=None),
+        image_column="",
+        workers=0,
+    ).run()
+    return folder
+
+
+def _config(meter: Meter) -> Config:
+    batch = meter.size(gpu=256, cpu=32, quick=8)
+    return Config().override(
+        {"train.batch_size": batch, "data.image_size": meter.size(224, 224, 32)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("form", "contender"),
+    [
+        *(("packed", contender) for contender in ("ours", "no delay")),
+        *(("loose", contender) for contender in ("ours", "no delay", "one at a time")),
+    ],
+)
+def bench_slow_mount(meter: Meter, copies: Path, form: str, contender: str) -> None:
+    config, index = _config(meter), open_index(copies / form)
+    if contender == "one at a time":
+        index = _OneAtATime(index.stored, index.place, index.file)
+    loader = make_loader(index, config.data, meter.runtime)
+    plan_of, batches = (
+        endless_plans(config, len(index), Ranks(meter.device)),
+        loader.settings.workers,
+    )
+    name = "shards" if form == "packed" else "loose files"
+    case = Case("storage", f"{name}, 20 ms an open", images=config.train.batch_size)
+    with ExitStack() as stack:
+        if contender != "no delay":
+            stack.enter_context(slow_mount(copies, _OPEN_S))
+        stream = stack.enter_context(closing(loader.stream(plan_of, count())))
+        meter.time(case, contender, lambda: sum(1 for _ in islice(stream, batches)), batches)
+
+
+@pytest.mark.parametrize("contender", ["ours", "local disk"])
+def bench_remote(
+    meter: Meter, copies: Path, contender: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    """One whole epoch from an empty cache, in two halves."""
+    for module in ("s3fs", "moto", "flask_cors"):
+        pytest.importorskip(module)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    size, server = sum(f.stat().st_size for f in copies.glob("packed/*.tar")), SlowS3(_REQUEST_S)
+    # A small dataset has few windows, and the cache must hold two.
+    share = max(_CACHED_SHARE, _CACHED_SHARE * _MOST_IMAGES / len(os.listdir(copies / "loose")))
+    keys = {"data.order": "shards", "data.cache_gb": share * size / 1e9, "train.epochs": 1}
+    with ExitStack() as stack:
+        path = (
+            stack.enter_context(server.serving(copies / "packed")) if contender == "ours" else None
+        )
+        config = _config(meter).override(keys)
+        index = open_index(path or copies / "packed", config.data)
+        config = fitted_to(index, config)
+        sampler = make_sampler(config, len(index), Ranks(meter.device))
+        loader, steps = make_loader(index, config.data, meter.runtime), sampler.steps_per_epoch // 2
+        server.requests.value = server.bytes_sent.value = 0
+        stream = stack.enter_context(closing(loader.stream(sampler.plan, range(2 * steps))))
+        cached = []
+        meter.benchmark.pedantic(
+            lambda: cached.extend(_size_of(tmp_path) for _ in islice(stream, steps)), rounds=2
+        )
+    counts = {
+        "images_a_request": len(index) / max(1, server.requests.value),
+        "share_fetched": server.bytes_sent.value / size,
+        "share_cached": max(cached) / size,
+    }
+    case = Case("storage", "shards on S3, 50 ms a request", images=config.train.batch_size)
+    seconds = [half / steps for half in meter.benchmark.stats.stats.data]
+    meter.record(case, contender, seconds, **(counts if path else {}))
+
+
+def _size_of(cache: Path) -> int:
+    size = 0
+    for file in cache.glob("mocofast/remote/pieces/*"):
+        with suppress(FileNotFoundError):
+            size += file.stat().st_size
+    return size
