@@ -21,6 +21,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(100_000)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The tuner's own collections would walk all that has been imported.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quick_interpreter():
     from tests.quick_interpreter import patch_once_a_launch
@@ -54,29 +58,73 @@ def val_images(tmp_path_factory):
     return write_patterns(tmp_path_factory.mktemp("val"), 37, (40, 56), seed=1)
 
 
-@pytest.fixture(scope="session")
-def trained(images, tmp_path_factory):
-    """A run folder after four steps. Tests must not change it."""
-    import mocofast
-    from tests.support import tiny
+@pytest.fixture(scope="session", autouse=True)
+def cheap_runs():
+    """ResNet-18 has half its blocks and a quarter of its width, and a run measures few images.
 
-    out = tmp_path_factory.mktemp("trained")
-    changes = {"train.stop_at_step": 4, "train.checkpoint_every": 2}
-    mocofast.pretrain(tiny(images, out, changes))
-    yield out
-    shutil.rmtree(out)
+    That holds in forked processes too, but not in fresh ones. Gives what they really are.
+    """
+    from mocofast.engine.models.resnet import ARCHITECTURES
+    from mocofast.engine.training import monitor
+    from tests.small_networks import follow_ours
+
+    real = ARCHITECTURES["resnet18"], monitor.MOST_IMAGES
+    ARCHITECTURES["resnet18"] = real[0]._replace(depths=(1, 1, 1, 1), width=0.25)
+    monitor.MOST_IMAGES = 16
+    follow_ours()
+    return real
 
 
 @pytest.fixture
-def narrow(monkeypatch):
-    """ResNet-18 with a sixteenth of its weights, here and in forked processes."""
+def real_resnet(cheap_runs, monkeypatch):
+    """For a test against another library's ResNet-18, a stored one, or a fresh process's."""
     from mocofast.engine.models.resnet import ARCHITECTURES
 
-    monkeypatch.setitem(ARCHITECTURES, "resnet18", ARCHITECTURES["resnet18"]._replace(width=0.25))
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", cheap_runs[0])
 
 
 @pytest.fixture
-def three_steps(images, narrow, tmp_path):
+def all_blocks(monkeypatch):
+    """The narrow ResNet-18 at its real depth."""
+    from mocofast.engine.models.resnet import ARCHITECTURES
+
+    deep = ARCHITECTURES["resnet18"]._replace(depths=(2, 2, 2, 2))
+    monkeypatch.setitem(ARCHITECTURES, "resnet18", deep)
+
+
+@pytest.fixture
+def whole_sample(cheap_runs, monkeypatch):
+    monkeypatch.setattr("mocofast.engine.training.monitor.MOST_IMAGES", cheap_runs[1])
+
+
+@pytest.fixture(autouse=True)
+def same_interpreter(monkeypatch):
+    """Some commands set or unset the variable, and Triton reads it again in later imports."""
+    monkeypatch.setenv("TRITON_INTERPRET", os.environ.get("TRITON_INTERPRET", ""))
+
+
+@pytest.fixture(scope="session")
+def runs_folder(tmp_path_factory):
+    yield (folder := tmp_path_factory.mktemp("trained"))
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def trained(request, images, runs_folder):
+    """A run folder after four steps, which tests share and must not change."""
+    import mocofast
+    from mocofast.engine.models.resnet import ARCHITECTURES
+    from tests.support import tiny
+
+    if "real_resnet" in request.fixturenames:
+        request.getfixturevalue("real_resnet")
+    if not (out := runs_folder / str(ARCHITECTURES["resnet18"].width)).exists():
+        mocofast.pretrain(tiny(images, out, {"train.stop_at_step": 4, "train.checkpoint_every": 2}))
+    return out
+
+
+@pytest.fixture
+def three_steps(images, tmp_path):
     from tests.support import three_comparable_steps
 
     return three_comparable_steps(images, tmp_path / "calm")

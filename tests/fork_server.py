@@ -14,7 +14,9 @@ import tempfile
 from pathlib import Path
 
 from mocofast.engine.models import resnet
+from mocofast.engine.training import monitor
 from tests.quick_interpreter import patch_once_a_launch
+from tests.small_networks import follow_ours
 
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
@@ -31,15 +33,17 @@ SERVER.set_forkserver_preload(
 
 def inheritance(variables):
     """What a child takes from its test, and not from the server."""
-    return variables, os.getcwd(), dict(resnet.ARCHITECTURES)
+    return variables, os.getcwd(), dict(resnet.ARCHITECTURES), monitor.MOST_IMAGES
 
 
-def inherit(variables, folder, architectures):
+def inherit(variables, folder, architectures, measured_images):
     gc.freeze()  # Walking the server's objects would copy their pages.
     os.setsid()
     os.environ.update(variables)
     os.chdir(folder)
     resnet.ARCHITECTURES.update(architectures)
+    monitor.MOST_IMAGES = measured_images
+    follow_ours()
     patch_once_a_launch()
 
 

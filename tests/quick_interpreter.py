@@ -1,12 +1,17 @@
 """Triton's interpreter patches its language anew at every call of a device function.
 
 That takes a fifth of its time. Once for each module in a launch has the same effect.
+It also works out whether each integer overflows, and outside debug mode drops the answer.
 """
+
+from dataclasses import replace
 
 from triton.runtime import interpreter
 
 
 def patch_once_a_launch():
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
     patched, launch = set(), interpreter.GridExecutor.__call__
 
     def launch_afresh(self, *args, **options):

@@ -38,9 +38,10 @@ TINY = {
 
 
 V3 = {"moco.mechanism": "v3", "moco.bn_group_size": 16, "model.head_width": 32, "moco.dim": 16}
-# Code for another process. Two blocks serve as well as twelve.
+# Code for another process. Two narrow blocks serve as well as twelve.
 SHALLOW_VIT = (
-    "from mocofast.engine.models import vit; vit.TIMM_FORMS['vit_small'][1].update(depth=2)"
+    "from mocofast.engine.models import vit\n"
+    "vit.TIMM_FORMS['vit_small'][1].update(depth=2, embed_dim=48)"
 )
 
 
@@ -48,9 +49,9 @@ def tiny(images="", out="", changes=None):
     return Config().override({**TINY, "data.path": images, "out": out, **(changes or {})})
 
 
-def shallow_resnet50(monkeypatch):
+def shallow_resnet50(monkeypatch, width=1):
     """One block in each stage, and a second in the first, where the shortcut is no projection."""
-    shallow = resnet.ARCHITECTURES["resnet50"]._replace(depths=(2, 1, 1, 1))
+    shallow = resnet.ARCHITECTURES["resnet50"]._replace(depths=(2, 1, 1, 1), width=width)
     monkeypatch.setitem(resnet.ARCHITECTURES, "resnet50", shallow)
 
 

@@ -147,6 +147,7 @@ def test_the_demo_at_toy_size(toy_demo, tmp_path, capsys):
     assert "synthetic" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("whole_sample")
 def test_a_signal_before_the_demo_trains_stops_it(toy_demo, tmp_path, monkeypatch):
     finish_saving = Loop.finish_saving
 

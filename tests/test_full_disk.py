@@ -33,6 +33,7 @@ def test_each_command(name, trained, images, val_images, tmp_path):
         assert snapshot(tmp_path) == {}
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_the_earlier_export_stays_and_the_error_names_it(trained, tmp_path):
     words = "export", trained, "--format=moco", "--out", tmp_path / "w.pth"
     cli(*words)

@@ -153,10 +153,23 @@ def test_also_where_out_is_ignored_and_from_python(images, tmp_path, monkeypatch
     assert os.listdir(tmp_path) == []
 
 
+@pytest.fixture
+def trained_for(request):
+    """timm reads an export back, and knows only the real network."""
+
+    def trained(number):
+        if "timm" in writers("", "", "", "")[number].to(Path()):
+            request.getfixturevalue("real_resnet")
+        return request.getfixturevalue("trained")
+
+    return trained
+
+
 @each_writer
 def test_the_users_own_file_is_replaced_only_on_request(
-    number, trained, images, val_images, tmp_path, capsys
+    number, trained_for, images, val_images, tmp_path, capsys
 ):
+    trained = trained_for(number)
     writer = writers(trained, trained, val_images, images)[number]
     file = tmp_path / writer.file
     file.parent.mkdir(exist_ok=True)
@@ -210,6 +223,7 @@ def test_an_input_is_never_replaced(number, trained, images, val_images, tmp_pat
     assert snapshot(out) == before
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_a_runs_and_a_packs_own_files_are_never_replaced(trained, val_images, tmp_path, capsys):
     run = shutil.copytree(trained, tmp_path / "run", copy_function=os.link)
     cli("data", "pack", val_images, "--out", tmp_path / "pack", "--workers=0")
@@ -240,6 +254,7 @@ def test_that_holds_for_each_file_that_a_run_has(trained):
             Output(file, "weights", overwrite=True)
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_a_timm_folder_is_not_exported_onto_itself(trained, tmp_path, capsys):
     cli("export", trained, "--format=timm", "--out", tmp_path)
     for format, out in ("timm", tmp_path), ("torchvision", tmp_path / "model.safetensors"):
@@ -247,6 +262,7 @@ def test_a_timm_folder_is_not_exported_onto_itself(trained, tmp_path, capsys):
         assert "inputs" in refusal(capsys, *words)
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_an_output_that_was_saved_again_with_its_mark_is_the_users(trained, tmp_path, capsys):
     words = "export", trained, "--format=torchvision", "--out", tmp_path / "w.safetensors"
     cli(*words)

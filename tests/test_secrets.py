@@ -1,11 +1,10 @@
 """A URL's password and signed query reach its server, and no output or file."""
 
 import json
-import os
 import zipfile
 from base64 import b64encode
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import SimpleHTTPRequestHandler
 
 import pytest
 
@@ -15,7 +14,7 @@ from mocofast.cli import main
 from mocofast.commands import COMMANDS
 from mocofast.engine.config import OPTIONS
 from mocofast.urls import without_secrets
-from tests.data.servers import serving
+from tests.data.servers import Server, serving
 from tests.data.writing import by_class, photos, tar_of, write_files
 from tests.forked import Forked
 from tests.support import flags, tiny
@@ -31,7 +30,6 @@ def work(tmp_path, monkeypatch):
     (folder := tmp_path / "work").mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
-    monkeypatch.setenv("TRITON_INTERPRET", os.environ.get("TRITON_INTERPRET", ""))
     monkeypatch.setattr("mocofast.outages.LISTING_S", 0.1)
     return folder
 
@@ -60,7 +58,7 @@ def server(tmp_path, monkeypatch):
     files["list.txt"] = "\n".join(name for name in files if "loose" in name).encode()
     files["many.tar"] = tar_of(by_class(20) | {"cat/bad.jpg": b"x"})
     handler = partial(Handler, directory=write_files(tmp_path / "served", files))
-    with serving(ThreadingHTTPServer(("127.0.0.1", 0), handler)) as url:
+    with serving(Server(("127.0.0.1", 0), handler)) as url:
         host = url.removeprefix("http://")
         yield lambda path, password=PASSWORD: f"http://me:{password}@{host}/{path}?sig={SIGNATURE}"
 
@@ -124,7 +122,7 @@ def test_a_list_a_config_file_and_python(work, server, val_images, tmp_path, cap
 
 @pytest.mark.parametrize("form", ["shard", "list", "root"])
 def test_a_run_and_its_evaluation_give_them_to_the_server_alone(
-    narrow, work, server, tmp_path, capfd, form
+    work, server, tmp_path, capfd, form
 ):
     url = server("many.tar" if form == "shard" else "list.txt")
     data = (
@@ -132,7 +130,7 @@ def test_a_run_and_its_evaluation_give_them_to_the_server_alone(
         if form == "root"
         else [url]
     )
-    small = ONE_STEP | {"train.batch_size": 8, "moco.bn_group_size": 4}
+    small = ONE_STEP | {"train.batch_size": 8, "moco.bn_group_size": 4, "train.kernels": "torch"}
     monitor = {"monitor.train": data[0], "monitor.val": data[0]}
     for words in (
         ["pretrain", *flags(data[0], "run", small | monitor)],

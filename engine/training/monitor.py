@@ -20,7 +20,7 @@ from mocofast.engine.training.step import TrainStep
 from mocofast.engine.weights.pretrained import Pretrained
 from mocofast.signals import ShouldStop, Stopped
 
-_MOST_IMAGES, _MOST_CLASSES, _MOST_DRAWS = 2000, 100, 200_000
+MOST_IMAGES, _MOST_CLASSES, _MOST_DRAWS = 2000, 100, 200_000
 _MOST_MEASUREMENTS = 10
 # Training on an image costs four forward passes or more, so measuring adds at most 5%.
 _TRAINED_PER_MEASURED = 5
@@ -50,7 +50,7 @@ def labelled_sample(labels: Labels) -> Ints:
     """
     count = len(labels)
     drawn = random_order(np.arange(min(count, _MOST_DRAWS)), count, seed=0, epoch=0)
-    drawn = _of_largest_classes(drawn[labels[drawn] >= 0], labels)[:_MOST_IMAGES]
+    drawn = _of_largest_classes(drawn[labels[drawn] >= 0], labels)[:MOST_IMAGES]
     drawn = _of_largest_classes(drawn, labels)  # The cut may have left an image alone in its class.
     return np.sort(drawn) if len(np.unique(labels[drawn])) > 1 else drawn[:0]
 

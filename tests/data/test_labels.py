@@ -43,7 +43,7 @@ def test_a_table_beside_the_images_beats_their_folders(tmp_path, name):
 
 
 def test_an_edited_table_is_noticed_and_a_broken_one_stops_only_evaluation(
-    narrow, trained, tmp_path, capsys
+    trained, tmp_path, capsys
 ):
     data = write_files(
         tmp_path / "data", PHOTOS | {"metadata.jsonl": TABLES["metadata.jsonl"].encode()}
@@ -89,7 +89,7 @@ def test_one_level_of_folders_tells_the_images_apart(tmp_path, folders, wanted):
     assert classes(tmp_path) == wanted
 
 
-def test_with_two_levels_evaluation_asks_and_a_pack_keeps_both(narrow, trained, tmp_path, capsys):
+def test_with_two_levels_evaluation_asks_and_a_pack_keeps_both(trained, tmp_path, capsys):
     places = ("a/abbey", "a/airfield", "b/bakery/shop", "b/beach")
     data = write_files(tmp_path / "data", {f"{places[n % 4]}/{n}.jpg": photo(n) for n in range(24)})
     pack(data, tmp_path / "packed")
@@ -110,7 +110,7 @@ def test_with_two_levels_evaluation_asks_and_a_pack_keeps_both(narrow, trained, 
     assert measured("c", "--data.label_column=2") is not None
 
 
-def test_a_table_with_many_findings_trains(narrow, tmp_path):
+def test_a_table_with_many_findings_trains(tmp_path):
     write_files(tmp_path, PHOTOS)
     rows = "".join(f"{name},{30 + n % 7},{n % 2}.0,{n % 3 - 1}\n" for n, name in enumerate(NAMES))
     (file := tmp_path / "train.csv").write_text(f"Path,Age,Cardiomegaly,Edema\n{rows}")

@@ -88,9 +88,7 @@ def test_a_presets_key_that_does_not_apply_is_dropped(name, key):
         other.override({f"model.{key}": getattr(preset.model, key)})
 
 
-def test_a_presets_memory_backend_gives_way_to_a_large_dataset(
-    narrow, images, tmp_path, monkeypatch
-):
+def test_a_presets_memory_backend_gives_way_to_a_large_dataset(images, tmp_path, monkeypatch):
     monkeypatch.setattr("mocofast.data.backends.memory.memory_of", lambda _: 1000)
     words = "pretrain", "--preset=v3-cpu", f"--data.path={images}", "--train.stop_at_step=0", *SMALL
     assert main([*words, f"--out={tmp_path}/named", "--data.backend=memory"]) == 2
@@ -98,7 +96,7 @@ def test_a_presets_memory_backend_gives_way_to_a_large_dataset(
     assert newest(tmp_path / "run")["config"]["data"]["backend"] == "auto"
 
 
-def test_a_run_shows_what_followed_and_any_ranks_take_the_same(narrow, images, tmp_path, capsys):
+def test_a_run_shows_what_followed_and_any_ranks_take_the_same(images, tmp_path, capsys):
     (tmp_path / "c.yaml").write_text("moco: {queue_size: 48}")
     words = ["pretrain", f"--config={tmp_path}/c.yaml", f"--data.path={images}", *SMALL]
     words += ["--train.stop_at_step=1", "--train.precision=fp32"]
@@ -116,7 +114,7 @@ def test_a_run_shows_what_followed_and_any_ranks_take_the_same(narrow, images, t
     assert before == rows(tmp_path / "one", "knn.jsonl")[0] and before["top1"] == one["knn_before"]
 
 
-def test_a_stored_run_keeps_values_that_would_now_follow(narrow, images, tmp_path):
+def test_a_stored_run_keeps_values_that_would_now_follow(images, tmp_path):
     """As a release made it: the queue and the rate of the preset, at another batch."""
     words = "pretrain", "--preset=cifar10-cpu", f"--data.path={images}", f"--out={tmp_path}", *SMALL
     then = "--moco.queue_size=4096", "--optim.scale_lr=false", "--moco.bn_group_size=32"
@@ -127,9 +125,7 @@ def test_a_stored_run_keeps_values_that_would_now_follow(narrow, images, tmp_pat
     assert rows(tmp_path)[0]["lr"] == 0.06 and len(newest(tmp_path)["tensors"]["queue"]) == 4096
 
 
-def test_headless_weights_take_adapt_unless_a_recipe_was_asked_for(
-    narrow, images, tmp_path, capsys
-):
+def test_headless_weights_take_adapt_unless_a_recipe_was_asked_for(images, tmp_path, capsys):
     def start(out, init, *words):
         words = *SMALL, *words, f"--data.path={images}", "--train.stop_at_step=0"
         cli("pretrain", "--out", tmp_path / out, f"--model.init={init}", *words)

@@ -17,6 +17,8 @@ from mocofast.engine.runtime.hardware import describe_device
 from tests.release.record import LAST_STEP, STORED_STEP, probe_image
 from tests.support import cli, losses, newest
 
+pytestmark = pytest.mark.usefixtures("real_resnet")
+
 RESULTS = {
     path.parent.name: json.loads(path.read_text())
     for path in sorted(Path(__file__).parent.glob("*/results.json"))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 
 @contextmanager
@@ -18,7 +18,16 @@ def unsimulated():
 
 
 def tensors_in(values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    """Several times as fast as torch's `tree_leaves`, and it runs thrice for each operation."""
+    if isinstance(values, torch.Tensor):
+        return [values]
+    if isinstance(values, dict):
+        values = list(values.values())
+    return (
+        [t for value in values for t in tensors_in(value)]
+        if isinstance(values, tuple | list)
+        else []
+    )
 
 
 class Address:

@@ -127,7 +127,7 @@ def one_rank_group():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_resume_is_exact_and_the_host_stays_one_step_ahead(images, tmp_path, narrow, precision):
+def test_a_resume_is_exact_and_the_host_stays_one_step_ahead(images, tmp_path, precision):
     recipe = GRAPH | {"train.precision": precision, "train.log_every": 100, "data.image_size": 17}
     recipe |= {"train.batch_size": 8, "moco.bn_group_size": 4, "data.backend": "memory"}
     with simulated_gpu() as device:
@@ -145,7 +145,7 @@ def test_a_resume_is_exact_and_the_host_stays_one_step_ahead(images, tmp_path, n
     ],
     ids=["resnet", "timm"],
 )
-def test_a_graph_of_v3_bakes_in_no_rate_step_count_or_mask(images, tmp_path, narrow, changes):
+def test_a_graph_of_v3_bakes_in_no_rate_step_count_or_mask(images, tmp_path, changes):
     schedules = {"moco.momentum_schedule": "cosine", "optim.schedule": "cosine_by_step"}
     recipe = V3 | changes | schedules | {"train.epochs": 1, "train.stop_at_step": 3}
     with simulated_gpu():
@@ -201,9 +201,7 @@ def test_a_graph_waits_for_earlier_work_and_is_not_reset_in_flight():
 
 
 @pytest.mark.parametrize("asked", [True, None])
-def test_a_failed_capture_stops_the_run_and_names_the_remedy(
-    images, tmp_path, narrow, monkeypatch, asked
-):
+def test_a_failed_capture_stops_the_run_and_names_the_remedy(images, tmp_path, monkeypatch, asked):
     commit = Moco.commit
     monkeypatch.setattr(Moco, "commit", lambda *args: args[-1].item() and commit(*args))
     monkeypatch.setattr("mocofast.engine.runtime.plan.INTERPRETED", False)
@@ -217,7 +215,7 @@ def test_a_failed_capture_stops_the_run_and_names_the_remedy(
 
 @pytest.mark.parametrize("is_stuck", [False, True])
 def test_after_an_error_the_step_is_saved_unless_the_device_is_stuck(
-    images, tmp_path, narrow, monkeypatch, one_rank_group, is_stuck
+    images, tmp_path, monkeypatch, one_rank_group, is_stuck
 ):
     def fail(*args):
         if is_stuck:

@@ -31,7 +31,7 @@ SMALLEST = {"train.batch_size": 4, "moco.bn_group_size": 2}
 
 @pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
 @pytest.mark.parametrize("stream", ["key_stream", "gradient_stream"])
-def test_a_side_stream_changes_no_bit_and_has_no_race(narrow, monkeypatch, stream, graph):
+def test_a_side_stream_changes_no_bit_and_has_no_race(monkeypatch, stream, graph):
     def train(is_on):
         step = TrainStep(
             config, Runtime(Ranks(GPU), cuda_graph=graph, choices=Choices(**{stream: is_on})), 100
@@ -70,7 +70,7 @@ def test_a_side_stream_changes_no_bit_and_has_no_race(narrow, monkeypatch, strea
 
 
 def test_each_new_run_goes_on_with_the_tuning_that_the_last_had_no_time_for(
-    images, tmp_path, narrow, monkeypatch, capsys
+    images, tmp_path, monkeypatch, capsys
 ):
     def seconds(self, choices):
         return 1.0 + choices.key_stream - 0.5 * (choices.stem == "unshuffled")
@@ -100,7 +100,7 @@ def test_each_new_run_goes_on_with_the_tuning_that_the_last_had_no_time_for(
     assert start("third") == ([], second)
 
 
-def test_a_trial_of_the_default_step_and_of_each_stem_passes(narrow, monkeypatch):
+def test_a_trial_of_the_default_step_and_of_each_stem_passes(monkeypatch):
     monkeypatch.setattr(trial, "_LEAST_ROUNDS", 1)
     monkeypatch.setattr(trial, "_LEAST_SECONDS", 0)
     config = tiny(changes=SMALLEST | {"train.kernels": "torch", "train.cuda_graph": True})
@@ -127,7 +127,7 @@ def test_a_graph_of_the_folds_kernels_gives_the_plain_steps_gradient(monkeypatch
             velocities = (t for n, t in step.snapshot().items() if n.startswith("velocity."))
             return torch.cat([velocity.flatten() for velocity in velocities])
 
-    shallow_resnet50(monkeypatch)
+    shallow_resnet50(monkeypatch, width=0.25)
     monkeypatch.setattr("mocofast.engine.training.cuda_graph._WARM_UP_CALLS", 0)
     config, cpu = tiny(changes=SMALL), torch.device("cpu")
     views = BatchMaker(config, Ranks(cpu), 100).random_views()
@@ -144,7 +144,7 @@ def test_a_faulty_fold_gives_way_to_unfolded_layers_that_are_checked(monkeypatch
         return [case for case in training_cases(config, runtime) if case.kernel == "fold"]
 
     asked = []
-    shallow_resnet50(monkeypatch)
+    shallow_resnet50(monkeypatch, width=0.25)
     monkeypatch.setattr(startup_check, "training_cases", of_the_fold)
     monkeypatch.setattr(layer, "_IN_TRITON", layer._IN_TRITON._replace(outer_products=None))
     with simulated_gpu():

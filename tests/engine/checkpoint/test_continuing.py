@@ -16,7 +16,7 @@ from tests.forked import Forked
 from tests.support import cli, flags, losses, rows, stored_steps, tiny
 
 
-def test_out_alone_continues_and_extend_lengthens(narrow, images, tmp_path, monkeypatch, capsys):
+def test_out_alone_continues_and_extend_lengthens(images, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(images.parent)
     cli("pretrain", *flags(images.name, tmp_path, {"train.epochs": 1, "train.stop_at_step": 4}))
     monkeypatch.chdir(tmp_path)
@@ -37,7 +37,7 @@ def test_out_alone_continues_and_extend_lengthens(narrow, images, tmp_path, monk
     assert main(["pretrain", "--out=.", "--train.epochs=2", "--extend"]) == 2
 
 
-def test_the_finished_weights_outlast_two_extensions(narrow, val_images, tmp_path, monkeypatch):
+def test_the_finished_weights_outlast_two_extensions(val_images, tmp_path, monkeypatch):
     monkeypatch.setattr(RunLog, "best_steps", lambda _: set())
     changes = {"train.epochs": 1, "train.checkpoint_every": 1, "train.keep_checkpoints": 1}
     cli("pretrain", *flags(val_images, tmp_path, changes))
@@ -51,7 +51,7 @@ def test_the_finished_weights_outlast_two_extensions(narrow, val_images, tmp_pat
 
 
 @pytest.mark.parametrize("form", ["moved data", "preset", "file", "no config.yaml"])
-def test_a_resume_takes_what_it_does_not_name_from_the_run(narrow, images, tmp_path, form):
+def test_a_resume_takes_what_it_does_not_name_from_the_run(images, tmp_path, form):
     run, changes = tmp_path / "run", {"train.checkpoint_every": 1, "train.keep_checkpoints": 9}
     cli("pretrain", "--preset=v1", *flags(images, run, changes), "--train.stop_at_step=4")
     (tmp_path / "c.yaml").write_text("train: {log_every: 1}")
@@ -73,7 +73,7 @@ def test_another_preset_is_another_recipe(trained, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("moved", ["checkpoints", "checkpoints/step-000000001.pt"])
-def test_a_run_whose_checkpoints_were_moved_is_refused(narrow, images, tmp_path, moved):
+def test_a_run_whose_checkpoints_were_moved_is_refused(images, tmp_path, moved):
     config = tiny(images, tmp_path / "run", {"train.stop_at_step": 1})
     pretrain(config)
     (tmp_path / "run" / moved).rename(tmp_path / "elsewhere")
@@ -83,7 +83,7 @@ def test_a_run_whose_checkpoints_were_moved_is_refused(narrow, images, tmp_path,
     assert len(rows(config.out)) == 1
 
 
-def test_a_run_that_was_killed_before_its_first_checkpoint_starts_anew(narrow, images, tmp_path):
+def test_a_run_that_was_killed_before_its_first_checkpoint_starts_anew(images, tmp_path):
     def killed(row):
         raise KeyboardInterrupt
 
@@ -94,7 +94,7 @@ def test_a_run_that_was_killed_before_its_first_checkpoint_starts_anew(narrow, i
 
 
 @pytest.mark.parametrize("has_digest", [True, False], ids=["today's run", "an older run"])
-def test_a_resume_refuses_other_weights_to_start_from(narrow, images, tmp_path, has_digest):
+def test_a_resume_refuses_other_weights_to_start_from(images, tmp_path, has_digest):
     def start(out, **changes):
         pretrain(tiny(images, tmp_path / out, {"train.stop_at_step": 0, **changes}))
         return tmp_path / out / "checkpoints/step-000000000.pt"
@@ -121,6 +121,7 @@ def test_a_resume_refuses_other_weights_to_start_from(narrow, images, tmp_path, 
             resume(first)
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_too_little_memory_is_not_damage(trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     limited = (

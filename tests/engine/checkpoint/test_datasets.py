@@ -15,7 +15,7 @@ def start_words(data, run, **keys):
 
 
 def test_a_shard_rewritten_between_two_starts_is_named_and_an_added_one_changes_nothing(
-    narrow, tmp_path, capsys
+    tmp_path, capsys
 ):
     shards = {f"{n}.tar": tar_of(photos(10, first=10 * n)) for n in range(3)}
     data, run = write_files(tmp_path / "data", shards), tmp_path / "run"

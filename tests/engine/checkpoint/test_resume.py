@@ -48,7 +48,7 @@ def train(images, out, steps, changes=None):
     ],
     ids=str,
 )
-def test_a_stop_inside_a_log_window_changes_nothing(images, tmp_path, narrow, changes):
+def test_a_stop_inside_a_log_window_changes_nothing(images, tmp_path, changes):
     changes = {"train.batch_size": 40, "train.log_every": 3, **changes}
     train(images, tmp_path / "whole", 3, changes)
     for steps in (1, 3):
@@ -113,6 +113,7 @@ def test_a_dataset_may_move_and_then_gain_or_lose_files(images, val_images, run,
         train(moved, run, 19)
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_bare_weights_start_a_run_but_do_not_resume_one(images, trained, tmp_path):
     weights = tmp_path / "old/checkpoints/moco.pth.tar"
     cli("export", trained, "--format=moco", "--out", weights)
@@ -179,6 +180,7 @@ def test_a_newer_format_is_refused(tmp_path):
         mocofast.load_backbone(tmp_path / "new.pt")
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_format_version_1_is_pinned(trained):
     """If this fails, stored runs no longer open: write a migration, and raise the version."""
     checkpoint = newest(trained)
@@ -213,6 +215,7 @@ def test_weights_start_a_run_that_has_no_key_encoder(images, trained, tmp_path, 
     assert torch.equal(newest(tmp_path)["tensors"][name], newest(trained)["tensors"][name])
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_load_backbone_leaves_the_callers_process_alone(trained):
     code = f"""
 import sys, torch, PIL.Image, mocofast

@@ -14,9 +14,7 @@ from tests.support import (
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_ranks_agree_with_each_other_and_with_the_transcription(ranks, request):
-    if ranks == 4:  # Only two ranks meet torchvision's network.
-        request.getfixturevalue("narrow")
+def test_ranks_agree_with_each_other_and_with_the_transcription(ranks):
     output, _ = run_ranks(ranks, "-m", "tests.engine.training.against_transcription")
     assert output.count("agrees") == ranks
 

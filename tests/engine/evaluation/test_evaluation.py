@@ -112,7 +112,7 @@ def test_two_ranks_count_every_image_once_and_fine_tune_as_one(
     np.testing.assert_allclose(one["features"], two["features"], atol=1e-4)
     one, two = (torch.load(tmp_path / f"{tag}.pt") for tag in ("one", "two"))
     start = mocofast.load_backbone(trained).state_dict()
-    for name in ("conv1.weight", "layer3.0.bn1.weight", "layer4.1.bn2.running_var"):
+    for name in ("conv1.weight", "layer3.0.bn1.weight", "layer4.0.bn2.running_var"):
         assert (one[name] - two[name]).norm() < 1e-6 * (one[name] - start[name]).norm()
 
 

@@ -71,6 +71,7 @@ def test_lr_30_is_the_papers_protocol(scaled, images, val_images, tmp_path):
 
 
 @pytest.mark.parametrize("length", [0.2, 5])
+@pytest.mark.usefixtures("all_blocks")
 def test_the_rate_is_the_best_in_a_cross_validation_of_the_training_set(
     scaled, images, val_images, tmp_path, capsys, length
 ):

@@ -53,6 +53,7 @@ def assert_same_features(features, checkpoint):
     )
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_torchvision_loads_it_strictly(model, tmp_path):
     arch, checkpoint = model
     cli("export", checkpoint, "--format=torchvision", "--out", tmp_path / "w.pt")
@@ -62,6 +63,7 @@ def test_torchvision_loads_it_strictly(model, tmp_path):
     assert_same_features(resnet.eval()(IMAGES), checkpoint)
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_timm_opens_the_folder(model, tmp_path):
     cli("export", model[1], "--format=timm", "--out", tmp_path / "timm")
     resnet = timm.create_model(f"local-dir:{tmp_path / 'timm'}", pretrained=True)
@@ -69,6 +71,7 @@ def test_timm_opens_the_folder(model, tmp_path):
     assert timm.data.resolve_model_data_config(resnet)["input_size"] == (3, 32, 32)
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_the_authors_layout_round_trips(model, tmp_path):
     arch, checkpoint = model
     cli("export", checkpoint, "--format=moco", "--out", tmp_path / "moco.pth.tar")
@@ -84,6 +87,7 @@ def test_the_authors_layout_round_trips(model, tmp_path):
     assert_same_features(mocofast.load_backbone(tmp_path / "moco.pth.tar")(IMAGES), checkpoint)
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_the_authors_layout_has_the_queue_keys_and_optimizer(trained, images, val_images, tmp_path):
     cli("export", trained, "--format=moco", "--out", tmp_path / "moco.pt")
     content, ours = torch.load(tmp_path / "moco.pt"), newest(trained)["tensors"]
@@ -96,6 +100,7 @@ def test_the_authors_layout_has_the_queue_keys_and_optimizer(trained, images, va
     assert cli("eval", "knn", tmp_path / "moco.pt", *sets) == cli("eval", "knn", trained, *sets)
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_detectron2s_names(model, tmp_path):
     cli("export", model[1], "--format=detectron2", "--out", tmp_path / "w.pkl")
     content = pickle.loads((tmp_path / "w.pkl").read_bytes())
@@ -132,6 +137,7 @@ def test_an_export_that_fails_its_check_writes_nothing(trained, tmp_path, monkey
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_the_detector_example_learns(trained, tmp_path):
     cli("export", trained, "--format=torchvision", "--out", tmp_path / "w.pt")
     torch.manual_seed(0)
@@ -178,6 +184,7 @@ OWN_INPUT = {"augment.mean": (0.1, 0.2, 0.3), "augment.std": (0.9, 0.5, 0.1)}
         *(("moco", "w.pth.tar"), ("detectron2", "w.pkl"), ("timm", "folder")),
     ],
 )
+@pytest.mark.usefixtures("real_resnet")
 def test_a_runs_own_mean_and_std_are_printed_and_read_back(
     format, name, val_images, tmp_path, capsys
 ):

@@ -21,6 +21,7 @@ from tests.support import V3, tiny
     ],
     ids=["moco", "symmetric", "resnet50", "end_to_end", "memory_bank"],
 )
+@pytest.mark.usefixtures("all_blocks")
 def test_matches_the_transcription(changes, steps, parts):
     assert compare(ALONE, changes, steps) == parts
 
@@ -35,7 +36,7 @@ def test_matches_the_transcription(changes, steps, parts):
     ],
     ids=["moco", "symmetric", "v3", "end_to_end", "memory_bank"],
 )
-def test_a_method_states_the_work_that_torch_counts(narrow, changes):
+def test_a_method_states_the_work_that_torch_counts(changes):
     step, make_batch, views = build(changes | {"model.stem": "cifar"})
     batch = make_batch(views, 0)
     with FlopCounterMode(display=False) as whole:
@@ -46,7 +47,7 @@ def test_a_method_states_the_work_that_torch_counts(narrow, changes):
     assert step.mechanism.passes == pytest.approx(counted, rel=0.02)
 
 
-def test_the_memory_bank_moves_no_images_between_the_ranks(narrow, monkeypatch):
+def test_the_memory_bank_moves_no_images_between_the_ranks(monkeypatch):
     moved = []
     monkeypatch.setattr("mocofast.engine.methods.batch.shuffle", lambda x, *_: moved.append(x) or x)
     for mechanism, shuffles in ("memory_bank", 0), ("moco", 1):
@@ -56,7 +57,7 @@ def test_the_memory_bank_moves_no_images_between_the_ranks(narrow, monkeypatch):
 
 
 @pytest.mark.parametrize("shuffle_bn", [True, False])
-def test_which_samples_share_a_keys_statistics(narrow, shuffle_bn):
+def test_which_samples_share_a_keys_statistics(shuffle_bn):
     """Change sample 0, and see whose outputs move."""
     step, make_batch, views = build({"moco.shuffle_bn": shuffle_bn, "train.batch_size": 32})
 
@@ -75,7 +76,7 @@ def test_which_samples_share_a_keys_statistics(narrow, shuffle_bn):
     assert (keys != queries) == shuffle_bn
 
 
-def test_the_queue_wraps_when_the_batch_does_not_divide_it(narrow):
+def test_the_queue_wraps_when_the_batch_does_not_divide_it():
     step, make_batch, views = build({"train.batch_size": 96, "moco.queue_size": 4096})
     queue, before = step.mechanism.queue, step.mechanism.queue.clone()
     step.mechanism.oldest.fill_(42 * 96)

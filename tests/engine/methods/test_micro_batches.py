@@ -25,7 +25,7 @@ SIZES = {"train.batch_size": 12, "moco.bn_group_size": 4}
     ],
     ids=["moco", "memory bank", "v3 with stochastic depth"],
 )
-def test_in_float64_they_give_the_whole_batchs_steps(narrow, changes):
+def test_in_float64_they_give_the_whole_batchs_steps(changes):
     def results(micro_batch_size):
         keys = changes | SIZES | {"train.micro_batch_size": micro_batch_size}
         step, make_batch, views = build(keys, torch.float64)

@@ -16,6 +16,7 @@ from tests.support import SHALLOW_VIT, V3, assert_same_tensors, flags, losses, n
 
 
 @pytest.mark.parametrize("preset", RECIPES)
+@pytest.mark.usefixtures("all_blocks")
 def test_five_steps_agree_with_the_transcription(preset):
     assert compare(ALONE, preset) < 1e-9
 
@@ -31,7 +32,7 @@ def test_so_do_two_ranks_with_batch_norm_across_them():
     [{"optim.name": "lars"}, {"optim.name": "adamw", "model.arch": "vit_small"}],
     ids=["resnet", "vit"],
 )
-def test_a_resume_after_a_kill_is_exact(images, tmp_path, narrow, changes, size):
+def test_a_resume_after_a_kill_is_exact(images, tmp_path, changes, size):
     recipe = V3 | changes | {"train.batch_size": 8, "moco.bn_group_size": 8}
     recipe |= {"train.stop_at_step": 5, "train.checkpoint_every": 2}
 
@@ -96,6 +97,7 @@ def test_the_backbones_start_as_the_authors_do():
     ("preset", "changes", "scale"),
     [("v3-cpu", {}, 1), ("cifar10-cpu", {}, 1), ("cifar10-cpu", {"zero_init_residual": True}, 0)],
 )
+@pytest.mark.usefixtures("all_blocks")
 def test_a_blocks_last_scale_starts_as_asked(preset, changes, scale):
     resnet = Encoder(Config.preset(preset).override({"model": changes})).backbone
     assert torch.all(resnet.layer2[1].bn2.weight == scale)

@@ -43,13 +43,14 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(trained, tmp_path):
     assert [t for t in differing if t.startswith(("moco.", "train."))] == ["moco.temperature"]
 
 
-def test_one_command_runs_and_reports_an_ablation(narrow, images, tmp_path):
+def test_one_command_runs_and_reports_an_ablation(images, tmp_path):
     result = cli("ablate", "shuffle-bn", *flags(images, tmp_path, {"train.stop_at_step": 1}))
     on, off = (summary["loss"] for summary in result["runs"].values())
     assert on != off and "moco.shuffle_bn" in Page(tmp_path / "report.html").texts
 
 
-def test_a_signal_as_one_run_ends_stops_the_set(narrow, images, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("whole_sample")
+def test_a_signal_as_one_run_ends_stops_the_set(images, tmp_path, monkeypatch):
     finish_saving = Loop.finish_saving
 
     def signalled(loop):

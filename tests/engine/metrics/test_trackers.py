@@ -209,7 +209,7 @@ def stub_wandb(offline, tmp_path, monkeypatch):
     [(None, "0"), (lambda _: signal.raise_signal(signal.SIGTERM), "255"), (lambda _: 1 / 0, "1")],
     ids=["finished", "interrupted", "failed"],
 )
-def test_the_follower_passes_on_how_training_ended(narrow, images, stub_wandb, on_metrics, code):
+def test_the_follower_passes_on_how_training_ended(images, stub_wandb, on_metrics, code):
     with suppress(ZeroDivisionError):
         changes = {"log.to": ["wandb"], "train.stop_at_step": 3}
         mocofast.pretrain(tiny(images, stub_wandb, changes), on_metrics)
@@ -285,9 +285,7 @@ def test_a_missing_or_unknown_tracker_is_named(images, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_on_metrics_gets_each_row_with_the_gradients_norm(
-    narrow, images, tmp_path, monkeypatch, precision
-):
+def test_on_metrics_gets_each_row_with_the_gradients_norm(images, tmp_path, monkeypatch, precision):
     monkeypatch.setattr("mocofast.engine.optim.loss_scale._INITIAL", 8.0)
     changes = {"train.stop_at_step": 1, "optim.weight_decay": 0, "train.precision": precision}
     seen = []

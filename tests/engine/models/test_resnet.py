@@ -25,6 +25,7 @@ def reference_layer(*args, **options):
 @pytest.mark.parametrize(
     "model", [{"model.arch": "resnet50"}, {"model.stem": "cifar", "data.image_size": 17}], ids=str
 )
+@pytest.mark.usefixtures("all_blocks")
 def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeypatch):
     config = tiny(changes={"data.image_size": 49, "moco.dim": 16, **model})
     torch.manual_seed(0)
@@ -64,6 +65,7 @@ def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeyp
 
 
 @pytest.mark.parametrize("arch", ["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"])
+@pytest.mark.usefixtures("real_resnet")
 def test_backbones_have_torchvisions_names_and_shapes(arch):
     with torch.device("meta"):
         ours, theirs = ResNet(arch).state_dict(), torchvision.models.get_model(arch).state_dict()

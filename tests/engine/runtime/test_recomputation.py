@@ -23,7 +23,7 @@ def saved_bytes(work):
 
 
 @pytest.mark.parametrize("changes", [FROZEN, DROPPING], ids=["resnet", "stochastic depth"])
-def test_in_float64_the_step_is_the_same_and_far_less_is_kept(narrow, changes):
+def test_in_float64_the_step_is_the_same_and_far_less_is_kept(changes):
     def results(views_at_a_time):
         step, make_batch, views = build(changes, torch.float64, recomputed_views=views_at_a_time)
         step(make_batch(views, 0))
@@ -51,7 +51,7 @@ def test_the_readmes_job_fits_a_small_machine(monkeypatch, gigabytes, dtype, cha
     assert recomputation.with_recomputation(Runtime(ALONE, dtype), config).recomputed_views == views
 
 
-def test_a_run_takes_it_unasked_and_says_so(narrow, images, tmp_path, monkeypatch, capsys):
+def test_a_run_takes_it_unasked_and_says_so(images, tmp_path, monkeypatch, capsys):
     changes = FROZEN | {"train.stop_at_step": 2}
     mocofast.pretrain(tiny(images, tmp_path / "roomy", changes))
     assert "computes them again" not in capsys.readouterr().err

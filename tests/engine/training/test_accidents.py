@@ -145,7 +145,7 @@ def test_a_long_outage_on_one_rank_makes_the_other_save(images, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_signal_during_an_outage_saves_and_asks_to_be_continued(narrow, images, tmp_path, ranks):
+def test_a_signal_during_an_outage_saves_and_asks_to_be_continued(images, tmp_path, ranks):
     data = shutil.copytree(images, tmp_path / "data")
     # On two ranks, the one that gets the signal is not the one that waits for its storage.
     for rank in "01":

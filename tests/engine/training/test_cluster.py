@@ -40,7 +40,7 @@ def job(images, out, changes=None):
     return [*MOCOFAST, "pretrain", *flags(images, out, changes)]
 
 
-def test_a_run_moved_from_1_to_2_to_4_ranks_follows_the_unmoved_one(images, tmp_path, narrow):
+def test_a_run_moved_from_1_to_2_to_4_ranks_follows_the_unmoved_one(images, tmp_path):
     """Each leg starts from the unmoved run's state, since rounding differences grow fast."""
     recipe = {"train.batch_size": 32, "data.image_size": 48}
     for ranks, start_step in (2, 1), (4, 4):
@@ -118,7 +118,7 @@ def test_a_signal_to_the_whole_process_group_and_a_second_job(images, tmp_path, 
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["stuck", "dead"])
 def test_a_lost_rank_ends_the_job(images, tmp_path, number):
-    survivor, lost = start_ranks([job(images, tmp_path, {"train.timeout_s": 15})] * 2)
+    survivor, lost = start_ranks([job(images, tmp_path, {"train.timeout_s": 8})] * 2)
     try:
         wait_until(lambda: rows(tmp_path), survivor, lost)
         lost.send_signal(number)
@@ -151,7 +151,7 @@ def test_a_write_that_fails_ends_the_job_and_keeps_the_checkpoints(images, train
     process = start_warm(
         *job(images, run, {"train.checkpoint_every": 1, "train.keep_checkpoints": 1})
     )
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (10**7, 10**7))
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (10**6, 10**6))
     errors = finish(process, 1)[1]
     assert "earlier checkpoints are whole" in errors and "Traceback" not in errors
     assert sorted(os.listdir(run / "checkpoints")) == sorted(os.listdir(trained / "checkpoints"))

@@ -12,8 +12,6 @@ from mocofast.engine.optim import schedule
 from tests.forked import Forked
 from tests.support import V3, cli, flags, rows, stored_steps, tiny
 
-pytestmark = pytest.mark.usefixtures("narrow")
-
 
 @pytest.mark.parametrize(
     "changes",
@@ -51,6 +49,7 @@ def test_all_ranks_stop_together(images, tmp_path):
         assert rank.status() == 1 and "has collapsed by step 3" in rank.output
 
 
+@pytest.mark.usefixtures("all_blocks")
 def test_a_run_that_only_fails_to_learn_goes_on(images, tmp_path):
     """The paper's m = 0 has its queries bunched together, and its loss at chance."""
     changes = {"moco.momentum": 0, "optim.lr": 0.03, "train.epochs": 6}

@@ -13,12 +13,14 @@ from mocofast.engine.metrics.gain import describe_gain, knn_row
 from mocofast.engine.training.monitor import KnnMonitor, KnnSample, labelled_sample
 from tests.support import assert_same_tensors, cli, flags, newest, rows, stored_steps, tiny
 
+pytestmark = pytest.mark.usefixtures("whole_sample")
+
 
 def marks(hits):
     return "".join(str(int(hit)) for hit in hits)
 
 
-def test_the_figures_are_those_of_eval_knn_across_a_resume(narrow, images, tmp_path):
+def test_the_figures_are_those_of_eval_knn_across_a_resume(images, tmp_path):
     def evaluated():
         return cli("eval", "knn", run, "--train", images, "--val", images, "--workers=0")["top1"]
 
@@ -34,7 +36,7 @@ def test_the_figures_are_those_of_eval_knn_across_a_resume(narrow, images, tmp_p
     assert [row["step"] for row in rows(run, "knn.jsonl")] == [0, 2, 6]
 
 
-def test_with_no_classes_it_trains_alike_and_names_a_command_that_works(narrow, images, tmp_path):
+def test_with_no_classes_it_trains_alike_and_names_a_command_that_works(images, tmp_path):
     paths = sorted(images.rglob("*.jpg"))[::3]
     (tmp_path / "no classes").mkdir()
     for number, path in enumerate(paths):
@@ -59,7 +61,7 @@ def test_with_no_classes_it_trains_alike_and_names_a_command_that_works(narrow, 
     assert_same_tensors(*(backbone.state_dict() for backbone in starts))
 
 
-def test_a_dataset_that_comes_back_with_other_labels_is_not_compared(narrow, val_images, tmp_path):
+def test_a_dataset_that_comes_back_with_other_labels_is_not_compared(val_images, tmp_path):
     def train(name, labelled, stop):
         paths = enumerate(sorted(val_images.rglob("*.jpg")))
         lines = (f"{path},{path.parent.name if n < labelled else ''}\n" for n, path in paths)
@@ -72,7 +74,7 @@ def test_a_dataset_that_comes_back_with_other_labels_is_not_compared(narrow, val
     assert resumed.knn_before is resumed.knn_margin is None and resumed.knn_after is not None
 
 
-def test_unusable_images_are_left_out_of_the_sample(narrow, images, tmp_path):
+def test_unusable_images_are_left_out_of_the_sample(images, tmp_path):
     data = shutil.copytree(images, tmp_path / "data")
     for path in sorted((data / "dots").iterdir())[:3]:
         path.write_bytes(b"")
@@ -100,7 +102,7 @@ def test_the_sample_is_bounded_and_no_image_is_alone_in_its_class(labels, images
 
 @pytest.mark.parametrize("by", ["sample", "monitor"])
 def test_the_best_measured_checkpoint_outlasts_the_rotation_and_a_resume(
-    narrow, val_images, tmp_path, monkeypatch, by
+    val_images, tmp_path, monkeypatch, by
 ):
     """Epochs are two steps long, and the sample is due every twelve."""
     changes = {"train.epochs": 19, "train.keep_checkpoints": 1, "train.checkpoint_every": 12}

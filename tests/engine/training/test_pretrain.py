@@ -52,7 +52,7 @@ def test_asking_for_triton_on_a_cpu_turns_its_interpreter_on(images, tmp_path):
     assert "Triton's interpreter" in errors
 
 
-def test_100_images_batch_32_and_4_epochs_are_12_steps(images, tmp_path, narrow):
+def test_100_images_batch_32_and_4_epochs_are_12_steps(images, tmp_path):
     config = tiny(
         images, tmp_path, {"train.batch_size": 32, "train.epochs": 4, "train.log_every": 5}
     )
@@ -89,7 +89,7 @@ def test_a_folder_and_its_packed_copy_give_the_same_losses(images, trained, tmp_
     assert losses(tmp_path / "run") == losses(trained)
 
 
-def test_the_knn_monitor_changes_no_training(images, val_images, tmp_path, narrow):
+def test_the_knn_monitor_changes_no_training(images, val_images, tmp_path):
     flat = tmp_path / "unlabelled"
     flat.mkdir()
     for path in sorted(images.rglob("*.jpg"))[::3]:
@@ -107,7 +107,7 @@ def test_the_knn_monitor_changes_no_training(images, val_images, tmp_path, narro
     assert list(curve) == [0, 2, 4] and curve[4] == final["top1"]
 
 
-def test_constant_images_are_a_collapse(narrow, tmp_path, capsys, monkeypatch):
+def test_constant_images_are_a_collapse(tmp_path, capsys, monkeypatch):
     """The check before the first step would refuse them."""
     monkeypatch.setattr("mocofast.engine.training.resume.check_dataset", lambda *_: None)
     (tmp_path / "black").mkdir()
@@ -120,7 +120,7 @@ def test_constant_images_are_a_collapse(narrow, tmp_path, capsys, monkeypatch):
 
 
 def test_repeated_non_finite_steps_stop_the_run_and_reach_no_checkpoint(
-    narrow, images, tmp_path, monkeypatch
+    images, tmp_path, monkeypatch
 ):
     contrast = Moco.contrast
 

@@ -4,7 +4,7 @@ import torch
 from mocofast import UsageError
 from mocofast.engine.runtime.choices import Choices
 from tests.engine.steps import build
-from tests.support import assert_same_tensors
+from tests.support import assert_same_tensors, shallow_resnet50
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from tests.support import assert_same_tensors
         ("end_to_end", "query"),
     ],
 )
-def test_a_non_finite_step_changes_nothing(narrow, mechanism, fault):
+def test_a_non_finite_step_changes_nothing(mechanism, fault):
     step, make_batch, views = build({"moco.mechanism": mechanism})
     step(make_batch(views, 0))
     before = step.snapshot()
@@ -36,7 +36,8 @@ def test_a_non_finite_step_changes_nothing(narrow, mechanism, fault):
     assert step.loss_scale.bad_streak == 0 and step.meters.read().good_steps == 2
 
 
-def test_in_float64_a_folded_resnet50_step_equals_the_plain_one():
+def test_in_float64_a_folded_resnet50_step_equals_the_plain_one(monkeypatch):
+    shallow_resnet50(monkeypatch, width=0.25)
     sizes = {"train.batch_size": 8, "moco.bn_group_size": 4, "data.image_size": 40}
 
     def results(stages):
@@ -53,7 +54,7 @@ def test_in_float64_a_folded_resnet50_step_equals_the_plain_one():
             assert (folded[name] - wanted).norm() <= 1e-9 * wanted.norm(), name
 
 
-def test_restoring_is_strict_unless_asked(narrow):
+def test_restoring_is_strict_unless_asked():
     step, _, _ = build()
     whole = step.snapshot()
     partial = {"queue": torch.zeros_like(whole["queue"])}

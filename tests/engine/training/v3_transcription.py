@@ -48,9 +48,9 @@ class Transcription:
             backbone.patch_embed.requires_grad_(False)
             backbone.pos_embed.requires_grad_(False)
         else:
-            backbone = torchvision.models.resnet18()
-            backbone.fc = nn.Identity()
-        widths = [384, HIDDEN, HIDDEN, DIM] if self.is_vit else [512, HIDDEN, DIM]
+            backbone = torchvision.models.get_model("resnet18")
+            features, backbone.fc = backbone.fc.in_features, nn.Identity()
+        widths = [384, HIDDEN, HIDDEN, DIM] if self.is_vit else [features, HIDDEN, DIM]
         parts = {"backbone": backbone, "head": head(widths, True)}
         parts["predictor"] = head([DIM, HIDDEN, DIM], self.is_vit)
         self.query = nn.ModuleDict(parts).double()

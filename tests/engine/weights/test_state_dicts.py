@@ -19,13 +19,14 @@ from mocofast.engine.weights.loading import load_at_size
 from tests.engine.weights.owners import PROBE, assert_features, prefixed, varied
 from tests.support import cli, newest, tiny
 
-pytestmark = pytest.mark.usefixtures("narrow")
 SMALL = "(depth=1, embed_dim=24, num_heads=2)"
 
 
 def resnet(cifar_stem=False):
-    """timm's, as wide as `narrow` makes ours."""
-    model = timm.create_model("resnet18", num_classes=0, channels=(16, 32, 64, 128))
+    """timm's, as small as the tests make ours."""
+    model = timm.create_model(
+        "resnet18", num_classes=0, channels=(16, 32, 64, 128), layers=(1, 1, 1, 1)
+    )
     model.conv1, model.bn1 = nn.Conv2d(3, 16, 7, 2, 3, bias=False), nn.BatchNorm2d(16)
     model.layer1[0] = timm.models.resnet.BasicBlock(16, 16)
     if cifar_stem:
@@ -272,7 +273,7 @@ def test_the_digest_is_of_the_weights_and_not_of_their_file(tmp_path):
         return describe_init(Config().override({"model.init": f"{tmp_path / name}{key}"}))
 
     state = resnet().state_dict()
-    other = state | {"layer4.1.bn2.running_var": state["layer4.1.bn2.running_var"] + 1e-6}
+    other = state | {"layer4.0.bn2.running_var": state["layer4.0.bn2.running_var"] + 1e-6}
     is_headless, digest = described("a.pt", state)
     assert is_headless and described("b.safetensors", prefixed(state, "x.")) == (True, digest)
     assert described("c.pt", {"a": other, "b": state}, ":b")[1] == digest
@@ -292,7 +293,6 @@ def own_run(images, tmp_path):
 
 
 def test_our_exports_are_read_back_with_their_input_settings(own_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("torchvision.models.get_model", lambda _: resnet())  # As narrow as ours.
     formats = {"w.pt": "torchvision", "w.safetensors": "torchvision", "w.pth.tar": "moco"}
     for name, format in (formats | {"w.pkl": "detectron2"}).items():
         cli("export", own_run, f"--format={format}", "--out", tmp_path / name)

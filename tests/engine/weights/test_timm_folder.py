@@ -181,7 +181,7 @@ def test_a_tag_alone_starts_no_run(images, tmp_path, capsys, name):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_stored_run_with_a_tag_alone_continues(narrow, images, tmp_path):
+def test_a_stored_run_with_a_tag_alone_continues(images, tmp_path):
     mocofast.pretrain(
         tiny(images, tmp_path, {"model.arch": "timm/resnet18", "train.stop_at_step": 0})
     )

@@ -43,6 +43,7 @@ def resnet():
         ("w.pth.tar", lambda s: {"state_dict": prefixed(s, "module.encoder_q.")}),
     ],
 )
+@pytest.mark.usefixtures("real_resnet")
 def test_a_state_dict_under_the_usual_prefixes(resnet, tmp_path, name, wrap):
     state, features = resnet
     state = {n: t for n, t in state.items() if not (n.startswith("fc") and name.endswith("tar"))}
@@ -64,12 +65,14 @@ def test_a_state_dict_under_the_usual_prefixes(resnet, tmp_path, name, wrap):
     ],
     ids=["missing", "extra", "shape", "two", "unknown"],
 )
+@pytest.mark.usefixtures("real_resnet")
 def test_loading_is_strict(resnet, tmp_path, spoil, cause):
     torch.save(spoil(resnet[0]), tmp_path / "w.pt")
     with pytest.raises(UsageError, match=cause):
         mocofast.load_backbone(tmp_path / "w.pt")
 
 
+@pytest.mark.usefixtures("real_resnet")
 def test_it_says_what_it_took(resnet, val_images, tmp_path, capsys):
     torch.save(prefixed(resnet[0], "encoder."), tmp_path / "w.pt")
     options = "--data", val_images, "--image_size=32", "--workers=0", "--out", tmp_path / "f.npz"
@@ -90,7 +93,10 @@ def test_any_other_state_dict_needs_its_name(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["w.pt", "w.safetensors", "w.pkl", "timm"])
-def test_our_own_exports_start_a_run(trained, images, tmp_path, name):
+def test_our_own_exports_start_a_run(request, images, tmp_path, name):
+    if name == "timm":  # It knows only the real network.
+        request.getfixturevalue("real_resnet")
+    trained = request.getfixturevalue("trained")
     format = {"w.pkl": "detectron2", "timm": "timm"}.get(name, "torchvision")
     cli("export", trained, f"--format={format}", "--out", tmp_path / name)
     start = {"model.init": tmp_path / name, "train.stop_at_step": 0}
@@ -128,6 +134,7 @@ def test_a_missing_file_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("arch", ["resnet18", "vit_small"])
+@pytest.mark.usefixtures("real_resnet")
 def test_the_v3_authors_layout_is_read_and_written(tmp_path, arch):
     if arch == "resnet18":
         model, name, widths = torchvision.models.resnet18(), "fc", [512, 24, 16]
@@ -201,6 +208,7 @@ def test_the_monitor_measures_the_start_and_warns_below_it(trained, images, tmp_
 
 
 @pytest.mark.skipif("MOCOFAST_DOWNLOADS" not in os.environ, reason="set MOCOFAST_DOWNLOADS=1")
+@pytest.mark.usefixtures("real_resnet")
 def test_the_hubs_resnet18_gives_timms_own_features_at_step_0(images, tmp_path):
     hub = "hf-hub:timm/resnet18.a1_in1k"
     wanted = timm.create_model(hub, pretrained=True, num_classes=0).eval()(PROBE)

@@ -17,7 +17,7 @@ UNFOLDED, FOLDED = Choices(), Choices().with_folded_stages(STAGES)
 
 @pytest.fixture(autouse=True)
 def small_and_untimed(monkeypatch):
-    shallow_resnet50(monkeypatch)
+    shallow_resnet50(monkeypatch, width=0.25)
     monkeypatch.setattr(trial, "_median_seconds", lambda *args: 1.0)
 
 
@@ -72,9 +72,7 @@ def test_a_wrong_default_is_dropped_and_not_the_right_candidate(monkeypatch, opt
 
 
 @pytest.mark.parametrize("mechanism", ["moco", "memory_bank", "end_to_end"])
-def test_the_plain_step_takes_half_the_images_where_it_can_and_no_search(
-    narrow, monkeypatch, mechanism
-):
+def test_the_plain_step_takes_half_the_images_where_it_can_and_no_search(monkeypatch, mechanism):
     def record(self, x, *args, **options):
         passes.append((len(x), torch.backends.cudnn.benchmark))
         return norm(self, x, *args, **options)

@@ -1,0 +1,30 @@
+"""torchvision's ResNet-18 in the size that ours has at the moment, so that it stays an oracle."""
+
+import torchvision
+from torch import nn
+from torchvision.models.resnet import BasicBlock
+
+from mocofast.engine.models.resnet import ARCHITECTURES
+
+_get_model = torchvision.models.get_model
+
+
+def get_model(name, **options):
+    _, depths, width = ARCHITECTURES["resnet18"]
+    if name != "resnet18" or width == 1:
+        return _get_model(name, **options)
+    model = torchvision.models.ResNet(BasicBlock, [1, 1, 1, 1], **options)
+    model.inplanes = channels = int(64 * width)
+    model.conv1, model.bn1 = (
+        nn.Conv2d(3, channels, 7, 2, 3, bias=False),
+        model._norm_layer(channels),
+    )
+    for stage, depth in enumerate(depths):
+        layer = model._make_layer(BasicBlock, channels << stage, depth, stride=2 if stage else 1)
+        setattr(model, f"layer{stage + 1}", layer)
+    model.fc = nn.Linear(8 * channels, 1000)
+    return model
+
+
+def follow_ours():
+    torchvision.models.get_model = get_model
