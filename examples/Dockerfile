@@ -11,7 +11,7 @@ COPY . /opt/mocofast
 # Without --no-deps, pip could replace NVIDIA's builds with PyPI's.
 RUN pip install --no-cache-dir --no-deps /opt/mocofast \
     && pip install --no-cache-dir \
-        jinja2 "jsonargparse>=4.40" matplotlib "pillow>=11.3" pytest-benchmark pyyaml rich \
-        safetensors tensorboard "timm>=1.0.16" \
+        braceexpand imagecodecs jinja2 "jsonargparse>=4.40" matplotlib "pillow>=11.3" pytest-benchmark \
+        pyyaml rich "s3fs>=2025.3" safetensors tensorboard tifffile "timm>=1.0.16" \
     && pip install --no-cache-dir "nvidia-dali-cuda130>=2.2"
 CMD ["mocofast", "doctor"]
