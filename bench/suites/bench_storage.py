@@ -88,6 +88,18 @@ def bench_slow_mount(meter: Meter, copies: Path, form: str, contender: str) -> N
         meter.time(case, contender, lambda: sum(1 for _ in islice(stream, batches)), batches)
 
 
+@pytest.mark.parametrize("contender", ["ours", "one at a time"])
+def bench_slow_reads(meter: Meter, copies: Path, contender: str) -> None:
+    """Without the decoding, which on a GPU is no work of the workers."""
+    config, index = _config(meter), open_index(copies / "loose")
+    if contender != "ours":
+        index = _OneAtATime(index.stored, index.place, index.file)
+    samples = range(min(32, config.train.batch_size))
+    case = Case("storage", "reading loose files, 20 ms an open", images=len(samples))
+    with slow_mount(copies, _OPEN_S):
+        meter.time(case, contender, lambda: list(index.read_all(samples)))
+
+
 @pytest.mark.parametrize("contender", ["ours", "local disk"])
 def bench_remote(
     meter: Meter, copies: Path, contender: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
@@ -111,7 +123,7 @@ def bench_remote(
         loader, steps = make_loader(index, config.data, meter.runtime), sampler.steps_per_epoch // 2
         server.requests.value = server.bytes_sent.value = 0
         stream = stack.enter_context(closing(loader.stream(sampler.plan, range(2 * steps))))
-        cached = []
+        cached: list[int] = []
         meter.benchmark.pedantic(
             lambda: cached.extend(_size_of(tmp_path) for _ in islice(stream, steps)), rounds=2
         )
