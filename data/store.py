@@ -4,7 +4,7 @@ import io
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -135,7 +135,9 @@ class Store:
         """From the one of the `pieces` that holds these bytes, if there is one."""
         for piece in pieces:
             if size and piece.path == path and piece.start <= start <= piece.end - size:
-                wait([piece.fetched])  # If that failed, so will the read below, or else it helps.
+                # It waits. After any other failure, such as a full cache, the read below decides.
+                if isinstance(piece.fetched.exception(), StorageAway):
+                    self._fetch(path, piece.start, piece.end)
                 key = self._key(path, piece.start, piece.end)
                 if is_url(path) and (data := self.cache.read(key, start - piece.start, size)):
                     return data

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from itertools import chain, groupby
+from itertools import chain
 from pathlib import Path
 from tarfile import BLOCKSIZE
 
@@ -119,12 +119,17 @@ class Index(Source):
 
     def _prefetch(self, run: int) -> list[Piece]:
         samples = range(len(self))[run * RUN_LENGTH : (run + 1) * RUN_LENGTH]
-        spans, pieces = [self.locate(sample)[1] for sample in samples], []
-        for (shard, _), group in groupby(spans, lambda span: (span[0], span[1] // _LARGEST_PIECE)):
-            _, offsets, sizes = zip(*group, strict=True)
-            start, end = offsets[0] - BLOCKSIZE, offsets[-1] + min(sizes[-1], _LARGEST_PIECE)
-            pieces.append(self.place.store.prefetch(self.shards[shard], start, end))
-        return pieces
+        extents: list[list[int]] = []  # Each is a shard, a start and an end.
+        for _, (shard, offset, size) in map(self.locate, samples):
+            if (
+                extents
+                and extents[-1][0] == shard
+                and offset + size - extents[-1][1] < _LARGEST_PIECE
+            ):
+                extents[-1][2] = offset + size
+            elif size < _LARGEST_PIECE:
+                extents.append([shard, offset - BLOCKSIZE, offset + size])
+        return [self.place.store.prefetch(self.shards[shard], *ends) for shard, *ends in extents]
 
     def save(self) -> None:
         """Once, with what it can learn only from the finished files."""

@@ -23,6 +23,7 @@ from mocofast.data.loader import Loader
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.unusable import load_all
+from mocofast.errors import StorageAway
 from tests.data.servers import s3_server, web_server
 from tests.data.writing import by_class, contents, pack, refusal, tar_of, write_files
 from tests.forked import Forked
@@ -101,6 +102,16 @@ def test_a_dataset_that_fits_is_fetched_once_in_any_order_and_one_that_does_not_
         assert list(index.read_all(samples)) == list(map(bitmap, samples))
         assert sum(size > 1 for size in server.sent) <= most_requests
         assert bool(size_of(cache)) == bool(cache_gb)
+
+
+def test_a_run_that_an_outage_kept_from_coming_ahead_still_comes_whole(server, short_pauses):
+    index, runs = open_index(f"{server.url}/packed", DataConfig(cache_gb=0.001)), [(0, 0)]
+    server.status_of = staticmethod(lambda path: 503)
+    with pytest.raises(StorageAway):
+        list(index.read_all([0], runs))
+    server.status_of, server.sent = staticmethod(lambda path: None), []
+    assert list(index.read_all(range(128), runs)) == list(map(bitmap, range(128)))
+    assert sum(size > 1 for size in server.sent) == 1
 
 
 def test_a_changed_object_is_noticed_during_a_run_and_never_comes_from_the_cache(
