@@ -109,7 +109,7 @@ class Store:
         """Also of what is missing, and of a pattern or a bucket's folder, which have only names."""
         with suppress(Refused):
             version = self.version(path)
-            if version.size != FOLDER or version.modified_ns:
+            if version.size != FOLDER or not is_url(path):
                 return version
             return Version(FOLDER, 0, tag_of(self.insist(path, lambda c: sorted(c.entries(path)))))
         return Version(FOLDER, 0, tag_of(self.glob(path))) if "*" in path else NOTHING

@@ -6,7 +6,7 @@ or takes them over by giving it a handler.
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO, TypeVar, cast
 
@@ -83,15 +83,20 @@ def progress_bar(shown: bool, transient: bool = False) -> Progress:
 
 
 def track(
-    items: Iterable[T], description: str, total: int | None = None, shown: bool = True
+    items: Iterable[T],
+    description: str,
+    total: int | None = None,
+    shown: bool = True,
+    size: Callable[[T], int] = lambda _: 1,
 ) -> Iterator[T]:
     """Yields the items under a progress bar, or else logs a line every few seconds."""
     with progress_bar(shown, transient=total is None) as bar:
         task, of_total = bar.add_task(description, total=total), f"/{total:,}" if total else ""
         seconds = SECONDS_BETWEEN_LINES if bar.disable else 0.1
-        due = time.monotonic() + seconds
-        for done, item in enumerate(items, start=1):
+        done, due = 0, time.monotonic() + seconds
+        for item in items:
             yield item
+            done += size(item)
             if time.monotonic() >= due or done == total:
                 due = time.monotonic() + seconds
                 bar.update(task, completed=done)

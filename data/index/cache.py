@@ -9,7 +9,6 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from mocofast.console import track
 from mocofast.data.config import DataConfig
 from mocofast.data.index import stored as formats
 from mocofast.data.index.index import Index
@@ -99,7 +98,7 @@ def _building(file: Path) -> Iterator[Path]:
 
 def new_index(records: Iterator[Record], listing: Listing, file: Path, column: str = "") -> Index:
     """It is yet to be saved."""
-    stored = formats.tabulate(track(records, "indexing"), listing)
+    stored = formats.tabulate(records, listing)
     if not stored["count"]:
         raise UsageError(
             f"{listing.place.location} holds no images. {describe_ignored(listing.ignored)}Give a "
@@ -127,7 +126,9 @@ def records_of(contents: Contents, listing: Listing) -> Iterator[Record]:
         # All cores, since a job's other ranks only wait.
         workers = min(_MOST_WORKERS, len(os.sched_getaffinity(0)), len(paths))
         workers = min(workers, sum(stamp.size for stamp in stamps) // _BYTES_FOR_A_WORKER)
-        shards = map_in_processes(partial(_list_shard, listing), range(len(paths)), workers)
+        shards = map_in_processes(
+            partial(_list_shard, listing), range(len(paths)), workers if workers > 1 else 0
+        )
         with closing(shards):
             for records, findings in shards:
                 listing.add(*findings)

@@ -4,9 +4,12 @@ import hashlib
 import os
 import pickle
 import shutil
+import struct
+import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -14,8 +17,8 @@ from uuid import uuid4
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch._subclasses import FakeTensorMode
 
+from mocofast.console import track
 from mocofast.data.labels import FOLDER, Field, is_label_name
 from mocofast.data.readers.records import Listing, Record
 from mocofast.data.spill import batched
@@ -28,9 +31,11 @@ FORMAT_VERSION = 3
 MOST_CLASSES, MOST_OTHER_VALUES, MOST_FIELDS = 1_000_000, 32_000, 64
 _ROWS = 64  # In each block of a table but the last.
 _VALUES_AT_ONCE = 1 << 20
+_ZIP_HEADER = struct.Struct("<26xHH")  # It ends in the lengths of the two fields that follow it.
 
 Stored = dict[str, Any]
 Row = tuple[str, list[int]]
+Block = tuple[Sequence[Any], ...]  # Its names, and the numbers of each.
 
 
 class _Column:
@@ -60,14 +65,13 @@ class _Column:
         return torch.from_file(str(self._file), shared=True, size=self.length, dtype=dtype)
 
 
-def _table(rows: Iterable[tuple[str, Sequence[int]]], scratch: Path) -> list[torch.Tensor]:
+def _table(blocks: Iterable[Block], scratch: Path) -> list[torch.Tensor]:
     """A block is its count of rows and of numbers in each, the numbers, and then the names."""
     data, ends = _Column(scratch, np.uint8), _Column(scratch, np.int64)
-    for block in batched(rows, _ROWS):
-        names, numbers = zip(*block, strict=True)
+    for names, numbers in blocks:
         table = np.array(numbers, "<i8")
         content = bytes(table.shape) + table.tobytes() + os.fsencode("\0".join(names))
-        data.append(np.frombuffer(zlib.compress(content), np.uint8))
+        data.append(np.frombuffer(zlib.compress(content, level=1), np.uint8))
         ends.append([data.length])
     return [data.mapped(), ends.mapped()]
 
@@ -96,20 +100,24 @@ class Table:
         return content[2 + numbers.nbytes :].split(b"\0"), numbers
 
 
+def _is_wanted(field: str) -> bool:
+    return field == FOLDER or is_label_name(field)
+
+
 class _FieldWriter:
     def __init__(self, name: str, scratch: Path) -> None:
         self.name, self.codes, self.numbers = name, _Column(scratch, np.int32), {"": -1}
-        self.limit = MOST_CLASSES if name == FOLDER or is_label_name(name) else MOST_OTHER_VALUES
+        self.limit = MOST_CLASSES if _is_wanted(name) else MOST_OTHER_VALUES
 
     @property
     def is_kept(self) -> bool:
         return len(self.numbers) - 1 <= self.limit
 
-    def add(self, records: list[Record], start: int) -> None:
+    def add(self, rows: Iterable[Mapping[str, str]], start: int) -> None:
         while self.codes.length < start:  # The records before its first lack it.
             self.codes.append(np.full(min(start - self.codes.length, _VALUES_AT_ONCE), -1))
-        numbers, values = self.numbers, (record.fields.get(self.name, "") for record in records)
-        self.codes.append([numbers.setdefault(value, len(numbers) - 1) for value in values])
+        name, numbers = self.name, self.numbers
+        self.codes.append([numbers.setdefault(row.get(name, ""), len(numbers) - 1) for row in rows])
 
 
 def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
@@ -117,22 +125,24 @@ def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
     digest, count = hashlib.sha256(), 0
     writers: dict[str, _FieldWriter] = {}
 
-    def rows() -> Iterator[tuple[str, Sequence[int]]]:
+    def blocks() -> Iterator[Block]:
         nonlocal count
-        for batch in batched(records, 16 * _ROWS):
-            digest.update(os.fsencode("\0" * bool(count) + "\0".join(r.name for r in batch)))
-            for name in {name: None for record in batch for name in record.fields}:
-                if name not in writers and (len(writers) < MOST_FIELDS or is_label_name(name)):
+        for block in track(batched(records, _ROWS), "indexing", size=len):
+            names, fields, spans = zip(*block, strict=True)
+            digest.update(os.fsencode("\0" * bool(count) + "\0".join(names)))
+            for name in dict.fromkeys(chain.from_iterable(fields)):
+                if name not in writers and (len(writers) < MOST_FIELDS or _is_wanted(name)):
                     writers[name] = _FieldWriter(name, listing.scratch)
             for writer in writers.values():
                 if writer.is_kept:
-                    writer.add(batch, count)
-            count += len(batch)
-            yield from ((record.name, record.span) for record in batch)
+                    writer.add(fields, count)
+            count += len(block)
+            yield names, spans
 
     stored: Stored = {"format_version": FORMAT_VERSION, "fields": {}}
-    stored["samples"], stored["sample_ends"] = _table(rows(), listing.scratch)
-    stored["watched"], stored["watched_ends"] = _table(listing.watched, listing.scratch)
+    stored["samples"], stored["sample_ends"] = _table(blocks(), listing.scratch)
+    watched = (tuple(zip(*block, strict=True)) for block in batched(listing.watched, _ROWS))
+    stored["watched"], stored["watched_ends"] = _table(watched, listing.scratch)
     for name, writer in writers.items():
         if not writer.is_kept and writer.limit == MOST_CLASSES:
             listing.doubt = f"There are over {MOST_CLASSES:,} classes, so none is kept."
@@ -159,13 +169,22 @@ def save(stored: Stored, file: Path) -> None:
         with torch.serialization.skip_data():  # It leaves a hole for each tensor.
             torch.save(stored, stream)
         stream.flush()
-        with FakeTensorMode():  # torch then tells where the holes are.
-            holes = torch.load(stream.name, weights_only=True)
-        for name, tensor in stored.items():
-            if isinstance(tensor, torch.Tensor) and len(tensor):
-                stream.seek(holes[name].untyped_storage()._checkpoint_offset)
+        tensors = [value for value in stored.values() if isinstance(value, torch.Tensor)]
+        for tensor, offset in zip(tensors, list(_holes(stream.name)), strict=True):
+            if len(tensor):
+                stream.seek(offset)
                 with open(str(tensor.untyped_storage().filename), "rb") as values:
                     shutil.copyfileobj(values, stream)
+
+
+def _holes(file: str) -> Iterator[int]:
+    """Where each tensor's values start. torch stores them as `data/0` and so on, in order."""
+    with open(file, "rb") as stream, zipfile.ZipFile(stream) as archive:
+        for member in archive.infolist():
+            if Path(member.filename).parent.name == "data":
+                stream.seek(member.header_offset)
+                lengths = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+                yield stream.tell() + sum(lengths)
 
 
 def load(file: Path) -> Stored:

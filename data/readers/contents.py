@@ -14,7 +14,7 @@ from mocofast.data.readers.folder import walk
 from mocofast.data.readers.kinds import folder_of, is_archive, is_image, suffix_of
 from mocofast.data.readers.records import Ignored, Kind, Listing, Place
 from mocofast.data.readers.table_rows import read_lines, storable
-from mocofast.data.spill import Spill
+from mocofast.data.spill import Spill, batched
 from mocofast.data.store import Store
 from mocofast.data.store_clients import FOLDER
 from mocofast.errors import UsageError
@@ -72,7 +72,8 @@ def find_contents(listing: Listing) -> Contents:
     place = listing.place
     if place.kind in ("folder", "pattern"):
         names = walk(place.root, listing) if place.kind == "folder" else _matches(listing)
-        return _chosen(track(names, "listing"), listing)
+        batches = track(batched(names, 1024), "listing", size=len)
+        return _chosen(chain.from_iterable(batches), listing)
     if place.kind == "list" and (named := _listed_archives(listing)):
         return _chosen(named, listing)
     return Contents(place.kind, Spill(listing.scratch, [os.path.basename(place.location)]), [])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import chain, groupby
 from operator import itemgetter
 
@@ -20,20 +21,22 @@ def walk(
         return
     listing.watch(folder)
     for name, is_folder in listing.store.entries(folder, listing.scratch):
-        if name.startswith(".") or name == "lost+found":
+        if name[0] == "." or name == "lost+found":
+            continue
+        if is_folder:
+            yield from walk(os.path.join(folder, name), listing, f"{prefix}{name}/", (*above, real))
             continue
         if is_folder is None and not is_image(name):
             listing.watch(os.path.join(folder, name))  # It may come back as a folder.
-        if is_folder:
-            yield from walk(os.path.join(folder, name), listing, f"{prefix}{name}/", (*above, real))
-        elif is_folder is None and "." not in name:
-            listing.ignored.add("dangling links, perhaps to folders")
-        else:
-            yield prefix + name
+            if "." not in name:
+                listing.ignored.add("dangling links, perhaps to folders")
+                continue
+        yield prefix + name
 
 
 def image_records(names: Iterable[str], tables: list[str], listing: Listing) -> Iterator[Record]:
-    records = (Record(name, {FOLDER: "./" + folder_of(name)}) for name in names)
+    fields_in = lru_cache(lambda folder: {FOLDER: "./" + folder})
+    records = (Record(name, fields_in(folder_of(name))) for name in names)
     if not tables:
         return records
     # A join by sorting, since the tables may be too large for memory. Their rows come first.

@@ -41,11 +41,13 @@ def table_records(stream: IO[bytes], file: str, folder: str, listing: Listing) -
         listing.notes.append(f"{titles} first lines of {file} name no image, and are its title.")
     columns = [(at, name) for at, name in enumerate(layout.names) if name]
     rows, width = split_rows(chain(head, lines), layout.delimiter, file), len(layout.names)
+    path_at, suffix, text_of = layout.path, layout.suffix, lru_cache(1 << 16)(label_text)
 
     for row in islice(rows, layout.first_row, None):
-        name = storable(row[layout.path], file) if layout.path < len(row) else ""
-        looks_like_path = is_image(name) and not name.startswith("#")
-        if not name or (layout.has_suffixes and not looks_like_path and not exists(name)):
+        name = row[path_at] if path_at < len(row) else ""
+        is_remote = "://" in name and is_url(storable(name, file))
+        looks_like_path = is_image(name) and name[0] != "#"
+        if not (looks_like_path or (name and (not layout.has_suffixes or exists(name)))):
             listing.ignored.add("lines that name no image")
             continue
         if len(row) > width and any(row[width:]):
@@ -53,12 +55,12 @@ def table_records(stream: IO[bytes], file: str, folder: str, listing: Listing) -
                 f"A line of {file} has more than {width} columns: {row}. Put quotation marks "
                 "around a cell that holds the delimiter, or name all columns in a header line."
             )
-        if not is_url(name):
+        if not is_remote:
             name = os.path.normpath(folder + (name.replace("\\", "/") if from_windows else name))
         fields = {FOLDER: absolute(folder_of(name))}
         for at, column in columns:
-            fields[column] = label_text(row[at]) if at < len(row) else ""
-        yield Record(name + layout.suffix, fields)
+            fields[column] = text_of(row[at]) if at < len(row) else ""
+        yield Record(name + suffix, fields)
 
 
 def json_fields(text: str | bytes) -> dict[str, str]:

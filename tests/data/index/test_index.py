@@ -121,10 +121,10 @@ def test_past_the_most_classes_none_is_kept(tmp_path, monkeypatch):
 
 def test_indexing_shows_its_progress(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(console, "SECONDS_BETWEEN_LINES", 0)
-    (tmp_path / "list.txt").write_text("\n".join(many_names(3)))
+    (tmp_path / "list.txt").write_text("\n".join(many_names(130)))
     with caplog.at_level(logging.INFO, "mocofast"):
         open_index(tmp_path / "list.txt")
-    assert caplog.messages == [f"indexing: {n}" for n in (1, 2, 3)]
+    assert caplog.messages == [f"indexing: {n}" for n in (64, 128, 130)]
 
 
 def test_a_damaged_cache_is_built_anew_and_an_unwritable_one_is_named(tmp_path, monkeypatch):
