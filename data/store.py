@@ -1,5 +1,6 @@
 """Reads of files, local or remote. A URL's password and signed query stay in here."""
 
+import errno
 import io
 import os
 import time
@@ -82,12 +83,14 @@ class Store:
         except (UsageError, UnusableImage, MemoryError):
             raise
         except Exception as error:  # Each client library has its own kinds.
-            if getattr(error, "errno", None) in NO_ROOM:
+            if (code := getattr(error, "errno", None)) in NO_ROOM:
                 raise
             cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
             cause = "no such file" if cause in path else cause  # fsspec gives only the path.
             is_refusal = isinstance(error, FileNotFoundError | PermissionError) or not is_url(path)
-            if (is_refusal or "Credentials" in type(error).__name__) and not was_there:
+            # S3 calls a range invalid if the object is shorter than that, or empty.
+            is_refusal |= code == errno.EINVAL or "Credentials" in type(error).__name__
+            if is_refusal and not was_there:
                 raise UnreadableFile(f"cannot read: {cause}") from None
             raise StorageAway(f"Cannot read {path}: {cause}.") from None
 

@@ -22,7 +22,7 @@ from mocofast.data.readers.records import Findings, Listing, Place, Record, desc
 from mocofast.data.readers.samples import samples
 from mocofast.data.readers.table import table_records
 from mocofast.data.source import READS_AT_ONCE
-from mocofast.data.spill import Spill
+from mocofast.data.spill import Spill, batched
 from mocofast.data.store_clients import tag_of
 from mocofast.errors import UsageError
 from mocofast.files import atomic_write, cache_folder, locked, scratch_folder
@@ -71,12 +71,12 @@ def _is_fresh(file: Path, place: Place) -> bool:
         # A change just before the listing could share its time stamp with one just after.
         settled = stored["listed_at"] - _COARSEST_CLOCK_NS
 
-        def is_unchanged(row: formats.Row) -> bool:
-            now = place.store.stamp(row[0])
-            return now.modified_ns <= settled and list(now) == row[1]
+        def are_unchanged(rows: list[formats.Row]) -> bool:
+            stamps = ((place.store.stamp(path), then) for path, then in rows)
+            return all(now.modified_ns <= settled and list(now) == then for now, then in stamps)
 
         watched = formats.Table(stored["watched"], stored["watched_ends"])
-        return all(map_in_threads(is_unchanged, watched, READS_AT_ONCE))
+        return all(map_in_threads(are_unchanged, batched(watched, 64), READS_AT_ONCE))
     return False
 
 

@@ -42,7 +42,7 @@ def image_records(names: Iterable[str], tables: list[str], listing: Listing) -> 
     # A join by sorting, since the tables may be too large for memory. Their rows come first.
     numbered = enumerate(chain(_rows(tables, listing), records))
     by_name = sorted_on_disk(((each.name, at, each) for at, each in numbered), listing.scratch)
-    return (record for _, record in sorted_on_disk(_joined(by_name), listing.scratch))
+    return (record for _, record in sorted_on_disk(_joined(by_name, listing), listing.scratch))
 
 
 def _rows(tables: list[str], listing: Listing) -> Iterator[Record]:
@@ -52,10 +52,16 @@ def _rows(tables: list[str], listing: Listing) -> Iterator[Record]:
             yield from metadata_records(stream, table, listing)
 
 
-def _joined(by_name: Iterable[tuple[str, int, Record]]) -> Iterator[tuple[int, Record]]:
+def _joined(
+    by_name: Iterable[tuple[str, int, Record]], listing: Listing
+) -> Iterator[tuple[int, Record]]:
+    has_rows = False
     for name, group in groupby(by_name, itemgetter(0)):
         fields: dict[str, str] = {}
         for _, position, record in group:
             fields |= record.fields
             if record.fields.get(FOLDER, "").startswith("./"):  # It is a file, and not a row.
+                has_rows |= len(fields) > 1
                 yield position, Record(name, fields)
+    if not (has_rows or listing.doubt):
+        listing.doubt = "Its metadata table describes no image. Mend it, or set --label_column."

@@ -55,6 +55,13 @@ def test_an_edited_table_is_noticed_and_a_broken_one_stops_only_evaluation(
     assert "metadata.jsonl cannot be read: a line has no 'file_name'" in errors
 
 
+@pytest.mark.parametrize("text", ["", "file_name,label\nelsewhere/00.jpg,cat\n"])
+def test_a_table_that_fits_no_image_does_not_hand_over_to_the_folders(tmp_path, text):
+    labels = open_index(write_files(tmp_path, PHOTOS | {"metadata.csv": text.encode()})).labels
+    assert labels.classes == [] and "describes no image" in labels.doubt[0]
+    assert classes(tmp_path, label_column="1") == [name[:5] for name in NAMES]
+
+
 @pytest.mark.parametrize("beside", ["{}.json", "{}.jpg.json", "{}.meta.json"])
 def test_a_json_member_beats_the_tars_name(tmp_path, beside):
     for part in "ab":

@@ -25,7 +25,7 @@ from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.unusable import load_all
 from mocofast.errors import StorageAway
 from tests.data.servers import s3_server, web_server
-from tests.data.writing import by_class, contents, pack, refusal, tar_of, write_files
+from tests.data.writing import by_class, contents, pack, photo, refusal, tar_of, write_files
 from tests.forked import Forked
 from tests.support import cli, flags, losses, newest, rows, tiny
 
@@ -170,6 +170,10 @@ def test_from_s3_a_pack_and_plain_tars_give_the_local_losses(
             )
             assert losses(tmp_path / name) == local_losses(1)
             assert newest(tmp_path / name)["config"]["data"]["order"] == "shards"
+        for name, content in {"a.jpg": photo(0), "empty.jpg": b""}.items():
+            client.put_object(Bucket="bucket", Key=f"loose/{name}", Body=content)
+        (unusable,) = cli("data", "scan", "s3://bucket/loose", "--workers=0")["unusable"]
+        assert unusable["path"] == "s3://bucket/loose/empty.jpg"
         stages = cli("profile", *job("s3://bucket/packed", ""), "--rounds=1", "--data.backend=cpu")
         assert "reading" in [stage["stage"] for stage in stages["stages"]]
 
