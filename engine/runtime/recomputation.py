@@ -18,7 +18,8 @@ from mocofast.engine.runtime.choices import images_in_a_pass
 from mocofast.engine.runtime.plan import Runtime
 
 # Of the device's memory: what a whole pass may keep, and else what a part keeps.
-_WHOLE_SHARE, _PART_SHARE = 0.7, 0.15
+# On a CPU, the heap's gaps add about half as much again.
+_WHOLE_SHARE, _PART_SHARE = {"cuda": 0.7, "cpu": 0.5}, 0.15
 
 
 def with_recomputation(runtime: Runtime, config: Config) -> Runtime:
@@ -33,7 +34,7 @@ def with_recomputation(runtime: Runtime, config: Config) -> Runtime:
         memory //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     images = images_in_a_pass(config, runtime.ranks.size)
     each = _values_kept(backbone, config.data.image_size) * runtime.dtype.itemsize
-    if images * each <= _WHOLE_SHARE * memory:
+    if images * each <= _WHOLE_SHARE[runtime.device.type] * memory:
         return runtime
     # Equal parts, so that a compiled backbone meets one shape.
     sizes = [size for size in range(1, images + 1) if images % size == 0]
