@@ -108,9 +108,9 @@ def _queue(values: Values, images: int | None) -> int:
 def _streams(batch: int, images: int) -> int:
     """If they are a multiple of the batch, each rank meets only runs of its own."""
     streams = max(_FEWEST_STREAMS, images // _IMAGES_A_STREAM)
-    if streams < batch:
+    if 2 * streams <= batch:
         return streams
-    return batch * min(streams // batch, math.ceil(_ENOUGH_STREAMS / batch))
+    return batch * min(round(streams / batch), math.ceil(_ENOUGH_STREAMS / batch))
 
 
 def _rate(values: Values) -> Values:
