@@ -66,6 +66,10 @@ def is_label_name(name: str) -> bool:
     return _LIKE_STATED.fullmatch(plain(name)) is not None
 
 
+def may_be_label(name: str) -> bool:
+    return _NO_LABELS.fullmatch(plain(name)) is None
+
+
 def label_text(cell: object) -> str:
     """A blank or a NaN is no label. A blank among whole numbers makes pandas write `3.0` for 3."""
     if isinstance(cell, list):
@@ -129,7 +133,7 @@ def _candidates(columns: Mapping[str, Labels], levels: Mapping[str, Labels]) -> 
     others = {
         name: labels
         for name, labels in columns.items()
-        if not _NO_LABELS.fullmatch(plain(name)) and len(labels.classes) < len(labels)  # No ids.
+        if may_be_label(name) and len(labels.classes) < len(labels)  # No ids.
     }
     guesses = {
         name: labels

@@ -19,7 +19,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from mocofast.console import track
-from mocofast.data.labels import FOLDER, Field, is_label_name
+from mocofast.data.labels import FOLDER, Field, is_label_name, may_be_label
 from mocofast.data.readers.records import Listing, Record
 from mocofast.data.spill import batched
 from mocofast.errors import UsageError
@@ -146,6 +146,10 @@ def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
     for name, writer in writers.items():
         if not writer.is_kept and writer.limit == MOST_CLASSES:
             listing.doubt = f"There are over {MOST_CLASSES:,} classes, so none is kept."
+        elif not writer.is_kept and may_be_label(name):
+            listing.notes.append(
+                f"The field {name!r} has over {writer.limit:,} values, and is dropped."
+            )
         elif writer.is_kept and (values := list(writer.numbers)[1:]):
             stored["fields"][name] = values
             stored[f"codes {name}"] = writer.codes.narrowed(

@@ -90,7 +90,7 @@ class _Worker:
 
     def _killed(self) -> WorkerKilled:
         return WorkerKilled(
-            "A loader's worker process was killed, perhaps for want of memory. "
+            "A worker process was killed, perhaps for want of memory. "
             "If it happens again, use fewer workers."
         )
 

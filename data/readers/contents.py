@@ -22,6 +22,7 @@ from mocofast.urls import is_url, public_form, public_location
 
 MOST_EXPANDED = 1_000_000
 _WILDCARD = re.compile(r"\*|\{[^{}]*(\.\.|,)[^{}]*\}")
+_LISTS = (".txt", ".csv", ".tsv")  # Their first path may start as an archive does.
 _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".jsonl")
 
 
@@ -62,7 +63,7 @@ def _kind_of(location: str, store: Store) -> Kind:
         start = stream.read(512)
     if start.lower().startswith((b"<!doctype html", b"<html")) and is_url(location):
         return "folder"
-    found = kinds.format_of(start)
+    found = None if location.lower().endswith(_LISTS) else kinds.format_of(start)
     if found in ("parquet", "arrow") or location.lower().endswith(kinds.PARQUET_SUFFIXES):
         return "parquet"
     return "archives" if found or is_archive(location) else "list"

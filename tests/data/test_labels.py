@@ -151,6 +151,15 @@ def test_labels_that_differ_only_in_unicode_form_are_one_class(tmp_path):
         assert classes(source) == ["café", "café", "tea"]
 
 
+def test_a_field_with_too_many_values_is_dropped_with_a_note(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("mocofast.data.index.stored.MOST_OTHER_VALUES", 2)
+    file = table(tmp_path / "in", "path,patient,caption", ["a,x", "b,y", "c,z", "c,z"])
+    write_files(file.parent, {f"{n}.jpg": photo(n) for n in range(4)})
+    pack(file, tmp_path / "out")
+    errors = capsys.readouterr().err
+    assert "'patient' has over 2 values" in errors and "caption" not in errors
+
+
 def test_a_lone_column_is_taken_and_so_are_two_that_agree(tmp_path):
     assert classes(table(tmp_path / "a", "path,breed", "xyxy")) == list("xyxy")
     assert classes(table(tmp_path / "b", "path,label,class", ["0,x", "1,y"] * 2)) == list("0101")

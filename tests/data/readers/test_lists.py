@@ -160,3 +160,8 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, seed):
         writer = csv.writer(file, delimiter=rng.choice(",;\t"), quoting=quoting)
         writer.writerows([("path", "label"), *rows])
     assert listed(tmp_path / "table.csv") == rows
+
+
+def test_a_list_whose_first_path_starts_as_parquet_does_is_a_list(tmp_path):
+    write(tmp_path, "PAR1.jpg").joinpath("list.txt").write_text("PAR1.jpg cat")
+    assert listed(tmp_path / "list.txt") == [("PAR1.jpg", "cat")]
