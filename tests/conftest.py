@@ -19,6 +19,8 @@ torch.backends.cudnn.allow_tf32 = False
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # By default the collector walks the objects of torch and its like so often that it shows.
 gc.set_threshold(100_000)
+# It guards against a power cut, which no test has, and each call waits for the disk.
+os.fsync = os.fdatasync = lambda file: None
 
 
 def pytest_collection_finish():

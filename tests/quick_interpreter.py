@@ -12,6 +12,14 @@ from triton.runtime import interpreter
 def patch_once_a_launch():
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
+    numpy_type, known = interpreter._get_np_dtype, {}
+
+    def remembered_type(dtype):  # It would build its table anew for each value.
+        if (name := dtype.scalar.name) not in known:
+            known[name] = numpy_type(dtype)
+        return known[name]
+
+    interpreter._get_np_dtype = remembered_type
     patched, launch = set(), interpreter.GridExecutor.__call__
 
     def launch_afresh(self, *args, **options):

@@ -1,8 +1,8 @@
-"""torchvision's ResNet-18 in the size that ours has at the moment, so that it stays an oracle."""
+"""torchvision's ResNets in the size that ours have at the moment, so that they stay oracles."""
 
 import torchvision
 from torch import nn
-from torchvision.models.resnet import BasicBlock
+from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from mocofast.engine.models.resnet import ARCHITECTURES
 
@@ -10,6 +10,8 @@ _get_model = torchvision.models.get_model
 
 
 def get_model(name, **options):
+    if name == "resnet50":
+        return torchvision.models.ResNet(Bottleneck, ARCHITECTURES[name].depths, **options)
     _, depths, width = ARCHITECTURES["resnet18"]
     if name != "resnet18" or width == 1:
         return _get_model(name, **options)

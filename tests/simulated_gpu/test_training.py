@@ -183,7 +183,7 @@ def test_the_loaders_views_may_be_used_with_no_wait(images, backend):
     if reason := why_unavailable(backend, GPU):
         pytest.skip(reason)
     plain = AugmentConfig(jitter_p=0, grey_p=0, blur_p=0)
-    sampler = Sampler(count=100, batch_size=4, augment=plain)
+    sampler = Sampler(count=100, batch_size=2, augment=plain)
     with simulated_gpu():
         config = DataConfig(image_size=8, backend=backend, workers=0)
         loader = Loader(open_index(images), choose_loader(config, GPU, frozenset({"crop"})))

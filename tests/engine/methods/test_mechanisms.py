@@ -7,7 +7,7 @@ from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
 from tests.engine.steps import ALONE, build
 from tests.engine.training.against_transcription import compare
-from tests.support import V3, tiny
+from tests.support import V3, shallow_resnet50, tiny
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,8 @@ from tests.support import V3, tiny
     ids=["moco", "symmetric", "resnet50", "end_to_end", "memory_bank"],
 )
 @pytest.mark.usefixtures("all_blocks")
-def test_matches_the_transcription(changes, steps, parts):
+def test_matches_the_transcription(monkeypatch, changes, steps, parts):
+    shallow_resnet50(monkeypatch)
     assert compare(ALONE, changes, steps) == parts
 
 

@@ -9,7 +9,7 @@ from mocofast.engine.models.resnet import ResNet
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import batch_norm_relu_reference
 from mocofast.kernels.dispatch import INTERPRETED
-from tests.support import tiny
+from tests.support import shallow_resnet50, tiny
 
 
 def fused_pass(encoder, images, norm):
@@ -27,6 +27,7 @@ def reference_layer(*args, **options):
 )
 @pytest.mark.usefixtures("all_blocks")
 def test_a_whole_resnet_through_the_kernels_matches_the_plain_one(model, monkeypatch):
+    shallow_resnet50(monkeypatch)
     config = tiny(changes={"data.image_size": 49, "moco.dim": 16, **model})
     torch.manual_seed(0)
     encoder, size = Encoder(config), config.data.image_size
