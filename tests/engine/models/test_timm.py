@@ -106,8 +106,7 @@ def test_it_compiles_as_one_graph_and_gives_the_same_step(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
     states = []
     for backbone in ("torch", "compiled"):
-        changes = WITH_BN | {"model.arch": "timm/test_efficientnet"}
-        step, make_batch, views = build(changes, torch.float64, choices=Choices(backbone=backbone))
+        step, make_batch, views = build(WITH_BN, torch.float64, choices=Choices(backbone=backbone))
         for number in range(2):
             step(make_batch(views, number))
         states.append(step.snapshot())

@@ -11,7 +11,7 @@ from tests.engine.steps import ALONE, build
 from tests.support import V3, losses, tiny
 
 FROZEN = V3 | {"model.freeze_bn": True}
-DROPPING = FROZEN | {"model.arch": "timm/test_efficientnet", "model.drop_path": 0.3}
+DROPPING = FROZEN | {"model.arch": "timm/mobilenetv3_small_050", "model.drop_path": 0.3}
 
 
 def saved_bytes(work):
