@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -102,7 +102,7 @@ class Evaluation:
             backend=self.backend,
             workers=self.workers,
             max_unusable=self.max_unusable,
-            value_range=(limits[0], limits[1]) if limits else None,
+            value_range=cast(ValueRange, tuple(limits)) if limits else None,
         )
         train = TrainConfig(batch_size=self.batch_size, precision=self.precision, seed=self.seed)
         config = InferenceConfig(data=data, augment=theirs.augment, model=theirs.model, train=train)

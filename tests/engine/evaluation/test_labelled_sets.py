@@ -108,3 +108,9 @@ def test_a_classifier_does_not_learn_from_validation_images(
 def test_a_wrong_option_is_named(images, val_images, options):
     with pytest.raises(mocofast.UsageError, match=list(options)[-1]):
         mocofast.evaluate("unread.pt", images, val_images, **options)
+
+
+@pytest.mark.parametrize("limits", [[4095], [0, 255, 4095]], ids=str)
+def test_a_value_range_of_another_length_than_two_is_refused(untrained, images, val_images, limits):
+    with pytest.raises(mocofast.UsageError, match="Give two numbers"):
+        mocofast.evaluate(untrained, images, val_images, value_range=limits)
