@@ -16,6 +16,7 @@ from mocofast.data.index import stored as formats
 from mocofast.data.index.stored import Row, Stored, Table, Version1Table
 from mocofast.data.labels import Labels, choose_labels
 from mocofast.data.parallel.workers import map_in_threads
+from mocofast.data.readers.kinds import PACKED_INDEX
 from mocofast.data.readers.records import Place, Record
 from mocofast.data.readers.tar import is_header_of
 from mocofast.data.sampling.order import RUN_LENGTH
@@ -147,7 +148,7 @@ class Index(Source):
                 os.link(twin, link)
                 break
         else:
-            if not self.file.is_relative_to(self.location):
+            if self.file != Path(self.location, PACKED_INDEX):
                 with self.file.open("rb") as original, atomic_write(target) as copy:
                     shutil.copyfileobj(original, copy)
                 return

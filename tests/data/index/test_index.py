@@ -204,3 +204,14 @@ def test_a_shard_rewritten_under_an_open_index_gives_no_other_image(tmp_path):
         index.read(0)
     with pytest.raises(UsageError, match=r"0\.tar was cut or rewritten"):
         check_shards(index)
+
+
+def test_only_a_packs_own_index_is_pinned_by_a_symbolic_link(packed, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EXDEV, "another file system")
+
+    data = write(tmp_path / "data", "a.jpg")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(data / ".cache"))
+    monkeypatch.setattr(os, "link", refuse)
+    assert pin(open_index(packed), tmp_path / "a").is_symlink()
+    assert not pin(open_index(data), tmp_path / "b").is_symlink()
