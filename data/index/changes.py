@@ -1,5 +1,6 @@
 """Shards that are no longer as their index has them: a packed folder's, or a run's."""
 
+import glob
 import os
 from bisect import bisect_left
 
@@ -49,7 +50,8 @@ def check_shards(index: Index) -> list[str]:
     if changed:
         notes.append(f"{_some(changed)} changed after indexing. New images in it are not used.")
     is_listable = place.kind == "pack" and not place.root.startswith("http")
-    files = map(os.path.basename, place.store.glob(place.path("*")) if is_listable else [])
+    everything = os.path.join(glob.escape(place.path("")), "**")
+    files = map(os.path.basename, place.store.glob(everything) if is_listable else [])
     if added := list(set(filter(is_archive, files)) - set(names)):
         notes.append(
             f"{_some(added)} was added to {place.root} after it was packed, and is not used. "

@@ -215,3 +215,9 @@ def test_only_a_packs_own_index_is_pinned_by_a_symbolic_link(packed, tmp_path, m
     monkeypatch.setattr(os, "link", refuse)
     assert pin(open_index(packed), tmp_path / "a").is_symlink()
     assert not pin(open_index(data), tmp_path / "b").is_symlink()
+
+
+def test_an_added_shard_is_named_in_a_subfolder_and_under_a_path_with_brackets(packed, tmp_path):
+    copy = shutil.copytree(packed, tmp_path / "copy [1]")
+    write_files(copy, {"new/more.tar": tar_of(photos(2))})
+    assert "more.tar was added" in check_shards(open_index(copy))[0]
