@@ -19,7 +19,7 @@ from mocofast.urls import public_location
 PRESETS = ("v1", "v2", "v3", "v3-vit-s", "adapt", "cifar10", "cifar10-cpu", "v3-cpu")
 RESNETS = (
     *("resnet18", "resnet34", "resnet50", "resnet101", "resnet152"),
-    *("resnet50x2", "resnet50x4"),
+    *("resnet50x2", "resnet50x4", "resnet8"),
 )
 _ARCHS = (*RESNETS, "vit_small", "vit_base", "auto")
 DATASET_KEYS = ("data.path", "data.root", "monitor.train", "monitor.val")
@@ -38,7 +38,9 @@ class ModelConfig(Section):
         "timm/NAME(KEY=VALUE, ...). `auto` takes it, and the normalisation, from model.init",
     )
     stem: Literal["imagenet", "cifar"] = option(
-        "imagenet", "the first layers. `cifar` is a 3 x 3 convolution of stride 1, with no max-pool"
+        "imagenet",
+        "the first layers. `cifar` is a 3 x 3 convolution with no max-pool, of stride 1, or 2 in "
+        "resnet8",
     )
     head: Literal["linear", "mlp"] = option("mlp", "the projection head. v3 has its own")
     head_width: int | None = option(
@@ -91,12 +93,12 @@ class ModelConfig(Section):
 
     @property
     def has_bottlenecks(self) -> bool:
-        return self.resnet not in (None, "resnet18", "resnet34")
+        return self.resnet not in (None, "resnet8", "resnet18", "resnet34")
 
     @property
-    def width(self) -> int:
+    def width(self) -> float:
         """How many times wider than usual every layer is."""
-        return {"resnet50x2": 2, "resnet50x4": 4}.get(self.resnet or "", 1)
+        return {"resnet8": 0.5, "resnet50x2": 2, "resnet50x4": 4}.get(self.resnet or "", 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ _get_model = torchvision.models.get_model
 def get_model(name, **options):
     if name == "resnet50":
         return torchvision.models.ResNet(Bottleneck, ARCHITECTURES[name].depths, **options)
-    _, depths, width = ARCHITECTURES["resnet18"]
+    _, depths, width, _ = ARCHITECTURES["resnet18"]
     if name != "resnet18" or width == 1:
         return _get_model(name, **options)
     model = torchvision.models.ResNet(BasicBlock, [1, 1, 1, 1], **options)

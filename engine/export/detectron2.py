@@ -48,7 +48,7 @@ class _PortablePickler(pickle.Pickler):
 
 def _settings(config: Config, weights: Path) -> dict[str, Any]:
     arch = str(config.model.resnet)
-    block, _, width = ARCHITECTURES[arch]
+    block, _, width, _ = ARCHITECTURES[arch]
     return {
         "MODEL": {
             "WEIGHTS": str(weights),

@@ -116,8 +116,8 @@ def _require_supported(config: Config, format: str) -> None:
     supported = {
         "torchvision": is_standard and model.resnet,
         "timm": is_standard,
-        "detectron2": model.stem == "imagenet" and model.resnet,
-        "moco": (is_standard and model.resnet) or is_authors_vit,
+        "detectron2": model.stem == "imagenet" and model.resnet not in (None, "resnet8"),
+        "moco": has_authors_heads and ((is_standard and model.resnet) or is_authors_vit),
         "onnx": True,
     }
     if not supported[format]:

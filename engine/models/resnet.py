@@ -12,9 +12,12 @@ class Architecture(NamedTuple):
     block: type[BasicBlock | Bottleneck]
     depths: tuple[int, int, int, int]
     width: float = 1
+    cifar_stride: int = 1  # Of the 3 x 3 stem.
 
 
 ARCHITECTURES = {
+    # For a CPU. Its last map is 4 x 4 at 32 px, so smaller images still cost less in proportion.
+    "resnet8": Architecture(BasicBlock, (1, 1, 1, 0), width=0.5, cifar_stride=2),
     "resnet18": Architecture(BasicBlock, (2, 2, 2, 2)),
     "resnet34": Architecture(BasicBlock, (3, 4, 6, 3)),
     "resnet50": Architecture(Bottleneck, (3, 4, 6, 3)),
@@ -67,20 +70,20 @@ class ResNet(nn.Module):
 
     def __init__(self, arch: str, stem: str = "imagenet", starts_as_identity: bool = False) -> None:
         super().__init__()
-        block, depths, width = ARCHITECTURES[arch]
+        block, depths, width, cifar_stride = ARCHITECTURES[arch]
         channels, self.pools = round(64 * width), stem == "imagenet"
         if self.pools:
             self.conv1 = nn.Conv2d(3, channels, 7, stride=2, padding=3, bias=False)
         else:
-            self.conv1 = nn.Conv2d(3, channels, 3, stride=1, padding=1, bias=False)
+            self.conv1 = nn.Conv2d(3, channels, 3, stride=cifar_stride, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(channels)
         self.relu = nn.ReLU(inplace=True)
         self.maxpool = nn.MaxPool2d(3, stride=2, padding=1) if self.pools else nn.Identity()
 
-        stages = []
-        for stage, depth in enumerate(depths):
+        stages = [nn.Sequential() for _ in depths]
+        for stage, depth in enumerate(filter(None, depths)):
             planes = self.conv1.out_channels * 2**stage
-            stages.append(_make_stage(block, channels, planes, depth, stride=2 if stage else 1))
+            stages[stage] = _make_stage(block, channels, planes, depth, stride=2 if stage else 1)
             channels = planes * block.expansion
         self.layer1, self.layer2, self.layer3, self.layer4 = stages
         self.num_features = channels

@@ -1,7 +1,9 @@
 import pytest
 import torch
 import torchvision
+from torch.utils.flop_counter import FlopCounterMode
 
+from mocofast import load_backbone
 from mocofast.engine.models import grouped_norm
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.models.grouped_norm import GroupedNorm
@@ -72,6 +74,18 @@ def test_backbones_have_torchvisions_names_and_shapes(arch):
         ours, theirs = ResNet(arch).state_dict(), torchvision.models.get_model(arch).state_dict()
     wanted = {name: t.shape for name, t in theirs.items() if not name.startswith("fc.")}
     assert {name: t.shape for name, t in ours.items()} == wanted
+
+
+@pytest.mark.parametrize(("stem", "size"), [("cifar", 32), ("imagenet", 64)])
+def test_the_small_resnets_cost_follows_its_pixels_and_its_tensors_name_it(stem, size, tmp_path):
+    backbone, flops = ResNet("resnet8", stem).eval(), []
+    for side in (size // 2, size):
+        with FlopCounterMode(display=False) as counter:
+            features = backbone(images := torch.randn(1, 3, side, side))
+        flops.append(counter.get_total_flops())
+    assert features.shape == (1, 128) and flops[1] == 4 * flops[0]
+    torch.save(backbone.state_dict(), tmp_path / "plain.pt")
+    torch.testing.assert_close(load_backbone(tmp_path / "plain.pt")(images), features)
 
 
 @pytest.mark.parametrize(
