@@ -77,6 +77,9 @@ class AugmentConfig(Section):
     section = "augment"
 
     min_area: float = option(0.2, "smallest share of the image in a crop", low=0.001, high=1)
+    interpolation: Literal["bilinear", "bicubic"] = option(
+        "bilinear", "how a crop is resized. Both are antialiased"
+    )
     flip_p: float = option(0.5, "chance of a horizontal flip", low=0, high=1)
     vflip_p: float = option(0.0, "chance of a vertical flip", low=0, high=1)
     rot90_p: float = option(0.0, "chance of one, two or three quarter turns", low=0, high=1)

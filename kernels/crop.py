@@ -13,7 +13,8 @@ from torch import Tensor
 from mocofast.kernels.launch import launch, operator, tile
 
 
-def crop_reference(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
+def crop_reference(pixels: Tensor, windows: Tensor, size: int, bicubic: bool = False) -> Tensor:
+    mode = "bicubic" if bicubic else "bilinear"
     result = pixels.new_empty((len(windows), size, size, 3))
     for target, window in zip(result, windows.tolist(), strict=True):
         offset, *strides, height, width, flip = window
@@ -22,39 +23,54 @@ def crop_reference(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
             crop = crop.contiguous(memory_format=torch.channels_last)
         # Only CPUs resize uint8 directly, which is several times faster there.
         if crop.is_cpu:
-            view = F.interpolate(crop, (size, size), mode="bilinear", antialias=True)
+            view = F.interpolate(crop, (size, size), mode=mode, antialias=True)
         else:
-            view = F.interpolate(
-                crop.float(), (size, size), mode="bilinear", antialias=True
-            ).round()
+            view = F.interpolate(crop.float(), (size, size), mode=mode, antialias=True)
+            view = view.round().clamp(0, 255)
         if flip:
             view = view.flip(3)
         target.copy_(view[0].permute(1, 2, 0))
     return result
 
 
-def crop_and_resize(pixels: Tensor, windows: Tensor, size: int, in_triton: bool) -> Tensor:
+def crop_and_resize(
+    pixels: Tensor, windows: Tensor, size: int, in_triton: bool, bicubic: bool = False
+) -> Tensor:
     """One uint8 `[size, size, 3]` view for each row of `windows`."""
     if in_triton:
-        return _crop(pixels, windows.contiguous(), size)
-    return crop_reference(pixels, windows, size)
+        return _crop(pixels, windows.contiguous(), size, bicubic)
+    return crop_reference(pixels, windows, size, bicubic)
 
 
 @triton.jit
 def _footprint(
-    position: tl.tensor, extent: tl.tensor, size: tl.tensor
+    position: tl.tensor, extent: tl.tensor, size: tl.tensor, BICUBIC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Along one axis: each output's centre and first input, the filter's reach, the tap count."""
     scale = extent.to(tl.float32) / size
-    reach = tl.maximum(scale, 1.0)
+    reach = tl.maximum(scale, 1.0) * (1 + BICUBIC)
     centre = (position + 0.5) * scale - 0.5
     first = tl.maximum(tl.floor(centre - reach).to(tl.int32) + 1, 0)
     return centre, first, reach, tl.ceil(2 * reach).to(tl.int32)
 
 
 @triton.jit
-def _weight(source: tl.tensor, centre: tl.tensor, reach: tl.tensor, extent: tl.tensor) -> tl.tensor:
-    return tl.where(source < extent, tl.maximum(1 - tl.abs(source - centre) / reach, 0.0), 0.0)
+def _weight(
+    source: tl.tensor, centre: tl.tensor, reach: tl.tensor, extent: tl.tensor, BICUBIC: tl.constexpr
+) -> tl.tensor:
+    distance = tl.abs(source - centre) / reach
+    if BICUBIC:  # Catmull and Rom's, as in Pillow.
+        d = 2 * distance
+        weight = tl.where(d < 1, (1.5 * d - 2.5) * d * d + 1, ((2.5 - 0.5 * d) * d - 4) * d + 2)
+    else:
+        weight = 1 - distance
+    return tl.where((source < extent) & (distance < 1), weight, 0.0)
+
+
+@triton.jit
+def _to_pixel(value: tl.tensor) -> tl.tensor:
+    """A cubic overshoots at sharp edges."""
+    return tl.clamp(value + 0.5, 0.0, 255.0).to(tl.uint8)
 
 
 @triton.jit
@@ -63,12 +79,14 @@ def crop_kernel(
     windows_ptr: tl.tensor,
     result_ptr: tl.tensor,
     size: tl.tensor,
+    BICUBIC: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """result = sum(weight * source) / sum(weight), over the source pixels near each output.
 
     The weight is a triangle in y times one in x, each as wide as the shrinking factor, and at
-    least one pixel. `windows` is `[views, 7]`, and `result` is `[views, size, size, 3]`.
+    least one pixel. A cubic is twice as wide. `windows` is `[views, 7]`, and `result` is
+    `[views, size, size, 3]`.
     """
     view = tl.program_id(0).to(tl.int64)
     window = windows_ptr + view * 7
@@ -79,35 +97,36 @@ def crop_kernel(
 
     pixel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     column = tl.where(tl.load(window + 6) != 0, size - 1 - pixel % size, pixel % size)
-    centre_y, first_y, reach_y, taps_y = _footprint(pixel // size, height, size)
-    centre_x, first_x, reach_x, taps_x = _footprint(column, width, size)
+    centre_y, first_y, reach_y, taps_y = _footprint(pixel // size, height, size, BICUBIC)
+    centre_x, first_x, reach_x, taps_x = _footprint(column, width, size, BICUBIC)
     red, green = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     blue, total = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     tap = 0
     while tap < taps_y * taps_x:
         y, x = first_y + tap // taps_x, first_x + tap % taps_x
-        weight = _weight(y, centre_y, reach_y, height) * _weight(x, centre_x, reach_x, width)
-        source = origin + y * row_stride + x * column_stride
-        red += weight * tl.load(source, mask=weight > 0, other=0).to(tl.float32)
-        green += weight * tl.load(source + channel_stride, mask=weight > 0, other=0).to(tl.float32)
-        blue += weight * tl.load(source + 2 * channel_stride, mask=weight > 0, other=0).to(
-            tl.float32
-        )
+        weight = _weight(y, centre_y, reach_y, height, BICUBIC)
+        weight *= _weight(x, centre_x, reach_x, width, BICUBIC)
+        source, counts = origin + y * row_stride + x * column_stride, weight != 0
+        red += weight * tl.load(source, mask=counts, other=0).to(tl.float32)
+        green += weight * tl.load(source + channel_stride, mask=counts, other=0).to(tl.float32)
+        blue += weight * tl.load(source + 2 * channel_stride, mask=counts, other=0).to(tl.float32)
         total += weight
         tap += 1
 
     inside = pixel < size * size
     total = tl.where(inside, total, 1.0)
     target = result_ptr + (view * size * size + pixel) * 3
-    tl.store(target, (red / total + 0.5).to(tl.uint8), mask=inside)
-    tl.store(target + 1, (green / total + 0.5).to(tl.uint8), mask=inside)
-    tl.store(target + 2, (blue / total + 0.5).to(tl.uint8), mask=inside)
+    tl.store(target, _to_pixel(red / total), mask=inside)
+    tl.store(target + 1, _to_pixel(green / total), mask=inside)
+    tl.store(target + 2, _to_pixel(blue / total), mask=inside)
 
 
 @operator()
-def _crop(pixels: Tensor, windows: Tensor, size: int) -> Tensor:
+def _crop(pixels: Tensor, windows: Tensor, size: int, bicubic: bool) -> Tensor:
     result = torch.empty((len(windows), size, size, 3), dtype=torch.uint8, device=pixels.device)
     block = tile(on_gpu=256, interpreted=4096)
     grid = (len(windows), triton.cdiv(size * size, block))
-    launch(crop_kernel, grid, pixels, windows, result, size, BLOCK=block, num_warps=4)
+    launch(
+        crop_kernel, grid, pixels, windows, result, size, BICUBIC=bicubic, BLOCK=block, num_warps=4
+    )
     return result

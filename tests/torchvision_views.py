@@ -24,10 +24,11 @@ def single_program(name):
     return [0, 0, op, 0, 0, 0, 0, amount, 0, 0, sigma, float("solarize" in name)]
 
 
-def crop(pixels, box, size):
+def crop(pixels, box, size, bicubic=False):
     top, left, height, width, flip = map(int, box)
     image = torch.as_tensor(pixels).permute(2, 0, 1)
-    view = F.resized_crop(image, top, left, height, width, [size, size], antialias=True)
+    mode = F.InterpolationMode.BICUBIC if bicubic else F.InterpolationMode.BILINEAR
+    view = F.resized_crop(image, top, left, height, width, [size, size], mode, antialias=True)
     return (F.horizontal_flip(view) if flip else view).permute(1, 2, 0)
 
 

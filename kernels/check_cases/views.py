@@ -46,6 +46,7 @@ class CropCase(Case):
     _TOLERANCE = 1e-2  # torch rounds to uint8 between its two passes.
 
     size: int
+    bicubic: bool = False
 
     def make_inputs(self, noise: Noise) -> Tensors:
         side = 2 * self.size + 3
@@ -56,10 +57,12 @@ class CropCase(Case):
         return {"pixels": noise.pixels(3 * side * side), "windows": windows}
 
     def run(self, inputs: Tensors) -> Tensors:
-        return _by_view(crop_and_resize(inputs["pixels"], inputs["windows"], self.size, True))
+        pixels, windows = inputs["pixels"], inputs["windows"]
+        return _by_view(crop_and_resize(pixels, windows, self.size, True, self.bicubic))
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
-        views = crop_reference(inputs["pixels"].cpu(), inputs["windows"].cpu(), self.size)
+        pixels, windows = inputs["pixels"].cpu(), inputs["windows"].cpu()
+        views = crop_reference(pixels, windows, self.size, self.bicubic)
         return {name: Expected(view, self._TOLERANCE) for name, view in _by_view(views).items()}
 
 

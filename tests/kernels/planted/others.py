@@ -117,13 +117,14 @@ def apply_color(fault, images, programs, in_triton):
 OF_THE_CROP = ["no flip", "no antialiasing", "another view's window", "the last row is lost"]
 
 
-def crop_and_resize(fault, pixels, windows, size, in_triton):
+def crop_and_resize(fault, pixels, windows, size, in_triton, bicubic):
     def interpolate(x, size, mode, antialias):
-        return resize(x.float(), size, mode=mode, antialias=fault != "no antialiasing").round()
+        resized = resize(x.float(), size, mode=mode, antialias=fault != "no antialiasing")
+        return resized.round().clamp(0, 255)
 
     windows, resize = fault.of_group(windows, "another view's window").clone(), F.interpolate
     windows[:, -1] = fault.dropped(windows[:, -1], "no flip")
     windows[:, -3] -= int(fault == "the last row is lost")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(F, "interpolate", interpolate)
-        return crop.crop_reference(pixels, windows, size)
+        return crop.crop_reference(pixels, windows, size, bicubic)
