@@ -22,6 +22,7 @@ from mocofast.data.profiler_range import profiler_range
 from mocofast.data.randomness import Ints
 from mocofast.data.recovery import restarting
 from mocofast.data.sampling.sampler import Plan
+from mocofast.data.sampling.views import with_places
 from mocofast.data.source import Source
 from mocofast.data.transfer import upload
 from mocofast.data.turns import turn
@@ -35,9 +36,18 @@ _GPU_THREADS = 2  # One's host work overlaps the other's decoding.
 
 
 class Views(NamedTuple):
-    pixels: Tensor  # uint8 [images, views, size, size, 3]
+    groups: dict[str, Tensor]  # By the group's name: uint8 [images, views, size, size, 3]
     ids: Ints  # As planned, also where another image stands in for an unusable one.
     unusable: list[Unusable]
+
+    @property
+    def pixels(self) -> Tensor:
+        """Of the first group, which is often the only one."""
+        return next(iter(self.groups.values()))
+
+    def record_stream(self, stream: torch.cuda.Stream) -> None:
+        for pixels in self.groups.values():
+            pixels.record_stream(stream)
 
 
 def _backend_class(name: str) -> type[Backend[Any]]:
@@ -86,7 +96,7 @@ class Loader:
         with closing(self._prepare_ahead(plan_of, steps)) as prepared:
             if settings.device.type == "cuda":
                 for views in map_in_threads(self._finish_on_own_stream, prepared, _GPU_THREADS):
-                    views.pixels.record_stream(torch.cuda.current_stream())
+                    views.record_stream(torch.cuda.current_stream())
                     yield views
             elif settings.color == "dali":
                 yield from map_in_threads(self.finish, prepared, threads=1)
@@ -95,21 +105,24 @@ class Loader:
                 yield from map(self.finish, prepared)
 
     def finish(self, prepared: Prepared[Any]) -> Views:
+        plan = prepared.plan
         with profiler_range("decode"):
-            pixels = self.backend.finish(prepared)
+            cropped = self.backend.finish(prepared)
         with profiler_range("augment"):
-            pixels = self.recolor(pixels, prepared.plan)
-            if prepared.plan.turns is not None:
-                pixels = turn(pixels, upload(prepared.plan.turns, self.settings.device))
-        return Views(pixels, prepared.plan.ids, prepared.unusable)
+            return Views(self.augment(cropped, plan), plan.ids, prepared.unusable)
 
-    def recolor(self, pixels: Tensor, plan: Plan) -> Tensor:
-        settings = self.settings
-        if settings.color == "dali" or not plan.changes_color:
-            return pixels
-        programs = upload(plan.programs, settings.device).flatten(0, 1)
-        in_triton = settings.runs_in_triton("color")
-        return apply_color(pixels.flatten(0, 1), programs, in_triton).view(pixels.shape)
+    def augment(self, cropped: Iterable[Tensor], plan: Plan) -> dict[str, Tensor]:
+        """Each group's colours and turns."""
+        settings, groups = self.settings, {}
+        for pixels, (group, place) in zip(cropped, with_places(plan.groups), strict=True):
+            if settings.color != "dali" and plan.changes_color(place):
+                programs = upload(plan.programs[:, place], settings.device).flatten(0, 1)
+                in_triton = settings.runs_in_triton("color")
+                pixels = apply_color(pixels.flatten(0, 1), programs, in_triton).view(pixels.shape)
+            if plan.turns is not None:
+                pixels = turn(pixels, upload(plan.turns[:, place], settings.device))
+            groups[group.name] = pixels
+        return groups
 
     def _prepare_ahead(
         self, plan_of: Callable[[Step], Plan], steps: Iterable[Step]

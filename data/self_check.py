@@ -9,17 +9,18 @@ from mocofast.data.backends.encoded import EncodedBackend
 from mocofast.data.config import AugmentConfig
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
+from mocofast.data.sampling.views import ViewGroup
 
 _CHECKED_IMAGES = 8
 # GPU decoders upsample chroma in their own way. A swapped channel or a missed flip is far above.
 _LARGEST_MEAN_ERROR = 4.0
 
 
-def find_fault(loader: Loader) -> str | None:
+def find_fault(loader: Loader, groups: tuple[ViewGroup, ...]) -> str | None:
     """How the loader's views differ from those of the `cpu` backend, if they do."""
     backend, samples = loader.backend, len(loader.source)
-    every_operation = AugmentConfig(second_solarize_p=0.5)  # Whatever the run's own recipe.
-    few = Sampler(count=samples, batch_size=min(_CHECKED_IMAGES, samples), augment=every_operation)
+    groups = tuple(map(_with_every_operation, groups))
+    few = Sampler(count=samples, batch_size=min(_CHECKED_IMAGES, samples), groups=groups)
     plan = few.plan(0)
     on_host = replace(loader.settings, device=torch.device("cpu"), backend="cpu", color="workers")
     expected = Loader(loader.source, on_host).load(plan)
@@ -30,7 +31,7 @@ def find_fault(loader: Loader) -> str | None:
             is_jpeg = prepared.payload.is_jpeg
         else:
             prepared, is_jpeg = backend.prepare(plan), np.zeros(len(plan.ids), bool)
-        pixels = loader.finish(prepared).pixels.cpu()
+        found = [pixels.cpu() for pixels in loader.finish(prepared).groups.values()]
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Drivers and decoders fail in many ways, with one remedy.
@@ -38,7 +39,14 @@ def find_fault(loader: Loader) -> str | None:
     if prepared.decoder_error and not expected.unusable:
         return f"it cannot decode sound files: {prepared.decoder_error}"
 
-    errors = (pixels.float() - expected.pixels.float()).abs().flatten(1).mean(1).numpy()
+    pairs = zip(found, expected.groups.values(), strict=True)
+    errors = [(ours.float() - wanted).abs().flatten(1).mean(1).numpy() for ours, wanted in pairs]
     # Each kind on its own, or seven right images would hide a wrong one.
-    worst = max(errors[kind].mean() for kind in (is_jpeg, ~is_jpeg) if kind.any())
+    worst = max(each[kind].mean() for each in errors for kind in (is_jpeg, ~is_jpeg) if kind.any())
     return None if worst <= _LARGEST_MEAN_ERROR else f"its views differ by a mean {worst:.1f}/255"
+
+
+def _with_every_operation(group: ViewGroup) -> ViewGroup:
+    """Whatever the run's own recipe."""
+    recipe = AugmentConfig(second_solarize_p=0.5, interpolation=group.recipe.interpolation)
+    return replace(group, recipe=recipe)

@@ -8,6 +8,7 @@ from mocofast.data.config import DataConfig
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.order import window_size
 from mocofast.data.sampling.sampler import Sampler
+from mocofast.data.sampling.views import ViewGroup
 from mocofast.data.self_check import find_fault
 from mocofast.data.source import Source
 from mocofast.engine.config import AnyConfig, Config
@@ -37,29 +38,46 @@ def cache_notes(source: Source, config: Config, ranks: Ranks) -> list[str]:
     ]
 
 
+def view_groups(config: Config) -> tuple[ViewGroup, ...]:
+    """What a step of pretraining takes of each image."""
+    return (ViewGroup(size=config.view_size, recipe=config.augment),)
+
+
 def make_sampler(
-    config: AnyConfig, samples: int, ranks: Ranks, batch_size: int | None = None, views: int = 2
+    config: AnyConfig,
+    samples: int,
+    ranks: Ranks,
+    batch_size: int | None = None,
+    groups: tuple[ViewGroup, ...] = (),
 ) -> Sampler:
+    """By default, of pretraining's views."""
+    if not groups:
+        assert isinstance(config, Config)
+        groups = view_groups(config)
     return Sampler(
         count=samples,
         batch_size=batch_size or config.train.batch_size,
-        augment=config.augment,
+        groups=groups,
         seed=config.train.seed,
         order=config.data.order,
         streams=config.data.streams,
         epochs=config.train.epochs,
-        views=views,
         rank=ranks.rank,
         ranks=ranks.size,
     )
 
 
-def make_loader(source: Source, config: DataConfig, runtime: Runtime) -> Loader:
-    """On a GPU, the fastest that passes its check. One that the user chose by name must pass."""
-    device = runtime.device
+def make_loader(
+    source: Source, config: DataConfig, runtime: Runtime, groups: tuple[ViewGroup, ...] = ()
+) -> Loader:
+    """On a GPU, the fastest that passes its check. One that the user chose by name must pass.
+
+    The check is on views of these `groups`, or else on plain ones.
+    """
+    device, groups = runtime.device, groups or (ViewGroup(size=config.image_size),)
     settings = choose_loader(config, device, runtime.kernels)
     loader = Loader(source, settings)
-    while device.type == "cuda" and (fault := find_fault(loader)):
+    while device.type == "cuda" and (fault := find_fault(loader, groups)):
         problem = f"The {settings.backend} backend FAILED its self-check: {fault}."
         chosen_by_name = config.backend != "auto" or config.color == "dali"
         slower = slower_backend(settings.backend, device)
@@ -70,3 +88,13 @@ def make_loader(source: Source, config: DataConfig, runtime: Runtime) -> Loader:
         settings = replace(settings, notes=notes)
         loader = Loader(source, settings)
     return loader
+
+
+def open_loader(source: Source, config: Config, runtime: Runtime) -> tuple[Loader, Config]:
+    """For pretraining. A preset's `memory` backend gives way if the dataset does not fit there."""
+    try:
+        return make_loader(source, config.data, runtime, view_groups(config)), config
+    except UsageError:
+        if config.data.backend != "memory" or "data.backend" in config.named:
+            raise
+    return open_loader(source, config.override({"data.backend": "auto"}), runtime)

@@ -17,6 +17,8 @@ from PIL import Image
 
 from mocofast import Config, pretrain
 from mocofast.cli import main
+from mocofast.data.config import AugmentConfig
+from mocofast.data.sampling.views import ViewGroup
 from mocofast.engine.models import resnet
 from tests.fork_server import WarmPython
 
@@ -47,6 +49,17 @@ SHALLOW_VIT = (
 
 def tiny(images="", out="", changes=None):
     return Config().override({**TINY, "data.path": images, "out": out, **(changes or {})})
+
+
+def small_run(images, out):
+    """Keys that make a preset with v3's heads a run of 6 steps on the `images` fixture."""
+    sizes = {"data.image_size": 32, "model.head_width": 32, "moco.dim": 16, "train.epochs": 1}
+    kept = "model.arch", "data.workers", "train.batch_size", "train.precision", "train.log_every"
+    return {key: TINY[key] for key in kept} | sizes | {"data.path": images, "out": out}
+
+
+def two_views(augment=None, size=32):
+    return (ViewGroup(size=size, recipe=augment or AugmentConfig()),)
 
 
 def shallow_resnet50(monkeypatch, width=1):

@@ -1,6 +1,7 @@
 """What every backend does: turn a plan into cropped, resized and flipped views, in two stages."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -13,9 +14,10 @@ from mocofast.data.decode import Pixels, decode
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
+from mocofast.data.sampling.views import ViewGroup, with_places
 from mocofast.data.source import Source
 from mocofast.data.unusable import Unusable
-from mocofast.kernels.crop import crop_reference
+from mocofast.kernels.crop import crop_and_resize
 
 Payload = TypeVar("Payload")
 
@@ -39,8 +41,11 @@ class Backend(ABC, Generic[Payload]):
         """The host's part. It runs in a worker process, so it must not touch the GPU."""
 
     @abstractmethod
-    def finish(self, prepared: Prepared[Payload]) -> Tensor:
-        """The device's part, in a background thread: uint8 `[images, views, size, size, 3]`."""
+    def finish(self, prepared: Prepared[Payload]) -> list[Tensor]:
+        """The device's part, in a background thread.
+
+        For each group of views, uint8 `[images, views, size, size, 3]`.
+        """
 
     def decode(self, data: bytes | UnusableImage) -> Pixels:
         if isinstance(data, UnusableImage):
@@ -50,13 +55,26 @@ class Backend(ABC, Generic[Payload]):
     def picture(self, sample: int) -> Pixels:
         return self.decode(*self.source.wait_for([sample]))
 
-    def crop_on_host(self, picture: Pixels, plan: Plan, row: int) -> Tensor:
-        """The views `[views, size, size, 3]` of the plan's image number `row`."""
+    def crop_on_host(self, picture: Pixels, plan: Plan, row: int) -> list[Tensor]:
+        """Each group's views `[views, size, size, 3]` of the plan's image number `row`."""
         sizes = np.array([picture.shape[:2]])
         boxes = plan.crops.boxes(slice(row, row + 1), sizes)
         windows = crop_windows(boxes, np.zeros(1, np.int64), interleaved_strides(sizes))
         pixels = torch.from_numpy(picture).flatten()
-        return crop_reference(pixels, torch.from_numpy(windows), self.settings.image_size)
+        groups = crop_groups(pixels, torch.from_numpy(windows), plan.groups, in_triton=False)
+        return [views[0] for views in groups]
+
+
+def crop_groups(
+    pixels: Tensor, windows: Tensor, groups: Sequence[ViewGroup], in_triton: bool
+) -> list[Tensor]:
+    """From the `crop_windows` to each group's `[images, views, size, size, 3]`."""
+    results = []
+    for group, place in with_places(groups):
+        own = windows[:, place].flatten(0, 1)
+        views = crop_and_resize(pixels, own, group.size, in_triton, group.is_bicubic)
+        results.append(views.view(len(windows), group.count, *views.shape[1:]))
+    return results
 
 
 def interleaved_strides(sizes: Ints) -> Ints:
@@ -65,8 +83,8 @@ def interleaved_strides(sizes: Ints) -> Ints:
 
 
 def crop_windows(boxes: Ints, offsets: Ints, strides: Ints) -> Ints:
-    """The crop kernel's table, for images at these offsets and strides of one flat buffer."""
+    """The crop kernel's table `[images, views, 7]`, for images that lie so in one flat buffer."""
     corners, sizes_and_flips = boxes[..., :2], boxes[..., 2:]
     strides = np.broadcast_to(strides[:, None], (*boxes.shape[:2], 3))  # [images, views, 3]
     origins = offsets[:, None, None] + (corners * strides[..., 1:]).sum(2, keepdims=True)
-    return np.concatenate([origins, strides, sizes_and_flips], axis=2).reshape(-1, 7)
+    return np.concatenate([origins, strides, sizes_and_flips], axis=2)

@@ -26,7 +26,6 @@ class LoaderSettings:
     backend: BackendName
     color: ColorPlace
     workers: int
-    image_size: int
     max_pixels: int
     value_range: ValueRange | None = None
     kernels: frozenset[str] = frozenset()  # Those that run in Triton.
@@ -50,7 +49,6 @@ def choose_loader(
         backend=backend,
         color=_choose_color(config, backend, device),
         workers=_choose_workers(config, backend, device),
-        image_size=config.image_size,
         max_pixels=config.max_pixels,
         value_range=config.value_range,
         kernels=kernels,

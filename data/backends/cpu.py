@@ -9,17 +9,20 @@ from mocofast.data.transfer import upload
 from mocofast.data.unusable import Unusable, load_all
 
 
-class CpuBackend(Backend[Tensor]):
+class CpuBackend(Backend[list[Tensor]]):
     """The payload is the finished views."""
 
-    def prepare(self, plan: Plan) -> Prepared[Tensor]:
-        size = self.settings.image_size
-        views = torch.empty((len(plan.ids), plan.views, size, size, 3), dtype=torch.uint8)
+    def prepare(self, plan: Plan) -> Prepared[list[Tensor]]:
+        groups = [
+            torch.empty((len(plan.ids), group.count, group.size, group.size, 3), dtype=torch.uint8)
+            for group in plan.groups
+        ]
         unusable: list[Unusable] = []
         pictures = load_all(self.source, plan, lambda _, data: self.decode(data), unusable)
         for row, picture in enumerate(pictures):
-            views[row] = self.crop_on_host(picture, plan, row)
-        return Prepared(plan, views, unusable)
+            for views, cut in zip(groups, self.crop_on_host(picture, plan, row), strict=True):
+                views[row] = cut
+        return Prepared(plan, groups, unusable)
 
-    def finish(self, prepared: Prepared[Tensor]) -> Tensor:
-        return upload(prepared.payload, self.device)
+    def finish(self, prepared: Prepared[list[Tensor]]) -> list[Tensor]:
+        return [upload(views, self.device) for views in prepared.payload]

@@ -11,6 +11,7 @@ from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.dali_pipeline import pipeline_inputs, views_pipeline
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
 from mocofast.data.parallel.workers import available_cores
+from mocofast.data.sampling.views import ViewGroup
 from mocofast.data.source import Source
 
 _BUILDING = threading.Lock()
@@ -19,7 +20,7 @@ _BUILDING = threading.Lock()
 class _Built(NamedTuple):
     pipeline: Any
     most_images: int
-    views: int
+    groups: tuple[ViewGroup, ...]
 
 
 class DaliBackend(EncodedBackend):
@@ -28,26 +29,25 @@ class DaliBackend(EncodedBackend):
         # With a pipeline for each thread, one's host work overlaps another's GPU work.
         self._idle: list[_Built] = []
 
-    def decode_views(self, batch: EncodedBatch) -> Tensor:
-        built = self._take_pipeline(*batch.boxes.shape[:2])
-        inputs = pipeline_inputs(batch, self.settings.image_size, self.settings.color == "dali")
-        (output,) = built.pipeline.run(**inputs)
+    def decode_views(self, batch: EncodedBatch) -> list[Tensor]:
+        built = self._take_pipeline(len(batch.boxes), batch.groups)
+        outputs = built.pipeline.run(**pipeline_inputs(batch, self.settings.color == "dali"))
         # DALI reuses a buffer once it is released, whatever torch's streams still have to read.
-        views = from_dlpack(output.as_tensor()).clone()
-        if views.is_cuda:
+        groups = [from_dlpack(output.as_tensor()).clone() for output in outputs]
+        if groups[0].is_cuda:
             torch.cuda.current_stream().synchronize()
         self._idle.append(built)  # A pipeline that raised is dead, and is dropped.
-        return views
+        return groups
 
-    def _take_pipeline(self, images: int, views: int) -> _Built:
+    def _take_pipeline(self, images: int, groups: tuple[ViewGroup, ...]) -> _Built:
         with _BUILDING:
             while self._idle:
                 built = self._idle.pop()
-                if built.most_images >= images and built.views == views:
+                if built.most_images >= images and built.groups == groups:
                     return built
             on_gpu = self.device.type == "cuda"
             pipeline = views_pipeline(
-                views=views,
+                groups=groups,
                 on_gpu=on_gpu,
                 with_color=self.settings.color == "dali",
                 batch_size=images,
@@ -55,4 +55,4 @@ class DaliBackend(EncodedBackend):
                 device_id=self.device.index if on_gpu else None,
             )
             pipeline.build()
-            return _Built(pipeline, images, views)
+            return _Built(pipeline, images, groups)

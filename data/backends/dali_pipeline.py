@@ -11,6 +11,7 @@ from nvidia.dali import fn, math, pipeline_def, types
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
 from mocofast.data.backends.encoded import EncodedBatch
+from mocofast.data.sampling.views import ViewGroup, group_of_each_view, with_places
 from mocofast.kernels.color_reference import LUMA, SIGMA, SLOTS, SOLARIZE, ColorOp
 
 Node = Any
@@ -22,11 +23,11 @@ _IDENTITY = np.eye(3, dtype=np.float32)
 _PRIMARY_HUES = np.array([0, 1 / 3, 2 / 3], np.float32)
 
 
-def pipeline_inputs(batch: EncodedBatch, size: int, with_color: bool) -> dict[str, TensorListCPU]:
+def pipeline_inputs(batch: EncodedBatch, with_color: bool) -> dict[str, TensorListCPU]:
     """In DALI's own types, which it takes as they are. It looks at arrays sample by sample."""
     arrays: dict[str, Any] = {}  # One for each argument, since slicing inside DALI is slow.
-    for view in range(batch.boxes.shape[1]):
-        box = batch.boxes[:, view]
+    for view, group in enumerate(group_of_each_view(batch.groups)):
+        box, size = batch.boxes[:, view], group.size
         arrays[f"corner{view}"] = box[:, 0:2].astype(np.int32)
         arrays[f"extent{view}"] = box[:, 2:4].astype(np.int32)
         # A negative width makes the resize flip. `fn.flip` would launch once for each image.
@@ -38,8 +39,8 @@ def pipeline_inputs(batch: EncodedBatch, size: int, with_color: bool) -> dict[st
 
 
 @pipeline_def(enable_conditionals=True, prefetch_queue_depth=1)
-def views_pipeline(views: int, on_gpu: bool, with_color: bool) -> Node:
-    """From the `pipeline_inputs` to uint8 `[views, size, size, 3]` for each file."""
+def views_pipeline(groups: tuple[ViewGroup, ...], on_gpu: bool, with_color: bool) -> Node:
+    """From the `pipeline_inputs` to uint8 `[views, size, size, 3]` for each group and file."""
     # No copy is needed, since `run()` returns only when it has decoded the files.
     files = fn.external_source(name="files", dtype=types.UINT8, ndim=1, no_copy=True)
     picture = fn.decoders.image(
@@ -51,17 +52,18 @@ def views_pipeline(views: int, on_gpu: bool, with_color: bool) -> Node:
         preallocate_width_hint=_EXPECTED_SIDE,
     )
     outputs = []
-    for number in range(views):
+    for number, group in enumerate(group_of_each_view(groups)):
         corner = fn.external_source(name=f"corner{number}", dtype=types.INT32, ndim=1)
         extent = fn.external_source(name=f"extent{number}", dtype=types.INT32, ndim=1)
         size = fn.external_source(name=f"size{number}", dtype=types.FLOAT, ndim=1)
         view = fn.slice(picture, start=corner, shape=extent, axes=[0, 1])
-        view = fn.resize(view, size=size, antialias=True)
+        interpolation = types.INTERP_CUBIC if group.is_bicubic else types.INTERP_LINEAR
+        view = fn.resize(view, size=size, antialias=True, interp_type=interpolation)
         if with_color:
             program = fn.external_source(name=f"program{number}", dtype=types.FLOAT, ndim=1)
             view = _run_program(view, program)
         outputs.append(view)
-    return fn.stack(*outputs, axis_name="F")
+    return tuple(fn.stack(*outputs[place], axis_name="F") for _, place in with_places(groups))
 
 
 def _run_program(view: Node, program: Node) -> Node:

@@ -4,13 +4,14 @@ import logging
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.decode import plain_jpeg_size
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
+from mocofast.data.sampling.views import ViewGroup, group_of_each_view
 from mocofast.data.source import Source
 from mocofast.data.unusable import Unusable, load_all
 
@@ -40,6 +42,7 @@ class EncodedBatch:
     sizes: Ints  # [images, 2]: height and width
     boxes: Ints  # [images, views, 5]
     programs: NDArray[np.float32]  # [images, views, PROGRAM_LENGTH]
+    groups: tuple[ViewGroup, ...]
 
     def files(self) -> list[NDArray[np.uint8]]:
         return [self.data[start:end] for start, end in pairwise(self.offsets.tolist())]
@@ -51,8 +54,8 @@ class EncodedBatch:
         while start < len(self.sizes):
             fitting = np.searchsorted(decoded_up_to, decoded_up_to[start] + most_bytes, "right") - 1
             end = max(int(fitting), start + 1)
-            yield EncodedBatch(
-                data=self.data,
+            yield replace(
+                self,
                 offsets=self.offsets[start : end + 1],
                 is_jpeg=self.is_jpeg[start:end],
                 sizes=self.sizes[start:end],
@@ -68,6 +71,19 @@ class _File(NamedTuple):
     size: tuple[int, int]
 
 
+def _stacked_boxes(groups: tuple[ViewGroup, ...]) -> list[list[int]]:
+    """Where an image's views lie in its PPM: one below the other."""
+    sides = [view.size for view in group_of_each_view(groups)]
+    return [[sum(sides[:number]), 0, side, side, 0] for number, side in enumerate(sides)]
+
+
+def _as_ppm(groups: list[Tensor]) -> _File:
+    width = max(views.shape[2] for views in groups)
+    rows = torch.cat([F.pad(v.flatten(0, 1), (0, 0, 0, width - v.shape[2])) for v in groups])
+    header = f"P6 {width} {len(rows)} 255\n".encode()
+    return _File(header + rows.numpy().tobytes(), False, (len(rows), width))
+
+
 class EncodedBackend(Backend[EncodedBatch]):
     def __init__(self, source: Source, settings: LoaderSettings) -> None:
         super().__init__(source, settings)
@@ -75,7 +91,7 @@ class EncodedBackend(Backend[EncodedBatch]):
         self._repairs_reported = False
 
     @abstractmethod
-    def decode_views(self, batch: EncodedBatch) -> Tensor:
+    def decode_views(self, batch: EncodedBatch) -> list[Tensor]:
         """Raises RuntimeError if any file defeats the decoder."""
 
     def prepare(self, plan: Plan, on_host: Container[int] = ()) -> Prepared[EncodedBatch]:
@@ -85,23 +101,20 @@ class EncodedBackend(Backend[EncodedBatch]):
 
         is_jpeg = np.array([file.is_jpeg for file in files])
         sizes = np.array([file.size for file in files])
-        boxes, side = plan.crops.boxes(slice(None), sizes), self.settings.image_size
-        boxes[~is_jpeg] = [[view * side, 0, side, side, 0] for view in range(plan.views)]
+        boxes = plan.crops.boxes(slice(None), sizes)
+        boxes[~is_jpeg] = _stacked_boxes(plan.groups)
         contents = [file.content for file in files]
         data = np.frombuffer(bytearray().join(contents), np.uint8)
         offsets = np.cumsum([0, *map(len, contents)])
-        batch = EncodedBatch(data, offsets, is_jpeg, sizes, boxes, plan.programs)
+        batch = EncodedBatch(data, offsets, is_jpeg, sizes, boxes, plan.programs, plan.groups)
         return Prepared(plan, batch, unusable)
 
     def _as_file(self, plan: Plan, on_host: Container[int], row: int, data: bytes) -> _File:
-        limit, side = self.settings.max_pixels, self.settings.image_size
-        if row not in on_host and (size := plain_jpeg_size(data, limit)):
+        if row not in on_host and (size := plain_jpeg_size(data, self.settings.max_pixels)):
             return _File(data, True, size)
-        views = self.crop_on_host(self.decode(data), plan, row)
-        header = f"P6 {side} {plan.views * side} 255\n".encode()
-        return _File(header + views.numpy().tobytes(), False, (plan.views * side, side))
+        return _as_ppm(self.crop_on_host(self.decode(data), plan, row))
 
-    def finish(self, prepared: Prepared[EncodedBatch]) -> Tensor:
+    def finish(self, prepared: Prepared[EncodedBatch]) -> list[Tensor]:
         try:
             views = self._decode_in_parts(prepared.payload)
         except RuntimeError as error:
@@ -114,10 +127,10 @@ class EncodedBackend(Backend[EncodedBatch]):
         self._report_frequent_repairs(prepared.decoder_error)
         return views
 
-    def _decode_in_parts(self, batch: EncodedBatch) -> Tensor:
+    def _decode_in_parts(self, batch: EncodedBatch) -> list[Tensor]:
         """Decoded all at once, 256 photographs of 12 megapixels would take 9 GB."""
-        views = [self.decode_views(part) for part in batch.parts(MOST_DECODED_BYTES)]
-        return torch.cat(views) if len(views) > 1 else views[0]
+        parts = [self.decode_views(part) for part in batch.parts(MOST_DECODED_BYTES)]
+        return [torch.cat(each) for each in zip(*parts, strict=True)] if parts[1:] else parts[0]
 
     def _report_frequent_repairs(self, error: str | None) -> None:
         self._recent_repairs.append(error is not None)

@@ -7,7 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mocofast.data.backends.backend import Backend, Prepared, crop_windows, interleaved_strides
+from mocofast.data.backends.backend import (
+    Backend,
+    Prepared,
+    crop_groups,
+    crop_windows,
+    interleaved_strides,
+)
 from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.parallel.process_pool import map_in_processes
@@ -18,7 +24,6 @@ from mocofast.data.source import Source
 from mocofast.data.transfer import upload
 from mocofast.data.unusable import Unusable, load_or_replace
 from mocofast.errors import UsageError
-from mocofast.kernels.crop import crop_and_resize
 
 _SHARE_OF_MEMORY = 0.25
 _CHUNK = 128
@@ -85,8 +90,6 @@ class MemoryBackend(Backend[Ints]):
         windows = crop_windows(boxes, self._offsets[ids], interleaved_strides(self._sizes[ids]))
         return Prepared(plan, windows, unusable)
 
-    def finish(self, prepared: Prepared[Ints]) -> Tensor:
-        windows = upload(prepared.payload, self.device)
-        size, in_triton = self.settings.image_size, self.settings.runs_in_triton("crop")
-        views = crop_and_resize(self._pixels, windows, size, in_triton)
-        return views.view(-1, prepared.plan.views, *views.shape[1:])
+    def finish(self, prepared: Prepared[Ints]) -> list[Tensor]:
+        windows, groups = upload(prepared.payload, self.device), prepared.plan.groups
+        return crop_groups(self._pixels, windows, groups, self.settings.runs_in_triton("crop"))

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 from torchvision import io
 
-from mocofast.data.backends.backend import crop_windows, interleaved_strides
+from mocofast.data.backends.backend import crop_groups, crop_windows, interleaved_strides
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
 from mocofast.data.transfer import upload
-from mocofast.kernels.crop import crop_and_resize
 
 _DECODER = threading.Lock()  # torchvision has one decoder for the whole process.
 
 
 class NvjpegBackend(EncodedBackend):
-    def decode_views(self, batch: EncodedBatch) -> Tensor:
+    def decode_views(self, batch: EncodedBatch) -> list[Tensor]:
         files = [torch.from_numpy(file) for file in batch.files()]
         strides, counts = interleaved_strides(batch.sizes), 3 * batch.sizes.prod(1)
         jpegs = [files[row] for row in np.flatnonzero(batch.is_jpeg)]
@@ -34,9 +33,9 @@ class NvjpegBackend(EncodedBackend):
                 pixels_after_header = file[-counts[row] :]
                 pictures.append(upload(pixels_after_header, self.device))
         windows = upload(crop_windows(batch.boxes, counts.cumsum() - counts, strides), self.device)
-        size, in_triton = self.settings.image_size, self.settings.runs_in_triton("crop")
-        views = crop_and_resize(torch.cat(pictures), windows, size, in_triton)
-        if views.is_cuda:
+        in_triton = self.settings.runs_in_triton("crop")
+        groups = crop_groups(torch.cat(pictures), windows, batch.groups, in_triton)
+        if windows.is_cuda:
             # The decoder's own stream would not wait before it wrote to these buffers again.
             torch.cuda.current_stream().synchronize()
-        return views.view(*batch.boxes.shape[:2], *views.shape[1:])
+        return groups

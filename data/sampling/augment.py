@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from mocofast.data.config import AugmentConfig
 from mocofast.data.randomness import Floats, Ints
+from mocofast.data.sampling.views import ViewGroup
 from mocofast.kernels.color_reference import MAX_SIGMA, ColorOp
 
 _CROP_ATTEMPTS = 10
@@ -23,8 +24,14 @@ class RandomCrops:
     """Drawn before the images' sizes are known. `draws` is `[images, views, CROP_DRAWS]`."""
 
     draws: Floats
-    min_area: float
-    flip_p: float
+    min_area: Floats  # These three are `[views, 1]`.
+    max_area: Floats
+    flip_p: Floats
+
+    @classmethod
+    def of(cls, draws: Floats, views: list[ViewGroup]) -> "RandomCrops":
+        limits = [(view.recipe.min_area, view.max_area, view.recipe.flip_p) for view in views]
+        return cls(draws, *np.array(limits).T[..., None])
 
     def boxes(self, rows: slice, sizes: Ints) -> Ints:
         """`[images, views, 5]`: top, left, height, width, flip. `sizes` is `[images, 2]`."""
@@ -34,7 +41,8 @@ class RandomCrops:
         full_height, full_width = sizes.T[:, :, None, None]
 
         # torchvision tries ten areas and aspects, and takes the first that fits in the image.
-        area = full_height * full_width * (self.min_area + (1 - self.min_area) * area_draws)
+        share = self.min_area + (self.max_area - self.min_area) * area_draws
+        area = full_height * full_width * share
         aspect = np.exp(math.log(_MAX_ASPECT) * (2 * aspect_draws - 1))
         heights, widths = np.rint(np.sqrt(area / aspect)), np.rint(np.sqrt(area * aspect))
         fits = (heights > 0) & (heights <= full_height) & (widths > 0) & (widths <= full_width)

@@ -1,11 +1,10 @@
 """What each step loads, as a function of the seed and the step alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mocofast.data.config import AugmentConfig
 from mocofast.data.randomness import Ints, Purpose, uniform
 from mocofast.data.sampling.augment import (
     COLOR_DRAWS,
@@ -17,6 +16,7 @@ from mocofast.data.sampling.augment import (
     turns,
 )
 from mocofast.data.sampling.order import ORDERS, RUN_LENGTH, stream_order, window_size
+from mocofast.data.sampling.views import ViewGroup, group_of_each_view
 from mocofast.kernels.color_reference import PROGRAM_LENGTH, SIGMA, SLOTS
 
 _SHARE_AHEAD = 0.7
@@ -27,6 +27,7 @@ class Plan:
     """One rank's share of a batch. `programs` is `[images, views, PROGRAM_LENGTH]`."""
 
     ids: Ints
+    groups: tuple[ViewGroup, ...]
     crops: RandomCrops | CentreCrops
     programs: NDArray[np.float32]
     turns: NDArray[np.bool_] | None = None  # [images, views, 3]
@@ -37,22 +38,20 @@ class Plan:
     def views(self) -> int:
         return int(self.programs.shape[1])
 
-    @property
-    def changes_color(self) -> bool:
-        operations, blur_and_solarize = self.programs[..., :SLOTS], self.programs[..., SIGMA:]
-        return bool(operations.any() or blur_and_solarize.any())
+    def changes_color(self, views: slice) -> bool:
+        programs = self.programs[:, views]
+        return bool(programs[..., :SLOTS].any() or programs[..., SIGMA:].any())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampler:
     count: int
     batch_size: int
-    augment: AugmentConfig
+    groups: tuple[ViewGroup, ...]
     seed: int = 0
     order: str = "random"
     streams: int | None = None
     epochs: int | None = None  # Nothing is read ahead beyond them.
-    views: int = 2
     rank: int = 0
     ranks: int = 1
 
@@ -65,18 +64,21 @@ class Sampler:
         share = self.batch_size // self.ranks
         slots = np.arange(self.rank * share, (self.rank + 1) * share)
         ids, runs = self._ids(step, slots), self._runs(step, slots)
+        views = group_of_each_view(self.groups)
         # Each number depends only on its place in this grid: [images, views, draws].
-        grid = np.ix_(slots, np.arange(self.views), np.arange(CROP_DRAWS + COLOR_DRAWS))
+        grid = np.ix_(slots, np.arange(len(views)), np.arange(CROP_DRAWS + COLOR_DRAWS))
         draws = uniform(Purpose.AUGMENT, self.seed, step, *grid)
-        crops = RandomCrops(draws[..., :CROP_DRAWS], self.augment.min_area, self.augment.flip_p)
-        of_views = enumerate(draws[..., CROP_DRAWS:].swapaxes(0, 1))
-        programs = np.stack(
-            [color_programs(each, self.augment, view) for view, each in of_views], 1
-        )
-        if not (self.augment.vflip_p or self.augment.rot90_p):
-            return Plan(ids, crops, programs, runs=runs)
+        crops = RandomCrops.of(draws[..., :CROP_DRAWS], views)
+        programs = [
+            color_programs(draws[:, number, CROP_DRAWS:], view.recipe, number)
+            for number, view in enumerate(views)
+        ]
+        plan = Plan(ids, self.groups, crops, np.stack(programs, 1), runs=runs)
+        if not any(view.recipe.vflip_p or view.recipe.rot90_p for view in views):
+            return plan
         draws = uniform(Purpose.TURN, self.seed, step, *grid[:2], np.arange(TURN_DRAWS))
-        return Plan(ids, crops, programs, turns(draws, self.augment), runs)
+        flags = [turns(draws[:, number], view.recipe) for number, view in enumerate(views)]
+        return replace(plan, turns=np.stack(flags, 1))
 
     def _ids(self, step: int, slots: Ints) -> Ints:
         epoch, batch = divmod(step, self.steps_per_epoch)
@@ -99,7 +101,7 @@ class Sampler:
         )
 
 
-def centre_crop_plan(ids: range | Ints, share: float) -> Plan:
+def centre_crop_plan(ids: range | Ints, share: float, size: int) -> Plan:
     """One unaugmented view of each of these samples."""
     no_programs = np.zeros((len(ids), 1, PROGRAM_LENGTH), np.float32)
-    return Plan(np.array(ids), CentreCrops(share), no_programs)
+    return Plan(np.array(ids), (ViewGroup(count=1, size=size),), CentreCrops(share), no_programs)

@@ -26,7 +26,7 @@ class Preview(NamedTuple):
 
 def preview_sheet(loader: Loader, plan: Plan) -> Preview:
     views, backend, shown = loader.load(plan), loader.backend, []
-    size = loader.settings.image_size
+    size = plan.groups[0].size
     cell = size * math.ceil(_SMALLEST_CELL / size)  # Small views grow by a whole factor.
     width, height = 3 * cell + 2 * _GAP + _MARGIN, cell + _MARGIN
     rows = math.ceil(len(plan.ids) / _COLUMNS)

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mocofast.console import track
 from mocofast.data.config import AugmentConfig
 from mocofast.data.sampling.sampler import Plan, Sampler
+from mocofast.data.sampling.views import ViewGroup
 from mocofast.data.transfer import upload
 from mocofast.engine.config import flatten
 from mocofast.engine.evaluation.accuracy import GUESSES, Accuracy
@@ -136,8 +137,8 @@ def _sampler(train: ImageSet) -> Sampler:
         raise UsageError(
             f"{ranks.size} ranks cannot share a batch of {batch_size}. Set --batch_size."
         )
-    config = replace(train.config, augment=_CROP_AND_FLIP)
-    return make_sampler(config, len(train), ranks, batch_size, views=1)
+    one_view = ViewGroup(count=1, size=train.config.data.image_size, recipe=_CROP_AND_FLIP)
+    return make_sampler(train.config, len(train), ranks, batch_size, (one_view,))
 
 
 def _resume_file(

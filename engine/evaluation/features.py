@@ -125,7 +125,8 @@ class ImageSet:
         batch = max(1, self.config.train.batch_size // ranks.size)
         batch = min(batch, self.config.train.micro_batch_size or batch)
         batches = [ids[start : start + batch] for start in range(0, len(ids), batch)]
-        plan_of = partial(centre_crop_plan, share=self.config.data.centre_crop_share)
+        data = self.config.data
+        plan_of = partial(centre_crop_plan, share=data.centre_crop_share, size=data.image_size)
         # Shares differ by an image, and all ranks must ask each other equally often.
         shared_rounds = len(self) // ranks.size // batch
         with closing(self.loader.stream(plan_of, batches, should_stop)) as stream:

@@ -73,7 +73,7 @@ class BatchMaker:
         count = self._config.train.batch_size // self._ranks.size
         size, device = self._config.data.image_size, self._ranks.device
         pixels = torch.randint(256, (count, 2, size, size, 3), dtype=torch.uint8, device=device)
-        return Views(pixels, np.arange(count) + self._ranks.rank * count, [])
+        return Views({"whole": pixels}, np.arange(count) + self._ranks.rank * count, [])
 
     def stream(self, views: Iterable[Views], first: int) -> Iterator[tuple[Batch, list[Unusable]]]:
         """The batch of each step from `first` on, and the unusable files that it met."""
@@ -94,7 +94,7 @@ class BatchMaker:
         current = None
         for step, loaded in steps:
             main.wait_stream(side)  # For the current batch only: the next is not queued yet.
-            loaded.pixels.record_stream(side)
+            loaded.record_stream(side)
             with torch.cuda.stream(side):
                 following = self(loaded, step)
             for tensor in following:

@@ -20,7 +20,7 @@ def open_loader(request):
         pytest.skip(reason)
 
     def build(path, **keys):
-        keys = {"image_size": 32, "workers": 0, "color": color or "auto", **keys}
+        keys = {"workers": 0, "color": color or "auto", **keys}
         if backend == "nvjpeg":
             config = DataConfig(**keys | {"color": "fused"})
             return Loader(open_index(path), replace(choose_loader(config, CPU), backend=backend))

@@ -15,7 +15,7 @@ from PIL import Image
 
 import mocofast
 from mocofast.data.backends.choice import choose_loader
-from mocofast.data.config import AugmentConfig, DataConfig
+from mocofast.data.config import DataConfig
 from mocofast.data.images.errors import ShardRewritten
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.changes import check_shards
@@ -27,7 +27,7 @@ from mocofast.errors import StorageAway
 from tests.data.servers import s3_server, web_server
 from tests.data.writing import by_class, contents, pack, photo, refusal, tar_of, write_files
 from tests.forked import Forked
-from tests.support import cli, flags, losses, newest, rows, tiny
+from tests.support import cli, flags, losses, newest, rows, tiny, two_views
 
 COUNT, STREAMS = 2600, 2  # So that a window is a tenth of the dataset.
 
@@ -71,7 +71,12 @@ def size_of(folder, pattern="*"):
 
 def sampler(**keys):
     return Sampler(
-        count=COUNT, batch_size=20, augment=AugmentConfig(), order="shards", streams=STREAMS, **keys
+        count=COUNT,
+        batch_size=20,
+        groups=two_views(size=16),
+        order="shards",
+        streams=STREAMS,
+        **keys,
     )
 
 
@@ -245,7 +250,7 @@ def test_shards_stay_open_and_slow_files_are_opened_side_by_side(tmp_path, monke
         return real(path, *args)
 
     settings = choose_loader(DataConfig(image_size=16, workers=0), torch.device("cpu"))
-    plan_of = Sampler(count=32, batch_size=16, augment=AugmentConfig()).plan
+    plan_of = Sampler(count=32, batch_size=16, groups=two_views(size=16)).plan
     monkeypatch.setattr(os, "open", slow_open)
     for source in (loose, shards):
         with closing(Loader(source, settings).stream(plan_of, range(2))) as stream:

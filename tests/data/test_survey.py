@@ -33,10 +33,8 @@ def check(path, **keys):
 
 @pytest.mark.parametrize("kind", DEEP)
 def test_a_ramp_is_a_ramp_with_its_range(open_loader, tmp_path, kind):
-    loader = open_loader(
-        write_ramps(tmp_path, kind, 1), value_range=(0, DEEP[kind][1]), image_size=48
-    )
-    view = loader.load(centre_crop_plan(range(1), 1.0)).pixels[0, 0, :, :, 1].numpy()
+    loader = open_loader(write_ramps(tmp_path, kind, 1), value_range=(0, DEEP[kind][1]))
+    view = loader.load(centre_crop_plan(range(1), 1.0, 48)).pixels[0, 0, :, :, 1].numpy()
     assert np.abs(view - 255 * ramp()[:, 8:56]).max() <= 1.5
 
 

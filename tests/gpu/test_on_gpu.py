@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import mocofast
 from mocofast.data.backends.choice import choose_loader, why_unavailable
-from mocofast.data.config import AugmentConfig, DataConfig
+from mocofast.data.config import DataConfig
 from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
@@ -17,7 +17,7 @@ from mocofast.kernels import dispatch, ema_update_, queue_info_nce
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
 from mocofast.kernels.dispatch import INTERPRETED
-from tests.support import assert_same_training, cli, mean_error, tiny
+from tests.support import assert_same_training, cli, mean_error, tiny, two_views
 
 GPU = torch.device("cuda", 0)
 
@@ -97,7 +97,10 @@ def test_a_momentum_update_can_be_captured_on_its_first_call():
 def test_streamed_views_match_the_hosts(images, backend):
     if reason := why_unavailable(backend, GPU):
         pytest.skip(reason)
-    index, sampler = open_index(images), Sampler(count=100, batch_size=16, augment=AugmentConfig())
+    index, sampler = (
+        open_index(images),
+        Sampler(count=100, batch_size=16, groups=two_views(size=64)),
+    )
     plans = [sampler.plan(step) for step in range(8)]
     host = Loader(index, choose_loader(DataConfig(image_size=64), torch.device("cpu")))
     kernels = frozenset(() if INTERPRETED else dispatch.KERNELS)

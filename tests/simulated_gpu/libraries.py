@@ -73,9 +73,11 @@ class DaliPipeline:
         self.build = self._on_cpu.build
 
     def run(self, **inputs):
-        (output,) = self._on_cpu.run(**inputs)
+        return tuple(map(self._on_the_device, self._on_cpu.run(**inputs)))
+
+    def _on_the_device(self, output):
         views = _decoded_on(self._timeline, self._stream, torch.from_dlpack(output.as_tensor()))
-        return (SimpleNamespace(as_tensor=lambda: _Exported(views)),)
+        return SimpleNamespace(as_tensor=lambda: _Exported(views))
 
 
 class _Exported:

@@ -123,7 +123,7 @@ def test_a_graph_of_the_folds_kernels_gives_the_plain_steps_gradient(monkeypatch
         step.restore(shifts, allow_missing=True)
         make_batch = BatchMaker(config, ranks, 100)
         with step_runner(step, make_batch) as run_step:
-            run_step(make_batch(views._replace(pixels=views.pixels.to(device)), 0))
+            run_step(make_batch(views._replace(groups={"whole": views.pixels.to(device)}), 0))
             velocities = (t for n, t in step.snapshot().items() if n.startswith("velocity."))
             return torch.cat([velocity.flatten() for velocity in velocities])
 

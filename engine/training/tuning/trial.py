@@ -92,7 +92,9 @@ class Trials:
             count, _, size, _, _ = views.pixels.shape
             patches = F.interpolate(255 * torch.rand(2 * count, 3, 3, 3), size=size)
         pixels = patches.to(torch.uint8).permute(0, 2, 3, 1).reshape(views.pixels.shape)
-        batch = self._make_batch(views._replace(pixels=pixels.to(self._runtime.device)), 0)
+        batch = self._make_batch(
+            views._replace(groups={"whole": pixels.to(self._runtime.device)}), 0
+        )
         return batch._replace(rates=torch.full_like(batch.rates, 1e-3))
 
 

@@ -15,16 +15,24 @@ from mocofast import Config, UsageError
 from mocofast.data import self_check
 from mocofast.data.backends import encoded as encoded_backend
 from mocofast.data.backends import memory as memory_backend
+from mocofast.data.backends.backend import Backend
 from mocofast.data.backends.choice import choose_loader
-from mocofast.data.config import DataConfig
+from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.parallel.shared_ring import SharedRing
 from mocofast.data.sampling.sampler import Sampler
-from tests.support import mean_error, picture, wait_until
+from mocofast.data.sampling.views import ViewGroup
+from tests.support import mean_error, picture, two_views, wait_until
 from tests.torchvision_views import SINGLE_OPERATIONS, crop, recolor, single_program
 
 CPU = torch.device("cpu")
+PLAIN = AugmentConfig(jitter_p=0, grey_p=0, blur_p=0, min_area=0.9)
+GROUPS = (
+    ViewGroup(name="query", count=2, size=32, recipe=AugmentConfig(interpolation="bicubic")),
+    ViewGroup(name="key", count=1, size=40, recipe=PLAIN),
+    ViewGroup(name="small", count=3, size=18, recipe=AugmentConfig(min_area=0.05), max_area=0.14),
+)
 
 
 @pytest.fixture(scope="module")
@@ -36,16 +44,18 @@ def photos(tmp_path_factory):
 
 
 def sampler(preset="v2", batch_size=12):
-    return Sampler(count=12, batch_size=batch_size, augment=Config.preset(preset).augment)
+    return Sampler(count=12, batch_size=batch_size, groups=two_views(Config.preset(preset).augment))
 
 
-def torchvision_views(index, plan, size=32):
+def torchvision_views(index, plan, size=32, bicubic=False):
     views = []
     for row, sample in enumerate(plan.ids):
         pixels = np.array(Image.open(index.path(sample)).convert("RGB"))
         (boxes,) = plan.crops.boxes(slice(row, row + 1), np.array([pixels.shape[:2]]))
         pairs = zip(boxes, plan.programs[row], strict=True)
-        views.append([recolor(crop(pixels, box, size), program).numpy() for box, program in pairs])
+        views.append(
+            [recolor(crop(pixels, box, size, bicubic), program).numpy() for box, program in pairs]
+        )
     return np.array(views)
 
 
@@ -55,6 +65,39 @@ def test_whole_recipe_matches_torchvision(open_loader, photos, preset):
     pixels = loader.load(plan).pixels
     assert pixels.shape == (12, 2, 32, 32, 3) and pixels.dtype == torch.uint8
     assert mean_error(pixels, torchvision_views(loader.source, plan)) < 2
+
+
+@pytest.mark.parametrize("kind", ["jpg", "png"])
+def test_each_group_has_its_own_count_size_and_recipe(open_loader, photos, tmp_path, kind):
+    for file in photos.iterdir():
+        Image.open(file).save(tmp_path / f"{file.stem}.{kind}")
+    loader, plan = open_loader(tmp_path), Sampler(count=12, batch_size=12, groups=GROUPS).plan(0)
+    found = loader.load(plan).groups
+    shapes = {name: views.shape[1:3] for name, views in found.items()}
+    assert shapes == {"query": (2, 32), "key": (1, 40), "small": (3, 18)}
+    for group, first in zip(GROUPS, (0, 2, 3), strict=True):
+        wanted = torchvision_views(loader.source, plan, group.size, group.name == "query")
+        assert mean_error(found[group.name], wanted[:, first : first + group.count]) < 2
+    boxes = plan.crops.boxes(slice(None), np.full((12, 2), 1000))
+    areas = boxes[..., 2] * boxes[..., 3] / 1e6
+    assert areas[:, 2].min() > 0.89 and 0.049 < areas[:, 3:].min() < areas[:, 3:].max() < 0.141
+    assert not plan.changes_color(slice(2, 3)) and plan.changes_color(slice(3, 6))
+
+
+def test_a_backend_resizes_bicubically_if_asked(open_loader, photos):
+    groups = two_views(replace(PLAIN, interpolation="bicubic"))
+    loader, plan = open_loader(photos), Sampler(count=12, batch_size=12, groups=groups).plan(0)
+    cubic, linear = (torchvision_views(loader.source, plan, bicubic=b) for b in (True, False))
+    pixels = loader.load(plan).pixels
+    assert mean_error(pixels, cubic) < mean_error(pixels, linear) / 2
+
+
+def test_an_image_is_decoded_once_for_all_its_groups(photos, monkeypatch):
+    decoded, decode = [], Backend.decode
+    monkeypatch.setattr(Backend, "decode", lambda *args: decoded.append(1) or decode(*args))
+    loader = Loader(open_index(photos), choose_loader(DataConfig(backend="cpu"), CPU))
+    loader.load(Sampler(count=12, batch_size=12, groups=GROUPS).plan(0))
+    assert len(decoded) == 12
 
 
 def test_each_operation_matches_torchvision(open_loader, photos):
@@ -67,7 +110,7 @@ def test_each_operation_matches_torchvision(open_loader, photos):
 
 def test_a_vertical_flip_reaches_the_views(open_loader, photos):
     loader, upright = open_loader(photos), sampler()
-    flipped = replace(upright, augment=replace(upright.augment, vflip_p=1))
+    flipped = replace(upright, groups=two_views(AugmentConfig(vflip_p=1)))
     first, second = (loader.load(each.plan(0)).pixels for each in (upright, flipped))
     assert torch.equal(first.flip(2), second)
 
@@ -85,7 +128,7 @@ def test_dalis_gpu_graph_can_be_constructed(with_color):
     pytest.importorskip("nvidia.dali")
     from mocofast.data.backends.dali_pipeline import views_pipeline
 
-    pipeline = views_pipeline(2, True, with_color, batch_size=4, num_threads=1, device_id=None)
+    pipeline = views_pipeline(GROUPS, True, with_color, batch_size=4, num_threads=1, device_id=None)
     assert b"mixed" in pipeline.serialize()
 
 
@@ -105,7 +148,7 @@ def test_without_dali_auto_says_why_and_an_explicit_choice_fails(monkeypatch):
 
 
 def test_self_check_passes_a_sound_backend(open_loader, photos):
-    assert self_check.find_fault(open_loader(photos)) is None
+    assert self_check.find_fault(open_loader(photos), GROUPS) is None
 
 
 def test_the_workers_plan_their_own_steps(open_loader, photos):
@@ -178,7 +221,7 @@ def test_repeated_repairs_are_reported_once(open_loader, photos, caplog):
 def test_self_check_is_not_fooled_by_a_repair(open_loader, photos):
     loader = open_loader(photos)
     fail_on_jpegs(loader, RuntimeError("the driver is too old"))
-    assert "cannot decode sound files" in self_check.find_fault(loader)
+    assert "cannot decode sound files" in self_check.find_fault(loader, GROUPS)
 
 
 @decodes_batches
@@ -187,12 +230,12 @@ def test_self_check_sees_a_fault_in_the_images_that_pillow_decoded(open_loader, 
     decode = loader.backend.decode_views
 
     def darken_them(batch):
-        views, rows = decode(batch), torch.from_numpy(~batch.is_jpeg)
-        views[rows] = (0.9 * views[rows]).byte()
-        return views
+        groups, rows = decode(batch), torch.from_numpy(~batch.is_jpeg)
+        groups[-1][rows] = (0.9 * groups[-1][rows]).byte()
+        return groups
 
     loader.backend.decode_views = darken_them
-    assert "views differ" in self_check.find_fault(loader)
+    assert "views differ" in self_check.find_fault(loader, GROUPS)
 
 
 @pytest.mark.parametrize("open_loader", ["nvjpeg"], indirect=True)

@@ -78,7 +78,7 @@ def good_files():
 
 def load_all(loader):
     count = len(loader.source)
-    return loader.load(centre_crop_plan(range(count), 1.0))
+    return loader.load(centre_crop_plan(range(count), 1.0, 32))
 
 
 def test_every_format_gives_the_picture_that_a_viewer_shows(open_loader, tmp_path):
@@ -147,7 +147,7 @@ def test_a_dataset_with_nothing_usable_stops(open_loader, tmp_path):
     with pytest.raises(UsageError, match="in a row were unusable") as caught:
         list(
             open_loader(tmp_path, workers=1).stream(
-                lambda ids: centre_crop_plan(ids, 1), [range(1)]
+                lambda ids: centre_crop_plan(ids, 1, 32), [range(1)]
             )
         )
     assert "Traceback" not in str(caught.value)

@@ -8,13 +8,14 @@ from torchvision.transforms import ColorJitter, RandomResizedCrop
 from mocofast import Config
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.turns import turn
+from tests.support import two_views
 
 SAMPLES = 3000
 
 
 def plan(preset="v2"):
     augment = Config.preset(preset).augment
-    return Sampler(count=SAMPLES, batch_size=SAMPLES, augment=augment).plan(0)
+    return Sampler(count=SAMPLES, batch_size=SAMPLES, groups=two_views(augment)).plan(0)
 
 
 def assert_same_distribution(ours, theirs):
@@ -71,7 +72,7 @@ def test_v3_has_a_recipe_for_each_view():
 @pytest.mark.parametrize(("vflip_p", "rot90_p"), [(0.3, 0), (0, 0.6), (1, 1)])
 def test_flips_and_turns_are_numpys_and_shift_no_other_draw(vflip_p, rot90_p):
     augment = Config().override({"augment": {"vflip_p": vflip_p, "rot90_p": rot90_p}}).augment
-    turned = Sampler(count=SAMPLES, batch_size=SAMPLES, augment=augment).plan(0)
+    turned = Sampler(count=SAMPLES, batch_size=SAMPLES, groups=two_views(augment)).plan(0)
     assert np.array_equal(turned.programs, plan().programs)
     assert np.array_equal(turned.crops.draws, plan().crops.draws)
     view = torch.arange(12).view(2, 2, 3)

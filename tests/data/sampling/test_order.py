@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mocofast.data.config import AugmentConfig
 from mocofast.data.sampling.order import ORDERS, random_order, shard_order, stream_order
 from mocofast.data.sampling.sampler import Sampler
+from tests.support import two_views
 
 each_order = pytest.mark.parametrize("order", ORDERS)
 
@@ -32,7 +32,7 @@ def test_every_sample_is_equally_likely_to_come_first():
 
 @each_order
 def test_batches_of_a_class_sorted_dataset_mix_all_classes(order):
-    sampler = Sampler(count=1_000_003, batch_size=256, augment=AugmentConfig(), order=order)
+    sampler = Sampler(count=1_000_003, batch_size=256, groups=two_views(), order=order)
     for step in (0, 1, 1000, sampler.steps_per_epoch - 1, sampler.steps_per_epoch):
         assert len(set(sampler.plan(step).ids * 10 // sampler.count)) == 10
 
@@ -45,7 +45,7 @@ def test_shard_order_reads_on_from_where_it_was():
 @each_order
 def test_a_billion_images_take_little_memory(order):
     tracemalloc.start()
-    sampler = Sampler(count=10**9, batch_size=4096, augment=AugmentConfig(), order=order)
+    sampler = Sampler(count=10**9, batch_size=4096, groups=two_views(), order=order)
     ids = np.concatenate([sampler.plan(step).ids for step in (0, 100_000, 244_139)])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -55,9 +55,7 @@ def test_a_billion_images_take_little_memory(order):
 
 def test_ranks_split_one_global_plan():
     def plan(rank, ranks):
-        return Sampler(
-            count=99, batch_size=8, augment=AugmentConfig(), rank=rank, ranks=ranks
-        ).plan(20)
+        return Sampler(count=99, batch_size=8, groups=two_views(), rank=rank, ranks=ranks).plan(20)
 
     whole, parts = plan(0, 1), [plan(rank, 4) for rank in range(4)]
     for pick in (lambda p: p.ids, lambda p: p.programs, lambda p: p.crops.draws):
@@ -79,7 +77,7 @@ def test_stored_runs_orders_are_pinned():
 
 def test_each_run_is_announced_well_before_it_is_read_but_not_past_the_last_epoch():
     keys = {"order": "shards", "streams": 64, "epochs": 1}
-    sampler = Sampler(count=40_003, batch_size=512, augment=AugmentConfig(), **keys)
+    sampler = Sampler(count=40_003, batch_size=512, groups=two_views(), **keys)
     announced, read = {}, {}
     for step, plan in enumerate(map(sampler.plan, range(sampler.steps_per_epoch))):
         assert {epoch for _, epoch in plan.runs} == {0}

@@ -24,6 +24,7 @@ from tests.support import (
     rows,
     start,
     tiny,
+    two_views,
 )
 
 LAST, BEFORE_LAST = "checkpoints/step-000000004.pt", "checkpoints/step-000000002.pt"
@@ -199,9 +200,9 @@ def test_the_random_streams_of_version_1_are_pinned():
     digest = hashlib.sha256(key_permutation(64, 3, 70).tobytes())
     for order in ("random", "shards"):
         augment = mocofast.Config().augment
-        plan = Sampler(count=10**6, batch_size=64, augment=augment, seed=3, order=order).plan(
-            20_000
-        )
+        plan = Sampler(
+            count=10**6, batch_size=64, groups=two_views(augment), seed=3, order=order
+        ).plan(20_000)
         assert plan.turns is None and not plan.programs[..., SOLARIZE:].any()
         for values in (plan.ids, plan.crops.draws, plan.programs[..., :SOLARIZE]):
             digest.update(values.tobytes())

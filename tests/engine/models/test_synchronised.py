@@ -27,7 +27,7 @@ def compiled_as_one_graph_it_gives_one_ranks_step(ranks):
     step = TrainStep(
         config, Runtime(ranks, torch.float64, choices=Choices(backbone="compiled")), 100
     )
-    views = views._replace(pixels=views.pixels[mine], ids=views.ids[mine])
+    views = views._replace(groups={"whole": views.pixels[mine]}, ids=views.ids[mine])
     step(BatchMaker(config, ranks, 100)(views, 0))
     # The queries' spread is a metric of each rank's own.
     ours, wanted = (each.snapshot() | {"meters": 0} for each in (step, alone))

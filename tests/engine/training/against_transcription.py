@@ -25,7 +25,7 @@ def compare(ranks, changes, steps):
     for number in range(steps):
         pixels = torch.from_numpy(rng.integers(0, 256, (8, 2, 36, 36, 3), dtype=np.uint8))
         ids = rng.permutation(SAMPLES)[:8]
-        batch = make_batch(Views(pixels[mine], ids[mine], []), number)
+        batch = make_batch(Views({"whole": pixels[mine]}, ids[mine], []), number)
         step.meters.reset()
         step(batch)
         banked = config.moco.mechanism == "memory_bank"

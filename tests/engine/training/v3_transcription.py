@@ -125,7 +125,7 @@ def compare(ranks, preset, steps=5):
     for number in range(steps):
         pixels = torch.from_numpy(rng.integers(0, 256, (BATCH, 2, SIZE, SIZE, 3), dtype=np.uint8))
         step.meters.reset()
-        step(make_batch(Views(pixels[mine], np.arange(BATCH)[mine], []), number))
+        step(make_batch(Views({"whole": pixels[mine]}, np.arange(BATCH)[mine], []), number))
         loss = plain.step(pixels, number)
         assert abs(step.meters.read().loss - loss) < 1e-9, (number, step.meters.read().loss, loss)
 

@@ -1,0 +1,31 @@
+"""A group of views: those of an image that share a size and a recipe, and so one tensor."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from mocofast.data.config import AugmentConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewGroup:
+    name: str = "whole"
+    count: int = 2
+    size: int
+    recipe: AugmentConfig = field(default_factory=AugmentConfig)
+    max_area: float = 1.0
+
+    @property
+    def is_bicubic(self) -> bool:
+        return self.recipe.interpolation == "bicubic"
+
+
+def with_places(groups: Sequence[ViewGroup]) -> Iterator[tuple[ViewGroup, slice]]:
+    """Each group, and its place among all the views of an image."""
+    start = 0
+    for group in groups:
+        yield group, slice(start, start + group.count)
+        start += group.count
+
+
+def group_of_each_view(groups: Sequence[ViewGroup]) -> list[ViewGroup]:
+    return [group for group in groups for _ in range(group.count)]
