@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mocofast.kernels.optim.lars import ROW
+from mocofast.kernels.optim.rows import ROW
 
 _ALIGNMENT = ROW  # Elements. It also keeps every view fit for 128-bit loads.
 _PARTS = ("predictor", "head", "backbone")

@@ -5,8 +5,7 @@ For a tensor p of more than one dimension, with gradient g:
     d = g + weight_decay * p
     velocity = momentum * velocity + d * 0.001 |p| / |d|      the factor is 1 if a norm is 0
 
-Other tensors take d = g, and no factor. The buffers are seen as rows of `ROW` numbers. Each tensor
-begins with a row, and is padded with zeros.
+Other tensors take d = g, and no factor.
 """
 
 from collections.abc import Sequence
@@ -28,9 +27,10 @@ from mocofast.kernels.optim.buffers import (
     follow_weights_,
     store_and_follow,
 )
+from mocofast.kernels.optim.rows import ROW, locate, tiling
 
-ROW, TRUST = 64, 0.001
-_ROW, _TRUST = tl.constexpr(ROW), tl.constexpr(TRUST)
+TRUST = 0.001
+_TRUST = tl.constexpr(TRUST)
 
 
 class LarsState(NamedTuple):
@@ -72,13 +72,6 @@ def lars_step_(buffers: Buffers, scalars: Scalars, state: LarsState, rule: Rule)
     _lars_step(*buffers, *scalars, state.velocity, state.owners, coefficients, rule.momentum)
 
 
-@triton.jit
-def _locate(rows: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's rows, the places of their numbers, and which of those exist."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    return row, row[:, None] * _ROW + tl.arange(0, _ROW)[None, :], row[:, None] < rows
-
-
 @triton.jit(do_not_specialize=["rows"])
 def lars_squares_kernel(
     weights_ptr: tl.tensor,
@@ -90,7 +83,7 @@ def lars_squares_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     """squares[row] = sum(p^2), sum(d^2)"""
-    row, at, inside = _locate(rows, ROWS)
+    row, at, inside = locate(rows, ROWS)
     weights = tl.load(weights_ptr + at, mask=inside, other=0.0)
     grad = tl.load(grad_ptr + at, mask=inside, other=0.0) * (1.0 / tl.load(loss_scale_ptr))
     direction = grad + weight_decay * weights
@@ -148,7 +141,7 @@ def lars_kernel(
     weights -= lr * velocity
     """
     if tl.load(finite_ptr):
-        row, at, inside = _locate(rows, ROWS)
+        row, at, inside = locate(rows, ROWS)
         of_owner = coefficients_ptr + 2 * tl.load(owners_ptr + row, mask=row < rows, other=0)
         factor, weight_decay = tl.load(of_owner)[:, None], tl.load(of_owner + 1)[:, None]
         weights = tl.load(weights_ptr + at, mask=inside)
@@ -162,12 +155,6 @@ def lars_kernel(
         tl.store(velocity_ptr + at, velocity, mask=inside)
 
 
-def _tiling(weights: Tensor) -> tuple[tuple[int], int, int]:
-    """The grid, all rows, and the rows of one program."""
-    rows, per_program = len(weights) // ROW, tile(on_gpu=32, interpreted=1 << 13)
-    return (triton.cdiv(rows, per_program),), rows, per_program
-
-
 @operator()
 def _lars_coefficients(
     weights: Tensor,
@@ -177,7 +164,7 @@ def _lars_coefficients(
     is_adapted: Tensor,
     weight_decay: float,
 ) -> Tensor:
-    grid, rows, per_program = _tiling(weights)
+    grid, rows, per_program = tiling(weights)
     squares, coefficients = weights.new_empty(rows, 2), weights.new_empty(len(is_adapted), 2)
     launch(
         lars_squares_kernel, grid,
@@ -207,7 +194,7 @@ def _lars_step(
     coefficients: Tensor,
     momentum: float,
 ) -> None:
-    grid, rows, per_program = _tiling(weights)
+    grid, rows, per_program = tiling(weights)
     launch(
         lars_kernel, grid,
         weights, grad, weights_copy, key_weights, key_copy, lr, key_rate, loss_scale, finite,
