@@ -140,7 +140,7 @@ class MocoConfig(Section):
 class OptimConfig(Section):
     section = "optim"
 
-    name: Literal["sgd", "lars", "adamw"] = option("sgd", "the optimizer")
+    name: Literal["sgd", "lars", "adamw", "muon"] = option("sgd", "the optimizer")
     lr: float = option(0.03, "the peak learning rate", low=0)
     scale_lr: bool = option(False, "multiply `lr` by train.batch_size / base_batch_size")
     base_batch_size: int = option(256, "the batch that `lr` was chosen for", low=1)
@@ -151,9 +151,14 @@ class OptimConfig(Section):
         "`cosine_by_step` is v3's, and the others change once an epoch",
     )
     backbone_lr_scale: float = option(1.0, "the backbone's rate, as a share of `lr`", low=0)
+    vector_lr_scale: float = option(
+        5.0, "Muon's rate for what is no matrix, as a multiple of `lr`", low=0
+    )
+    constant_predictor_lr: bool = option(False, "the predictor keeps the peak rate throughout")
+    max_grad_norm: float | None = option(None, "clip the whole gradient to this norm", low=1e-6)
     head_only_epochs: int = option(0, "epochs before the backbone starts to train", low=0)
     momentum: float = option(0.9, "the momentum, or AdamW's first beta", low=0.001, high=1)
-    weight_decay: float = option(1e-4, "the weight decay. Only LARS exempts the vectors", low=0)
+    weight_decay: float = option(1e-4, "the weight decay. LARS and Muon exempt the vectors", low=0)
     impl: Literal["auto", "fused", "torch", "apex"] = option(
         "auto", "whose code computes the update", recipe=False
     )

@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-OPTIMIZERS = ("sgd", "lars", "adamw")
+OPTIMIZERS = ("sgd", "lars", "adamw", "muon")
 KERNELS = ("ema", "info_nce", "batch_norm", "fold", *OPTIMIZERS, "color", "crop")
 # Triton reads TRITON_INTERPRET once, as it is imported, so this holds for the whole process.
 INTERPRETED: bool = triton.knobs.runtime.interpret

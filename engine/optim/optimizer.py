@@ -39,9 +39,13 @@ class Optimizer:
 
     def _group_of(self, slot: Slot) -> _Group:
         """Neighbours that are treated alike make one group, and so one launch."""
+        has_own_rate = {
+            "backbone": self._config.backbone_has_own_rate,
+            "predictor": self._config.constant_predictor_lr,
+        }
         return _Group(
             has_key=self._key is not None and slot.part != "predictor",
-            has_backbone_rate=slot.part == "backbone" and self._config.backbone_has_own_rate,
+            rate=f"{slot.part}_lr" if has_own_rate.get(slot.part) else "lr",
         )
 
     def _make_update(self, group: _Group, slots: list[Slot]) -> Update:
@@ -52,16 +56,13 @@ class Optimizer:
             offset = len(self._query.weights) - len(self._key.weights)
             key_weights, key_copy = self._key.span(start - offset, end - offset)
         weights, copy = self._query.span(start, end)
-        config, runtime = self._config, self._runtime
         return make_update(
-            config.name,
-            runtime.optimizer,
-            in_triton=config.name in runtime.kernels,
+            self._config,
+            self._runtime,
             buffers=Buffers(weights, self._grad[start:end], copy, key_weights, key_copy),
             moments=[moment[start:end] for moment in self._moments.values()],
             steps=self._steps,
             shapes=[slot.shape for slot in slots],
-            rule=Rule(config.momentum, config.weight_decay),
         )
 
     def step(self, rates: Tensor, loss_scale: Tensor, finite: Tensor) -> None:

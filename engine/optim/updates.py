@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
+from mocofast.engine.config import OptimConfig
+from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.optim.adamw import (
     EPSILON,
     SECOND_BETA,
@@ -17,12 +19,18 @@ from mocofast.kernels.optim.adamw import (
 )
 from mocofast.kernels.optim.buffers import Buffers, Rule, Scalars, follow_weights_
 from mocofast.kernels.optim.lars import LarsState, lars_reference_, lars_step_
+from mocofast.kernels.optim.muon import MuonState, muon_reference_, muon_step_
 from mocofast.kernels.optim.sgd import sgd_reference_, sgd_step_
 
 Update = Callable[[Scalars], None]
 
 # What each optimizer keeps for every weight, under a checkpoint's names.
-MOMENTS = {"sgd": ("velocity",), "lars": ("velocity",), "adamw": ("exp_avg", "exp_avg_sq")}
+MOMENTS = {
+    "sgd": ("velocity",),
+    "lars": ("velocity",),
+    "adamw": ("exp_avg", "exp_avg_sq"),
+    "muon": ("velocity",),
+}
 
 
 def _torch_sgd_(buffers: Buffers, scalars: Scalars, velocity: Tensor, rule: Rule) -> None:
@@ -89,27 +97,30 @@ _IMPLEMENTATIONS: dict[str, dict[str, Callable[[Buffers, Scalars, Any, Rule], No
     "sgd": {"triton": sgd_step_, "fused": sgd_reference_, "torch": _torch_sgd_},
     "lars": {"triton": lars_step_, "fused": lars_reference_, "torch": lars_reference_},
     "adamw": {"triton": adamw_step_, "fused": adamw_reference_, "torch": _torch_adamw_},
+    "muon": {"triton": muon_step_, "fused": muon_reference_, "torch": muon_reference_},
 }
 
 
 def make_update(
-    name: str,
-    impl: str,
-    in_triton: bool,
+    config: OptimConfig,
+    runtime: Runtime,
     *,
     buffers: Buffers,
     moments: Sequence[Tensor],
     steps: Tensor,
     shapes: Sequence[torch.Size],
-    rule: Rule,
 ) -> Update:
     """`shapes` are those of the span's parameters. `steps` counts the finite steps so far."""
+    name, impl, rule = config.name, runtime.optimizer, Rule(config.momentum, config.weight_decay)
     if impl == "apex":
         return _apex_sgd(buffers, moments[0], rule)
-    state: Tensor | LarsState | AdamState = moments[0]
+    state: Tensor | LarsState | AdamState | MuonState = moments[0]
     if name == "lars":
         state = LarsState.for_shapes(moments[0], shapes)
     elif name == "adamw":
         state = AdamState(moments[0], moments[1], steps)
-    update_ = _IMPLEMENTATIONS[name]["triton" if in_triton and impl == "fused" else impl]
+    elif name == "muon":
+        state = MuonState.for_shapes(moments[0], shapes, config.vector_lr_scale, runtime.dtype)
+    in_triton = name in runtime.kernels and impl == "fused"
+    update_ = _IMPLEMENTATIONS[name]["triton" if in_triton else impl]
     return lambda scalars: update_(buffers, scalars, state, rule)

@@ -18,6 +18,7 @@ from mocofast.kernels.ema import ema_update_
 from mocofast.kernels.optim.adamw import AdamState, adamw_reference_, adamw_step_
 from mocofast.kernels.optim.buffers import Buffers, Rule, Scalars
 from mocofast.kernels.optim.lars import LarsState, lars_reference_, lars_step_
+from mocofast.kernels.optim.muon import MuonState, muon_reference_, muon_step_
 from mocofast.kernels.optim.sgd import sgd_reference_, sgd_step_
 
 # Aligned as an encoder's weights are, and no whole number of blocks.
@@ -107,10 +108,27 @@ class AdamwCase(_OptimizerCase):
         (adamw_step_ if in_triton else adamw_reference_)(buffers, scalars, adam, _RULE)
 
 
-OPTIMIZER_CASES: dict[str, type[SgdCase | LarsCase | AdamwCase]] = {
+class MuonCase(_OptimizerCase):
+    kernel = "muon"
+
+    def make_inputs(self, noise: Noise) -> Tensors:
+        """An orthogonal matrix's entries are small, and the weights must not drown them."""
+        inputs = super().make_inputs(noise)
+        return {
+            name: t / 64 if name.endswith(("weights", "copy")) else t for name, t in inputs.items()
+        }
+
+    def _update_(self, buffers: Buffers, scalars: Scalars, state: Tensors, in_triton: bool) -> None:
+        # In fp32. In 16 bits, the products' rounding would hide an error of the kernels.
+        muon = MuonState.for_shapes(state["velocity"], _SHAPES, 0.03, torch.float32)
+        (muon_step_ if in_triton else muon_reference_)(buffers, scalars, muon, _RULE)
+
+
+OPTIMIZER_CASES: dict[str, type[SgdCase | LarsCase | AdamwCase | MuonCase]] = {
     "sgd": SgdCase,
     "lars": LarsCase,
     "adamw": AdamwCase,
+    "muon": MuonCase,
 }
 
 

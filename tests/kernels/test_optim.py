@@ -3,10 +3,18 @@ import math
 import pytest
 import torch
 
+from mocofast.engine.config import OptimConfig
+from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.optim.updates import MOMENTS, make_update
-from mocofast.kernels.optim.buffers import Buffers, Rule, Scalars
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.kernels.optim.buffers import Buffers, Scalars
+from mocofast.kernels.optim.muon import orthogonalised
+from tests.plain_muon import PlainMuon
 
-SHAPES = [torch.Size(shape) for shape in ((70, 71), (33,), (2, 3, 3, 3), (5, 5))]
+SHAPES = [
+    torch.Size(shape)
+    for shape in ((70, 71), (33,), (2, 3, 3, 3), (1, 4, 9), (12, 5), (12, 5), (5, 5))
+]
 each_optimizer = pytest.mark.parametrize("name", MOMENTS)
 each_impl = pytest.mark.parametrize("impl", ["fused", "torch"])
 
@@ -24,17 +32,17 @@ def fill_(flat):
 
 
 class Ours:
-    def __init__(self, name, impl, in_triton, device, bare=False):
-        weights, grad, key = (fill_(torch.zeros(5184, device=device)) for _ in range(3))
+    def __init__(self, name, impl, in_triton, device, bare=False, dtype=torch.float32):
+        weights, grad, key = (fill_(torch.zeros(5376, device=device)) for _ in range(3))
         tensors_of(weights)[-1].zero_()  # LARS has a rule for a norm of zero.
         others = [None] * 3 if bare else [weights.half(), key, key.half()]
         self.buffers = Buffers(weights, grad, *others)
         self.moments = [torch.zeros_like(grad) for _ in MOMENTS[name]]
         self.steps = torch.tensor(0, device=device)
         state = {"buffers": self.buffers, "moments": self.moments, "steps": self.steps}
-        self._update = make_update(
-            name, impl, in_triton, **state, shapes=SHAPES, rule=Rule(0.9, 0.3)
-        )
+        config = OptimConfig(name=name, weight_decay=0.3, vector_lr_scale=3)
+        runtime = Runtime(Ranks(device), dtype, frozenset([name] * in_triton), named_optimizer=impl)
+        self._update = make_update(config, runtime, **state, shapes=SHAPES)
 
     def step(self, finite=True):
         values = 0.1, 0.2, 4.0, finite
@@ -43,6 +51,8 @@ class Ours:
 
 
 def plain_step(name, weights):
+    if name == "muon":
+        return PlainMuon(weights, 0.1, weight_decay=0.3, vector_scale=3).step
     if name != "lars":
         kind = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[name]
         return kind(
@@ -94,3 +104,31 @@ def test_changes_nothing_unless_finite(in_triton, device, name, impl):
     before = [tensor.clone() for tensor in state]
     ours.step(finite=False)
     assert all(map(torch.equal, state, before))
+
+
+def test_muon_in_bf16_follows_torchs_own(in_triton, device):
+    ours = Ours("muon", "fused", in_triton, device, dtype=torch.bfloat16)
+    tensors = tensors_of(ours.buffers.weights)
+    matrices = {n: tensors[n].flatten(1).clone() for n in (0, 2, 4, 5)}
+    start = {n: matrix.clone() for n, matrix in matrices.items()}
+    theirs = torch.optim.Muon(matrices.values(), 0.1, weight_decay=0.3, momentum=0.9, ns_steps=4)
+    for _ in range(3):
+        for n, grad in enumerate(tensors_of(fill_(ours.buffers.grad))):
+            if n in matrices:
+                matrices[n].grad = grad.flatten(1) / 4
+        theirs.step()
+        ours.step()
+    for n, wanted in matrices.items():
+        moved = wanted - 0.97**3 * start[n]  # The decay alone would hide the direction.
+        assert (tensors[n].flatten(1) - wanted).norm() < 0.05 * moved.norm()
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 90), (3, 90, 16)])
+def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(shape):
+    scales = torch.tensor([1e-4, 1, 1e4]).view(3, 1, 1)
+    matrices = scales * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    u, _, vt = torch.linalg.svd(matrices, full_matrices=False)
+    core = u.mT @ orthogonalised(matrices, torch.float32) @ vt.mT
+    values = core.diagonal(dim1=1, dim2=2)
+    assert 0.65 < values.min() < values.max() < 1.25
+    assert (core - values.diag_embed()).abs().max() < 1e-3

@@ -55,6 +55,11 @@ OF_ONE_OPTIMIZER = {
     "sgd": [],
     "lars": ["one norm serves all tensors", "vectors are adapted too"],
     "adamw": ["no bias correction"],
+    "muon": [
+        "vectors count as matrices",
+        "nothing is orthogonalised",
+        "vectors take the plain rate",
+    ],
 }
 
 
@@ -66,6 +71,12 @@ def update_(reference_, fault, buffers, scalars, state, rule):
             rule = rule._replace(momentum=1e-9)
         case "the loss scale is not divided out":
             scalars = scalars._replace(loss_scale=torch.ones(()))
+        case "vectors count as matrices":
+            state = state._replace(is_matrix=torch.ones_like(state.is_matrix))
+        case "nothing is orthogonalised":
+            state = state._replace(starts={})
+        case "vectors take the plain rate":
+            state = state._replace(vector_scale=1.0)
         case "the gradient is zeroed":
             buffers = buffers._replace(grad=torch.zeros_like(buffers.grad))
         case "the key encoder stays":
