@@ -51,6 +51,8 @@ def stock_optimizer(name: str, parameters: list[Tensor], tuned: bool) -> Callabl
             parameters, 0.03, weight_decay=1e-4, fused=fused, capturable=capturable
         )
         return adamw.step
+    if name == "muon":
+        return _stock_muon(parameters, fused)
     sgd = torch.optim.SGD(
         parameters, 0.03, 0.9, weight_decay=1e-4 if name == "sgd" else 0, fused=fused
     )
@@ -68,6 +70,18 @@ def stock_optimizer(name: str, parameters: list[Tensor], tuned: bool) -> Callabl
         sgd.step()
 
     return sgd.step if name == "sgd" else lars
+
+
+def _stock_muon(parameters: list[Tensor], fused: bool | None) -> Callable[[], object]:
+    """torch's takes only matrices, so it gets flat views of the convolutions' weights."""
+    matrices = []
+    for parameter in parameters:
+        if parameter.ndim > 1 and parameter.grad is not None:
+            matrices.append(parameter.flatten(1))
+            matrices[-1].grad = parameter.grad.flatten(1)
+    muon = torch.optim.Muon(matrices, 0.03, weight_decay=1e-4, momentum=0.9, ns_steps=4)
+    sgd = torch.optim.SGD([p for p in parameters if p.ndim == 1], 0.15, 0.9, fused=fused)
+    return lambda: (muon.step(), sgd.step())
 
 
 class GroupedNorm(nn.BatchNorm2d):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 
 import pytest
@@ -14,11 +15,12 @@ from mocofast.bench.suites.meter import CONTENDERS, Case, Meter
 from mocofast.bench.timing import Work, as_graph, seconds_per_call
 from mocofast.engine.config import Config
 from mocofast.engine.optim.updates import MOMENTS, make_update
+from mocofast.engine.runtime.hardware import Hardware
 from mocofast.kernels import ema_update_, queue_info_nce
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
-from mocofast.kernels.optim.buffers import Buffers, Rule, Scalars
-from mocofast.kernels.optim.lars import ROW
+from mocofast.kernels.optim.buffers import Buffers, Scalars
+from mocofast.kernels.optim.rows import ROW
 
 each_contender = pytest.mark.parametrize("contender", CONTENDERS)
 _GROUP_SIZE = 32
@@ -57,11 +59,13 @@ def _our_update(meter: Meter, name: str, with_key: bool) -> Work:
     buffers = Buffers(weights, grad, copy, key, key_copy)
     if not with_key:
         buffers = buffers._replace(key_weights=None, key_copy=None)
-    runtime, steps = meter.runtime, torch.tensor(1, device=meter.device)
+    config, runtime = Config().override({"optim.name": name}).optim, meter.runtime
+    if "sgd" in runtime.kernels:
+        runtime = replace(runtime, kernels=runtime.kernels | {name})
+    steps = torch.tensor(1, device=meter.device)
     update = make_update(
-        name, runtime.optimizer, in_triton="sgd" in runtime.kernels,
-        buffers=buffers, moments=moments, steps=steps, shapes=shapes, rule=Rule(0.9, 1e-4),
-    )  # fmt: skip
+        config, runtime, buffers=buffers, moments=moments, steps=steps, shapes=shapes
+    )
     lr, key_rate, scale = torch.tensor([0.03, 0.001, 1.0], device=meter.device)
     return partial(update, Scalars(lr, key_rate, scale, finite=steps.bool()))
 
@@ -150,6 +154,8 @@ def bench_optimizer(meter: Meter, contender: str, name: str) -> None:
     """With the momentum update. In mixed precision, also both encoders' 16-bit weights."""
     arch, shapes, count = _model(meter.quick)
     mixed, device = meter.dtype != torch.float32, meter.device
+    if name == "muon" and contender != "ours" and not Hardware.of(device).has_fast_bf16:
+        pytest.skip("torch's Muon multiplies in bf16, which this device would have to emulate")
 
     def stock() -> Work:
         tuned = contender == "tuned"
@@ -168,7 +174,7 @@ def bench_optimizer(meter: Meter, contender: str, name: str) -> None:
 
         return work
 
-    # AdamW has a second moment, and LARS reads the weights and the gradient twice.
+    # AdamW has a second moment, and LARS and Muon pass over the buffers twice.
     least_bytes = ((32 if mixed else 28) + (0 if name == "sgd" else 8)) * count
     case = Case("optimizer", arch if name == "sgd" else f"{arch}, {name}", least_bytes)
     ours = partial(_our_update, meter, name, with_key=True)
