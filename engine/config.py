@@ -11,6 +11,7 @@ import yaml
 
 from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.engine.fitting import ONLY_FOR_RESNETS, Dataset, Values, fit
+from mocofast.engine.growth import Growth, SizeSchedule, require_valid, shares_of_compute
 from mocofast.engine.traits import TRAITS, Traits
 from mocofast.errors import UsageError
 from mocofast.options import Section, option
@@ -144,8 +145,8 @@ class OptimConfig(Section):
     lr: float = option(0.03, "the peak learning rate", low=0)
     scale_lr: bool = option(False, "multiply `lr` by train.batch_size / base_batch_size")
     base_batch_size: int = option(256, "the batch that `lr` was chosen for", low=1)
-    warmup_epochs: int = option(0, "epochs of linear warm-up", low=0)
-    schedule: Literal["cosine", "steps", "cosine_by_step"] = option(
+    warmup_epochs: float = option(0, "epochs of linear warm-up", low=0)
+    schedule: Literal["cosine", "steps", "cosine_by_step", "fast_moco"] = option(
         "cosine",
         "how the rate falls. `steps` divides it by 10 at 60% and at 80% of the epochs. "
         "`cosine_by_step` is v3's, and the others change once an epoch",
@@ -184,6 +185,11 @@ class TrainConfig(Section):
         None, "images on a device at a time, to save memory", low=2, recipe=False
     )
     epochs: int = option(200, "passes over the data", low=1)
+    growth: Growth = option(
+        (),
+        "pairs `[side, until]`: views have that share of data.image_size until that share of the "
+        "run's compute is spent. Then they have the whole",
+    )
     seed: int = option(
         0, "the seed of weights, order, augmentation and shuffle", low=0, high=2**31 - 1
     )
@@ -216,6 +222,10 @@ class TrainConfig(Section):
     timeout_s: int = option(
         1800, "end the job if a rank is silent for this long", low=1, high=10**6, recipe=False
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_valid(self.growth)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -315,6 +325,32 @@ class Config:
             )
         if bool(self.monitor.train) != bool(self.monitor.val):
             raise UsageError("The kNN monitor needs both monitor.train and monitor.val.")
+
+    @property
+    def view_sizes(self) -> list[int]:
+        """Those of a run that is long enough for all, smallest first."""
+        return list(shares_of_compute(self.train.growth, self.data.image_size))
+
+    @property
+    def view_size(self) -> int:
+        """The last one. A step is built for it, so the others' come from `at_size`."""
+        return self.view_sizes[-1]
+
+    @property
+    def backbone_sizes(self) -> list[int]:
+        """Those, and any patches'."""
+        cuts = 1, self.moco.traits.patches_a_side
+        return sorted({size // cut for size in self.view_sizes for cut in cuts})
+
+    def at_size(self, size: int) -> "Config":
+        """For the step of one of the `view_sizes`."""
+        if size == self.view_size:
+            return self
+        return self.override({"train.growth": [(size / self.data.image_size, 1.0)]})
+
+    def size_schedule(self, steps_per_epoch: int) -> SizeSchedule:
+        total_steps = steps_per_epoch * self.train.epochs
+        return SizeSchedule(self.train.growth, self.data.image_size, total_steps)
 
     def images_in_a_group(self, ranks: int) -> int:
         """On one rank."""
@@ -421,8 +457,8 @@ def _checked(values: Mapping[str, Any]) -> Values:
             raise UsageError(f"{key} is not a config key. `mocofast pretrain --help` lists them.")
         if isinstance(value, PurePath) or key == "out":
             flat[key] = str(value or "")
-        elif isinstance(value, list):
-            flat[key] = tuple(value)
+        elif isinstance(value, list | tuple):
+            flat[key] = tuple(tuple(each) if isinstance(each, list) else each for each in value)
     return flat
 
 

@@ -10,6 +10,7 @@ class Rates(NamedTuple):
     lr: float
     backbone_lr: float
     key_rate: float  # 1 - m
+    predictor_lr: float  # Under `optim.constant_predictor_lr`.
 
 
 def rates(config: Config, step: int, steps_per_epoch: int) -> Rates:
@@ -17,9 +18,16 @@ def rates(config: Config, step: int, steps_per_epoch: int) -> Rates:
     backbone_trains = step >= optim.head_only_epochs * steps_per_epoch
     key_rate = 1 - config.moco.momentum
     if config.moco.momentum_schedule == "cosine":
+        sizes = config.size_schedule(steps_per_epoch)
         # The paper moves the key encoder as a step starts. We do so as the one before it ends.
-        key_rate *= _half_cosine((step + 1) / (config.train.epochs * steps_per_epoch))
-    return Rates(lr, lr * optim.backbone_lr_scale if backbone_trains else 0.0, key_rate)
+        key_rate *= _half_cosine(sizes.cost_until(step + 1) / sizes.total_cost)
+    backbone_lr = lr * optim.backbone_lr_scale if backbone_trains else 0.0
+    return Rates(lr, backbone_lr, key_rate, _peak(config))
+
+
+def _peak(config: Config) -> float:
+    optim = config.optim
+    return optim.lr * (config.train.batch_size / optim.base_batch_size if optim.scale_lr else 1)
 
 
 def _half_cosine(progress: float) -> float:
@@ -35,13 +43,20 @@ def decay(schedule: str, epoch: int, epochs: int) -> float:
 
 
 def learning_rate(config: Config, step: int, steps_per_epoch: int) -> float:
-    optim, train = config.optim, config.train
-    peak = optim.lr * (train.batch_size / optim.base_batch_size if optim.scale_lr else 1)
-    warmup_steps = optim.warmup_epochs * steps_per_epoch
-    if optim.schedule != "cosine_by_step":
+    """It falls with the compute that has been spent. At one image size, that is with the steps."""
+    optim, epochs, peak = config.optim, config.train.epochs, _peak(config)
+    sizes = config.size_schedule(steps_per_epoch)
+    warmup_steps = round(optim.warmup_epochs * steps_per_epoch)
+    if optim.schedule in ("cosine", "steps"):
         warmup = min(1, (step + 1) / max(1, warmup_steps))
-        return peak * warmup * decay(optim.schedule, step // steps_per_epoch, train.epochs)
-    if step < warmup_steps:
+        epoch = int(epochs * sizes.cost_until(step) // sizes.total_cost)
+        return peak * warmup * decay(optim.schedule, epoch, epochs)
+    if optim.schedule == "fast_moco":  # Its warm-up's last step has the peak, and the run's has 0.
+        if step < warmup_steps:
+            return peak * (1 + 3 * step / max(1, warmup_steps - 1)) / 4
+        step += 1
+    elif step < warmup_steps:
         return peak * step / warmup_steps
-    later_steps = train.epochs * steps_per_epoch - warmup_steps
-    return peak * _half_cosine((step - warmup_steps) / max(1, later_steps))
+    warmup_cost = sizes.cost_until(warmup_steps)
+    later_cost = sizes.total_cost - warmup_cost
+    return peak * _half_cosine((sizes.cost_until(step) - warmup_cost) / max(1, later_cost))
