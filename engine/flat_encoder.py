@@ -15,8 +15,11 @@ from mocofast.engine.models.grouped_norm import GroupedNorm
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.models.pretraining_layers import PassContext, swap_layers
 from mocofast.engine.models.resnet import ResNet
+from mocofast.engine.runtime.passes import backbone_passes
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.side_stream import SideStream
+
+_MOST_COMPILATIONS = 64
 
 
 class FlatEncoder:
@@ -41,7 +44,7 @@ class FlatEncoder:
             runtime.choices.stem,
         )
         ranks = runtime.ranks
-        self._group_size = config.images_in_a_group(ranks.size)
+        self._group_size = backbone_passes(config, ranks.size)[0 if trained else -1].group_size
         self._context = PassContext(peers=ranks if config.groups_span(ranks.size) else None)
 
         self.gradient_stream = SideStream(enabled=trained and runtime.choices.gradient_stream)
@@ -61,7 +64,10 @@ class FlatEncoder:
         self._swapped_norms = swap_layers(self._encoder, self._context, config.model)
         self._backbone = self._encoder.backbone.__call__
         if runtime.choices.backbone == "compiled":
+            # Each size of a growing run is compiled for both encoders. The default limit is 8.
+            torch._dynamo.config.recompile_limit = _MOST_COMPILATIONS
             self._backbone = torch.compile(self._encoder.backbone, dynamic=False)
+        self._fused_moments: list[Tensor] = []
         self.statistics_of_passes: list[Tensor] = []
 
     def _replace_parameter(self, slot: Slot, trained: bool) -> nn.Parameter:
@@ -100,14 +106,24 @@ class FlatEncoder:
 
     def __call__(self, pixels: Tensor, seeds: Tensor) -> Tensor:
         """uint8 `[N, H, W, 3]` to unit vectors `[N, C]`. `seeds` are of each image's dropout."""
-        images, encoder = self._normalize(pixels), self._encoder
+        return self.project(self.features(pixels, seeds))
+
+    def features(self, pixels: Tensor, seeds: Tensor) -> Tensor:
+        """The first half of a pass: the backbone's output."""
+        images = self._normalize(pixels)
         self._context.groups, self._context.seeds = len(images) // self._group_size, seeds
         with self._runtime.autocast():
-            features, moments = (
-                self._fused_pass(images) if self._is_fused else (self._plain_pass(images), [])
-            )
-            output = encoder.predictor(encoder.head(features))
-        moments += [norm.moments for norm in self._swapped_norms]
+            if not self._is_fused:
+                return self._plain_pass(images)
+            features, self._fused_moments = self._fused_pass(images)
+        return features
+
+    def project(self, features: Tensor) -> Tensor:
+        """The second half: the heads, with as many BN groups as the backbone had."""
+        with self._runtime.autocast():
+            output = self._encoder.predictor(self._encoder.head(features))
+        moments = [*self._fused_moments, *(norm.moments for norm in self._swapped_norms)]
+        self._fused_moments = []
         statistics = torch.cat(moments, dim=2).mean(0).flatten() if moments else self.weights[:0]
         self.statistics_of_passes.append(statistics)
         return F.normalize(output.to(self.weights.dtype), dim=1)

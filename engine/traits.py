@@ -9,8 +9,14 @@ class Traits:
     keys: Literal["momentum encoder", "query encoder", "bank"]
     negatives: Literal["queue", "bank", "batch"]
     is_always_symmetric: bool = False
-    has_predictor: bool = False  # With v3's heads, and blocks that start as the identity.
+    heads: Literal["model.head", "v3", "fast_moco"] = "model.head"
     synchronises_bn: bool = False  # In place of shuffle-BN.
+    patches_a_side: int = 1  # Into which a query is cut.
+
+    @property
+    def has_predictor(self) -> bool:
+        """Its blocks then start as the identity."""
+        return self.heads != "model.head"
 
     @property
     def has_key_encoder(self) -> bool:
@@ -32,8 +38,17 @@ TRAITS = {
         keys="momentum encoder",
         negatives="batch",
         is_always_symmetric=True,
-        has_predictor=True,
+        heads="v3",
         synchronises_bn=True,
+    ),
+    "v3_shuffled": Traits(keys="momentum encoder", negatives="batch", heads="v3"),
+    "fast_moco": Traits(
+        keys="momentum encoder",
+        negatives="batch",
+        is_always_symmetric=True,
+        heads="fast_moco",
+        synchronises_bn=True,
+        patches_a_side=2,
     ),
     "end_to_end": Traits(keys="query encoder", negatives="batch"),
     "memory_bank": Traits(keys="bank", negatives="bank"),

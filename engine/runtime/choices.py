@@ -9,6 +9,7 @@ import torch
 
 from mocofast.engine.config import Config
 from mocofast.engine.models.stem import StemLayout
+from mocofast.engine.runtime.passes import Pass, backbone_passes, query_pass
 from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
 
 STAGES = (1, 2, 3, 4)
@@ -74,37 +75,32 @@ def side_streams(config: Config, ranks: int, cuda_graph: bool) -> list[str]:
 
 def expected_folds(config: Config, ranks: int, dtype: torch.dtype, can_fold: bool) -> list[int]:
     """The stages that we expect an H100 to fold. The tuner starts there."""
-    stages, images = foldable_stages(config, ranks), images_in_a_pass(config, ranks)
+    stages, queries = foldable_stages(config, ranks), query_pass(config, ranks)
     if config.train.fold == "always":
         return stages
-    return [s for s in stages if can_fold and _fold_should_pay(config, s, images, dtype)]
-
-
-def images_in_a_pass(config: Config, ranks: int) -> int:
-    """What one encoder takes at once. End-to-end passes the queries and the keys together."""
-    queries = config.moco.views * config.images_at_a_time(ranks)
-    return 2 * queries if config.moco.traits.trains_keys else queries
+    return [s for s in stages if can_fold and _fold_should_pay(config, queries, s, dtype)]
 
 
 def foldable_stages(config: Config, ranks: int) -> list[int]:
     can_fold = config.model.is_fused and config.model.has_bottlenecks
     if config.train.fold == "never" or not can_fold or config.groups_span(ranks):
         return []
-    group_size = config.moco.bn_group_size
-    return [stage for stage in STAGES if group_size * _pixels(config, stage) >= LEAST_FOLDED_ROWS]
+    passes = backbone_passes(config, ranks)
+    rows = {s: min(each.group_size * _pixels(config, each, s) for each in passes) for s in STAGES}
+    return [stage for stage in STAGES if rows[stage] >= LEAST_FOLDED_ROWS]
 
 
-def _pixels(config: Config, stage: int) -> int:
+def _pixels(config: Config, shapes: Pass, stage: int) -> int:
     """Of one image, at the stage's output."""
     stem_stride = 4 if config.model.stem == "imagenet" else 1
-    return math.ceil(config.data.image_size / (stem_stride << (stage - 1))) ** 2
+    return math.ceil(shapes.size / (stem_stride << (stage - 1))) ** 2
 
 
-def _fold_should_pay(config: Config, stage: int, images: int, dtype: torch.dtype) -> bool:
-    pixels = _pixels(config, stage)
-    narrow = 64 * config.model.width * 2 ** (stage - 1)
+def _fold_should_pay(config: Config, shapes: Pass, stage: int, dtype: torch.dtype) -> bool:
+    pixels = _pixels(config, shapes, stage)
+    narrow = 64 * config.model.width * (1 << (stage - 1))
     # The fold moves small matrices for each group, and takes about 10 launches more a block.
-    outweighs_the_matrices = config.moco.bn_group_size * pixels >= 8 * narrow
-    outweighs_the_launches = images * pixels * 4 * narrow * dtype.itemsize >= 20e6
+    outweighs_the_matrices = shapes.group_size * pixels >= 8 * narrow
+    outweighs_the_launches = shapes.images * pixels * 4 * narrow * dtype.itemsize >= 20e6
     # In fp32, each product takes three passes over the tensor cores.
     return dtype.itemsize == 2 and outweighs_the_matrices and outweighs_the_launches

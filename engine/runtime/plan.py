@@ -19,6 +19,7 @@ from mocofast.engine.runtime.choices import (
     side_streams,
 )
 from mocofast.engine.runtime.hardware import Hardware, describe_device, tune_process
+from mocofast.engine.runtime.passes import query_pass
 from mocofast.errors import UsageError
 from mocofast.kernels.batch_norm.cpu.self_check import why_cpp_cannot_run
 from mocofast.kernels.check_cases import OPTIMIZER_CASES, Case, ColorCase, CropCase
@@ -171,7 +172,8 @@ def require_divisible(config: Config, ranks: int) -> None:
 def choose_dtype(config: AnyConfig, hardware: Hardware, notes: list[str]) -> torch.dtype:
     precision = config.train.precision
     # oneDNN leaves parts of a strided 16-bit convolution's gradient unset on a 1 x 1 input.
-    shrinks_to_a_point = config.model.stem == "imagenet" and config.data.image_size <= 16
+    size = query_pass(config, 1).size if isinstance(config, Config) else config.data.image_size
+    shrinks_to_a_point = config.model.stem == "imagenet" and size <= 16
     if not hardware.is_gpu and shrinks_to_a_point and precision != "fp32":
         problem = "At 16 px and below, torch's 16-bit CPU convolutions give wrong gradients."
         if precision != "auto":
@@ -250,6 +252,7 @@ def loader_runtime(config: AnyConfig, ranks: Ranks) -> Runtime:
     kernels = choose_kernels(config, hardware, frozenset({"crop", "color"}), notes)
     runtime = Runtime(ranks, dtype, kernels, notes=tuple(notes))
     if hardware.is_gpu:
-        runtime = without_faulty_kernels(runtime, [CropCase(size), ColorCase(size)], config)
+        crops = {CropCase(size), CropCase(size, config.augment.interpolation == "bicubic")}
+        runtime = without_faulty_kernels(runtime, [*crops, ColorCase(size)], config)
     tune_process(ranks.device, dtype)
     return runtime

@@ -14,7 +14,7 @@ from mocofast.data.backends.memory import memory_of
 from mocofast.engine.config import Config
 from mocofast.engine.models.backbones import make_backbone
 from mocofast.engine.models.pretraining_layers import BATCH_NORMS
-from mocofast.engine.runtime.choices import images_in_a_pass
+from mocofast.engine.runtime.passes import query_pass
 from mocofast.engine.runtime.plan import Runtime
 
 # Of the device's memory: what a whole pass may keep, and else what a part keeps.
@@ -32,13 +32,13 @@ def with_recomputation(runtime: Runtime, config: Config) -> Runtime:
     memory = memory_of(runtime.device)
     if runtime.device.type == "cpu":
         memory //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    images = images_in_a_pass(config, runtime.ranks.size)
-    each = _values_kept(backbone, config.data.image_size) * runtime.dtype.itemsize
+    images, size, _, _ = query_pass(config, runtime.ranks.size)
+    each = _values_kept(backbone, size) * runtime.dtype.itemsize
     if images * each <= _WHOLE_SHARE[runtime.device.type] * memory:
         return runtime
     # Equal parts, so that a compiled backbone meets one shape.
-    sizes = [size for size in range(1, images + 1) if images % size == 0]
-    part = max((size for size in sizes if size * each <= _PART_SHARE * memory), default=1)
+    counts = [count for count in range(1, images + 1) if images % count == 0]
+    part = max((count for count in counts if count * each <= _PART_SHARE * memory), default=1)
     note = (
         f"The backbone's activations would take {images * each / 1e9:.1f} GB of "
         f"{memory / 1e9:.1f}, so the backward pass computes them again, for {part} views at a time."

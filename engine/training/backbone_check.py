@@ -14,7 +14,7 @@ from mocofast.engine.flat_encoder import FlatEncoder
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.models.pretraining_layers import BATCH_NORMS
-from mocofast.engine.runtime.choices import images_in_a_pass
+from mocofast.engine.runtime.passes import Pass, backbone_passes
 from mocofast.engine.runtime.plan import Runtime
 
 # How far rounding moves a result depends on the network, so it is measured: an eager pass is
@@ -47,9 +47,10 @@ def _uncompiled(runtime: Runtime) -> Runtime:
 
 def _fault(config: Config, runtime: Runtime) -> str | None:
     """The compiled passes have the run's own shapes, so the run finds them compiled."""
-    encoder, images = _well_conditioned_encoder(config), _varied_images(config, runtime)
-    group = config.images_in_a_group(runtime.ranks.size)
-    for trained in (True, False) if config.moco.traits.has_key_encoder else (True,):
+    encoder = _well_conditioned_encoder(config)
+    for shapes in backbone_passes(config, runtime.ranks.size):
+        images = _varied_images(config, runtime, shapes)
+        group, trained = shapes.group_size, shapes.is_trained
         # One group at a time, since an eager pass takes more memory than the run will.
         eager = FlatEncoder(encoder, config, _uncompiled(runtime), trained)
         wanted = _results(eager, images, group, trained)
@@ -82,9 +83,9 @@ def _well_conditioned_encoder(config: Config) -> Encoder:
     return encoder
 
 
-def _varied_images(config: Config, runtime: Runtime) -> Tensor:
+def _varied_images(config: Config, runtime: Runtime, shapes: Pass) -> Tensor:
     """Patches of colour, with grain. Plain noise looks alike to a network."""
-    count, size = images_in_a_pass(config, runtime.ranks.size), config.data.image_size
+    count, size = shapes.images, shapes.size
     patches = F.interpolate(torch.randint(224, (count, 3, 4, 4), dtype=torch.uint8), size=size)
     pixels = patches + torch.randint(32, (size, size), dtype=torch.uint8)
     normalize = Normalize(config.augment.mean, config.augment.std, runtime.dtype, runtime.device)

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck
 
 from mocofast.engine.config import Config
+from mocofast.engine.inputs import view_groups
 from mocofast.engine.models.resnet import ResNet, shortcut_stride
-from mocofast.engine.runtime.choices import images_in_a_pass
+from mocofast.engine.runtime.passes import Pass, backbone_passes
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.check_cases import (
     OPTIMIZER_CASES,
@@ -26,13 +27,19 @@ _KNOWN_SPLITS = 200  # More than the merging kernel adds up at once.
 
 
 def training_cases(config: Config, runtime: Runtime) -> list[Case]:
-    moco, dtype, size = config.moco, runtime.dtype, config.data.image_size
-    images = images_in_a_pass(config, runtime.ranks.size)
-    cases: list[Case] = [ColorCase(size), CropCase(size)]
-    for training in (True, False) if moco.traits.has_key_encoder else (True,):
-        cases += _layer_cases(config, runtime, images, training)
+    moco, dtype = config.moco, runtime.dtype
+    passes = backbone_passes(config, runtime.ranks.size)
+    cases: list[Case] = []
+    for group in view_groups(config):
+        cases += [ColorCase(group.size), CropCase(group.size, group.is_bicubic)]
+    cases.append(CropCase(config.data.image_size))  # For the run's kNN measurements.
+    for shapes in passes:
+        cases += _layer_cases(config, runtime, shapes)
     if moco.traits.has_stored_negatives:
-        cases += [InfoNceCase(queries=images, negatives=moco.queue_size, dim=moco.dim, dtype=dtype)]
+        queries = passes[0].images
+        cases += [
+            InfoNceCase(queries=queries, negatives=moco.queue_size, dim=moco.dim, dtype=dtype)
+        ]
     # v3's predictor is a span with no key encoder.
     spans = {
         moco.traits.has_key_encoder,
@@ -44,11 +51,11 @@ def training_cases(config: Config, runtime: Runtime) -> list[Case]:
     return list(dict.fromkeys(cases))
 
 
-def _layer_cases(config: Config, runtime: Runtime, images: int, training: bool) -> list[Case]:
-    model, size = config.model, config.data.image_size
+def _layer_cases(config: Config, runtime: Runtime, shapes: Pass) -> list[Case]:
+    model, (images, size, group_size, training) = config.model, shapes
     if not (model.is_fused and model.resnet):
         return []
-    recorder = _LayerRecorder(config, runtime, training)
+    recorder = _LayerRecorder(config, runtime, group_size, training)
     with torch.device("meta"), torch.no_grad():
         ResNet(model.resnet, model.stem).forward_fused(torch.empty(images, 3, size, size), recorder)
     return recorder.finished_cases()
@@ -60,6 +67,7 @@ class _LayerRecorder:
 
     config: Config
     runtime: Runtime
+    group_size: int
     training: bool
 
     def __post_init__(self) -> None:
@@ -80,7 +88,7 @@ class _LayerRecorder:
         case = BatchNormCase(
             shape=tuple(x.shape),
             dtype=self.runtime.dtype,
-            group_size=self.config.images_in_a_group(self.runtime.ranks.size),
+            group_size=self.group_size,
             synchronised=self.config.groups_span(self.runtime.ranks.size),
             shortcut="none",
             pool=pool,
@@ -108,7 +116,7 @@ class _LayerRecorder:
             next_width=None if next_block is None else next_block.conv1.out_channels,
             halve=next_block is not None and next_block.stride == 2,
             dtype=self.runtime.dtype,
-            group_size=self.config.moco.bn_group_size,
+            group_size=self.group_size,
             training=self.training,
         )
         self._cases.append(case)

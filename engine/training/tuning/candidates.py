@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from mocofast.engine.config import Config
 from mocofast.engine.runtime.choices import STOCK_TORCH, Choices, foldable_stages, side_streams
+from mocofast.engine.runtime.passes import backbone_passes
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.batch_norm.tiles import DEFAULT_TILES, TILE_SHAPES
 
@@ -34,7 +35,8 @@ def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
     found, free_kernels = [], config.train.kernels == "auto"
     ranks, on_gpu = runtime.ranks.size, runtime.device.type == "cuda"
     if on_gpu and config.model.is_fused and config.model.stem == "imagenet":
-        layouts = ["padded"] if config.data.image_size % 2 else ["unshuffled", "padded"]
+        is_odd = any(each.size % 2 for each in backbone_passes(config, ranks))
+        layouts = ["padded"] if is_odd else ["unshuffled", "padded"]
         found += [Candidate("stem", layout) for layout in layouts]
     switches = side_streams(config, ranks, runtime.cuda_graph)[::-1]
     # On a GPU, the fold's torch form would multiply in fp32. The widest stages gain least from it.

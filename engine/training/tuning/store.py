@@ -43,11 +43,14 @@ class ChoiceStore:
             "cuda_graph": runtime.cuda_graph,
             "images_per_rank": config.train.batch_size // runtime.ranks.size,
             **{key: values[key] for key in _SETTING_KEYS},
+            "data.image_size": config.view_size,
         }
         versions = torch.__version__, triton.__version__, torch.backends.cudnn.version()
         digest = hashlib.sha256(json.dumps([self._setting, versions]).encode()).hexdigest()
         self.cache_file = cache_folder() / f"choices-{digest[:32]}.json"
         self._run_file = RunFolder(config.out).choices
+        if config.view_size != config.data.image_size:
+            self._run_file = self._run_file.with_stem(f"choices-{config.view_size}px")
 
     def find(self) -> Stored | None:
         return self._read(self._run_file) or self._read(self.cache_file)
