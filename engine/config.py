@@ -149,7 +149,8 @@ class OptimConfig(Section):
     schedule: Literal["cosine", "steps", "cosine_by_step", "fast_moco"] = option(
         "cosine",
         "how the rate falls. `steps` divides it by 10 at 60% and at 80% of the epochs. "
-        "`cosine_by_step` is v3's, and the others change once an epoch",
+        "That and `cosine` change once an epoch. `cosine_by_step` is v3's, and `fast_moco` is "
+        "like it, but warms up from a quarter of the rate",
     )
     backbone_lr_scale: float = option(1.0, "the backbone's rate, as a share of `lr`", low=0)
     vector_lr_scale: float = option(

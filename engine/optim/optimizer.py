@@ -9,14 +9,15 @@ from torch import Tensor
 from mocofast.engine.config import OptimConfig
 from mocofast.engine.flat_encoder import FlatEncoder
 from mocofast.engine.flat_layout import Slot
+from mocofast.engine.optim.schedule import Rates
 from mocofast.engine.optim.updates import MOMENTS, Update, make_update
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.kernels.optim.buffers import Buffers, Rule, Scalars
+from mocofast.kernels.optim.buffers import Buffers, Scalars
 
 
 class _Group(NamedTuple):
     has_key: bool  # The key encoder has no predictor.
-    has_backbone_rate: bool
+    rate: str  # Its field of `Rates`.
 
 
 class Optimizer:
@@ -65,12 +66,14 @@ class Optimizer:
             shapes=[slot.shape for slot in slots],
         )
 
-    def step(self, rates: Tensor, loss_scale: Tensor, finite: Tensor) -> None:
-        """`rates` holds the fields of `schedule.Rates`. Nothing changes unless `finite`."""
-        lr, backbone_lr, key_rate = rates.to(self._grad.dtype)
+    def step(self, rates: Tensor, divisor: Tensor, finite: Tensor) -> None:
+        """`rates` holds the fields of `Rates`, and the gradients are divided by `divisor`.
+
+        Nothing changes unless `finite`.
+        """
+        named = dict(zip(Rates._fields, rates.to(self._grad.dtype), strict=True))
         for group, update in self._updates.items():
-            rate = backbone_lr if group.has_backbone_rate else lr
-            update(Scalars(rate, key_rate, loss_scale, finite))
+            update(Scalars(named[group.rate], named["key_rate"], divisor, finite))
         if self._config.name == "adamw":
             self._steps += finite
 

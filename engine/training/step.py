@@ -35,7 +35,8 @@ class TrainStep:
         self, config: Config, runtime: Runtime, samples: int, encoder: Encoder | None = None
     ) -> None:
         """By default, the `encoder` is drawn from the run's seed."""
-        self.runtime = runtime
+        self.runtime, self.size = runtime, config.view_size
+        self._max_grad_norm = config.optim.max_grad_norm
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.train.seed)
             encoder = encoder or Encoder(config)
@@ -77,9 +78,13 @@ class TrainStep:
         finite = self._gradients.buffer.sum().isfinite()
         self.grad_norm = torch.linalg.vector_norm(self._gradients.grad) / self.loss_scale.value
         self.latest_keys = contrast.new_keys.detach()
+        divisor = self.loss_scale.value
+        if self._max_grad_norm:
+            # Clipping needs no pass of its own, since the optimizer divides anyway.
+            divisor = divisor * (self.grad_norm / self._max_grad_norm).nan_to_num().clamp_min(1)
         self.is_updating = True
         # The query encoder's update, and in the same pass the key encoder's momentum update.
-        self._optimizer.step(batch.rates, self.loss_scale.value, finite)
+        self._optimizer.step(batch.rates, divisor, finite)
         for encoder, new in zip(encoders, statistics, strict=True):
             running = encoder.running_statistics
             running.lerp_(torch.where(finite, new, running), _BN_MOMENTUM)
