@@ -17,7 +17,19 @@ from mocofast.errors import UsageError
 from mocofast.options import Section, option
 from mocofast.urls import public_location
 
-PRESETS = ("v1", "v2", "v3", "v3-vit-s", "adapt", "cifar10", "cifar10-cpu", "v3-cpu")
+PRESETS = (
+    "v1",
+    "v2",
+    "v3",
+    "v3-vit-s",
+    "adapt",
+    "cifar10",
+    "cifar10-cpu",
+    "v3-cpu",
+    "fast",
+    "fast-cpu",
+    "fast-moco",
+)
 RESNETS = (
     *("resnet18", "resnet34", "resnet50", "resnet101", "resnet152"),
     *("resnet50x2", "resnet50x4", "resnet8"),
@@ -26,6 +38,8 @@ _ARCHS = (*RESNETS, "vit_small", "vit_base", "auto")
 DATASET_KEYS = ("data.path", "data.root", "monitor.train", "monitor.val")
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Features = Literal["pooled", "head"]
+MechanismName = Literal["moco", "v3", "v3_shuffled", "fast_moco", "end_to_end", "memory_bank"]
+_LONGEST_STORED_KEY = 512
 TrackerName = Literal["tensorboard", "wandb", "mlflow"]
 
 
@@ -106,22 +120,33 @@ class ModelConfig(Section):
 class MocoConfig(Section):
     section = "moco"
 
-    mechanism: Literal["moco", "v3", "end_to_end", "memory_bank"] = option(
-        "moco", "where keys and negatives come from"
-    )
+    mechanism: MechanismName = option("moco", "where keys and negatives come from")
     queue_size: int = option(65536, "K, the number of negatives", low=1, high=2**24)
     momentum: float = option(0.999, "m, the key encoder's momentum", low=0, high=1)
     momentum_schedule: Literal["constant", "cosine"] = option(
         "constant", "`cosine` raises m to 1 over the run"
     )
     temperature: float = option(0.2, "T, the softmax temperature", low=0.001)
-    dim: int = option(128, "C, the length of a query or key", low=1, high=512)
+    dim: int = option(
+        128,
+        f"C, the length of a query or key. With a queue or a bank, at most {_LONGEST_STORED_KEY}",
+        low=1,
+        high=8192,
+    )
     symmetric: bool = option(False, "also swap the two views' roles, and sum both losses")
     bn_group_size: int = option(
         32, "samples per BatchNorm group. The whole batch may span the ranks", low=2
     )
     shuffle_bn: bool = option(True, "permute the keys over the BatchNorm groups")
     bank_momentum: float = option(0.5, "share of a memory-bank row that is kept", low=0, high=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.traits.has_stored_negatives and self.dim > _LONGEST_STORED_KEY:
+            raise UsageError(
+                f"moco.dim is {self.dim}. With a {self.traits.negatives}, use a number between 1 "
+                f"and {_LONGEST_STORED_KEY}."
+            )
 
     @property
     def traits(self) -> Traits:
@@ -324,6 +349,8 @@ class Config:
                 f"moco.queue_size ({moco.queue_size}) is smaller than the {moco.views * batch} "
                 "keys of one step. Raise it, or lower train.batch_size."
             )
+        if self.data.image_size % moco.traits.patches_a_side:
+            raise UsageError(f"{moco.mechanism} cuts views in half. Use an even data.image_size.")
         if bool(self.monitor.train) != bool(self.monitor.val):
             raise UsageError("The kNN monitor needs both monitor.train and monitor.val.")
 

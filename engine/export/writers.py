@@ -113,6 +113,7 @@ def _require_supported(config: Config, format: str) -> None:
     model = config.model
     is_standard = model.stem == "imagenet" and model.width == 1
     is_authors_vit = model.arch in TIMM_FORMS and config.moco.traits.has_predictor
+    has_authors_heads = config.moco.traits.heads != "fast_moco"
     supported = {
         "torchvision": is_standard and model.resnet,
         "timm": is_standard,
@@ -123,6 +124,8 @@ def _require_supported(config: Config, format: str) -> None:
     if not supported[format]:
         others = " or ".join(name for name, fits in supported.items() if fits)
         stem = "" if model.stem == "imagenet" else f" with the {model.stem} stem"
+        if format == "moco" and not has_authors_heads:
+            stem += " with Fast-MoCo's heads"
         raise UsageError(
             f"{format} has no {model.arch}{stem}. Use --format {others}, or mocofast.load_backbone."
         )

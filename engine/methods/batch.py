@@ -68,10 +68,10 @@ class BatchMaker:
         bits = hash64(Purpose.DROPOUT, train.seed, step, *grid) >> np.uint64(32)
         return bits.astype(np.int64).reshape(2, -1)
 
-    def random_views(self) -> Views:
-        """Of the right shape, for warming up and for timing."""
+    def random_views(self, size: int | None = None) -> Views:
+        """For warming up and for timing. By default, of the run's last size."""
         count = self._config.train.batch_size // self._ranks.size
-        size, device = self._config.data.image_size, self._ranks.device
+        size, device = size or self._config.view_size, self._ranks.device
         pixels = torch.randint(256, (count, 2, size, size, 3), dtype=torch.uint8, device=device)
         return Views({"whole": pixels}, np.arange(count) + self._ranks.rank * count, [])
 

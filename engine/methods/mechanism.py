@@ -91,7 +91,10 @@ class Mechanism(ABC):
         """The same, with the other keys of a view in `[views, N, C]` as the negatives."""
         similarities = q.unflatten(0, (self.views, -1)) @ all_k.mT  # [views, n, N]
         logits = similarities.flatten(0, 1) / self.config.temperature
-        own_keys = self._positions[images].repeat(self.views)
+        positions = self._positions[images, None]  # An image may have several queries in a view.
+        own_keys = positions.expand(
+            self.views, -1, similarities.shape[1] // len(positions)
+        ).flatten()
         return F.cross_entropy(logits, own_keys), (logits.argmax(1) == own_keys).to(q.dtype).mean()
 
     def encode_queries(self, batch: Batch, images: slice) -> Tensor:

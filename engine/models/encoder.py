@@ -15,10 +15,14 @@ class Encoder(nn.Module):
         self.backbone = make_backbone(config)
         features = feature_width(self.backbone)
         hidden = model.head_width or features
-        if config.moco.traits.has_predictor:
+        if config.moco.traits.heads == "fast_moco":
+            self.head = _head([features, hidden, hidden, dim], nn.BatchNorm1d(dim), bias=True)
+            self.predictor = _head([dim, max(1, hidden // 4), dim], None, bias=True)
+        elif config.moco.traits.heads == "v3":
             hidden_layers = [hidden] * (2 if model.is_vit else 1)
-            self.head = _v3_head([features, *hidden_layers, dim], ends_in_norm=True)
-            self.predictor = _v3_head([dim, hidden, dim], ends_in_norm=model.is_vit)
+            self.head = _head([features, *hidden_layers, dim], nn.BatchNorm1d(dim, affine=False))
+            last_norm = nn.BatchNorm1d(dim, affine=False) if model.is_vit else None
+            self.predictor = _head([dim, hidden, dim], last_norm)
         elif model.head == "mlp":
             self.head = nn.Sequential(
                 nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, dim)
@@ -28,11 +32,11 @@ class Encoder(nn.Module):
             self.head, self.predictor = nn.Sequential(nn.Linear(features, dim)), nn.Sequential()
 
 
-def _v3_head(widths: list[int], ends_in_norm: bool) -> nn.Sequential:
+def _head(widths: list[int], last_norm: nn.Module | None, bias: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise(widths[:-1]):
-        layers += [nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU()]
-    layers.append(nn.Linear(widths[-2], widths[-1], bias=False))
-    if ends_in_norm:
-        layers.append(nn.BatchNorm1d(widths[-1], affine=False))
+        layers += [nn.Linear(inputs, outputs, bias), nn.BatchNorm1d(outputs), nn.ReLU()]
+    layers.append(nn.Linear(widths[-2], widths[-1], bias))
+    if last_norm is not None:
+        layers.append(last_norm)
     return nn.Sequential(*layers)

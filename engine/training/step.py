@@ -9,6 +9,7 @@ from torch import Tensor
 from mocofast.engine.config import Config
 from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.end_to_end import EndToEnd
+from mocofast.engine.methods.fast_moco import FastMoco
 from mocofast.engine.methods.mechanism import Contrast, Mechanism
 from mocofast.engine.methods.memory_bank import MemoryBank
 from mocofast.engine.methods.moco import Moco
@@ -24,6 +25,8 @@ from mocofast.errors import UsageError
 MECHANISMS: dict[str, type[Mechanism]] = {
     "moco": Moco,
     "v3": MocoV3,
+    "v3_shuffled": MocoV3,
+    "fast_moco": FastMoco,
     "end_to_end": EndToEnd,
     "memory_bank": MemoryBank,
 }
