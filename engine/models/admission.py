@@ -20,9 +20,9 @@ def require_trainable(config: Config) -> None:
     if config.model.resnet:
         return
     with torch.random.fork_rng(devices=[]):
-        encoder = Encoder(config).train()
-        for problem in (_odd_structure(encoder.backbone), _odd_pass(encoder, config)):
-            if problem:
+        for size in reversed(config.backbone_sizes):
+            encoder = Encoder(config).train()
+            if problem := _odd_structure(encoder.backbone) or _odd_pass(encoder, config, size):
                 _refuse(config, problem)
 
 
@@ -47,8 +47,8 @@ def _odd_structure(backbone: nn.Module) -> str | None:
     return None
 
 
-def _odd_pass(encoder: Encoder, config: Config) -> str | None:
-    backbone, size = encoder.backbone, config.data.image_size
+def _odd_pass(encoder: Encoder, config: Config, size: int) -> str | None:
+    backbone = encoder.backbone
     norms = swap_layers(encoder, PassContext(seeds=torch.arange(_IMAGES)), config.model)
     calls = Counter[nn.Module]()
     for norm in norms:
@@ -59,9 +59,11 @@ def _odd_pass(encoder: Encoder, config: Config) -> str | None:
     try:
         features = backbone(images)
     except Exception as error:  # Models check their input in many ways.
+        key = "data.image_size" if size == config.data.image_size else "train.growth"
+        key = key if size in config.view_sizes else "moco.mechanism"
         raise UsageError(
             f"{config.model.arch} fails on images of {size} px: {error}",
-            "Change data.image_size, or use another model.arch.",
+            f"Change {key}, or use another model.arch.",
         ) from error
 
     if not isinstance(features, Tensor) or features.shape != (_IMAGES, feature_width(backbone)):

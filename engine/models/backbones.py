@@ -27,10 +27,17 @@ def make_backbone(config: Config) -> nn.Module:
     import timm  # It takes seconds.
 
     name, arguments = timm_form(config)
+    remedies = []
+    if "img_size" in arguments and config.backbone_sizes != [config.data.image_size]:
+        remedies = ["If it takes only one size of image, use --train.growth '[]' and no patches."]
+        # timm then resamples the position embedding in each pass, and pads to whole patches.
+        arguments = arguments | {"dynamic_img_size": True, "dynamic_img_pad": True}
     try:
         backbone: nn.Module = timm.create_model(name, num_classes=0, **arguments)
     except (TypeError, AssertionError, RuntimeError, ValueError, LookupError) as error:
-        raise UsageError(f"timm cannot build {name} with {arguments}: {error}") from error
+        raise UsageError(
+            f"timm cannot build {name} with {arguments}: {error}", *remedies
+        ) from error
     if model.arch in TIMM_FORMS:
         start_as_in_moco_v3(backbone)
     return backbone
