@@ -59,7 +59,8 @@ def step_runner(step: TrainStep, make_batch: BatchMaker) -> Iterator[Callable[[B
         yield step
         return
 
-    inputs = make_batch(make_batch.random_views(), 0)  # The graph reads each batch from these.
+    # The graph reads each batch from these.
+    inputs = make_batch(make_batch.random_views(step.size), 0)
     before_warm_up = step.snapshot()
     with captured(lambda: step(inputs)) as replay:
         step.restore(before_warm_up)

@@ -2,20 +2,18 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from mocofast.data.loader import Loader, Views
 from mocofast.data.profiler_range import profiler_range
-from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.unusable import Unusable, UnusableTally
 from mocofast.engine.checkpoint.files import CheckpointWriter, set_aside
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.metrics.collapse import CollapseWatch
 from mocofast.engine.metrics.gauges import effective_rank
 from mocofast.engine.metrics.json_lines import Row
@@ -23,6 +21,7 @@ from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import RunLog
 from mocofast.engine.metrics.throughput import Throughput, ThroughputMeter
 from mocofast.engine.training.monitor import KnnMonitor, KnnSample
+from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.resume import History
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.watchdog import finishes_soon, stop_watching, watch_for_hang
@@ -48,11 +47,8 @@ class Diverged(TrainingError):
 class Loop:
     config: Config
     ranks: Ranks
-    sampler: Sampler
     loader: Loader
-    make_batch: BatchMaker
-    step: TrainStep
-    run_step: Callable[[Batch], None]  # `step` itself, or its CUDA graph
+    phases: Phases
     run_log: RunLog
     reporter: MetricsReporter
     monitor: KnnMonitor | None
@@ -67,15 +63,19 @@ class Loop:
         norm = self.history.healthy_norm or self._weights_norm()
         self._collapse = CollapseWatch(self.step.mechanism.chance_loss, norm)
 
+    @property
+    def step(self) -> TrainStep:
+        return self.phases.step
+
     def run(self, done: int, last: int) -> int:
         """Train until step `last`, or until a rank is signalled. Returns the steps done."""
         self._done = self._logged = self._saved = done
         self._last = last
         try:
             self._measure_start()
-            views = self.loader.stream(self.sampler.plan, range(done, last), self.should_stop)
-            with closing(views):
-                self._train(self._once_all_ranks_have(views))
+            while self._train_at_one_size():
+                self._grow()
+            self.finish_saving()
             if self._done >= last:
                 self._measure_sample()
         except Diverged:
@@ -105,20 +105,35 @@ class Loop:
         self._measure_sample_if_due()  # Also what a stop has cut short.
         self._throughput.restart()
 
-    def _train(self, views: Iterator[Views]) -> None:
+    def _train_at_one_size(self) -> bool:
+        """Returns whether the run goes on."""
+        steps = range(self._done, min(self._last, self.phases.current.steps.stop))
+        views = self.loader.stream(self.phases.sampler.plan, steps, self.should_stop)
+        with closing(views):
+            return self._train(self._once_all_ranks_have(views)) and self._done < self._last
+
+    def _grow(self) -> None:
+        """The last step at a size is saved, so a failure here loses nothing."""
+        self.phases.change_to(self.phases.schedule.phase_of(self._done))
+        if self.ranks.leads:
+            log.info(f"step {self._done}: the views grow to {self.phases.current.size} px")
+        self._throughput.restart()
+
+    def _train(self, views: Iterator[Views]) -> bool:
+        """Returns whether it has used up the views, with no stop."""
         watch_for_hang(self.config.train.timeout_s)
-        for batch, unusable in self.make_batch.stream(views, first=self._done):
+        for batch, unusable in self.phases.make_batch.stream(views, first=self._done):
             self._sums_before = self.step.meters.tensor.clone()
             with self._throughput.step(), profiler_range("step"):
-                self.run_step(batch)
+                self.phases.run_step(batch)
             self._done += 1
-            self.reporter.advance()
+            self.reporter.advance(self._done)
             stopping = self._sync_status(unusable) or self._done == self._last
             if self._finish_step(self._done, stopping):
-                break
+                return False
             self._measure_sample_if_due()
             watch_for_hang(self.config.train.timeout_s)
-        self.finish_saving()
+        return True
 
     def _finish_step(self, done: int, stopping: bool) -> bool:
         """Review, log and save, if any of that is due. Returns whether to stop."""
@@ -128,8 +143,9 @@ class Loop:
             self._at_epoch_multiple(done, self.config.monitor.every)
             or self._at_epoch_multiple(done, train.epochs)
         )
-        logs = stopping or monitored or done % train.log_every == 0
-        saves = stopping or milestone or done % train.checkpoint_every == 0
+        ends_a_size = done == self.phases.current.steps.stop
+        logs = stopping or ends_a_size or monitored or done % train.log_every == 0
+        saves = stopping or ends_a_size or milestone or done % train.checkpoint_every == 0
         if not (logs or saves or self._collapse.streak):
             return False  # Nearly every step, and so the host never waits for it.
 
@@ -301,4 +317,4 @@ class Loop:
         return float(self.step.mechanism.encoders["query"].weights.norm())
 
     def _at_epoch_multiple(self, done: int, epochs: int | None) -> bool:
-        return epochs is not None and done % (epochs * self.sampler.steps_per_epoch) == 0
+        return epochs is not None and done % (epochs * self.phases.steps_per_epoch) == 0

@@ -10,30 +10,26 @@ import torch
 
 from mocofast.console import announce, log_to_console, progress_bar
 from mocofast.data.backends.choice import validate_backend
-from mocofast.data.loader import Loader
 from mocofast.data.readers.contents import locate
 from mocofast.data.source import Source
 from mocofast.engine.checkpoint.files import CheckpointWriter
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
-from mocofast.engine.inputs import cache_notes, fitted_to, make_loader, make_sampler
-from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.inputs import cache_notes, fitted_to, open_loader
 from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import OnMetrics, RunLog
 from mocofast.engine.metrics.trackers.choice import require_installed
 from mocofast.engine.runtime.hardware import Hardware
-from mocofast.engine.runtime.plan import Runtime, choose_dtype, require_runnable
-from mocofast.engine.training.cuda_graph import step_runner
+from mocofast.engine.runtime.plan import choose_dtype, require_runnable
 from mocofast.engine.training.loop import Loop
 from mocofast.engine.training.monitor import KnnMonitor, KnnSample, labelled_sample
 from mocofast.engine.training.outcome import Outcome, measured, unmeasured
+from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.resume import History, open_run
 from mocofast.engine.training.settings import run_config, show_followed
 from mocofast.engine.training.step import TrainStep
-from mocofast.engine.training.tuning.store import ChoiceStore
-from mocofast.engine.training.tuning.tuner import tuned_runtime
 from mocofast.engine.weights.initial import describe_init, initial_weights
 from mocofast.errors import TrainingError, UsageError
 from mocofast.outputs import local_path
@@ -68,6 +64,7 @@ def pretrain_until_signalled(
     if not asked.out:
         raise UsageError("No run folder was given. Set --out.")
     folder = RunFolder(local_path(asked.out))
+    run_log = RunLog(folder, on_metrics)  # Its clock starts here.
     with join_ranks(asked.train.timeout_s) as ranks, ExitStack() as resources:
         config = _checked_input(asked, ranks)
         ranks.on_leader(partial(folder.lock, resources))
@@ -75,7 +72,6 @@ def pretrain_until_signalled(
         if not checkpoint:
             config = fitted_to(source, config)
         try:
-            run_log = RunLog(folder, on_metrics)
             outcome = _train(config, ranks, should_stop, resources, run_log, source, checkpoint)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
@@ -102,14 +98,18 @@ def _checked_input(asked: Config, ranks: Ranks) -> Config:
     return config
 
 
-def _open_loader(source: Source, config: Config, runtime: Runtime) -> tuple[Loader, Config]:
-    """A preset's `memory` backend gives way if the dataset does not fit there."""
-    try:
-        return make_loader(source, config.data, runtime), config
-    except UsageError:
-        if config.data.backend != "memory" or "data.backend" in config.named:
-            raise
-    return _open_loader(source, config.override({"data.backend": "auto"}), runtime)
+def _restore(step: TrainStep, config: Config, checkpoint: dict[str, Any] | None) -> History:
+    """Give the step the state that this job starts from."""
+    step.copy_from_leader()
+    if checkpoint:
+        step.restore(checkpoint.pop("tensors"))  # Popped, so that their memory is freed.
+        return History.of(checkpoint)
+    history, ranks = History(config.preset_name), step.runtime.ranks
+    if config.model.init:
+        weights = ranks.on_leader(partial(initial_weights, config, step.tensors()))
+        step.restore(weights, allow_missing=True)
+        _, history.init_digest = ranks.on_leader(partial(describe_init, config))
+    return history
 
 
 def _train(
@@ -122,43 +122,34 @@ def _train(
     checkpoint: dict[str, Any] | None,
 ) -> Outcome:
     folder, train = RunFolder(config.out), config.train
-    sampler = make_sampler(config, len(source), ranks)
+    steps_per_epoch = len(source) // train.batch_size
     done = checkpoint["step"] if checkpoint else 0
-    total = sampler.steps_per_epoch * train.epochs
+    total = steps_per_epoch * train.epochs
     last = total if train.stop_at_step is None else min(total, train.stop_at_step)
 
     # Only now, so that a mistake in the dataset or the folder is named before minutes of compiling.
-    runtime = tuned_runtime(config, ranks)
-    step = TrainStep(config, runtime, len(source))
-    step.copy_from_leader()
-    history = History.of(checkpoint) if checkpoint else History(config.preset_name)
-    if checkpoint:
-        step.restore(checkpoint.pop("tensors"))  # Popped, so that their memory is freed.
-    elif config.model.init:
-        weights = ranks.on_leader(partial(initial_weights, config, step.tensors()))
-        step.restore(weights, allow_missing=True)
-        _, history.init_digest = ranks.on_leader(partial(describe_init, config))
+    phases = resources.enter_context(Phases(config, ranks, len(source), done))
+    history, runtime = _restore(phases.step, config, checkpoint), phases.loader_runtime
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
-    loader, config = _open_loader(source, config, runtime)
+    loader, config = open_loader(source, config, runtime)
     labelled = labelled_sample(source.labels)
-    make_batch = BatchMaker(config, ranks, sampler.steps_per_epoch)
-    run_step = resources.enter_context(step_runner(step, make_batch))
+    phases.start()
 
     if ranks.leads:
         folder.begin(config, is_new=not checkpoint)
-        ChoiceStore(config, runtime).keep_for_run(runtime.choices)
+        phases.keep_choices()
         resources.callback(run_log.close)
         run_log.rewind(done, config.log.to)
         if checkpoint and (before := checkpoint["config"]["train"]["epochs"]) != train.epochs:
             run_log.add_warning(done, _EXTENDED.format(before=before, now=train.epochs))
-        setup = runtime.describe()
+        setup = phases.describe()
         setup["loader"] = loader.settings.describe()
-        setup["data"] = f"{len(source):,} images, {sampler.steps_per_epoch:,} steps an epoch"
+        setup["data"] = f"{len(source):,} images, {steps_per_epoch:,} steps an epoch"
         setup["classes"] = source.labels.describe()
-        setup["loss"] = f"{step.mechanism.chance_loss:.2f} at chance"
+        setup["loss"] = f"{phases.step.mechanism.chance_loss:.2f} at chance"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"
         announce(
-            setup, [*runtime.notes, *loader.settings.notes, *cache_notes(source, config, ranks)]
+            setup, [*phases.notes, *loader.settings.notes, *cache_notes(source, config, ranks)]
         )
         show_followed(config)
         for warning in config_warnings(config, len(source)):
@@ -168,21 +159,18 @@ def _train(
         config,
         run_log,
         resources.enter_context(progress_bar(shown=ranks.leads)),
-        steps_per_epoch=sampler.steps_per_epoch,
+        steps_per_epoch=steps_per_epoch,
         steps_done=done,
-        chance_loss=step.mechanism.chance_loss,
-        passes=step.mechanism.passes,
+        chance_loss=phases.step.mechanism.chance_loss,
+        passes=phases.step.mechanism.passes,
         ranks=ranks,
     )
     writer = CheckpointWriter(folder, train.keep_checkpoints)
     loop = Loop(
         config=config,
         ranks=ranks,
-        sampler=sampler,
         loader=loader,
-        make_batch=make_batch,
-        step=step,
-        run_step=run_step,
+        phases=phases,
         run_log=run_log,
         reporter=reporter,
         monitor=monitor,

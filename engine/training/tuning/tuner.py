@@ -17,10 +17,10 @@ from mocofast.engine.training.tuning.store import ChoiceStore
 from mocofast.errors import TrainingError, UsageError
 from mocofast.kernels.dispatch import INTERPRETED
 
-_START_UP_BUDGET_S = 60  # For the checks and the search together.
+START_UP_BUDGET_S = 60  # For the checks and the search together.
 
 
-def tuned_runtime(config: Config, ranks: Ranks, budget_s: float = _START_UP_BUDGET_S) -> Runtime:
+def tuned_runtime(config: Config, ranks: Ranks, budget_s: float = START_UP_BUDGET_S) -> Runtime:
     """A checked runtime with the stored choices, and whatever a search adds within `budget_s`."""
     deadline = time.monotonic() + budget_s
     planned = plan_runtime(config, ranks, Hardware.of(ranks.device))

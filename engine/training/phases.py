@@ -1,0 +1,98 @@
+"""A run's step at each of its image sizes. Only the present size's takes memory."""
+
+import gc
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+
+from mocofast.data.sampling.sampler import Sampler
+from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.growth import Phase
+from mocofast.engine.inputs import make_sampler
+from mocofast.engine.methods.batch import Batch, BatchMaker
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.cuda_graph import step_runner
+from mocofast.engine.training.step import TrainStep
+from mocofast.engine.training.tuning.store import ChoiceStore
+from mocofast.engine.training.tuning.tuner import START_UP_BUDGET_S, tuned_runtime
+
+
+class Phases(ExitStack):
+    """`step` holds the run's state. A change of size hands that to a new step, as a resume would.
+
+    Every size that is still to come is checked and tuned at the start, so that a failure comes
+    then, and not hours later.
+    """
+
+    def __init__(self, config: Config, ranks: Ranks, samples: int, done: int = 0) -> None:
+        super().__init__()
+        self._config, self._ranks, self._samples = config, ranks, samples
+        self.steps_per_epoch = samples // config.train.batch_size
+        self.schedule = config.size_schedule(self.steps_per_epoch)
+        self.make_batch = BatchMaker(config, ranks, self.steps_per_epoch)
+        self.current = self.schedule.phase_of(done)
+        sizes = [phase.size for phase in self.schedule.phases if phase.size >= self.current.size]
+        budget_s = START_UP_BUDGET_S / len(sizes)
+        self.runtimes = {n: tuned_runtime(config.at_size(n), ranks, budget_s) for n in sizes}
+        if len(sizes) > 1:
+            self._rehearse(sizes[-1])
+        self.step = self._new_step(self.current.size)
+        self.run_step: Callable[[Batch], None] = self.step
+
+    @property
+    def loader_runtime(self) -> Runtime:
+        """With the kernels that passed at every size."""
+        kernels = frozenset.intersection(*(each.kernels for each in self.runtimes.values()))
+        return replace(self.step.runtime, kernels=kernels)
+
+    @property
+    def sampler(self) -> Sampler:
+        return make_sampler(self._config.at_size(self.current.size), self._samples, self._ranks)
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(note for each in self.runtimes.values() for note in each.notes))
+
+    def describe(self) -> dict[str, str]:
+        setup = self.step.runtime.describe()
+        if self._config.train.growth:
+            sizes = (
+                f"{size} px from step {steps.start:,}" for size, _, steps in self.schedule.phases
+            )
+            setup["views"] = ", ".join(sizes)
+        return setup
+
+    def keep_choices(self) -> None:
+        for size, runtime in self.runtimes.items():
+            ChoiceStore(self._config.at_size(size), runtime).keep_for_run(runtime.choices)
+
+    def start(self) -> None:
+        """Capture the graph, if there is to be one. The step's state must be in place by then."""
+        self.run_step = self.enter_context(step_runner(self.step, self.make_batch))
+
+    def change_to(self, phase: Phase) -> None:
+        self.close()
+        following = self._new_step(phase.size)
+        following.restore(self.step.tensors())
+        self.step, self.current = following, phase
+        self.run_step = following  # The last graph's inputs go with what ran it.
+        _free_memory()
+        self.start()
+
+    def _new_step(self, size: int) -> TrainStep:
+        return TrainStep(self._config.at_size(size), self.runtimes[size], self._samples)
+
+    def _rehearse(self, size: int) -> None:
+        """One step on noise, which shows that it fits in memory."""
+        with step_runner(self._new_step(size), self.make_batch) as run_step:
+            run_step(self.make_batch(self.make_batch.random_views(size), 0))
+        del run_step
+        _free_memory()
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
