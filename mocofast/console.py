@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import TextIO, TypeVar, cast
 
 from rich.console import Console
@@ -15,9 +16,11 @@ from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
     Progress,
+    Task,
     TextColumn,
     TimeRemainingColumn,
 )
+from rich.text import Text
 
 from mocofast.terminal import Stream, printable
 
@@ -66,6 +69,18 @@ def announce(setup: dict[str, str], notes: Iterable[str]) -> None:
         log.warning(note, extra={"label": "note"})
 
 
+class _TimeLeft(TimeRemainingColumn):
+    """A task's `slowdown` says how many times as long as the recent items the later ones take."""
+
+    def render(self, task: Task) -> Text:
+        if task.total is not None:
+            work_left = (task.total - task.completed) * task.fields.get("slowdown", 1)
+            stretched = copy(task)
+            stretched.total = task.completed + work_left
+            return super().render(stretched)
+        return super().render(task)
+
+
 def progress_bar(shown: bool, transient: bool = False) -> Progress:
     """Drawn only on a terminal that also gets the log."""
     logs_here = any(isinstance(handler, _ConsoleHandler) for handler in log.handlers)
@@ -73,7 +88,7 @@ def progress_bar(shown: bool, transient: bool = False) -> Progress:
     return Progress(
         BarColumn(bar_width=16),
         MofNCompleteColumn(),
-        TimeRemainingColumn(),
+        _TimeLeft(),
         TextColumn("{task.description}", markup=False),
         console=_console,
         disable=not drawn,

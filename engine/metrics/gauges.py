@@ -48,7 +48,7 @@ def seconds_per_image_at_peak(config: Config, passes: int, device: torch.device)
     tflops = next((peak for card, peak in _PEAK_TFLOPS.items() if card in name), None)
     if tflops is None:
         return None
-    size = config.data.image_size
+    size = config.view_size
     with torch.random.fork_rng(devices=[]):
         encoder = Encoder(config).to("meta").eval()  # Not all of timm's can be built there.
     with FlopCounterMode(display=False) as counter:

@@ -37,10 +37,20 @@ class MetricsReporter:
         self._task = bar.add_task("", total=self._total_steps, completed=steps_done)
         self._health = HealthCheck(config, self._total_steps, ranks.device.type == "cuda")
         self._ranks = ranks
-        self._seconds_per_image_at_peak = seconds_per_image_at_peak(config, passes, ranks.device)
+        self._sizes = config.size_schedule(steps_per_epoch)
+        self._seconds_per_image_at_peak = {
+            size: seconds_per_image_at_peak(config.at_size(size), passes, ranks.device)
+            for size, _, _ in self._sizes.phases
+        }
 
-    def advance(self) -> None:
-        self._bar.advance(self._task)
+    def advance(self, done: int) -> None:
+        later_steps = max(1, self._total_steps - done)
+        self._bar.update(self._task, completed=done, slowdown=self._work_left(done) / later_steps)
+
+    def _work_left(self, done: int) -> float:
+        """In steps like the latest one."""
+        sizes = self._sizes
+        return (sizes.total_cost - sizes.cost_until(done)) / sizes.phase_of(done - 1).cost
 
     def report_start(self, accuracy: float) -> None:
         """The row of step 0. It has no step to speak of, so its other metrics are null."""
@@ -63,6 +73,8 @@ class MetricsReporter:
         row: Row = {
             "step": step,
             "epoch": (step - 1) // self._steps_per_epoch + 1,
+            "seconds": self._run_log.seconds,
+            "image_size": self._sizes.phase_of(step - 1).size,
             "loss": mean(sums.loss),
             "chance_loss": self._chance_loss,
             "top1": mean(100 * sums.top1),
@@ -74,10 +86,10 @@ class MetricsReporter:
             "peak_memory_gb": peak_memory_gb(self._ranks.device),
             **readings,
         }
-        if self._seconds_per_image_at_peak:
-            row["mfu"] = row["images_per_s"] / self._ranks.size * self._seconds_per_image_at_peak
+        if at_peak := self._seconds_per_image_at_peak[row["image_size"]]:
+            row["mfu"] = row["images_per_s"] / self._ranks.size * at_peak
         self._run_log.add_metrics(row)
-        seconds_left = (self._total_steps - step) / throughput.steps_per_s
+        seconds_left = self._work_left(step) / throughput.steps_per_s
         self._show(row, seconds_left)
         for warning in self._health.review(row, self._run_log.monitored.get(0)):
             self._run_log.add_warning(step, warning)

@@ -1,6 +1,7 @@
 """A run's record: its metrics, its warnings and its unusable files. Rank 0 writes it."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable
 from operator import methodcaller
 from pathlib import Path
@@ -19,12 +20,18 @@ OnMetrics = Callable[[Row], object]
 class RunLog:
     def __init__(self, folder: RunFolder, on_metrics: OnMetrics | None = None) -> None:
         self._folder, self._on_metrics = folder, on_metrics
+        self._started, self._earlier_seconds = time.perf_counter(), 0.0
         self._trackers: dict[str, Tracker] = {}
         self._listed_paths: set[str] = set()
         self._warnings: list[Row] = []
         self.monitored: dict[int, float] = {}  # The monitor's accuracy, by step.
         self.knn_rows: list[Row] = []  # Of the sample of the run's own images.
         self.ending: Ending = "failed"
+
+    @property
+    def seconds(self) -> float:
+        """This job's, and those that earlier jobs took for the steps that stand."""
+        return self._earlier_seconds + time.perf_counter() - self._started
 
     def rewind(self, step: int, trackers: Iterable[str]) -> None:
         """Make the files as they were after `step`, so that each later step is logged once."""
@@ -33,6 +40,7 @@ class RunLog:
         if step == 0:
             metrics = []  # The monitor measures the start again.
         self.monitored = {row["step"]: row["knn_top1"] for row in metrics if "knn_top1" in row}
+        self._earlier_seconds = metrics[-1].get("seconds", 0.0) if metrics else 0.0
         write_rows(folder.metrics, metrics)
         self._trackers = {name: make_tracker(name, folder.path) for name in trackers}
         self._tell_trackers(methodcaller("rewind", metrics))
