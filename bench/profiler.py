@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import count, cycle, islice
 from pathlib import Path
@@ -27,14 +27,13 @@ from mocofast.data.transfer import upload
 from mocofast.data.unusable import load_all, load_or_replace
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import join_ranks
-from mocofast.engine.inputs import make_loader
+from mocofast.engine.growth import Phase
+from mocofast.engine.inputs import make_loader, view_groups
 from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.engine.training.cuda_graph import step_runner
+from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.resume import require_one_batch
 from mocofast.engine.training.settings import config_as_in_pretrain
-from mocofast.engine.training.step import TrainStep
-from mocofast.engine.training.tuning.tuner import tuned_runtime
 from mocofast.errors import UsageError
 from mocofast.outputs import Output
 
@@ -72,6 +71,7 @@ class _Stages:
     runtime: Runtime
     index: Index
     rounds: int
+    steps: Iterator[int]  # Shared by all stages, so that each reads files that are not cached.
 
     def __post_init__(self) -> None:
         ranks = self.runtime.ranks
@@ -79,7 +79,6 @@ class _Stages:
         self.make_batch = BatchMaker(self.config, ranks, steps_per_epoch)
         self.views = self.make_batch.random_views()
         self.plan_of = endless_plans(self.config, len(self.index), ranks)
-        self.steps = count()  # Shared by all stages, so that each reads files that are not cached.
 
     def _drain(self, stream: Generator[Any, None, None], loader: Loader) -> float:
         # Workers finish together, so time whole rounds of one batch from each.
@@ -103,7 +102,7 @@ class _Stages:
         decoding = self._drain(warm.stream(lambda _: without_color, count()), loader)
 
         def recolor(plan: Plan) -> None:
-            loader.recolor(self.views.pixels, plan)
+            loader.augment(self.views.groups.values(), plan)
 
         if loader.settings.color == "dali":  # It is inside the pipeline, so take the difference.
             with_color = self._drain(warm.stream(lambda _: plan, count()), loader)
@@ -114,7 +113,8 @@ class _Stages:
 
         payload = warm.backend.prepare(plan).payload
         sent = payload.data if isinstance(payload, EncodedBatch) else payload
-        transfer = seconds_per_call(lambda: upload(sent, device), self.rounds)
+        parts = sent if isinstance(sent, list) else [sent]
+        transfer = seconds_per_call(lambda: [upload(part, device) for part in parts], self.rounds)
         alone = dict(zip(DATA_STAGES, (reading, decoding, augmentation, transfer), strict=True))
         return alone | {"loader": self._drain(loader.stream(self.plan_of, self.steps), loader)}
 
@@ -133,13 +133,28 @@ class _Stages:
     def together(self, loader: Loader, run_step: Callable[[Batch], None]) -> float:
         return self._drain(self.train(loader, run_step), loader)
 
+    def of_each_backend(self, loaders: list[Loader], phases: Phases) -> dict[str, dict[str, float]]:
+        batch = self.make_batch(self.views, 0)
+        model = {
+            "shuffle": seconds_per_call(lambda: self.make_batch(self.views, 0), self.rounds),
+            "step": seconds_per_call(lambda: phases.run_step(batch), self.rounds),
+        }
+        found: dict[str, dict[str, float]] = {}
+        for loader in loaders:
+            backend = loader.settings.backend
+            if self.runtime.ranks.leads:
+                log.info(f"Timing the {backend} backend at {self.config.view_size} px.")
+            found[backend] = self.loader_stages(loader) | model
+            found[backend]["together"] = self.together(loader, phases.run_step)
+        return found
+
 
 def _other_loaders(chosen: Loader, config: Config, runtime: Runtime) -> Iterator[Loader]:
     for backend in backends_by_speed(runtime.device):
         if backend != chosen.settings.backend and not why_unavailable(backend, runtime.device):
             data = replace(config.data, backend=backend, color="auto")
             try:
-                loader = make_loader(chosen.source, data, runtime)
+                loader = make_loader(chosen.source, data, runtime, view_groups(config))
             except UsageError as error:
                 log.warning(f"{error} It is not timed.")
             else:
@@ -168,66 +183,67 @@ def _write_trace(recording: torch.profiler.profile, output: Output) -> None:
 def profile(config: Config, rounds: int, trace: Output | None = None) -> dict[str, Any]:
     if rounds < 1:
         raise UsageError("--rounds must be at least 1.")
-    with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
+    with join_ranks(config.train.timeout_s) as ranks:
         config = config_as_in_pretrain(config, ranks)
         ranks.on_leader(
             lambda: require_one_batch(open_index(config.data.path, config.data), config)
         )
-        index, runtime = open_index(config.data.path, config.data), tuned_runtime(config, ranks)
-        stages = _Stages(config, runtime, index, rounds)
-        chosen = make_loader(index, config.data, runtime)
-        if ranks.leads:
-            setup = runtime.describe() | {"loader": chosen.settings.describe()}
-            announce(setup, [*runtime.notes, *chosen.settings.notes])
-
-        step = TrainStep(config, runtime, len(index))
-        batch = stages.make_batch(stages.views, 0)
-        run_step = stack.enter_context(step_runner(step, stages.make_batch))
-        model = {
-            "shuffle": seconds_per_call(lambda: stages.make_batch(stages.views, 0), rounds),
-            "step": seconds_per_call(lambda: run_step(batch), rounds),
-        }
-        by_backend = {}
-        is_named = config.data.backend != "auto"
-        for loader in (chosen, *([] if is_named else _other_loaders(chosen, config, runtime))):
+        index = open_index(config.data.path, config.data)
+        with Phases(config, ranks, len(index)) as phases:
+            runtime = phases.loader_runtime
+            chosen = make_loader(index, config.data, runtime, view_groups(config))
             if ranks.leads:
-                log.info(f"Timing the {loader.settings.backend} backend.")
-            seconds = stages.loader_stages(loader) | model
-            seconds["together"] = stages.together(loader, run_step)
-            by_backend[loader.settings.backend] = seconds
-        if trace:
-            with closing(stages.train(chosen, run_step)) as steps:
-                next(steps)
-                with torch.profiler.profile() as recording:
-                    list(islice(steps, rounds))
-            if ranks.leads:
-                _write_trace(recording, trace)
-        return {"device": runtime.describe()["device"], **_verdict(config, len(index), by_backend)}
+                setup = phases.describe() | {"loader": chosen.settings.describe()}
+                announce(setup, [*phases.notes, *chosen.settings.notes])
+            is_named = config.data.backend != "auto"
+            loaders = [chosen, *([] if is_named else _other_loaders(chosen, config, runtime))]
+            timings, steps = {}, count()
+            for phase in phases.schedule.phases:
+                phases.change_to(phase)
+                stages = _Stages(config.at_size(phase.size), runtime, index, rounds, steps)
+                timings[phase] = stages.of_each_backend(loaders, phases)
+            if trace:
+                with closing(stages.train(chosen, phases.run_step)) as training:
+                    next(training)
+                    with torch.profiler.profile() as recording:
+                        list(islice(training, rounds))
+                if ranks.leads:
+                    _write_trace(recording, trace)
+        return {"device": runtime.describe()["device"], **_verdict(config, timings)}
 
 
-def _verdict(
-    config: Config, samples: int, by_backend: dict[Any, dict[str, float]]
-) -> dict[str, Any]:
-    """The first backend is the one that the config chooses."""
-    backend, seconds = next(iter(by_backend.items()))
-    bottleneck, batch = find_bottleneck(seconds), config.train.batch_size
+def _verdict(config: Config, timings: dict[Phase, dict[str, dict[str, float]]]) -> dict[str, Any]:
+    """Of the first backend, which the config chooses, at the size where it waits the longest."""
+    backend, batch = next(iter(next(iter(timings.values())))), config.train.batch_size
+
+    def seconds_starved(phase: Phase) -> float:
+        seconds = timings[phase][backend]
+        return len(phase.steps) * max(0, seconds["loader"] - seconds["step"] - seconds["shuffle"])
+
+    worst = max(reversed(timings), key=seconds_starved)
+    by_backend, seconds = timings[worst], timings[worst][backend]
+    bottleneck = find_bottleneck(seconds)
     advice = _ADVICE[bottleneck]
     fastest = min(by_backend, key=lambda name: by_backend[name]["together"])
     if by_backend[fastest]["together"] < 0.9 * seconds["together"] and bottleneck in DATA_STAGES:
         advice = f"--data.backend {fastest} was faster here. {advice}"
+    whole_run = sum(len(phase.steps) * timings[phase][backend]["together"] for phase in timings)
     return {
         "backend": backend,
+        "image_size": worst.size,
         "bottleneck": bottleneck,
         "advice": advice,
-        "projected_hours": seconds["together"] * (samples // batch) * config.train.epochs / 3600,
+        "projected_hours": whole_run / 3600,
         "stages": [
             {
                 "backend": name,
+                "image_size": phase.size,
                 "stage": stage,
                 "ms": 1000 * s,
                 "images_per_s": batch / s if s else None,
             }
-            for name, timings in by_backend.items()
-            for stage, s in timings.items()
+            for phase in timings
+            for name, of_stages in timings[phase].items()
+            for stage, s in of_stages.items()
         ],
     }

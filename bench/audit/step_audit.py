@@ -16,6 +16,7 @@ from mocofast.bench.audit.machine_code import Variant, inspect_variants, variant
 from mocofast.bench.audit.trace import Trace, tracing
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.inputs import view_groups
 from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.hardware import H100
@@ -33,6 +34,7 @@ from mocofast.kernels.launch import Launch, observe_launches
 
 _IMAGENET_SAMPLES = 1_281_167  # Only a memory bank's size depends on it.
 _NOTABLE_SHARE = 0.01  # Of the bytes that a step moves.
+_H100_BYTES_PER_S, _H100_FLOPS = 3.35e12, 989e12
 _META = torch.device("meta")
 
 
@@ -80,8 +82,9 @@ def _loader_launches(config: Config) -> list[Launch]:
     launches: list[Launch] = []
     with torch.device("meta"), observe_launches(launches.append):
         pixels, windows = torch.empty(1024, dtype=torch.uint8), torch.empty(2, 7, dtype=torch.int64)
-        views = crop_and_resize(pixels, windows, config.data.image_size, in_triton=True)
-        apply_color(views, torch.empty(2, PROGRAM_LENGTH), in_triton=True)
+        for group in view_groups(config):
+            views = crop_and_resize(pixels, windows, group.size, True, group.is_bicubic)
+            apply_color(views, torch.empty(2, PROGRAM_LENGTH), in_triton=True)
     return launches
 
 
@@ -114,7 +117,30 @@ def low_occupancy_kernels(compiled: list[dict[str, Any]], step_gb: float) -> lis
 
 
 def audit(config: Config, world_size: int, architectures: list[int]) -> dict[str, Any]:
+    """The figures of the run's last image size, with each size's under `sizes`.
+
+    What must not happen is totalled over all sizes.
+    """
     config = config_as_in_pretrain(config, Ranks(torch.device("cpu")))
+    sizes = [_of_one_size(config.at_size(n), world_size, architectures) for n in config.view_sizes]
+    faults = "spilling_kernels", "low_occupancy_kernels", "unchecked_variants"
+    return sizes[-1] | {
+        "host_syncs": sum(each["host_syncs"] for each in sizes),
+        **{key: list(dict.fromkeys(n for each in sizes for n in each[key])) for key in faults},
+        "sizes": sizes,
+    }
+
+
+def _loader_must_deliver(config: Config, world_size: int, step: Trace) -> float:
+    """Images a second for each rank, if its step ran at the limits that NVIDIA states for an H100.
+
+    No step does, so a loader that is this fast always keeps up.
+    """
+    seconds = max(step.moved.total() / _H100_BYTES_PER_S, step.flops.total() / _H100_FLOPS)
+    return config.train.batch_size / world_size / seconds
+
+
+def _of_one_size(config: Config, world_size: int, architectures: list[int]) -> dict[str, Any]:
     shuffle, step = trace_step(config, world_size)
     trained_with = step.variants | variants_of(_loader_launches(config)) if step.variants else {}
     variants = trained_with | variants_of(_ema_launches(config)) if step.variants else {}
@@ -122,11 +148,13 @@ def audit(config: Config, world_size: int, architectures: list[int]) -> dict[str
     compiled = [each | {"gb": step.moved_by_variant[each["variant"]] / 1e9} for each in compiled]
     return {
         "world_size": world_size,
+        "image_size": config.view_size,
         "images_per_rank": config.train.batch_size // world_size,
         "host_syncs": len(shuffle.host_waits + step.host_waits),
         "launches": step.launches.total(),
         "memory_gb": step.moved.total() / 1e9,
         "tflop": step.flops.total() / 1e12,
+        "loader_images_per_s": _loader_must_deliver(config, world_size, step),
         "peak_memory_gb": step.peak_bytes / 1e9,
         "choices": asdict(plan_runtime(config, Ranks(_META, size=world_size), H100).choices),
         "shuffle_mb_per_rank": shuffle.received_images / 1e6,

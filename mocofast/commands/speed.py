@@ -148,25 +148,15 @@ def _audit(arguments: Namespace) -> Result:
     from mocofast.bench.audit.step_audit import audit
 
     found = audit(arguments.config, arguments.world_size, arguments.sm)
-    folded = [stage for stage in "1234" if found["choices"][f"fold_stage_{stage}"]]
-    totals = [
-        ("ranks x images", f"{found['world_size']} x {found['images_per_rank']}"),
-        ("host waits", found["host_syncs"]),
-        ("launches", found["launches"]),
-        ("memory moved, GB", f"{found['memory_gb']:.1f}"),
-        ("matrix TFLOP", f"{found['tflop']:.2f}"),
-        ("peak of live memory, GB", f"{found['peak_memory_gb']:.1f}"),
-        ("folded stages", ", ".join(folded) or "none"),
-        ("shuffle received, MB", f"{found['shuffle_mb_per_rank']:.2f}"),
-        ("spilling kernels", ", ".join(found["spilling_kernels"]) or "none"),
-        ("low-occupancy kernels", len(found["low_occupancy_kernels"])),
-        ("unchecked variants", len(found["unchecked_variants"])),
-    ]
+    totals = zip(*(_audit_totals(each) for each in found["sizes"]), strict=True)
     operations = [
         (op["name"], op["launches"], f"{op['gb']:.2f}", f"{op['gflop']:,.0f}")
         for op in found["operations"][:12]
     ]
-    parts = [table(totals), table([("operation", "launches", "GB", "GFLOP"), *operations])]
+    parts = [
+        table((row[0][0], *(value for _, value in row)) for row in totals),
+        table([("operation", "launches", "GB", "GFLOP"), *operations]),
+    ]
     if collectives := [(each["name"], f"{each['mb']:.2f}") for each in found["collectives"]]:
         parts.append(table([("collective", "MB"), *collectives]))
     if found["kernels"]:
@@ -180,9 +170,30 @@ def _audit(arguments: Namespace) -> Result:
         "Counted for one rank's step, with the choices that we expect the tuner to make on an "
         "H100.\nNothing is timed."
     )
+    if found["sizes"][1:]:
+        title += f" The tables after the first are of {found['image_size']} px."
     if found["choices"]["backbone"] == "compiled":
         title += " The backbone is counted as it is before torch.compile fuses it."
     return Result(found, "\n\n".join([title, *parts]))
+
+
+def _audit_totals(found: dict[str, Any]) -> list[tuple[str, object]]:
+    folded = [stage for stage in "1234" if found["choices"][f"fold_stage_{stage}"]]
+    return [
+        ("image size, px", found["image_size"]),
+        ("ranks x images", f"{found['world_size']} x {found['images_per_rank']}"),
+        ("host waits", found["host_syncs"]),
+        ("launches", found["launches"]),
+        ("memory moved, GB", f"{found['memory_gb']:.1f}"),
+        ("matrix TFLOP", f"{found['tflop']:.2f}"),
+        ("peak of live memory, GB", f"{found['peak_memory_gb']:.1f}"),
+        ("folded stages", ", ".join(folded) or "none"),
+        ("shuffle received, MB", f"{found['shuffle_mb_per_rank']:.2f}"),
+        ("images/s to load, at most", f"{found['loader_images_per_s']:,.0f}"),
+        ("spilling kernels", ", ".join(found["spilling_kernels"]) or "none"),
+        ("low-occupancy kernels", len(found["low_occupancy_kernels"])),
+        ("unchecked variants", len(found["unchecked_variants"])),
+    ]
 
 
 def _kernel_table(compiled: list[dict[str, Any]]) -> str:
@@ -238,20 +249,25 @@ def _profile(arguments: Namespace) -> Result:
     chart = guard(arguments.chart, "a picture", "--chart") if arguments.chart else None
     trace = guard(arguments.trace, "timings", "--trace") if arguments.trace else None
     found = profile(config, arguments.rounds, trace)
-    stages, culprit = found["stages"], (found["backend"], found["bottleneck"])
+    stages, grows = found["stages"], len(config.view_sizes) > 1
+
+    def setting(timed: dict[str, Any]) -> str:
+        return f"{timed['backend']} at {timed['image_size']} px" if grows else timed["backend"]
+
     if chart and os.environ.get("RANK", "0") == "0":
+        culprit = setting(found), found["bottleneck"]
         bars = [
-            (f"{s['backend']}: {s['stage']}", s["ms"], (s["backend"], s["stage"]) == culprit)
+            (f"{setting(s)}: {s['stage']}", s["ms"], (setting(s), s["stage"]) == culprit)
             for s in stages
         ]
         write_bars(chart, bars, found["device"], "ms per batch")
     rows = [
-        (s["backend"], s["stage"], f"{s['ms']:,.1f}", figure(s["images_per_s"], "{:,.0f}"))
+        (setting(s), s["stage"], f"{s['ms']:,.1f}", figure(s["images_per_s"], "{:,.0f}"))
         for s in stages
     ]
     lines = [
         table([("backend", "stage", "ms per batch", "images/s"), *rows]),
-        f"\nBottleneck ({found['backend']} backend): {found['bottleneck']}. {found['advice']}",
+        f"\nBottleneck (backend {setting(found)}): {found['bottleneck']}. {found['advice']}",
         f"Projected time for the whole run: {duration(3600 * found['projected_hours'])}.",
     ]
     return Result(found, "\n".join(lines))

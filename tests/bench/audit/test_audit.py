@@ -188,3 +188,14 @@ def test_a_variant_that_the_check_leaves_out_is_named(monkeypatch):
     monkeypatch.setattr("mocofast.bench.audit.step_audit.training_cases", without_the_key_encoder)
     unchecked = audit(tiny(), 1, [])["unchecked_variants"]
     assert unchecked and all("gate_ptr=None" in v or "winner_ptr=None" in v for v in unchecked)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("preset", "ranks"), [("fast", 1), ("fast", 8), ("fast-moco", 1)])
+def test_the_fast_presets_never_wait_and_check_every_variant_at_each_size(preset, ranks):
+    command = "bench", "audit", "--json", f"--preset={preset}", f"--world_size={ranks}", "--sm"
+    sizes = json.loads(finish(start(*MOCOFAST, *command))[0])["sizes"]
+    assert [each["image_size"] for each in sizes] == Config.preset(preset).view_sizes
+    assert all(each["host_syncs"] == 0 and each["unchecked_variants"] == [] for each in sizes)
+    needed = [each["loader_images_per_s"] for each in sizes]
+    assert needed == sorted(set(needed), reverse=True)
