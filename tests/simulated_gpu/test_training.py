@@ -49,10 +49,13 @@ from tests.support import (
     losses,
     newest,
     rows,
+    shallow_resnet50,
+    small_run,
     start_ranks,
     start_warm,
     three_comparable_steps,
     tiny,
+    two_views,
 )
 
 SIMULATED = (sys.executable, "-m", "tests.simulated_gpu")
@@ -155,6 +158,34 @@ def test_a_graph_of_v3_bakes_in_no_rate_step_count_or_mask(images, tmp_path, cha
     assert_same_tensors(*(newest(tmp_path / out)["tensors"] for out in ("graph", "eager")))
 
 
+def test_each_size_has_its_own_graph_and_the_last_one_is_gone(images, tmp_path):
+    with simulated_gpu() as device:
+        for out, graph in ("graph", True), ("eager", False):
+            keys = small_run(images, tmp_path / out) | GRAPH | {"train.cuda_graph": graph}
+            keys |= {"data.backend": "cpu"}
+            mocofast.pretrain(mocofast.Config.preset("fast").override(keys))
+    assert_same_tensors(*(newest(tmp_path / out)["tensors"] for out in ("graph", "eager")))
+    assert len(device.graphs) == 1 + 3  # The largest size is also rehearsed.
+
+
+@pytest.mark.slow
+def test_fast_grows_twice_through_its_checked_kernels(images, tmp_path, monkeypatch):
+    """With the fold, both streams, the graph and Muon's kernels. Only the network is smaller."""
+    shallow_resnet50(monkeypatch, width=0.25)
+    monkeypatch.setattr("mocofast.engine.training.cuda_graph._WARM_UP_CALLS", 1)
+    keys = {"model.arch": "resnet50", "moco.bn_group_size": 8, "data.backend": "memory"}
+    kernels = {"train.kernels": "triton", "train.fold": "always", "train.cuda_graph": True}
+    fast = mocofast.Config.preset("fast")
+    mocofast.pretrain(fast.override(small_run(images, tmp_path / "plain") | keys))
+    with simulated_gpu(), observe_launches((launches := []).append):
+        mocofast.pretrain(fast.override(small_run(images, tmp_path / "run") | keys | kernels))
+    assert {"multiply_kernel", "muon_kernel"} <= {each.kernel.fn.__name__ for each in launches}
+    assert [row["image_size"] for row in rows(tmp_path / "run")] == [16, 16, 24, 24, 24, 32]
+    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "plain"), rel=0.05)
+    choices = {file.name for file in (tmp_path / "run").glob("choices*")}
+    assert choices == {"choices-16px.json", "choices-24px.json", "choices.json"}
+
+
 def test_each_shuffle_is_issued_before_the_step_ahead_of_it():
     events = []
 
@@ -183,7 +214,7 @@ def test_the_loaders_views_may_be_used_with_no_wait(images, backend):
     if reason := why_unavailable(backend, GPU):
         pytest.skip(reason)
     plain = AugmentConfig(jitter_p=0, grey_p=0, blur_p=0)
-    sampler = Sampler(count=100, batch_size=2, augment=plain)
+    sampler = Sampler(count=100, batch_size=2, groups=two_views(plain, size=8))
     with simulated_gpu():
         config = DataConfig(image_size=8, backend=backend, workers=0)
         loader = Loader(open_index(images), choose_loader(config, GPU, frozenset({"crop"})))
@@ -265,7 +296,9 @@ def test_the_public_loss_takes_triton_from_ampere_on(capability, launches):
 @pytest.fixture
 def broken_gpu_decoders(monkeypatch):
     decode = NvjpegBackend.decode_views
-    monkeypatch.setattr(NvjpegBackend, "decode_views", lambda *args: decode(*args).flip(-1))
+    monkeypatch.setattr(
+        NvjpegBackend, "decode_views", lambda *args: [views.flip(-1) for views in decode(*args)]
+    )
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
 
 
