@@ -35,7 +35,7 @@ setup(
     packages=sorted(PACKAGES),
     package_dir=FOLDERS,
     package_data={
-        "mocofast": ["py.typed", "presets/*.yaml", "ablations/*.yaml", "*.html"],
+        "mocofast": ["py.typed", "presets/*.yaml", "ablations/*.yaml", "pages/*"],
         "mocofast.kernels.batch_norm.cpu": ["*.cpp"],
     },
     entry_points={"console_scripts": ["mocofast = mocofast.cli:main"]},

@@ -1,16 +1,12 @@
 """One self-contained HTML page of curves and tables, for one run or several."""
 
-import io
 from array import array
-from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 import yaml
 from matplotlib.figure import Figure
@@ -20,13 +16,10 @@ from mocofast.engine.config import flatten
 from mocofast.engine.metrics.curve import Curve
 from mocofast.engine.metrics.gain import describe_gain
 from mocofast.engine.metrics.json_lines import Row, iter_rows, read_rows
+from mocofast.engine.metrics.pages import COLORS, embedded, write_page
 from mocofast.errors import UsageError
 from mocofast.outputs import Output
 
-_COLORS = (
-    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),
-    *("#332288", "#882255", "#999933", "#000000", "#44aa99", "#777777"),
-)
 # For each metric: the chart's title, and the factor that turns a value into the title's unit.
 _CHARTS = {
     "loss": ("Loss, against chance (dashed)", 1),
@@ -96,7 +89,7 @@ def read_run(path: str | Path, number: int = 0) -> Run:
                     speeds[key].append(value)
     return Run(
         name=str(path),
-        color=_COLORS[number % len(_COLORS)],
+        color=COLORS[number % len(COLORS)],
         settings=settings,
         curves=curves,
         medians={key: float(np.median(values)) for key, values in speeds.items() if values},
@@ -118,16 +111,15 @@ def write_report(
     runs = [read_run(path, number) for number, path in enumerate(paths)]
     first = runs[0].settings
     differing = [key for key in first if any(run.settings.get(key) != first[key] for run in runs)]
-    source = resources.files("mocofast").joinpath("report.html").read_text("utf-8")
-    page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
+    write_page(
+        "report.html",
+        output,
         runs=runs,
         describe_gain=describe_gain,
         charts={title: _chart(runs, key, factor) for key, (title, factor) in _CHARTS.items()},
         differing=differing,
         shared={key: value for key, value in first.items() if key not in differing},
     )
-    with output.write("html") as file:
-        file.write(page.encode(errors="backslashreplace"))
     return runs
 
 
@@ -152,8 +144,4 @@ def _chart(runs: list[Run], key: str, factor: float) -> str | None:
         axes.set_ylim(bottom=0)
     axes.set_xlim(left=0)
     axes.set_xlabel("step")
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None})
-    return b64encode(svg.getvalue()).decode()
+    return embedded(axes)
