@@ -60,10 +60,10 @@ class Parser(ArgumentParser):
             options = {"type": spec.type, "default": spec.default, "help": spec.metadata["help"]}
             self.add_argument(f"--{name}", f"--data.{name}", **options)
 
-    def add_pretrain_options(self, out: str | None = None) -> None:
-        self.add_argument(
-            "--preset", choices=PRESETS, default="v2", help="the recipe to start from"
-        )
+    def add_pretrain_options(self, out: str | None = None, preset: str | None = "v2") -> None:
+        """With no default `preset`, the command takes the fastest one for the device."""
+        help = "the recipe to start from" + ("" if preset else "; by default fast, or fast-cpu")
+        self.add_argument("--preset", choices=PRESETS, default=preset, help=help)
         self.add_argument("--config", action="append", help="a YAML file of keys; may be repeated")
         self.add_config_keys(out)
 

@@ -1,0 +1,175 @@
+"""Training and scoring a race's runs. Each is an ordinary run, with a whole schedule."""
+
+import logging
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from mocofast.bench.race.pace import seconds_an_epoch
+from mocofast.bench.race.record import Record
+from mocofast.bench.race.report import write_report
+from mocofast.bench.race.standings import Finish
+from mocofast.data.index.cache import open_index
+from mocofast.engine.checkpoint.run_folder import RunFolder
+from mocofast.engine.config import DATASET_KEYS, OPTIONS, Config, flatten
+from mocofast.engine.distributed.ranks import Ranks, join_ranks
+from mocofast.engine.evaluation.jobs import Evaluation
+from mocofast.engine.inputs import fitted_to
+from mocofast.engine.metrics.json_lines import read_rows
+from mocofast.engine.runtime.hardware import describe_device
+from mocofast.engine.training.loop import Diverged
+from mocofast.engine.training.resume import require_one_batch
+from mocofast.engine.training.startup_check import settled_config
+from mocofast.engine.training.trainer import pretrain_until_signalled
+from mocofast.errors import UsageError
+from mocofast.files import locked
+from mocofast.outputs import Output, local_path
+from mocofast.signals import ShouldStop, Stopped, stop_requests
+
+log = logging.getLogger(__name__)
+
+# Every recipe takes these from the candidate, so that all train one network on the same pixels.
+_SHARED_KEYS = ("model.arch", "model.stem", "data.image_size")
+_NO_MONITOR = {"monitor.train": "", "monitor.val": ""}
+_DEFAULT_MINUTES = (2, 6, 18)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Race:
+    candidate: Config  # Its preset is measured against the others. What it names holds for all.
+    recipes: list[str]
+    minutes: list[float]
+    lr_scales: list[float]
+    seeds: list[int]
+    linear: bool = False
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if not (self.candidate.out and self.candidate.data.path):
+            raise UsageError("A race needs --data.path, and --out for its runs.")
+        if not all(0 < number < math.inf for number in (*self.minutes, *self.lr_scales)):
+            raise UsageError("--minutes and --lr_scales must be positive numbers.")
+        if self.minutes and "train.epochs" in self.candidate.named:
+            raise UsageError("Give a race's length as --minutes or as train.epochs, not as both.")
+        if self.candidate.train.stop_at_step is not None:
+            raise UsageError(
+                "A race's runs go to their ends. Use --minutes for train.stop_at_step."
+            )
+        if self.linear and not self.candidate.monitor.val:
+            raise UsageError("--linear needs labelled images: set monitor.train and monitor.val.")
+        for seed in self.seeds:
+            self.candidate.override({"train.seed": seed})  # It is refused now if it is no seed.
+
+    def run(self) -> tuple[Record, Path]:
+        """Also returns the report's place. After `Stopped`, the same call continues."""
+        config, folder = self.candidate, local_path(self.candidate.out)
+        report = Output(folder / "report.html", "a report", self.overwrite, [config.model.init])
+        with stop_requests() as should_stop, join_ranks(config.train.timeout_s) as ranks:
+            ranks.on_leader(partial(self._check_datasets, report))
+            with ExitStack() as held:
+                ranks.on_leader(partial(_lock, folder, held))
+                record = self._run_all(folder / "race.json", ranks, should_stop)
+                ranks.on_leader(partial(write_report, record, config.preset_name, report))
+        return record, folder / "report.html"
+
+    def _check_datasets(self, report: Output) -> None:
+        """Before hours of training."""
+        data, monitor = self.candidate.data, self.candidate.monitor
+        report.protect(open_index(data.path, data).files())
+        for path in (monitor.train, monitor.val) if monitor.val else (data.path,):
+            index = open_index(path, data)
+            if len(index.labels.classes) < 2:
+                raise UsageError(
+                    f"{index.location} has no classes, and a race is scored by accuracy. Give "
+                    "labelled images as monitor.train and monitor.val."
+                )
+
+    def _course(self, ranks: Ranks) -> dict[str, Any]:
+        values = flatten(settled_config(self.candidate, ranks).stored())
+        named = self.candidate.named.keys() - {"out", "train.epochs", "train.seed"}
+        of_recipe = sorted(key for key in named if OPTIONS[key].metadata["recipe"])
+        keys = *DATASET_KEYS, "data.label_column", "model.init", *_SHARED_KEYS, *of_recipe
+        device = f"{ranks.size} x {describe_device(ranks.device)}"
+        return {"device": device, **{key: values[key] for key in keys}}
+
+    def _budgets(self, record: Record) -> list[float]:
+        if self.minutes or "train.epochs" not in self.candidate.named:
+            return sorted(self.minutes or _DEFAULT_MINUTES)
+        slowest = max(record.seconds_an_epoch[name] for name in self.recipes)
+        longest = slowest * self.candidate.train.epochs / 60
+        return [float(f"{longest / times:.3g}") for times in (9, 3, 1)]
+
+    def _run_all(self, file: Path, ranks: Ranks, should_stop: ShouldStop) -> Record:
+        source = open_index(self.candidate.data.path, self.candidate.data)
+        record = ranks.on_leader(partial(Record.read, file, self._course(ranks)))
+        # The monitor's images score each run once it has ended, and so cost it no time.
+        common = {key: record.course[key] for key in _SHARED_KEYS} | _NO_MONITOR
+        recipes = {name: self.candidate.with_preset(name).override(common) for name in self.recipes}
+        for name, config in recipes.items():
+            fitted = fitted_to(source, settled_config(config, ranks))
+            require_one_batch(source, fitted)
+            if name not in record.seconds_an_epoch:
+                log.info(f"Timing {name}.")
+                record.seconds_an_epoch[name] = seconds_an_epoch(fitted, source, ranks)
+                ranks.on_leader(partial(record.write, file))
+
+        # The shortest first, so that there soon is something to look at.
+        settings = product(self._budgets(record), self.seeds, self.lr_scales, recipes)
+        for budget, seed, lr_scale, recipe in settings:
+            epochs = max(1, round(60 * budget / record.seconds_an_epoch[recipe]))
+            name = f"{recipe}-{budget:g}min-lr{lr_scale:g}-seed{seed}"
+            entry = Finish(recipe, budget, lr_scale, seed, epochs, minutes=0)
+            config = _entered(recipes[recipe], len(source), entry, file.parent / name)
+            finish = record.finishes.get(name) or self._train(config, entry, ranks, should_stop)
+            record.finishes[name] = self._scored(finish, config, ranks)
+            ranks.on_leader(partial(record.write, file))
+        return record
+
+    def _train(
+        self, config: Config, entry: Finish, ranks: Ranks, should_stop: ShouldStop
+    ) -> Finish:
+        try:
+            outcome = pretrain_until_signalled(config, should_stop)
+            if outcome.interrupted:
+                raise Stopped
+            entry = entry._replace(knn=None if self.candidate.monitor.val else outcome.knn_after)
+        except Diverged as failure:  # That is a result, where rates are tried.
+            log.warning(f"{config.out}: {failure}")
+        last_row = ranks.on_leader(lambda: read_rows(RunFolder(config.out).metrics, "step")[-1])
+        return entry._replace(minutes=last_row["seconds"] / 60)
+
+    def _scored(self, finish: Finish, config: Config, ranks: Ranks) -> Finish:
+        monitor = self.candidate.monitor
+        if not (monitor.val and ranks.on_leader(RunFolder(config.out).finished.exists)):
+            return finish
+        keys = "workers", "max_unusable", "label_column", "root", "cache_gb"
+        options: dict[str, Any] = {key: getattr(config.data, key) for key in keys}
+        job, sets = Evaluation(checkpoint=config.out, **options), (monitor.train, monitor.val)
+        if finish.knn is None:
+            finish = finish._replace(knn=job.knn(*sets, monitor.features).top1)
+        if self.linear and finish.linear is None:
+            finish = finish._replace(linear=job.linear(*sets, cached=True).top1)
+        return finish
+
+
+def _lock(folder: Path, held_by: ExitStack) -> None:
+    busy = f"Another race is writing to {folder}. Stop it, or use another --out."
+    held_by.enter_context(locked(folder / ".lock", busy))
+
+
+def _entered(recipe: Config, images: int, entry: Finish, out: Path) -> Config:
+    """The warm-up keeps its share of the run, or it would fill a short one."""
+    fitted = recipe.fitted(images)
+    optim, share = fitted.optim, entry.epochs / fitted.train.epochs
+    changes = {
+        "optim.lr": optim.lr * entry.lr_scale,
+        "optim.scale_lr": optim.scale_lr,
+        "optim.warmup_epochs": optim.warmup_epochs * share,
+    }
+    return recipe.override(
+        changes | {"train.epochs": entry.epochs, "train.seed": entry.seed, "out": out}
+    )

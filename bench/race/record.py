@@ -1,0 +1,44 @@
+"""`race.json`: what a race has timed and scored so far. Later calls add to it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mocofast.bench.race.standings import Finish
+from mocofast.errors import UsageError
+from mocofast.files import atomic_write
+
+
+@dataclass
+class Record:
+    course: dict[str, Any]  # What all of its runs must share, to be compared.
+    seconds_an_epoch: dict[str, float] = field(default_factory=dict)  # By recipe.
+    finishes: dict[str, Finish] = field(default_factory=dict)  # By the name of the run's folder.
+
+    @classmethod
+    def read(cls, file: Path, course: dict[str, Any]) -> "Record":
+        course = json.loads(json.dumps(course))  # As it is stored: with lists for tuples.
+        if not file.exists():
+            return cls(course)
+        try:
+            record = cls(**json.loads(file.read_bytes()))
+            record.finishes = {name: Finish(**row) for name, row in record.finishes.items()}  # type: ignore[arg-type]
+            changed = [k for k in record.course | course if record.course.get(k) != course.get(k)]
+        except (ValueError, TypeError, AttributeError) as error:
+            raise UsageError(f"{file} is no race's record. Use another --out.") from error
+        if changed:
+            raise UsageError(
+                f"{file.parent} holds a race with other settings:",
+                *(
+                    f"  {key}: was {record.course.get(key)}, now {course.get(key)}"
+                    for key in changed
+                ),
+                "Restore them to add to that race, or use another --out.",
+            )
+        return record
+
+    def write(self, file: Path) -> None:
+        finishes = {name: finish._asdict() for name, finish in self.finishes.items()}
+        with atomic_write(file) as stream:
+            stream.write(json.dumps(asdict(self) | {"finishes": finishes}, indent=1).encode())

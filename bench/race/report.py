@@ -1,0 +1,44 @@
+"""A race's page: accuracy against training time, the leads, and every run."""
+
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+
+from mocofast.bench.race.record import Record
+from mocofast.bench.race.standings import METRICS, Finish, Metric, curve, describe, leads
+from mocofast.engine.metrics.pages import COLORS, embedded, write_page
+from mocofast.outputs import Output
+
+
+def write_report(record: Record, candidate: str, output: Output) -> None:
+    finishes = list(record.finishes.values())
+    sections = [
+        {
+            "title": title,
+            "chart": embedded(chart(finishes, metric)),
+            "leads": [describe(lead, candidate) for lead in leads(finishes, candidate, metric)],
+        }
+        for metric, title in METRICS.items()
+        if any(getattr(finish, metric) is not None for finish in finishes)
+    ]
+    runs = sorted(finishes, key=lambda finish: finish[:4])
+    write_page("race.html", output, course=record.course, sections=sections, finishes=runs)
+
+
+def chart(finishes: Sequence[Finish], metric: Metric) -> Axes:
+    """A line through each recipe's best rate, and a faint dot for every run."""
+    axes = Figure(figsize=(6, 3.8), layout="constrained").subplots()
+    for recipe, color in zip(sorted({finish.recipe for finish in finishes}), COLORS, strict=False):
+        if points := curve(finishes, recipe, metric):
+            minutes, accuracies = [p.minutes for p in points], [p.accuracy for p in points]
+            axes.plot(minutes, accuracies, "o-", color=color, label=recipe)
+            runs = [(f.minutes, getattr(f, metric)) for f in finishes if f.recipe == recipe]
+            axes.plot(*zip(*runs, strict=True), ".", color=color, alpha=0.35)
+    axes.set(xscale="log", xlabel="training time, minutes", ylabel=f"{METRICS[metric]}, %")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.legend(frameon=False)
+    return axes

@@ -1,0 +1,85 @@
+"""From a race's runs to each recipe's curve, and to how much sooner one of them gets there."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import groupby, pairwise
+from statistics import mean
+from typing import Literal, NamedTuple
+
+Metric = Literal["knn", "linear"]
+METRICS: dict[Metric, str] = {"knn": "kNN accuracy", "linear": "linear probe"}
+
+
+class Finish(NamedTuple):
+    """One run. A run that diverged has no accuracy."""
+
+    recipe: str
+    budget: float  # In minutes.
+    lr_scale: float
+    seed: int
+    epochs: int
+    minutes: float
+    knn: float | None = None
+    linear: float | None = None
+
+
+class Point(NamedTuple):
+    """A recipe's best rate at one budget, as the mean over its seeds."""
+
+    recipe: str
+    budget: float
+    lr_scale: float
+    seeds: int
+    minutes: float
+    accuracy: float
+
+
+class Lead(NamedTuple):
+    """How many times sooner the candidate reaches the accuracy of the best rival at one budget.
+
+    Off the ends of the candidate's curve, the ratio is only a bound.
+    """
+
+    rival: Point
+    ratio: float
+    bound: Literal["", "at least", "less than"]
+
+
+def curve(finishes: Iterable[Finish], recipe: str, metric: Metric) -> list[Point]:
+    scored = [f for f in finishes if f.recipe == recipe and getattr(f, metric) is not None]
+    best: dict[float, Point] = {}
+    by_setting = sorted(scored, key=lambda f: (f.budget, f.lr_scale))
+    for (budget, lr_scale), group in groupby(by_setting, key=lambda f: (f.budget, f.lr_scale)):
+        seeds = list(group)
+        minutes, accuracy = (mean(getattr(f, name) for f in seeds) for name in ("minutes", metric))
+        point = Point(recipe, budget, lr_scale, len(seeds), minutes, accuracy)
+        best[budget] = max(best.get(budget, point), point, key=lambda each: each.accuracy)
+    return sorted(best.values(), key=lambda point: point.minutes)
+
+
+def leads(finishes: Sequence[Finish], candidate: str, metric: Metric) -> list[Lead]:
+    ours = curve(finishes, candidate, metric)
+    rivals = sorted({finish.recipe for finish in finishes} - {candidate})
+    points = [point for rival in rivals for point in curve(finishes, rival, metric)]
+    by_budget = {p.budget: p for p in sorted(points, key=lambda p: (p.budget, p.accuracy))}
+    return [_lead(ours, rival) for rival in by_budget.values()] if ours else []
+
+
+def _lead(ours: list[Point], rival: Point) -> Lead:
+    """Between two points, accuracy is taken to rise with the logarithm of the time."""
+    if ours[0].accuracy >= rival.accuracy:
+        return Lead(rival, rival.minutes / ours[0].minutes, "at least")
+    for before, after in pairwise(ours):
+        if after.accuracy >= rival.accuracy:
+            share = (rival.accuracy - before.accuracy) / (after.accuracy - before.accuracy)
+            minutes = before.minutes * math.pow(after.minutes / before.minutes, share)
+            return Lead(rival, rival.minutes / minutes, "")
+    return Lead(rival, rival.minutes / ours[-1].minutes, "less than")
+
+
+def describe(lead: Lead, candidate: str) -> str:
+    rival = lead.rival
+    return (
+        f"{rival.recipe} has {rival.accuracy:.1f}% after {rival.minutes:.3g} minutes. "
+        f"{candidate} gets there {f'{lead.bound} {lead.ratio:.1f}'.strip()} times as fast."
+    )

@@ -1,0 +1,107 @@
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import yaml
+
+import mocofast
+from mocofast.bench.race import race
+from mocofast.cli import main
+from mocofast.engine.training.loop import Loop
+from tests.support import MOCOFAST, cli, rows, run_ranks
+
+SMALL = "--data.image_size=16", "--data.workers=0", "--train.batch_size=32", "--log.to=[]"
+
+
+@pytest.fixture
+def paced(monkeypatch):
+    """So that the epochs do not depend on the machine."""
+    paces = {"fast-cpu": 20, "v3-cpu": 60, "cifar10-cpu": 30}
+    monkeypatch.setattr(race, "seconds_an_epoch", lambda config, *_: paces[config.preset_name])
+
+
+def words(images, out, *more):
+    return ["ablate", "race", f"--data.path={images}", f"--out={out}", *SMALL, *more]
+
+
+def test_each_recipe_gets_the_time_on_one_backbone_and_is_scored_as_eval_would(
+    images, val_images, tmp_path, paced
+):
+    monitor = f"--monitor.train={images}", f"--monitor.val={val_images}"
+    found = cli(*words(images, tmp_path, *monitor, "--minutes=1", "--lr_scales=2"))
+    epochs = {run["recipe"]: run["epochs"] for run in found["runs"].values()}
+    assert epochs == {"fast-cpu": 3, "cifar10-cpu": 2, "v3-cpu": 1}
+    for name, run in found["runs"].items():
+        stored = yaml.safe_load((tmp_path / name / "config.yaml").read_text())
+        preset = mocofast.Config.preset(run["recipe"])
+        assert (stored["model"]["arch"], stored["optim"]["lr"]) == ("resnet8", 2 * preset.optim.lr)
+        assert stored["optim"]["scale_lr"] and stored["moco"]["mechanism"] == preset.moco.mechanism
+        assert run["minutes"] == rows(tmp_path / name)[-1]["seconds"] / 60 > 0
+    assert run["knn"] == mocofast.evaluate(tmp_path / name, images, val_images, workers=0)["top1"]
+    page = Path(found["report"]).read_text()
+    assert page.count("<img") == 1 and "times as fast" in page and len(found["leads"]) == 1
+
+
+def test_a_stopped_race_continues_and_a_later_call_adds_to_it(images, tmp_path, paced, monkeypatch):
+    command, finish_step = (
+        words(images, tmp_path, "--recipes=fast-cpu", "--minutes=1"),
+        Loop._finish_step,
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Loop, "_finish_step", lambda *a: os.kill(os.getpid(), signal.SIGTERM) or finish_step(*a)
+        )
+        assert main(command) == os.EX_TEMPFAIL
+    ((name, run),) = cli(*command)["runs"].items()
+    seconds = [row["seconds"] for row in rows(tmp_path / name)]
+    assert (
+        seconds == sorted(seconds) and run["knn"] == rows(tmp_path / name, "knn.jsonl")[-1]["top1"]
+    )
+    runs = cli(*words(images, tmp_path, "--recipes=v3-cpu", "--minutes=1", "--seeds=7"))["runs"]
+    assert runs[name] == run and list(runs) == [name, "v3-cpu-1min-lr1-seed7"]
+
+
+def test_named_epochs_set_the_longest_budget(images, tmp_path, paced):
+    runs = cli(*words(images, tmp_path, "--recipes=v3-cpu", "--train.epochs=3"))["runs"].values()
+    assert [(run["budget"], run["epochs"]) for run in runs] == [(0.333, 1), (1, 1), (3, 3)]
+
+
+def test_a_rate_that_diverges_is_a_result(images, tmp_path, paced):
+    options = "--recipes=cifar10-cpu", "--minutes=3", "--lr_scales=1e30"
+    (run,) = cli(*words(images, tmp_path, *options))["runs"].values()
+    assert run["knn"] is None and "diverged" in (tmp_path / "report.html").read_text()
+
+
+def test_runs_that_cannot_be_compared_stay_apart(images, tmp_path, paced, capsys):
+    command = words(images, tmp_path, "--recipes=v3-cpu", "--minutes=1")
+    assert main(command) == 0
+    before = (tmp_path / "race.json").read_bytes()
+    assert main([*command, "--data.image_size=24"]) == 2
+    assert "data.image_size: was 16, now 24" in capsys.readouterr().err
+    assert (tmp_path / "race.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--minutes=0"], "positive"),
+        (["--minutes=1", "--train.epochs=2"], "not as both"),
+        (["--linear"], "monitor.val"),
+        (["--seeds=-1"], "train.seed"),
+        ([], "no classes"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_runs(images, tmp_path, capsys, options, cause):
+    flat = next(path for path in Path(images).iterdir() if path.is_dir())
+    assert main(words(images if options else flat, tmp_path, *options)) == 2
+    assert cause in capsys.readouterr().err and not (tmp_path / "race.json").exists()
+
+
+def test_two_ranks_time_and_run_the_same_race(images, tmp_path):
+    command = words(images, tmp_path, "--recipes=fast-cpu", "--minutes=1e-9", "--json")
+    output, _ = run_ranks(2, *MOCOFAST[1:], *command)
+    record = json.loads((tmp_path / "race.json").read_text())
+    assert json.loads(output)["runs"] == record["finishes"] != {}
+    assert record["seconds_an_epoch"]["fast-cpu"] > 0 and record["course"]["device"][:3] == "2 x"
