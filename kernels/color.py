@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from mocofast.kernels.color_reference import (
-    BLUR_RADIUS,
     LUMA,
     PROGRAM_LENGTH,
     SIGMA,
@@ -15,17 +14,24 @@ from mocofast.kernels.color_reference import (
     ColorOp,
     color_reference,
 )
-from mocofast.kernels.dispatch import INTERPRETED
+from mocofast.kernels.color_tiles import (
+    PARTS,
+    blur_matrix,
+    blurred,
+    locate_tile,
+    slot_of,
+    store_rounded,
+    tiling,
+)
 from mocofast.kernels.launch import launch, operator, tile
 
-_SLOTS, _LENGTH, _HALO = map(tl.constexpr, (SLOTS, PROGRAM_LENGTH, BLUR_RADIUS))
+_SLOTS, _LENGTH, _SIGMA, _SOLARIZE = map(tl.constexpr, (SLOTS, PROGRAM_LENGTH, SIGMA, SOLARIZE))
 _NONE, _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = (tl.constexpr(int(op)) for op in ColorOp)
 _RED, _GREEN, _BLUE = map(tl.constexpr, LUMA)
-_SIGMA, _SOLARIZE, _PARTS = map(tl.constexpr, (SIGMA, SOLARIZE, 4))
 
 
 def apply_color(images: Tensor, programs: Tensor, in_triton: bool) -> Tensor:
-    """Run row `i` of `programs` on image `i` of a uint8 `[N, H, W, 3]` batch."""
+    """Run row `i` of `programs` on image `i` of a uint8 `[N, H, W, C]` batch."""
     if in_triton:
         return _color(images.contiguous(), programs.contiguous())
     return color_reference(images, programs)
@@ -91,9 +97,7 @@ def grey_sum_kernel(
     """
     image, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     program = programs_ptr + image * _LENGTH
-    slots = tl.arange(0, 8)
-    ops = tl.load(program + slots, mask=slots < _SLOTS, other=0.0)
-    contrast_slot = tl.max(tl.where(ops == _CONTRAST, slots, -1))
+    contrast_slot = slot_of(program, _CONTRAST)
     total = tl.zeros([BLOCK], tl.float32)
     first = part * BLOCK
     while (first < pixels) & (contrast_slot >= 0):
@@ -101,20 +105,8 @@ def grey_sum_kernel(
         red, green, blue = _load_rgb(images_ptr + (image * pixels + pixel % pixels) * 3)
         red, green, blue = _run_program(red, green, blue, program, contrast_slot, 0.0)
         total += tl.where(pixel < pixels, _RED * red + _GREEN * green + _BLUE * blue, 0.0)
-        first += _PARTS * BLOCK
-    tl.store(sums_ptr + image * _PARTS + part, tl.sum(total))
-
-
-@triton.jit
-def _reflect(position: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """A position outside the image, mirrored at its edge."""
-    return tl.maximum(size - 1 - tl.abs(size - 1 - tl.abs(position)), 0)
-
-
-@triton.jit
-def _store_rounded(at: tl.tensor, plane: tl.tensor, mirror: tl.tensor, inside: tl.tensor) -> None:
-    """Values above half of `mirror` are reflected there: 255 solarises, and 510 only clamps."""
-    tl.store(at, (tl.minimum(plane, mirror - plane) + 0.5).to(tl.uint8), mask=inside)
+        first += PARTS * BLOCK
+    tl.store(sums_ptr + image * PARTS + part, tl.sum(total))
 
 
 @triton.jit
@@ -128,59 +120,43 @@ def color_kernel(
     TILE: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> None:
-    """result = B @ program(images) @ B for each channel, on one tile of `[N, H, W, 3]`.
-
-    B[i, j] is a Gaussian of i - j, so the two products blur along y and x on tensor cores. The
-    tile has a halo as wide as the largest blur, which is computed but not stored.
-    """
+    """result = B @ program(images) @ B for each channel, on one tile of `[N, H, W, 3]`."""
     image = tl.program_id(0).to(tl.int64)
     program = programs_ptr + image * _LENGTH
-    lanes = tl.arange(0, TILE)
-    y = tl.program_id(1) * (TILE - 2 * _HALO) - _HALO + lanes
-    x = tl.program_id(2) * (TILE - 2 * _HALO) - _HALO + lanes
     start = image * height * width * 3
-    source = (_reflect(y, height)[:, None] * width + _reflect(x, width)[None, :]) * 3
-    red, green, blue = _load_rgb(images_ptr + start + source)
-    grey_sum = tl.sum(tl.load(sums_ptr + image * _PARTS + tl.arange(0, _PARTS)))
+    source, at, inside = locate_tile(height, width, TILE)
+    red, green, blue = _load_rgb(images_ptr + start + source * 3)
+    grey_sum = tl.sum(tl.load(sums_ptr + image * PARTS + tl.arange(0, PARTS)))
     red, green, blue = _run_program(red, green, blue, program, _SLOTS, grey_sum / (height * width))
 
-    core = (lanes >= _HALO) & (lanes < TILE - _HALO)
-    inside = (core & (y < height))[:, None] & (core & (x < width))[None, :]
-    target, at = result_ptr + start, (y[:, None] * width + x[None, :]) * 3
+    target, at = result_ptr + start, at * 3
     sigma, mirror = tl.load(program + _SIGMA), 510 - 255 * tl.load(program + _SOLARIZE)
     if sigma > 0:
         # Narrow planes, each stored as soon as it is blurred, keep this within the registers.
         planes = red.to(OPERAND), green.to(OPERAND), blue.to(OPERAND)
-        reach, falloff = tl.ceil(3 * sigma), -0.5 / (sigma * sigma)
-        taps = tl.abs(lanes - _HALO).to(tl.float32)
-        norm = tl.sum(tl.where(taps <= reach, tl.exp(falloff * taps * taps), 0.0))
-        gap = tl.abs(lanes[:, None] - lanes[None, :]).to(tl.float32)
-        band = tl.where(gap <= reach, tl.exp(falloff * gap * gap) / norm, 0.0).to(OPERAND)
+        matrix = blur_matrix(sigma, TILE).to(OPERAND)
         for channel in tl.static_range(3):
-            blurred = tl.dot(tl.dot(band, planes[channel]).to(OPERAND), band)
-            _store_rounded(target + channel + at, blurred, mirror, inside)
+            store_rounded(target + channel + at, blurred(planes[channel], matrix), mirror, inside)
     else:
-        _store_rounded(target + at, red, mirror, inside)
-        _store_rounded(target + 1 + at, green, mirror, inside)
-        _store_rounded(target + 2 + at, blue, mirror, inside)
+        store_rounded(target + at, red, mirror, inside)
+        store_rounded(target + 1 + at, green, mirror, inside)
+        store_rounded(target + 2 + at, blue, mirror, inside)
 
 
 @operator()
 def _color(images: Tensor, programs: Tensor) -> Tensor:
     count, height, width, _ = images.shape
-    sums = programs.new_empty((count, _PARTS.value))
+    sums = programs.new_empty((count, PARTS.value))
     launch(
-        grey_sum_kernel, (count, _PARTS.value),
+        grey_sum_kernel, (count, PARTS.value),
         images, programs, sums, height * width,
         BLOCK=tile(on_gpu=1024, interpreted=4096), num_warps=8,
     )  # fmt: skip
     result = torch.empty_like(images)
-    side = tile(on_gpu=64, interpreted=128)
-    core = side - 2 * BLUR_RADIUS
+    tiles, constants = tiling(height, width)
     launch(
-        color_kernel, (count, triton.cdiv(height, core), triton.cdiv(width, core)),
-        images, programs, sums, result, height, width,
-        TILE=side, OPERAND=tl.float32 if INTERPRETED else tl.float16, num_warps=8,
+        color_kernel, (count, *tiles),
+        images, programs, sums, result, height, width, **constants, num_warps=8,
         # Two blocks then fit a multiprocessor. On other cards, so few registers would spill.
         maxnreg_on_sm_90=128,
     )  # fmt: skip
