@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mocofast.kernels.color_bands import color_bands
 from mocofast.kernels.color_reference import (
     LUMA,
     PROGRAM_LENGTH,
@@ -33,7 +34,8 @@ _RED, _GREEN, _BLUE = map(tl.constexpr, LUMA)
 def apply_color(images: Tensor, programs: Tensor, in_triton: bool) -> Tensor:
     """Run row `i` of `programs` on image `i` of a uint8 `[N, H, W, C]` batch."""
     if in_triton:
-        return _color(images.contiguous(), programs.contiguous())
+        kernel = _color if images.shape[3] == 3 else color_bands
+        return kernel(images.contiguous(), programs.contiguous())
     return color_reference(images, programs)
 
 

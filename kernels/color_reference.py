@@ -1,7 +1,8 @@
-"""Colour programs, and their reference implementation on uint8 `[N, H, W, 3]` batches.
+"""Colour programs, and their reference implementation on uint8 `[N, H, W, C]` batches.
 
 An image's program is one row: `SLOTS` operations in order, their `SLOTS` amounts, a blur's sigma,
-and 1 if the result is solarised.
+and 1 if the result is solarised. Unless there are three channels, grey is their plain mean, and
+there is no hue.
 """
 
 import math
@@ -47,7 +48,7 @@ def color_reference(images: Tensor, programs: Tensor) -> Tensor:
 
 
 def _run_programs_(planes: Tensor, programs: Tensor) -> None:
-    """`planes` is `[N, 3, H, W]`. Each operation takes all the images that have it in a slot."""
+    """`planes` is `[N, C, H, W]`. Each operation takes all the images that have it in a slot."""
     rows = programs.tolist()
     for slot in range(SLOTS):
         for op, function in _FUNCTIONS.items():
@@ -67,6 +68,8 @@ def _apply_(function: Operation, planes: Tensor, chosen: list[int], amounts: Ten
 
 
 def _grey(planes: Tensor) -> Tensor:
+    if planes.shape[1] != 3:
+        return planes.mean(1, keepdim=True)
     red, green, blue = planes.chunk(3, dim=1)
     return (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
 
@@ -103,7 +106,7 @@ def _blur(planes: Tensor, sigma: Tensor) -> Tensor:
     radius = int(reach.max())
     distance = torch.arange(-radius, radius + 1, device=planes.device).abs()
     taps = torch.exp(-0.5 * (distance / sigma) ** 2) * (distance <= reach)
-    taps = (taps / taps.sum(3, keepdim=True)).repeat_interleave(3, dim=0)
+    taps = (taps / taps.sum(3, keepdim=True)).repeat_interleave(planes.shape[1], dim=0)
     stacked = F.pad(planes, [radius] * 4, mode="reflect").flatten(0, 1)[None]
     for kernel in (taps, taps.transpose(2, 3)):
         stacked = F.conv2d(stacked, kernel, groups=len(taps))

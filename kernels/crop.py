@@ -13,12 +13,14 @@ from torch import Tensor
 from mocofast.kernels.launch import launch, operator, tile
 
 
-def crop_reference(pixels: Tensor, windows: Tensor, size: int, bicubic: bool = False) -> Tensor:
+def crop_reference(
+    pixels: Tensor, windows: Tensor, size: int, bicubic: bool = False, channels: int = 3
+) -> Tensor:
     mode = "bicubic" if bicubic else "bilinear"
-    result = pixels.new_empty((len(windows), size, size, 3))
+    result = pixels.new_empty((len(windows), size, size, channels))
     for target, window in zip(result, windows.tolist(), strict=True):
         offset, *strides, height, width, flip = window
-        crop = pixels[offset:].as_strided((3, height, width), strides)[None]
+        crop = pixels[offset:].as_strided((channels, height, width), strides)[None]
         if strides[0] == 1:
             crop = crop.contiguous(memory_format=torch.channels_last)
         # Only CPUs resize uint8 directly, which is several times faster there.
@@ -34,12 +36,17 @@ def crop_reference(pixels: Tensor, windows: Tensor, size: int, bicubic: bool = F
 
 
 def crop_and_resize(
-    pixels: Tensor, windows: Tensor, size: int, in_triton: bool, bicubic: bool = False
+    pixels: Tensor,
+    windows: Tensor,
+    size: int,
+    in_triton: bool,
+    bicubic: bool = False,
+    channels: int = 3,
 ) -> Tensor:
-    """One uint8 `[size, size, 3]` view for each row of `windows`."""
+    """One uint8 `[size, size, channels]` view for each row of `windows`."""
     if in_triton:
-        return _crop(pixels, windows.contiguous(), size, bicubic)
-    return crop_reference(pixels, windows, size, bicubic)
+        return _crop(pixels, windows.contiguous(), size, bicubic, channels)
+    return crop_reference(pixels, windows, size, bicubic, channels)
 
 
 @triton.jit
@@ -80,19 +87,23 @@ def crop_kernel(
     result_ptr: tl.tensor,
     size: tl.tensor,
     BICUBIC: tl.constexpr,
+    CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """result = sum(weight * source) / sum(weight), over the source pixels near each output.
 
     The weight is a triangle in y times one in x, each as wide as the shrinking factor, and at
     least one pixel. A cubic is twice as wide. `windows` is `[views, 7]`, and `result` is
-    `[views, size, size, 3]`.
+    `[views, size, size, CHANNELS]`. A program takes three channels, which share their weights.
     """
     view = tl.program_id(0).to(tl.int64)
     window = windows_ptr + view * 7
     origin = pixels_ptr + tl.load(window)
     channel_stride, row_stride = tl.load(window + 1), tl.load(window + 2)
     column_stride = tl.load(window + 3)
+    first = 3 * tl.program_id(2) if CHANNELS > 3 else 0
+    origin += first * channel_stride
+    has_second, has_third = first + 1 < CHANNELS, first + 2 < CHANNELS
     height, width = tl.load(window + 4).to(tl.int32), tl.load(window + 5).to(tl.int32)
 
     pixel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -108,25 +119,36 @@ def crop_kernel(
         weight *= _weight(x, centre_x, reach_x, width, BICUBIC)
         source, counts = origin + y * row_stride + x * column_stride, weight != 0
         red += weight * tl.load(source, mask=counts, other=0).to(tl.float32)
-        green += weight * tl.load(source + channel_stride, mask=counts, other=0).to(tl.float32)
-        blue += weight * tl.load(source + 2 * channel_stride, mask=counts, other=0).to(tl.float32)
+        source += channel_stride
+        green += weight * tl.load(source, mask=counts & has_second, other=0).to(tl.float32)
+        source += channel_stride
+        blue += weight * tl.load(source, mask=counts & has_third, other=0).to(tl.float32)
         total += weight
         tap += 1
 
     inside = pixel < size * size
     total = tl.where(inside, total, 1.0)
-    target = result_ptr + (view * size * size + pixel) * 3
+    target = result_ptr + (view * size * size + pixel) * CHANNELS + first
     tl.store(target, _to_pixel(red / total), mask=inside)
-    tl.store(target + 1, _to_pixel(green / total), mask=inside)
-    tl.store(target + 2, _to_pixel(blue / total), mask=inside)
+    tl.store(target + 1, _to_pixel(green / total), mask=inside & has_second)
+    tl.store(target + 2, _to_pixel(blue / total), mask=inside & has_third)
 
 
 @operator()
-def _crop(pixels: Tensor, windows: Tensor, size: int, bicubic: bool) -> Tensor:
-    result = torch.empty((len(windows), size, size, 3), dtype=torch.uint8, device=pixels.device)
+def _crop(pixels: Tensor, windows: Tensor, size: int, bicubic: bool, channels: int) -> Tensor:
+    result = pixels.new_empty((len(windows), size, size, channels))
     block = tile(on_gpu=256, interpreted=4096)
-    grid = (len(windows), triton.cdiv(size * size, block))
+    grid = (len(windows), triton.cdiv(size * size, block), triton.cdiv(channels, 3))
     launch(
-        crop_kernel, grid, pixels, windows, result, size, BICUBIC=bicubic, BLOCK=block, num_warps=4
+        crop_kernel,
+        grid,
+        pixels,
+        windows,
+        result,
+        size,
+        BICUBIC=bicubic,
+        CHANNELS=channels,
+        BLOCK=block,
+        num_warps=4,
     )
     return result

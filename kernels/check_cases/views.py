@@ -22,12 +22,18 @@ class ColorCase(Case):
     _TOLERANCE = 4e-3  # Half a level in 255, at a mid grey.
 
     size: int
+    channels: int = 3
 
     def make_inputs(self, noise: Noise) -> Tensors:
         ops = [ColorOp.HUE, ColorOp.BRIGHTNESS, ColorOp.CONTRAST, ColorOp.SATURATION, ColorOp.NONE]
         blur_and_solarize = (0.0, 0), (0.8, 0), (2.0, 0), (0.0, 1), (0.8, 1)
         programs = [[*ops, 0.1, 1.2, 0.6, 1.2, 0, *last] for last in blur_and_solarize]
-        images = noise.pixels(len(programs), self.size, self.size, 3)
+        if self.channels != 3:  # No hue, and of saturation only greyscale: last, or else first.
+            for program in programs:
+                program[0] = program[3] = ColorOp.NONE
+            programs[1][3], programs[1][8] = ColorOp.SATURATION, 0
+            programs[3][0], programs[3][5] = ColorOp.SATURATION, 0
+        images = noise.pixels(len(programs), self.size, self.size, self.channels)
         images[0] //= 2  # Or any image's mean grey would serve for the contrast of all.
         return {"images": images, "programs": torch.tensor(programs, device=noise.device)}
 
@@ -47,22 +53,25 @@ class CropCase(Case):
 
     size: int
     bicubic: bool = False
+    channels: int = 3
 
     def make_inputs(self, noise: Noise) -> Tensors:
-        side = 2 * self.size + 3
-        interleaved, planar = (1, 3 * side, 3), (side * side, side, 1)
-        shrunk_and_flipped = (3 * side + 3, *interleaved, side - 2, side - 5, 1)
+        side, channels = 2 * self.size + 3, self.channels
+        interleaved, planar = (1, channels * side, channels), (side * side, side, 1)
+        shrunk_and_flipped = (channels * (side + 1), *interleaved, side - 2, side - 5, 1)
         enlarged = (side + 5, *planar, self.size // 2, self.size - 3, 0)
         windows = torch.tensor([shrunk_and_flipped, enlarged], device=noise.device)
-        return {"pixels": noise.pixels(3 * side * side), "windows": windows}
+        return {"pixels": noise.pixels(channels * side * side), "windows": windows}
 
     def run(self, inputs: Tensors) -> Tensors:
         pixels, windows = inputs["pixels"], inputs["windows"]
-        return _by_view(crop_and_resize(pixels, windows, self.size, True, self.bicubic))
+        return _by_view(
+            crop_and_resize(pixels, windows, self.size, True, self.bicubic, self.channels)
+        )
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
         pixels, windows = inputs["pixels"].cpu(), inputs["windows"].cpu()
-        views = crop_reference(pixels, windows, self.size, self.bicubic)
+        views = crop_reference(pixels, windows, self.size, self.bicubic, self.channels)
         return {name: Expected(view, self._TOLERANCE) for name, view in _by_view(views).items()}
 
 

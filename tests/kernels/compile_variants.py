@@ -9,6 +9,7 @@ from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
 from mocofast.kernels.check_cases import FoldCase, Noise
 from mocofast.kernels.color import apply_color
+from mocofast.kernels.crop import crop_and_resize
 from mocofast.kernels.info_nce import info_nce_with_top1
 from mocofast.kernels.launch import observe_launches
 
@@ -47,6 +48,13 @@ def matrix_kernels_of_v2():
     apply_color(torch.empty(2, 224, 224, 3, dtype=torch.uint8), torch.empty(2, 12), in_triton=True)
 
 
+def bands():
+    for channels in (1, 13):
+        pixels, windows = torch.empty(99, dtype=torch.uint8), torch.empty(2, 7, dtype=torch.int64)
+        views = crop_and_resize(pixels, windows, 224, True, channels == 1, channels)
+        apply_color(views, torch.empty(2, 12), in_triton=True)
+
+
 def folds(dtype):
     """The first block of ResNet-50's third stage, which takes every part of every kernel."""
     case = FoldCase(
@@ -69,6 +77,7 @@ if __name__ == "__main__":
     found = {
         "losses": inspect_variants(record(losses), [80, 90, 100]),
         "small cards": inspect_variants(record(matrix_kernels_of_v2), [86, 89]),
+        "bands": inspect_variants(record(bands), [80, 86, 90, 100]),
         "folds": inspect_variants(record(folds(torch.float16)), [86])
         + inspect_variants(record(folds(torch.float32)), [90]),
         "huge": inspect_variants(record(huge_batch_norm), [90]),

@@ -50,3 +50,14 @@ def test_a_cubics_overshoot_does_not_wrap_around(in_triton, device):
     window = torch.tensor([[0, 1, 24, 3, 8, 8, 0]])
     view = crop_and_resize(image.flatten().to(device), window.to(device), 32, in_triton, True)[0]
     assert view[:, :14].max() == 0 and view[:, 18:].min() == 255
+
+
+@pytest.mark.parametrize("channels", [1, 2, 4, 13, 16])
+def test_each_band_is_cropped_as_it_would_be_alone(in_triton, device, channels):
+    image = torch.randint(256, (90, 70, channels), dtype=torch.uint8)
+    strides = interleaved_strides(SIZES[:1], channels)
+    windows = torch.from_numpy(crop_windows(BOXES[:1, None], np.zeros(1, np.int64), strides)[0])
+    inputs = image.flatten().to(device), windows.to(device)
+    (view,) = crop_and_resize(*inputs, 24, in_triton, channels=channels).cpu()
+    alone = torch.cat([crop(band, BOXES[0], 24) for band in image.split(1, dim=2)], dim=2)
+    assert (view.int() - alone.int()).abs().max() <= 1

@@ -18,7 +18,7 @@ def test_other_shapes_do_not_spill_and_huge_ones_use_64_bit_offsets():
     # The smallest shared memory of the cards since Ampere.
     assert max(each["shared_bytes"] for each in streams if each["arch"] == "sm_80") <= 99 * 1024
     assert len(found["small cards"]) == 4 * 2
-    for each in found["losses"] + found["small cards"] + found["folds"]:
+    for each in found["losses"] + found["small cards"] + found["folds"] + found["bands"]:
         assert each["shared_bytes"] <= SHARED_MEMORY[each["arch"]] and not each["spill_bytes"], each
 
     passes = [each for each in found["huge"] if not each["kernel"].startswith("merge")]

@@ -128,7 +128,7 @@ def apply_color(fault, images, programs, in_triton):
 OF_THE_CROP = ["no flip", "no antialiasing", "another view's window", "the last row is lost"]
 
 
-def crop_and_resize(fault, pixels, windows, size, in_triton, bicubic):
+def crop_and_resize(fault, pixels, windows, size, in_triton, bicubic, channels):
     def interpolate(x, size, mode, antialias):
         resized = resize(x.float(), size, mode=mode, antialias=fault != "no antialiasing")
         return resized.round().clamp(0, 255)
@@ -138,4 +138,4 @@ def crop_and_resize(fault, pixels, windows, size, in_triton, bicubic):
     windows[:, -3] -= int(fault == "the last row is lost")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(F, "interpolate", interpolate)
-        return crop.crop_reference(pixels, windows, size, bicubic)
+        return crop.crop_reference(pixels, windows, size, bicubic, channels)
