@@ -1,5 +1,6 @@
 """The `data.*` and `augment.*` config keys."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,12 +9,13 @@ from mocofast.options import Section, option
 
 BackendName = Literal["auto", "dali", "nvjpeg", "cpu", "memory"]
 ValueRange = tuple[float, float]
+Ranges = ValueRange | tuple[ValueRange, ...]  # One for all bands, or one for each.
 
 
 def _is_range(value: object) -> bool:
     match value:
         case (int() | float() as low, int() | float() as high):
-            return low < high
+            return -math.inf < low < high < math.inf
     return False
 
 
@@ -32,6 +34,9 @@ class DataConfig(Section):
     )
     cache_gb: float = option(32.0, "the most that a node keeps of remote data", low=0, recipe=False)
     image_size: int = option(224, "side of each view, in pixels", low=8, high=2048)
+    channels: int = option(
+        3, "bands of an image. 3 is RGB and 1 is grey, as a viewer shows them", low=1, high=256
+    )
     backend: BackendName = option("auto", "what decodes the images", recipe=False)
     color: Literal["auto", "dali", "fused"] = option(
         "auto", "where jitter, greyscale and blur run", recipe=False
@@ -54,16 +59,23 @@ class DataConfig(Section):
     max_unusable: float = option(
         0.01, "stop once more than this share of files is unusable", low=0, high=1, recipe=False
     )
-    value_range: ValueRange | None = option(
-        None, "`[low, high]`: the values of a deeper-than-8-bit image that become black and white"
+    value_range: Ranges | None = option(
+        None,
+        "`[low, high]`, or one such for each band: the values of a deeper-than-8-bit image that "
+        "become black and white. Unless there are 3 channels, a new run measures it",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.value_range is not None and not _is_range(self.value_range):
+        ranges = self.value_range
+        is_for_each = isinstance(ranges, tuple) and len(ranges) in (1, self.channels)
+        if ranges is not None and not (
+            _is_range(ranges) or (is_for_each and all(map(_is_range, ranges)))
+        ):
             raise UsageError(
                 f"data.value_range is {self.value_range}. "
-                "Give two numbers, the lower one first, such as [0,4095]."
+                "Give two numbers, the lower one first, such as [0,4095], or such a pair for each "
+                f"of the {self.channels} data.channels."
             )
 
     @property
@@ -97,14 +109,12 @@ class AugmentConfig(Section):
     second_solarize_p: float = option(
         0.0, "chance that the second view's values from 128 up are inverted", low=0, high=1
     )
-    mean: tuple[float, float, float] = option(
-        (0.485, 0.456, 0.406), "RGB mean, on a scale of 0 to 1", low=0, high=1
+    mean: tuple[float, ...] = option(
+        (0.485, 0.456, 0.406),
+        "of all channels or of each, from 0 to 1. Unless there are 3, a new run measures it",
+        low=0,
+        high=1,
     )
-    std: tuple[float, float, float] = option(
-        (0.229, 0.224, 0.225), "RGB standard deviation", low=0.001
+    std: tuple[float, ...] = option(
+        (0.229, 0.224, 0.225), "the standard deviation, likewise", low=0.001
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not len(self.mean) == len(self.std) == 3:
-            raise UsageError("augment.mean and augment.std each need three numbers: R, G and B.")

@@ -20,6 +20,13 @@ class Converter:
     config: DataConfig
     max_side: int | None
 
+    def __post_init__(self) -> None:
+        if self.config.channels != 3 and (self.max_side or self.config.value_range):
+            raise UsageError(
+                "--max_side and --value_range store RGB, so they cannot go with --channels. "
+                "Leave them out, and the files are packed as they are."
+            )
+
     def convert(self, data: bytes) -> bytes:
         """Raises UnusableImage."""
         if self.max_side is None and plain_jpeg_size(data, self.config.max_pixels):
@@ -48,7 +55,9 @@ class Converter:
             raise UsageError(f"In {source}, {tally.findings('sampled images')[0]}")
 
     def _read(self, data: bytes) -> Picture:
-        return read_picture(data, self.config.max_pixels, self.config.value_range)
+        return read_picture(
+            data, self.config.max_pixels, self.config.value_range, self.config.channels
+        )
 
     def _contrast(self, picture: Picture) -> Contrast:
         return measure(picture.pixels, picture.deep, self.config.value_range)

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from mocofast.console import track
 from mocofast.data.convert import Converter
+from mocofast.data.images.arrays import NPY_START
 from mocofast.data.images.errors import UnreadableFile, UnusableImage
 from mocofast.data.images.metadata import JPEG_START, PNG_START
 from mocofast.data.index.index import Index
@@ -152,6 +153,8 @@ def _suffix(data: bytes, name: str) -> str:
     """WebDataset picks its decoder by the suffix."""
     if data.startswith(PNG_START):
         return ".png"
+    if data.startswith(NPY_START):
+        return ".npy"
     if data.startswith(JPEG_START) or not is_image(name):
         return ".jpg"
     return os.path.splitext(name)[1].lower()

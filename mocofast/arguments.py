@@ -10,7 +10,7 @@ import yaml
 from jsonargparse import ArgumentParser, Namespace
 
 from mocofast.config_files import read_checked_yaml
-from mocofast.data.config import DataConfig, ValueRange
+from mocofast.data.config import DataConfig, Ranges
 from mocofast.engine.config import OPTIONS, PRESETS, Config, Origin, flatten
 from mocofast.errors import UsageError
 from mocofast.help_text import format_help
@@ -48,7 +48,7 @@ class Parser(ArgumentParser):
     def add_value_range(self, help: str) -> None:
         """Also under the config key's name, which messages give for every command."""
         names = "--value_range", "--data.value_range"
-        self.add_argument(*names, type=ValueRange | None, help=f"as data.value_range; {help}")
+        self.add_argument(*names, type=Ranges | None, help=f"as data.value_range; {help}")
 
     def add_max_unusable(self) -> None:
         names, limit = ("--max_unusable", "--data.max_unusable"), DataConfig().max_unusable

@@ -1,13 +1,13 @@
-"""An image's stored values, at their own depth, and how they become 8-bit RGB."""
+"""An image's stored values, at their own depth, and how they become 8-bit levels."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from PIL import Image, ImageFile
 
-from mocofast.data.config import ValueRange
+from mocofast.data.config import Ranges, ValueRange
 
 Values = NDArray[Any]
 
@@ -16,7 +16,7 @@ Values = NDArray[Any]
 class Bands:
     """`full_range` is what the file's type spans. `alpha` is `[H, W]`, in that range too."""
 
-    colors: Values  # [H, W, 1 or 3]
+    colors: Values  # [H, W, bands]. For `to_image`, they are 1 or 3.
     full_range: ValueRange
     alpha: Values | None = None
     white_is_zero: bool = False
@@ -32,10 +32,10 @@ class Bands:
     def is_deep(self) -> bool:
         return self.colors.itemsize > 1
 
-    def applied_range(self, value_range: ValueRange | None) -> ValueRange:
+    def applied_range(self, value_range: Ranges | None) -> Ranges:
         return value_range if value_range and self.is_deep else self.full_range
 
-    def to_image(self, value_range: ValueRange | None) -> Image.Image:
+    def to_image(self, value_range: Ranges | None) -> Image.Image:
         levels = to_levels(self.colors, self.applied_range(value_range))
         if self.white_is_zero:
             levels = 255 - levels
@@ -43,6 +43,20 @@ class Bands:
         if self.alpha is not None:
             image.putalpha(Image.fromarray(to_levels(self.alpha, self.full_range)))
         return image
+
+
+class Content(NamedTuple):
+    """What a file holds. `remark` says what was left out, and completes "N files ..."."""
+
+    content: Image.Image | Bands
+    remark: str
+    turn: Image.Transpose | None = None  # What has yet to turn it upright.
+
+
+def with_alpha_as_a_band(bands: Bands) -> Bands:
+    if bands.alpha is None:
+        return bands
+    return Bands(np.dstack([bands.colors, bands.alpha]), bands.full_range)
 
 
 def type_range(dtype: DTypeLike) -> ValueRange:
@@ -53,9 +67,9 @@ def type_range(dtype: DTypeLike) -> ValueRange:
     return limits.min, limits.max
 
 
-def to_levels(values: Values, value_range: ValueRange) -> NDArray[np.uint8]:
+def to_levels(values: Values, value_range: Ranges) -> NDArray[np.uint8]:
     """The range in 256 equal steps, so that 16 bits give their high byte. NaN is black."""
-    low, high = value_range
+    low, high = np.array(value_range, np.float64).T
     with np.errstate(over="ignore", invalid="ignore"):
         steps = (values.astype(np.float64) - low) * (256 / (high - low))
         levels: NDArray[np.uint8] = np.nan_to_num(steps.clip(0, 255), copy=False).astype(np.uint8)

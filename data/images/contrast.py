@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mocofast.data.config import ValueRange
+from mocofast.data.config import Ranges, ValueRange
 from mocofast.data.images.bands import Bands, to_levels
 
 _SAMPLED_VALUES = 1 << 18
@@ -34,11 +34,9 @@ class Contrast(NamedTuple):
     is_ruined: bool = False  # The range makes a flat picture of them.
 
 
-def measure(
-    pixels: NDArray[np.uint8], deep: Bands | None, value_range: ValueRange | None
-) -> Contrast:
+def measure(pixels: NDArray[np.uint8], deep: Bands | None, value_range: Ranges | None) -> Contrast:
     levels = int(pixels.min()), int(pixels.max())
-    if deep is None:
+    if deep is None or np.ndim(value_range or ()) > 1:  # Bands with ranges of their own differ.
         return Contrast(levels)
     step = math.ceil(math.sqrt(deep.colors.size / _SAMPLED_VALUES))
     values = deep.colors[::step, ::step].astype(np.float64)
@@ -50,7 +48,7 @@ def measure(
         span = np.array([values.min(), values.max()])
 
     limits = _WHEN_SET if value_range else _BY_DEFAULT
-    low, high = applied = deep.applied_range(value_range)
+    low, high = applied = cast(ValueRange, deep.applied_range(value_range))
     margin = limits.margin * (high - low)
     outside = np.mean((values < low - margin) | (values > high + margin))
     is_ruined = np.ptp(to_levels(span, applied)) < limits.levels or outside > limits.outside
@@ -72,7 +70,7 @@ class _Group:
 
 @dataclass
 class ContrastTally:
-    value_range: ValueRange | None
+    value_range: Ranges | None
     count: int = 0
     _deep: _Group = field(default_factory=_Group)
     _ruined: _Group = field(default_factory=_Group)
@@ -99,7 +97,7 @@ class ContrastTally:
             return False
         if self.value_range is None:
             return True
-        low, high = self.value_range
+        low, high = cast(ValueRange, self.value_range)
         overlap = min(high, ruined.high) - max(low, ruined.low)
         return 2 * overlap < max(high, ruined.high) - min(low, ruined.low)
 
@@ -116,7 +114,7 @@ class ContrastTally:
             if self.value_range is None:
                 cause = "integers are taken to span their type, and floats 0 to 1"
             else:
-                cause = f"the range is {_as_option(self.value_range)}"
+                cause = f"the range is {_as_option(cast(ValueRange, self.value_range))}"
             found.append(
                 f"{ruined:,} of {self.count:,} {noun} come out nearly flat, since {cause}. "
                 f"Set the values that become black and white: --data.value_range '{wanted}'."

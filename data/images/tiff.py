@@ -5,13 +5,13 @@ import json
 import logging
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
 from PIL.TiffImagePlugin import PREFIXES, TiffImageFile
 
-from mocofast.data.images.bands import Bands, to_levels, type_range
+from mocofast.data.images.arrays import band_axis, bands_last
+from mocofast.data.images.bands import Bands, Content, to_levels, type_range
 from mocofast.data.images.errors import UnusableImage, require_size
 from mocofast.data.images.metadata import TURNS
 
@@ -24,22 +24,14 @@ _PREMULTIPLIED_ALPHA, _ALPHA = 1, 2  # ExtraSamples
 _MOST_BANDS = 4
 _LEAST_OPAQUE = 0.1  # Of the pixels that a true alpha band shows at all.
 _FIRST_PAGE = "have several pages, of which only the first is used"
-_FOURTH_BAND = "have a fourth band that is not alpha, and is dropped"
+_FOURTH_BAND = "have a fourth band that is not alpha, and is dropped. --data.channels 4 keeps it"
 
 # Both log what they then raise, and with no handler Python would print it.
 for _name in ("PIL.TiffImagePlugin", "tifffile"):
     logging.getLogger(_name).addHandler(logging.NullHandler())
 
 
-class Tiff(NamedTuple):
-    """`remark` says what was left out, and completes "N files ..."."""
-
-    content: Image.Image | Bands
-    remark: str
-    turn: Image.Transpose | None = None  # What has yet to turn it upright.
-
-
-def read_tiff(data: bytes, max_pixels: int) -> Tiff:
+def read_tiff(data: bytes, max_pixels: int) -> Content:
     """With Pillow where that reads it right, since it also knows palettes, CMYK and YCbCr."""
     try:
         image = TiffImageFile(io.BytesIO(data))
@@ -52,7 +44,21 @@ def read_tiff(data: bytes, max_pixels: int) -> Tiff:
     return _without_false_alpha(tiff)
 
 
-def _without_false_alpha(tiff: Tiff) -> Tiff:
+def read_all_bands(data: bytes, max_pixels: int, channels: int) -> Content:
+    """Interleaved, in planes, or each on a page of its own. No band is taken for alpha."""
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        series = file.series[0]
+        kept = [place for place, length in enumerate(series.shape) if length > 1]
+        shape, axes = [series.shape[n] for n in kept], "".join(series.axes[n] for n in kept)
+        axis = band_axis(shape, series.dtype, max_pixels, [channels], axes)
+        values = bands_last(series.asarray(maxworkers=1).reshape(shape), axis)
+        turn = TURNS.get(file.pages.first.tags.valueof(_Tag.Orientation, 1))
+        return Content(Bands(values, type_range(values.dtype)), "", turn)
+
+
+def _without_false_alpha(tiff: Content) -> Content:
     """tifffile and GDAL call any fourth band alpha, also infrared. True alpha is often opaque."""
     content = tiff.content
     without: Image.Image | Bands
@@ -66,10 +72,10 @@ def _without_false_alpha(tiff: Tiff) -> Tiff:
         alpha, without = np.asarray(content.getchannel("A")), content.convert("RGB")
     if np.count_nonzero(alpha == 255) > _LEAST_OPAQUE * np.count_nonzero(alpha):
         return tiff
-    return Tiff(without, _FOURTH_BAND, tiff.turn)
+    return Content(without, _FOURTH_BAND, tiff.turn)
 
 
-def _read_with_pillow(image: TiffImageFile, data: bytes) -> Tiff | None:
+def _read_with_pillow(image: TiffImageFile, data: bytes) -> Content | None:
     tags = image.tag_v2
     _refuse_stack(str(tags.get(_Tag.ImageDescription)), image.is_animated)
     bits = tags.get(_Tag.BitsPerSample, (1,))[0]
@@ -86,18 +92,18 @@ def _read_with_pillow(image: TiffImageFile, data: bytes) -> Tiff | None:
     if kind == "u" and (bits <= 8 or photometric == _CMYK):
         if drops_band and not interleaved:
             return None
-        return Tiff(image, remark)
+        return Content(image, remark)
     if bands == 1 and bits > 8:
         if tags.prefix == b"MM" and image.use_load_libtiff and (kind, bits) != ("u", 16):
             return None  # Pillow would swap the bytes twice.
         dtype = np.dtype(f"{kind}{math.ceil(bits / 8)}")
         full_range = (0, 2**bits - 1) if kind == "u" else type_range(dtype)
         grey = Bands.of(np.asarray(image).astype(dtype), full_range)
-        return Tiff(replace(grey, white_is_zero=photometric == _WHITE_IS_ZERO), remark)
+        return Content(replace(grey, white_is_zero=photometric == _WHITE_IS_ZERO), remark)
     return None
 
 
-def _read_with_tifffile(data: bytes, max_pixels: int) -> Tiff:
+def _read_with_tifffile(data: bytes, max_pixels: int) -> Content:
     import tifffile  # It takes a moment, and most datasets do without it.
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
@@ -113,7 +119,7 @@ def _read_with_tifffile(data: bytes, max_pixels: int) -> Tiff:
         content = Bands.of(values, type_range(values.dtype), has_alpha)
         if _PREMULTIPLIED_ALPHA in extra:
             content = _divided_by_alpha(content)
-        return Tiff(
+        return Content(
             replace(content, white_is_zero=page.photometric == _WHITE_IS_ZERO),
             _remark(bands == 4 and not has_alpha, file.pages.is_multipage),
             TURNS.get(page.tags.valueof(_Tag.Orientation, 1)),
@@ -137,7 +143,9 @@ def _remark(drops_band: bool, has_more_pages: bool) -> str:
 
 def _refuse_layout(bands: int, has_alpha: bool, dtype: np.dtype | None, photometric: int) -> None:
     if bands > _MOST_BANDS or (bands == 2 and not has_alpha):
-        raise UnusableImage(f"a TIFF of {bands} bands. Save the one or three to train on")
+        raise UnusableImage(
+            f"a TIFF of {bands} bands. To train on all, set --data.channels {bands}"
+        )
     if dtype is None or dtype.kind not in "uif":
         raise UnusableImage(f"a TIFF of {dtype or 'unknown'} values, which are no brightness")
     if photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
@@ -153,5 +161,5 @@ def _refuse_stack(description: str, has_more_pages: bool) -> None:
         if not is_one_picture:
             raise UnusableImage(
                 f"a TIFF of {min(shape)} bands or slices, {' x '.join(map(str, shape))} in all. "
-                "Save the one or three to train on as one page"
+                f"To train on them as bands, set --data.channels {min(shape)}"
             )

@@ -17,6 +17,7 @@ from mocofast.data.readers.kinds import (
     METADATA_NAMES,
     format_of,
     is_archive,
+    is_array,
     is_image,
     require,
     suffix_of,
@@ -41,7 +42,7 @@ def archive_members(
             if any(part.startswith(".") and part != ".." for part in name.split("/")):
                 if is_image(name) and "/._" not in f"/{name}":  # macOS adds those.
                     listing.ignored.add("hidden images")
-            elif is_image(name):
+            elif is_image(name) or is_array(name):
                 yield Member(name, archives), entry
             elif is_archive(name) and nesting:
                 try:

@@ -57,7 +57,7 @@ def _kind_of(location: str, store: Store) -> Kind:
         return "folder"
     if location.lower().endswith(_OTHER_TABLES):
         raise UsageError(f"{location} is no list of paths. Save it as CSV, with a column `path`.")
-    if is_image(location):
+    if is_image(location) or kinds.is_array(location):
         raise UsageError(f"{location} is a single image. Give the folder that holds your images.")
     with store.open(location) as stream:
         start = stream.read(512)
@@ -116,10 +116,12 @@ def _listed_archives(listing: Listing) -> list[str]:
 
 def _chosen(names: Iterable[str], listing: Listing) -> Contents:
     """The majority decides: there may be a cover picture beside shards, or a zip beside images."""
-    images, archives, parquet, tables = (Spill[str](listing.scratch) for _ in range(4))
+    images, arrays, archives, parquet, tables = (Spill[str](listing.scratch) for _ in range(5))
     for name in names:
         if is_image(name):
             images.append(name)
+        elif kinds.is_array(name):
+            arrays.append(name)
         elif is_archive(name):
             archives.append(name)
         elif (file := os.path.basename(name)) in kinds.METADATA_NAMES:
@@ -142,6 +144,8 @@ def _chosen(names: Iterable[str], listing: Listing) -> Contents:
 
     if listing.place.kind == "folder":
         archives = Spill(listing.scratch, _without_strays(list(archives), listing.ignored))
+    if kinds.arrays_are_the_images(len(arrays), len(images) + len(archives) + len(parquet)):
+        images, arrays = arrays, images
     # Beside tars, parquet files hold only captions and the like, as img2dataset writes them.
     has_tars = ".tar" in map(suffix_of, archives)
     others: tuple[Spill[str], ...]
@@ -151,7 +155,7 @@ def _chosen(names: Iterable[str], listing: Listing) -> Contents:
         chosen, others = Contents("parquet", parquet, []), (images, archives, tables)
     else:
         chosen, others = Contents("images", images, list(tables)), (archives, parquet)
-    for name in chain(*others):
+    for name in chain(arrays, *others):
         listing.ignored.add(suffix_of(name))
     if chosen.kind != "images" and (splits := kinds.splits_among(chosen.names)):
         listing.notes.append(f"The files of {' and '.join(splits)} are taken as one dataset.")

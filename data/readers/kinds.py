@@ -11,7 +11,9 @@ from mocofast.errors import UsageError
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp"),
     *(".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm"),
+    *(".heic", ".heif", ".dcm", ".dicom"),
 )
+ARRAY_SUFFIX = ".npy"
 ARCHIVE_SUFFIXES = (
     *(".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tar.zst", ".zip"),
 )
@@ -38,6 +40,15 @@ _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id|idation)?|test(?:ing)?|d
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_array(name: str) -> bool:
+    return name.lower().endswith(ARRAY_SUFFIX)
+
+
+def arrays_are_the_images(arrays: int, others: int) -> bool:
+    """Beside pictures, they are features, masks or the like."""
+    return arrays > 10 * others
 
 
 def is_archive(name: str) -> bool:

@@ -8,7 +8,14 @@ from itertools import chain, groupby, islice
 from typing import NamedTuple
 
 from mocofast.data.labels import FOLDER
-from mocofast.data.readers.kinds import folder_of, is_annotation, is_image, suffix_of
+from mocofast.data.readers.kinds import (
+    arrays_are_the_images,
+    folder_of,
+    is_annotation,
+    is_array,
+    is_image,
+    suffix_of,
+)
 from mocofast.data.readers.records import Ignored, Listing, Record
 from mocofast.data.spill import sorted_on_disk
 
@@ -47,8 +54,22 @@ def samples(members: Iterable[Member], listing: Listing) -> Iterator[Record]:
     """In the archive's order. A sample's files need not lie together, as `tar` may scatter them."""
     by_key = sorted_on_disk(map(_keyed, enumerate(members)), listing.scratch)
     surveyed = list(islice(by_key, _SURVEYED_SAMPLES))
-    chosen = _choose(chain(surveyed, by_key), _side_fields(surveyed), listing.ignored)
+    pictures = [f for f in surveyed if f.is_image and not is_annotation(f.qualifier)]
+    arrays = sum(is_array(file.member.name) for file in pictures)
+    files: Iterator[_Keyed] = chain(surveyed, by_key)
+    if not arrays_are_the_images(arrays, len(pictures) - arrays):
+        files = _without_arrays(files, listing.ignored)
+        surveyed = [file for file in surveyed if not is_array(file.member.name)]
+    chosen = _choose(files, _side_fields(surveyed), listing.ignored)
     return (record for _, record in sorted_on_disk(chosen, listing.scratch))
+
+
+def _without_arrays(files: Iterable[_Keyed], ignored: Ignored) -> Iterator[_Keyed]:
+    for file in files:
+        if is_array(file.member.name):
+            ignored.add(suffix_of(file.member.name))
+        else:
+            yield file
 
 
 def _keyed(numbered: tuple[int, Member]) -> _Keyed:
