@@ -15,7 +15,9 @@ PACKAGES = {*FOLDERS} | {
 
 # What is imported only when a dataset needs it.
 FORMATS = {
+    "dicom": ["pydicom>=3"],
     "gcs": ["gcsfs"],
+    "heic": ["pillow-heif>=0.22"],
     "parquet": ["pyarrow>=15"],
     "s3": ["s3fs>=2025.3"],
     "zstd": ["zstandard"],
@@ -77,6 +79,7 @@ setup(
             "moto[s3]>=5",
             "mypy",
             "pytest-xdist",
+            "rasterio",
             "ruff",
             "scikit-learn",
             "setuptools>=70.1",

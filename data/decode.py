@@ -1,4 +1,4 @@
-"""Pillow's reading of a file: the reference for what each image shows, and which are unusable."""
+"""The host's reading of a file: the reference for what each image shows, and which are unusable."""
 
 import io
 import warnings
@@ -10,15 +10,26 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, UnidentifiedImageError
 
-from mocofast.data.config import ValueRange
-from mocofast.data.images.bands import Bands, deep_bands
-from mocofast.data.images.errors import UnusableImage, not_an_image, require_size
+from mocofast.data.config import Ranges
+from mocofast.data.images.arrays import NPY_START, read_npy, wrong_bands
+from mocofast.data.images.bands import (
+    Bands,
+    Content,
+    deep_bands,
+    to_levels,
+    type_range,
+    with_alpha_as_a_band,
+)
+from mocofast.data.images.dicom import is_dicom, read_dicom
+from mocofast.data.images.errors import UnusableImage, library_for, not_an_image, require_size
 from mocofast.data.images.metadata import JPEG_END, JPEG_START, exif_turn, with_less_metadata
-from mocofast.data.images.tiff import TIFF_STARTS, read_tiff
+from mocofast.data.images.tiff import TIFF_STARTS, read_all_bands, read_tiff
 
 Pixels = NDArray[np.uint8]
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "PPM")
+_HEIC_STARTS = b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1"
+_FORMATS: tuple[str, ...] = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "PPM")
+_AS_SHOWN = (1, 3)  # With other counts of channels, a file's bands are taken as they are.
 _FILLED_ENDS = [filler * 64 + JPEG_END for filler in (b"\0", b"\xaa")]
 
 # `data.max_pixels` is the limit. Pillow's own can only be turned off for the whole process.
@@ -28,29 +39,35 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg
 
 
 class Picture(NamedTuple):
-    pixels: Pixels  # Upright RGB, [H, W, 3].
+    pixels: Pixels  # Upright, [H, W, channels].
     kind: str  # Such as "JPEG RGB".
     deep: Bands | None  # The stored values, if they have more than 8 bits.
     remark: str  # What of the file was left out, if anything.
 
 
-def decode(data: bytes, max_pixels: int, value_range: ValueRange | None = None) -> Pixels:
-    return read_picture(data, max_pixels, value_range).pixels
+def decode(
+    data: bytes, max_pixels: int, value_range: Ranges | None = None, channels: int = 3
+) -> Pixels:
+    return read_picture(data, max_pixels, value_range, channels).pixels
 
 
-def read_picture(data: bytes, max_pixels: int, value_range: ValueRange | None = None) -> Picture:
+def read_picture(
+    data: bytes, max_pixels: int, value_range: Ranges | None = None, channels: int = 3
+) -> Picture:
     """What a viewer shows. It passes over broken metadata and a missing end marker."""
     try:
-        return _read(data, max_pixels, value_range)
+        return _read(data, max_pixels, value_range, channels)
     except UnusableImage:
         for attempt in dict.fromkeys([data, *with_less_metadata(data)]):
             with suppress(UnusableImage):
                 if attempt != data:
-                    return _read(attempt, max_pixels, value_range)
+                    return _read(attempt, max_pixels, value_range, channels)
             with suppress(UnusableImage):
                 if attempt.startswith(JPEG_START) and not attempt.endswith(JPEG_END):
                     # If only the end marker is missing, no filler before it changes the picture.
-                    first, second = (_read(attempt + end, max_pixels, None) for end in _FILLED_ENDS)
+                    first, second = (
+                        _read(attempt + end, max_pixels, None, channels) for end in _FILLED_ENDS
+                    )
                     if np.array_equal(first.pixels, second.pixels):
                         return first
         raise
@@ -70,7 +87,11 @@ def plain_jpeg_size(data: bytes, max_pixels: int) -> tuple[int, int] | None:
 
 def _open(data: bytes, max_pixels: int) -> ImageFile.ImageFile:
     """Reads the header only."""
-    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    formats = _FORMATS
+    if data.startswith(_HEIC_STARTS, 4) and b"avif" not in data[:32]:
+        library_for("HEIC", "pillow_heif", extra="heic").register_heif_opener()
+        formats = ("HEIF",)
+    image = Image.open(io.BytesIO(data), formats=formats)
     require_size(image.width, image.height, max_pixels)
     return image
 
@@ -87,31 +108,70 @@ def _errors_as_reasons(data: bytes) -> Iterator[None]:
         raise UnusableImage(f"damaged: {error}") from error
 
 
-def _read(data: bytes, max_pixels: int, value_range: ValueRange | None) -> Picture:
+def _read(data: bytes, max_pixels: int, value_range: Ranges | None, channels: int) -> Picture:
     if not data:
         raise UnusableImage("an empty file")
     with _errors_as_reasons(data):
-        if data.startswith(TIFF_STARTS):
-            file_format = "TIFF"
-            content, remark, turn = read_tiff(data, max_pixels)
+        file_format, (content, remark, turn) = _content(data, max_pixels, value_range, channels)
+        if channels in _AS_SHOWN:
+            image = content.to_image(value_range) if isinstance(content, Bands) else content
+            pixels, mode = as_shown(image, turn, channels), image.mode
         else:
-            opened = _open(data, max_pixels)
-            file_format, remark = str(opened.format), ""
-            content = deep_bands(opened, data) or opened
-            # Reading a PNG's EXIF can load its pixels, and would hide their errors.
-            opened.load()
-            turn = exif_turn(opened)
+            assert isinstance(content, Bands)
+            pixels, mode = _band_by_band(content, value_range, turn, channels), f"{channels} bands"
+    if not isinstance(content, Bands):
+        return Picture(pixels, f"{file_format} {mode}", None, remark)
+    # A DICOM's own window may rightly clip most of it, so no range is looked for.
+    has_range = content.is_deep and (file_format != "DICOM" or value_range)
+    kind = f"{file_format} {mode} {content.colors.dtype.name}"
+    return Picture(pixels, kind, content if has_range else None, remark)
 
-        if isinstance(content, Bands):
-            image = content.to_image(value_range)
-            kind = f"{file_format} {image.mode} {content.colors.dtype.name}"
-            deep = content if content.is_deep else None
-        else:
-            image, kind, deep = content, f"{file_format} {content.mode}", None
-        if turn is not None:
-            image = image.transpose(turn)
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
-    return Picture(pixels, kind, deep, remark)
+
+def _content(
+    data: bytes, max_pixels: int, value_range: Ranges | None, channels: int
+) -> tuple[str, Content]:
+    """The file's format, and what it holds: for a viewer, or else with all of its bands."""
+    is_shown = channels in _AS_SHOWN
+    if is_dicom(data):  # First, since some are TIFFs too.
+        return "DICOM", Content(*read_dicom(data, max_pixels, value_range is not None))
+    if data.startswith(TIFF_STARTS):
+        tiff = (
+            read_tiff(data, max_pixels) if is_shown else read_all_bands(data, max_pixels, channels)
+        )
+        return "TIFF", tiff
+    if data.startswith(NPY_START):
+        values = read_npy(data, max_pixels, _AS_SHOWN if is_shown else [channels])
+        return "NPY", Content(Bands(values, type_range(values.dtype)), "")
+    image = _open(data, max_pixels)
+    bands = deep_bands(image, data)
+    image.load()  # Reading a PNG's EXIF can load its pixels, and would hide their errors.
+    if not is_shown:
+        bands = (
+            with_alpha_as_a_band(bands)
+            if bands
+            else Bands(np.atleast_3d(np.array(image)), (0, 255))
+        )
+    return str(image.format), Content(bands or image, "", exif_turn(image))
+
+
+def as_shown(image: Image.Image, turn: Image.Transpose | None, channels: int) -> Pixels:
+    """Upright, on white, and in RGB or in grey."""
+    if turn is not None:
+        image = image.transpose(turn)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    mode = "RGB" if channels == 3 else "L"
+    return np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
+
+
+def _band_by_band(
+    bands: Bands, value_range: Ranges | None, turn: Image.Transpose | None, channels: int
+) -> Pixels:
+    if bands.colors.shape[2] != channels:
+        raise wrong_bands(bands.colors.shape[2], channels)
+    levels = to_levels(bands.colors, bands.applied_range(value_range))
+    if turn is not None:
+        planes = (Image.fromarray(plane).transpose(turn) for plane in levels.transpose(2, 0, 1))
+        levels = np.dstack([np.asarray(plane) for plane in planes])
+    return np.ascontiguousarray(levels)

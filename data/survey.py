@@ -18,7 +18,7 @@ from mocofast import outages
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import read_picture
 from mocofast.data.images.contrast import Contrast, ContrastTally, measure
-from mocofast.data.images.errors import UnusableImage
+from mocofast.data.images.errors import NEEDS_AN_EXTRA, UnusableImage
 from mocofast.data.index.changes import check_shards
 from mocofast.data.index.index import Index
 from mocofast.data.parallel.workers import map_in_threads
@@ -54,7 +54,7 @@ def describe(
         if isinstance(data, UnusableImage):
             raise data
         data = data or outages.retrying(partial(source.read, sample), outages.LISTING_S)
-        picture = read_picture(data, config.max_pixels, config.value_range)
+        picture = read_picture(data, config.max_pixels, config.value_range, config.channels)
     except UnusableImage as error:
         return Unusable(sample, source.path(sample), str(error))
     height, width, _ = picture.pixels.shape
@@ -157,6 +157,9 @@ def survey_files(index: Index, config: DataConfig) -> Survey:
                 break
     if is_mostly_unusable(len(survey.unusable), len(survey), config.max_unusable):
         raise UsageError(_why_unusable(index, survey))
+    needy = [each for each in survey.unusable if NEEDS_AN_EXTRA in each.reason]
+    if len(needy) > max(1, config.max_unusable * len(survey)):  # The run would stop at them later.
+        raise UsageError(f"{needy[0].path} cannot be read, like others: {needy[0].reason}")
     return survey
 
 

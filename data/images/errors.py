@@ -1,6 +1,10 @@
 """Why a file gives no picture."""
 
+from importlib import import_module
+from types import ModuleType
+
 MOST_FILE_BYTES = 1_500_000_000  # Of one image. Above 100 megapixels of uncompressed float RGB.
+NEEDS_AN_EXTRA = "which needs: pip install"
 
 
 class UnusableImage(Exception):
@@ -14,6 +18,13 @@ class UnreadableFile(UnusableImage):
 class ShardRewritten(UnreadableFile):
     def __init__(self, reason: str = "its shard was cut or rewritten after it was indexed") -> None:
         super().__init__(reason)
+
+
+def library_for(kind: str, module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UnusableImage(f"it is {kind}, {NEEDS_AN_EXTRA} 'mocofast[{extra}]'") from error
 
 
 def require_bytes(size: int) -> int:
@@ -38,9 +49,6 @@ _SIGNATURES = (
     (0, b"%pdf", "a PDF"),
     (0, (b"\xff\x0a", b"\0\0\0\x0cjxl "), "JPEG XL"),
     (0, (b"\xff\x4f\xff\x51", b"\0\0\0\x0cjp  "), "JPEG 2000"),
-    (0, b"\x93numpy", "a NumPy array"),
-    (4, (b"ftyphei", b"ftypmif1"), "HEIC"),
-    (128, b"dicm", "DICOM"),
     (257, b"ustar", "a tar file"),
 )
 

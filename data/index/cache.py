@@ -46,7 +46,8 @@ def open_index(
 
 def _cached(place: Place) -> Path:
     packed = place.path(kinds.PACKED_INDEX)
-    tag = tag_of(place.location, place.root, place.kind == "pack" and place.store.version(packed))
+    version = place.kind == "pack" and place.store.version(packed)
+    tag = tag_of(place.location, place.root, version, kinds.IMAGE_SUFFIXES)
     # The version is in the name, since older versions listed some datasets by other rules.
     file = cache_folder() / f"{tag:x}-{formats.FORMAT_VERSION}.pt"
     if _is_fresh(file, place):
@@ -102,7 +103,7 @@ def new_index(records: Iterator[Record], listing: Listing, file: Path, column: s
     if not stored["count"]:
         raise UsageError(
             f"{listing.place.location} holds no images. {describe_ignored(listing.ignored)}Give a "
-            f"folder with {', '.join(kinds.IMAGE_SUFFIXES)} files or .tar shards, or a list."
+            f"folder with {', '.join(kinds.IMAGE_SUFFIXES)} or .npy files, .tar shards, or a list."
         )
     return Index(stored, listing.place, file, column)
 

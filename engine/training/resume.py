@@ -7,6 +7,7 @@ from typing import Any
 
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.index import Index
+from mocofast.data.readers.kinds import is_image
 from mocofast.data.readers.records import describe_ignored
 from mocofast.data.source import Fingerprint, Source
 from mocofast.data.survey import check_dataset
@@ -214,11 +215,13 @@ def _same_dataset(config: Config, folder: RunFolder, then: Fingerprint) -> Index
 
 
 def _listed_by_old_rules(pinned: Index, then: Fingerprint) -> bool:
-    """Version 1 took a shard's masks, and a list's header line, for images.
+    """Version 1 took a shard's masks, and a list's header line, for images. It and version 2
+    ignored HEIC and DICOM.
 
     Such a dataset no longer lists the same once it has moved. Its run keeps the old list, if the
     sampled files are all in their places.
     """
     is_folder_of_images = pinned.place.kind == "folder" and not pinned.shards
     is_old_list = pinned.is_version_1 and not is_folder_of_images
+    is_old_list |= any(map(is_image, pinned.ignored))
     return is_old_list and pinned.probe_digests() == then["probes"]
