@@ -349,10 +349,23 @@ class Config:
                 f"moco.queue_size ({moco.queue_size}) is smaller than the {moco.views * batch} "
                 "keys of one step. Raise it, or lower train.batch_size."
             )
+        for key in ("mean", "std"):
+            values = getattr(self.augment, key)
+            if not (isinstance(values, tuple) and len(values) in (1, self.data.channels)):
+                raise UsageError(
+                    f"augment.{key} is {values}. Give a list of one number, or of one for each of "
+                    f"the {self.data.channels} data.channels."
+                )
         if self.data.image_size % moco.traits.patches_a_side:
             raise UsageError(f"{moco.mechanism} cuts views in half. Use an even data.image_size.")
         if bool(self.monitor.train) != bool(self.monitor.val):
             raise UsageError("The kNN monitor needs both monitor.train and monitor.val.")
+
+    @property
+    def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The mean and the standard deviation of each channel."""
+        mean, std, channels = self.augment.mean, self.augment.std, self.data.channels
+        return mean * (channels // len(mean)), std * (channels // len(std))
 
     @property
     def view_sizes(self) -> list[int]:

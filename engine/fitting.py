@@ -42,6 +42,8 @@ def fit(preset: Values, named: Mapping[str, Any], name: str, dataset: Dataset | 
     follow({"train.batch_size": _batch(values, named, images)})
     follow({"moco.bn_group_size": _group(values, preset, images)})
     follow({"moco.queue_size": _queue(values, images)})
+    if values["data.channels"] != 3:  # Until a new run has measured them.
+        follow({"augment.mean": (0.5,), "augment.std": (0.25,)})
     if not (dataset and images):
         return values
     if dataset.is_remote_shards:

@@ -2,13 +2,15 @@
 
 import os
 from dataclasses import replace
+from typing import Any
 
 from mocofast.data.backends.choice import choose_loader, slower_backend
+from mocofast.data.band_statistics import mean_and_std, with_measured_range
 from mocofast.data.config import DataConfig
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.order import window_size
 from mocofast.data.sampling.sampler import Sampler
-from mocofast.data.sampling.views import ViewGroup
+from mocofast.data.sampling.views import ViewGroup, suited_to
 from mocofast.data.self_check import find_fault
 from mocofast.data.source import Source
 from mocofast.engine.config import AnyConfig, Config
@@ -16,11 +18,26 @@ from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
 
+BAND_KEYS = "data.value_range", "augment.mean", "augment.std"
 _WINDOWS_CACHED = 2.3  # The current one and the next, and room to evict in.
 
 
 def fitted_to(source: Source, config: Config) -> Config:
     return config.fitted(len(source), source.is_remote_shards)
+
+
+def with_measured_bands(source: Source, config: Config, ranks: Ranks) -> Config:
+    """Images that are not RGB get the range and the normalisation that nobody has stated."""
+
+    def measure() -> dict[str, Any]:
+        data = with_measured_range(source, config.data)
+        values: dict[str, Any] = {"data.value_range": data.value_range}
+        if unstated := [key for key in BAND_KEYS[1:] if key not in config.named]:
+            statistics = dict(zip(BAND_KEYS[1:], mean_and_std(source, data), strict=True))
+            values |= {key: statistics[key] for key in unstated}
+        return values
+
+    return config if config.data.channels == 3 else config.override(ranks.on_leader(measure))
 
 
 def cache_notes(source: Source, config: Config, ranks: Ranks) -> list[str]:
@@ -40,7 +57,8 @@ def cache_notes(source: Source, config: Config, ranks: Ranks) -> list[str]:
 
 def view_groups(config: Config) -> tuple[ViewGroup, ...]:
     """What a step of pretraining takes of each image."""
-    return (ViewGroup(size=config.view_size, recipe=config.augment),)
+    recipe = suited_to(config.data.channels, config.augment)
+    return (ViewGroup(size=config.view_size, recipe=recipe),)
 
 
 def make_sampler(

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mocofast.data.band_statistics import with_measured_range
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.index import Index
 from mocofast.data.readers.kinds import is_image
@@ -22,13 +23,14 @@ from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import OPTIONS, Config, flatten
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.fitting import FOLLOWERS
+from mocofast.engine.inputs import BAND_KEYS
 from mocofast.engine.weights.initial import describe_init
 from mocofast.errors import UsageError
 from mocofast.urls import public_location
 
 _REMEDY = "Restore that to continue the run, or use another --out (--model.init keeps its weights)."
 
-_FROM_WEIGHTS = ("model.arch", "model.stem", "augment.mean", "augment.std")
+_FROM_WEIGHTS = ("model.arch", "model.stem", "data.channels", "augment.mean", "augment.std")
 
 
 @dataclass
@@ -87,7 +89,7 @@ def _prepare_folder(
         _refuse_foreign_weights(folder)
         _refuse_lost_checkpoints(folder)
         index = open_index(config.data.path, config.data)
-        check_dataset(index, config.data)
+        check_dataset(index, with_measured_range(index, config.data))
         require_one_batch(index, config.fitted(len(index)))
         index.pin(folder.index)
     else:
@@ -145,6 +147,7 @@ def _check_recipe(
     if asked.preset_name not in ("", History.of(checkpoint.content).preset):
         # Another preset asks for all of its values, save those that would have followed.
         taken = (*FOLLOWERS, *(_FROM_WEIGHTS if then["model.init"] else ()))
+        taken += BAND_KEYS if then["data.channels"] != 3 else ()
         now |= {key: value for key, value in flatten(asdict(asked)).items() if key not in taken}
     if "value_range" not in checkpoint.content["config"]["data"]:
         then["data.value_range"] = config.data.value_range  # The run could not have set one.

@@ -27,8 +27,10 @@ def settled_config(config: Config, ranks: Ranks) -> Config:
         require_trainable(settled)
         return settled
 
-    of_leader = ranks.on_leader(settle)
-    return replace(config, model=of_leader.model, augment=of_leader.augment)
+    settled = ranks.on_leader(settle)
+    if "data.workers" in config.named:  # Nodes may differ in their cores.
+        return settled.override({"data.workers": config.data.workers})
+    return settled
 
 
 def checked_runtime(config: Config, ranks: Ranks, planned: Runtime | None = None) -> Runtime:

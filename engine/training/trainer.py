@@ -16,7 +16,7 @@ from mocofast.engine.checkpoint.files import CheckpointWriter
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
-from mocofast.engine.inputs import cache_notes, fitted_to, open_loader
+from mocofast.engine.inputs import cache_notes, fitted_to, open_loader, with_measured_bands
 from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import OnMetrics, RunLog
@@ -70,7 +70,7 @@ def pretrain_until_signalled(
         ranks.on_leader(partial(folder.lock, resources))
         source, checkpoint = open_run(config, asked, folder, ranks, extend)
         if not checkpoint:
-            config = fitted_to(source, config)
+            config = with_measured_bands(source, fitted_to(source, config), ranks)
         try:
             outcome = _train(config, ranks, should_stop, resources, run_log, source, checkpoint)
         except torch.OutOfMemoryError as error:
@@ -145,6 +145,10 @@ def _train(
         setup = phases.describe()
         setup["loader"] = loader.settings.describe()
         setup["data"] = f"{len(source):,} images, {steps_per_epoch:,} steps an epoch"
+        if config.data.channels != 3:
+            setup["bands"] = (
+                f"{config.data.channels}, with the ranges and normalisation in {folder.config}"
+            )
         setup["classes"] = source.labels.describe()
         setup["loss"] = f"{phases.step.mechanism.chance_loss:.2f} at chance"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"

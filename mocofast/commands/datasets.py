@@ -19,11 +19,22 @@ def _declare_source(parser: Parser, sources: str) -> None:
     parser.add_argument("--workers", type=int | None, help="processes; by default, one a core")
     limit = DataConfig().max_pixels
     parser.add_argument("--max_pixels", type=int, default=limit, help="larger images are unusable")
+    parser.add_argument(
+        "--channels", "--data.channels", type=int, default=3, help="as data.channels"
+    )
     parser.add_dataset_keys()
 
 
 def _config(arguments: Namespace) -> DataConfig:
-    keys = ("max_pixels", "max_unusable", "value_range", "label_column", "root", "cache_gb")
+    keys = (
+        "max_pixels",
+        "max_unusable",
+        "value_range",
+        "label_column",
+        "root",
+        "cache_gb",
+        "channels",
+    )
     return DataConfig(**{key: arguments[key] for key in keys if key in arguments})
 
 
@@ -41,6 +52,7 @@ def _declare_scan(parser: Parser) -> None:
 
 def _scan(arguments: Namespace) -> Result:
     from mocofast.console import track
+    from mocofast.data.band_statistics import with_measured_range
     from mocofast.data.index.cache import open_index
     from mocofast.data.survey import index_notes
     from mocofast.data.tools.scan import scan, summarise
@@ -48,6 +60,7 @@ def _scan(arguments: Namespace) -> Result:
     config = _config(arguments)
     index = open_index(arguments.path, config)
     notes = index_notes(index)
+    given, config = config.value_range, with_measured_range(index, config)
     results = scan(index, config, _workers(arguments))
     found = summarise(track(results, "scanning", len(index)), config)
     found |= {"classes": len(index.labels.classes), "ignored": index.ignored}
@@ -57,7 +70,12 @@ def _scan(arguments: Namespace) -> Result:
         "unusable": len(found["unusable"]),
         "classes": index.labels.describe(),
     }
-    if found["value_range"]:
+    if config.value_range != given:
+        found["value_range"] = config.value_range
+        counts["deep values"] = ", ".join(
+            f"{low:g} to {high:g}" for low, high in found["value_range"]
+        )
+    elif found["value_range"]:
         counts["deep values"] = "{:g} to {:g}".format(*found["value_range"])
     lines = table((counts | found["formats"] | found["sizes"]).items()).splitlines()
     lines += _listed(found["unusable"]) + [f"note: {note}" for note in found["notes"]]
@@ -116,12 +134,12 @@ def _preview(arguments: Namespace) -> Result:
     from mocofast.data.survey import check_dataset
     from mocofast.data.tools.preview import preview_sheet
     from mocofast.engine.distributed.ranks import Ranks, local_device
-    from mocofast.engine.inputs import fitted_to, make_loader, make_sampler
+    from mocofast.engine.inputs import fitted_to, make_loader, make_sampler, with_measured_bands
     from mocofast.engine.runtime.plan import loader_runtime
 
     index, ranks = open_index(config.data.path, config.data), Ranks(local_device())
     output.protect(index.files())
-    config = fitted_to(index, config)
+    config = with_measured_bands(index, fitted_to(index, config), ranks)
     check_dataset(index, config.data, refuse_flat=False)  # Flat images are what one looks for.
     sampler = make_sampler(config, len(index), ranks, batch_size=min(_PREVIEWED, len(index)))
     # No model runs, so the precision that the config asks for does not matter.
