@@ -195,7 +195,7 @@ def profile(config: Config, rounds: int, trace: Output | None = None) -> dict[st
             if ranks.leads:
                 setup = phases.describe() | {"loader": chosen.settings.describe()}
                 announce(setup, [*phases.notes, *chosen.settings.notes])
-            is_named = config.data.backend != "auto"
+            is_named = config.data.backend != "auto" or config.data.channels not in (1, 3)
             loaders = [chosen, *([] if is_named else _other_loaders(chosen, config, runtime))]
             timings, steps = {}, count()
             for phase in phases.schedule.phases:

@@ -36,7 +36,7 @@ _GPU_THREADS = 2  # One's host work overlaps the other's decoding.
 
 
 class Views(NamedTuple):
-    groups: dict[str, Tensor]  # By the group's name: uint8 [images, views, size, size, 3]
+    groups: dict[str, Tensor]  # By the group's name: uint8 [images, views, size, size, channels]
     ids: Ints  # As planned, also where another image stands in for an unusable one.
     unusable: list[Unusable]
 

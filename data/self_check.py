@@ -9,7 +9,7 @@ from mocofast.data.backends.encoded import EncodedBackend
 from mocofast.data.config import AugmentConfig
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
-from mocofast.data.sampling.views import ViewGroup
+from mocofast.data.sampling.views import ViewGroup, suited_to
 
 _CHECKED_IMAGES = 8
 # GPU decoders upsample chroma in their own way. A swapped channel or a missed flip is far above.
@@ -19,7 +19,7 @@ _LARGEST_MEAN_ERROR = 4.0
 def find_fault(loader: Loader, groups: tuple[ViewGroup, ...]) -> str | None:
     """How the loader's views differ from those of the `cpu` backend, if they do."""
     backend, samples = loader.backend, len(loader.source)
-    groups = tuple(map(_with_every_operation, groups))
+    groups = tuple(_with_every_operation(group, loader.settings.channels) for group in groups)
     few = Sampler(count=samples, batch_size=min(_CHECKED_IMAGES, samples), groups=groups)
     plan = few.plan(0)
     on_host = replace(loader.settings, device=torch.device("cpu"), backend="cpu", color="workers")
@@ -46,7 +46,7 @@ def find_fault(loader: Loader, groups: tuple[ViewGroup, ...]) -> str | None:
     return None if worst <= _LARGEST_MEAN_ERROR else f"its views differ by a mean {worst:.1f}/255"
 
 
-def _with_every_operation(group: ViewGroup) -> ViewGroup:
+def _with_every_operation(group: ViewGroup, channels: int) -> ViewGroup:
     """Whatever the run's own recipe."""
     recipe = AugmentConfig(second_solarize_p=0.5, interpolation=group.recipe.interpolation)
-    return replace(group, recipe=recipe)
+    return replace(group, recipe=suited_to(channels, recipe))

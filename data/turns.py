@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def turn(views: Tensor, flags: Tensor) -> Tensor:
-    """On `[images, views, size, size, 3]`. `flags` has three for each view, in the order below."""
+    """On `[images, views, size, size, C]`. `flags` has three for each view, in the order below."""
     flips_rows, flips_columns, transposes = flags[..., None, None, None].unbind(2)
     views = torch.where(flips_rows, views.flip(2), views)
     views = torch.where(flips_columns, views.flip(3), views)

@@ -105,7 +105,7 @@ class FlatEncoder:
             self._buffers |= dict(zip(moving, views, strict=True))
 
     def __call__(self, pixels: Tensor, seeds: Tensor) -> Tensor:
-        """uint8 `[N, H, W, 3]` to unit vectors `[N, C]`. `seeds` are of each image's dropout."""
+        """uint8 `[N, H, W, channels]` to unit vectors `[N, C]`. `seeds` are of their dropout."""
         return self.project(self.features(pixels, seeds))
 
     def features(self, pixels: Tensor, seeds: Tensor) -> Tensor:

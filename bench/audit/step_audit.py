@@ -83,7 +83,9 @@ def _loader_launches(config: Config) -> list[Launch]:
     with torch.device("meta"), observe_launches(launches.append):
         pixels, windows = torch.empty(1024, dtype=torch.uint8), torch.empty(2, 7, dtype=torch.int64)
         for group in view_groups(config):
-            views = crop_and_resize(pixels, windows, group.size, True, group.is_bicubic)
+            views = crop_and_resize(
+                pixels, windows, group.size, True, group.is_bicubic, config.data.channels
+            )
             apply_color(views, torch.empty(2, PROGRAM_LENGTH), in_triton=True)
     return launches
 

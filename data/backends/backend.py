@@ -44,42 +44,43 @@ class Backend(ABC, Generic[Payload]):
     def finish(self, prepared: Prepared[Payload]) -> list[Tensor]:
         """The device's part, in a background thread.
 
-        For each group of views, uint8 `[images, views, size, size, 3]`.
+        For each group of views, uint8 `[images, views, size, size, channels]`.
         """
 
     def decode(self, data: bytes | UnusableImage) -> Pixels:
         if isinstance(data, UnusableImage):
             raise data
-        return decode(data, self.settings.max_pixels, self.settings.value_range)
+        settings = self.settings
+        return decode(data, settings.max_pixels, settings.value_range, settings.channels)
 
     def picture(self, sample: int) -> Pixels:
         return self.decode(*self.source.wait_for([sample]))
 
     def crop_on_host(self, picture: Pixels, plan: Plan, row: int) -> list[Tensor]:
-        """Each group's views `[views, size, size, 3]` of the plan's image number `row`."""
-        sizes = np.array([picture.shape[:2]])
+        """Each group's views `[views, size, size, channels]` of the plan's image number `row`."""
+        sizes, channels = np.array([picture.shape[:2]]), picture.shape[2]
         boxes = plan.crops.boxes(slice(row, row + 1), sizes)
-        windows = crop_windows(boxes, np.zeros(1, np.int64), interleaved_strides(sizes))
+        windows = crop_windows(boxes, np.zeros(1, np.int64), interleaved_strides(sizes, channels))
         pixels = torch.from_numpy(picture).flatten()
-        groups = crop_groups(pixels, torch.from_numpy(windows), plan.groups, in_triton=False)
+        groups = crop_groups(pixels, torch.from_numpy(windows), plan.groups, False, channels)
         return [views[0] for views in groups]
 
 
 def crop_groups(
-    pixels: Tensor, windows: Tensor, groups: Sequence[ViewGroup], in_triton: bool
+    pixels: Tensor, windows: Tensor, groups: Sequence[ViewGroup], in_triton: bool, channels: int = 3
 ) -> list[Tensor]:
-    """From the `crop_windows` to each group's `[images, views, size, size, 3]`."""
+    """From the `crop_windows` to each group's `[images, views, size, size, channels]`."""
     results = []
     for group, place in with_places(groups):
         own = windows[:, place].flatten(0, 1)
-        views = crop_and_resize(pixels, own, group.size, in_triton, group.is_bicubic)
+        views = crop_and_resize(pixels, own, group.size, in_triton, group.is_bicubic, channels)
         results.append(views.view(len(windows), group.count, *views.shape[1:]))
     return results
 
 
-def interleaved_strides(sizes: Ints) -> Ints:
-    """Channel, row and column strides of `[H, W, 3]` images."""
-    return np.array([(1, 3 * width, 3) for width in sizes[:, 1].tolist()])
+def interleaved_strides(sizes: Ints, channels: int = 3) -> Ints:
+    """Channel, row and column strides of `[H, W, channels]` images."""
+    return np.array([(1, channels * width, channels) for width in sizes[:, 1].tolist()])
 
 
 def crop_windows(boxes: Ints, offsets: Ints, strides: Ints) -> Ints:

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from packaging.version import Version
 
-from mocofast.data.config import BackendName, DataConfig, ValueRange
+from mocofast.data.config import BackendName, DataConfig, Ranges
 from mocofast.data.parallel.workers import available_cores
 from mocofast.errors import UsageError
 
@@ -27,7 +27,8 @@ class LoaderSettings:
     color: ColorPlace
     workers: int
     max_pixels: int
-    value_range: ValueRange | None = None
+    value_range: Ranges | None = None
+    channels: int = 3
     kernels: frozenset[str] = frozenset()  # Those that run in Triton.
     notes: tuple[str, ...] = ()  # Why anything faster was passed over.
 
@@ -51,6 +52,7 @@ def choose_loader(
         workers=_choose_workers(config, backend, device),
         max_pixels=config.max_pixels,
         value_range=config.value_range,
+        channels=config.channels,
         kernels=kernels,
         notes=tuple(notes),
     )
@@ -61,6 +63,13 @@ def validate_backend(config: DataConfig, device: torch.device) -> None:
     if config.color == "dali" and config.backend not in ("auto", "dali"):
         raise UsageError(f"data.color=dali needs data.backend=dali, not {config.backend}.")
     wanted = _wanted_backend(config)
+    if config.channels != 3 and config.color == "dali":
+        raise UsageError("data.color=dali is for RGB. Use --data.color auto.")
+    if not _has_jpegs(config) and wanted in ("dali", "nvjpeg"):
+        raise UsageError(
+            f"The {wanted} backend decodes JPEGs, and none has {config.channels} bands. "
+            "Use --data.backend auto."
+        )
     if reason := why_unavailable(wanted, device):
         raise UsageError(
             f"The {wanted} backend is unavailable: {reason}. "
@@ -92,6 +101,10 @@ def slower_backend(backend: BackendName, device: torch.device) -> BackendName | 
     return dict(pairwise(usable)).get(backend)
 
 
+def _has_jpegs(config: DataConfig) -> bool:
+    return config.channels in (1, 3)
+
+
 def _wanted_backend(config: DataConfig) -> BackendName:
     return "dali" if config.color == "dali" else config.backend
 
@@ -100,6 +113,8 @@ def _choose_backend(config: DataConfig, device: torch.device) -> tuple[BackendNa
     validate_backend(config, device)
     if _wanted_backend(config) != "auto":
         return _wanted_backend(config), []
+    if not _has_jpegs(config):
+        return "cpu", []
     notes = []
     for backend in backends_by_speed(device):  # `cpu` is always available.
         reason = why_unavailable(backend, device)
@@ -114,7 +129,9 @@ def _choose_color(config: DataConfig, backend: BackendName, device: torch.device
         return config.color
     if device.type == "cuda":
         return "fused"
-    return "dali" if backend == "dali" else "workers"
+    if backend != "dali":
+        return "workers"
+    return "dali" if config.channels == 3 else "fused"
 
 
 def _choose_workers(config: DataConfig, backend: BackendName, device: torch.device) -> int:

@@ -13,8 +13,9 @@ class CpuBackend(Backend[list[Tensor]]):
     """The payload is the finished views."""
 
     def prepare(self, plan: Plan) -> Prepared[list[Tensor]]:
+        images, channels = len(plan.ids), self.settings.channels
         groups = [
-            torch.empty((len(plan.ids), group.count, group.size, group.size, 3), dtype=torch.uint8)
+            torch.empty((images, group.count, group.size, group.size, channels), dtype=torch.uint8)
             for group in plan.groups
         ]
         unusable: list[Unusable] = []

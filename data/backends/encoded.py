@@ -23,6 +23,7 @@ from mocofast.data.sampling.sampler import Plan
 from mocofast.data.sampling.views import ViewGroup, group_of_each_view
 from mocofast.data.source import Source
 from mocofast.data.unusable import Unusable, load_all
+from mocofast.kernels.color_reference import LUMA
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +81,15 @@ def _stacked_boxes(groups: tuple[ViewGroup, ...]) -> list[list[int]]:
 def _as_ppm(groups: list[Tensor]) -> _File:
     width = max(views.shape[2] for views in groups)
     rows = torch.cat([F.pad(v.flatten(0, 1), (0, 0, 0, width - v.shape[2])) for v in groups])
+    rows = rows.expand(-1, -1, 3)  # The decoders give RGB, also of grey files.
     header = f"P6 {width} {len(rows)} 255\n".encode()
     return _File(header + rows.numpy().tobytes(), False, (len(rows), width))
+
+
+def _as_grey(views: Tensor) -> Tensor:
+    red, green, blue = views.split(1, dim=-1)
+    grey: Tensor = (red * LUMA[0]).add_(green, alpha=LUMA[1]).add_(blue, alpha=LUMA[2])
+    return grey.round_().to(torch.uint8)
 
 
 class EncodedBackend(Backend[EncodedBatch]):
@@ -125,7 +133,7 @@ class EncodedBackend(Backend[EncodedBatch]):
             views = self._decode_in_parts(repaired.payload)
             prepared.unusable, prepared.decoder_error = repaired.unusable, str(error)
         self._report_frequent_repairs(prepared.decoder_error)
-        return views
+        return list(map(_as_grey, views)) if self.settings.channels == 1 else views
 
     def _decode_in_parts(self, batch: EncodedBatch) -> list[Tensor]:
         """Decoded all at once, 256 photographs of 12 megapixels would take 9 GB."""

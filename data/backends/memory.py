@@ -62,7 +62,7 @@ class MemoryBackend(Backend[Ints]):
         self._pixels, self._sizes = torch.cat(pixels), np.array(sizes)
         if device.type == "cuda":
             torch.cuda.current_stream().synchronize()  # The loader reads them on other streams.
-        counts = 3 * self._sizes.prod(1)
+        counts = settings.channels * self._sizes.prod(1)
         self._offsets = counts.cumsum() - counts
 
     def _decode_chunk(self, samples: range) -> tuple[Tensor, list[tuple[int, ...]], dict[int, str]]:
@@ -71,7 +71,7 @@ class MemoryBackend(Backend[Ints]):
             try:
                 pictures.append(self.decode(data))
             except UnusableImage as error:
-                pictures.append(np.zeros((1, 1, 3), np.uint8))
+                pictures.append(np.zeros((1, 1, self.settings.channels), np.uint8))
                 reasons[sample] = str(error)
         pixels = np.concatenate([picture.ravel() for picture in pictures])
         return torch.from_numpy(pixels), [picture.shape[:2] for picture in pictures], reasons
@@ -87,9 +87,11 @@ class MemoryBackend(Backend[Ints]):
             load_or_replace(self.source, i, self._if_usable, unusable) for i in plan.ids.tolist()
         ]
         boxes = plan.crops.boxes(slice(None), self._sizes[ids])
-        windows = crop_windows(boxes, self._offsets[ids], interleaved_strides(self._sizes[ids]))
+        strides = interleaved_strides(self._sizes[ids], self.settings.channels)
+        windows = crop_windows(boxes, self._offsets[ids], strides)
         return Prepared(plan, windows, unusable)
 
     def finish(self, prepared: Prepared[Ints]) -> list[Tensor]:
         windows, groups = upload(prepared.payload, self.device), prepared.plan.groups
-        return crop_groups(self._pixels, windows, groups, self.settings.runs_in_triton("crop"))
+        in_triton = self.settings.runs_in_triton("crop")
+        return crop_groups(self._pixels, windows, groups, in_triton, self.settings.channels)

@@ -1,7 +1,7 @@
 """A group of views: those of an image that share a size and a recipe, and so one tensor."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mocofast.data.config import AugmentConfig
 
@@ -17,6 +17,11 @@ class ViewGroup:
     @property
     def is_bicubic(self) -> bool:
         return self.recipe.interpolation == "bicubic"
+
+
+def suited_to(channels: int, recipe: AugmentConfig) -> AugmentConfig:
+    """Saturation and hue belong to RGB."""
+    return recipe if channels == 3 else replace(recipe, saturation=0.0, hue=0.0)
 
 
 def with_places(groups: Sequence[ViewGroup]) -> Iterator[tuple[ViewGroup, slice]]:

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from mocofast.data.decode import Pixels
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.source import Source
@@ -36,8 +38,8 @@ def preview_sheet(loader: Loader, plan: Plan) -> Preview:
             backend.source, sample, lambda s: (s, backend.picture(s)), []
         )
         shown.append(int(used))
-        tiles = [ImageOps.pad(Image.fromarray(pixels), (cell, cell), color="lightgrey")]
-        tiles += [Image.fromarray(v).resize((cell, cell), Image.Resampling.NEAREST) for v in pair]
+        tiles = [ImageOps.pad(drawable(pixels), (cell, cell), color="lightgrey")]
+        tiles += [drawable(v).resize((cell, cell), Image.Resampling.NEAREST) for v in pair]
         row, column = divmod(number, _COLUMNS)
         left, top = _MARGIN + column * width, _MARGIN + row * height
         for place, tile in enumerate(tiles):
@@ -45,6 +47,14 @@ def preview_sheet(loader: Loader, plan: Plan) -> Preview:
         text = caption(f"{number + 1}  ", backend.source, used, width - _MARGIN)
         ImageDraw.Draw(sheet).text((left, top + cell + 2), text, "black", caption_font())
     return Preview(sheet, shown, views.unusable)
+
+
+def drawable(pixels: Pixels) -> Image.Image:
+    """Of more than three bands, red shows the first third's mean, and so on. So all can be seen."""
+    if (bands := pixels.shape[2]) <= 3:
+        return Image.fromarray(pixels[..., [0, bands // 2, -1]])
+    thirds = [third.mean(2) for third in np.array_split(pixels, 3, axis=2)]
+    return Image.fromarray(np.dstack(thirds).round().astype(np.uint8))
 
 
 @cache

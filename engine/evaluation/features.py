@@ -144,8 +144,10 @@ class ImageSet:
     ) -> Outputs:
         """`model`'s output for this rank's share. Raises `Stopped` if any rank should stop."""
         with self.runtime.autocast():
-            size = self.config.data.image_size
-            blank = torch.zeros((1, size, size, 3), dtype=torch.uint8, device=self.runtime.device)
+            size, channels = self.config.data.image_size, self.config.data.channels
+            blank = torch.zeros(
+                (1, size, size, channels), dtype=torch.uint8, device=self.runtime.device
+            )
             example = model(self.normalize(blank))
         dtype = torch.float32 if example.is_floating_point() else example.dtype
         capacity, filled = math.ceil(len(self) / self.runtime.ranks.size), 0

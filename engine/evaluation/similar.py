@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 
 from mocofast.data.backends.backend import Backend
-from mocofast.data.tools.preview import caption, caption_font
+from mocofast.data.tools.preview import caption, caption_font, drawable
 
 _CELL, _GAP, _CAPTION, _HEADING, _HEADING_FONT = 128, 6, 30, 36, 18
 _COLUMN, _ROW = _CELL + _GAP, _CELL + _CAPTION + _GAP
@@ -42,7 +42,7 @@ def draw_sheet(panels: Mapping[str, Neighbours], backend: Backend[object]) -> Im
     draw, font = ImageDraw.Draw(sheet), caption_font().font_variant(size=_HEADING_FONT)
 
     def tile(sample: int, left: int, row: int, note: str = "") -> None:
-        top, picture = _HEADING + row * _ROW, Image.fromarray(backend.picture(sample))
+        top, picture = _HEADING + row * _ROW, drawable(backend.picture(sample))
         sheet.paste(ImageOps.pad(picture, (_CELL, _CELL), color="lightgrey"), (left, top))
         text = f"{caption('', backend.source, sample, _CELL)}\n{note}"
         draw.text((left, top + _CELL + 2), text, "black", caption_font(), spacing=1)

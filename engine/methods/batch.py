@@ -21,7 +21,7 @@ from mocofast.engine.optim.schedule import rates
 class Batch(NamedTuple):
     """With the symmetric loss, both views' images are in `queries` and, swapped, in `keys`."""
 
-    queries: Tensor  # uint8 [views * n, H, W, 3]
+    queries: Tensor  # uint8 [views * n, H, W, channels]
     keys: Tensor  # the same shape, shuffled over all ranks
     unshuffle: Tensor  # [N]: where each sample's key went
     ids: Tensor  # [n]
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
 
 
 def _view_by_view(pixels: Tensor) -> Tensor:
-    """`[n, views, H, W, 3]` to `[views * n, H, W, 3]`."""
+    """`[n, views, H, W, channels]` to `[views * n, H, W, channels]`."""
     return pixels.transpose(0, 1).flatten(0, 1).contiguous()
 
 
@@ -43,7 +43,7 @@ class BatchMaker:
 
     def __call__(self, views: Views, step: int) -> Batch:
         moco, train, device = self._config.moco, self._config.train, self._ranks.device
-        pixels = views.pixels  # [n, 2, H, W, 3]
+        pixels = views.pixels  # [n, 2, H, W, channels]
         keys = pixels.flip(1) if moco.views == 2 else pixels[:, 1:]
         permutation = np.arange(train.batch_size)
         if moco.shuffles:
@@ -72,7 +72,8 @@ class BatchMaker:
         """For warming up and for timing. By default, of the run's last size."""
         count = self._config.train.batch_size // self._ranks.size
         size, device = size or self._config.view_size, self._ranks.device
-        pixels = torch.randint(256, (count, 2, size, size, 3), dtype=torch.uint8, device=device)
+        shape = count, 2, size, size, self._config.data.channels
+        pixels = torch.randint(256, shape, dtype=torch.uint8, device=device)
         return Views({"whole": pixels}, np.arange(count) + self._ranks.rank * count, [])
 
     def stream(self, views: Iterable[Views], first: int) -> Iterator[tuple[Batch, list[Unusable]]]:

@@ -33,7 +33,7 @@ class FastMoco(MocoV3):
 
 
 def _quarters(views: Tensor) -> Tensor:
-    """`[n, H, W, 3]` to `[n * 4, H / 2, W / 2, 3]`."""
+    """`[n, H, W, channels]` to `[n * 4, H / 2, W / 2, channels]`."""
     count, size, _, channels = views.shape
     halves = views.view(count, 2, size // 2, 2, size // 2, channels)
     return halves.transpose(2, 3).flatten(0, 2)

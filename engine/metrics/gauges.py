@@ -52,5 +52,7 @@ def seconds_per_image_at_peak(config: Config, passes: int, device: torch.device)
     with torch.random.fork_rng(devices=[]):
         encoder = Encoder(config).to("meta").eval()  # Not all of timm's can be built there.
     with FlopCounterMode(display=False) as counter:
-        encoder.head(encoder.backbone(torch.empty(1, 3, size, size, device="meta")))
+        encoder.head(
+            encoder.backbone(torch.empty(1, config.data.channels, size, size, device="meta"))
+        )
     return passes * int(counter.get_total_flops()) / (tflops * 1e12)

@@ -53,7 +53,8 @@ def _odd_pass(encoder: Encoder, config: Config, size: int) -> str | None:
     calls = Counter[nn.Module]()
     for norm in norms:
         norm.register_forward_hook(lambda module, *_: calls.update([module]))
-    images = torch.randn(_IMAGES, 3, size, size).contiguous(memory_format=torch.channels_last)
+    images = torch.randn(_IMAGES, config.data.channels, size, size)
+    images = images.contiguous(memory_format=torch.channels_last)
     buffers = {name: buffer.clone() for name, buffer in backbone.named_buffers()}
     generator_state = torch.get_rng_state()
     try:

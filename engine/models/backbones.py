@@ -1,4 +1,4 @@
-"""A backbone is any module from normalised images `[N, 3, H, W]` to pooled features."""
+"""A backbone is any module from normalised images `[N, C, H, W]` to pooled features."""
 
 from dataclasses import replace
 from difflib import get_close_matches
@@ -23,7 +23,7 @@ def make_backbone(config: Config) -> nn.Module:
         starts_as_identity = model.zero_init_residual
         if starts_as_identity is None:  # Both v3 and timm start so.
             starts_as_identity = config.moco.traits.has_predictor or model.arch != model.resnet
-        return ResNet(model.resnet, model.stem, starts_as_identity)
+        return ResNet(model.resnet, model.stem, starts_as_identity, config.data.channels)
     import timm  # It takes seconds.
 
     name, arguments = timm_form(config)
@@ -55,6 +55,8 @@ def timm_form(config: Config) -> tuple[str, dict[str, Any]]:
         raise UsageError(f"timm {timm.__version__} has no model {name!r}. {hint}")
     if has_fixed_size(name):
         arguments = arguments | {"img_size": config.data.image_size}
+    if config.data.channels != 3:
+        arguments = arguments | {"in_chans": config.data.channels}
     if model.drop_path is not None:
         arguments = arguments | {"drop_path_rate": model.drop_path}
     return name, arguments

@@ -7,7 +7,7 @@ from mocofast.engine.models.stem import StemLayout, new_input
 
 
 class Normalize:
-    """uint8 `[N, H, W, 3]` to channels-last `[N, 3, H, W]`: (pixels / 255 - mean) / std.
+    """uint8 `[N, H, W, C]` to channels-last `[N, C, H, W]`: (pixels / 255 - mean) / std.
 
     Or the same values in another `layout`, which only `convolve_stem` takes.
     """
@@ -21,7 +21,7 @@ class Normalize:
         layout: StemLayout = "plain",
     ) -> None:
         wide = torch.promote_types(dtype, torch.float32)
-        means, stds = torch.tensor([mean, std], dtype=wide, device=device)
+        means, stds = (torch.tensor(each, dtype=wide, device=device) for each in (mean, std))
         self._scale = 1 / (255 * stds)
         self._shift = -means / stds
         self._dtype, self._layout = dtype, layout

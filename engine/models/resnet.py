@@ -66,16 +66,18 @@ def shortcut_stride(skip: Tensor, x: Tensor) -> int:
 
 
 class ResNet(nn.Module):
-    """Normalised images `[N, 3, H, W]` to pooled features `[N, num_features]`."""
+    """Normalised images `[N, bands, H, W]` to pooled features `[N, num_features]`."""
 
-    def __init__(self, arch: str, stem: str = "imagenet", starts_as_identity: bool = False) -> None:
+    def __init__(
+        self, arch: str, stem: str = "imagenet", starts_as_identity: bool = False, bands: int = 3
+    ) -> None:
         super().__init__()
         block, depths, width, cifar_stride = ARCHITECTURES[arch]
         channels, self.pools = round(64 * width), stem == "imagenet"
         if self.pools:
-            self.conv1 = nn.Conv2d(3, channels, 7, stride=2, padding=3, bias=False)
+            self.conv1 = nn.Conv2d(bands, channels, 7, stride=2, padding=3, bias=False)
         else:
-            self.conv1 = nn.Conv2d(3, channels, 3, stride=cifar_stride, padding=1, bias=False)
+            self.conv1 = nn.Conv2d(bands, channels, 3, stride=cifar_stride, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(channels)
         self.relu = nn.ReLU(inplace=True)
         self.maxpool = nn.MaxPool2d(3, stride=2, padding=1) if self.pools else nn.Identity()

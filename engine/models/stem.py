@@ -4,7 +4,7 @@
     padded        a fourth channel of zeros                         the same
     unshuffled    that, with 2 x 2 pixels as one of 16 channels     4 x 4, stride 1
 
-All three compute the same sums from the same parameter.
+All three compute the same sums from the same parameter. Only RGB has the last two.
 """
 
 from typing import Literal
@@ -32,7 +32,7 @@ def new_input(pixels: Tensor, layout: StemLayout, dtype: torch.dtype) -> tuple[T
 
 def convolve_stem(images: Tensor, conv: nn.Conv2d) -> Tensor:
     """`conv(images)`. Their channels tell their layout."""
-    if images.shape[1] == 3:
+    if images.shape[1] == conv.in_channels:
         return conv(images)  # type: ignore[no-any-return]
     taps = conv.weight.permute(0, 2, 3, 1)  # [out, 7, 7, 3]
     if images.shape[1] == 4:

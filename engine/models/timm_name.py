@@ -32,8 +32,10 @@ class TimmName:
         if refused := arguments.keys() & LOADER_ARGUMENTS:
             raise UsageError(f"{arch} sets {min(refused)}, which is no part of a backbone.")
         is_pooled = arguments.get("global_pool") != "" and not arguments.get("features_only")
-        if arguments.get("in_chans", 3) != 3 or not is_pooled:
-            raise UsageError(f"{arch} does not turn an RGB image into one vector of features.")
+        if arguments.get("in_chans", 3) != 3:
+            raise UsageError(f"{arch} sets in_chans. Use --data.channels.")
+        if not is_pooled:
+            raise UsageError(f"{arch} does not turn an image into one vector of features.")
         return cls(name, arguments, tag)
 
     def __str__(self) -> str:

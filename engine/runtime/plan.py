@@ -252,7 +252,8 @@ def loader_runtime(config: AnyConfig, ranks: Ranks) -> Runtime:
     kernels = choose_kernels(config, hardware, frozenset({"crop", "color"}), notes)
     runtime = Runtime(ranks, dtype, kernels, notes=tuple(notes))
     if hardware.is_gpu:
-        crops = {CropCase(size), CropCase(size, config.augment.interpolation == "bicubic")}
-        runtime = without_faulty_kernels(runtime, [*crops, ColorCase(size)], config)
+        channels, kinds = config.data.channels, {False, config.augment.interpolation == "bicubic"}
+        crops = [CropCase(size, is_bicubic, channels) for is_bicubic in sorted(kinds)]
+        runtime = without_faulty_kernels(runtime, [*crops, ColorCase(size, channels)], config)
     tune_process(ranks.device, dtype)
     return runtime

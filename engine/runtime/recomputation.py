@@ -33,7 +33,7 @@ def with_recomputation(runtime: Runtime, config: Config) -> Runtime:
     if runtime.device.type == "cpu":
         memory //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     images, size, _, _ = query_pass(config, runtime.ranks.size)
-    each = _values_kept(backbone, size) * runtime.dtype.itemsize
+    each = _values_kept(backbone, config.data.channels, size) * runtime.dtype.itemsize
     if images * each <= _WHOLE_SHARE[runtime.device.type] * memory:
         return runtime
     # Equal parts, so that a compiled backbone meets one shape.
@@ -46,7 +46,7 @@ def with_recomputation(runtime: Runtime, config: Config) -> Runtime:
     return replace(runtime, recomputed_views=part, notes=(*runtime.notes, note))
 
 
-def _values_kept(backbone: nn.Module, image_size: int) -> int:
+def _values_kept(backbone: nn.Module, channels: int, image_size: int) -> int:
     """For one image's backward pass."""
     kept: dict[int, Tensor] = {}
 
@@ -55,7 +55,7 @@ def _values_kept(backbone: nn.Module, image_size: int) -> int:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        backbone(torch.zeros(1, 3, image_size, image_size))
+        backbone(torch.zeros(1, channels, image_size, image_size))
     for weight in backbone.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
     return sum(tensor.untyped_storage().nbytes() for tensor in kept.values()) // 4

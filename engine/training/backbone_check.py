@@ -86,7 +86,8 @@ def _well_conditioned_encoder(config: Config) -> Encoder:
 def _varied_images(config: Config, runtime: Runtime, shapes: Pass) -> Tensor:
     """Patches of colour, with grain. Plain noise looks alike to a network."""
     count, size = shapes.images, shapes.size
-    patches = F.interpolate(torch.randint(224, (count, 3, 4, 4), dtype=torch.uint8), size=size)
+    colors = torch.randint(224, (count, config.data.channels, 4, 4), dtype=torch.uint8)
+    patches = F.interpolate(colors, size=size)
     pixels = patches + torch.randint(32, (size, size), dtype=torch.uint8)
     normalize = Normalize(config.augment.mean, config.augment.std, runtime.dtype, runtime.device)
     return normalize(pixels.permute(0, 2, 3, 1).to(runtime.device))

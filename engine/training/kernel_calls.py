@@ -27,12 +27,12 @@ _KNOWN_SPLITS = 200  # More than the merging kernel adds up at once.
 
 
 def training_cases(config: Config, runtime: Runtime) -> list[Case]:
-    moco, dtype = config.moco, runtime.dtype
+    moco, dtype, channels = config.moco, runtime.dtype, config.data.channels
     passes = backbone_passes(config, runtime.ranks.size)
     cases: list[Case] = []
     for group in view_groups(config):
-        cases += [ColorCase(group.size), CropCase(group.size, group.is_bicubic)]
-    cases.append(CropCase(config.data.image_size))  # For the run's kNN measurements.
+        cases += [ColorCase(group.size, channels), CropCase(group.size, group.is_bicubic, channels)]
+    cases.append(CropCase(config.data.image_size, False, channels))  # For the kNN measurements.
     for shapes in passes:
         cases += _layer_cases(config, runtime, shapes)
     if moco.traits.has_stored_negatives:

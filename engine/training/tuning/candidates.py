@@ -34,7 +34,12 @@ def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
     """None of them overrules what the config asks for by name."""
     found, free_kernels = [], config.train.kernels == "auto"
     ranks, on_gpu = runtime.ranks.size, runtime.device.type == "cuda"
-    if on_gpu and config.model.is_fused and config.model.stem == "imagenet":
+    if (
+        on_gpu
+        and config.model.is_fused
+        and config.model.stem == "imagenet"
+        and config.data.channels == 3
+    ):
         is_odd = any(each.size % 2 for each in backbone_passes(config, ranks))
         layouts = ["padded"] if is_odd else ["unshuffled", "padded"]
         found += [Candidate("stem", layout) for layout in layouts]

@@ -25,6 +25,8 @@ _SETTING_KEYS = (
     *("model.head_width", "model.drop_path", "model.freeze_bn", "train.micro_batch_size"),
     *("optim.name", "optim.impl", "train.kernels", "train.fold"),
 )
+# These count only with another value, so that a stored run still finds its choices.
+_LATER_KEYS = {"data.channels": 3}
 
 
 class Stored(NamedTuple):
@@ -44,6 +46,9 @@ class ChoiceStore:
             "images_per_rank": config.train.batch_size // runtime.ranks.size,
             **{key: values[key] for key in _SETTING_KEYS},
             "data.image_size": config.view_size,
+        }
+        self._setting |= {
+            key: values[key] for key, usual in _LATER_KEYS.items() if values[key] != usual
         }
         versions = torch.__version__, triton.__version__, torch.backends.cudnn.version()
         digest = hashlib.sha256(json.dumps([self._setting, versions]).encode()).hexdigest()

@@ -89,8 +89,8 @@ class Trials:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             views = self._make_batch.random_views()
-            count, _, size, _, _ = views.pixels.shape
-            patches = F.interpolate(255 * torch.rand(2 * count, 3, 3, 3), size=size)
+            count, _, size, _, channels = views.pixels.shape
+            patches = F.interpolate(255 * torch.rand(2 * count, channels, 3, 3), size=size)
         pixels = patches.to(torch.uint8).permute(0, 2, 3, 1).reshape(views.pixels.shape)
         batch = self._make_batch(
             views._replace(groups={"whole": pixels.to(self._runtime.device)}), 0
