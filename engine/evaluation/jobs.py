@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import nn
 
 from mocofast.console import announce, log_to_console
-from mocofast.data.config import BackendName, DataConfig, ValueRange
+from mocofast.data.config import BackendName, DataConfig, Ranges
+from mocofast.data.index.cache import open_index
 from mocofast.engine.config import Features, InferenceConfig, Precision, TrainConfig
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.evaluation.accuracy import Accuracy
@@ -24,6 +25,7 @@ from mocofast.engine.evaluation.features import (
 )
 from mocofast.engine.evaluation.knn import evaluate_knn
 from mocofast.engine.evaluation.similar import draw_sheet, find_neighbours
+from mocofast.engine.inputs import with_measured_bands
 from mocofast.engine.runtime.plan import Runtime, loader_runtime
 from mocofast.engine.weights.input_settings import with_input_settings
 from mocofast.engine.weights.loading import load_at_size
@@ -73,7 +75,7 @@ class Evaluation:
     precision: Precision = "fp32"
     backend: BackendName = "auto"
     workers: int | None = None
-    value_range: ValueRange | None = None  # By default, as in pretraining.
+    value_range: Ranges | None = None  # By default, as in pretraining.
     max_unusable: float = DataConfig.max_unusable
     label_column: str = ""
     root: str = ""
@@ -90,23 +92,31 @@ class Evaluation:
             raise UsageError("--label_fraction must be above 0 and at most 1, such as 0.1 for 10%.")
 
     @contextmanager
-    def _open(self) -> Iterator[tuple[Pretrained, InferenceConfig, Runtime]]:
+    def _open(self, dataset: str) -> Iterator[tuple[Pretrained, InferenceConfig, Runtime]]:
+        """What the weights do not say of their bands is measured on the `dataset`."""
         pretrained = load_at_size(self.checkpoint, self.arch, self.image_size)
         theirs = pretrained.config
-        limits = self.value_range or theirs.data.value_range  # A caller may give a list.
+        if self.value_range:
+            theirs = theirs.override({"data.value_range": self.value_range})
         data = DataConfig(
             root=str(self.root),
             label_column=str(self.label_column),
             cache_gb=self.cache_gb,
             image_size=theirs.data.image_size,
+            channels=theirs.data.channels,
             backend=self.backend,
             workers=self.workers,
             max_unusable=self.max_unusable,
-            value_range=cast(ValueRange, tuple(limits)) if limits else None,
         )
         train = TrainConfig(batch_size=self.batch_size, precision=self.precision, seed=self.seed)
-        config = InferenceConfig(data=data, augment=theirs.augment, model=theirs.model, train=train)
         with join_ranks() as ranks:
+            if data.channels != 3:
+                theirs = with_measured_bands(open_index(dataset, data), theirs, ranks)
+            pretrained = replace(pretrained, config=theirs)
+            data = replace(data, value_range=theirs.data.value_range)
+            config = InferenceConfig(
+                data=data, augment=theirs.augment, model=theirs.model, train=train
+            )
             runtime = loader_runtime(config, ranks)
             if ranks.leads:
                 setup = runtime.describe()
@@ -124,7 +134,7 @@ class Evaluation:
             raise UsageError(f"--k is {k}. Use at least 1.")
         if self.out:
             raise UsageError("kNN has no classifier to write to `out`. Use `embed` for features.")
-        with self._open() as (pretrained, config, runtime):
+        with self._open(train) as (pretrained, config, runtime):
             sets = labelled_pair(train, val, config, runtime, self.label_fraction)
             _announce_loader(sets[0])
             return evaluate_knn(pretrained.features(features), *sets, k=k)
@@ -140,7 +150,7 @@ class Evaluation:
 
     def _classify(self, train: str, val: str, recipe: ClassifierRecipe) -> Accuracy:
         output = self._output("weights", train, val) if self.out else None
-        with self._open() as (pretrained, config, runtime):
+        with self._open(train) as (pretrained, config, runtime):
             known, asked = labelled_pair(train, val, config, runtime, self.label_fraction)
             known = without_validation_images(known, asked)
             _announce_loader(known)
@@ -186,6 +196,11 @@ class Evaluation:
             encoders = {"Nearest neighbours": pretrained}
             if before:
                 earlier = load_at_size(before, self.arch, images.config.data.image_size)
+                if (channels := images.config.data.channels) != earlier.config.data.channels:
+                    earlier = earlier.with_channels(channels)  # As the run that began from them.
+                    earlier = replace(
+                        earlier, config=replace(earlier.config, augment=images.config.augment)
+                    )
                 encoders = {f"Before: {before}": earlier, f"After: {self.checkpoint}": pretrained}
             panels = {
                 title: find_neighbours(*_pooled_features(each, images), rows, neighbours, self.seed)
@@ -201,7 +216,7 @@ class Evaluation:
 
     @contextmanager
     def _images(self, data: str, output: Output) -> Iterator[tuple[Pretrained, ImageSet]]:
-        with self._open() as (pretrained, config, runtime):
+        with self._open(data) as (pretrained, config, runtime):
             images = ImageSet.open(data, config, runtime)
             _announce_loader(images)
             _protect(output, images)

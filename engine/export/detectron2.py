@@ -52,8 +52,8 @@ def _settings(config: Config, weights: Path) -> dict[str, Any]:
     return {
         "MODEL": {
             "WEIGHTS": str(weights),
-            "PIXEL_MEAN": [round(255 * value, 4) for value in config.augment.mean],
-            "PIXEL_STD": [round(255 * value, 4) for value in config.augment.std],
+            "PIXEL_MEAN": [round(255 * value, 4) for value in config.normalisation[0]],
+            "PIXEL_STD": [round(255 * value, 4) for value in config.normalisation[1]],
             "BACKBONE": {"FREEZE_AT": 0},
             "RESNETS": {
                 "DEPTH": int(arch.removeprefix("resnet").partition("x")[0]),
@@ -64,7 +64,7 @@ def _settings(config: Config, weights: Path) -> dict[str, Any]:
                 "RES2_OUT_CHANNELS": 64 * width * block.expansion,
             },
         },
-        "INPUT": {"FORMAT": "RGB"},
+        "INPUT": {"FORMAT": "L" if config.data.channels == 1 else "RGB"},
         "TEST": {"PRECISE_BN": {"ENABLED": True}},
     }
 

@@ -1,4 +1,4 @@
-"""ONNX: normalised `images` `[N, 3, H, W]`, of any batch size, to pooled `features`."""
+"""ONNX: normalised `images` `[N, C, H, W]`, of any batch size, to pooled `features`."""
 
 import json
 import warnings
@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from mocofast.engine.weights.input_settings import input_settings
 from mocofast.engine.weights.pretrained import Pretrained
 from mocofast.errors import UsageError
 from mocofast.marks import add_mark
@@ -27,15 +28,17 @@ def write_onnx(pretrained: Pretrained, path: Path, _: Path) -> Callable[[Tensor]
     with warnings.catch_warnings(action="ignore"):  # They are about torch's own internals.
         program = torch.onnx.export(
             pretrained.backbone(),
-            (torch.zeros(3, 3, size, size),),  # The check has another batch size.
+            (
+                torch.zeros(3, config.data.channels, size, size),
+            ),  # The check has another batch size.
             input_names=[INPUT],
             output_names=[OUTPUT],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             verbose=False,
         )
     assert program is not None
-    for name, values in {"mean": config.augment.mean, "std": config.augment.std}.items():
-        program.model.metadata_props[name] = json.dumps(values)
+    for key, value in input_settings(config).items():
+        program.model.metadata_props[key.partition(".")[2]] = json.dumps(value)
     program.save(path)
     with path.open("r+b") as file:
         add_mark(file, "weights", "onnx")

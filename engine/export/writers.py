@@ -60,7 +60,8 @@ def export(
     with _staging_folder(folder) as staging, naming_a_full_disk(final), torch.no_grad():
         staged = staging if format == "timm" else staging / final.name
         exported = _WRITERS[format](pretrained, staged, final)
-        images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+        shape = 2, pretrained.config.data.channels, size, size
+        images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
         expected = pretrained.backbone()(images)
         error = ((exported(images) - expected).abs().max() / expected.abs().max()).item()
         if not error <= _TOLERANCE:
@@ -135,6 +136,7 @@ def _stock_backbone(config: Config, weights: dict[str, Tensor]) -> Model:
     """torchvision's ResNet, or else timm's model."""
     if config.model.resnet:
         model = torchvision.models.get_model(config.model.resnet)
+        model.conv1 = nn.Conv2d(config.data.channels, model.conv1.out_channels, 7, 2, 3, bias=False)
     else:
         import timm
 
@@ -178,11 +180,11 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
         "num_features": feature_width(backbone),
         "model_args": arguments,
         "pretrained_cfg": {
-            "input_size": [3, config.data.image_size, config.data.image_size],
+            "input_size": [config.data.channels, config.data.image_size, config.data.image_size],
             "interpolation": "bilinear",
             "crop_pct": config.data.centre_crop_share,
-            "mean": config.augment.mean,
-            "std": config.augment.std,
+            "mean": config.normalisation[0],
+            "std": config.normalisation[1],
             "num_classes": 0,
             "first_conv": getattr(registered, "first_conv", None),
             "classifier": getattr(registered, "classifier", None),

@@ -39,6 +39,7 @@ def from_authors_layout(state: Mapping[str, Tensor], epochs: int, source: Source
     is_v2, model = "query.head.2.bias" in tensors, backbone.config.model
     dim = len(tensors["query.head.2.bias" if is_v2 else "query.head.0.bias"])
     sizes = {"model.arch": model.arch, "model.stem": model.stem, "moco.dim": dim}
+    sizes["data.channels"] = backbone.config.data.channels
     config = Config.preset("v2" if is_v2 else "v1").override(sizes)
     account = f"Took a MoCo {model.arch} and its head from the query encoder of {source.file}."
     return Pretrained(config, tensors, epochs, account)

@@ -43,6 +43,7 @@ def from_authors_v3_layout(state: Mapping[str, Tensor], epochs: int, source: Sou
     if not backbone.tensors.keys() <= tensors.keys():  # It is in a wrapper of somebody's own.
         return backbone
     widths = {"model.head_width": len(matrices[0]), "moco.dim": len(matrices[-1])}
+    widths["data.channels"] = backbone.config.data.channels
     account = f"Took a MoCo v3 {config.model.arch} and its heads from {source.file}."
     return Pretrained(config.override(widths), tensors, epochs, account)
 

@@ -69,7 +69,7 @@ def initial_weights(config: Config, live: Mapping[str, Tensor]) -> dict[str, Ten
         raise UsageError(f"{init} has the {stem} stem. Leave out --model.stem.")
     log.info(source.account or f"Took the query encoder of {init}.")
 
-    weights = source.at_size(size).weights()
+    weights = source.at_size(size).with_channels(config.data.channels).weights()
     if _heads(weights) != _heads(with_prefix_removed(live, "query.")):
         log.info(f"{init} has {'another' if _heads(weights) else 'no'} head. A new one is drawn.")
         weights = {name: t for name, t in weights.items() if name.startswith("backbone.")}
@@ -84,9 +84,12 @@ def _load_init(config: Config) -> Pretrained:
 
 
 def _following(config: Config, theirs: Config) -> Config:
-    values: dict[str, Any] = {"model.stem": theirs.model.stem}
-    if "augment.mean" in theirs.named:  # Otherwise the weights do not say.
+    channels = theirs.data.channels
+    values: dict[str, Any] = {"model.stem": theirs.model.stem, "data.channels": channels}
+    # Unless they are named, the weights do not say.
+    if "augment.mean" in theirs.named and config.named.get("data.channels", channels) == channels:
         values |= {"augment.mean": theirs.augment.mean, "augment.std": theirs.augment.std}
+        values |= {"data.value_range": theirs.data.value_range} if channels != 3 else {}
     values = {key: value for key, value in values.items() if key not in config.named}
     arch, stored = config.model.arch, TimmName.of(theirs.model.arch)
     if arch == "auto" or "model.arch" not in config.named:

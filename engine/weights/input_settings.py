@@ -10,11 +10,13 @@ from torch import Tensor
 from mocofast.engine.config import AnyConfig, flatten
 
 ENTRY = "mocofast"
-KEYS = "augment.mean", "augment.std", "data.image_size", "data.value_range"
+KEYS = "augment.mean", "augment.std", "data.image_size", "data.value_range", "data.channels"
 
 
 def input_settings(config: AnyConfig) -> dict[str, Any]:
     values = flatten(asdict(config))
+    for key in ("augment.mean", "augment.std"):  # One entry may stand for all channels.
+        values[key] *= config.data.channels // len(values[key])
     return {key: values[key] for key in KEYS}
 
 

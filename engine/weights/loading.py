@@ -123,11 +123,14 @@ def _from_other_file(
             return from_state_dict(with_prefix_removed(pair, query), source, known, image_size)
         theirs = read(pair, epochs, source)
         imagenets = {"augment.mean": known.augment.mean, "augment.std": known.augment.std}
-        return replace(theirs, config=theirs.config.override(imagenets | stated))
+        usual = imagenets if theirs.config.data.channels == 3 else {}
+        return replace(theirs, config=theirs.config.override(usual | stated))
     pretrained = from_state_dict(state, source, known, image_size)
     if "augment.mean" in known.named:
         return pretrained
-    assumed = "It states no normalisation. ImageNet's is the default."
+    is_rgb = pretrained.config.data.channels == 3
+    default = "ImageNet's is the default" if is_rgb else "By default, it is measured on your images"
+    assumed = f"It states no normalisation. {default}."
     return replace(pretrained, account=f"{pretrained.account} {assumed}")
 
 

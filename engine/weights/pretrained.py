@@ -75,6 +75,29 @@ class Pretrained:
         fitted = {name: tensor for name, tensor in loaded.items() if not is_counter(name)}
         return replace(resized, tensors={**self.tensors, **fitted})
 
+    def with_channels(self, channels: int) -> "Pretrained":
+        """RGB weights for other images. Grey gets the sum of the three filters. More bands repeat
+        them, scaled so that the first layer's response keeps its size.
+        """
+        theirs = self.config.data.channels
+        if channels == theirs:
+            return self
+        if theirs != 3:
+            raise UsageError(
+                f"These weights are for {theirs} channels, not for {channels}. Only RGB weights "
+                f"adapt to others. Use --data.channels {theirs}."
+            )
+        keys = {"data.channels": channels, "data.value_range": None}
+        config = self.config.override(keys | {"augment.mean": (0.5,), "augment.std": (0.25,)})
+        wanted = build_unfilled(partial(make_backbone, config), config).state_dict()
+        tensors = dict(self.tensors)
+        for name, tensor in self.weights("query.backbone").items():
+            if tensor.ndim == 4 and tensor.shape[1] == 3 and wanted[name].shape[1] == channels:
+                repeated = tensor.float()[:, torch.arange(channels) % 3] * 3 / channels
+                adapted = tensor.float().sum(1, keepdim=True) if channels == 1 else repeated
+                tensors[f"query.backbone.{name}"] = adapted
+        return replace(self, config=config, tensors=tensors)
+
     def _build(self, make: Callable[[Config], Module]) -> Module:
         return build_unfilled(partial(make, self.config), self.config)
 
@@ -95,7 +118,7 @@ def loaded_by_timm(config: Config, weights: Mapping[str, Tensor], stored_size: i
     name, arguments = timm_form(config)
     stored = {
         "state_dict": dict(weights),
-        "input_size": (3, stored_size, stored_size),
+        "input_size": (config.data.channels, stored_size, stored_size),
         "num_classes": 0,
         "custom_load": False,
     }

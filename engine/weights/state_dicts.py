@@ -41,7 +41,7 @@ def from_state_dict(
     state = with_named_layers(state, source)
     if known.model.arch == "auto" or known.model.resnet:
         return _resnet(state, source, known)
-    config = _at_stored_size(state, known)
+    config = _with_stored_channels(state, _at_stored_size(state, known))
     backbone = build_unfilled(partial(make_backbone, config), config)
     prefix, found = find_network(state, backbone.state_dict(), source)
     found = without_heads(_from_dinov2(found, backbone), backbone)
@@ -91,7 +91,9 @@ def _resnet(state: Mapping[str, Tensor], source: Source, known: Config) -> Pretr
     resnets = list(_resnet_shapes())
     prefix, found = find_network(state, resnets[0][2], source)  # All have the smallest's names.
     found = {name: t for name, t in found.items() if not _is_no_backbones(name, t)}
-    shapes = shapes_of(found)
+    shapes, channels = shapes_of(found), 3
+    if len(first := shapes.get("conv1.weight", torch.Size())) == 4:
+        shapes["conv1.weight"], channels = torch.Size([first[0], 3, *first[2:]]), first[1]
     arch, stem, wanted = min(resnets, key=lambda each: len(each[2].items() ^ shapes.items()))
     if problem := mismatch(shapes, wanted):
         is_near = len(shapes.keys() & wanted.keys()) > len(wanted) / 2
@@ -101,7 +103,7 @@ def _resnet(state: Mapping[str, Tensor], source: Source, known: Config) -> Pretr
             f"{source} holds none of our ResNets. {why}. Name the model that it was saved from, "
             "such as timm/convnext_tiny, with --arch, or in pretraining with --model.arch."
         )
-    config = known.override({"model.arch": arch, "model.stem": stem})
+    config = known.override({"model.arch": arch, "model.stem": stem, "data.channels": channels})
     return _taken(config, found, state, prefix, source)
 
 
@@ -124,12 +126,22 @@ def _at_stored_size(state: Mapping[str, Tensor], config: Config) -> Config:
     """A ViT's position embedding tells the size of its images."""
     for name, patches in state.items():
         positions = state.get(name.removesuffix(_PATCHES) + "pos_embed")
-        is_vit = name.endswith(_PATCHES) and patches.ndim == 4 and patches.shape[1] == 3
+        is_vit = name.endswith(_PATCHES) and patches.ndim == 4
         if is_vit and positions is not None and positions.ndim == 3:
             side, patch = math.isqrt(positions.shape[1]), patches.shape[-1]
             if config.data.image_size // patch != side:
                 return config.override({"data.image_size": side * patch})
     return config
+
+
+def _with_stored_channels(state: Mapping[str, Tensor], config: Config) -> Config:
+    """A backbone's first convolution tells the channels of its images."""
+    rgb = config.override({"data.channels": 3, "augment.mean": (0.5,), "augment.std": (0.5,)})
+    wanted = build_unfilled(partial(make_backbone, rgb), rgb).state_dict()
+    first = next((name for name, t in wanted.items() if t.ndim == 4 and t.shape[1] == 3), "")
+    found = (t for name, t in state.items() if t.ndim == 4 and f".{name}".endswith(f".{first}"))
+    stored = next(found, None)
+    return config if stored is None else config.override({"data.channels": stored.shape[1]})
 
 
 def _from_dinov2(state: dict[str, Tensor], backbone: Any) -> dict[str, Tensor]:

@@ -132,8 +132,7 @@ def _read_description(folder: Path) -> tuple[TimmName, dict[str, Any]]:
             if key not in LOADER_ARGUMENTS and not _ONLY_FOR_TRAINING.fullmatch(key)
         }
         channels, height, width = trained["input_size"]
-        if (channels := arguments.pop("in_chans", channels)) != 3:
-            raise UsageError(f"{folder} is for images of {channels} channels. Ours are RGB.")
+        channels = arguments.pop("in_chans", channels)
         if has_fixed_size(name):
             size = arguments.pop("img_size", None)  # `data.image_size` takes its place.
             if size and not arguments.get("dynamic_img_size"):
@@ -141,7 +140,10 @@ def _read_description(folder: Path) -> tuple[TimmName, dict[str, Any]]:
             if height != width:
                 raise UsageError(f"{folder} is for {height} x {width} px. Our views are square.")
         settings = {"augment.mean": trained["mean"], "augment.std": trained["std"]}
-        settings = stated_settings(described) | settings | {"data.image_size": width}
+        if len(trained["mean"]) not in (1, channels):  # It is left over from an RGB model.
+            settings = {}
+        settings = stated_settings(described) | settings
+        settings |= {"data.image_size": width, "data.channels": channels}
         if "global_pool" in arguments and _is_usual_pool(name, arguments["global_pool"]):
             del arguments["global_pool"]
     except (OSError, ValueError, KeyError, TypeError, AttributeError, AssertionError) as error:

@@ -21,12 +21,15 @@ def _export(arguments: Namespace) -> Result:
     paths, error, settings = export(**{name: arguments[name] for name in names})
     files = [str(path) for path in paths]
     values = {key.partition(".")[2]: value for key, value in settings.items()}
+    bands = {1: "grey", 3: "RGB"}.get(values["channels"], f"{values['channels']} bands")
     lines = [
         f"Wrote {', '.join(files)}. Read back, its features are within {error:.0e} of ours.",
-        "It takes RGB from 0 to 1, normalised with mean {mean} and std {std}. "
-        "It is for images of {image_size} px.".format(**values),
+        f"It takes {bands} from 0 to 1, normalised with mean {values['mean']} and std "
+        f"{values['std']}. It is for images of {values['image_size']} px.",
     ]
-    if values["value_range"]:
+    if values["value_range"] and isinstance(values["value_range"][0], tuple):
+        lines.append(f"In deep images, each band's 0 and 1 are {values['value_range']}.")
+    elif values["value_range"]:
         lines.append(
             "In deep images, {:g} is black and {:g} is white.".format(*values["value_range"])
         )

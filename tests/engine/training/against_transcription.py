@@ -23,7 +23,9 @@ def compare(ranks, changes, steps):
     plain, make_batch = Transcription(config, step.snapshot()), BatchMaker(config, ranks, 100)
     rng, mine = np.random.default_rng(0), ranks.share(8)
     for number in range(steps):
-        pixels = torch.from_numpy(rng.integers(0, 256, (8, 2, 36, 36, 3), dtype=np.uint8))
+        pixels = torch.from_numpy(
+            rng.integers(0, 256, (8, 2, 36, 36, config.data.channels), dtype=np.uint8)
+        )
         ids = rng.permutation(SAMPLES)[:8]
         batch = make_batch(Views({"whole": pixels[mine]}, ids[mine], []), number)
         step.meters.reset()

@@ -19,6 +19,7 @@ class Transcription:
     def __init__(self, config, initial):
         self.config, self.moco = config, config.moco
         query = torchvision.models.get_model(config.model.arch)
+        query.conv1 = nn.Conv2d(config.data.channels, query.conv1.out_channels, 7, 2, 3, bias=False)
         width = query.fc.in_features
         query.fc = nn.Sequential(
             nn.Linear(width, width), nn.ReLU(), nn.Linear(width, self.moco.dim)
