@@ -15,14 +15,25 @@ MAX_DIM = 512
 _OPERAND_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
+GroupIds = tuple[Tensor, Tensor]  # int32: of each query `[N]`, and of each key in the queue `[K]`.
+
+
+def in_one_group(of_queries: Tensor, of_keys: Tensor) -> Tensor:
+    """`[N, K]`. An id of -1 is no group."""
+    return (of_queries[:, None] == of_keys) & (of_keys >= 0)
+
+
 def info_nce_reference(
-    q: Tensor, k: Tensor, queue: Tensor, temperature: float
+    q: Tensor, k: Tensor, queue: Tensor, temperature: float, groups: GroupIds | None = None
 ) -> tuple[Tensor, Tensor]:
     wide = torch.promote_types(queue.dtype, torch.float32)
     with torch.autocast(q.device.type, enabled=False):
         # Autograd keeps the queue for the backward pass, and the caller may overwrite theirs.
         q, k, queue = q.to(wide), k.to(wide), queue.to(wide, copy=True)
-        logits = torch.cat([(q * k).sum(1, keepdim=True), q @ queue.T], dim=1) / temperature
+        negatives = q @ queue.T
+        if groups is not None:
+            negatives = negatives.masked_fill(in_one_group(*groups), -torch.inf)
+        logits = torch.cat([(q * k).sum(1, keepdim=True), negatives], dim=1) / temperature
         loss = F.cross_entropy(logits, logits.new_zeros(len(q), dtype=torch.int64))
         top1 = (logits.argmax(1) == 0).to(wide).mean()
         return loss, top1
@@ -40,9 +51,17 @@ def queue_info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> T
 
 
 def info_nce_with_top1(
-    q: Tensor, k: Tensor, queue: Tensor, temperature: float, in_triton: bool
+    q: Tensor,
+    k: Tensor,
+    queue: Tensor,
+    temperature: float,
+    in_triton: bool,
+    groups: GroupIds | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and the share of queries whose own key scores highest."""
+    """The loss, and the share of queries whose own key scores highest.
+
+    With `groups`, the keys of a query's own group are left out of its negatives.
+    """
     if not (q.ndim == queue.ndim == 2 and q.shape == k.shape and q.shape[1] == queue.shape[1]):
         shapes = ", ".join(str(list(tensor.shape)) for tensor in (q, k, queue))
         raise ValueError(f"expected q [N, C], k [N, C] and queue [K, C], got {shapes}")
@@ -56,8 +75,9 @@ def info_nce_with_top1(
         raise ValueError(f"temperature must be positive, got {temperature}")
     q, k, queue = q.to(queue.dtype), k.detach().to(queue.dtype), queue.detach()
     if not in_triton:
-        return info_nce_reference(q, k, queue, temperature)
-    scores, _ = _info_nce(q.contiguous(), k.contiguous(), queue, temperature)
+        return info_nce_reference(q, k, queue, temperature, groups)
+    of_queries, of_queue = groups or (None, None)
+    scores, _ = _info_nce(q.contiguous(), k.contiguous(), queue, temperature, of_queries, of_queue)
     loss, top1 = scores.mean(1)
     return loss, top1.detach()
 
@@ -74,6 +94,8 @@ def _load_keys(
 def info_nce_stream_kernel(
     q_ptr: tl.tensor,
     queue_ptr: tl.tensor,
+    q_groups_ptr: tl.tensor,
+    queue_groups_ptr: tl.tensor,
     maxima_ptr: tl.tensor,
     exp_sums_ptr: tl.tensor,
     key_sums_ptr: tl.tensor,
@@ -97,6 +119,7 @@ def info_nce_stream_kernel(
         maximum = max_j logit_j                                  [N, splits]
         exp_sum = sum_j exp(logit_j - maximum)                   [N, splits]
         key_sum = sum_j exp(logit_j - maximum) * queue_j         [N, splits, C]
+    With groups, j skips the keys of the query's own.
     Vectors that are too long for the registers are cut into CHUNKS, one for each program.
     """
     rows = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -110,6 +133,9 @@ def info_nce_stream_kernel(
     exp_sum = tl.zeros([BLOCK_N], tl.float32)
     key_sum = tl.zeros([BLOCK_N, BLOCK_C], tl.float32)
     lanes = tl.arange(0, BLOCK_K)
+    if q_groups_ptr is not None:
+        q_groups = tl.load(q_groups_ptr + rows, mask=rows < queries, other=-1)
+        q_groups = tl.where(q_groups < 0, -2, q_groups)  # So that it matches no key's -1.
     for step in range(TILES):
         first = (split * TILES + step) * BLOCK_K
         present = lanes < tl.minimum(negatives - first, BLOCK_K).to(tl.int32)
@@ -126,6 +152,10 @@ def info_nce_stream_kernel(
                 right = _load_keys(key_rows, present, at, column_stride, dim).to(OPERAND)
                 logits = tl.dot(left, tl.trans(right), logits, input_precision=PRECISION)
         logits = tl.where(present[None, :], logits * inverse_temperature, float("-inf"))
+        if q_groups_ptr is not None:
+            key_groups = tl.load(queue_groups_ptr + first + lanes, mask=present, other=-1)
+            # Finite, or a split with no other key would give NaN. Any real logit rescales it to 0.
+            logits = tl.where(q_groups[:, None] == key_groups[None, :], -1e30, logits)
         new_maximum = tl.maximum(maximum, tl.max(logits, 1))
         decay = tl.exp(maximum - new_maximum)
         weights = tl.exp(logits - new_maximum[:, None])
@@ -198,7 +228,14 @@ def _tiling(queue: Tensor) -> tuple[int, int, int]:
 
 
 @operator()
-def _info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def _info_nce(
+    q: Tensor,
+    k: Tensor,
+    queue: Tensor,
+    temperature: float,
+    q_groups: Tensor | None,
+    queue_groups: Tensor | None,
+) -> tuple[Tensor, Tensor]:
     """Each query's loss and hit `[2, N]`, and the gradient of its loss `[N, C]`."""
     # The tiling needs concrete sizes, also under `torch.compile`.
     queries, dim, negatives = int(q.shape[0]), int(q.shape[1]), int(queue.shape[0])
@@ -220,7 +257,7 @@ def _info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> tuple[
     operand = tl.float32 if INTERPRETED else _OPERAND_TYPES[queue.dtype]
     launch(
         info_nce_stream_kernel, (row_blocks, splits, chunks),
-        q, queue, maxima, exp_sums, key_sums,
+        q, queue, q_groups, queue_groups, maxima, exp_sums, key_sums,
         queries, negatives, dim, *queue.stride(), 1 / temperature,
         TILES=tiles, CHUNKS=chunks, BLOCK_N=block_n, BLOCK_K=block_k, BLOCK_C=block_c,
         OPERAND=operand, PRECISION="tf32x3",
@@ -238,8 +275,8 @@ def _save_q_grad(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
     ctx.save_for_backward(output[1])
 
 
-def _backward(ctx: Any, scores_grad: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
-    return scores_grad[0, :, None] * ctx.saved_tensors[0], None, None, None
+def _backward(ctx: Any, scores_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return scores_grad[0, :, None] * ctx.saved_tensors[0], None, None, None, None, None
 
 
 torch.library.register_autograd("mocofast::info_nce", _backward, setup_context=_save_q_grad)

@@ -13,7 +13,7 @@ from mocofast.kernels.check_cases.case import (
     Noise,
     Tensors,
 )
-from mocofast.kernels.info_nce import info_nce_reference, info_nce_with_top1
+from mocofast.kernels.info_nce import GroupIds, info_nce_reference, info_nce_with_top1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,7 @@ class InfoNceCase(Case):
     negatives: int
     dim: int
     dtype: torch.dtype
+    has_groups: bool = False
 
     def make_inputs(self, noise: Noise) -> Tensors:
         # Keys in all directions would cancel, and leave no trace in the gradient.
@@ -40,21 +41,36 @@ class InfoNceCase(Case):
         apart = self.negatives // len(twins)
         queue[self.negatives - 1 - apart * (len(twins) - 1) :: apart] = twins
         vectors = {"q": q, "k": k, "queue": queue}
-        return {name: F.normalize(rows).to(self.dtype) for name, rows in vectors.items()}
+        inputs = {name: F.normalize(rows).to(self.dtype) for name, rows in vectors.items()}
+        if self.has_groups:  # Every third twin is in its query's group.
+            of_queries, of_queue = (
+                torch.arange(len(t), device=noise.device).int() for t in (q, queue)
+            )
+            of_queries, of_queue = of_queries % 7 - 1, of_queue % 7 - 1
+            of_queue[self.negatives - 1 - apart * (len(twins) - 1) :: 3 * apart] = of_queries[::2][
+                : len(twins) : 3
+            ]
+            inputs |= {"query groups": of_queries, "queue groups": of_queue}
+        return inputs
 
     def run(self, inputs: Tensors) -> Tensors:
         q = inputs["q"].detach().requires_grad_()
-        loss, top1 = info_nce_with_top1(q, inputs["k"], inputs["queue"], self._TEMPERATURE, True)
+        vectors, groups = (q, inputs["k"], inputs["queue"]), self._groups(inputs, slice(None))
+        loss, top1 = info_nce_with_top1(*vectors, self._TEMPERATURE, True, groups)
         return {"loss": loss.detach(), "top-1": top1, "gradient": torch.autograd.grad(loss, q)[0]}
+
+    def _groups(self, inputs: Tensors, rows: slice) -> GroupIds | None:
+        return (inputs["query groups"][rows], inputs["queue groups"]) if self.has_groups else None
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
         # In float64, which no setting of the caller's turns into TF32.
-        q, k, queue = (tensor.double() for tensor in inputs.values())
+        q, k, queue = (inputs[name].double() for name in ("q", "k", "queue"))
         q.requires_grad_()
         sums, rows = q.new_zeros(2), max(1, self._LOGITS_AT_ONCE // self.negatives)
-        for some_q, some_k in zip(q.split(rows), k.split(rows), strict=True):
-            scores = torch.stack(info_nce_reference(some_q, some_k, queue, self._TEMPERATURE))
-            scores = scores * len(some_q) / len(q)
+        for some in (slice(start, start + rows) for start in range(0, len(q), rows)):
+            groups = self._groups(inputs, some)
+            found = info_nce_reference(q[some], k[some], queue, self._TEMPERATURE, groups)
+            scores = torch.stack(found) * len(q[some]) / len(q)
             scores[0].backward()
             sums += scores.detach()
         assert q.grad is not None

@@ -48,7 +48,10 @@ def matrix_kernels_of_v2():
     apply_color(torch.empty(2, 224, 224, 3, dtype=torch.uint8), torch.empty(2, 12), in_triton=True)
 
 
-def bands():
+def bands_and_groups():
+    q, queue = (torch.empty(rows, 128, dtype=torch.bfloat16) for rows in (256, 65536))
+    groups = tuple(torch.empty(len(each), dtype=torch.int32) for each in (q, queue))
+    info_nce_with_top1(q, q, queue, 0.2, True, groups)
     for channels in (1, 13):
         pixels, windows = torch.empty(99, dtype=torch.uint8), torch.empty(2, 7, dtype=torch.int64)
         views = crop_and_resize(pixels, windows, 224, True, channels == 1, channels)
@@ -77,7 +80,7 @@ if __name__ == "__main__":
     found = {
         "losses": inspect_variants(record(losses), [80, 90, 100]),
         "small cards": inspect_variants(record(matrix_kernels_of_v2), [86, 89]),
-        "bands": inspect_variants(record(bands), [80, 86, 90, 100]),
+        "bands": inspect_variants(record(bands_and_groups), [80, 86, 90, 100]),
         "folds": inspect_variants(record(folds(torch.float16)), [86])
         + inspect_variants(record(folds(torch.float32)), [90]),
         "huge": inspect_variants(record(huge_batch_norm), [90]),

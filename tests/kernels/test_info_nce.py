@@ -115,3 +115,26 @@ def test_a_learned_temperature_is_refused(in_triton, device):
     temperature = torch.nn.Parameter(torch.tensor(0.2, device=device))
     with pytest.raises(ValueError, match="cannot be learned"):
         queue_info_nce(*inputs(4, 64, 16, device), temperature)
+
+
+@pytest.mark.parametrize("shape", [(33, 2500, 100), (130, 70, 17), (9, 70, 300)], ids=str)
+def test_a_querys_own_group_is_left_out_even_if_it_fills_the_queue(in_triton, device, shape):
+    q, k, queue = inputs(*shape, device)
+    of_queries = torch.arange(len(q), device=device).int() % 4 - 1
+    mixed = torch.arange(len(queue), device=device).int() % 5 - 1
+    for of_queue in (mixed, torch.zeros_like(mixed), torch.cat([0 * mixed[:-3], mixed[:3]])):
+        loss, top1 = info_nce_with_top1(q, k, queue, 0.2, in_triton, (of_queries, of_queue))
+        alone = []
+        for row, group in enumerate(of_queries.tolist()):
+            negatives = queue[(of_queue != group) | (group == -1)]
+            nothing = torch.zeros(()), torch.ones(()), torch.zeros(1, q.shape[1])
+            found = (
+                in_float64(q[None, row], k[None, row], negatives, 0.2)
+                if len(negatives)
+                else nothing
+            )
+            alone.append([each.cpu().double() for each in found])
+        losses, hits, grads = map(torch.stack, zip(*alone, strict=True))
+        wanted = losses.mean(), hits.mean(), grads[:, 0] / len(q)
+        for ours, theirs in zip((loss, top1, *torch.autograd.grad(loss, q)), wanted, strict=True):
+            assert (ours.cpu() - theirs).abs().max() < 1e-5

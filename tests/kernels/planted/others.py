@@ -21,7 +21,10 @@ OF_THE_LOSS = [
 ]
 
 
-def info_nce_with_top1(fault, q, k, queue, temperature, in_triton):
+OF_GROUPS = ["groups are ignored", "images that are alone are one group"]
+
+
+def info_nce_with_top1(fault, q, k, queue, temperature, in_triton, groups):
     q, k, queue = q.float(), k.float(), queue.float()
     if fault == "the queue loses its last tile":
         queue = queue[:-TILE_ROWS]
@@ -29,6 +32,10 @@ def info_nce_with_top1(fault, q, k, queue, temperature, in_triton):
         queue = queue[len(queue) // 64 :]
     positive = (q * fault.of_group(k, "another query's key")).sum(1, keepdim=True) / temperature
     negatives = q @ queue.T / temperature
+    if groups and fault != "groups are ignored":
+        same = groups[0][:, None] == groups[1][: len(queue)]
+        is_group = (groups[0] >= 0) | (fault == "images that are alone are one group")
+        negatives = negatives.masked_fill(same & is_group[:, None], -torch.inf)
     hits = (
         positive >= fault.dropped(negatives.amax(1, True), "the top-1 ignores the queue")
     ).float()

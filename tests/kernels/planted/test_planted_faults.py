@@ -50,6 +50,7 @@ def cases_of_v2(precision):
     for stages in (STAGES, ()) if FULL_SIZE else ():
         choices = Choices().with_folded_stages(stages)
         cases += training_cases(config, replace(runtime, choices=choices))
+    cases += training_cases(config.override({"data.group_column": "clip"}), runtime)
     queries = 256 if FULL_SIZE else 16
     return [replace(c, queries=queries) if c.kernel == "info_nce" else c for c in cases]
 
@@ -112,6 +113,8 @@ def catalogue(case):
     if case.kernel in OPTIMIZER_CASES:
         taken = others.OF_AN_UPDATE + others.OF_ONE_OPTIMIZER[case.kernel]
         return taken if case.finite else others.OF_A_SKIPPED_UPDATE
+    if case.kernel == "info_nce" and case.has_groups:
+        return others.OF_GROUPS
     return {"info_nce": others.OF_THE_LOSS, "color": others.OF_COLOR, "crop": others.OF_THE_CROP}[
         case.kernel
     ]
