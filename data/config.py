@@ -32,6 +32,9 @@ class DataConfig(Section):
     label_column: str = option(
         "", "the field that holds the class, or its level of folders, from 1", recipe=False
     )
+    group_column: str = option(
+        "", "likewise: images with the same value are each other's positives, and no negatives"
+    )
     cache_gb: float = option(32.0, "the most that a node keeps of remote data", low=0, recipe=False)
     image_size: int = option(224, "side of each view, in pixels", low=8, high=2048)
     channels: int = option(

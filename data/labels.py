@@ -105,6 +105,15 @@ def choose_labels(fields: Mapping[str, Field], samples: int, column: str, doubt:
     return known[names[0]]
 
 
+def group_fields(fields: Mapping[str, Field]) -> dict[str, Labels]:
+    """All that may be `data.group_column`. `a/clip1` and `b/clip1` are two groups at level 2."""
+    levels = _levels(fields[FOLDER], with_parents=True) if FOLDER in fields else {}
+    levels |= {"folder": levels["1"]} if levels.keys() == {"1"} else {}
+    return levels | {
+        n: Labels(field, f"the field {n!r}") for n, field in fields.items() if n != FOLDER
+    }
+
+
 def _listed(candidates: Mapping[str, Labels]) -> list[str]:
     return [
         f"  --label_column {quote(name)}: {labels.describe()}"
@@ -112,7 +121,7 @@ def _listed(candidates: Mapping[str, Labels]) -> list[str]:
     ]
 
 
-def _levels(folders: Field) -> dict[str, Labels]:
+def _levels(folders: Field, with_parents: bool = False) -> dict[str, Labels]:
     """Each level below the folders that all images share, from 1, and all of them as one name."""
     paths = [value.split("/")[:-1] for value in folders.values]
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))))
@@ -121,7 +130,10 @@ def _levels(folders: Field) -> dict[str, Labels]:
     depth = max(map(len, paths)) - shared
     levels = {}
     for level in range(1, depth + 1):
-        names = ["".join(path[shared + level - 1 : shared + level]) for path in paths]
+        start, end = shared if with_parents else shared + level - 1, shared + level
+        names = [
+            "/".join(path[start:end]) if "".join(path[end - 1 : end]) else "" for path in paths
+        ]
         levels[str(level)] = Labels(Field(names, folders.codes), f"level {level} of the folders")
     if depth > 1:
         names = ["/".join(filter(None, path[shared:])) for path in paths]

@@ -11,6 +11,7 @@ from typing import TypedDict
 import numpy as np
 
 from mocofast import outages
+from mocofast.data.groups import Groups
 from mocofast.data.images.errors import UnreadableFile, UnusableImage
 from mocofast.data.labels import Labels
 from mocofast.data.parallel.workers import map_in_threads
@@ -35,6 +36,7 @@ class Source(ABC):
     location: str  # For people to read.
     labels: Labels
     fingerprint: Fingerprint
+    groups: Groups | None  # Under `data.group_column`.
     is_remote_shards = False
     shard_bytes = 0  # If they are known.
 

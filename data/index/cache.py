@@ -47,7 +47,7 @@ def open_index(
 def _cached(place: Place) -> Path:
     packed = place.path(kinds.PACKED_INDEX)
     version = place.kind == "pack" and place.store.version(packed)
-    tag = tag_of(place.location, place.root, version, kinds.IMAGE_SUFFIXES)
+    tag = tag_of(place.location, place.root, version, kinds.IMAGE_SUFFIXES, place.group_column)
     # The version is in the name, since older versions listed some datasets by other rules.
     file = cache_folder() / f"{tag:x}-{formats.FORMAT_VERSION}.pt"
     if _is_fresh(file, place):

@@ -11,10 +11,11 @@ from itertools import chain
 from pathlib import Path
 from tarfile import BLOCKSIZE
 
+from mocofast.data.groups import Groups
 from mocofast.data.images.errors import ShardRewritten, require_bytes
 from mocofast.data.index import stored as formats
 from mocofast.data.index.stored import Row, Stored, Table, Version1Table
-from mocofast.data.labels import Labels, choose_labels
+from mocofast.data.labels import Labels, choose_labels, group_fields, is_label_name
 from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import PACKED_INDEX
 from mocofast.data.readers.records import Place, Record
@@ -51,7 +52,27 @@ class Index(Source):
 
     @cached_property
     def labels(self) -> Labels:  # type: ignore[override]
-        return choose_labels(self._fields, len(self), self.label_column, self.stored["doubt"])
+        fields, groups = dict(self._fields), self.place.group_column
+        if groups != self.label_column and not is_label_name(groups):  # It is no class, then.
+            fields.pop(groups, None)
+        return choose_labels(fields, len(self), self.label_column, self.stored["doubt"])
+
+    @cached_property
+    def groups(self) -> Groups | None:  # type: ignore[override]
+        if not (column := self.place.group_column):
+            return None
+        if self.stored.get("hashed") == column:
+            return Groups(
+                len(self), self.stored["hashes"].numpy().__getitem__, f"the field {column!r}"
+            )
+        known = group_fields(self._fields)
+        if column not in known:
+            in_a_pack = " A pack keeps a field of over 32,000 values only by `pack --group_column`."
+            raise UsageError(
+                f"{self.location} has no group column {column!r}. There are: "
+                f"{', '.join(known) or 'none'}.{in_a_pack * (self.place.kind == 'pack')}"
+            )
+        return Groups(len(self), known[column].__getitem__, known[column].origin)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:  # type: ignore[override]
@@ -79,6 +100,8 @@ class Index(Source):
         known = {
             name: values[codes[sample]] for name, (values, codes) in fields if codes[sample] >= 0
         }
+        if "hashed" in self.stored and (key := int(self.stored["hashes"][sample])) >= 0:
+            known[self.stored["hashed"]] = f"{key:x}"
         return Record(self.name(sample), known)
 
     def file_of(self, sample: int) -> str:

@@ -19,6 +19,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from mocofast.console import track
+from mocofast.data.groups import key_of
 from mocofast.data.labels import FOLDER, Field, is_label_name, may_be_label
 from mocofast.data.readers.records import Listing, Record
 from mocofast.data.spill import batched
@@ -124,6 +125,9 @@ def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
     """Its tensors lie in the listing's scratch folder. It has yet to get the shards' stamps."""
     digest, count = hashlib.sha256(), 0
     writers: dict[str, _FieldWriter] = {}
+    # A field of groups may have too many values to keep. Their hashes then tell them apart.
+    column, hashes = listing.place.group_column, _Column(listing.scratch, np.int64)
+    otherwise = FOLDER if column == "folder" else column
 
     def blocks() -> Iterator[Block]:
         nonlocal count
@@ -131,11 +135,15 @@ def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
             names, fields, spans = zip(*block, strict=True)
             digest.update(os.fsencode("\0" * bool(count) + "\0".join(names)))
             for name in dict.fromkeys(chain.from_iterable(fields)):
-                if name not in writers and (len(writers) < MOST_FIELDS or _is_wanted(name)):
+                if name not in writers and (
+                    len(writers) < MOST_FIELDS or _is_wanted(name) or name == column
+                ):
                     writers[name] = _FieldWriter(name, listing.scratch)
             for writer in writers.values():
                 if writer.is_kept:
                     writer.add(fields, count)
+            if column:
+                hashes.append([key_of(row.get(column, row.get(otherwise, ""))) for row in fields])
             count += len(block)
             yield names, spans
 
@@ -144,7 +152,9 @@ def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
     watched = (tuple(zip(*block, strict=True)) for block in batched(listing.watched, _ROWS))
     stored["watched"], stored["watched_ends"] = _table(watched, listing.scratch)
     for name, writer in writers.items():
-        if not writer.is_kept and writer.limit == MOST_CLASSES:
+        if not writer.is_kept and name in (column, otherwise):
+            stored |= {"hashed": column, "hashes": hashes.mapped()}
+        elif not writer.is_kept and writer.limit == MOST_CLASSES:
             listing.doubt = f"There are over {MOST_CLASSES:,} classes, so none is kept."
         elif not writer.is_kept and may_be_label(name):
             listing.notes.append(

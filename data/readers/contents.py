@@ -37,15 +37,15 @@ def locate(path: str | Path, config: DataConfig) -> Place:
         raise UsageError("No dataset was given. Set --data.path to a folder of images.")
     store, location = Store([str(path), config.root], config.cache_gb), public_location(path)
     if not os.path.exists(location) and (wildcard := _WILDCARD.search(location)):
-        return Place(store, location, "pattern", folder_of(location[: wildcard.start()]))
+        root = folder_of(location[: wildcard.start()])
+        return Place(store, location, "pattern", root, config.group_column)
     if not is_url(location) and not os.path.exists(location):
         raise UsageError(f"{path} does not exist. Give a folder of images or shards, or a list.")
     kind, location = _kind_of(location, store), location.rstrip("/") or "/"
+    root = location if kind in ("pack", "folder") else folder_of(location)
     if kind == "list" and config.root:
-        return Place(store, location, kind, public_location(config.root))
-    return Place(
-        store, location, kind, location if kind in ("pack", "folder") else folder_of(location)
-    )
+        root = public_location(config.root)
+    return Place(store, location, kind, root, config.group_column)
 
 
 def _kind_of(location: str, store: Store) -> Kind:

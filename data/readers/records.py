@@ -35,6 +35,7 @@ class Place:
     location: str
     kind: Kind
     root: str  # What its names are relative to.
+    group_column: str = ""  # Its index keeps this field, however many values it has.
 
     def path(self, name: str) -> str:
         return name if is_url(name) else os.path.join(self.root, name)

@@ -34,6 +34,7 @@ def _config(arguments: Namespace) -> DataConfig:
         "root",
         "cache_gb",
         "channels",
+        "group_column",
     )
     return DataConfig(**{key: arguments[key] for key in keys if key in arguments})
 
@@ -93,6 +94,7 @@ def _declare_pack(parser: Parser) -> None:
     parser.add_argument("--max_side", type=int | None, help="shrink larger images to this, as JPEG")
     parser.add_value_range("deeper images are stored with 8 bits")
     parser.add_max_unusable()
+    parser.add_argument("--group_column", type=str, default="", help="keep it, however many groups")
     parser.add_argument("--image_column", type=str, default="", help="of parquet, if ambiguous")
 
 
