@@ -4,14 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mocofast.data.sampling.sampler import Plan
+from mocofast.data.source import Source
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.inputs import make_sampler
 
 
-def endless_plans(config: Config, samples: int, ranks: Ranks) -> Callable[[int], Plan]:
+def endless_plans(config: Config, source: Source, ranks: Ranks) -> Callable[[int], Plan]:
     """From any step's number to its plan."""
-    sampler = make_sampler(config, max(samples, config.train.batch_size), ranks)
+    samples, batch = len(source), config.train.batch_size
+    partners = source.groups if samples >= batch else None
+    sampler = make_sampler(config, max(samples, batch), ranks, partners=partners)
     sampler = replace(sampler, epochs=None)
 
     def plan_of(step: int) -> Plan:

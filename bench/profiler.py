@@ -78,7 +78,7 @@ class _Stages:
         steps_per_epoch = len(self.index) // self.config.train.batch_size
         self.make_batch = BatchMaker(self.config, ranks, steps_per_epoch)
         self.views = self.make_batch.random_views()
-        self.plan_of = endless_plans(self.config, len(self.index), ranks)
+        self.plan_of = endless_plans(self.config, self.index, ranks)
 
     def _drain(self, stream: Generator[Any, None, None], loader: Loader) -> float:
         # Workers finish together, so time whole rounds of one batch from each.
@@ -101,8 +101,10 @@ class _Stages:
         without_color = replace(plan, programs=0 * plan.programs)
         decoding = self._drain(warm.stream(lambda _: without_color, count()), loader)
 
+        view_shape = self.views.pixels.shape[2:]
+
         def recolor(plan: Plan) -> None:
-            loader.augment(self.views.groups.values(), plan)
+            loader.augment([self.views.pixels.reshape(len(plan.ids), -1, *view_shape)], plan)
 
         if loader.settings.color == "dali":  # It is inside the pipeline, so take the difference.
             with_color = self._drain(warm.stream(lambda _: plan, count()), loader)

@@ -39,6 +39,7 @@ class Views(NamedTuple):
     groups: dict[str, Tensor]  # By the group's name: uint8 [images, views, size, size, channels]
     ids: Ints  # As planned, also where another image stands in for an unusable one.
     unusable: list[Unusable]
+    group_ids: Ints | None = None  # Under `data.group_column`.
 
     @property
     def pixels(self) -> Tensor:
@@ -109,7 +110,11 @@ class Loader:
         with profiler_range("decode"):
             cropped = self.backend.finish(prepared)
         with profiler_range("augment"):
-            return Views(self.augment(cropped, plan), plan.ids, prepared.unusable)
+            groups = self.augment(cropped, plan)
+        if plan.group_ids is None:
+            return Views(groups, plan.ids, prepared.unusable)
+        pairs = {name: views.view(-1, 2, *views.shape[2:]) for name, views in groups.items()}
+        return Views(pairs, plan.ids[::2], prepared.unusable, plan.group_ids)
 
     def augment(self, cropped: Iterable[Tensor], plan: Plan) -> dict[str, Tensor]:
         """Each group's colours and turns."""

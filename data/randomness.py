@@ -20,6 +20,7 @@ class Purpose(IntEnum):
     TURN = 6
     DROPOUT = 7
     STREAM_ORDER = 8
+    PARTNER = 9
 
 
 def hash64(*keys: ArrayLike) -> NDArray[np.uint64]:

@@ -7,6 +7,9 @@ from typing import Any
 from mocofast.data.backends.choice import choose_loader, slower_backend
 from mocofast.data.band_statistics import mean_and_std, with_measured_range
 from mocofast.data.config import DataConfig
+from mocofast.data.dataset import DatasetSource
+from mocofast.data.groups import Groups
+from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.order import window_size
 from mocofast.data.sampling.sampler import Sampler
@@ -67,6 +70,7 @@ def make_sampler(
     ranks: Ranks,
     batch_size: int | None = None,
     groups: tuple[ViewGroup, ...] = (),
+    partners: Groups | None = None,
 ) -> Sampler:
     """By default, of pretraining's views."""
     if not groups:
@@ -76,6 +80,7 @@ def make_sampler(
         count=samples,
         batch_size=batch_size or config.train.batch_size,
         groups=groups,
+        partners=partners,
         seed=config.train.seed,
         order=config.data.order,
         streams=config.data.streams,

@@ -28,7 +28,7 @@ def seconds_an_epoch(config: Config, source: Source, ranks: Ranks) -> float:
 
 
 def _seconds_a_step(phases: Phases, loader: Loader, config: Config, ranks: Ranks) -> float:
-    plan_of = endless_plans(config, len(loader.source), ranks)
+    plan_of = endless_plans(config, loader.source, ranks)
     # The warm-up outlasts what the workers can have loaded ahead.
     steps = max(_LEAST_STEPS, *ranks.gather_objects(4 * loader.settings.workers))
     with closing(loader.stream(plan_of, count())) as views:

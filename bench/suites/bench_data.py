@@ -85,7 +85,7 @@ def bench_one_core(meter: Meter, images: Source, backend: str) -> None:
     pillow = PillowPipeline(images, config.data.image_size)
     loader = pillow if backend == "paper" else make_loader(images, config.data, meter.runtime)
     plans = list(
-        map(endless_plans(config, len(images), Ranks(meter.device)), range(meter.size(6, 6, 1)))
+        map(endless_plans(config, images, Ranks(meter.device)), range(meter.size(6, 6, 1)))
     )
     case = Case("loader", "one core", images=config.train.batch_size)
     meter.time(case, _contender(backend), lambda: [loader.load(p) for p in plans], len(plans))
@@ -94,7 +94,7 @@ def bench_one_core(meter: Meter, images: Source, backend: str) -> None:
 @each_loader
 def bench_all_cores(meter: Meter, images: Source, backend: str) -> None:
     config, cores = _config(meter, backend, meter.device, 256), available_cores()
-    plan_of = endless_plans(config, len(images), Ranks(meter.device))
+    plan_of = endless_plans(config, images, Ranks(meter.device))
     if backend == "paper":
         pillow = PillowPipeline(images, config.data.image_size)
         loaded = map_in_processes(lambda step: pillow.load(plan_of(step)), count(), cores)

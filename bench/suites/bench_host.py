@@ -67,7 +67,7 @@ def bench_host(meter: Meter, images: Source, contender: str, batch: int) -> None
             {"data": data, "augment": {"jitter_p": 0, "grey_p": 0, "blur_p": 0}}
         )
     plan_of, loader = (
-        endless_plans(config, len(images), Ranks(meter.device)),
+        endless_plans(config, images, Ranks(meter.device)),
         make_loader(images, config.data, meter.runtime),
     )
 

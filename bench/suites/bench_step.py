@@ -143,7 +143,7 @@ def bench_job(meter: Meter, contender: str, images: Source) -> None:
     make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
     # A round outlasts what the workers can have loaded ahead.
     steps = 2 * loader.settings.workers if meter.on_gpu else 1
-    views = loader.stream(endless_plans(config, len(images), Ranks(meter.device)), count())
+    views = loader.stream(endless_plans(config, images, Ranks(meter.device)), count())
     with step_runner(step, make_batch) as run_step, closing(views):
         batches = make_batch.stream(views, first=0)
 

@@ -76,7 +76,7 @@ def bench_slow_mount(meter: Meter, copies: Path, form: str, contender: str) -> N
         index = _OneAtATime(index.stored, index.place, index.file)
     loader = make_loader(index, config.data, meter.runtime)
     plan_of, batches = (
-        endless_plans(config, len(index), Ranks(meter.device)),
+        endless_plans(config, index, Ranks(meter.device)),
         loader.settings.workers,
     )
     name = "shards" if form == "packed" else "loose files"

@@ -1,10 +1,12 @@
 """What each step loads, as a function of the seed and the step alone."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mocofast.data.groups import Groups
 from mocofast.data.randomness import Ints, Purpose, uniform
 from mocofast.data.sampling.augment import (
     COLOR_DRAWS,
@@ -33,6 +35,8 @@ class Plan:
     turns: NDArray[np.bool_] | None = None  # [images, views, 3]
     # The runs of neighbours, each with its epoch, that this batch and a later one draw on.
     runs: tuple[tuple[int, int], ...] = ()
+    # With these, each view has a file, and so a row, of its own: an image's, then its partner's.
+    group_ids: Ints | None = None
 
     @property
     def views(self) -> int:
@@ -52,6 +56,7 @@ class Sampler:
     order: str = "random"
     streams: int | None = None
     epochs: int | None = None  # Nothing is read ahead beyond them.
+    partners: Groups | None = None  # For the second view.
     rank: int = 0
     ranks: int = 1
 
@@ -63,6 +68,14 @@ class Sampler:
         """This rank's consecutive share of the global batch. Steps count from 0."""
         share = self.batch_size // self.ranks
         slots = np.arange(self.rank * share, (self.rank + 1) * share)
+        plan = self._plan_of_images(step, slots)
+        if self.partners is None:
+            return plan
+        draws = uniform(Purpose.PARTNER, self.seed, step, slots)
+        files = np.stack([plan.ids, self.partners.partners(plan.ids, draws)], axis=1)
+        return replace(_view_by_view(plan, files), group_ids=self.partners.ids(plan.ids))
+
+    def _plan_of_images(self, step: int, slots: Ints) -> Plan:
         ids, runs = self._ids(step, slots), self._runs(step, slots)
         views = group_of_each_view(self.groups)
         # Each number depends only on its place in this grid: [images, views, draws].
@@ -99,6 +112,20 @@ class Sampler:
             if epoch != self.epochs
             for run in dict.fromkeys((self._ids(each, slots) // RUN_LENGTH).tolist())
         )
+
+
+def _view_by_view(plan: Plan, files: Ints) -> Plan:
+    """The same views with the same draws, each from its own of the `files` `[images, views]`."""
+    (group,) = plan.groups
+    assert isinstance(plan.crops, RandomCrops)
+
+    def apart(values: NDArray[Any]) -> NDArray[Any]:
+        return values.reshape(files.size, 1, -1)
+
+    single = replace(group, count=1)
+    crops = RandomCrops.of(apart(plan.crops.draws), [single])
+    turns = None if plan.turns is None else apart(plan.turns)
+    return Plan(files.ravel(), (single,), crops, apart(plan.programs), turns, plan.runs)
 
 
 def centre_crop_plan(ids: range | Ints, share: float, size: int) -> Plan:

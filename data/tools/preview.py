@@ -31,9 +31,11 @@ def preview_sheet(loader: Loader, plan: Plan) -> Preview:
     size = plan.groups[0].size
     cell = size * math.ceil(_SMALLEST_CELL / size)  # Small views grow by a whole factor.
     width, height = 3 * cell + 2 * _GAP + _MARGIN, cell + _MARGIN
-    rows = math.ceil(len(plan.ids) / _COLUMNS)
+    rows = math.ceil(len(views.ids) / _COLUMNS)
     sheet = Image.new("RGB", (_COLUMNS * width + _MARGIN, rows * height + _MARGIN), "white")
-    for number, (sample, pair) in enumerate(zip(plan.ids, views.pixels.cpu().numpy(), strict=True)):
+    for number, (sample, pair) in enumerate(
+        zip(views.ids, views.pixels.cpu().numpy(), strict=True)
+    ):
         used, pixels = load_or_replace(
             backend.source, sample, lambda s: (s, backend.picture(s)), []
         )

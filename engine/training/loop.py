@@ -108,7 +108,8 @@ class Loop:
     def _train_at_one_size(self) -> bool:
         """Returns whether the run goes on."""
         steps = range(self._done, min(self._last, self.phases.current.steps.stop))
-        views = self.loader.stream(self.phases.sampler.plan, steps, self.should_stop)
+        sampler = self.phases.sampler(self.loader.source.groups)
+        views = self.loader.stream(sampler.plan, steps, self.should_stop)
         with closing(views):
             return self._train(self._once_all_ranks_have(views)) and self._done < self._last
 

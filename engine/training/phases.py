@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from mocofast.data.groups import Groups
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
@@ -48,9 +49,9 @@ class Phases(ExitStack):
         kernels = frozenset.intersection(*(each.kernels for each in self.runtimes.values()))
         return replace(self.step.runtime, kernels=kernels)
 
-    @property
-    def sampler(self) -> Sampler:
-        return make_sampler(self._config.at_size(self.current.size), self._samples, self._ranks)
+    def sampler(self, partners: Groups | None = None) -> Sampler:
+        config = self._config.at_size(self.current.size)
+        return make_sampler(config, self._samples, self._ranks, partners=partners)
 
     @property
     def notes(self) -> list[str]:

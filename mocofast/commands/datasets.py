@@ -143,7 +143,8 @@ def _preview(arguments: Namespace) -> Result:
     output.protect(index.files())
     config = with_measured_bands(index, fitted_to(index, config), ranks)
     check_dataset(index, config.data, refuse_flat=False)  # Flat images are what one looks for.
-    sampler = make_sampler(config, len(index), ranks, batch_size=min(_PREVIEWED, len(index)))
+    shown_images = min(_PREVIEWED, len(index))
+    sampler = make_sampler(config, len(index), ranks, shown_images, partners=index.groups)
     # No model runs, so the precision that the config asks for does not matter.
     runtime = loader_runtime(config.override({"train.precision": "fp32"}), ranks)
     loader = make_loader(index, config.data, runtime)

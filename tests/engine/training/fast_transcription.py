@@ -141,7 +141,7 @@ def compare(ranks, preset):
     for number, size in enumerate(plain.sizes):
         if number not in ours.current.steps:
             ours.change_to(ours.schedule.phase_of(number))
-        assert ours.sampler.plan(number).groups[0].size == size
+        assert ours.sampler().plan(number).groups[0].size == size
         pixels = torch.from_numpy(rng.integers(0, 256, (BATCH, 2, size, size, 3), dtype=np.uint8))
         ours.step.meters.reset()
         views = Views({"whole": pixels[mine]}, np.arange(BATCH)[mine], [])

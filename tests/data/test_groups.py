@@ -1,0 +1,93 @@
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from mocofast.data import groups as groups_module
+from mocofast.data.config import AugmentConfig, DataConfig
+from mocofast.data.groups import Groups
+from mocofast.data.index import stored
+from mocofast.data.index.cache import open_index
+from mocofast.data.sampling.sampler import Sampler
+from mocofast.errors import UsageError
+from tests.support import cli, two_views
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.lists(st.sampled_from([-1, 0, 1, 255, 256, 2**61]), min_size=1, max_size=12))
+def test_each_other_member_is_an_equally_likely_partner(keys):
+    keys, samples = np.array(keys), np.arange(len(keys))
+    groups = Groups(len(keys), keys.__getitem__, "keys")
+    sizes = Counter(keys[keys >= 0].tolist())
+    for sample, key in enumerate(keys):
+        members = samples[keys == key] if key >= 0 else [sample]
+        others = [each for each in members if each != sample] or [sample]
+        draws = (np.arange(len(others)) + 0.5) / len(others)
+        assert sorted(groups.partners(np.full(len(draws), sample), draws)) == others
+        assert groups.ids(samples)[sample] == (members[0] if len(members) > 1 else -1)
+    real = [size for size in sizes.values() if size > 1]
+    assert groups.describe() == f"{len(real)} from keys, and {len(keys) - sum(real)} images alone"
+
+
+def test_memory_does_not_grow_with_the_dataset(monkeypatch):
+    monkeypatch.setattr(groups_module, "_AT_ONCE", 1 << 12)
+    tracemalloc.start()
+    groups = Groups(400_000, lambda samples: samples * 7919 % 100_000, "clips")
+    found, (_, peak) = groups.describe(), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert found.startswith("100,000 ") and peak < 1_000_000  # Its table has 6.4 MB.
+
+
+@pytest.fixture
+def clips(tmp_path):
+    """Image n is the grey 10 n. The list puts n and n + 6 in one clip, but 5 and 11 in none."""
+    lines = ["path,clip,label"]
+    for number in range(12):
+        file = tmp_path / f"in/{'ab'[number // 6]}/take{number // 3 % 2}/{number:02}.png"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (20, 20), 10 * number).save(file)
+        lines.append(f"{file},{'' if number % 6 == 5 else f'clip é{number % 6}'},{number % 2}")
+    (tmp_path / "list.csv").write_text("\n".join(lines), "utf-8")
+    return tmp_path
+
+
+def ids_of(path, column):
+    return open_index(path, DataConfig(group_column=column)).groups.ids(np.arange(12)).tolist()
+
+
+LISTED = [0, 1, 2, 3, 4, -1] * 2
+
+
+def test_a_field_or_a_level_of_folders_makes_the_groups(clips):
+    assert ids_of(clips / "list.csv", "clip") == LISTED
+    assert ids_of(clips / "in", "1") == [0] * 6 + [6] * 6
+    takes = [0, 0, 0, 3, 3, 3, 6, 6, 6, 9, 9, 9]
+    assert ids_of(clips / "in", "2") == ids_of(clips / "in", "folder") == takes
+    with pytest.raises(UsageError, match=r"no group column 'patient'.*clip"):
+        ids_of(clips / "list.csv", "patient")
+
+
+def test_a_field_with_too_many_values_to_keep_still_makes_groups_and_packs(clips, monkeypatch):
+    monkeypatch.setattr(stored, "MOST_OTHER_VALUES", 2)
+    assert ids_of(clips / "list.csv", "clip") == LISTED
+    cli("data", "pack", clips / "list.csv", "--out", clips / "kept", "--group_column=clip")
+    assert ids_of(clips / "kept", "clip") == LISTED
+    cli("data", "pack", clips / "list.csv", "--out", clips / "lost")
+    with pytest.raises(UsageError, match="pack --group_column"):
+        ids_of(clips / "lost", "clip")
+
+
+def test_the_second_view_is_of_the_partner_on_every_backend_and_rank(open_loader, clips):
+    loader, plain = open_loader(clips / "list.csv"), AugmentConfig(jitter_p=0, vflip_p=0.5)
+    partners = open_index(clips / "list.csv", DataConfig(group_column="clip")).groups
+    for rank in range(2):
+        keys = {"count": 12, "batch_size": 12, "rank": rank, "ranks": 2, "groups": two_views(plain)}
+        views = loader.load(Sampler(**keys, partners=partners).plan(3))
+        assert np.array_equal(views.ids, Sampler(**keys).plan(3).ids)
+        shown = views.pixels.float().mean((2, 3, 4)).div(10).round().tolist()
+        assert shown == [[n, n if n % 6 == 5 else (n + 6) % 12] for n in views.ids]
+        assert views.group_ids.tolist() == [LISTED[n] for n in views.ids]
