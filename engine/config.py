@@ -356,6 +356,11 @@ class Config:
                     f"augment.{key} is {values}. Give a list of one number, or of one for each of "
                     f"the {self.data.channels} data.channels."
                 )
+        if self.data.group_column and moco.traits.keys == "bank":
+            raise UsageError(
+                "A memory bank's key is the image's own stored vector, so it cannot take "
+                "data.group_column. Use another moco.mechanism."
+            )
         if self.data.image_size % moco.traits.patches_a_side:
             raise UsageError(f"{moco.mechanism} cuts views in half. Use an even data.image_size.")
         if bool(self.monitor.train) != bool(self.monitor.val):

@@ -28,6 +28,7 @@ class Batch(NamedTuple):
     step: Tensor
     rates: Tensor  # The fields of `schedule.Rates`.
     dropout_seeds: Tensor  # [2, views * n]: of each query, and of each key
+    group_ids: Tensor  # [n], or [0] with no `data.group_column`. Negative if an image is alone.
 
 
 def _view_by_view(pixels: Tensor) -> Tensor:
@@ -40,6 +41,7 @@ class BatchMaker:
 
     def __init__(self, config: Config, ranks: Ranks, steps_per_epoch: int) -> None:
         self._config, self._ranks, self._steps_per_epoch = config, ranks, steps_per_epoch
+        self._no_groups = torch.empty(0, dtype=torch.int32, device=ranks.device)
 
     def __call__(self, views: Views, step: int) -> Batch:
         moco, train, device = self._config.moco, self._config.train, self._ranks.device
@@ -58,7 +60,13 @@ class BatchMaker:
             step=upload(np.array(step), device),
             rates=upload(np.array(rates(self._config, step, self._steps_per_epoch)), device),
             dropout_seeds=upload(self._dropout_seeds(step), device),
+            group_ids=self._group_ids(views),
         )
+
+    def _group_ids(self, views: Views) -> Tensor:
+        if views.group_ids is None:
+            return self._no_groups
+        return upload(views.group_ids.astype(np.int32), self._ranks.device)
 
     def _dropout_seeds(self, step: int) -> Ints:
         """32 bits that depend on a view's place in the global batch, and not on the ranks."""
@@ -74,7 +82,10 @@ class BatchMaker:
         size, device = size or self._config.view_size, self._ranks.device
         shape = count, 2, size, size, self._config.data.channels
         pixels = torch.randint(256, shape, dtype=torch.uint8, device=device)
-        return Views({"whole": pixels}, np.arange(count) + self._ranks.rank * count, [])
+        ids = np.arange(count) + self._ranks.rank * count
+        return Views(
+            {"whole": pixels}, ids, [], ids // 2 if self._config.data.group_column else None
+        )
 
     def stream(self, views: Iterable[Views], first: int) -> Iterator[tuple[Batch, list[Unusable]]]:
         """The batch of each step from `first` on, and the unusable files that it met."""

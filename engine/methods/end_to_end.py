@@ -28,4 +28,5 @@ class EndToEnd(Mechanism):
         pixels = torch.cat([batch.queries, batch.keys])
         q, k = self.query_encoder(pixels, batch.dropout_seeds.flatten()).chunk(2)
         all_k = gather_in_order(k, self.views, batch.unshuffle, self.ranks)  # [views, N, C]
-        yield Contrast(*self.in_batch_loss(q, all_k, images), q, new_keys=all_k)
+        loss, top1 = self.in_batch_loss(q, all_k, images, self.all_group_ids(batch))
+        yield Contrast(loss, top1, q, new_keys=all_k)

@@ -19,7 +19,7 @@ from mocofast.engine.methods.batch import Batch
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
-from mocofast.kernels.info_nce import info_nce_with_top1
+from mocofast.kernels.info_nce import GroupIds, in_one_group, info_nce_with_top1
 
 _SHARE_OF_MEMORY = 0.25  # A checkpoint holds two more copies for a moment.
 
@@ -29,7 +29,7 @@ class Contrast(NamedTuple):
     top1: Tensor  # The share of them whose own key scores highest.
     q: Tensor  # [views * n, C]
     new_keys: Tensor  # What the mechanism may store of the global batch, for later steps.
-    new_ids: Tensor | None = None  # The samples that those stand for, if it needs to know.
+    new_ids: Tensor | None = None  # The samples or groups of those, if it needs to know.
 
 
 class Mechanism(ABC):
@@ -82,12 +82,20 @@ class Mechanism(ABC):
         """An image's work, in forward passes. A backward pass counts as two."""
         return self.views * (3 + ("key" in self.encoders))
 
-    def info_nce(self, q: Tensor, k: Tensor, negatives: Tensor) -> tuple[Tensor, Tensor]:
+    def info_nce(
+        self, q: Tensor, k: Tensor, negatives: Tensor, groups: GroupIds | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The loss and the top-1 accuracy, with `k` as each query's positive."""
         in_triton = "info_nce" in self.runtime.kernels
-        return self._info_nce(q, k, negatives, self.config.temperature, in_triton)
+        return self._info_nce(q, k, negatives, self.config.temperature, in_triton, groups)
 
-    def in_batch_loss(self, q: Tensor, all_k: Tensor, images: slice) -> tuple[Tensor, Tensor]:
+    def all_group_ids(self, batch: Batch) -> Tensor | None:
+        """`[N]`, if the images have groups."""
+        return self.ranks.gather(batch.group_ids) if len(batch.group_ids) else None
+
+    def in_batch_loss(
+        self, q: Tensor, all_k: Tensor, images: slice, group_ids: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The same, with the other keys of a view in `[views, N, C]` as the negatives."""
         similarities = q.unflatten(0, (self.views, -1)) @ all_k.mT  # [views, n, N]
         logits = similarities.flatten(0, 1) / self.config.temperature
@@ -95,6 +103,9 @@ class Mechanism(ABC):
         own_keys = positions.expand(
             self.views, -1, similarities.shape[1] // len(positions)
         ).flatten()
+        if group_ids is not None:  # The rest of a query's own group are no negatives.
+            same_group = in_one_group(group_ids[own_keys], group_ids)
+            logits = logits.masked_fill(same_group.scatter(1, own_keys[:, None], False), -math.inf)
         return F.cross_entropy(logits, own_keys), (logits.argmax(1) == own_keys).to(q.dtype).mean()
 
     def encode_queries(self, batch: Batch, images: slice) -> Tensor:

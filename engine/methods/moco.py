@@ -18,6 +18,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from mocofast.data.groups import ALONE
 from mocofast.engine.config import Config
 from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.mechanism import (
@@ -39,21 +40,31 @@ class Moco(MomentumMechanism):
         queue = random_unit_vectors(self.negatives, config.moco.dim)
         self.queue = queue.to(runtime.device, runtime.dtype)  # [K, C]
         self.oldest = torch.zeros((), dtype=torch.int64, device=runtime.device)
+        self.queue_groups = None  # [K]: a key is no negative for the queries of its own group.
+        if config.data.group_column:
+            self.queue_groups = self.oldest.new_full((self.negatives,), ALONE, dtype=torch.int32)
 
     def contrast(self, batch: Batch) -> Iterator[Contrast]:
         all_keys = self.start_keys(batch)  # [views, N, C], once it is called
+        group_ids = self.all_group_ids(batch)
         for images in self.micro_batches:
             q = self.encode_queries(batch, images)  # [views * n, C]
             k = self.part(self.of_this_rank(all_keys()), images)  # [views * n, C]
-            loss, top1 = self.info_nce(q, k, negatives=self.queue)
-            yield Contrast(loss, top1, q, new_keys=all_keys().flatten(0, 1))
+            groups = None
+            if self.queue_groups is not None:
+                groups = batch.group_ids[images].repeat(self.views), self.queue_groups
+            loss, top1 = self.info_nce(q, k, self.queue, groups)
+            yield Contrast(loss, top1, q, new_keys=all_keys().flatten(0, 1), new_ids=group_ids)
 
     def commit(self, contrast: Contrast, finite: Tensor) -> None:
         """The new keys take the place of the oldest ones."""
         count, size = len(contrast.new_keys), len(self.queue)
         rows = (self.oldest + torch.arange(count, device=finite.device)) % size
         write_rows_(self.queue, rows, contrast.new_keys, finite)
+        if self.queue_groups is not None and contrast.new_ids is not None:
+            write_rows_(self.queue_groups, rows, contrast.new_ids.repeat(self.views), finite)
         self.oldest.copy_(torch.where(finite, (self.oldest + count) % size, self.oldest))
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"queue": self.queue, "queue_oldest": self.oldest}
+        groups = {} if self.queue_groups is None else {"queue_groups": self.queue_groups}
+        return {"queue": self.queue, "queue_oldest": self.oldest, **groups}

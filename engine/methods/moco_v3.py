@@ -29,9 +29,10 @@ class MocoV3(MomentumMechanism):
 
     def contrast(self, batch: Batch) -> Iterator[Contrast]:
         all_keys = self.start_keys(batch)  # `batch.keys` has the two views swapped.
+        group_ids = self.all_group_ids(batch)
         for images in self.micro_batches:
             q = self.encode_queries(batch, images)  # [2 * n, C]
-            loss, top1 = self.in_batch_loss(q, all_keys(), images)
+            loss, top1 = self.in_batch_loss(q, all_keys(), images, group_ids)
             yield Contrast(self.loss_factor * loss, top1, q, new_keys=all_keys())
 
     @property

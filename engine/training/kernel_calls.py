@@ -36,9 +36,15 @@ def training_cases(config: Config, runtime: Runtime) -> list[Case]:
     for shapes in passes:
         cases += _layer_cases(config, runtime, shapes)
     if moco.traits.has_stored_negatives:
-        queries = passes[0].images
+        queries, has_groups = passes[0].images, bool(config.data.group_column)
         cases += [
-            InfoNceCase(queries=queries, negatives=moco.queue_size, dim=moco.dim, dtype=dtype)
+            InfoNceCase(
+                queries=queries,
+                negatives=moco.queue_size,
+                dim=moco.dim,
+                dtype=dtype,
+                has_groups=has_groups,
+            )
         ]
     # v3's predictor is a span with no key encoder.
     spans = {

@@ -27,12 +27,15 @@ def compare(ranks, changes, steps):
             rng.integers(0, 256, (8, 2, 36, 36, config.data.channels), dtype=np.uint8)
         )
         ids = rng.permutation(SAMPLES)[:8]
-        batch = make_batch(Views({"whole": pixels[mine]}, ids[mine], []), number)
+        group_ids = rng.integers(-1, 3, 8) if config.data.group_column else np.full(8, -1)
+        own_groups = group_ids[mine] if config.data.group_column else None
+        batch = make_batch(Views({"whole": pixels[mine]}, ids[mine], [], own_groups), number)
         step.meters.reset()
         step(batch)
         banked = config.moco.mechanism == "memory_bank"
         rows = step.mechanism.sample_rows(batch.step) if banked else None
-        loss = plain.step(pixels, ids, key_permutation(8, config.train.seed, number), rows)
+        groups = [f"clip {group}" if group >= 0 else None for group in group_ids]
+        loss = plain.step(pixels, ids, key_permutation(8, config.train.seed, number), rows, groups)
         assert abs(step.meters.read().loss - loss) < 1e-7, (number, step.meters.read().loss, loss)
 
     compared = set()
@@ -83,4 +86,6 @@ if __name__ == "__main__":
         if ranks.size == 2:
             for mechanism in ("moco", "end_to_end", "memory_bank"):
                 compare(ranks, {"moco.mechanism": mechanism, "moco.symmetric": True}, steps=2)
+            for mechanism in ("moco", "end_to_end"):
+                compare(ranks, {"moco.mechanism": mechanism, "data.group_column": "clip"}, steps=3)
         print(f"rank {ranks.rank} agrees", flush=True)

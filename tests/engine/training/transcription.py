@@ -35,7 +35,7 @@ class Transcription:
         self.queue, self.bank = (
             initial.get(name, torch.empty(0)).clone() for name in ("queue", "bank")
         )
-        self.pointer = 0
+        self.pointer, self.queue_groups = 0, [None] * len(self.queue)
 
     def encode(self, model, pixels):
         """One ordinary pass, and so one ordinary BatchNorm call, for each group."""
@@ -51,7 +51,8 @@ class Transcription:
     def encode_shuffled(self, model, pixels, permutation):
         return self.encode(model, pixels[permutation])[permutation.argsort()]
 
-    def step(self, views, ids, permutation, bank_rows):
+    def step(self, views, ids, permutation, bank_rows, groups):
+        """`groups` has a name for each image's, or None."""
         mechanism = self.moco.mechanism
         models = [self.query, self.key] if mechanism == "moco" else [self.query]
         norms = [m for model in models for m in model.modules() if isinstance(m, nn.BatchNorm2d)]
@@ -75,7 +76,15 @@ class Transcription:
                     k, negatives = self.bank[ids], self.bank[bank_rows]
                 logits = torch.column_stack([(q * k).sum(1), q @ negatives.T])
                 target = torch.zeros(len(q), dtype=torch.int64)
-            loss = loss + F.cross_entropy(logits / self.moco.temperature, target)
+            of_columns = groups if mechanism == "end_to_end" else [None, *self.queue_groups]
+            for row, (own, scores) in enumerate(
+                zip(target, logits / self.moco.temperature, strict=True)
+            ):
+                others = [
+                    n for n, g in enumerate(of_columns) if g and g == groups[row] and n != own
+                ]
+                kept = [n for n in range(len(scores)) if n not in others]
+                loss = loss + (scores[kept].logsumexp(0) - scores[own]) / len(q)
             queries.append(q.detach())
             keys.append(k)
         self.sgd.zero_grad()
@@ -87,8 +96,8 @@ class Transcription:
                 norm.running_mean.copy_(0.9 * mean + 0.1 * norm.running_mean)
                 norm.running_var.copy_(0.9 * variance + 0.1 * norm.running_var)
             if mechanism == "moco":
-                for key in torch.cat(keys):
-                    self.queue[self.pointer] = key
+                for key, group in zip(torch.cat(keys), groups * len(keys), strict=True):
+                    self.queue[self.pointer], self.queue_groups[self.pointer] = key, group
                     self.pointer = (self.pointer + 1) % len(self.queue)
                 m = self.moco.momentum
                 for key, query in zip(self.key.parameters(), self.query.parameters(), strict=True):

@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import mocofast
+from tests.engine.steps import ALONE
+from tests.engine.training.against_transcription import compare
+from tests.support import (
+    MOCOFAST,
+    V3,
+    assert_same_tensors,
+    cli,
+    flags,
+    losses,
+    newest,
+    run_ranks,
+    tiny,
+)
+
+GROUPS = {"data.group_column": "clip"}
+
+
+@pytest.mark.parametrize("mechanism", ["moco", "end_to_end"])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_masked_negatives_agree_with_the_transcription(mechanism, symmetric):
+    keys = GROUPS | {"moco.mechanism": mechanism, "moco.symmetric": symmetric}
+    assert "query" in compare(ALONE, keys, steps=4)
+
+
+def listed(images, file, clip_of):
+    files = sorted(Path(images).rglob("*.jpg"))
+    file.write_text("path,clip\n" + "".join(f"{f},{clip_of(n)}\n" for n, f in enumerate(files)))
+    return file
+
+
+@pytest.mark.parametrize("method", [{}, V3], ids=["moco", "v3"])
+def test_images_that_are_alone_train_as_with_no_groups_and_others_do_not(images, tmp_path, method):
+    runs = {"none": ({}, str), "alone": (GROUPS, str), "pairs": (GROUPS, lambda n: n // 2)}
+    for name, (keys, clip_of) in runs.items():
+        path = listed(images, tmp_path / f"{name}.csv", clip_of)
+        mocofast.pretrain(tiny(path, tmp_path / name, method | keys | {"train.stop_at_step": 8}))
+    assert losses(tmp_path / "alone") == losses(tmp_path / "none") != losses(tmp_path / "pairs")
+
+
+def test_a_resume_is_exact_and_two_ranks_draw_the_same_partners(images, tmp_path):
+    path = listed(images, tmp_path / "list.csv", lambda n: n % 10)
+    for out, stop in ("whole", 4), ("parts", 2), ("parts", 4):
+        cli("pretrain", *flags(path, tmp_path / out, GROUPS | {"train.stop_at_step": stop}))
+    whole, parts = (newest(tmp_path / out)["tensors"] for out in ("whole", "parts"))
+    assert_same_tensors(whole, parts)
+    keys = GROUPS | {"train.stop_at_step": 4}
+    run_ranks(2, *MOCOFAST[1:], "pretrain", *flags(path, tmp_path / "two", keys))
+    assert newest(tmp_path / "two")["tensors"]["queue_groups"].equal(whole["queue_groups"])
+    assert losses(tmp_path / "two")[:2] == pytest.approx(losses(tmp_path / "whole")[:2], rel=1e-3)
+    assert set(whole["queue_groups"].tolist()) == set(range(10))
+
+
+def test_groups_that_cannot_work_are_refused(images, tmp_path):
+    with pytest.raises(mocofast.UsageError, match="memory bank"):
+        tiny(changes=GROUPS | {"moco.mechanism": "memory_bank"})
+    with pytest.raises(mocofast.UsageError, match="none would have a negative"):
+        mocofast.pretrain(
+            tiny(listed(images, tmp_path / "l.csv", lambda n: 7), tmp_path / "r", GROUPS)
+        )
+
+
+@pytest.mark.slow
+def test_only_pairs_reveal_which_of_two_patterns_to_ignore(tmp_path, whole_sample):
+    """Faint stripes give the class, and stay within a clip. Bold ones change with each frame."""
+    rng, (y, x), lines = np.random.default_rng(0), np.mgrid[:32, :32], ["path,clip,label"]
+
+    def stripes(angle, frequency):
+        return np.sin(frequency * (x * np.cos(angle) + y * np.sin(angle)) + rng.uniform(0, 7))
+
+    for clip in range(128):
+        for frame in range(4):
+            faint = 30 * stripes(clip % 4 * np.pi / 4, 1.2)[..., None]
+            bold = stripes(rng.uniform(0, np.pi), rng.uniform(0.2, 0.6))[..., None]
+            pixels = 128 + faint + bold * rng.uniform(-90, 90, 3)
+            Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{clip}-{frame}.png")
+            lines.append(f"{clip}-{frame}.png,{clip},{clip % 4}")
+    (tmp_path / "list.csv").write_text("\n".join(lines))
+    keys = {
+        "data.path": tmp_path / "list.csv",
+        "augment.flip_p": 0,
+        "train.epochs": 24,
+        "data.workers": 0,
+    }
+    config = mocofast.Config.preset("fast-cpu").override(keys)
+    without = mocofast.pretrain(config.override({"out": tmp_path / "without"})).knn_after
+    paired = mocofast.pretrain(config.override(GROUPS | {"out": tmp_path / "paired"})).knn_after
+    print(f"kNN accuracy: {without:.1f}% with no groups, {paired:.1f}% with them")
+    assert paired > max(85, without + 15)
