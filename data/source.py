@@ -59,6 +59,10 @@ class Source(ABC):
     def files(self) -> Iterator[str]:
         """Each file that the dataset is read from."""
 
+    @property
+    def how_to_list_unusable(self) -> str:
+        return f"List them with `mocofast data scan {self.location}`."
+
     def reader(self, samples: Sequence[int], runs: Runs) -> Callable[[int], bytes]:
         """What reads these samples soonest."""
         return self.read

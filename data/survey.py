@@ -128,49 +128,51 @@ def show_notes(notes: Iterable[str]) -> None:
         log.warning(note, extra={"label": "note"})
 
 
-def check_dataset(index: Index, config: DataConfig, refuse_flat: bool = True) -> None:
+def check_dataset(source: Source, config: DataConfig, refuse_flat: bool = True) -> None:
     """Read a sample of the files, show what is worth a note, and refuse what cannot be meant."""
-    show_notes(index_notes(index))
-    survey, where = survey_files(index, config), index.location
+    if isinstance(source, Index):
+        show_notes(index_notes(source))
+    survey, where = survey_files(source, config), source.location
     if refuse_flat and (survey.contrast.needs_a_range() or survey.contrast.is_blank()):
         raise UsageError(f"In {where}, {' '.join(survey.contrast.findings('sampled images'))}")
     show_notes(f"In {where}, {note}" for note in survey.notes("sampled images"))
-    probes = Counter(filter(None, index.fingerprint["probes"]))
+    probes = Counter(filter(None, source.fingerprint["probes"]))
     if probes.total() >= _FEWEST_SAMPLED and 2 * max(probes.values()) > probes.total():
         show_notes([f"Most sampled files of {where} are one image, perhaps a placeholder."])
 
 
-def sampled(index: Index) -> list[int]:
+def sampled(source: Source) -> list[int]:
     """Always the same samples, from all over the dataset."""
-    positions = np.arange(min(SAMPLED_FILES, len(index)))
-    return list(map(int, random_order(positions, len(index), seed=0, epoch=0)))
+    positions = np.arange(min(SAMPLED_FILES, len(source)))
+    return list(map(int, random_order(positions, len(source), seed=0, epoch=0)))
 
 
-def survey_files(index: Index, config: DataConfig) -> Survey:
+def survey_files(source: Source, config: DataConfig) -> Survey:
     """Of a sample, which must be mostly usable. Slow storage or huge images make it smaller."""
     survey, deadline = Survey(config), time.monotonic() + _SECONDS_TO_SAMPLE
-    results = map_in_threads(partial(describe, index, config), sampled(index), _THREADS)
+    results = map_in_threads(partial(describe, source, config), sampled(source), _THREADS)
     with closing(results):
         for result in results:
             survey.add(result)
             if len(survey) >= _FEWEST_SAMPLED and time.monotonic() > deadline:
                 break
     if is_mostly_unusable(len(survey.unusable), len(survey), config.max_unusable):
-        raise UsageError(_why_unusable(index, survey))
+        raise UsageError(_why_unusable(source, survey))
     needy = [each for each in survey.unusable if NEEDS_AN_EXTRA in each.reason]
     if len(needy) > max(1, config.max_unusable * len(survey)):  # The run would stop at them later.
         raise UsageError(f"{needy[0].path} cannot be read, like others: {needy[0].reason}")
     return survey
 
 
-def _why_unusable(index: Index, survey: Survey) -> str:
+def _why_unusable(source: Source, survey: Survey) -> str:
     ((reason, _),) = Counter(each.reason for each in survey.unusable).most_common(1)
     example = next(each for each in survey.unusable if each.reason == reason)
-    remedy = f"List them with `mocofast data scan {index.location}`."
-    if not (index.shards or os.path.lexists(example.path)) and reason.startswith("cannot read"):
-        remedy = _why_missing(index, index.name(example.sample))
+    remedy = source.how_to_list_unusable
+    is_missing = reason.startswith("cannot read") and not os.path.lexists(example.path)
+    if is_missing and isinstance(source, Index) and not source.shards:
+        remedy = _why_missing(source, source.name(example.sample))
     return (
-        f"{len(survey.unusable)} of {len(survey)} sampled files of {index.location} are unusable, "
+        f"{len(survey.unusable)} of {len(survey)} sampled files of {source.location} are unusable, "
         f"such as {example.path} ({reason}). {remedy}"
     )
 

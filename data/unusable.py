@@ -64,7 +64,7 @@ def load_or_replace(
         candidate = int(hash64(Purpose.REPLACEMENT, sample, attempt)[0] % np.uint64(len(source)))
     raise UsageError(
         f"{_ATTEMPTS} files in a row were unusable, such as {found[-1].path} ({found[-1].reason}). "
-        f"Check that the storage is mounted, and run `mocofast data scan {source.location}`."
+        f"Check that the storage is mounted. {source.how_to_list_unusable}"
     )
 
 
@@ -89,6 +89,5 @@ class UnusableTally:
             raise UsageError(
                 f"{count} of {total} files are unusable so far, more than data.max_unusable "
                 f"({self._max_share:.1%}) allows; one is {example.path} ({example.reason}). "
-                f"List them with `mocofast data scan {self._source.location}`, "
-                "then repair them or raise the limit."
+                f"Repair them or raise the limit. {self._source.how_to_list_unusable}"
             )

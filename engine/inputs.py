@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from mocofast.data.backends.choice import choose_loader, slower_backend
@@ -21,8 +22,17 @@ from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
 
+Images = Any  # A path or a URL, or a dataset from Python.
 BAND_KEYS = "data.value_range", "augment.mean", "augment.std"
 _WINDOWS_CACHED = 2.3  # The current one and the next, and room to evict in.
+
+
+def open_source(images: Images, config: DataConfig) -> Source:
+    return (
+        open_index(images, config)
+        if isinstance(images, str | Path)
+        else DatasetSource(images, config)
+    )
 
 
 def fitted_to(source: Source, config: Config) -> Config:

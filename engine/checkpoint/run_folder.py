@@ -34,14 +34,15 @@ class RunFolder:
         self.unsaved = self.path / ".unsaved"
 
     def is_a_run(self) -> bool:
-        """The index is the first file that a run writes."""
+        """The index is the first file that a run writes. One with no index is `unsaved` first."""
         stored = self.index, *self.checkpoints.glob("step-*.pt")
-        return any(file.is_file() and _has_format_version(file) for file in stored)
+        has_stored = any(file.is_file() and _has_format_version(file) for file in stored)
+        return has_stored or self.unsaved.exists()
 
-    def is_continued_by(self, asked: Config) -> bool:
+    def is_continued_by(self, asked: Config, has_dataset: bool = False) -> bool:
         """With no checkpoint there is nothing to lose, and a named dataset starts a new run."""
         has_saved = any(self.checkpoints.glob("step-*.pt"))
-        return (has_saved or not asked.data.path) and self.is_a_run()
+        return (has_saved or not (asked.data.path or has_dataset)) and self.is_a_run()
 
     def stored_config(self) -> Config | None:
         """That of the latest start. None if it is missing or damaged."""

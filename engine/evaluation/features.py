@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from copy import copy
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,7 +16,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mocofast.console import announce, track
-from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader, Views
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.sampling.sampler import centre_crop_plan
@@ -25,7 +25,7 @@ from mocofast.data.unusable import UnusableTally
 from mocofast.engine.config import AnyConfig
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.evaluation.splits import fraction_of_each_class
-from mocofast.engine.inputs import make_loader
+from mocofast.engine.inputs import Images, make_loader, open_source
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
@@ -68,12 +68,11 @@ class ImageSet:
         self._tally = UnusableTally(self.source, config.data.max_unusable)
 
     @classmethod
-    def open(cls, path: str, config: AnyConfig, runtime: Runtime) -> Self:
+    def open(cls, images: Images, config: AnyConfig, runtime: Runtime) -> Self:
+        source = cache(partial(open_source, images, replace(config.data, group_column="")))
         # The other ranks then find the index in the cache.
-        runtime.ranks.on_leader(lambda: check_dataset(open_index(path, config.data), config.data))
-        return cls(
-            make_loader(open_index(path, config.data), config.data, runtime), config, runtime
-        )
+        runtime.ranks.on_leader(lambda: check_dataset(source(), config.data))
+        return cls(make_loader(source(), config.data, runtime), config, runtime)
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -174,10 +173,11 @@ def _digests(source: Source, samples: list[int]) -> Tensor:
 
 
 def labelled_pair(
-    train: str, val: str, config: AnyConfig, runtime: Runtime, label_fraction: float = 1.0
+    train: Images, val: Images, config: AnyConfig, runtime: Runtime, label_fraction: float = 1.0
 ) -> tuple[ImageSet, ImageSet]:
     """Both number their classes as the training set does."""
     known, asked = ImageSet.open(train, config, runtime), ImageSet.open(val, config, runtime)
+    train, val = known.source.location, asked.source.location
     for images in (known, asked):
         _require_labels(images.source)
         if runtime.ranks.leads:

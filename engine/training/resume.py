@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mocofast.data.band_statistics import with_measured_range
+from mocofast.data.dataset import FROM_PYTHON
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.index import Index
 from mocofast.data.readers.kinds import is_image
@@ -53,17 +54,22 @@ class History:
 
 
 def open_run(
-    config: Config, asked: Config, folder: RunFolder, ranks: Ranks, extend: bool
+    config: Config,
+    asked: Config,
+    folder: RunFolder,
+    ranks: Ranks,
+    extend: bool,
+    given: Source | None,
 ) -> tuple[Source, dict[str, Any] | None]:
     """The run's index, and the content of the checkpoint to continue from, if there is one.
 
-    `config` is what the user `asked` for, completed from the run.
+    `config` is what the user `asked` for, completed from the run. A `given` dataset needs no index.
     """
     on_leader: Checkpoint | None = None
 
     def prepare() -> Path | None:
         nonlocal on_leader  # Only its path goes to the other ranks, which read it themselves.
-        on_leader = _prepare_folder(config, asked, folder, extend)
+        on_leader = _prepare_folder(config, asked, folder, extend, given)
         return on_leader.path if on_leader else None
 
     path = ranks.on_leader(prepare)
@@ -71,6 +77,9 @@ def open_run(
     if path and not ranks.leads:
         content = read_checkpoint(path, verify=False)
 
+    if given is not None:
+        ranks.require_agreement({"digest": given.fingerprint["names_digest"]}, "the dataset")
+        return given, content
     ranks.require_agreement({"sees index.pt": folder.index.exists()}, "the shared run folder")
     place = public_location(config.data.path)
     ranks.require_agreement({"exists": os.path.exists(place)}, "the dataset")
@@ -81,17 +90,23 @@ def open_run(
 
 
 def _prepare_folder(
-    config: Config, asked: Config, folder: RunFolder, extend: bool
+    config: Config, asked: Config, folder: RunFolder, extend: bool, given: Source | None
 ) -> Checkpoint | None:
     """Check that the run may continue, or else store the index that a new run keeps."""
     checkpoint = read_newest(folder.checkpoints)
     if checkpoint is None:
         _refuse_foreign_weights(folder)
         _refuse_lost_checkpoints(folder)
-        index = open_index(config.data.path, config.data)
-        check_dataset(index, with_measured_range(index, config.data))
-        require_one_batch(index, config.fitted(len(index)))
-        index.pin(folder.index)
+        source = given or open_index(config.data.path, config.data)
+        check_dataset(source, with_measured_range(source, config.data))
+        require_one_batch(source, config.fitted(len(source)))
+        if source.groups and source.groups.is_one_group:
+            raise UsageError(
+                f"All images have the same {config.data.group_column!r}, so none would have a "
+                "negative. Use another data.group_column."
+            )
+        if isinstance(source, Index):
+            source.pin(folder.index)
     else:
         # A job that extended the run may have been killed before its first checkpoint.
         stored = folder.stored_config()
@@ -99,18 +114,23 @@ def _prepare_folder(
         _check_recipe(config, asked, checkpoint, may_be_longer=extend or is_extended)
         if asked.model.init:
             _check_init(config, checkpoint.content)
-        index = _same_dataset(config, folder, checkpoint.content["dataset"])
+        then = checkpoint.content["dataset"]
+        if given or then["source"].startswith(FROM_PYTHON):
+            source = _same_from_python(config, given, then)
+        else:
+            source = _same_dataset(config, folder, then)
         # A run that has trained on these images may go on, flat as they may be.
-        check_dataset(index, config.data, refuse_flat=False)
+        check_dataset(source, config.data, refuse_flat=False)
         set_aside(folder.checkpoints, step_of(checkpoint.path), ".damaged")
     return checkpoint
 
 
-def require_one_batch(index: Index, config: Config) -> None:
-    if len(index) < config.train.batch_size:
+def require_one_batch(source: Source, config: Config) -> None:
+    if len(source) < config.train.batch_size:
+        ignored = source.ignored if isinstance(source, Index) else {}
         raise UsageError(
-            f"{index.location} has {len(index)} images, fewer than one batch of "
-            f"{config.train.batch_size}. {describe_ignored(index.ignored)}"
+            f"{source.location} has {len(source)} images, fewer than one batch of "
+            f"{config.train.batch_size}. {describe_ignored(ignored)}"
             "Add images, or lower train.batch_size."
         )
 
@@ -186,6 +206,24 @@ def _digest_if_readable(config: Config) -> str:
         return describe_init(config)[1] if config.model.init else ""
     except UsageError:
         return ""
+
+
+def _same_from_python(config: Config, given: Source | None, then: Fingerprint) -> Source:
+    """Its images have no names, so all of those that are sampled must be the same."""
+    if given is None:
+        raise UsageError(
+            f"{config.out} trains on {then['source']}, which came from Python. Continue it there, "
+            "with mocofast.pretrain(config, dataset=...)."
+        )
+    now = given.fingerprint
+    if now["names_digest"] != then["names_digest"]:
+        raise UsageError(
+            f"{config.out} has another dataset:",
+            f"  was {then['source']}: {then['samples']} images",
+            f"  now {now['source']}: {now['samples']} images, with other content or order",
+            _REMEDY,
+        )
+    return given
 
 
 def _same_dataset(config: Config, folder: RunFolder, then: Fingerprint) -> Index:

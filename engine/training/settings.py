@@ -15,9 +15,9 @@ from mocofast.engine.weights.initial import describe_init
 log = logging.getLogger(__name__)
 
 
-def run_config(asked: Config, ranks: Ranks) -> Config:
+def run_config(asked: Config, ranks: Ranks, has_dataset: bool = False) -> Config:
     """It is yet to be `fitted` to the dataset, which changes nothing in a stored run's."""
-    config = ranks.on_leader(lambda: _of_stored_run(asked) or _of_new_run(asked))
+    config = ranks.on_leader(lambda: _of_stored_run(asked, has_dataset) or _of_new_run(asked))
     if "data.workers" in asked.named:  # Nodes may differ in their cores.
         config = config.override({"data.workers": asked.data.workers})
     return settled_config(config, ranks)
@@ -40,9 +40,9 @@ def show_followed(config: Config) -> None:
         announce({"followed": f"{key} {preset} -> {value}"}, notes=())
 
 
-def _of_stored_run(asked: Config) -> Config | None:
+def _of_stored_run(asked: Config, has_dataset: bool) -> Config | None:
     folder = RunFolder(asked.out)
-    if not (asked.out and folder.is_continued_by(asked)):
+    if not (asked.out and folder.is_continued_by(asked, has_dataset)):
         return None
     stored = folder.stored_config()
     if stored is None and (newest := read_newest(folder.checkpoints)):

@@ -1,0 +1,188 @@
+"""The user's own dataset as a `Source`: anything with a length that gives an image for an index."""
+
+import hashlib
+import io
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from mocofast.console import track
+from mocofast.data.config import DataConfig
+from mocofast.data.decode import as_shown
+from mocofast.data.groups import Groups
+from mocofast.data.images.errors import UnreadableFile, UnusableImage, require_size
+from mocofast.data.images.metadata import exif_turn
+from mocofast.data.labels import Field, Labels, label_text
+from mocofast.data.sampling.order import random_order
+from mocofast.data.source import Fingerprint, Runs, Source
+from mocofast.errors import UsageError
+
+FROM_PYTHON = "the dataset "  # How such a source's location starts.
+
+
+class DatasetSource(Source):
+    """Unless the dataset has `targets`, its labels are read: of `most_labels` images, or of all."""
+
+    def __init__(self, dataset: Any, config: DataConfig, most_labels: int | None = None) -> None:
+        self.location = FROM_PYTHON + type(dataset).__name__
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
+            raise UsageError(
+                f"{self.location} needs a length above 0, and an image for each index."
+            )
+        self._dataset, self._config, self._most_labels = dataset, config, most_labels
+        self._count = len(dataset)
+        self._of_processes: dict[int, tuple[Any, threading.Lock]] = {}
+        self.fingerprint = self._fingerprint()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def name(self, sample: int) -> str:
+        return f"[{sample}]"
+
+    def path(self, sample: int) -> str:
+        return f"{self.location}[{sample}]"
+
+    def files(self) -> Iterator[str]:
+        return iter(())
+
+    @property
+    def how_to_list_unusable(self) -> str:
+        return "A run lists those that it meets in unusable.jsonl."
+
+    def read(self, sample: int) -> bytes:
+        """Encoded bytes stay as they are, for the GPU's decoders. Pixels travel as a `.npy`."""
+        try:
+            return self._as_file(self._item(sample)[0])
+        except (UnusableImage, UsageError):
+            raise
+        except Exception as error:  # The user's code may raise anything.
+            is_storage = isinstance(error, OSError) and error.errno is not None
+            kind = UnreadableFile if is_storage else UnusableImage
+            raise kind(f"{type(error).__name__}: {error}") from error
+
+    def read_all(self, samples: Sequence[int], runs: Runs = ()) -> Iterator[bytes | UnusableImage]:
+        """In turn, since a dataset need not be safe for threads."""
+        return (self._read_unless_away(self.read, sample) for sample in samples)
+
+    def _item(self, sample: int) -> tuple[Any, Any]:
+        """The image and any label.
+
+        Each process has a copy, so that a file which the dataset opens on first use is its own.
+        """
+        if os.getpid() not in self._of_processes:
+            self._of_processes.setdefault(os.getpid(), (copy(self._dataset), threading.Lock()))
+        dataset, lock = self._of_processes[os.getpid()]
+        with lock:
+            item = dataset[int(sample)]
+        if isinstance(item, Mapping):
+            return item["image"], item.get("label")
+        return (
+            (item[0], item[1] if item[1:] else None)
+            if isinstance(item, tuple | list)
+            else (item, None)
+        )
+
+    def _as_file(self, image: Any) -> bytes:
+        if isinstance(image, bytes | bytearray | memoryview):
+            return bytes(image)
+        if isinstance(image, Image.Image):
+            require_size(image.width, image.height, self._config.max_pixels)
+            is_shown = self._config.channels in (1, 3) and image.mode[0] not in "IF"
+            image = (
+                as_shown(image, exif_turn(image), self._config.channels)
+                if is_shown
+                else np.asarray(image)
+            )
+        elif isinstance(image, torch.Tensor):
+            image = image.detach().cpu()
+            image = (image.float() if image.is_floating_point() else image).numpy()
+        elif not isinstance(image, np.ndarray):
+            raise UsageError(
+                f"{self.location} gives a {type(image).__name__}. Let it give a Pillow image, an "
+                "array, a tensor or encoded bytes, alone or before a label."
+            )
+        if image.ndim == 1 and image.dtype == np.uint8:  # As `torchvision.io.read_file` gives it.
+            return bytes(image.tobytes())
+        np.save(file := io.BytesIO(), image, allow_pickle=False)
+        return file.getvalue()
+
+    def _fingerprint(self) -> Fingerprint:
+        probes, again = ([self._digest(sample) for sample in self._probed()] for _ in range(2))
+        if not any(probes):
+            try:
+                self.read(0)
+            except UnusableImage as error:
+                raise UsageError(f"{self.location} gives no images: {error}") from error
+        if probes != again:
+            raise UsageError(
+                f"{self.location} gives another image each time that it is asked, so no run could "
+                "continue exactly. Take its random transforms away: mocofast makes the views."
+            )
+        digest = hashlib.sha256(repr((len(self), probes)).encode()).hexdigest()
+        return Fingerprint(
+            samples=len(self), source=self.location, names_digest=digest, probes=probes
+        )
+
+    def _column(self, name: str) -> Field | None:
+        """An attribute with a value for each image."""
+        values: Any = getattr(self._dataset, name, None)
+        if not (hasattr(values, "__len__") and len(values) == len(self)):
+            return None
+        return _as_field(values)
+
+    def _named_column(self, key: str, name: str) -> Field:
+        if field := self._column(name):
+            return field
+        raise UsageError(
+            f"{key} is {name!r}, and {self.location} has no such list, of a value for each image."
+        )
+
+    @cached_property
+    def labels(self) -> Labels:  # type: ignore[override]
+        if column := self._config.label_column:
+            return Labels(self._named_column("data.label_column", column), f"its {column}")
+        return Labels(self._column("targets") or self._read_labels(), "its labels")
+
+    def _read_labels(self) -> Field:
+        count = min(len(self), self._most_labels or len(self))
+        samples = np.sort(random_order(np.arange(count), len(self), seed=0, epoch=0))
+        found: list[Any] = []
+        for sample in track(samples, "reading labels", count):
+            found.append(None)
+            with suppress(Exception):  # The loader reports such an image.
+                found[-1] = self._item(sample)[1]
+                if found[-1] is None and len(found) == 1:  # It has none.
+                    return Field([], np.broadcast_to(-1, len(self)))
+        values, known = _as_field(found)
+        codes = np.full(len(self), -1, np.int32)
+        codes[samples] = known
+        return Field(values, codes)
+
+    @cached_property
+    def groups(self) -> Groups | None:  # type: ignore[override]
+        if not (column := self._config.group_column):
+            return None
+        codes = self._named_column("data.group_column", column).codes
+        return Groups(len(self), codes.__getitem__, f"its {column}")
+
+
+def _as_field(cells: Any) -> Field:
+    """Only a single number or a text is a label. A mask or a list of boxes is none."""
+    numbers = {"": -1}
+
+    def code(cell: Any) -> int:
+        value = cell.item() if getattr(cell, "ndim", None) == 0 else cell
+        text = "" if isinstance(value, list) else label_text(value)
+        return numbers.setdefault(text, len(numbers) - 1)
+
+    codes = np.fromiter(map(code, cells), np.int32, len(cells))
+    return Field(list(numbers)[1:], codes)
