@@ -1,5 +1,6 @@
 """The config of a run. It imports no torch, so that `--help` is instant."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import Field, InitVar, asdict, dataclass, field, fields, replace
 from functools import cache
@@ -35,6 +36,7 @@ RESNETS = (
     *("resnet50x2", "resnet50x4", "resnet8"),
 )
 _ARCHS = (*RESNETS, "vit_small", "vit_base", "auto")
+_OTHER_ARCH = re.compile(r"(timm/|transformers/|python:).*|import:[\w.]+:[\w.]+", re.DOTALL)
 DATASET_KEYS = ("data.path", "data.root", "monitor.train", "monitor.val")
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Features = Literal["pooled", "head"]
@@ -50,7 +52,8 @@ class ModelConfig(Section):
     arch: str = option(
         "resnet50",
         f"the backbone: {', '.join(_ARCHS[:-1])}, or for any of timm's timm/NAME or "
-        "timm/NAME(KEY=VALUE, ...). `auto` takes it, and the normalisation, from model.init",
+        "timm/NAME(KEY=VALUE, ...), or import:MODULE:FUNCTION for your own. `auto` takes it, "
+        "and the normalisation, from model.init",
     )
     stem: Literal["imagenet", "cifar"] = option(
         "imagenet",
@@ -74,16 +77,33 @@ class ModelConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.arch not in _ARCHS and not str(self.arch).startswith("timm/"):
+        if self.arch not in _ARCHS and not _OTHER_ARCH.fullmatch(str(self.arch)):
             raise UsageError(
-                f"model.arch is {self.arch!r}. Choose timm/NAME, or one of: {', '.join(_ARCHS)}."
+                f"model.arch is {self.arch!r}. Choose timm/NAME, import:MODULE:FUNCTION, or one "
+                f"of: {', '.join(_ARCHS)}."
             )
+        if self.drop_path and not self.is_timms:
+            raise UsageError(f"model.drop_path is for timm's models, not for {self.arch}.")
         if self.drop_path and self.arch in RESNETS:
             raise UsageError(f"{self.arch} has no stochastic depth. Use timm/{self.arch}.")
         if self.zero_init_residual is not None and not self.resnet and self.arch != "auto":
             raise UsageError(f"model.zero_init_residual is for our ResNets, not for {self.arch}.")
         if self.stem != "imagenet" and not self.resnet and self.arch != "auto":
             raise UsageError(f"{self.arch} has no {self.stem} stem. Only the ResNets do.")
+
+    @property
+    def is_own(self) -> bool:
+        """The user's: an `import:`, or a module from Python, whose name is `python:CLASS`."""
+        return self.arch.startswith(("import:", "python:"))
+
+    @property
+    def is_transformers(self) -> bool:
+        return self.arch.startswith("transformers/")
+
+    @property
+    def is_timms(self) -> bool:
+        """Or one of ours, which go by timm's names."""
+        return not (self.is_own or self.is_transformers)
 
     @property
     def untagged_arch(self) -> str:

@@ -7,8 +7,10 @@ import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from types import FrameType
+
+from jsonargparse import Namespace
 
 from mocofast import __version__
 from mocofast.arguments import Parser
@@ -77,6 +79,17 @@ def _exit_on_termination() -> Iterator[None]:
         yield
 
 
+def _trusting(arguments: Namespace) -> AbstractContextManager[object]:
+    """An `import:` may run if the user has typed it, or has named a config file that has it."""
+    named = arguments.config.named if "preset" in arguments else {}
+    arch = arguments.get("arch") or named.get("model.arch", "")
+    if not arch.startswith("import:"):
+        return nullcontext()
+    from mocofast.engine.models.own import own_backbone
+
+    return own_backbone(arch)
+
+
 def _run(name: str, command: Command, words: list[str]) -> int:
     parser = Parser(name, command.help)
     command.declare(parser)
@@ -88,7 +101,12 @@ def _run(name: str, command: Command, words: list[str]) -> int:
         arguments.config = parser.parse_config(words, arguments)
     from mocofast.console import log_to_console  # Not before `--help`, which is instant.
 
-    with redirect_stdout(sys.stderr), log_to_console(), _exit_on_termination():
+    with (
+        redirect_stdout(sys.stderr),
+        log_to_console(),
+        _exit_on_termination(),
+        _trusting(arguments),
+    ):
         result = command.run(arguments)
     if os.environ.get("RANK", "0") == "0":
         print(_as_json(result) if arguments.json else _as_text(result), file=Stream("stdout"))

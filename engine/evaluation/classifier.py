@@ -100,9 +100,13 @@ def trained_classifier(
     """Its saved state stays until the block has ended well."""
     ranks, classes = train.runtime.ranks, len(train.classes)
     sampler, search = _sampler(train), RateSearch(train, recipe.lr)
+    features = feature_width(backbone, train.config)
+    unused = [p for name, p in backbone.named_parameters() if name.endswith("mask_token")]
     backbone.requires_grad_(recipe.finetune)
+    for parameter in unused:  # Several ranks would wait for its gradient.
+        parameter.requires_grad_(False)
     body = synchronize_batch_norm(backbone, ranks) if recipe.finetune else backbone
-    model = Classifier(body, feature_width(backbone), classes, len(search.rate_of_head))
+    model = Classifier(body, features, classes, len(search.rate_of_head))
     model.to(ranks.device).to(memory_format=torch.channels_last)
     model.train(recipe.finetune)
 

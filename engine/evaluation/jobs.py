@@ -12,7 +12,6 @@ from torch import nn
 
 from mocofast.console import announce, log_to_console
 from mocofast.data.config import BackendName, DataConfig, Ranges
-from mocofast.data.index.cache import open_index
 from mocofast.engine.config import Features, InferenceConfig, Precision, TrainConfig
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.evaluation.accuracy import Accuracy
@@ -25,7 +24,8 @@ from mocofast.engine.evaluation.features import (
 )
 from mocofast.engine.evaluation.knn import evaluate_knn
 from mocofast.engine.evaluation.similar import draw_sheet, find_neighbours
-from mocofast.engine.inputs import with_measured_bands
+from mocofast.engine.inputs import Images, open_source, with_measured_bands
+from mocofast.engine.models.own import own_backbone
 from mocofast.engine.runtime.plan import Runtime, loader_runtime
 from mocofast.engine.weights.input_settings import with_input_settings
 from mocofast.engine.weights.loading import load_at_size
@@ -40,13 +40,16 @@ _MOST_ON_A_SHEET = 64  # Rows, and neighbours in a row.
 
 def evaluate(
     checkpoint: str | Path,
-    train: str | Path,
-    val: str | Path,
+    train: Images,
+    val: Images,
     protocol: Literal["knn", "linear", "finetune"] = "knn",
+    *,
+    backbone: nn.Module | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """What `mocofast eval PROTOCOL --json` prints. `options` are that command's flags.
 
+    `train` and `val` may also be datasets. A `backbone` is the module that the weights are for.
     After a stop signal it is `{"interrupted": True}`, and the same call continues.
     """
     protocols: dict[str, Callable[..., Accuracy]] = {
@@ -58,10 +61,10 @@ def evaluate(
         raise UsageError(f"There is no protocol {protocol!r}. Choose from: {', '.join(protocols)}.")
     options.setdefault("precision", "fp32" if protocol == "knn" else "auto")
     shared = {f.name: options.pop(f.name) for f in fields(Evaluation) if f.name in options}
-    job = Evaluation(checkpoint=str(checkpoint), **shared)
     try:
-        with log_to_console():
-            return protocols[protocol](job, str(train), str(val), **options).as_dict()
+        with log_to_console(), own_backbone(shared.pop("arch", None), backbone) as arch:
+            job = Evaluation(checkpoint=str(checkpoint), arch=arch, **shared)
+            return protocols[protocol](job, train, val, **options).as_dict()
     except Stopped:
         return {"interrupted": True}
 
@@ -92,7 +95,7 @@ class Evaluation:
             raise UsageError("--label_fraction must be above 0 and at most 1, such as 0.1 for 10%.")
 
     @contextmanager
-    def _open(self, dataset: str) -> Iterator[tuple[Pretrained, InferenceConfig, Runtime]]:
+    def _open(self, dataset: Images) -> Iterator[tuple[Pretrained, InferenceConfig, Runtime]]:
         """What the weights do not say of their bands is measured on the `dataset`."""
         pretrained = load_at_size(self.checkpoint, self.arch, self.image_size)
         theirs = pretrained.config
@@ -111,7 +114,7 @@ class Evaluation:
         train = TrainConfig(batch_size=self.batch_size, precision=self.precision, seed=self.seed)
         with join_ranks() as ranks:
             if data.channels != 3:
-                theirs = with_measured_bands(open_index(dataset, data), theirs, ranks)
+                theirs = with_measured_bands(open_source(dataset, data), theirs, ranks)
             pretrained = replace(pretrained, config=theirs)
             data = replace(data, value_range=theirs.data.value_range)
             config = InferenceConfig(
@@ -128,7 +131,7 @@ class Evaluation:
         return Output(self.out, kind, self.overwrite, [self.checkpoint, *inputs])
 
     def knn(
-        self, train: str, val: str, features: Features = "pooled", k: int | None = None
+        self, train: Images, val: Images, features: Features = "pooled", k: int | None = None
     ) -> Accuracy:
         if k is not None and k < 1:
             raise UsageError(f"--k is {k}. Use at least 1.")
@@ -140,16 +143,22 @@ class Evaluation:
             return evaluate_knn(pretrained.features(features), *sets, k=k)
 
     def linear(
-        self, train: str, val: str, epochs: int = 100, lr: float | None = None, cached: bool = False
+        self,
+        train: Images,
+        val: Images,
+        epochs: int = 100,
+        lr: float | None = None,
+        cached: bool = False,
     ) -> Accuracy:
         return self._classify(train, val, ClassifierRecipe(epochs=epochs, lr=lr, cached=cached))
 
-    def finetune(self, train: str, val: str, epochs: int = 100, lr: float = 0.03) -> Accuracy:
+    def finetune(self, train: Images, val: Images, epochs: int = 100, lr: float = 0.03) -> Accuracy:
         recipe = ClassifierRecipe(epochs=epochs, lr=lr, weight_decay=1e-4, finetune=True)
         return self._classify(train, val, recipe)
 
-    def _classify(self, train: str, val: str, recipe: ClassifierRecipe) -> Accuracy:
-        output = self._output("weights", train, val) if self.out else None
+    def _classify(self, train: Images, val: Images, recipe: ClassifierRecipe) -> Accuracy:
+        paths = (str(each) for each in (train, val) if isinstance(each, str | Path))
+        output = self._output("weights", *paths) if self.out else None
         with self._open(train) as (pretrained, config, runtime):
             known, asked = labelled_pair(train, val, config, runtime, self.label_fraction)
             known = without_validation_images(known, asked)

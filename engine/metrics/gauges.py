@@ -48,11 +48,12 @@ def seconds_per_image_at_peak(config: Config, passes: int, device: torch.device)
     tflops = next((peak for card, peak in _PEAK_TFLOPS.items() if card in name), None)
     if tflops is None:
         return None
-    size = config.view_size
+    # Another's code may read its tensors' values.
+    size, where = config.view_size, "meta" if config.model.is_timms else "cpu"
     with torch.random.fork_rng(devices=[]):
-        encoder = Encoder(config).to("meta").eval()  # Not all of timm's can be built there.
+        encoder = Encoder(config).to(where).eval()  # Not all of timm's can be built there.
     with FlopCounterMode(display=False) as counter:
         encoder.head(
-            encoder.backbone(torch.empty(1, config.data.channels, size, size, device="meta"))
+            encoder.backbone(torch.empty(1, config.data.channels, size, size, device=where))
         )
     return passes * int(counter.get_total_flops()) / (tflops * 1e12)

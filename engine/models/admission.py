@@ -1,4 +1,4 @@
-"""A trial pass through one of timm's models, so that what cannot work is refused at the start."""
+"""A trial pass through another's backbone, so that what cannot work is refused at the start."""
 
 from collections import Counter
 from typing import NoReturn
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from mocofast.engine.config import Config
-from mocofast.engine.models.backbones import feature_width
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.models.pretraining_layers import BATCH_NORMS, PassContext, swap_layers
 from mocofast.errors import UsageError
@@ -67,7 +66,7 @@ def _odd_pass(encoder: Encoder, config: Config, size: int) -> str | None:
             f"Change {key}, or use another model.arch.",
         ) from error
 
-    if not isinstance(features, Tensor) or features.shape != (_IMAGES, feature_width(backbone)):
+    if not isinstance(features, Tensor) or features.shape != (_IMAGES, encoder.features):
         return "it does not give one vector of features for each image"
     if not torch.equal(generator_state, torch.get_rng_state()):
         return "it draws random numbers outside Dropout and DropPath, so no resume would be exact"

@@ -1,14 +1,18 @@
 """A backbone is any module from normalised images `[N, C, H, W]` to pooled features."""
 
+from copy import deepcopy
 from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from mocofast.engine.config import RESNETS, Config
+from mocofast.engine.config import RESNETS, AnyConfig, Config
+from mocofast.engine.models.own import build_own
 from mocofast.engine.models.resnet import ResNet
 from mocofast.engine.models.timm_name import TimmName
+from mocofast.engine.models.transformers_model import TransformersBackbone
 from mocofast.engine.models.vit import TIMM_FORMS, start_as_in_moco_v3
 from mocofast.errors import UsageError
 
@@ -24,6 +28,10 @@ def make_backbone(config: Config) -> nn.Module:
         if starts_as_identity is None:  # Both v3 and timm start so.
             starts_as_identity = config.moco.traits.has_predictor or model.arch != model.resnet
         return ResNet(model.resnet, model.stem, starts_as_identity, config.data.channels)
+    if model.is_own:
+        return build_own(model.arch, config.train.seed)
+    if model.is_transformers:
+        return TransformersBackbone.of(model.arch, config.data.channels)
     import timm  # It takes seconds.
 
     name, arguments = timm_form(config)
@@ -95,7 +103,23 @@ def settings_of_name(arch: str) -> dict[str, Any]:
     return settings
 
 
-def feature_width(backbone: nn.Module) -> int:
-    """Some of timm's models have a hidden layer after the pool."""
-    attributes = vars(backbone)
-    return int(attributes.get("head_hidden_size") or attributes["num_features"])
+def feature_width(backbone: nn.Module, config: AnyConfig) -> int:
+    """Some of timm's models have a hidden layer after the pool. Others' must be tried."""
+    if config.model.is_timms:
+        attributes = vars(backbone)
+        return int(attributes.get("head_hidden_size") or attributes["num_features"])
+    shape = 2, config.data.channels, config.data.image_size, config.data.image_size
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            features = deepcopy(backbone).eval()(torch.zeros(shape))
+    except Exception as error:  # The user's code may raise anything.
+        raise UsageError(
+            f"{config.model.arch} fails on images {list(shape)}: {type(error).__name__}: {error}",
+            "Change data.image_size or data.channels, or the backbone.",
+        ) from error
+    if not (isinstance(features, Tensor) and features.ndim == 2):
+        found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+        raise UsageError(
+            f"{config.model.arch} gives {found}. It must give one tensor [N, features]."
+        )
+    return features.shape[1]

@@ -13,7 +13,7 @@ class Encoder(nn.Module):
         super().__init__()
         model, dim = config.model, config.moco.dim
         self.backbone = make_backbone(config)
-        features = feature_width(self.backbone)
+        features = self.features = feature_width(self.backbone, config)
         hidden = model.head_width or features
         if config.moco.traits.heads == "fast_moco":
             self.head = _head([features, hidden, hidden, dim], nn.BatchNorm1d(dim), bias=True)

@@ -26,9 +26,11 @@ class TimmName:
     def of(cls, arch: str) -> "TimmName":
         if arch in TIMM_FORMS:
             return cls(*TIMM_FORMS[arch])
+        if arch.startswith(("import:", "python:", "transformers/")):  # Equal only to itself.
+            return cls(arch, {})
         tagged, bracket, listed = arch.removeprefix("timm/").partition("(")
         name, _, tag = tagged.partition(".")
-        arguments = _parse(arch, bracket + listed) if bracket else {}
+        arguments = parse_arguments(arch, bracket + listed) if bracket else {}
         if refused := arguments.keys() & LOADER_ARGUMENTS:
             raise UsageError(f"{arch} sets {min(refused)}, which is no part of a backbone.")
         is_pooled = arguments.get("global_pool") != "" and not arguments.get("features_only")
@@ -51,7 +53,7 @@ def names_the_network(asked: str, arch: str) -> bool:
     return TimmName(short.name, whole.arguments | short.arguments) == whole
 
 
-def _parse(arch: str, brackets: str) -> dict[str, Any]:
+def parse_arguments(arch: str, brackets: str) -> dict[str, Any]:
     mistake = UsageError(f"Cannot read {arch}. Write it as timm/NAME(depth=6, global_pool='avg').")
     try:
         match ast.parse(f"f{brackets}", mode="eval").body:

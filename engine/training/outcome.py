@@ -3,8 +3,10 @@
 import shlex
 from dataclasses import dataclass, replace
 
+from mocofast.data.dataset import FROM_PYTHON
 from mocofast.engine.checkpoint.files import list_checkpoints, step_of
 from mocofast.engine.checkpoint.run_folder import RunFolder
+from mocofast.engine.config import ModelConfig
 from mocofast.engine.metrics.gain import describe_gain
 from mocofast.engine.metrics.json_lines import Row
 
@@ -41,9 +43,12 @@ def measured(ended: Outcome, rows: list[Row], folder: RunFolder) -> Outcome:
     return replace(ended, **figures, verdict=tuple(verdict))
 
 
-def unmeasured(ended: Outcome, folder: RunFolder, dataset: str, init: str) -> Outcome:
-    start = str(folder.start) if folder.start.exists() else init
-    before = ("--before", start) if start else ()
+def unmeasured(ended: Outcome, folder: RunFolder, dataset: str, model: ModelConfig) -> Outcome:
+    start, arch = str(folder.start) if folder.start.exists() else model.init, model.arch
+    before: tuple[str, ...] = ("--before", start) if start else ()
+    dataset = "IMAGES" if dataset.startswith(FROM_PYTHON) else dataset
+    own = ("--arch", "import:MODULE:FUNCTION" if arch.startswith("python:") else arch)
+    before += own if model.is_own else ()
     words = folder.path, *before, "--data", dataset, "--out", folder.path / "similar.png"
     verdict = (
         "The images have no classes, so no accuracy was measured. To see what has changed:",

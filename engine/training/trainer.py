@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from mocofast.console import announce, log_to_console, progress_bar
 from mocofast.data.backends.choice import validate_backend
+from mocofast.data.dataset import DatasetSource
 from mocofast.data.readers.contents import locate
 from mocofast.data.source import Source
 from mocofast.engine.checkpoint.files import CheckpointWriter
@@ -21,10 +23,11 @@ from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import OnMetrics, RunLog
 from mocofast.engine.metrics.trackers.choice import require_installed
+from mocofast.engine.models.own import own_backbone
 from mocofast.engine.runtime.hardware import Hardware
 from mocofast.engine.runtime.plan import choose_dtype, require_runnable
 from mocofast.engine.training.loop import Loop
-from mocofast.engine.training.monitor import KnnMonitor, KnnSample, labelled_sample
+from mocofast.engine.training.monitor import MOST_IMAGES, KnnMonitor, KnnSample, labelled_sample
 from mocofast.engine.training.outcome import Outcome, measured, unmeasured
 from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.resume import History, open_run
@@ -43,13 +46,28 @@ _EXTENDED = (
 )
 
 
-def pretrain(config: Config, on_metrics: OnMetrics | None = None, extend: bool = False) -> Outcome:
+def pretrain(
+    config: Config,
+    on_metrics: OnMetrics | None = None,
+    extend: bool = False,
+    *,
+    backbone: nn.Module | None = None,
+    dataset: Any = None,
+) -> Outcome:
     """Train into the folder `config.out`, continuing from its newest checkpoint if it has one.
 
     Rank 0 calls `on_metrics` with each row. With `extend`, `train.epochs` may have grown.
+    A `backbone` takes the place of `model.arch`, and is copied. A `dataset` takes that of
+    `data.path`. A resume needs both again.
     """
-    with log_to_console(), stop_requests() as should_stop:
-        outcome = pretrain_until_signalled(config, should_stop, on_metrics, extend)
+    if backbone is not None and "model.arch" in config.named and not config.model.is_own:
+        raise UsageError(f"There is a backbone, and model.arch is {config.model.arch}. Give one.")
+    if dataset is not None and config.data.path:
+        raise UsageError("There is a dataset, and a data.path. Give one of them.")
+    named = config.named.get("model.arch")
+    with log_to_console(), stop_requests() as should_stop, own_backbone(named, backbone) as arch:
+        config = config.override({"model.arch": arch} if arch else {})
+        outcome = pretrain_until_signalled(config, should_stop, on_metrics, extend, dataset)
         for line in outcome.verdict:
             log.info(line)
         return outcome
@@ -60,15 +78,17 @@ def pretrain_until_signalled(
     should_stop: ShouldStop,
     on_metrics: OnMetrics | None = None,
     extend: bool = False,
+    dataset: Any = None,
 ) -> Outcome:
     if not asked.out:
         raise UsageError("No run folder was given. Set --out.")
     folder = RunFolder(local_path(asked.out))
     run_log = RunLog(folder, on_metrics)  # Its clock starts here.
     with join_ranks(asked.train.timeout_s) as ranks, ExitStack() as resources:
-        config = _checked_input(asked, ranks)
+        config = _checked_input(asked, ranks, has_dataset=dataset is not None)
+        given = None if dataset is None else DatasetSource(dataset, config.data, MOST_IMAGES)
         ranks.on_leader(partial(folder.lock, resources))
-        source, checkpoint = open_run(config, asked, folder, ranks, extend)
+        source, checkpoint = open_run(config, asked, folder, ranks, extend, given)
         if not checkpoint:
             config = with_measured_bands(source, fitted_to(source, config), ranks)
         try:
@@ -83,12 +103,13 @@ def pretrain_until_signalled(
         return outcome
 
 
-def _checked_input(asked: Config, ranks: Ranks) -> Config:
+def _checked_input(asked: Config, ranks: Ranks, has_dataset: bool) -> Config:
     """What can be refused at once, before kernels compile or a file is written."""
     shared = asked.override({"data.workers": None})  # Nodes may differ in their cores.
     ranks.require_agreement(flatten(asdict(shared)), "the config")
-    config = run_config(asked, ranks)
-    ranks.on_leader(lambda: locate(config.data.path, config.data).kind)
+    config = run_config(asked, ranks, has_dataset)
+    if not has_dataset and (config.data.path or not RunFolder(config.out).is_a_run()):
+        ranks.on_leader(lambda: locate(config.data.path, config.data).kind)
     validate_backend(config.data, ranks.device)
     require_installed(config.log.to)
     hardware = Hardware.of(ranks.device)
@@ -150,6 +171,8 @@ def _train(
                 f"{config.data.channels}, with the ranges and normalisation in {folder.config}"
             )
         setup["classes"] = source.labels.describe()
+        if source.groups:
+            setup["groups"] = source.groups.describe()
         setup["loss"] = f"{phases.step.mechanism.chance_loss:.2f} at chance"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"
         announce(
@@ -191,4 +214,4 @@ def _train(
     ended = Outcome(done, total, interrupted=done < last)
     if len(labelled) or ended.interrupted:
         return ranks.on_leader(lambda: measured(ended, run_log.knn_rows, folder))
-    return unmeasured(ended, folder, source.location, config.model.init)
+    return unmeasured(ended, folder, source.location, config.model)

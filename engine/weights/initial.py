@@ -90,6 +90,8 @@ def _following(config: Config, theirs: Config) -> Config:
     if "augment.mean" in theirs.named and config.named.get("data.channels", channels) == channels:
         values |= {"augment.mean": theirs.augment.mean, "augment.std": theirs.augment.std}
         values |= {"data.value_range": theirs.data.value_range} if channels != 3 else {}
+    if not config.model.is_timms:
+        del values["model.stem"]
     values = {key: value for key, value in values.items() if key not in config.named}
     arch, stored = config.model.arch, TimmName.of(theirs.model.arch)
     if arch == "auto" or "model.arch" not in config.named:

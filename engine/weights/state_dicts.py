@@ -41,7 +41,9 @@ def from_state_dict(
     state = with_named_layers(state, source)
     if known.model.arch == "auto" or known.model.resnet:
         return _resnet(state, source, known)
-    config = _with_stored_channels(state, _at_stored_size(state, known))
+    config = known
+    if not known.model.is_own:
+        config = _with_stored_channels(state, _at_stored_size(state, known))
     backbone = build_unfilled(partial(make_backbone, config), config)
     prefix, found = find_network(state, backbone.state_dict(), source)
     found = without_heads(_from_dinov2(found, backbone), backbone)
@@ -146,9 +148,11 @@ def _with_stored_channels(state: Mapping[str, Tensor], config: Config) -> Config
 
 def _from_dinov2(state: dict[str, Tensor], backbone: Any) -> dict[str, Tensor]:
     """timm converts the authors' registers and gated MLPs. It must resample nothing meanwhile."""
+    if "mask_token" not in state:
+        return state
     from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 
-    if not (isinstance(backbone, VisionTransformer) and "mask_token" in state):
+    if not isinstance(backbone, VisionTransformer):
         return state
     found, wanted = shapes_of(state), shapes_of(backbone.state_dict())
     if "register_tokens" in found and "reg_token" in wanted:
