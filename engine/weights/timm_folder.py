@@ -1,7 +1,6 @@
 """timm's folders, on disk or on the Hugging Face hub: `config.json` beside the weights."""
 
 import json
-import logging
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ from mocofast.engine.config import RESNETS, Config
 from mocofast.engine.models.backbones import as_timms_weights_need, has_fixed_size, make_backbone
 from mocofast.engine.models.timm_name import LOADER_ARGUMENTS, TimmName
 from mocofast.engine.models.vit import TIMM_FORMS
+from mocofast.engine.weights.hub import DESCRIPTION, WEIGHTS
 from mocofast.engine.weights.networks import Source, find_network
 from mocofast.engine.weights.pretrained import (
     Pretrained,
@@ -27,44 +27,8 @@ from mocofast.engine.weights.pretrained import (
 from mocofast.engine.weights.state_dicts import from_state_dict, mismatch, without_heads
 from mocofast.engine.weights.weight_files import named_tensors, read_weights, stated_settings
 from mocofast.errors import UsageError
-from mocofast.urls import without_secrets
 
-HUB_PREFIXES = ("hf-hub:", "hf_hub:")
-DESCRIPTION, WEIGHTS = "config.json", ("model.safetensors", "pytorch_model.bin")
 _ONLY_FOR_TRAINING = re.compile(r"drop_(path_|block_)?rate|\w+_drop_rate|zero_init_last")
-
-
-def download(location: str) -> Path:
-    """The folder in the hub's cache. `location` is such as `hf-hub:timm/NAME` or `...@REVISION`."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    for handler in logging.getLogger("huggingface_hub").handlers:
-        handler.addFilter(_hide_secrets)  # Its retries quote HF_ENDPOINT.
-    repository, _, revision = location.partition(":")[2].partition("@")
-    try:
-        description = hf_hub_download(repository, DESCRIPTION, revision=revision or None)
-        try:
-            hf_hub_download(repository, WEIGHTS[0], revision=revision or None)
-        except EntryNotFoundError:
-            hf_hub_download(repository, WEIGHTS[1], revision=revision or None)
-    except Exception as error:  # The hub's client has many kinds, from several libraries.
-        cause = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"Cannot download {location}: {cause}", "Check its name, or give a folder that has it."
-        ) from error
-    return Path(description).parent
-
-
-def _hide_secrets(record: logging.LogRecord) -> bool:
-    record.msg, record.args = without_secrets(record.getMessage()), ()
-    return True
-
-
-def weights_file(folder: Path) -> Path:
-    return next(
-        (folder / name for name in WEIGHTS if (folder / name).exists()), folder / WEIGHTS[0]
-    )
 
 
 def is_described(file: Path) -> bool:
