@@ -68,6 +68,7 @@ setup(
         **FORMATS,
         "mlflow": MLFLOW,
         "onnx": ONNX,
+        "transformers": ["transformers>=5"],
         "wandb": ["wandb>=0.19"],
         "dev": [
             *(package for name in FORMATS if name != "gcs" for package in FORMATS[name]),
@@ -84,6 +85,7 @@ setup(
             "scikit-learn",
             "setuptools>=70.1",
             *ONNX,
+            "transformers>=5",
             "types-PyYAML",
             "wandb>=0.19",
             "webdataset",

@@ -1,4 +1,4 @@
-"""Weights from wherever they are: a run, the authors' files, timm, or a plain state dict."""
+"""Weights from wherever they are: a run, the authors' files, a model's folder or a state dict."""
 
 import logging
 from collections.abc import Mapping
@@ -10,16 +10,21 @@ from torch import Tensor, nn
 
 from mocofast.engine.checkpoint.files import read_newest
 from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.engine.config import Config
+from mocofast.engine.config import Config, ModelConfig
 from mocofast.engine.models.backbones import settings_of_name
+from mocofast.engine.models.own import own_backbone, require_given
 from mocofast.engine.models.timm_name import names_the_network
 from mocofast.engine.models.vit import TIMM_FORMS
-from mocofast.engine.weights import timm_folder
+from mocofast.engine.weights import hub, timm_folder
 from mocofast.engine.weights.authors_layout import from_authors_layout
 from mocofast.engine.weights.authors_v3_layout import from_authors_v3_layout
 from mocofast.engine.weights.networks import Source
 from mocofast.engine.weights.pretrained import Pretrained, with_prefix_removed
 from mocofast.engine.weights.state_dicts import from_state_dict
+from mocofast.engine.weights.transformers_folder import (
+    from_transformers_folder,
+    is_transformers_folder,
+)
 from mocofast.engine.weights.weight_files import named_tensors, read_weights, stated_settings
 from mocofast.errors import UsageError
 from mocofast.urls import looks_like_url
@@ -27,12 +32,20 @@ from mocofast.urls import looks_like_url
 log = logging.getLogger(__name__)
 
 
-def load_backbone(checkpoint: str | Path, arch: str | None = None) -> nn.Module:
+def load_backbone(
+    checkpoint: str | Path, arch: str | None = None, backbone: nn.Module | None = None
+) -> nn.Module:
     """The backbone, in eval mode: normalised images to pooled features.
 
-    `arch` is a `model.arch`. It is needed only for a plain state dict that is none of our ResNets.
+    `arch` is a `model.arch`. It is needed only for a plain state dict that is none of our ResNets,
+    and for an `import:`. Or pass the `backbone` itself, which is then filled and returned.
     """
-    return load_at_size(checkpoint, arch, None).backbone()
+    with own_backbone(arch, backbone) as arch:
+        loaded = load_at_size(checkpoint, arch, None).backbone()
+    if backbone is None:
+        return loaded
+    getattr(backbone, "_orig_mod", backbone).load_state_dict(loaded.state_dict())
+    return backbone.eval()
 
 
 def load_at_size(location: str | Path, arch: str | None, image_size: int | None) -> Pretrained:
@@ -48,16 +61,28 @@ def load_pretrained(
 ) -> Pretrained:
     """As they are stored. `arch` and `image_size` describe them, in case they do not themselves."""
     arch = None if arch == "auto" else arch
-    if arch:
-        Config().override({"model.arch": arch})  # It refuses a name that is none.
+    is_own = ModelConfig(arch=arch or "auto").is_own  # It also refuses a name that is none.
     source, content = _locate(location)
-    if content is None:
+    if content is None and is_transformers_folder(source.file.parent):
+        pretrained = from_transformers_folder(source)
+    elif content is None:
         pretrained = timm_folder.from_timm_folder(source, arch)
     elif "format_version" in content and "tensors" in content:
         pretrained = _from_our_checkpoint(content, source)
     else:
         pretrained = _from_other_file(content, source, arch, image_size)
-    if arch and not names_the_network(arch, theirs := pretrained.config.model.arch):
+    if is_own:  # Any weights will do whose names and shapes it has.
+        unset = {
+            "model.stem": "imagenet",
+            "model.zero_init_residual": None,
+            "model.drop_path": None,
+        }
+        pretrained = replace(
+            pretrained, config=pretrained.config.override({"model.arch": arch} | unset)
+        )
+    elif pretrained.config.model.is_own:
+        require_given(pretrained.config.model.arch)
+    elif arch and not names_the_network(arch, theirs := pretrained.config.model.arch):
         raise UsageError(
             f"{location} is a {theirs}, not a {arch}. Leave out --arch, or in pretraining "
             "use --model.arch auto."
@@ -74,19 +99,21 @@ def split_key(location: str | Path) -> tuple[Path, str]:
 
 
 def _locate(location: str | Path) -> tuple[Source, dict[str, Any] | None]:
-    """The file, and its content unless it is a timm folder's."""
-    if str(location).startswith(timm_folder.HUB_PREFIXES):
-        return Source(timm_folder.weights_file(timm_folder.download(str(location)))), None
+    """The file, and its content unless it is in a model's folder."""
+    if str(location).startswith(hub.HUB_PREFIXES):
+        return Source(hub.weights_file(hub.download(str(location)))), None
     path, key = split_key(location)
     if looks_like_url(location) and not path.exists():
         raise UsageError(f"{location} is a URL. Download it and name the file, or use hf-hub:NAME.")
     if not path.is_dir():
-        return Source(path, key), None if timm_folder.is_described(path) else read_weights(path)
+        is_described = path.name in hub.WEIGHTS and is_transformers_folder(path.parent)
+        is_described |= timm_folder.is_described(path)
+        return Source(path, key), None if is_described else read_weights(path)
     if newest := read_newest(RunFolder(path).checkpoints) or read_newest(path):
         return Source(newest.path, key), newest.content
-    if (path / timm_folder.DESCRIPTION).exists():
-        return Source(timm_folder.weights_file(path), key), None
-    raise UsageError(f"{path} has no checkpoint. Give a run folder, a timm folder or a file.")
+    if (path / hub.DESCRIPTION).exists():
+        return Source(hub.weights_file(path), key), None
+    raise UsageError(f"{path} has no checkpoint. Give a run folder, a model's folder or a file.")
 
 
 def _from_our_checkpoint(content: dict[str, Any], source: Source) -> Pretrained:
@@ -110,7 +137,7 @@ def _from_other_file(
     state, stated = source.select(state), stated_settings(content)
     known = Config().override(settings_of_name(arch or "auto") | stated)
     # Forks of the authors' code train timm's models too, and only `arch` can tell which.
-    is_forks = str(arch).startswith("timm/") and not known.model.resnet
+    is_forks = (str(arch).startswith("timm/") and not known.model.resnet) or known.model.is_own
     is_forks &= str(content.get("arch")) not in TIMM_FORMS
     epochs = content["epoch"] if isinstance(content.get("epoch"), int) else 0
     for query, key, read in (
