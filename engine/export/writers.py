@@ -11,28 +11,32 @@ from typing import Any, NamedTuple
 
 import torch
 import torchvision
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from mocofast.engine.config import Config
 from mocofast.engine.export.detectron2 import write_detectron2
 from mocofast.engine.export.onnx import write_onnx
+from mocofast.engine.export.safetensors_file import write_safetensors
+from mocofast.engine.export.transformers_folder import write_transformers
 from mocofast.engine.models.backbones import feature_width, timm_form
 from mocofast.engine.models.vit import TIMM_FORMS
 from mocofast.engine.weights.authors_layout import to_authors_layout
 from mocofast.engine.weights.authors_v3_layout import to_authors_v3_layout
+from mocofast.engine.weights.hub import DESCRIPTION, PREPROCESSING, WEIGHTS
 from mocofast.engine.weights.input_settings import ENTRY, input_settings, with_input_settings
 from mocofast.engine.weights.loading import load_at_size
 from mocofast.engine.weights.pretrained import Pretrained, with_prefix_removed
 from mocofast.errors import TrainingError, UsageError
 from mocofast.files import naming_a_full_disk
-from mocofast.marks import Kind, blank_mark, marked_file
+from mocofast.marks import Kind, marked_file
 from mocofast.outputs import Output, local_path
 
 # A writer takes the weights, the path to write now, and the path that the files will have.
 # It returns what computes features from those files alone.
 Model = Callable[[Tensor], Tensor]
 _TOLERANCE = 1e-4
+_FOLDERS = {"timm": [DESCRIPTION], "transformers": [DESCRIPTION, PREPROCESSING]}
 
 
 class Exported(NamedTuple):
@@ -56,9 +60,9 @@ def export(
     _require_supported(pretrained.config, format)
     size = 64 if pretrained.config.model.resnet and format != "onnx" else None
     size = size or pretrained.config.data.image_size
-    folder = final if format == "timm" else final.parent
+    folder = final if format in _FOLDERS else final.parent
     with _staging_folder(folder) as staging, naming_a_full_disk(final), torch.no_grad():
-        staged = staging if format == "timm" else staging / final.name
+        staged = staging if format in _FOLDERS else staging / final.name
         exported = _WRITERS[format](pretrained, staged, final)
         shape = 2, pretrained.config.data.channels, size, size
         images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
@@ -92,10 +96,11 @@ def _staging_folder(parent: Path) -> Iterator[Path]:
 def _targets(format: str, out: Path, guard: Callable[..., Output]) -> dict[str, Output]:
     """Each file of the export, by its name."""
     files: dict[Path, Kind] = {out: "weights"}
-    if format == "timm":
+    if format in _FOLDERS:
         if out.is_file():
             raise UsageError(f"--out {out} is a file. Name a new folder.")
-        files = {out / "model.safetensors": "weights", out / "config.json": "settings"}
+        files = {out / WEIGHTS[0]: "weights"}
+        files |= dict.fromkeys((out / name for name in _FOLDERS[format]), "settings")
     elif format == "detectron2":
         if out.suffix != ".pkl":
             raise UsageError(
@@ -117,7 +122,9 @@ def _require_supported(config: Config, format: str) -> None:
     has_authors_heads = config.moco.traits.heads != "fast_moco"
     supported = {
         "torchvision": is_standard and model.resnet,
-        "timm": is_standard,
+        "timm": is_standard and model.is_timms,
+        "transformers": model.is_transformers,
+        "state_dict": True,
         "detectron2": model.stem == "imagenet" and model.resnet not in (None, "resnet8"),
         "moco": has_authors_heads and ((is_standard and model.resnet) or is_authors_vit),
         "onnx": True,
@@ -148,24 +155,27 @@ def _stock_backbone(config: Config, weights: dict[str, Tensor]) -> Model:
     return backbone
 
 
-def _write_safetensors(weights: dict[str, Tensor], config: Config, path: Path) -> None:
-    """Not by `save_file`, which lets only the owner read. The format has no shared tensors."""
-    apart = {name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()}
-    metadata = {ENTRY: json.dumps(input_settings(config)), "mark": blank_mark("weights")}
-    with marked_file(path, "weights", "placed") as file:
-        file.write(save(apart, metadata))
-
-
 def _write_torchvision(pretrained: Pretrained, path: Path, _: Path) -> Model:
+    return _stock_backbone(pretrained.config, _saved_and_read_back(pretrained, path))
+
+
+def _write_state_dict(pretrained: Pretrained, path: Path, _: Path) -> Model:
+    """Under the backbone's own names, whoever wrote it."""
+    saved = _saved_and_read_back(pretrained, path)
+    tensors = {f"query.backbone.{name}": tensor for name, tensor in saved.items()}
+    return Pretrained(pretrained.config, tensors).backbone()
+
+
+def _saved_and_read_back(pretrained: Pretrained, path: Path) -> dict[str, Tensor]:
     weights = pretrained.backbone().state_dict()
     if path.suffix == ".safetensors":
-        _write_safetensors(weights, pretrained.config, path)
+        write_safetensors(weights, pretrained.config, path)
         saved = load_file(path)
     else:
         with marked_file(path, "weights", "zip") as file:
             torch.save(with_input_settings(weights, pretrained.config), file)
         saved = torch.load(path, weights_only=True)
-    return _stock_backbone(pretrained.config, saved)
+    return saved
 
 
 def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
@@ -177,7 +187,7 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
     description = {
         "architecture": name,
         "num_classes": 0,
-        "num_features": feature_width(backbone),
+        "num_features": feature_width(backbone, config),
         "model_args": arguments,
         "pretrained_cfg": {
             "input_size": [config.data.channels, config.data.image_size, config.data.image_size],
@@ -193,7 +203,7 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
     }
     with marked_file(folder / "config.json", "settings", "json") as file:
         file.write(json.dumps(description, indent=2).encode())
-    _write_safetensors(backbone.state_dict(), config, folder / "model.safetensors")
+    write_safetensors(backbone.state_dict(), config, folder / "model.safetensors")
     model: Model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     return model
 
@@ -214,5 +224,7 @@ _WRITERS: dict[str, Callable[[Pretrained, Path, Path], Model]] = {
     "timm": _write_timm,
     "detectron2": write_detectron2,
     "moco": _write_moco,
+    "transformers": write_transformers,
+    "state_dict": _write_state_dict,
     "onnx": write_onnx,
 }

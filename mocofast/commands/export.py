@@ -7,10 +7,12 @@ from mocofast.commands.command import Command, Result, add_overwrite, add_weight
 
 
 def _declare_export(parser: Parser) -> None:
-    formats = ("torchvision", "timm", "detectron2", "moco", "onnx")
+    formats = ("torchvision", "timm", "transformers", "detectron2", "moco", "onnx", "state_dict")
     add_weights(parser)
     parser.add_argument("--format", choices=formats, required=True, help="the target library")
-    parser.add_argument("--out", type=str, required=True, help="a file; for timm, a folder")
+    parser.add_argument(
+        "--out", type=str, required=True, help="a file; for timm and transformers, a folder"
+    )
     add_overwrite(parser)
 
 

@@ -1,0 +1,57 @@
+"""A folder that transformers' `AutoModel` and `AutoImageProcessor` load."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from mocofast.engine.config import Config
+from mocofast.engine.export.safetensors_file import write_safetensors
+from mocofast.engine.models.transformers_model import TransformersBackbone, library
+from mocofast.engine.weights.hub import DESCRIPTION, PREPROCESSING, WEIGHTS
+from mocofast.engine.weights.input_settings import ENTRY, input_settings
+from mocofast.engine.weights.pretrained import Pretrained
+from mocofast.engine.weights.transformers_folder import quiet_transformers
+from mocofast.marks import marked_file
+
+_BILINEAR = 2  # Pillow's number for it.
+
+
+def write_transformers(pretrained: Pretrained, folder: Path, _: Path) -> Callable[[Tensor], Tensor]:
+    """transformers knows the names that its files have. We write them again, with our mark."""
+    config, backbone = pretrained.config, pretrained.backbone()
+    assert isinstance(backbone, TransformersBackbone)
+    with TemporaryDirectory(dir=folder) as scratch, quiet_transformers():
+        backbone.model.save_pretrained(scratch, max_shard_size="1000GB")
+        write_safetensors(load_file(Path(scratch, WEIGHTS[0])), config, folder / WEIGHTS[0])
+        described = json.loads(Path(scratch, DESCRIPTION).read_bytes())
+    files = {
+        DESCRIPTION: described | {ENTRY: input_settings(config)},
+        PREPROCESSING: _steps(config),
+    }
+    for name, content in files.items():
+        with marked_file(folder / name, "settings", "json") as file:
+            file.write(json.dumps(content, indent=2).encode())
+    with quiet_transformers():
+        return TransformersBackbone(
+            library().AutoModel.from_pretrained(folder, use_kernels=False)
+        ).eval()
+
+
+def _steps(config: Config) -> dict[str, Any]:
+    """Our evaluation's: resize, crop the centre, normalise."""
+    size, (mean, std) = config.data.image_size, config.normalisation
+    return {
+        "image_processor_type": "BitImageProcessor",
+        "do_convert_rgb": config.data.channels == 3,
+        "size": {"shortest_edge": round(size / config.data.centre_crop_share)},
+        "resample": _BILINEAR,
+        "do_center_crop": True,
+        "crop_size": {"height": size, "width": size},
+        "image_mean": mean,
+        "image_std": std,
+    }
