@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from mocofast.kernels.batch_norm.cpu.layer import cpp_batch_norm_relu
-from mocofast.kernels.batch_norm.cpu.library import DTYPES, BuildError
+from mocofast.kernels.batch_norm.cpu.library import DTYPES
 from mocofast.kernels.batch_norm.reference import Branch, batch_norm_relu_reference
+from mocofast.kernels.cpp import BuildError
 
 _SHAPE, _GROUP_SIZE = (6, 77, 5, 3), 3  # Whole vectors of channels, and a remainder.
 _TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from mocofast.kernels import cpp
 from mocofast.kernels.batch_norm.cpu import library
 from mocofast.kernels.batch_norm.cpu.self_check import why_cpp_cannot_run
 
@@ -29,7 +30,7 @@ def test_builds_at_the_same_time_leave_one_file_that_is_then_reused(cache, tmp_p
     with ThreadPoolExecutor(4) as ranks:
         assert [each.answer() for each in ranks.map(load_afresh, range(4))] == [7] * 4
     assert len(list(cache.iterdir())) == 1
-    monkeypatch.delattr(library, "_build")
+    monkeypatch.delattr(cpp, "_build")
     assert load_afresh().answer() == 7
 
 
@@ -68,6 +69,6 @@ def test_what_stops_a_build_is_named(variable, value, reason, monkeypatch):
     ids=["a dropped term", "a wrong group's mean", "a lost gradient"],
 )
 def test_the_self_check_finds_a_wrong_build(right, wrong, tmp_path, monkeypatch):
-    monkeypatch.setattr(library, "_FLAGS", [*library._FLAGS, "-O0"])  # It builds sooner.
+    monkeypatch.setattr(cpp, "_FLAGS", [*cpp._FLAGS, "-O0"])  # It builds sooner.
     use_source(library.SOURCE.read_text().replace(right, wrong), tmp_path, monkeypatch)
     assert "FAILED its self-check" in why_cpp_cannot_run(torch.bfloat16)
