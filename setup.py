@@ -39,6 +39,7 @@ setup(
     package_data={
         "mocofast": ["py.typed", "presets/*.yaml", "ablations/*.yaml", "pages/*"],
         "mocofast.kernels.batch_norm.cpu": ["*.cpp"],
+        "mocofast.kernels.host": ["*.cpp"],
     },
     entry_points={"console_scripts": ["mocofast = mocofast.cli:main"]},
     install_requires=[

@@ -28,6 +28,7 @@ from mocofast.data.transfer import upload
 from mocofast.data.turns import turn
 from mocofast.data.unusable import Unusable
 from mocofast.kernels.color import apply_color
+from mocofast.kernels.host.views import color_in_cpp
 from mocofast.signals import ShouldStop
 
 Step = TypeVar("Step")  # Whatever names a batch: a step's number, or a range of samples.
@@ -122,12 +123,17 @@ class Loader:
         for pixels, (group, place) in zip(cropped, with_places(plan.groups), strict=True):
             if settings.color != "dali" and plan.changes_color(place):
                 programs = upload(plan.programs[:, place], settings.device).flatten(0, 1)
-                in_triton = settings.runs_in_triton("color")
-                pixels = apply_color(pixels.flatten(0, 1), programs, in_triton).view(pixels.shape)
+                pixels = self._recolor(pixels.flatten(0, 1), programs).view(pixels.shape)
             if plan.turns is not None:
                 pixels = turn(pixels, upload(plan.turns[:, place], settings.device))
             groups[group.name] = pixels
         return groups
+
+    def _recolor(self, views: Tensor, programs: Tensor) -> Tensor:
+        in_triton = self.settings.runs_in_triton("color")
+        if self.settings.in_cpp and views.is_cpu and not in_triton:
+            return color_in_cpp(views, programs)
+        return apply_color(views, programs, in_triton)
 
     def _prepare_ahead(
         self, plan_of: Callable[[Step], Plan], steps: Iterable[Step]

@@ -11,6 +11,7 @@ from packaging.version import Version
 from mocofast.data.config import BackendName, DataConfig, Ranges
 from mocofast.data.parallel.workers import available_cores
 from mocofast.errors import UsageError
+from mocofast.kernels.host.self_check import why_views_cannot_run_in_cpp
 
 _MOST_WORKERS = 16
 _OLDEST_DALI = Version("2.2")  # The first whose decoder has `adjust_orientation`.
@@ -30,6 +31,7 @@ class LoaderSettings:
     value_range: Ranges | None = None
     channels: int = 3
     kernels: frozenset[str] = frozenset()  # Those that run in Triton.
+    in_cpp: bool = False  # The host's crops and colours.
     notes: tuple[str, ...] = ()  # Why anything faster was passed over.
 
     def runs_in_triton(self, kernel: str) -> bool:
@@ -45,6 +47,8 @@ def choose_loader(
     config: DataConfig, device: torch.device, kernels: frozenset[str] = frozenset()
 ) -> LoaderSettings:
     backend, notes = _choose_backend(config, device)
+    if why := why_views_cannot_run_in_cpp():
+        notes.append(f"The C++ kernel `views` is not used: {why}. A slower path runs in its place.")
     return LoaderSettings(
         device=device,
         backend=backend,
@@ -54,6 +58,7 @@ def choose_loader(
         value_range=config.value_range,
         channels=config.channels,
         kernels=kernels,
+        in_cpp=why is None,
         notes=tuple(notes),
     )
 

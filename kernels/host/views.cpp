@@ -1,0 +1,236 @@
+// The crop of `crop.py` and the colour programs of `color_reference.py`, on a CPU.
+//
+// One view at a time, so that it stays in the cache from its first pass to its last. The compiler
+// vectorises the inner loops. There are no threads: the loader's workers are processes.
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <algorithm>
+#include <vector>
+
+namespace {
+
+using Floats = std::vector<float>;
+using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
+
+inline float clamp(float value, float high) {
+    value = value < 0 ? 0 : value;
+    return value > high ? high : value;
+}
+
+inline uint8_t to_pixel(float value) { return int(clamp(value, 255) + 0.5f); }
+
+// Along one axis: each output's first input, and the weights of `taps` inputs from there on.
+struct Filter {
+    int taps;
+    std::vector<int> first;
+    Floats weights;
+
+    Filter(int extent, int size, bool bicubic) : first(size) {
+        double scale = double(extent) / size, stretch = std::max(scale, 1.0);
+        double reach = stretch * (bicubic ? 2 : 1);
+        taps = std::min<int>(ceil(2 * reach), extent);
+        weights.resize(size_t(size) * taps);
+        for (int out = 0; out < size; out++) {
+            double centre = (out + 0.5) * scale - 0.5;
+            first[out] = std::clamp<int>(floor(centre - reach) + 1, 0, extent - taps);
+            float *own = &weights[size_t(out) * taps], total = 0;
+            for (int tap = 0; tap < taps; tap++)
+                total += own[tap] = weight(fabs(first[out] + tap - centre) / stretch, bicubic);
+            for (int tap = 0; tap < taps; tap++) own[tap] /= total;
+        }
+    }
+
+    static float weight(float d, bool bicubic) {
+        if (!bicubic) return std::max(1 - d, 0.0f);
+        if (d < 1) return (1.5f * d - 2.5f) * d * d + 1;
+        return d < 2 ? ((2.5f - 0.5f * d) * d - 4) * d + 2 : 0;
+    }
+};
+
+enum Op { NONE, BRIGHTNESS, CONTRAST, SATURATION, HUE };
+constexpr int SLOTS = 5, SIGMA = 2 * SLOTS, SOLARIZE = SIGMA + 1, PROGRAM_LENGTH = SOLARIZE + 1;
+
+// One view, as a plane of floats for each channel.
+struct Planes {
+    int64_t height, width, channels, pixels = height * width;
+    Floats values = Floats(channels * pixels), scratch = Floats(pixels), line;
+
+    float *plane(int64_t channel) { return &values[channel * pixels]; }
+
+    // Into `scratch`: the luma of RGB, or else the channels' mean.
+    void take_grey() {
+        const float luma[] = {0.299f, 0.587f, 0.114f};
+        float *__restrict grey = scratch.data();
+        std::fill_n(grey, pixels, 0);
+        for (int64_t c = 0; c < channels; c++) {
+            float share = channels == 3 ? luma[c] : 1.0f / channels, *own = plane(c);
+            for (int64_t i = 0; i < pixels; i++) grey[i] += share * own[i];
+        }
+    }
+
+    float mean_grey() {
+        take_grey();
+        double total = 0;
+        for (int64_t y = 0; y < height; y++) {
+            float of_row = 0, *row = &scratch[y * width];
+#pragma omp simd reduction(+ : of_row)
+            for (int64_t x = 0; x < width; x++) of_row += row[x];
+            total += of_row;
+        }
+        return total / pixels;
+    }
+
+    // Toward `anchor(pixel)`, which is black, the view's mean grey, or the pixel's own grey.
+    template <class Anchor>
+    void blend(float amount, Anchor anchor) {
+        for (int64_t c = 0; c < channels; c++) {
+            float *own = plane(c);
+#pragma omp simd
+            for (int64_t i = 0; i < pixels; i++)
+                own[i] = clamp(amount * own[i] + (1 - amount) * anchor(i), 255);
+        }
+    }
+
+    // HSV's hue, turned, with each pixel's largest and smallest channel kept.
+    void turn_hue(float amount) {
+        auto fade = [](float turns) { return clamp(6 * fabsf(turns - rintf(turns)) - 1, 1); };
+        float *reds = plane(0), *greens = plane(1), *blues = plane(2);
+#pragma omp simd
+        for (int64_t i = 0; i < pixels; i++) {
+            float red = reds[i], green = greens[i], blue = blues[i];
+            float high = red > green ? red : green, low = red < green ? red : green;
+            high = high > blue ? high : blue, low = low < blue ? low : blue;
+            float chroma = high - low;
+            float from_red = (chroma + green + blue - red - low) / (6 * (chroma + 1e-6f));
+            float hue = copysignf(from_red, green - blue) + amount;
+            reds[i] = high - chroma * fade(hue);
+            greens[i] = high - chroma * fade(hue - 1.0f / 3);
+            blues[i] = high - chroma * fade(hue - 2.0f / 3);
+        }
+    }
+
+    static int64_t reflected(int64_t at, int64_t size) {
+        return std::max<int64_t>(size - 1 - llabs(size - 1 - llabs(at)), 0);
+    }
+
+    void blur(float sigma) {
+        int radius = ceilf(3 * sigma);
+        Floats taps(radius + 1);
+        float total = 0;
+        for (int d = -radius; d <= radius; d++)
+            total += taps[abs(d)] = expf(-0.5f * d * d / (sigma * sigma));
+        for (float &tap : taps) tap /= total;
+        // `neighbours(d)` is the row that lies d steps away, along either axis.
+        auto convolve = [&](float *__restrict row, auto neighbours) {
+            const float *centre = neighbours(0);
+            for (int64_t x = 0; x < width; x++) row[x] = taps[0] * centre[x];
+            for (int d = 1; d <= radius; d++) {
+                const float *before = neighbours(-d), *after = neighbours(d), tap = taps[d];
+                for (int64_t x = 0; x < width; x++) row[x] += tap * (before[x] + after[x]);
+            }
+        };
+        line.resize(width + 2 * radius);
+        float *middle = &line[radius];
+        for (int64_t c = 0; c < channels; c++) {
+            std::copy_n(plane(c), pixels, scratch.data());
+            for (int64_t y = 0; y < height; y++) {
+                convolve(middle, [&](int d) { return &scratch[reflected(y + d, height) * width]; });
+                for (int d = 1; d <= radius; d++) {
+                    middle[-d] = middle[reflected(-d, width)];
+                    middle[width - 1 + d] = middle[reflected(width - 1 + d, width)];
+                }
+                convolve(plane(c) + y * width, [&](int d) { return middle + d; });
+            }
+        }
+    }
+
+    void run(const float *program) {
+        for (int slot = 0; slot < SLOTS; slot++) {
+            float amount = program[SLOTS + slot], *grey = scratch.data();
+            switch (int(program[slot])) {
+                case BRIGHTNESS: blend(amount, [](int64_t) { return 0.0f; }); break;
+                case CONTRAST: blend(amount, [mean = mean_grey()](int64_t) { return mean; }); break;
+                case SATURATION: take_grey(), blend(amount, [=](int64_t i) { return grey[i]; }); break;
+                case HUE: if (channels == 3) turn_hue(amount);
+            }
+        }
+        if (program[SIGMA] > 0) blur(program[SIGMA]);
+        if (program[SOLARIZE] > 0)
+            for (float &value : values) value = std::min(value, 255 - value);
+    }
+};
+
+// With the channels known at compile time, the compiler vectorises their interleaving.
+template <int FIXED>
+void recolor_view(Planes &view, const uint8_t *__restrict source, const float *program, uint8_t *__restrict target) {
+    int64_t channels = FIXED ? FIXED : view.channels, pixels = view.pixels;
+    float *values = view.values.data();
+#pragma omp simd
+    for (int64_t i = 0; i < pixels; i++)
+        for (int64_t c = 0; c < channels; c++) values[c * pixels + i] = source[i * channels + c];
+    view.run(program);
+#pragma omp simd
+    for (int64_t i = 0; i < pixels; i++)
+        for (int64_t c = 0; c < channels; c++) target[i * channels + c] = to_pixel(values[c * pixels + i]);
+}
+
+}  // namespace
+
+// `windows` is [views, 7], as in `crop.py`. `result` is [views, size, size, channels].
+extern "C" void crop(
+    const uint8_t *pixels, const int64_t *windows, uint8_t *result, int64_t views, int64_t size,
+    int64_t channels, int64_t bicubic
+) {
+    // Both have room at the end, since a pixel's channels are taken four at a time.
+    Floats shrunk_down, finished(size * channels + 4);
+    for (const int64_t *window = windows; window < windows + 7 * views; window += 7) {
+        int64_t channel_stride = window[1], row_stride = window[2], column_stride = window[3];
+        int64_t width = window[5], length = width * channels;
+        Filter down(window[4], size, bicubic), across(width, size, bicubic);
+        shrunk_down.resize(length + 4);
+        float *__restrict row = shrunk_down.data();
+        for (int64_t y = 0; y < size; y++, result += size * channels) {
+            std::fill_n(row, length + 4, 0);
+            for (int tap = 0; tap < down.taps; tap++) {
+                const uint8_t *__restrict source = pixels + window[0] + (down.first[y] + tap) * row_stride;
+                float weight = down.weights[y * down.taps + tap];
+                if (channel_stride == 1 && column_stride == channels)
+                    for (int64_t i = 0; i < length; i++) row[i] += weight * source[i];
+                else
+                    for (int64_t i = 0; i < length; i++)
+                        row[i] += weight * source[i / channels * column_stride + i % channels * channel_stride];
+            }
+            // In the order of the result, so that each store's spare channels are overwritten.
+            for (int64_t column = 0; column < size; column++) {
+                int64_t x = window[6] ? size - 1 - column : column;
+                const float *weights = &across.weights[x * across.taps];
+                for (int64_t c = 0; c < channels; c += 4) {
+                    const float *at = row + across.first[x] * channels + c;
+                    Four sum = {};
+                    for (int tap = 0; tap < across.taps; tap++, at += channels)
+                        sum += weights[tap] * *reinterpret_cast<const Four *>(at);
+                    *reinterpret_cast<Four *>(&finished[column * channels + c]) = sum;
+                }
+            }
+            const float *__restrict from = finished.data();
+            uint8_t *__restrict to = result;
+            for (int64_t i = 0; i < size * channels; i++) to[i] = to_pixel(from[i]);
+        }
+    }
+}
+
+// `images` and `result` are [views, height, width, channels].
+extern "C" void color(
+    const uint8_t *images, const float *programs, uint8_t *result, int64_t views, int64_t height,
+    int64_t width, int64_t channels
+) {
+    Planes planes{height, width, channels};
+    auto recolor = channels == 3 ? recolor_view<3> : recolor_view<0>;
+    for (int64_t view = 0; view < views; view++) {
+        int64_t start = view * height * width * channels;
+        recolor(planes, images + start, programs + view * PROGRAM_LENGTH, result + start);
+    }
+}
