@@ -55,9 +55,14 @@ class Converter:
             raise UsageError(f"In {source}, {tally.findings('sampled images')[0]}")
 
     def _read(self, data: bytes) -> Picture:
+        config = self.config
         return read_picture(
-            data, self.config.max_pixels, self.config.value_range, self.config.channels
+            data, config.max_pixels, config.value_range, config.channels, self._may_shrink
         )
+
+    def _may_shrink(self, height: int, width: int) -> float:
+        """To twice the size that is stored, as Pillow's own thumbnails do."""
+        return max(height, width) / (2 * self.max_side) if self.max_side else 1
 
     def _contrast(self, picture: Picture) -> Contrast:
         return measure(picture.pixels, picture.deep, self.config.value_range)

@@ -2,13 +2,14 @@
 
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from mocofast.data.config import Ranges
 from mocofast.data.images.arrays import NPY_START, read_npy, wrong_bands
@@ -23,9 +24,11 @@ from mocofast.data.images.bands import (
 from mocofast.data.images.dicom import is_dicom, read_dicom
 from mocofast.data.images.errors import UnusableImage, library_for, not_an_image, require_size
 from mocofast.data.images.metadata import JPEG_END, JPEG_START, exif_turn, with_less_metadata
+from mocofast.data.images.reduced import Reduction, reduce_, upright_size
 from mocofast.data.images.tiff import TIFF_STARTS, read_all_bands, read_tiff
 
 Pixels = NDArray[np.uint8]
+MayShrink = Callable[[int, int], float]
 
 _HEIC_STARTS = b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1"
 _FORMATS: tuple[str, ...] = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "PPM")
@@ -43,20 +46,22 @@ class Picture(NamedTuple):
     kind: str  # Such as "JPEG RGB".
     deep: Bands | None  # The stored values, if they have more than 8 bits.
     remark: str  # What of the file was left out, if anything.
-
-
-def decode(
-    data: bytes, max_pixels: int, value_range: Ranges | None = None, channels: int = 3
-) -> Pixels:
-    return read_picture(data, max_pixels, value_range, channels).pixels
+    reduction: Reduction | None = None  # If the pixels are fewer than the file's.
 
 
 def read_picture(
-    data: bytes, max_pixels: int, value_range: Ranges | None = None, channels: int = 3
+    data: bytes,
+    max_pixels: int,
+    value_range: Ranges | None = None,
+    channels: int = 3,
+    may_shrink: MayShrink | None = None,
 ) -> Picture:
-    """What a viewer shows. It passes over broken metadata and a missing end marker."""
+    """What a viewer shows. It passes over broken metadata and a missing end marker.
+
+    A JPEG may come out smaller, by as much as `may_shrink` allows for its height and width.
+    """
     try:
-        return _read(data, max_pixels, value_range, channels)
+        return _read(data, max_pixels, value_range, channels, may_shrink)
     except UnusableImage:
         for attempt in dict.fromkeys([data, *with_less_metadata(data)]):
             with suppress(UnusableImage):
@@ -79,7 +84,7 @@ def plain_jpeg_size(data: bytes, max_pixels: int) -> tuple[int, int] | None:
         return None
     try:
         image = _open(data, max_pixels)
-    except Exception:  # `decode` gives the reason, or finds a way.
+    except Exception:  # `read_picture` gives the reason, or finds a way.
         return None
     plain = image.format == "JPEG" and image.mode in ("RGB", "L") and exif_turn(image) is None
     return (image.height, image.width) if plain else None
@@ -108,11 +113,20 @@ def _errors_as_reasons(data: bytes) -> Iterator[None]:
         raise UnusableImage(f"damaged: {error}") from error
 
 
-def _read(data: bytes, max_pixels: int, value_range: Ranges | None, channels: int) -> Picture:
+def _read(
+    data: bytes,
+    max_pixels: int,
+    value_range: Ranges | None,
+    channels: int,
+    may_shrink: MayShrink | None = None,
+) -> Picture:
     if not data:
         raise UnusableImage("an empty file")
     with _errors_as_reasons(data):
         file_format, (content, remark, turn) = _content(data, max_pixels, value_range, channels)
+        reduction = None
+        if may_shrink and isinstance(content, JpegImageFile):
+            reduction = reduce_(content, turn, may_shrink(*upright_size(content, turn)))
         if channels in _AS_SHOWN:
             image = content.to_image(value_range) if isinstance(content, Bands) else content
             pixels, mode = as_shown(image, turn, channels), image.mode
@@ -120,7 +134,7 @@ def _read(data: bytes, max_pixels: int, value_range: Ranges | None, channels: in
             assert isinstance(content, Bands)
             pixels, mode = _band_by_band(content, value_range, turn, channels), f"{channels} bands"
     if not isinstance(content, Bands):
-        return Picture(pixels, f"{file_format} {mode}", None, remark)
+        return Picture(pixels, f"{file_format} {mode}", None, remark, reduction)
     # A DICOM's own window may rightly clip most of it, so no range is looked for.
     has_range = content.is_deep and (file_format != "DICOM" or value_range)
     kind = f"{file_format} {mode} {content.colors.dtype.name}"
@@ -144,7 +158,8 @@ def _content(
         return "NPY", Content(Bands(values, type_range(values.dtype)), "")
     image = _open(data, max_pixels)
     bands = deep_bands(image, data)
-    image.load()  # Reading a PNG's EXIF can load its pixels, and would hide their errors.
+    if not isinstance(image, JpegImageFile):  # That may yet be asked to come out smaller.
+        image.load()  # Reading a PNG's EXIF can load its pixels, and would hide their errors.
     if not is_shown:
         bands = (
             with_alpha_as_a_band(bands)
@@ -156,6 +171,7 @@ def _content(
 
 def as_shown(image: Image.Image, turn: Image.Transpose | None, channels: int) -> Pixels:
     """Upright, on white, and in RGB or in grey."""
+    image.load()  # NumPy would hide a decoder's error.
     if turn is not None:
         image = image.transpose(turn)
     if image.has_transparency_data:

@@ -18,6 +18,7 @@ from PIL import Image
 from mocofast import Config, pretrain
 from mocofast.cli import main
 from mocofast.data.config import AugmentConfig
+from mocofast.data.decode import read_picture
 from mocofast.data.sampling.views import ViewGroup
 from mocofast.engine.models import resnet
 from tests.fork_server import WarmPython
@@ -222,3 +223,7 @@ def picture(seed, height=60, width=80):
 
 def mean_error(first, second):
     return np.abs(np.asarray(first, np.float32) - np.asarray(second, np.float32)).mean()
+
+
+def decode(*arguments, **options):
+    return read_picture(*arguments, **options).pixels

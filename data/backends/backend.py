@@ -3,21 +3,25 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from mocofast.data.backends.choice import LoaderSettings
-from mocofast.data.decode import Pixels, decode
+from mocofast.data.decode import MayShrink, Picture, Pixels, read_picture
 from mocofast.data.images.errors import UnusableImage
+from mocofast.data.images.reduced import OVERSAMPLING, Reduction, view_of
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
-from mocofast.data.sampling.views import ViewGroup, with_places
+from mocofast.data.sampling.views import ViewGroup, group_of_each_view, with_places
 from mocofast.data.source import Source
 from mocofast.data.unusable import Unusable
 from mocofast.kernels.crop import crop_and_resize
+from mocofast.kernels.host.views import crop_in_cpp
 
 Payload = TypeVar("Payload")
 
@@ -47,34 +51,71 @@ class Backend(ABC, Generic[Payload]):
         For each group of views, uint8 `[images, views, size, size, channels]`.
         """
 
-    def decode(self, data: bytes | UnusableImage) -> Pixels:
+    def decode(self, data: bytes | UnusableImage, may_shrink: MayShrink | None = None) -> Picture:
         if isinstance(data, UnusableImage):
             raise data
         settings = self.settings
-        return decode(data, settings.max_pixels, settings.value_range, settings.channels)
+        return read_picture(
+            data, settings.max_pixels, settings.value_range, settings.channels, may_shrink
+        )
 
     def picture(self, sample: int) -> Pixels:
-        return self.decode(*self.source.wait_for([sample]))
+        return self.decode(self.source.wait_for([sample])[0]).pixels
 
-    def crop_on_host(self, picture: Pixels, plan: Plan, row: int) -> list[Tensor]:
-        """Each group's views `[views, size, size, channels]` of the plan's image number `row`."""
-        sizes, channels = np.array([picture.shape[:2]]), picture.shape[2]
-        boxes = plan.crops.boxes(slice(row, row + 1), sizes)
-        windows = crop_windows(boxes, np.zeros(1, np.int64), interleaved_strides(sizes, channels))
-        pixels = torch.from_numpy(picture).flatten()
-        groups = crop_groups(pixels, torch.from_numpy(windows), plan.groups, False, channels)
+    def views_on_host(self, data: bytes, plan: Plan, row: int) -> list[Tensor]:
+        """Each group's `[views, size, size, channels]` of the plan's image number `row`."""
+
+        def boxes_in(height: int, width: int) -> Ints:
+            return plan.crops.boxes(slice(row, row + 1), np.array([[height, width]]))
+
+        def may_shrink(height: int, width: int) -> float:
+            sizes = [view.size for view in group_of_each_view(plan.groups)]
+            if min(height, width) < 2 * OVERSAMPLING * max(sizes):
+                return 1
+            return float((boxes_in(height, width)[0, :, 2:4].min(1) / sizes).min()) / OVERSAMPLING
+
+        picture = self.decode(data, may_shrink)
+        if reduction := picture.reduction:
+            (boxes,) = boxes_in(reduction.height, reduction.width)
+            return _views_of_reduced(picture.pixels, reduction, boxes, plan.groups)
+        height, width, channels = picture.pixels.shape
+        strides = interleaved_strides(np.array([[height, width]]), channels)
+        windows = crop_windows(boxes_in(height, width), np.zeros(1, np.int64), strides)
+        pixels = torch.from_numpy(picture.pixels).flatten()
+        groups = self.crop(pixels, torch.from_numpy(windows), plan.groups, channels, in_worker=True)
         return [views[0] for views in groups]
 
+    def crop(
+        self,
+        pixels: Tensor,
+        windows: Tensor,
+        groups: Sequence[ViewGroup],
+        channels: int,
+        in_worker: bool = False,
+    ) -> list[Tensor]:
+        """From the `crop_windows` to each group's `[images, views, size, size, channels]`."""
+        in_triton = self.settings.runs_in_triton("crop") and not in_worker
+        crop = partial(crop_and_resize, in_triton=in_triton)
+        if self.settings.in_cpp and pixels.is_cpu and not in_triton:
+            crop = partial(crop_in_cpp)
+        results = []
+        for group, place in with_places(groups):
+            own = windows[:, place].flatten(0, 1)
+            views = crop(pixels, own, group.size, bicubic=group.is_bicubic, channels=channels)
+            results.append(views.view(len(windows), group.count, *views.shape[1:]))
+        return results
 
-def crop_groups(
-    pixels: Tensor, windows: Tensor, groups: Sequence[ViewGroup], in_triton: bool, channels: int = 3
+
+def _views_of_reduced(
+    pixels: Pixels, reduction: Reduction, boxes: Ints, groups: Sequence[ViewGroup]
 ) -> list[Tensor]:
-    """From the `crop_windows` to each group's `[images, views, size, size, channels]`."""
-    results = []
+    image, results = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), []
     for group, place in with_places(groups):
-        own = windows[:, place].flatten(0, 1)
-        views = crop_and_resize(pixels, own, group.size, in_triton, group.is_bicubic, channels)
-        results.append(views.view(len(windows), group.count, *views.shape[1:]))
+        cut = [
+            view_of(image, reduction, box, group.size, group.is_bicubic)
+            for box in boxes[place].tolist()
+        ]
+        results.append(torch.from_numpy(np.stack(cut)))
     return results
 
 

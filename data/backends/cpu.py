@@ -1,4 +1,4 @@
-"""The `cpu` backend: Pillow decodes, and torch resizes, in worker processes."""
+"""The `cpu` backend: Pillow decodes, and the host resizes, in worker processes."""
 
 import torch
 from torch import Tensor
@@ -19,9 +19,11 @@ class CpuBackend(Backend[list[Tensor]]):
             for group in plan.groups
         ]
         unusable: list[Unusable] = []
-        pictures = load_all(self.source, plan, lambda _, data: self.decode(data), unusable)
-        for row, picture in enumerate(pictures):
-            for views, cut in zip(groups, self.crop_on_host(picture, plan, row), strict=True):
+        loaded = load_all(
+            self.source, plan, lambda row, data: self.views_on_host(data, plan, row), unusable
+        )
+        for row, of_image in enumerate(loaded):
+            for views, cut in zip(groups, of_image, strict=True):
                 views[row] = cut
         return Prepared(plan, groups, unusable)
 

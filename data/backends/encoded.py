@@ -120,7 +120,7 @@ class EncodedBackend(Backend[EncodedBatch]):
     def _as_file(self, plan: Plan, on_host: Container[int], row: int, data: bytes) -> _File:
         if row not in on_host and (size := plain_jpeg_size(data, self.settings.max_pixels)):
             return _File(data, True, size)
-        return _as_ppm(self.crop_on_host(self.decode(data), plan, row))
+        return _as_ppm(self.views_on_host(data, plan, row))
 
     def finish(self, prepared: Prepared[EncodedBatch]) -> list[Tensor]:
         try:

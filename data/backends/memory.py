@@ -10,7 +10,6 @@ from torch import Tensor
 from mocofast.data.backends.backend import (
     Backend,
     Prepared,
-    crop_groups,
     crop_windows,
     interleaved_strides,
 )
@@ -69,7 +68,7 @@ class MemoryBackend(Backend[Ints]):
         pictures, reasons = [], {}
         for sample, data in zip(samples, self.source.wait_for(samples), strict=True):
             try:
-                pictures.append(self.decode(data))
+                pictures.append(self.decode(data).pixels)
             except UnusableImage as error:
                 pictures.append(np.zeros((1, 1, self.settings.channels), np.uint8))
                 reasons[sample] = str(error)
@@ -93,5 +92,4 @@ class MemoryBackend(Backend[Ints]):
 
     def finish(self, prepared: Prepared[Ints]) -> list[Tensor]:
         windows, groups = upload(prepared.payload, self.device), prepared.plan.groups
-        in_triton = self.settings.runs_in_triton("crop")
-        return crop_groups(self._pixels, windows, groups, in_triton, self.settings.channels)
+        return self.crop(self._pixels, windows, groups, self.settings.channels)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchvision import io
 
-from mocofast.data.backends.backend import crop_groups, crop_windows, interleaved_strides
+from mocofast.data.backends.backend import crop_windows, interleaved_strides
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
 from mocofast.data.transfer import upload
 
@@ -33,8 +33,7 @@ class NvjpegBackend(EncodedBackend):
                 pixels_after_header = file[-counts[row] :]
                 pictures.append(upload(pixels_after_header, self.device))
         windows = upload(crop_windows(batch.boxes, counts.cumsum() - counts, strides), self.device)
-        in_triton = self.settings.runs_in_triton("crop")
-        groups = crop_groups(torch.cat(pictures), windows, batch.groups, in_triton)
+        groups = self.crop(torch.cat(pictures), windows, batch.groups, channels=3)
         if windows.is_cuda:
             # The decoder's own stream would not wait before it wrote to these buffers again.
             torch.cuda.current_stream().synchronize()

@@ -22,7 +22,11 @@ def stay_interpreted(monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name", "stage"),
-    [(Index, "read", "reading"), (backend, "decode", "decoding"), (TrainStep, "__call__", "step")],
+    [
+        (Index, "read", "reading"),
+        (backend, "read_picture", "decoding"),
+        (TrainStep, "__call__", "step"),
+    ],
     ids=["reading", "decoding", "step"],
 )
 def test_the_slowed_stage_is_named(images, monkeypatch, owner, name, stage):

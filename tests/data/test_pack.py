@@ -12,7 +12,6 @@ from PIL import Image
 
 from mocofast.cli import main
 from mocofast.data.convert import Converter
-from mocofast.data.decode import decode
 from mocofast.data.index.cache import open_index
 from mocofast.data.readers.kinds import PACKED_INDEX
 from tests.data.readers.test_archives import zip_of
@@ -30,7 +29,7 @@ from tests.data.writing import (
     write_files,
     write_ramps,
 )
-from tests.support import cli, finish, mean_error, picture, start_warm, wait_until
+from tests.support import cli, decode, finish, mean_error, picture, start_warm, wait_until
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
 

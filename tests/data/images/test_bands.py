@@ -10,11 +10,10 @@ from PIL import Image
 
 from mocofast.data.band_statistics import mean_and_std, with_measured_range
 from mocofast.data.config import DataConfig
-from mocofast.data.decode import decode
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.index.cache import open_index
 from mocofast.errors import UsageError
-from tests.support import cli, picture
+from tests.support import cli, decode, picture
 
 LIMIT = 10**6
 

@@ -8,9 +8,10 @@ import pytest
 from PIL import Image
 
 from mocofast import Config, UsageError
-from mocofast.data.decode import decode, read_picture
+from mocofast.data.decode import read_picture
 from mocofast.data.images.errors import UnusableImage
 from tests.data.backends.test_files import GREY, RGB, as_rgb, encode, load_all
+from tests.support import decode
 
 tifffile = pytest.importorskip("tifffile")
 imagecodecs = pytest.importorskip("imagecodecs")

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from mocofast.cli import main
-from mocofast.data.decode import decode, read_picture
+from mocofast.data.decode import read_picture
 from mocofast.data.images.errors import UnusableImage
-from tests.support import flags, mean_error, picture
+from tests.support import decode, flags, mean_error, picture
 
 pydicom, pillow_heif = map(pytest.importorskip, ("pydicom", "pillow_heif"))
 BUNDLED, LIMIT = Path(pydicom.__file__).parent / "data/test_files", 10**7

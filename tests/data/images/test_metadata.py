@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, TiffImagePlugin, TiffTags
 
-from mocofast.data.decode import decode
 from mocofast.data.images.errors import UnusableImage
 from tests.data.backends.test_files import IMAGE, RGB, encode, jpeg, load_all, oriented
-from tests.support import mean_error
+from tests.support import decode, mean_error
 
 JUNK_EXIF = b"Exif\0\0no TIFF header here"
 # Orientation 6, beside a text tag that is stored as a fraction.
