@@ -60,7 +60,11 @@ class ModelConfig(Section):
         "the first layers. `cifar` is a 3 x 3 convolution with no max-pool, of stride 1, or 2 in "
         "resnet8",
     )
-    head: Literal["linear", "mlp"] = option("mlp", "the projection head. v3 has its own")
+    head: Literal["linear", "mlp", "none"] = option(
+        "mlp",
+        "the projection head. v3 has its own, and a predictor. With `none`, v3's loss takes the "
+        "standardised features themselves, whatever moco.dim is",
+    )
     head_width: int | None = option(
         None, "of the heads' hidden layers; by default, the features' width", low=1, high=2**15
     )
@@ -381,10 +385,18 @@ class Config:
                 "A memory bank's key is the image's own stored vector, so it cannot take "
                 "data.group_column. Use another moco.mechanism."
             )
+        if self.model.head == "none" and moco.traits.heads != "v3":
+            raise UsageError(
+                f"model.head=none is for v3 and v3_shuffled. Use mlp with {moco.mechanism}."
+            )
         if self.data.image_size % moco.traits.patches_a_side:
             raise UsageError(f"{moco.mechanism} cuts views in half. Use an even data.image_size.")
         if bool(self.monitor.train) != bool(self.monitor.val):
             raise UsageError("The kNN monitor needs both monitor.train and monitor.val.")
+
+    @property
+    def has_predictor(self) -> bool:
+        return self.moco.traits.has_own_heads and self.model.head != "none"
 
     @property
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -14,8 +14,8 @@ class Traits:
     patches_a_side: int = 1  # Into which a query is cut.
 
     @property
-    def has_predictor(self) -> bool:
-        """Its blocks then start as the identity."""
+    def has_own_heads(self) -> bool:
+        """A projector and a predictor. Its blocks then start as the identity."""
         return self.heads != "model.head"
 
     @property

@@ -118,8 +118,8 @@ def _targets(format: str, out: Path, guard: Callable[..., Output]) -> dict[str, 
 def _require_supported(config: Config, format: str) -> None:
     model = config.model
     is_standard = model.stem == "imagenet" and model.width == 1
-    is_authors_vit = model.arch in TIMM_FORMS and config.moco.traits.has_predictor
-    has_authors_heads = config.moco.traits.heads != "fast_moco"
+    is_authors_vit = model.arch in TIMM_FORMS and config.has_predictor
+    has_authors_heads = config.moco.traits.heads != "fast_moco" and model.head != "none"
     supported = {
         "torchvision": is_standard and model.resnet,
         "timm": is_standard and model.is_timms,
@@ -133,7 +133,7 @@ def _require_supported(config: Config, format: str) -> None:
         others = " or ".join(name for name, fits in supported.items() if fits)
         stem = "" if model.stem == "imagenet" else f" with the {model.stem} stem"
         if format == "moco" and not has_authors_heads:
-            stem += " with Fast-MoCo's heads"
+            stem += " with this run's heads"
         raise UsageError(
             f"{format} has no {model.arch}{stem}. Use --format {others}, or mocofast.load_backbone."
         )
@@ -209,7 +209,7 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
 
 
 def _write_moco(pretrained: Pretrained, path: Path, _: Path) -> Model:
-    is_v3 = pretrained.config.moco.traits.has_predictor
+    is_v3 = pretrained.config.has_predictor
     content = to_authors_v3_layout(pretrained) if is_v3 else to_authors_layout(pretrained)
     with marked_file(path, "weights", "zip") as file:
         torch.save(content | {ENTRY: input_settings(pretrained.config)}, file)

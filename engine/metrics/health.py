@@ -75,7 +75,7 @@ class HealthCheck:
                 "with `mocofast data preview`, lower optim.lr, or raise moco.momentum."
             )  # fmt: skip
         # In v3, a good encoder does tell an image from the rest of a small batch.
-        can_leak = not traits.has_predictor and row["step"] > self._queue_full_at
+        can_leak = not traits.has_own_heads and row["step"] > self._queue_full_at
         if can_leak and row["top1"] > _LEAKING_TOP1:
             yield "leak", (
                 f"Pretext accuracy is {row['top1']:.1f}%, the signature of a leak through "

@@ -15,7 +15,10 @@ class Encoder(nn.Module):
         self.backbone = make_backbone(config)
         features = self.features = feature_width(self.backbone, config)
         hidden = model.head_width or features
-        if config.moco.traits.heads == "fast_moco":
+        if model.head == "none":
+            self.head = nn.Sequential(nn.BatchNorm1d(features, affine=False))
+            self.predictor = nn.Sequential()
+        elif config.moco.traits.heads == "fast_moco":
             self.head = _head([features, hidden, hidden, dim], nn.BatchNorm1d(dim), bias=True)
             self.predictor = _head([dim, max(1, hidden // 4), dim], None, bias=True)
         elif config.moco.traits.heads == "v3":

@@ -49,7 +49,7 @@ def training_cases(config: Config, runtime: Runtime) -> list[Case]:
     # v3's predictor is a span with no key encoder.
     spans = {
         moco.traits.has_key_encoder,
-        moco.traits.has_key_encoder and not moco.traits.has_predictor,
+        moco.traits.has_key_encoder and not config.has_predictor,
     }
     for has_key, finite in product(sorted(spans), (True, False)):
         case = OPTIMIZER_CASES[config.optim.name]

@@ -1,7 +1,8 @@
 # `fast` for small images, such as CIFAR-10's, on a CPU.
 data: {image_size: 32, backend: memory}
 augment: {blur_p: 0.0}
-model: {arch: resnet8, stem: cifar, head_width: 256, zero_init_residual: false}
+# So small a network learns sooner if the loss acts on its features directly.
+model: {arch: resnet8, stem: cifar, head: none, zero_init_residual: false}
 moco: {mechanism: v3_shuffled, symmetric: true, momentum: 0.9, temperature: 0.1, bn_group_size: 64}
 optim:
   name: muon

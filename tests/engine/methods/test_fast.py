@@ -17,8 +17,9 @@ from tests.forked import Forked
 from tests.support import assert_same_tensors, losses, newest, rows, run_ranks, small_run
 
 
-def test_fast_agrees_with_its_transcription_across_two_changes_of_size():
-    assert len(set(compare(ALONE, "fast").sizes)) == 3
+@pytest.mark.parametrize("preset", ["fast", "fast-cpu"])
+def test_fast_agrees_with_its_transcription_across_two_changes_of_size(preset):
+    assert len(set(compare(ALONE, preset).sizes)) == 3
 
 
 def test_fast_moco_agrees_with_its_transcription_while_it_clips():
@@ -90,16 +91,22 @@ def test_fast_keeps_the_fold_at_each_size(ranks):
         assert plan_runtime(config.at_size(size), job, H100).choices.folded_stages
 
 
-def test_a_fast_moco_run_exports_its_backbone_but_not_as_mocos_authors_would(
-    images, tmp_path, capsys
+@pytest.mark.parametrize("preset", ["fast-moco", "fast-cpu"])
+def test_a_run_with_other_heads_exports_its_backbone_but_not_as_mocos_authors_would(
+    images, tmp_path, capsys, preset
 ):
-    keys = small_run(images, tmp_path / "run") | {"train.stop_at_step": 1}
-    mocofast.pretrain(Config.preset("fast-moco").override(keys))
+    keys = small_run(images, tmp_path / "run") | {"train.stop_at_step": 1, "model.stem": "imagenet"}
+    mocofast.pretrain(Config.preset(preset).override(keys))
     export = ["export", str(tmp_path / "run"), f"--out={tmp_path}/w.pth"]
-    assert main([*export, "--format=moco"]) == 2 and "Fast-MoCo's heads" in capsys.readouterr().err
+    assert main([*export, "--format=moco"]) == 2 and "heads" in capsys.readouterr().err
     assert main([*export, "--format=torchvision"]) == 0
 
 
 def test_patches_need_an_even_size():
     with pytest.raises(mocofast.UsageError, match=r"even data\.image_size"):
         Config.preset("fast-moco").override({"data.image_size": 33})
+
+
+def test_a_queue_needs_a_head():
+    with pytest.raises(mocofast.UsageError, match=r"model\.head=none is for v3"):
+        Config().override({"model.head": "none"})

@@ -1,4 +1,4 @@
-"""`fast` and `fast-moco` in plain float64 torch, with torchvision's network.
+"""`fast`, `fast-cpu` and `fast-moco` in plain float64 torch, with torchvision's network.
 
 They take from the engine only its initial weights and its shuffle. Also a script for `torchrun`.
 """
@@ -53,8 +53,8 @@ class Transcription:
 
 class Fast(Transcription):
     # 25%, 45% and 30% of the compute, at costs of 1/4, 9/16 and 1, are 2.9, 2.3 and 0.9 steps.
-    sizes, m, temperature, group = (24, 24, 36, 36, 36, 48), 0.99, 0.1, 4
-    changes = (("moco.bn_group_size", 4), ("optim.warmup_epochs", 1 / 3), ("moco.momentum", m))
+    sizes, lr, m, temperature, group = (24, 24, 36, 36, 36, 48), 0.02, 0.99, 0.1, 4
+    changes = (("moco.bn_group_size", 4), ("optim.warmup_epochs", 1 / 3))
 
     def __init__(self, initial):
         super().__init__(initial)
@@ -81,8 +81,17 @@ class Fast(Transcription):
     def update(self, number):
         costs = [size**2 for size in self.sizes]
         spent = sum(costs[1:number]) / sum(costs[1:])  # The first step is the warm-up.
-        self.muon.lr = 0.02 * (1 + math.cos(math.pi * spent)) / 2 if number else 0
+        self.muon.lr = self.lr * (1 + math.cos(math.pi * spent)) / 2 if number else 0
         self.muon.step()
+
+
+class FastCpu(Fast):
+    lr, m = 0.04, 0.9
+    changes = (*Fast.changes, ("model.stem", "imagenet"), ("optim.base_batch_size", BATCH))
+
+    def heads(self, features):
+        standardise = nn.BatchNorm1d(features, affine=False)
+        return {"head": nn.Sequential(standardise), "predictor": nn.Sequential()}
 
 
 class FastMoco(Transcription):
@@ -125,7 +134,7 @@ class FastMoco(Transcription):
         self.sgd.step()
 
 
-RECIPES = {"fast": Fast, "fast-moco": FastMoco}
+RECIPES = {"fast": Fast, "fast-cpu": FastCpu, "fast-moco": FastMoco}
 
 
 def compare(ranks, preset):
