@@ -1,9 +1,11 @@
 """Timing on the device's own clock, and the ceilings that a roofline is drawn from."""
 
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 
 import torch
 
@@ -51,6 +53,58 @@ def seconds_per_call(work: Work, calls: int, warm_up: int = 1) -> float:
     return (clock() - start) / calls
 
 
+def timed_in_turn(
+    works: Sequence[Work], rounds: int, device: torch.device, cold_cache: bool
+) -> list[list[float]]:
+    """Each work's seconds in each round. Every round starts with another one."""
+    spans: list[list[Callable[[], float]]] = [[] for _ in works]
+    for first in range(rounds):
+        for turn in range(len(works)):
+            number = (first + turn) % len(works)
+            if cold_cache:
+                flush_cache(device)
+            spans[number].append(_span(works[number], device))
+    return [[seconds() for seconds in of_work] for of_work in spans]
+
+
+def _span(work: Work, device: torch.device) -> Callable[[], float]:
+    """A GPU's time is read later, so that the work is queued while the flush still runs."""
+    if device.type != "cuda":
+        seconds = seconds_per_call(work, calls=1, warm_up=0)
+        return lambda: seconds
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    end.record()
+
+    def read() -> float:
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+    return read
+
+
+def median_and_iqr(seconds: Sequence[float]) -> tuple[float, float]:
+    """In milliseconds."""
+    first_quartile, median, third_quartile = statistics.quantiles(seconds, method="inclusive")
+    return 1000 * median, 1000 * (third_quartile - first_quartile)
+
+
+def flush_cache(device: torch.device) -> None:
+    _larger_than_the_cache(device).add_(1)
+
+
+@cache
+def _larger_than_the_cache(device: torch.device) -> torch.Tensor:
+    if device.type == "cuda":
+        size = torch.cuda.get_device_properties(device).L2_cache_size
+    else:
+        levels = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        kilobytes = (int(level.read_text().strip().removesuffix("K")) for level in levels)
+        size = 1024 * max(kilobytes, default=1 << 15)
+    return torch.zeros(2 * size, dtype=torch.uint8, device=device)
+
+
 def as_graph(work: Work, device: torch.device) -> AbstractContextManager[Work]:
     return captured(work) if device.type == "cuda" else nullcontext(work)
 
@@ -65,10 +119,16 @@ def copies_past_cache(bytes_per_copy: float, device: torch.device) -> int:
 
 @cache
 def ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """Measured copy bandwidth in bytes/s, and matrix FLOP/s."""
+    """The best measured bandwidth in bytes/s, and matrix FLOP/s."""
     size, side = (1 << 30, 8192) if device.type == "cuda" else (1 << 26, 512)
-    source, target = torch.zeros(2, size, dtype=torch.uint8, device=device)
-    matrix = torch.randn(side, side, dtype=dtype, device=device)
-    copy = seconds_per_call(lambda: target.copy_(source), 10)
-    product = seconds_per_call(lambda: matrix @ matrix, 10)
-    return 2 * size / copy, 2 * side**3 / product
+    source, target = torch.zeros(2, size // 4, device=device)
+    # A CPU reads what a copy overwrites, so there an update in place moves more.
+    streams = {2: partial(target.copy_, source), 3: partial(target.add_, source)}
+    bandwidth = max(passes * size / _best(work) for passes, work in streams.items())
+    # A device with no instructions for the dtype is faster in fp32.
+    matrices = (torch.randn(side, side, dtype=d, device=device) for d in {dtype, torch.float32})
+    return bandwidth, 2 * side**3 / min(_best(partial(torch.mm, each, each)) for each in matrices)
+
+
+def _best(work: Work) -> float:
+    return min(seconds_per_call(work, calls=3) for _ in range(3))

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from mocofast.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
+    from mocofast.bench.callables import benchmark
+    from mocofast.bench.profile.any_loader import profile_loader
     from mocofast.engine.config import Config
     from mocofast.engine.evaluation.jobs import evaluate
     from mocofast.engine.training.trainer import pretrain
@@ -17,6 +19,7 @@ __all__ = ["Config", "TrainingError", "UsageError", "evaluate", "load_backbone",
 # Lazy, so that `--help` is instant and TRITON_INTERPRET can be set before Triton is imported.
 _HOMES = {
     "Config": "mocofast.engine.config",
+    "benchmark": "mocofast.bench.callables",
     "evaluate": "mocofast.engine.evaluation.jobs",
     "load_backbone": "mocofast.engine.weights.loading",
     "pretrain": "mocofast.engine.training.trainer",
