@@ -1,4 +1,4 @@
-"""What `data pack` makes of each file: the same bytes, unless it is to be shrunk or flattened."""
+"""What `data pack` makes of each file: the same bytes, unless it is to be converted."""
 
 import io
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ from mocofast.data.config import DataConfig
 from mocofast.data.decode import Picture, plain_jpeg_size, read_picture
 from mocofast.data.images.contrast import Contrast, ContrastTally, measure
 from mocofast.data.images.errors import UnusableImage
+from mocofast.data.images.metadata import JPEG_START
 from mocofast.errors import UsageError
 
 _JPEG_QUALITY = 95
@@ -19,12 +20,13 @@ _JPEG_QUALITY = 95
 class Converter:
     config: DataConfig
     max_side: int | None
+    as_jpeg: bool = False
 
     def __post_init__(self) -> None:
-        if self.config.channels != 3 and (self.max_side or self.config.value_range):
+        if self.config.channels != 3 and (self.max_side or self.as_jpeg or self.config.value_range):
             raise UsageError(
-                "--max_side and --value_range store RGB, so they cannot go with --channels. "
-                "Leave them out, and the files are packed as they are."
+                "--max_side, --jpeg and --value_range store RGB, so they cannot go with "
+                "--channels. Leave them out, and the files are packed as they are."
             )
 
     def convert(self, data: bytes) -> bytes:
@@ -33,17 +35,18 @@ class Converter:
             return data  # As in training, where only the decoder would find a fault in it.
         picture = self._read(data)
         is_large = self.max_side is not None and max(picture.pixels.shape[:2]) > self.max_side
+        to_jpeg = is_large or (self.as_jpeg and not data.startswith(JPEG_START))
         if picture.deep is None:
-            return self._encode(picture, is_large) if is_large else data
+            return self._encode(picture, to_jpeg) if to_jpeg else data
         # With a range, all deep files become 8-bit, so that training needs none. Without one, a
         # file that would come out flat keeps its values.
-        if self.config.value_range or (is_large and not self._contrast(picture).is_ruined):
-            return self._encode(picture, is_large)
+        if self.config.value_range or (to_jpeg and not self._contrast(picture).is_ruined):
+            return self._encode(picture, to_jpeg)
         return data
 
     def refuse_flat(self, files: Iterable[bytes], source: str) -> None:
         """Before the work, on a sample of the files."""
-        if self.max_side is None and self.config.value_range is None:
+        if self.max_side is None and self.config.value_range is None and not self.as_jpeg:
             return
         tally = ContrastTally(self.config.value_range)
         for data in files:
@@ -67,10 +70,11 @@ class Converter:
     def _contrast(self, picture: Picture) -> Contrast:
         return measure(picture.pixels, picture.deep, self.config.value_range)
 
-    def _encode(self, picture: Picture, is_large: bool) -> bytes:
+    def _encode(self, picture: Picture, to_jpeg: bool) -> bytes:
         image, file = Image.fromarray(picture.pixels), io.BytesIO()
-        if is_large and self.max_side is not None:
+        if self.max_side is not None:
             image.thumbnail((self.max_side, self.max_side), Image.Resampling.LANCZOS)
+        if to_jpeg:
             image.save(file, "JPEG", quality=_JPEG_QUALITY)
         else:
             image.save(file, "PNG")

@@ -111,10 +111,8 @@ class Pack:
         """Yields a folder that outlasts an interruption, and one that does not."""
         partial, config = self._partial, self._config
         settings = self.converter.max_side, config.value_range, config.max_pixels, self.shard_size
-        work = (
-            partial
-            / f"{tag_of(*settings, self.image_column, config.channels, config.group_column):x}"
-        )
+        more = self.image_column, config.channels, config.group_column, self.converter.as_jpeg
+        work = partial / f"{tag_of(*settings, *more):x}"
         with locked(
             partial / UNFINISHED_PACK, f"Another pack is writing to {partial}. Wait for it."
         ):

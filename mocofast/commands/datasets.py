@@ -92,6 +92,7 @@ def _declare_pack(parser: Parser) -> None:
     parser.add_argument("--out", type=str, required=True, help="a new folder")
     parser.add_argument("--shard_size", type=int, default=4096, help="the most images in a shard")
     parser.add_argument("--max_side", type=int | None, help="shrink larger images to this, as JPEG")
+    parser.add_argument("--jpeg", action="store_true", help="store all as JPEG, which is lossy")
     parser.add_value_range("deeper images are stored with 8 bits")
     parser.add_max_unusable()
     parser.add_argument("--group_column", type=str, default="", help="keep it, however many groups")
@@ -106,7 +107,7 @@ def _pack(arguments: Namespace) -> Result:
         source=arguments.path,
         out=local_path(arguments.out).resolve(),
         shard_size=arguments.shard_size,
-        converter=Converter(_config(arguments), arguments.max_side),
+        converter=Converter(_config(arguments), arguments.max_side, arguments.jpeg),
         image_column=arguments.image_column,
         workers=_workers(arguments),
     ).run()

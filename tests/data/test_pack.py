@@ -322,3 +322,15 @@ def test_an_archives_image_has_the_same_limit_as_a_file(tmp_path, monkeypatch):
             "unusable"
         ]
         assert unusable["reason"] == "larger than 1.5 GB"
+
+
+def test_with_jpeg_other_formats_become_jpegs_and_jpegs_stay_as_they_are(tmp_path):
+    (source := tmp_path / "images").mkdir()
+    ramp = Image.linear_gradient("L").convert("RGB")
+    for name in ("a.jpg", "b.png", "c.webp"):
+        ramp.save(source / name)
+    cli("data", "pack", source, f"--out={tmp_path}/packed", "--jpeg", "--workers=0")
+    index = open_index(tmp_path / "packed")
+    assert index.read(0) == (source / "a.jpg").read_bytes()
+    for image in (Image.open(io.BytesIO(index.read(sample))) for sample in (1, 2)):
+        assert image.format == "JPEG" and np.abs(np.int16(image) - np.int16(ramp)).mean() < 1
