@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 SLOW := slow or compiles
 
-.PHONY: demo test test-slow lint gpu-check
+.PHONY: demo test test-slow lint gpu-check bench-lightly
 
 demo: $(VENV)/.installed
 	$(BIN)/mocofast demo --out runs/demo
@@ -20,6 +20,12 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# ARGS="--data.path PHOTOS" takes your own images.
+bench-lightly: $(VENV)/.installed
+	$(BIN)/pip install --quiet 'lightly>=1.6'
+	$(BIN)/mocofast bench --select '(one_core or all_cores or job) and not dali' \
+		--out runs/bench-lightly $(ARGS)
 
 # Installs nothing, so that it runs with the machine's own torch.
 gpu-check:
