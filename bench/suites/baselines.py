@@ -121,6 +121,29 @@ class GroupedNorm(nn.BatchNorm2d):
         return y.to(x.dtype).view(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2)
 
 
+class ChunkedNorm(nn.BatchNorm2d):
+    """With no compiler, channels-last groups are fastest as one library call each."""
+
+    def __init__(self, channels: int, groups: int) -> None:
+        super().__init__(channels)
+        self.groups = groups
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = list(map(super().forward, x.chunk(self.groups)))
+        return torch.cat(parts)
+
+
+def norm_for(contender: str, channels: int, groups: int) -> nn.BatchNorm2d:
+    if contender == "eager" and groups > 1:
+        return ChunkedNorm(channels, groups)
+    return GroupedNorm(channels, groups, fold=contender == "paper")
+
+
+def group_size(batch: int, wanted: int = 32) -> int:
+    """The whole batch, unless groups of the wanted size divide it."""
+    return batch if batch % wanted else wanted
+
+
 def stock_encoder(config: Config, groups: int = 1, fold: bool = True) -> nn.Module:
     norm = partial(GroupedNorm, groups=groups, fold=fold)
     model = torchvision.models.get_model(config.model.arch, norm_layer=norm)

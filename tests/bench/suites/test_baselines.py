@@ -12,6 +12,7 @@ from mocofast.bench.suites.baselines import (
     GroupedNorm,
     StockStep,
     concatenation_free_loss,
+    norm_for,
     queue_loss,
     stock_optimizer,
 )
@@ -114,11 +115,11 @@ def test_the_papers_groups_move_no_more_memory_than_whole_batch_bn():
     assert moved(groups=8) < 1.01 * moved(groups=1)
 
 
-@pytest.mark.parametrize("fold", [True, False])
-def test_the_baselines_group_their_batch_norm(fold):
+@pytest.mark.parametrize("contender", ["paper", "eager", "tuned"])
+def test_the_baselines_group_their_batch_norm(contender):
     x = torch.randn(6, 4, 3, 5)
-    y = GroupedNorm(4, groups=2, fold=fold)(x)
-    group = slice(1, None, 2) if fold else slice(3, None)
+    y = norm_for(contender, 4, groups=2)(x)
+    group = slice(1, None, 2) if contender == "paper" else slice(3, None)
     torch.testing.assert_close(y[group], torch.nn.BatchNorm2d(4)(x[group]))
 
 
