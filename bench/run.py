@@ -1,8 +1,11 @@
 """`mocofast bench`: run the suites under pytest-benchmark, and pair ours with each baseline."""
 
+import csv
+import io
 import os
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -10,17 +13,23 @@ from typing import Any
 import pytest
 
 from mocofast.bench.stamp import stamp
+from mocofast.bench.timing import median_and_iqr
 from mocofast.data.config import DataConfig
 from mocofast.data.readers.contents import locate
 from mocofast.engine.distributed.ranks import local_device
 from mocofast.engine.metrics.json_lines import read_rows
 from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import INTERPRETED
+from mocofast.marks import blank_mark
 from mocofast.urls import public_form
 
 Row = dict[str, Any]
 
-_FACTS = ("kernels", "choices", "loader", "images_a_request", "share_fetched", "share_cached")
+_MEASURES = ("ms", "iqr_ms", "forward_ms", "backward_ms", "gb_per_s", "peak_mb", "extra_mb")
+_FACTS = (
+    *("contender", "sweep", "variant", "kernels", "choices", "loader"),
+    *("images_a_request", "share_fetched", "share_cached"),
+)
 
 # The user's own pytest settings stay out, and nothing is written beside an installed package.
 _PYTEST_OPTIONS = (
@@ -28,6 +37,7 @@ _PYTEST_OPTIONS = (
     "-pno:cacheprovider",
     "--import-mode=importlib",
     "--override-ini=python_functions=bench_*",
+    "--override-ini=markers=sizes",
     "--benchmark-timer=mocofast.bench.timing.clock",
     "--benchmark-quiet",
     "--quiet",
@@ -38,7 +48,12 @@ _PYTEST_OPTIONS = (
 
 
 def pytest_arguments(
-    suites: list[str], measurements: Path, quick: bool, select: str, images: str | Path | None
+    suites: list[str],
+    measurements: Path,
+    quick: bool,
+    select: str,
+    images: str | Path | None,
+    sweeps: Sequence[str] = (),
 ) -> list[str]:
     folder = Path(__file__).resolve().with_name("suites")
     files = [*suites, "storage"] if "data" in suites else suites
@@ -52,10 +67,13 @@ def pytest_arguments(
         f"--images={images or ''}",
         *(["-k", select] if select else []),
         *(["--quick"] if quick else []),
+        *(f"--sweep={sweep}" for sweep in sweeps),
     ]
 
 
-def run_benchmarks(suites: list[str], quick: bool, select: str, images: str) -> dict[str, Any]:
+def run_benchmarks(
+    suites: list[str], quick: bool, select: str, images: str, sweeps: Sequence[str]
+) -> dict[str, Any]:
     """`complete` is false if any benchmark failed. The others' rows are still there."""
     if INTERPRETED:
         raise UsageError("Unset TRITON_INTERPRET: the interpreter's speed means nothing.")
@@ -63,10 +81,14 @@ def run_benchmarks(suites: list[str], quick: bool, select: str, images: str) -> 
         file = Path(scratch, "measurements.jsonl")
         if images:
             locate(images, DataConfig())  # A mistake is named before pytest starts.
-        status = pytest.main(pytest_arguments(suites, file, quick, select, images))
+        status = pytest.main(pytest_arguments(suites, file, quick, select, images, sweeps))
         measurements = read_rows(file)
     if not measurements and status != pytest.ExitCode.TESTS_FAILED:
-        raise UsageError(f"No benchmark that can run here matches --select {select!r}.")
+        asked = [f"matches --select {select!r}"] * bool(select)
+        asked += [f"takes --sweep {' and '.join(sweeps)}"] * bool(sweeps)
+        raise UsageError(
+            f"No benchmark of {', '.join(suites)} {' and '.join([*asked, 'can run here'])}."
+        )
     return {
         **stamp(local_device()),
         "kernels": measurements[0]["kernels"] if measurements else None,
@@ -78,19 +100,29 @@ def run_benchmarks(suites: list[str], quick: bool, select: str, images: str) -> 
 
 def pair_with_baselines(measurements: list[Row]) -> list[Row]:
     """One row for each of ours and each of its baselines, the fastest baseline first."""
-    cases: dict[tuple[str, str], list[Row]] = defaultdict(list)
-    for measurement in measurements:
-        cases[measurement["component"], measurement["name"]].append(measurement)
+    cases: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for each in measurements:
+        cases[each["component"], each["name"]][each["contender"]].append(each)
     rows = []
-    for entries in cases.values():
+    for by_contender in cases.values():
+        entries = list(map(_pooled, by_contender.values()))
         mine = [entry for entry in entries if entry["contender"].startswith("ours")]
         others = sorted((entry for entry in entries if entry not in mine), key=itemgetter("ms"))
         rows += [_row(ours, other) for ours in mine for other in others or [{}]]
     return rows
 
 
+def _pooled(visits: list[Row]) -> Row:
+    """The median visit, with the spread of all their rounds."""
+    middle = sorted(visits, key=itemgetter("ms"))[len(visits) // 2]
+    if len(visits) == 1:
+        return middle
+    _, iqr_ms = median_and_iqr([seconds for visit in visits for seconds in visit["seconds"]])
+    return middle | {"iqr_ms": iqr_ms}
+
+
 def _row(ours: Row, baseline: Row) -> Row:
-    measures: list[str] = [key for key in ("ms", "iqr_ms", "peak_mb", "extra_mb") if key in ours]
+    measures = [key for key in _MEASURES if key in ours]
     row: Row = {
         "component": ours["component"],
         "name": ours["name"] + ours["contender"].removeprefix("ours"),
@@ -105,3 +137,14 @@ def _row(ours: Row, baseline: Row) -> Row:
     if "roofline_ms" in ours:
         row["roofline_share"] = ours["roofline_ms"] / ours["ms"]
     return row
+
+
+def as_csv(rows: list[Row]) -> bytes:
+    """Each swept size has a column. The last cell is for the file's mark."""
+    flat = [row.get("sweep", {}) | {k: v for k, v in row.items() if k != "sweep"} for row in rows]
+    flat = [*flat[:-1], (flat or [{}])[-1] | {"mark": blank_mark("timings")}]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in flat for key in row)))
+    writer.writeheader()
+    writer.writerows(flat)
+    return text.getvalue().encode()

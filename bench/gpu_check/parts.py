@@ -87,7 +87,7 @@ def _flags(keys: dict[str, Any]) -> list[str]:
 
 def first_round(setting: Setting) -> list[Part]:
     """Our own code, and the baselines that need no compiler. The first three take 240 s at most."""
-    large = "batch32" if setting.toy else "batch256"
+    large = "N32" if setting.toy else "N256"
     parts = [
         setting.bench("step", 140, "step", f"{large} and ours and not folded"),
         setting.bench("job", 40, "step", "job and ours"),
@@ -96,7 +96,7 @@ def first_round(setting: Setting) -> list[Part]:
         setting.bench("stock-steps", 90, "step", "(eager or paper) and not vit"),
     ]
     if not setting.toy:
-        parts.append(setting.bench("step32", 100, "step", "batch32 and ours and not folded"))
+        parts.append(setting.bench("step32", 100, "step", "N32 and ours and not folded"))
         parts.append(setting.bench("step-folds", 120, "step", "folded"))
     parts += [
         _tests(setting),
@@ -115,9 +115,9 @@ def second_round(setting: Setting) -> list[Part]:
     """The compiler times its candidates and keeps its choices, so these have the card alone."""
     whole_batch = "whole and not max"
     parts = [
-        setting.bench("tuned-step", 300, "step", f"batch256 and {whole_batch}"),
-        setting.bench("tuned-step32", 300, "step", f"batch32 and {whole_batch}"),
-        setting.bench("tuned-grouped", 300, "step", "batch256 and tuned and not (whole or ours)"),
+        setting.bench("tuned-step", 300, "step", f"N256 and {whole_batch}"),
+        setting.bench("tuned-step32", 300, "step", f"N32 and {whole_batch}"),
+        setting.bench("tuned-grouped", 300, "step", "N256 and tuned and not (whole or ours)"),
         setting.bench("tuned-kernels", 300, "kernels", "tuned"),
         setting.bench("tuned-fold", 300, "fold", "tuned"),
     ]
@@ -129,7 +129,7 @@ def on_request(setting: Setting) -> list[Part]:
     # With the other parts' settings, or they would not find its choices.
     tune = [*_PYTHON, "mocofast", "tune", "--json", *_flags(setting.no_fallback)]
     return [
-        setting.bench("max-autotune", 1800, "step", "batch256 and autotune"),
+        setting.bench("max-autotune", 1800, "step", "N256 and autotune"),
         Part("tune", 1200, [tune, [*tune, "--train.batch_size=32"]]),
     ]
 

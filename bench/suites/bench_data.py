@@ -1,20 +1,23 @@
-"""Each loader backend beside the paper's PIL pipeline, with v2's augmentation."""
+"""Each loader backend beside the paper's PIL pipeline and lightly's, with v2's augmentation."""
 
 import io
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import count, islice
+from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image, ImageFilter
+from PIL import ExifTags, Image, ImageFilter
 from torchvision import transforms
 
 from mocofast.bench.endless import endless_plans
-from mocofast.bench.suites.meter import Case, Meter
+from mocofast.bench.suites.lightly_baseline import lightly_batches
+from mocofast.bench.suites.meter import Case, Meter, at_sizes
 from mocofast.data.backends.choice import why_unavailable
+from mocofast.data.index.cache import open_index
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.parallel.workers import available_cores
 from mocofast.data.sampling.sampler import Plan
@@ -24,7 +27,9 @@ from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.inputs import make_loader
 
-each_loader = pytest.mark.parametrize("backend", ["cpu", "dali", "nvjpeg", "paper"])
+_BASELINES = ("paper", "lightly")
+_PHONE_SIZE, _PHONE_PHOTOGRAPHS, _QUARTER_TURN = (4000, 3000), 8, 6
+each_loader = pytest.mark.parametrize("backend", ["cpu", "dali", "nvjpeg", *_BASELINES])
 
 
 class PillowPipeline:
@@ -52,17 +57,30 @@ class PillowPipeline:
         return torch.stack([self._view(image) for image in images for _ in range(2)])
 
 
-def _config(meter: Meter, backend: str, device: torch.device, batch: int) -> Config:
-    if reason := why_unavailable(backend, device):
+def _config(meter: Meter, backend: str) -> Config:
+    if reason := why_unavailable(backend, meter.device):
         pytest.skip(reason)
-    chosen = "cpu" if backend == "paper" else backend
-    batch = meter.size(batch, 32, 8)
-    changes = {"data.backend": chosen, "train.batch_size": batch, "moco.bn_group_size": batch}
-    return Config().override(changes)
+    keys = dict.fromkeys(["train.batch_size", "moco.bn_group_size"], meter.sizes["N"])
+    keys["data.backend"] = "cpu" if backend in _BASELINES else backend
+    return Config().override(keys | {"data.image_size": meter.sizes["H"]})
 
 
 def _contender(backend: str) -> str:
-    return backend if backend == "paper" else f"ours, {backend}"
+    return backend if backend in _BASELINES else f"ours, {backend}"
+
+
+@pytest.fixture(scope="session")
+def phone_photographs(images: Source, tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """Some of the images enlarged to 12 megapixels, `upright`, and `rotated` by their EXIF."""
+    folder, turned = tmp_path_factory.mktemp("phone"), Image.Exif()
+    turned[ExifTags.Base.Orientation] = _QUARTER_TURN
+    for number in range(_PHONE_PHOTOGRAPHS):
+        data = images.read(number * len(images) // _PHONE_PHOTOGRAPHS)
+        large = Image.open(io.BytesIO(data)).convert("RGB").resize(_PHONE_SIZE)
+        for name, exif in ("upright", Image.Exif()), ("rotated", turned):
+            (folder / name).mkdir(exist_ok=True)
+            large.save(folder / name / f"{number}.jpg", quality=90, exif=exif)
+    return folder
 
 
 @pytest.fixture
@@ -77,25 +95,48 @@ def one_core() -> Iterator[None]:
 
 @each_loader
 @pytest.mark.usefixtures("one_core")
+@at_sizes("N H", gpu=[(32, 224)], quick=[(8, 224)])
 def bench_one_core(meter: Meter, images: Source, backend: str) -> None:
+    _time_one_core(meter, images, backend, batches=meter.size(6, 6, 1), variant="one core")
+
+
+@pytest.mark.parametrize("backend", ["cpu", *_BASELINES])
+@pytest.mark.parametrize("form", ["upright", "rotated"])
+@pytest.mark.usefixtures("one_core")
+@at_sizes("N H", gpu=[(_PHONE_PHOTOGRAPHS, 224)], quick=[(2, 224)])
+def bench_one_core_12_megapixels(
+    meter: Meter, phone_photographs: Path, backend: str, form: str
+) -> None:
+    images = open_index(phone_photographs / form)
+    _time_one_core(meter, images, backend, batches=1, variant=f"one core, 12 Mpx, {form}")
+
+
+def _time_one_core(meter: Meter, images: Source, backend: str, batches: int, variant: str) -> None:
     """Confined to one core, images a second are images per CPU-second."""
     if meter.on_gpu:
         pytest.skip("on a GPU machine the cores do only a part of the work")
-    config = _config(meter, backend, meter.device, 32)
-    pillow = PillowPipeline(images, config.data.image_size)
-    loader = pillow if backend == "paper" else make_loader(images, config.data, meter.runtime)
-    plans = list(
-        map(endless_plans(config, images, Ranks(meter.device)), range(meter.size(6, 6, 1)))
-    )
-    case = Case("loader", "one core", images=config.train.batch_size)
-    meter.time(case, _contender(backend), lambda: [loader.load(p) for p in plans], len(plans))
+    config = _config(meter, backend)
+    plans = map(endless_plans(config, images, Ranks(meter.device)), count())
+    stream: Iterator[object]
+    if backend == "lightly":
+        stream = lightly_batches(images, config, 0, meter.device)
+    elif backend == "paper":
+        stream = map(PillowPipeline(images, config.data.image_size).load, plans)
+    else:
+        stream = map(make_loader(images, config.data, meter.runtime).load, plans)
+    case = Case("loader", variant, images=config.train.batch_size, variant=variant)
+    meter.time(case, _contender(backend), lambda: sum(1 for _ in islice(stream, batches)), batches)
 
 
 @each_loader
+@at_sizes("N H", gpu=[(256, 224)], cpu=[(32, 224)], quick=[(8, 224)])
 def bench_all_cores(meter: Meter, images: Source, backend: str) -> None:
-    config, cores = _config(meter, backend, meter.device, 256), available_cores()
+    config, cores = _config(meter, backend), available_cores()
     plan_of = endless_plans(config, images, Ranks(meter.device))
-    if backend == "paper":
+    stream: Generator[object, None, None]
+    if backend == "lightly":
+        stream = lightly_batches(images, config, cores, meter.device)
+    elif backend == "paper":
         pillow = PillowPipeline(images, config.data.image_size)
         loaded = map_in_processes(lambda step: pillow.load(plan_of(step)), count(), cores)
         stream = (upload(batch, meter.device) for batch in loaded)

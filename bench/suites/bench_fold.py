@@ -1,4 +1,4 @@
-"""The folded end of a bottleneck at each stage's shape, beside the unfolded and the compiled."""
+"""The folded end of a bottleneck at each stage's shape, beside the unfolded and the stock."""
 
 from collections.abc import Callable
 
@@ -7,14 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mocofast.bench.suites import baselines
-from mocofast.bench.suites.meter import Case, Meter
+from mocofast.bench.suites.baselines import group_size, norm_for
+from mocofast.bench.suites.meter import Case, Meter, Passes, at_sizes
 from mocofast.bench.timing import Work
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
 from mocofast.kernels.fold.layer import ConvBranch, folded_block_end
 
-_GROUP_SIZE = 32
 # From conv3's input and weight, the shortcut and the next conv1's weight, to the two outputs.
 Block = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -31,12 +30,14 @@ def make_block(
         branch, in_triton = Branch(x, of.weight, of.bias), "batch_norm" in kernels
         in_cpp = meter.runtime.cpp_batch_norm
         return batch_norm_relu(
-            branch, _GROUP_SIZE, add, in_triton=in_triton, in_cpp=in_cpp, known_sums=sums
+            branch, group_size(len(x)), add, in_triton=in_triton, in_cpp=in_cpp, known_sums=sums
         )[0]
 
     def folded(a: Tensor, w: Tensor, skip: Tensor, next_w: Tensor) -> tuple[Tensor, Tensor]:
         branch = ConvBranch(a, w, norm.weight, norm.bias)
-        found = folded_block_end(branch, _GROUP_SIZE, skip, next_w, in_triton="fold" in kernels)
+        found = folded_block_end(
+            branch, group_size(len(a)), skip, next_w, in_triton="fold" in kernels
+        )
         assert found.following is not None
         return found.y, our_norm(found.following, next_norm, sums=found.following_sums)[0]
 
@@ -48,24 +49,30 @@ def make_block(
         y = F.relu(norm(F.conv2d(a, w)) + skip)
         return y, F.relu(next_norm(F.conv2d(y, next_w)))
 
-    return {"ours": folded, "unfolded": unfolded}.get(contender) or meter.compile(stock)
+    if contender == "tuned":
+        return meter.compile(stock)
+    return {"ours": folded, "unfolded": unfolded}.get(contender, stock)
 
 
-@pytest.mark.parametrize("contender", ["ours", "unfolded", "tuned"])
-@pytest.mark.parametrize("stage", [1, 2, 3, 4])
-@pytest.mark.parametrize("batch", [256, 32], ids=["batch256", "batch32"])
-def bench_folded_block(meter: Meter, contender: str, stage: int, batch: int) -> None:
+@pytest.mark.parametrize(
+    "contender", ["ours", "unfolded", "tuned", "eager", "eager, whole-batch BN"]
+)
+@at_sizes(
+    "N stage H dtype",
+    gpu=[(batch, stage) for batch in (256, 32) for stage in (1, 2, 3, 4)],
+    cpu=[(32, stage) for stage in (1, 2, 3, 4)],
+    quick=[(32, 1, 7)],
+)
+def bench_folded_block(meter: Meter, contender: str) -> None:
     """Forward and backward."""
-    if not meter.on_gpu and batch > 32:
-        pytest.skip("too slow for a CPU")
-    if meter.quick and stage > 1:
-        pytest.skip("too large for --quick")
-    narrow, side = 32 << stage, 7 if meter.quick else 112 >> stage
-    wide = 4 * narrow
-    norms = [
-        baselines.GroupedNorm(channels, batch // _GROUP_SIZE, fold=False).to(meter.device)
-        for channels in (wide, narrow)
-    ]
+    batch, stage = meter.sizes["N"], meter.sizes["stage"]
+    narrow, wide, side = 32 << stage, 128 << stage, meter.sizes["H"] or 112 >> stage
+    groups = batch // group_size(batch)
+    if "whole" in contender:
+        if groups == 1:
+            pytest.skip("one group is whole-batch BN")
+        groups = 1
+    norms = [norm_for(contender, channels, groups).to(meter.device) for channels in (wide, narrow)]
     block = make_block(meter, contender, *norms)
 
     def random(*shape: int) -> Tensor:
@@ -77,7 +84,7 @@ def bench_folded_block(meter: Meter, contender: str, stage: int, batch: int) -> 
         w, next_w = random(wide, narrow, 1, 1) / 16, random(narrow, wide, 1, 1) / 16
         inputs = [tensor.requires_grad_() for tensor in (a, w, skip, next_w)]
         leaves = [*inputs, *(parameter for norm in norms for parameter in norm.parameters())]
-        return lambda: torch.autograd.grad(block(*inputs), leaves, grads)
+        return Passes(lambda: block(*inputs), leaves, grads)
 
     # Each of the four activations and of their gradients crosses once, and six products remain.
     rows = batch * side * side

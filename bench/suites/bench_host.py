@@ -15,7 +15,7 @@ import torch
 
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.suites.bench_data import PillowPipeline
-from mocofast.bench.suites.meter import Case, Meter
+from mocofast.bench.suites.meter import Case, Meter, at_sizes
 from mocofast.data.backends.choice import why_unavailable
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.source import Source
@@ -51,11 +51,10 @@ def one_torch_thread() -> Iterator[None]:
 
 @pytest.mark.usefixtures("one_torch_thread")
 @pytest.mark.parametrize("contender", ["ours", "paper"])
-@pytest.mark.parametrize("batch", [32, 256], ids=["batch32", "batch256"])
-def bench_host(meter: Meter, images: Source, contender: str, batch: int) -> None:
+@at_sizes("N", gpu=[(32,), (256,)], quick=[(32,)])
+def bench_host(meter: Meter, images: Source, contender: str) -> None:
     """From a step's number to its shuffled batch. The paper's process only receives pixels."""
-    if meter.quick and batch > 32:
-        pytest.skip("too large for --quick")
+    batch = meter.sizes["N"]
     config = Config().override({"train.batch_size": batch})
     if not meter.on_gpu:
         if reason := why_unavailable("dali", meter.device):
@@ -83,6 +82,6 @@ def bench_host(meter: Meter, images: Source, contender: str, batch: int) -> None
         )
         batches = (upload(each, meter.device) for each in pixels)
     with closing(source):
-        per_round = meter.size(gpu=1024, cpu=512, quick=32) // batch
+        per_round = max(1, meter.size(gpu=1024, cpu=512, quick=32) // batch)
         seconds = _seconds_per_batch(batches, meter.size(9, 9, 3), per_round)
     meter.record(Case("host", f"{batch} images"), contender, seconds)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mocofast.bench.suites import baselines
-from mocofast.bench.suites.meter import CONTENDERS, Case, Meter
+from mocofast.bench.suites.meter import CONTENDERS, Case, Meter, Passes, at_sizes
 from mocofast.bench.timing import Work, as_graph, seconds_per_call
 from mocofast.engine.config import Config
 from mocofast.engine.optim.updates import MOMENTS, make_update
@@ -19,27 +19,38 @@ from mocofast.engine.runtime.hardware import Hardware
 from mocofast.kernels import ema_update_, queue_info_nce
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
+from mocofast.kernels.info_nce import MAX_DIM
 from mocofast.kernels.optim.buffers import Buffers, Scalars
 from mocofast.kernels.optim.rows import ROW
 
 each_contender = pytest.mark.parametrize("contender", CONTENDERS)
-_GROUP_SIZE = 32
+_MATRIX = torch.Size([256, 1024])
 
 
 @cache
-def _model(quick: bool) -> tuple[str, list[torch.Size], int]:
-    config = Config().override({"model.arch": "resnet18" if quick else "resnet50"})
+def _shapes_of(arch: str) -> list[torch.Size]:
     with torch.device("meta"):
-        shapes = [parameter.shape for parameter in baselines.stock_encoder(config).parameters()]
-    return config.model.arch, shapes, sum(shape.numel() for shape in shapes)
+        encoder = baselines.stock_encoder(Config().override({"model.arch": arch}))
+    return [parameter.shape for parameter in encoder.parameters()]
+
+
+def _model(meter: Meter) -> tuple[str, list[torch.Size], int]:
+    """A ResNet's parameters, or as many as were asked for: in matrices, then in a vector."""
+    if count := meter.sizes["params"]:
+        matrices, rest = divmod(count, _MATRIX.numel())
+        return f"params={count}", [_MATRIX] * matrices + [torch.Size([rest])] * (rest > 0), count
+    arch = "resnet18" if meter.quick else "resnet50"
+    return arch, _shapes_of(arch), sum(shape.numel() for shape in _shapes_of(arch))
 
 
 @each_contender
+@at_sizes("params", gpu=[()])
 def bench_momentum_update(meter: Meter, contender: str) -> None:
-    arch, shapes, count = _model(meter.quick)
+    arch, shapes, count = _model(meter)
     updates: dict[str, Callable[..., None]] = {
         "ours": ema_update_,
         "tuned": baselines.foreach_momentum_update,
+        "eager": baselines.foreach_momentum_update,
         "paper": baselines.loop_momentum_update,
     }
 
@@ -51,7 +62,7 @@ def bench_momentum_update(meter: Meter, contender: str) -> None:
 
 
 def _our_update(meter: Meter, name: str, with_key: bool) -> Work:
-    shapes = _model(meter.quick)[1]
+    shapes = _model(meter)[1]
     length = sum(math.ceil(shape.numel() / ROW) * ROW for shape in shapes)
     weights, grad, key, *moments = torch.rand(3 + len(MOMENTS[name]), length, device=meter.device)
     mixed = meter.dtype != torch.float32
@@ -70,9 +81,10 @@ def _our_update(meter: Meter, name: str, with_key: bool) -> Work:
     return partial(update, Scalars(lr, key_rate, scale, finite=steps.bool()))
 
 
+@at_sizes("params", gpu=[()])
 def bench_momentum_update_in_training(meter: Meter) -> None:
     """Training fuses it into the optimizer's pass. This is the time that it adds there."""
-    arch, _, _ = _model(meter.quick)
+    arch, _, _ = _model(meter)
     calls, device = meter.size(gpu=20, cpu=3, quick=1), meter.device
     with (
         as_graph(_our_update(meter, "sgd", with_key=True), device) as both,
@@ -85,12 +97,16 @@ def bench_momentum_update_in_training(meter: Meter) -> None:
     meter.record(Case("momentum update", arch), "ours, as a part of the optimizer", added)
 
 
-@pytest.mark.parametrize("contender", [*CONTENDERS, "eager, same precision"])
-@pytest.mark.parametrize("negatives", [4096, 65536])
-@pytest.mark.parametrize("queries", [32, 256])
-def bench_loss(meter: Meter, contender: str, queries: int, negatives: int) -> None:
-    if meter.quick and negatives > 4096:
-        pytest.skip("too large for --quick")
+@each_contender
+@at_sizes(
+    "N K C dtype",
+    gpu=[(256, 65536, 128), (32, 65536, 128), (256, 4096, 128), (32, 4096, 128)],
+    quick=[(256, 4096, 128), (32, 4096, 128)],
+)
+def bench_loss(meter: Meter, contender: str) -> None:
+    queries, negatives, dim = (meter.sizes[key] for key in "NKC")
+    if dim > MAX_DIM:
+        pytest.skip(f"our loss takes a C of at most {MAX_DIM}")
     dtype = torch.float32 if contender == "paper" else meter.dtype
     loss: Callable[..., Tensor] = queue_info_nce if contender == "ours" else baselines.queue_loss
     if contender == "tuned":
@@ -98,27 +114,30 @@ def bench_loss(meter: Meter, contender: str, queries: int, negatives: int) -> No
 
     def build() -> Work:
         q, k, queue = (
-            F.normalize(torch.randn(rows, 128, device=meter.device)).to(dtype)
+            F.normalize(torch.randn(rows, dim, device=meter.device)).to(dtype)
             for rows in (queries, queries, negatives)
         )
-        q.requires_grad_()
-        return lambda: torch.autograd.grad(loss(q, k, queue, 0.2), q)
+        return Passes(partial(loss, q, k, queue, 0.2), [q.requires_grad_()])
 
-    size, flops = negatives * 128 * meter.dtype.itemsize, 4 * queries * negatives * 128
+    size, flops = negatives * dim * meter.dtype.itemsize, 4 * queries * negatives * dim
     meter.kernel(Case("loss", f"N={queries} K={negatives}", size, flops), contender, build)
 
 
-@pytest.mark.parametrize("contender", [*CONTENDERS, "tuned, whole-batch BN"])
 @pytest.mark.parametrize(
-    ("batch", "channels", "side"), [(256, 256, 56), (256, 2048, 7), (32, 256, 56)]
+    "contender", [*CONTENDERS, "tuned, whole-batch BN", "eager, whole-batch BN"]
 )
-def bench_batch_norm(meter: Meter, contender: str, batch: int, channels: int, side: int) -> None:
+@at_sizes(
+    "N C H dtype",
+    gpu=[(256, 256, 56), (256, 2048, 7), (32, 256, 56)],
+    cpu=[(64, 256, 56), (64, 2048, 7)],
+    quick=[(64, 256, 7), (64, 2048, 7)],
+)
+def bench_batch_norm(meter: Meter, contender: str) -> None:
     """BN, the shortcut's add and ReLU, forward and backward."""
-    if not meter.on_gpu and batch == _GROUP_SIZE:
-        pytest.skip("this shape is about filling a GPU")
-    batch, side = meter.size(batch, 64, 64), meter.size(side, side, 7)
-    paper, groups = contender == "paper", 1 if "whole" in contender else batch // _GROUP_SIZE
-    norm = baselines.GroupedNorm(channels, groups, fold=paper).to(meter.device)
+    batch, channels, side = (meter.sizes[key] for key in "NCH")
+    paper, group = contender == "paper", baselines.group_size(batch)
+    groups = 1 if "whole" in contender else batch // group
+    norm = baselines.norm_for(contender, channels, groups).to(meter.device)
 
     def stock(x: Tensor, shortcut: Tensor) -> Tensor:
         return F.relu_(norm(x).add_(shortcut))
@@ -126,11 +145,11 @@ def bench_batch_norm(meter: Meter, contender: str, batch: int, channels: int, si
     def ours(x: Tensor, shortcut: Tensor) -> Tensor:
         branch, in_triton = Branch(x, norm.weight, norm.bias), "batch_norm" in meter.runtime.kernels
         activation, _ = batch_norm_relu(
-            branch, _GROUP_SIZE, shortcut, in_triton=in_triton, in_cpp=meter.runtime.cpp_batch_norm
+            branch, group, shortcut, in_triton=in_triton, in_cpp=meter.runtime.cpp_batch_norm
         )
         return activation.main
 
-    block = {"ours": ours, "paper": stock}.get(contender) or meter.compile(stock)
+    block = ours if contender == "ours" else meter.compile(stock) if "tuned" in contender else stock
 
     def build() -> Work:
         x, shortcut, grad = (
@@ -141,7 +160,7 @@ def bench_batch_norm(meter: Meter, contender: str, batch: int, channels: int, si
                 t.to(meter.dtype, memory_format=torch.channels_last) for t in (x, shortcut, grad)
             )
         inputs = x.requires_grad_(), shortcut.requires_grad_(), norm.weight, norm.bias
-        return lambda: torch.autograd.grad(block(x, shortcut), inputs, grad)
+        return Passes(partial(block, x, shortcut), inputs, [grad])
 
     # Forward: x twice, the shortcut, y. Backward: x and the gradient twice, and two gradients out.
     size = 10 * batch * channels * side * side * meter.dtype.itemsize
@@ -150,15 +169,16 @@ def bench_batch_norm(meter: Meter, contender: str, batch: int, channels: int, si
 
 @each_contender
 @pytest.mark.parametrize("name", MOMENTS)
+@at_sizes("params dtype", gpu=[()])
 def bench_optimizer(meter: Meter, contender: str, name: str) -> None:
     """With the momentum update. In mixed precision, also both encoders' 16-bit weights."""
-    arch, shapes, count = _model(meter.quick)
+    arch, shapes, count = _model(meter)
     mixed, device = meter.dtype != torch.float32, meter.device
     if name == "muon" and contender != "ours" and not Hardware.of(device).has_fast_bf16:
         pytest.skip("torch's Muon multiplies in bf16, which this device would have to emulate")
 
     def stock() -> Work:
-        tuned = contender == "tuned"
+        tuned = contender != "paper"
         queries, keys = ([torch.rand(s, device=device) for s in shapes] for _ in range(2))
         copies = [t.to(meter.dtype) for t in queries + keys] if tuned and mixed else []
         for parameter in queries:
@@ -176,6 +196,8 @@ def bench_optimizer(meter: Meter, contender: str, name: str) -> None:
 
     # AdamW has a second moment, and LARS and Muon pass over the buffers twice.
     least_bytes = ((32 if mixed else 28) + (0 if name == "sgd" else 8)) * count
-    case = Case("optimizer", arch if name == "sgd" else f"{arch}, {name}", least_bytes)
+    case = Case(
+        "optimizer", arch if name == "sgd" else f"{arch}, {name}", least_bytes, variant=name
+    )
     ours = partial(_our_update, meter, name, with_key=True)
     meter.kernel(case, contender, ours if contender == "ours" else stock)

@@ -3,20 +3,19 @@
 import pytest
 import torch
 
-from mocofast.bench.suites.meter import CONTENDERS, Case, Meter
+from mocofast.bench.suites.meter import Case, Meter, at_sizes
 from mocofast.data.transfer import upload
 from mocofast.engine.distributed.shuffle import key_permutation, shuffle
 
-_IMAGES_PER_RANK = 32
 
-
-@pytest.mark.parametrize("contender", CONTENDERS)
+@pytest.mark.parametrize("contender", ["ours", "eager", "paper"])
+@at_sizes("N H", gpu=[(32, 224)], quick=[(32, 64)])
 def bench_shuffle(meter: Meter, contender: str) -> None:
-    """Both baselines all-gather the whole batch: the paper's in fp32, the tuned one in uint8."""
-    ranks, side = meter.runtime.ranks, meter.size(224, 224, 64)
+    """Both baselines all-gather the whole batch: the paper's in fp32, the eager one in uint8."""
+    ranks, count, side = meter.runtime.ranks, meter.sizes["N"], meter.sizes["H"]
     dtype = torch.float32 if contender == "paper" else torch.uint8
-    images = torch.randint(256, (_IMAGES_PER_RANK, side, side, 3), device=meter.device).to(dtype)
-    permutation = key_permutation(_IMAGES_PER_RANK * ranks.size, seed=0, step=0)
+    images = torch.randint(256, (count, side, side, 3), device=meter.device).to(dtype)
+    permutation = key_permutation(count * ranks.size, seed=0, step=0)
 
     def work() -> torch.Tensor:
         if contender == "ours":
@@ -24,5 +23,5 @@ def bench_shuffle(meter: Meter, contender: str) -> None:
         mine = permutation[ranks.share(len(permutation))]
         return ranks.gather(images)[upload(mine, meter.device)]
 
-    name = f"{ranks.size} x {_IMAGES_PER_RANK} images of {side} px"
+    name = f"{ranks.size} x {count} images of {side} px"
     meter.time(Case("shuffle", name, min_bytes=2 * images.numel()), contender, work)

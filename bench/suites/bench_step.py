@@ -10,9 +10,11 @@ from typing import Any
 import pytest
 
 from mocofast.bench.endless import endless_plans
-from mocofast.bench.suites.baselines import StockStep
-from mocofast.bench.suites.meter import Case, Meter
+from mocofast.bench.suites.baselines import StockStep, group_size
+from mocofast.bench.suites.lightly_baseline import LightlyStep, lightly_batches
+from mocofast.bench.suites.meter import Case, Meter, at_sizes
 from mocofast.bench.suites.v3_baseline import StockV3Step
+from mocofast.bench.sweep import precision_of
 from mocofast.bench.timing import Work
 from mocofast.data.backends.choice import choose_loader
 from mocofast.data.source import Source
@@ -37,14 +39,19 @@ _FOLDS = {
 _AUTOTUNED = "tuned, whole-batch BN, max-autotune"
 
 
-def step_setting(meter: Meter, component: str, batch: int) -> tuple[Config, Runtime, Case]:
-    # On a CPU a batch of 32 still has two groups, so that grouping is paid for.
-    group = 32 if meter.on_gpu else 16
-    config = Config().override({"train.batch_size": batch, "moco.bn_group_size": group})
-    if meter.quick:
-        config = config.override({"model.arch": "resnet18", "data.image_size": 32})
-    name = f"{config.model.arch} {config.data.image_size} px, batch {batch}"
-    counted = 0 if meter.quick else batch
+def step_setting(meter: Meter, component: str) -> tuple[Config, Runtime, Case]:
+    batch, side = meter.sizes["N"], meter.sizes["H"]
+    keys = {
+        "model.arch": "resnet18" if meter.quick else "resnet50",
+        "train.batch_size": batch,
+        "data.image_size": side,
+        # On a CPU a batch of 32 still has two groups, so that grouping is paid for.
+        "moco.bn_group_size": group_size(batch, 32 if meter.on_gpu else 16),
+        "train.precision": precision_of(meter.sizes),
+    }
+    config = Config().override(keys)
+    name = f"{config.model.arch} {side} px, batch {batch}"
+    counted = 0 if meter.quick else batch * (side / 224) ** 2
     case = Case(component, name, counted * _V2_BYTES, counted * _V2_FLOPS, images=batch)
     return config, replace(meter.runtime, ranks=Ranks(meter.device)), case
 
@@ -79,14 +86,12 @@ def _stock_step(meter: Meter, config: Config, runtime: Runtime, contender: str) 
 @pytest.mark.parametrize(
     "contender", [*_FOLDS, "eager", "tuned, whole-batch BN", "tuned", "paper", _AUTOTUNED]
 )
-@pytest.mark.parametrize("batch", [256, 32], ids=["batch256", "batch32"])
-def bench_step(request: pytest.FixtureRequest, meter: Meter, contender: str, batch: int) -> None:
-    if batch > 32 and not meter.on_gpu:
-        pytest.skip("too slow for a CPU")
+@at_sizes("N H dtype", gpu=[(256, 224), (32, 224)], cpu=[(32, 224)], quick=[(32, 32)])
+def bench_step(request: pytest.FixtureRequest, meter: Meter, contender: str) -> None:
     if contender == _AUTOTUNED and "autotune" not in request.config.getoption("keyword"):
         pytest.skip("it compiles for many minutes, so it runs only if it is selected")
-    config, runtime, case = step_setting(meter, "step", batch)
-    if contender == "tuned" and batch == config.moco.bn_group_size:
+    config, runtime, case = step_setting(meter, "step")
+    if contender == "tuned" and config.train.batch_size == config.moco.bn_group_size:
         pytest.skip("one group is whole-batch BN")
     facts: dict[str, Any] = {}
     if contender in _FOLDS:
@@ -111,11 +116,13 @@ def _time_step(meter: Meter, case: Case, contender: str, work: Work, **facts: An
 
 
 @pytest.mark.parametrize("contender", ["ours", "eager", "tuned", "paper"])
+@at_sizes("N H dtype", gpu=[(128, 224)], cpu=[(16, 224)], quick=[(4, 32)])
 def bench_vit(meter: Meter, contender: str) -> None:
     """One rank's share of `v3-vit-s`, as on the authors' 32 GPUs."""
-    batch, size = meter.size(128, 16, 4), meter.size(224, 224, 32)
+    batch, size = meter.sizes["N"], meter.sizes["H"]
     constant_rates = {"optim.warmup_epochs": 0, "optim.scale_lr": False}
     sizes = {"train.batch_size": batch, "data.image_size": size}
+    sizes["train.precision"] = precision_of(meter.sizes)
     config = Config.preset("v3-vit-s").override(constant_rates | sizes)
     runtime = _our_runtime(meter, config)
     work: Work
@@ -124,15 +131,19 @@ def bench_vit(meter: Meter, contender: str) -> None:
     else:
         compile = meter.compile if contender == "tuned" else None
         work = StockV3Step(config, runtime, as_in_paper=contender == "paper", compile=compile)
-    case = Case("step", f"v3, vit_small {size} px, batch {batch}", images=batch)
+    case = Case("step", f"v3, vit_small {size} px, batch {batch}", images=batch, variant="ViT")
     _time_step(meter, case, contender, work)
 
 
-@pytest.mark.parametrize("contender", ["ours", "eager"])
+@pytest.mark.parametrize("contender", ["ours", "lightly", "eager"])
+@at_sizes("N H dtype", gpu=[(256, 224)], cpu=[(32, 224)], quick=[(32, 32)])
 def bench_job(meter: Meter, contender: str, images: Source) -> None:
-    """Ours loads and augments real files too. The baseline gets its images for free."""
-    config, runtime, case = step_setting(meter, "job from files", meter.size(256, 32, 32))
-    if contender != "ours":
+    """Ours and lightly load and augment real files too. Eager gets its images for free."""
+    config, runtime, case = step_setting(meter, "job from files")
+    if contender == "lightly":
+        _time_lightlys_job(meter, config, case, images)
+        return
+    if contender == "eager":
         meter.time(case, contender, _stock_step(meter, config, runtime, contender))
         return
     data, runtime = config.data, _our_runtime(meter, config)
@@ -152,3 +163,12 @@ def bench_job(meter: Meter, contender: str, images: Source) -> None:
                 run_step(batch)
 
         meter.time(case, contender, work, calls=steps, loader=loader.settings.describe())
+
+
+def _time_lightlys_job(meter: Meter, config: Config, case: Case, images: Source) -> None:
+    """It has as many workers as our `cpu` backend. On a CPU, the compiler would slow it."""
+    workers = choose_loader(replace(config.data, backend="cpu"), meter.device).workers
+    step = LightlyStep(config, meter.runtime, meter.compile if meter.on_gpu else lambda same: same)
+    batches = lightly_batches(images, config, workers, meter.device)
+    steps = 2 * workers if meter.on_gpu else 1
+    meter.time(case, "lightly", lambda: list(map(step, islice(batches, steps))), calls=steps)

@@ -1,7 +1,8 @@
 """The fixtures of the `bench_*.py` files. `mocofast bench` runs them under pytest-benchmark."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from mocofast.bench.suites.meter import Meter
+from mocofast.bench.sweep import Sizes, parse_sweep, precision_of, swept
 from mocofast.console import announce
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.index import Index
@@ -19,26 +21,62 @@ from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.kernels.dispatch import INTERPRETED
 
+_REVISITED, _VISITS = ("bench_kernels", "bench_fold", "bench_shuffle"), 5
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--quick", action="store_true", help="small shapes, and no torch.compile")
     parser.addoption("--images", default="", help="a dataset for the loaders")
     parser.addoption("--measurements", type=Path, help="a file that gets a line for each one")
     parser.addoption("--no-fallback", action="store_true", help="fail where a fast path does")
+    parser.addoption("--sweep", action="append", default=[], help="KEY=A,B")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    option, mark = metafunc.config.getoption, metafunc.definition.get_closest_marker("sizes")
+    setting = "quick" if option("--quick") else "gpu" if torch.cuda.is_available() else "cpu"
+    cases: list[Sizes] = mark.kwargs[setting] if mark else [{}]
+    if sweep := parse_sweep(option("--sweep")):
+        cases = swept(cases[0], sweep) or [{}]
+    names = ["-".join(f"{key}{value}" for key, value in c.items() if value) for c in cases]
+    metafunc.parametrize("sizes", cases, ids=names)
+    # A CPU's speed drifts for seconds at a time, and one visit's spread would not show that.
+    is_revisited = (
+        metafunc.function.__module__.endswith(_REVISITED) and not torch.cuda.is_available()
+    )
+    metafunc.parametrize("visit", range(_VISITS if is_revisited else 1))
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Function]) -> None:
+    """A sweep leaves out what lacks its sizes. Only ours is visited again, after the rest."""
+
+    def is_wanted(params: dict[str, Any]) -> bool:
+        is_ours = params.get("contender", "ours") == "ours"
+        return (is_ours or not params["visit"]) and bool(params["sizes"] or not sweep)
+
+    sweep = config.getoption("--sweep")
+    wanted = (item for item in items if is_wanted(item.callspec.params))
+    items[:] = sorted(wanted, key=lambda item: str(item.callspec.params["visit"]))
 
 
 @pytest.fixture(scope="session")
-def runtime(request: pytest.FixtureRequest) -> Iterator[Runtime]:
+def runtime_in(request: pytest.FixtureRequest) -> Iterator[Callable[[str], Runtime]]:
+    """By the precision."""
     if INTERPRETED:
         pytest.exit("TRITON_INTERPRET is set, and the interpreter's speed means nothing.")
-    with join_ranks() as ranks:
+
+    @cache
+    def checked(precision: str) -> Runtime:
         # The kernels are checked at the sizes of one rank of the paper's eight.
-        config = Config().override({"train.batch_size": 32 * ranks.size})
+        keys: dict[str, Any] = {"train.batch_size": 32 * ranks.size, "train.precision": precision}
         if request.config.getoption("--no-fallback"):
-            config = config.override({"train.kernels": "triton", "train.cuda_graph": True})
-        chosen = checked_runtime(config, ranks)
+            keys |= {"train.kernels": "triton", "train.cuda_graph": True}
+        chosen = checked_runtime(Config().override(keys), ranks)
         announce({}, chosen.notes)
-        yield chosen
+        return chosen
+
+    with join_ranks() as ranks:
+        yield checked
 
 
 @pytest.fixture(scope="session")
@@ -50,10 +88,22 @@ def images(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFact
 
 
 @pytest.fixture
-def meter(request: pytest.FixtureRequest, benchmark: Any, runtime: Runtime) -> Iterator[Meter]:
+def meter(
+    request: pytest.FixtureRequest,
+    benchmark: Any,
+    runtime_in: Callable[[str], Runtime],
+    sizes: Sizes,
+    visit: int,
+) -> Iterator[Meter]:
     option = request.config.getoption
     yield Meter(
-        benchmark, runtime, option("--measurements"), option("--quick"), option("--no-fallback")
+        benchmark=benchmark,
+        runtime=runtime_in(precision_of(sizes)),
+        measurements=option("--measurements"),
+        quick=option("--quick"),
+        strict=option("--no-fallback"),
+        sizes=sizes,
+        swept={key: sizes[key] for key in parse_sweep(option("--sweep"))},
     )
     torch.compiler.reset()
     gc.collect()

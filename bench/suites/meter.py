@@ -1,21 +1,65 @@
 """One measurement: warm-up, rotated inputs, a graph where it belongs, memory and roofline."""
 
-import statistics
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import pytest
 import torch
+from torch import Tensor
 
-from mocofast.bench.timing import Work, as_graph, ceilings, copies_past_cache
+from mocofast.bench.sweep import Sizes
+from mocofast.bench.timing import (
+    Work,
+    as_graph,
+    ceilings,
+    copies_past_cache,
+    flush_cache,
+    median_and_iqr,
+    seconds_per_call,
+)
 from mocofast.engine.metrics.json_lines import append_row
 from mocofast.engine.runtime.plan import Runtime
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-CONTENDERS = ("ours", "tuned", "paper")
+CONTENDERS = ("ours", "tuned", "eager", "paper")
 _NEVER_A_GRAPH = ("paper", "eager")
+
+
+def at_sizes(
+    keys: str,
+    gpu: Sequence[tuple[Any, ...]],
+    cpu: Sequence[tuple[Any, ...]] = (),
+    quick: Sequence[tuple[Any, ...]] = (),
+) -> pytest.MarkDecorator:
+    """A benchmark's `meter.sizes` on each kind of run. A sweep varies the first of them.
+
+    A key with no value, such as `dtype`, is None unless it is swept.
+    """
+
+    def named(rows: Sequence[tuple[Any, ...]]) -> list[Sizes]:
+        names = keys.split()
+        return [dict.fromkeys(names) | dict(zip(names, row, strict=False)) for row in rows]
+
+    return pytest.mark.sizes(
+        gpu=named(gpu), cpu=named(cpu or gpu), quick=named(quick or cpu or gpu)
+    )
+
+
+@dataclass(frozen=True)
+class Passes:
+    """A forward pass, and what its backward pass takes."""
+
+    forward: Callable[[], Tensor | Sequence[Tensor]]
+    inputs: Sequence[Tensor]
+    output_grads: Sequence[Tensor] | None = None
+
+    def __call__(self) -> object:
+        return torch.autograd.grad(self.forward(), self.inputs, self.output_grads)
 
 
 @dataclass(frozen=True)
@@ -27,6 +71,7 @@ class Case:
     min_bytes: float = 0
     flops: float = 0
     images: int = 0
+    variant: str = ""  # What, besides its sizes, tells it from the component's other cases.
 
 
 @dataclass
@@ -36,6 +81,8 @@ class Meter:
     measurements: Path  # Each one is appended at once, so a run that is cut short keeps it.
     quick: bool
     strict: bool  # Whether a slower path than the device's best is a failure.
+    sizes: Sizes
+    swept: Sizes  # Those that the user asked for.
     _compiler_skipped: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -54,23 +101,46 @@ class Meter:
         return cast(Function, torch.compile(function, dynamic=False, mode=mode))
 
     def kernel(self, case: Case, contender: str, build: Callable[[], Work]) -> None:
-        """`build` makes fresh inputs. All but the paper's code are timed as a CUDA graph."""
+        """`build` makes fresh inputs. Ours and the tuned one are timed as a CUDA graph."""
         works = [build() for _ in range(copies_past_cache(case.min_bytes, self.device))]
+        forwards = [work.forward for work in works if self.swept and isinstance(work, Passes)]
+        _each_in_turn(works)()
+        memory = self.memory(works[0]) or {"extra_mb": _extra_bytes_on_cpu(works[0]) / 1e6}
+        forward_seconds: list[float] = []
+        with ExitStack() as graphs:
+            timed, forward = (
+                graphs.enter_context(self.graph_unless_eager(contender, _each_in_turn(each)))
+                if each
+                else None
+                for each in (works, forwards)
+            )
 
-        def each_in_turn() -> None:
-            for work in works:
-                work()
+            def before_a_round() -> None:
+                if forward:
+                    self._flush()
+                    forward_seconds.append(seconds_per_call(forward, 1, warm_up=0) / len(works))
+                self._flush()
 
-        each_in_turn()
-        memory = self.memory(works[0])
-        with self.graph_unless_eager(contender, each_in_turn) as timed:
-            self.time(case, contender, timed, calls=len(works), **memory)
+            assert timed
+            seconds = self._rounds(case, timed, len(works), before_a_round)
+        passes = {}
+        if forwards:
+            forward_seconds = forward_seconds[-len(seconds) :]  # Less the warm-up's.
+            rest = [both - first for both, first in zip(seconds, forward_seconds, strict=True)]
+            passes["forward_ms"] = median_and_iqr(forward_seconds)[0]
+            passes["backward_ms"] = max(0, median_and_iqr(rest)[0])
+        self.record(case, contender, seconds, **memory, **passes)
+
+    def _flush(self) -> None:
+        if not self.on_gpu:  # There, the inputs rotate.
+            flush_cache(self.device)
 
     def graph_unless_eager(self, contender: str, work: Work) -> AbstractContextManager[Work]:
-        return nullcontext(work) if contender in _NEVER_A_GRAPH else as_graph(work, self.device)
+        is_eager = contender.startswith(_NEVER_A_GRAPH)
+        return nullcontext(work) if is_eager else as_graph(work, self.device)
 
     def memory(self, work: Work) -> dict[str, float]:
-        """The peak during one call, in all and above what was held before."""
+        """A GPU's peak during one call, in all and above what was held before."""
         if not self.on_gpu:
             return {}
         held = torch.cuda.memory_allocated()
@@ -81,24 +151,51 @@ class Meter:
 
     def time(self, case: Case, contender: str, work: Work, calls: int = 1, **facts: Any) -> None:
         """One round runs `work` once, which makes `calls` calls."""
-        if self.on_gpu and case.min_bytes:
-            bandwidth, flops = ceilings(self.device, self.dtype)
-            facts["roofline_ms"] = 1000 * max(case.min_bytes / bandwidth, case.flops / flops)
+        self.record(case, contender, self._rounds(case, work, calls), **facts)
+
+    def _rounds(
+        self, case: Case, work: Work, calls: int, before: Work | None = None
+    ) -> list[float]:
         rounds = self.size(gpu=9 if case.images else 25, cpu=9, quick=3)
-        self.benchmark.pedantic(work, rounds=rounds, warmup_rounds=self.size(2, 1, 1))
-        self.record(case, contender, [s / calls for s in self.benchmark.stats.stats.data], **facts)
+        self.benchmark.pedantic(work, setup=before, rounds=rounds, warmup_rounds=self.size(2, 1, 1))
+        return [seconds / calls for seconds in self.benchmark.stats.stats.data]
 
     def record(self, case: Case, contender: str, seconds: list[float], **facts: Any) -> None:
         """`seconds` has the time of one call in each round."""
-        first_quartile, median, third_quartile = statistics.quantiles(seconds, method="inclusive")
+        ms, iqr_ms = median_and_iqr(seconds)
+        if case.min_bytes:
+            bandwidth, flops = ceilings(self.device, self.dtype)
+            facts["roofline_ms"] = 1000 * max(case.min_bytes / bandwidth, case.flops / flops)
+            facts["gb_per_s"] = case.min_bytes / ms / 1e6
+        swept = (f"{key}={value}" for key, value in self.swept.items())
+        unnamed = [each for each in swept if not re.search(rf"\b{each}\b", case.name)]
         measurement = {
             "component": case.component,
-            "name": case.name,
+            "name": ", ".join([case.name, *unnamed]),
             "contender": f"{contender}, not compiled" if self._compiler_skipped else contender,
             "images": case.images,
-            "ms": 1000 * median,
-            "iqr_ms": 1000 * (third_quartile - first_quartile),
+            "ms": ms,
+            "iqr_ms": iqr_ms,
+            "seconds": seconds,
             "kernels": self.runtime.describe()["kernels"],
+            **({"sweep": self.swept, "variant": case.variant} if self.swept else {}),
             **facts,
         }
         append_row(self.measurements, measurement)
+
+
+def _each_in_turn(works: Sequence[Work]) -> Work:
+    def run() -> None:
+        for work in works:
+            work()
+
+    return run
+
+
+def _extra_bytes_on_cpu(work: Work) -> int:
+    """The peak of what torch's allocator hands out during one call."""
+    with torch.autograd.profiler.profile(profile_memory=True) as recording:
+        work()
+    assert recording.kineto_results is not None
+    events = sorted(recording.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate((e.nbytes() for e in events if e.name() == "[memory]"), initial=0))

@@ -30,7 +30,11 @@ def test_the_gpu_check_at_toy_size(tmp_path):
     # The fused update's time is a difference of two, which noise may take below zero.
     fused = [row for row in rows if "a part of the optimizer" in row["name"]]
     assert fused and all(row["speedup"] > 0 for row in rows if row not in fused)
-    assert [row["baseline"] for row in rows if row["component"] == "folded block"] == ["unfolded"]
+    folds = {row["baseline"] for row in rows if row["component"] == "folded block"}
+    assert folds == {"unfolded", "eager"}
+    assert {row["component"] for row in rows if row["baseline"] == "eager"} >= components - {
+        "loader"
+    }
     steps = {row["baseline"] for row in rows if row["component"] == "step"}
     assert steps == {"paper", "eager", "tuned, whole-batch BN, not compiled"}
     assert "convolution" in (tmp_path / "time-by-kernel.txt").read_text()
