@@ -1,0 +1,87 @@
+"""A sweep's picture: time, bandwidth and memory against size, with the roofline."""
+
+from collections import defaultdict
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+from mocofast.bench.sweep import KEYS
+from mocofast.outputs import Output
+
+Row = dict[str, Any]
+Series = dict[str, dict[int, Row]]  # By contender and size.
+
+_PANELS = {"ms": "ms", "gb_per_s": "GB/s, of the least bytes needed", "extra_mb": "extra MB"}
+_MEASURES = (*_PANELS, "forward_ms")
+
+
+def write_curves(output: Output, rows: list[Row], key: str, title: str) -> None:
+    """A row of panels for each benchmark, and for each value of the other swept keys."""
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        others = [f"{name}={value}" for name, value in row["sweep"].items() if name != key]
+        groups[", ".join(filter(None, [row["component"], row["variant"], *others]))].append(row)
+    figure = Figure(figsize=(15, 0.5 + 3.3 * len(groups)), layout="constrained")
+    figure.suptitle(title)
+    grid = figure.subplots(len(groups), len(_PANELS), squeeze=False)
+    for panels, (name, own) in zip(grid, groups.items(), strict=True):
+        series = _series(own, key)
+        for axes, measure in zip(panels, _PANELS, strict=True):
+            _draw(axes, series, measure)
+            axes.set(xlabel=f"{key}: {KEYS[key]}", ylabel=_PANELS[measure])
+        panels[0].set_title(name, loc="left", fontweight="bold")
+        panels[0].legend(loc="upper right", bbox_to_anchor=(-0.2, 1), frameon=False)
+    with output.write("png") as file:
+        figure.savefig(file, format="png", dpi=110)
+
+
+def _series(rows: list[Row], key: str) -> Series:
+    series: Series = defaultdict(dict)
+    for row in rows:
+        size = row["sweep"][key]
+        series[row["contender"]][size] = row
+        if row["baseline"]:
+            series[row["baseline"]][size] = {m: row.get(f"baseline_{m}") for m in _MEASURES}
+        if "roofline_share" in row:
+            share = row["roofline_share"]
+            series["roofline"][size] = {
+                "ms": row["ms"] * share,
+                "gb_per_s": row["gb_per_s"] / share,
+            }
+    return series
+
+
+def _draw(axes: Axes, series: Series, measure: str) -> None:
+    def line(points: dict[int, Row], measure: str, **style: Any) -> bool:
+        known = {
+            size: p[measure] for size, p in sorted(points.items()) if p.get(measure) is not None
+        }
+        return bool(known and axes.plot(list(known), list(known.values()), **style))
+
+    names = sorted(series, key=lambda name: (not name.startswith("ours"), name == "roofline", name))
+    has_forward = False
+    for number, name in enumerate(names):
+        if name == "roofline":
+            line(series[name], measure, color="black", lw=1, ls="--", label=name)
+            continue
+        line(series[name], measure, color=f"C{number}", marker="o", ms=4, label=name)
+        if measure == "ms":
+            has_forward |= line(series[name], "forward_ms", color=f"C{number}", lw=1, ls=":")
+    if has_forward:
+        axes.plot([], [], color="grey", lw=1, ls=":", label="forward alone")
+    if not axes.lines:
+        axes.set_axis_off()
+        return
+    sizes = sorted({size for points in series.values() for size in points})
+    axes.set(xscale="log", yscale="log" if measure == "ms" else "linear")
+    axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+    axes.set_xticks([], minor=True)
+    if measure == "ms":
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter("{x:,g}")
+        axes.set_yticks([], minor=True)
+    else:
+        axes.set_ylim(bottom=0)
+    axes.spines[["top", "right"]].set_visible(False)
