@@ -25,6 +25,16 @@ def compare(first: Path, second: Path) -> dict[str, Any]:
     return {"a": a_stamp, "b": b_stamp, "rows": rows}
 
 
+def regressions(rows: list[dict[str, Any]], fail_below: float) -> list[dict[str, Any]]:
+    """The cases that have moved, to under that share of their speed."""
+    if not 0 < fail_below <= 1:
+        raise UsageError("--fail_below is a share of A's speed: above 0, and at most 1.")
+    if not any(row["a_ms"] is not None and row["b_ms"] is not None for row in rows):
+        raise UsageError("The two results share no case, so --fail_below has nothing to judge.")
+    slower = (row for row in rows if row["moved"] == "slower" and row["speedup"])
+    return [row for row in slower if row["speedup"] < fail_below]
+
+
 def _judge(a_ms: float, a_iqr: float, b_ms: float, b_iqr: float) -> dict[str, Any]:
     moved = None
     if abs(b_ms - a_ms) > a_iqr + b_iqr:

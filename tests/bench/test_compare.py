@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from mocofast.bench.run import pair_with_baselines
 from mocofast.cli import main
 from tests.support import cli
 
@@ -48,3 +49,31 @@ def test_a_folder_without_results_is_named(tmp_path, capsys, content):
         (tmp_path / "bench.json").write_text(content)
     assert main(["bench", "compare", str(tmp_path), str(tmp_path)]) == 2
     assert str(tmp_path) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("ms", "iqr", "status"),
+    [(13, 0.5, 1), (11, 0.1, 0), (13, 2, 0), (5, 0.1, 0)],
+    ids=["slower", "within the share", "within the spread", "faster"],
+)
+def test_a_gate_fails_only_on_a_case_that_moved_below_it(tmp_path, capsys, ms, iqr, status):
+    a = write(tmp_path / "a/bench.json", {"loss": 10, "old": 1}, iqr=iqr)
+    b = write(tmp_path / "b/bench.json", {"loss": ms}, iqr=iqr)
+    assert main(["bench", "compare", str(a), str(b), "--fail_below=0.9"]) == status
+    assert capsys.readouterr().out.endswith("step: loss.\n" if status else "none.\n")
+
+
+@pytest.mark.parametrize(("name", "share"), [("other", 0.9), ("loss", 90)])
+def test_a_gate_that_could_not_judge_is_refused(tmp_path, name, share):
+    a, b = (
+        write(tmp_path / "a/bench.json", {"loss": 1}),
+        write(tmp_path / "b/bench.json", {name: 9}),
+    )
+    assert main(["bench", "compare", str(a), str(b), f"--fail_below={share}"]) == 2
+
+
+def test_one_slow_visit_widens_the_spread_and_leaves_the_median():
+    case = {"component": "loss", "name": "a", "contender": "ours", "images": 0, "iqr_ms": 0}
+    visits = [case | {"ms": ms, "seconds": [ms / 1000] * 3} for ms in (10, 20, 11)]
+    (row,) = pair_with_baselines(visits)
+    assert (row["ms"], row["iqr_ms"]) == pytest.approx((11, 10))
