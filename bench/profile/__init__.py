@@ -1,0 +1,1 @@
+"""`profile` and `profile_loader`: where the time goes, why, and what measurably helps."""

@@ -1,0 +1,51 @@
+"""What kind of files the dataset has, from a few that are spread over it."""
+
+from collections import Counter
+from statistics import mean, median
+from typing import NamedTuple
+
+import numpy as np
+
+from mocofast.data.config import DataConfig
+from mocofast.data.decode import read_picture
+from mocofast.data.images.errors import UnusableImage
+from mocofast.data.index.index import Index
+from mocofast.errors import UsageError
+
+_FILES = 32
+
+
+class Sample(NamedTuple):
+    files: list[bytes]
+    format: str  # The commonest, such as "PNG".
+    longer_side: float  # The median.
+    decoded_bytes: float  # The mean.
+    is_8_bit_rgb: bool  # So a JPEG could hold it.
+
+    @property
+    def stored_bytes(self) -> float:
+        return mean(map(len, self.files))
+
+
+def take_sample(index: Index, config: DataConfig) -> Sample:
+    files, formats, shapes, has_deep = [], Counter[str](), [], False
+    for data in index.wait_for(sorted(set(map(int, np.linspace(0, len(index) - 1, _FILES))))):
+        try:
+            if isinstance(data, UnusableImage):
+                raise data
+            picture = read_picture(data, config.max_pixels, config.value_range, config.channels)
+        except UnusableImage:
+            continue
+        files.append(data)
+        formats[picture.kind.split()[0].replace("MPO", "JPEG")] += 1
+        shapes.append(picture.pixels.shape)
+        has_deep |= picture.deep is not None
+    if not files:
+        raise UsageError(f"No sampled file is usable. {index.how_to_list_unusable}")
+    return Sample(
+        files=files,
+        format=formats.most_common(1)[0][0],
+        longer_side=median(max(shape[:2]) for shape in shapes),
+        decoded_bytes=float(np.prod(shapes, axis=1).mean()),
+        is_8_bit_rgb=config.channels == 3 and not has_deep,
+    )

@@ -1,0 +1,153 @@
+"""Timing each stage of a step alone, and all of them together."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import count, cycle
+from typing import Any
+
+import numpy as np
+
+from mocofast.bench.endless import endless_plans
+from mocofast.bench.profile.page_cache import PageCache
+from mocofast.bench.profile.sample import Sample
+from mocofast.bench.profile.stand_ins import InMemory
+from mocofast.bench.timing import seconds_per_call
+from mocofast.data.backends.encoded import EncodedBatch
+from mocofast.data.index.index import Index
+from mocofast.data.loader import Loader
+from mocofast.data.parallel.process_pool import ITEMS_PER_WORKER, map_in_processes
+from mocofast.data.profiler_range import profiler_range
+from mocofast.data.sampling.order import RUN_LENGTH
+from mocofast.data.sampling.sampler import Plan
+from mocofast.data.transfer import upload
+from mocofast.data.unusable import load_all
+from mocofast.engine.config import Config
+from mocofast.engine.methods.batch import Batch, BatchMaker
+from mocofast.engine.runtime.plan import Runtime
+
+DATA_STAGES = ("reading", "decoding", "augmentation", "transfer")
+_RUNS_AT_ONCE = 2
+
+Seconds = dict[str, float]  # By the stage.
+Stream = Generator[Any, None, None]
+
+
+@dataclass
+class Stages:
+    """Every method returns the seconds that one batch takes on this rank. All ranks call it."""
+
+    config: Config
+    runtime: Runtime
+    index: Index
+    sample: Sample
+    cache: PageCache
+    run_step: Callable[[Batch], None]
+    rounds: int
+    unread: Iterator[int]  # Steps that no trial has had.
+
+    def __post_init__(self) -> None:
+        ranks = self.runtime.ranks
+        steps_per_epoch = len(self.index) // self.config.train.batch_size
+        self.make_batch = BatchMaker(self.config, ranks, steps_per_epoch)
+        self.views = self.make_batch.random_views()
+        self.plan_of = endless_plans(self.config, self.index, ranks)
+
+    def of_model(self) -> Seconds:
+        batch = self.make_batch(self.views, 0)
+        return {
+            "shuffle": seconds_per_call(lambda: self.make_batch(self.views, 0), self.rounds),
+            "step": seconds_per_call(lambda: self.run_step(batch), self.rounds),
+        }
+
+    def of_loader(self, loader: Loader) -> Seconds:
+        device, workers = self.runtime.device, loader.settings.workers
+        plan, reading, warm = self.plan_of(0), 0.0, loader
+        if loader.settings.backend != "memory":
+            reading = self.reading(self.index, workers)
+            warm = Loader(InMemory(self.index, self.sample.files), loader.settings)
+        without_color = replace(plan, programs=0 * plan.programs)
+        decoding = self._drain(lambda steps: warm.stream(lambda _: without_color, steps), workers)
+
+        def recolor(plan: Plan) -> None:
+            pixels = self.views.pixels
+            loader.augment([pixels.reshape(len(plan.ids), -1, *pixels.shape[2:])], plan)
+
+        if loader.settings.color == "dali":  # It is inside the pipeline, so take the difference.
+            with_color = self._drain(lambda steps: warm.stream(lambda _: plan, steps), workers)
+            augmentation = max(0.0, with_color - decoding)
+        else:
+            used = workers if loader.settings.color == "workers" else 0
+            augmentation = self._drain(
+                lambda _: map_in_processes(recolor, cycle([plan]), used), workers
+            )
+
+        payload = warm.backend.prepare(plan).payload
+        sent = payload.data if isinstance(payload, EncodedBatch) else payload
+        parts = sent if isinstance(sent, list) else [sent]
+        transfer = seconds_per_call(lambda: [upload(part, device) for part in parts], self.rounds)
+        whole = self._drain(lambda s: loader.stream(self.plan_of, s), workers, self.plan_of)
+        alone = dict(zip(DATA_STAGES, (reading, decoding, augmentation, transfer), strict=True))
+        return alone | {"loader": max(whole, reading) if self._reads_ahead(loader) else whole}
+
+    def reading(self, index: Index, workers: int, least: int = 0) -> float:
+        plan_of = self._runs_of if self._reads_runs else self.plan_of
+
+        def read(step: int) -> int:
+            return sum(load_all(index, plan_of(step), lambda _, data: len(data), []))
+
+        seconds = self._drain(lambda s: map_in_processes(read, s, workers), workers, plan_of, least)
+        return seconds * len(self.plan_of(0).ids) / len(plan_of(0).ids)
+
+    def together(self, loader: Loader, least: int = 0) -> float:
+        workers, plan_of = loader.settings.workers, self.plan_of if _reads(loader) else None
+        seconds = self._drain(lambda steps: self.train(loader, steps), workers, plan_of, least)
+        if self._reads_ahead(loader):
+            return max(seconds, self.reading(self.index, workers))
+        return seconds
+
+    def train(self, loader: Loader, steps: Iterator[int]) -> Stream:
+        with closing(loader.stream(self.plan_of, steps)) as views:
+            batches = self.make_batch.stream(views, first=0)
+            while True:
+                with profiler_range("next_batch"):
+                    batch, _ = next(batches)
+                with profiler_range("step"):
+                    self.run_step(batch)
+                yield
+
+    @property
+    def _reads_runs(self) -> bool:
+        return self.config.data.order == "shards" and bool(self.index.shards)
+
+    def _reads_ahead(self, loader: Loader) -> bool:
+        """A whole window of runs. So a short trial sees no storage, which still sets a limit."""
+        return self._reads_runs and _reads(loader)
+
+    def _runs_of(self, step: int) -> Plan:
+        """As many runs as are fetched at once, each read whole."""
+        ranks = self.runtime.ranks
+        first = (step * ranks.size + ranks.rank) * _RUNS_AT_ONCE * RUN_LENGTH
+        ids = np.arange(first, first + _RUNS_AT_ONCE * RUN_LENGTH) % len(self.index)
+        return replace(self.plan_of(0), ids=ids, runs=())
+
+    def _drain(
+        self,
+        stream_of: Callable[[Iterator[int]], Stream],
+        workers: int,
+        plan_read_by: Callable[[int], Plan] | None = None,
+        least: int = 0,
+    ) -> float:
+        """Workers finish together, so it times whole rounds of one batch from each."""
+        ranks = self.runtime.ranks
+        workers = max(1, *ranks.gather_objects(workers))  # A step needs every rank.
+        warm_up, calls = ITEMS_PER_WORKER * workers, workers * max(self.rounds, least // workers)
+        if plan_read_by:
+            self.cache.prepare(map(plan_read_by, range(calls + 2 * warm_up)))
+        ranks.gather_objects(None)  # So that all start together, and share what they would share.
+        with closing(stream_of(self.unread if self.cache.state == "remote" else count())) as stream:
+            return seconds_per_call(lambda: next(stream), calls, warm_up)
+
+
+def _reads(loader: Loader) -> bool:
+    return loader.settings.backend != "memory" and not isinstance(loader.source, InMemory)

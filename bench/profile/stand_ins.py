@@ -1,0 +1,47 @@
+"""The user's dataset with one of its costs taken away, which shows what that one cost."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from mocofast.data.index.index import Index
+from mocofast.data.sampling.order import RUN_LENGTH
+from mocofast.data.source import Runs
+from mocofast.data.store import Piece
+from mocofast.urls import is_url
+
+
+class InMemory(Index):
+    """With no storage: a few files' bytes stand for all the samples."""
+
+    def __init__(self, index: Index, files: Sequence[bytes]) -> None:
+        super().__init__(index.stored, index.place, index.file)
+        self._files = files
+
+    def read(self, sample: int, pieces: Sequence[Piece] = ()) -> bytes:
+        return self._files[sample % len(self._files)]
+
+    def reader(self, samples: Sequence[int], runs: Runs) -> Callable[[int], bytes]:
+        return self.read
+
+
+class FirstBytes(Index):
+    """With no need of bandwidth: the same opens and requests, each for one byte."""
+
+    def __init__(self, index: Index) -> None:
+        super().__init__(index.stored, index.place, index.file)
+
+    def read(self, sample: int, pieces: Sequence[Piece] = ()) -> bytes:
+        file, (_, span) = self.file_of(sample), self.locate(sample)
+        if pieces:
+            pieces[0].fetched.exception()  # It waits.
+        elif span or is_url(file):
+            self.place.store.read(file, span[1] if span else 0, 1)
+        else:  # The store would keep the file open, as it does a shard.
+            with suppress(OSError), open(os.open(file, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as it:
+                it.read(1)
+        return b""
+
+    def _prefetch(self, run: int) -> list[Piece]:
+        _, (shard, offset, _) = self.locate(run * RUN_LENGTH)
+        return [self.place.store.prefetch(self.shards[shard], offset, offset + 1)]
