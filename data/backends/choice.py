@@ -142,7 +142,12 @@ def _choose_color(config: DataConfig, backend: BackendName, device: torch.device
 def _choose_workers(config: DataConfig, backend: BackendName, device: torch.device) -> int:
     if config.workers is not None:
         return config.workers
+    if backend == "cpu" and device.type == "cuda":
+        return workers_beside_a_gpu()
     # Otherwise the workers share the cores with the decoder's threads, or with the model.
-    has_cores_to_itself = backend == "cpu" and device.type == "cuda"
-    cores = available_cores() if has_cores_to_itself else available_cores() // 2
-    return min(_MOST_WORKERS, max(1, cores))
+    return min(_MOST_WORKERS, max(1, available_cores() // 2))
+
+
+def workers_beside_a_gpu() -> int:
+    """Of the `cpu` backend, which has the cores to itself."""
+    return min(_MOST_WORKERS, available_cores())

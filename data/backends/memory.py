@@ -34,13 +34,17 @@ def memory_of(device: torch.device) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def room_for_pixels(device: torch.device) -> float:
+    return _SHARE_OF_MEMORY * memory_of(device)
+
+
 class MemoryBackend(Backend[Ints]):
     """All pictures lie in one flat buffer. The payload is the crop kernel's table of windows."""
 
     def __init__(self, source: Source, settings: LoaderSettings) -> None:
         super().__init__(source, settings)
         device = settings.device
-        budget = _SHARE_OF_MEMORY * memory_of(device)
+        budget = room_for_pixels(device)
         chunks = chunked(len(source), _CHUNK)
         workers = settings.workers
         pixels, sizes, used = [], [], 0

@@ -1,0 +1,155 @@
+"""Why the loader is slow, and what helps. A remedy that can be tried is given only if it did."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from mocofast.bench.profile.stages import DATA_STAGES, Seconds, Stages
+from mocofast.bench.profile.stand_ins import FirstBytes, InMemory
+from mocofast.bench.profile.trials import LEAST_GAIN, Remedy, best_first, measured_gain
+from mocofast.data.backends.memory import room_for_pixels
+from mocofast.data.convert import Converter
+from mocofast.data.images.errors import UnusableImage
+from mocofast.data.loader import Loader
+from mocofast.data.parallel.workers import available_cores
+from mocofast.engine.inputs import fitted_to
+from mocofast.urls import public_form
+
+_SIDES_A_VIEW = 512 / 224  # What is stored: the smallest crops are then about a view's size.
+_MOST_READERS = 64
+_LONG_SHARE = 0.5  # Of the reading, if it is to count as a wait for answers.
+
+
+@dataclass
+class Search:
+    """All ranks make it together. They decide by the slowest one's times, and so alike."""
+
+    stages: Stages
+    loader: Loader
+    seconds: Seconds  # The slowest rank's.
+    faster_backends: list[Loader]
+
+    def __post_init__(self) -> None:
+        self._ranks, self._sample = self.stages.runtime.ranks, self.stages.sample
+        self._index, self._data = self.stages.index, self.stages.config.data
+        self._stage = max(DATA_STAGES, key=self.seconds.__getitem__)
+        self._max_side = round(_SIDES_A_VIEW * self._data.image_size)
+
+    def run(self) -> tuple[str, list[Remedy]]:
+        """The cause, and the remedies."""
+        cause = self._cause()
+        found = best_first([*self._for_the_data(cause), *self._for_the_loader(cause)])
+        if cause in DATA_STAGES and found and found[0].gain:  # The files are ordinary.
+            cause = found[0].cause
+        return cause, found
+
+    def _cause(self) -> str:
+        if self._stage == "reading":
+            answers = self.stages.reading(FirstBytes(self._index), self.loader.settings.workers)
+            is_latency = self._slowest(answers) > _LONG_SHARE * self.seconds["reading"]
+            return "storage latency" if is_latency else "storage bandwidth"
+        if self._stage == "decoding" and self.loader.settings.backend != "memory":
+            if self._sample.longer_side > 2 * self._max_side:
+                return "large images"
+            if self._sample.format != "JPEG":
+                return f"{self._sample.format} files"
+        return self._stage
+
+    def _for_the_data(self, cause: str) -> Iterator[Remedy]:
+        if cause == "storage latency":
+            yield from self._fewer_requests(cause)
+        elif cause == "storage bandwidth":
+            yield from self._fewer_bytes(cause)
+        elif self._stage == "decoding" and cause != "decoding" and (smaller := self._smaller()):
+            flags, files = smaller
+            present, packed = (
+                Loader(InMemory(self._index, each), self.loader.settings)
+                for each in (self._sample.files, files)
+            )
+            if gain := self._gain(self.stages, packed, present):
+                yield Remedy(cause, "Convert the files once, and train on OUT", flags, gain)
+        if self._stage == "reading":
+            yield Remedy(cause, "Copy the dataset to a local disk, or to faster storage")
+        fits = len(self._index) * self._sample.decoded_bytes < room_for_pixels(self._ranks.device)
+        is_helped = self._stage == "reading" or cause.endswith(" files")
+        if fits and is_helped:
+            yield Remedy(cause, "Keep the decoded dataset in memory", "--data.backend memory")
+
+    def _fewer_requests(self, cause: str) -> Iterator[Remedy]:
+        if not self._index.shards:
+            flags = f"{self._pack}, then --data.path OUT --data.order shards"
+            yield Remedy(cause, "Each file costs an open, so pack them", flags)
+        elif self._data.order != "shards":
+            config = fitted_to(self._index, self.stages.config.override({"data.order": "shards"}))
+            if gain := self._gain(replace(self.stages, config=config), self.loader):
+                yield Remedy(
+                    cause, "In a new run, read runs of images", "--data.order shards", gain
+                )
+
+    def _fewer_bytes(self, cause: str) -> Iterator[Remedy]:
+        if smaller := self._smaller():
+            flags, files = smaller
+            times = sum(map(len, self._sample.files)) / sum(map(len, files))
+            if times >= LEAST_GAIN:
+                yield Remedy(cause, f"Train on a copy with {1 / times:.0%} of the bytes", flags)
+
+    def _smaller(self) -> tuple[str, list[bytes]] | None:
+        """The command that converts the dataset, and what it makes of the sample."""
+        sample = self._sample
+        max_side = self._max_side if sample.longer_side > self._max_side else None
+        as_jpeg = sample.format != "JPEG"
+        if not (sample.is_8_bit_rgb and (max_side or as_jpeg)):
+            return None
+        converter, files = Converter(self._data, max_side, as_jpeg), []
+        for data in sample.files:
+            with suppress(UnusableImage):
+                files.append(converter.convert(data))
+        return self._pack + f" --max_side {max_side}" * bool(max_side) + " --jpeg" * as_jpeg, files
+
+    @property
+    def _pack(self) -> str:
+        words = ["mocofast", "data", "pack", self._index.location, "--out", "OUT"]
+        for key in ("root", "label_column", "group_column"):
+            if value := getattr(self._data, key):
+                words += [f"--{key}", public_form(value)]
+        channels = self._data.channels
+        return shlex.join(words) + f" --channels {channels}" * (channels != 3)
+
+    def _for_the_loader(self, cause: str) -> Iterator[Remedy]:
+        settings = self.loader.settings
+        # A worker that waits for storage needs no core.
+        readers = min(_MOST_READERS, 4 * max(1, settings.workers)) * (cause == "storage latency")
+        workers = min(self._ranks.gather_objects(max(readers, available_cores())))
+        can_help = cause != "storage bandwidth" and settings.backend != "memory"
+        changes = []
+        if can_help and self._ranks.any(workers > settings.workers):
+            remedy = Remedy("too few workers", "Use more workers", f"--data.workers {workers}")
+            changes.append((remedy, self._with(workers=workers)))
+        if self._ranks.device.type == "cuda" and settings.color == "dali":
+            remedy = Remedy("augmentation", "Use our colour kernel", "--data.color fused")
+            changes.append((remedy, self._with(color="fused")))
+        for other in self.faster_backends:
+            flags = f"--data.backend {other.settings.backend}"
+            changes.append((Remedy("the backend", "Use another decoder", flags), other))
+        for remedy, changed in changes:
+            if gain := self._gain(self.stages, changed):
+                yield remedy._replace(gain=gain)
+
+    def _with(self, **settings: Any) -> Loader:
+        return Loader(self._index, replace(self.loader.settings, **settings))
+
+    def _gain(self, stages: Stages, changed: Loader, present: Loader | None = None) -> float | None:
+        def trial(stages: Stages, loader: Loader, least: int) -> float:
+            return self._slowest(stages.together(loader, least))
+
+        return measured_gain(
+            partial(trial, self.stages, present or self.loader),
+            partial(trial, stages, changed),
+            self.seconds["together"],
+        )
+
+    def _slowest(self, seconds: float) -> float:
+        return max(self._ranks.gather_objects(seconds))
