@@ -4,7 +4,7 @@ import time
 import pytest
 from PIL import Image
 
-from mocofast.bench import profiler
+from mocofast.bench.profile import profiler
 from mocofast.cli import main
 from mocofast.data.backends import backend
 from mocofast.data.index.index import Index
@@ -12,12 +12,6 @@ from mocofast.engine.training.step import TrainStep
 from tests.support import cli, flags
 
 SMALL = {"train.batch_size": 4, "moco.bn_group_size": 2}
-
-
-@pytest.fixture(autouse=True)
-def stay_interpreted(monkeypatch):
-    """The command unsets the variable for its own process, which here is pytest's."""
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
 
 
 @pytest.mark.parametrize(
@@ -40,6 +34,7 @@ def test_the_slowed_stage_is_named(images, monkeypatch, owner, name, stage):
     monkeypatch.setattr(owner, name, slowed)
     monkeypatch.setattr("mocofast.bench.timing.clock", lambda: now() + sum(delays))
     monkeypatch.setattr(profiler, "_other_loaders", lambda *args: [])
+    monkeypatch.setattr(profiler.Search, "run", lambda search: ("", []))
     found = cli("profile", *flags(images, "", SMALL), "--rounds=1")
     assert found["bottleneck"] == stage
     seconds = 100 if stage == "step" else 400

@@ -1,0 +1,245 @@
+"""`profile`: on the user's own data, the bottleneck, its cause, and what helps."""
+
+import logging
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mocofast.bench.profile.page_cache import DESCRIPTIONS, PageCache
+from mocofast.bench.profile.remedies import Search
+from mocofast.bench.profile.sample import take_sample
+from mocofast.bench.profile.stages import DATA_STAGES, Seconds, Stages
+from mocofast.bench.profile.stragglers import compare_ranks
+from mocofast.bench.profile.trials import LEAST_GAIN, Remedy
+from mocofast.console import announce
+from mocofast.data.backends.choice import backends_by_speed, why_unavailable, workers_beside_a_gpu
+from mocofast.data.index.cache import open_index
+from mocofast.data.index.index import Index
+from mocofast.data.loader import Loader
+from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import Ranks, join_ranks
+from mocofast.engine.growth import Phase
+from mocofast.engine.inputs import make_loader, open_loader, view_groups, with_measured_bands
+from mocofast.engine.methods.batch import Batch
+from mocofast.engine.runtime.plan import Runtime, loader_runtime, require_divisible
+from mocofast.engine.training.phases import Phases
+from mocofast.engine.training.resume import require_one_batch
+from mocofast.engine.training.settings import config_as_in_pretrain
+from mocofast.errors import UsageError
+from mocofast.outputs import Output
+
+log = logging.getLogger(__name__)
+
+Timings = dict[str, Seconds]  # By the backend. The first is the one that the config chooses.
+
+_VERDICTS = {
+    "step": "The loader keeps up.",
+    "shuffle": "The links between ranks are slow. Look at NCCL's choice with NCCL_DEBUG=INFO.",
+}
+
+
+@dataclass
+class _Profile:
+    config: Config
+    ranks: Ranks
+    index: Index
+    rounds: int
+    step_ms: float | None
+    phases: Phases | None  # Unless `step_ms` stands in for the model.
+
+    def __post_init__(self) -> None:
+        config, ranks, index, phases = self.config, self.ranks, self.index, self.phases
+        self.runtime = phases.loader_runtime if phases else loader_runtime(config, ranks)
+        chosen, _ = open_loader(index, config, self.runtime)
+        if ranks.leads:
+            setup = (phases.describe() if phases else {}) | {"loader": chosen.settings.describe()}
+            announce(setup, [*(phases.notes if phases else ()), *chosen.settings.notes])
+        is_named = config.data.backend != "auto" or config.data.channels not in (1, 3)
+        self.loaders = [chosen, *([] if is_named else _other_loaders(chosen, config, self.runtime))]
+        self.sample = take_sample(index, config.data)
+        self.cache, self._unread = PageCache(index, self.sample.stored_bytes), count()
+
+    def run(self, trace: Output | None) -> dict[str, Any]:
+        schedule = self.config.size_schedule(len(self.index) // self.config.train.batch_size)
+        own = {phase: self._time(self._stages(phase)) for phase in schedule.phases}
+        of_ranks = self.ranks.gather_objects(own)
+        timings = {phase: _slowest([each[phase] for each in of_ranks]) for phase in own}
+        backend = self.loaders[0].settings.backend
+
+        def seconds_starved(phase: Phase) -> float:
+            return len(phase.steps) * max(0, _shortfall(timings[phase][backend]))
+
+        worst = max(reversed(timings), key=seconds_starved)
+        stages = self._stages(worst)
+        found = self._verdict(stages, timings[worst])
+        if self.ranks.size > 1:
+            found |= compare_ranks(self.runtime, own[worst][backend]["loader"])
+        if trace:
+            self._trace(stages, trace)
+        whole_run = sum(len(phase.steps) * timings[phase][backend]["together"] for phase in timings)
+        return {
+            "device": self.runtime.describe()["device"],
+            "backend": backend,
+            "image_size": worst.size,
+            **found,
+            "page_cache": self.cache.state,
+            "notes": self._notes(),
+            "projected_hours": whole_run / 3600,
+            "stages": _stage_rows(timings, self.config.train.batch_size),
+        }
+
+    def _stages(self, phase: Phase) -> Stages:
+        return Stages(
+            config=self.config.at_size(phase.size),
+            runtime=self.runtime,
+            index=self.index,
+            sample=self.sample,
+            cache=self.cache,
+            run_step=self._step_of(phase),
+            rounds=self.rounds,
+            unread=self._unread,
+        )
+
+    def _step_of(self, phase: Phase) -> Callable[[Batch], None]:
+        if self.phases is None:
+            return lambda _: time.sleep(phase.cost * (self.step_ms or 0) / 1000)
+        self.phases.change_to(phase)
+        return self.phases.run_step
+
+    def _time(self, stages: Stages) -> Timings:
+        model = stages.of_model()
+        found: Timings = {}
+        for loader in self.loaders:
+            backend = loader.settings.backend
+            if self.ranks.leads:
+                log.info(f"Timing the {backend} backend at {stages.config.view_size} px.")
+            found[backend] = stages.of_loader(loader) | model
+            found[backend]["together"] = stages.together(loader)
+        return found
+
+    def _verdict(self, stages: Stages, timings: Timings) -> dict[str, Any]:
+        chosen, *others = self.loaders
+        seconds = timings[chosen.settings.backend]
+        # The loader works beside the step, so its stages matter only if it is slower as a whole.
+        is_starved = _shortfall(seconds) > 0
+        bottleneck = max(DATA_STAGES if is_starved else _VERDICTS, key=seconds.__getitem__)
+        cause, remedies = bottleneck, list[Remedy]()
+        # One that is faster may still hold the step up, as it does with no workers.
+        if is_starved or seconds["together"] > LEAST_GAIN * (seconds["step"] + seconds["shuffle"]):
+            if self.ranks.leads:
+                log.info("Trying remedies.")
+            enough = seconds["together"] / LEAST_GAIN
+            faster = [o for o in others if timings[o.settings.backend]["together"] < enough]
+            cause, remedies = Search(stages, chosen, seconds, faster).run()
+        if not is_starved:
+            cause, remedies = bottleneck, [remedy for remedy in remedies if remedy.gain]
+        verdict = _VERDICTS.get(bottleneck, f"The step waits for the loader. The cause: {cause}.")
+        if is_starved and not remedies:
+            verdict += (
+                " Nothing that was tried helps: this rank needs more cores, or a GPU's decoder."
+            )
+        return {
+            "bottleneck": bottleneck,
+            "cause": cause,
+            "verdict": verdict,
+            "advice": " ".join([verdict, *(remedy.describe() for remedy in remedies)]),
+            "remedies": [remedy._asdict() for remedy in remedies],
+        }
+
+    def _notes(self) -> list[str]:
+        notes = [DESCRIPTIONS[self.cache.state]]
+        if self.step_ms is not None and self.ranks.device.type != "cuda":
+            notes.append(
+                "A GPU would take over the colours, and with DALI or nvJPEG the JPEGs too."
+            )
+        return notes
+
+    def _trace(self, stages: Stages, output: Output) -> None:
+        with closing(stages.train(self.loaders[0], self._unread)) as training:
+            next(training)
+            with torch.profiler.profile() as recording:
+                list(islice(training, self.rounds))
+        if self.ranks.leads:
+            _write_trace(recording, output)
+
+
+def profile(
+    config: Config, rounds: int, trace: Output | None = None, step_ms: float | None = None
+) -> dict[str, Any]:
+    """With `step_ms`, no model runs: a wait of that length stands for the step at the full size."""
+    if rounds < 1:
+        raise UsageError("--rounds must be at least 1.")
+    if step_ms is not None and not 0 < step_ms < math.inf:
+        raise UsageError("--step_ms must be a number above 0.")
+    with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
+        config = config_as_in_pretrain(config, ranks)
+        ranks.on_leader(
+            lambda: require_one_batch(open_index(config.data.path, config.data), config)
+        )
+        index = open_index(config.data.path, config.data)
+        config, phases = with_measured_bands(index, config, ranks), None
+        if step_ms is None:
+            phases = stack.enter_context(Phases(config, ranks, len(index)))
+        elif config.data.workers is None and ranks.device.type != "cuda":
+            config = config.override({"data.workers": workers_beside_a_gpu()})
+        require_divisible(config, ranks.size)
+        return _Profile(config, ranks, index, rounds, step_ms, phases).run(trace)
+
+
+def _shortfall(seconds: Seconds) -> float:
+    return seconds["loader"] - seconds["step"] - seconds["shuffle"]
+
+
+def _slowest(of_ranks: list[Timings]) -> Timings:
+    return {
+        backend: {stage: max(each[backend][stage] for each in of_ranks) for stage in seconds}
+        for backend, seconds in of_ranks[0].items()
+    }
+
+
+def _stage_rows(timings: dict[Phase, Timings], batch: int) -> list[dict[str, Any]]:
+    return [
+        {
+            "backend": backend,
+            "image_size": phase.size,
+            "stage": stage,
+            "ms": 1000 * seconds,
+            "images_per_s": batch / seconds if seconds else None,
+        }
+        for phase in timings
+        for backend, of_stages in timings[phase].items()
+        for stage, seconds in of_stages.items()
+    ]
+
+
+def _other_loaders(chosen: Loader, config: Config, runtime: Runtime) -> Iterator[Loader]:
+    for backend in backends_by_speed(runtime.device):
+        if backend != chosen.settings.backend and not why_unavailable(backend, runtime.device):
+            data = replace(config.data, backend=backend, color="auto")
+            try:
+                loader = make_loader(chosen.source, data, runtime, view_groups(config))
+            except UsageError as error:
+                log.warning(f"{error} It is not timed.")
+            else:
+                yield loader
+
+
+def _write_trace(recording: torch.profiler.profile, output: Output) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, output.path.name)  # torch compresses it if its name says so.
+        recording.export_chrome_trace(str(file))
+        if not file.exists():  # torch only logs its failure.
+            raise UsageError(
+                f"Cannot write the trace in {file.parents[1]}. Make room, or set TMPDIR."
+            )
+        content, is_compressed = file.read_bytes(), file.suffix == ".gz"
+    with output.write("gzip" if is_compressed else "json") as target:
+        target.write(content if is_compressed else content.rstrip())

@@ -1,0 +1,36 @@
+"""Which rank the others wait for. A step cannot tell, since its collectives even the ranks out."""
+
+import socket
+from statistics import median
+from typing import Any
+
+import torch
+
+from mocofast.bench.timing import seconds_per_call
+from mocofast.engine.runtime.plan import Runtime
+
+_CLEARLY = 1.5
+_PARTS = {"loader_ms": "loader", "products_ms": "matrix products"}
+
+
+def compare_ranks(runtime: Runtime, loader_seconds: float) -> dict[str, Any]:
+    """Each rank's loader and device, each timed with no collective."""
+    ranks, side = runtime.ranks, 4096 if runtime.device.type == "cuda" else 384
+    matrix = torch.randn(side, side, device=runtime.device)
+    products = min(seconds_per_call(lambda: matrix @ matrix, calls=20) for _ in range(3))
+    own: dict[str, Any] = {"rank": ranks.rank, "host": socket.gethostname()}
+    rows = ranks.gather_objects(
+        own | {"loader_ms": 1000 * loader_seconds, "products_ms": 1000 * products}
+    )
+
+    def against_the_rest(row: dict[str, Any], part: str) -> float:
+        return float(row[part] / median(other[part] for other in rows if other is not row))
+
+    times, rank, part = max((against_the_rest(r, p), r["rank"], p) for r in rows for p in _PARTS)
+    finding = (
+        f"Rank {rank}, on {rows[rank]['host']}, is the slowest: {times:.1f}x the others' time for "
+        f"its {_PARTS[part]}."
+    )
+    if times < _CLEARLY:
+        finding += " That may be chance."
+    return {"ranks": rows, "slowest_rank": rank, "slowest_rank_finding": finding}
