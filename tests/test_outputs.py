@@ -39,6 +39,7 @@ THEIRS = {
     ".png": lambda path: Image.new("RGB", (8, 8)).save(path),
     ".html": lambda path: path.write_text("<title>mocofast report</title>"),
     ".json": lambda path: path.write_text('{"rows": []}'),
+    ".csv": lambda path: path.write_text("name,ms"),
     ".yaml": lambda path: path.write_text("MODEL: {}"),
     ".gz": lambda path: path.write_bytes(gzip.compress(b"{}")),
 }
@@ -82,6 +83,7 @@ def writers(weights, run, data, other_data):
         Writer(["data", "preview", *flags(data, "")], "s.png"),
         Writer(["bench", "fold", "--data.path", data], "bench.json", True),
         Writer(["bench", "fold", "--data.path", data], "bench.png", True),
+        Writer(["bench", "fold", "--data.path", data], "bench.csv", True),
         Writer(profile, "s.png", flag="--chart"),
         Writer(profile, "t.json", flag="--trace"),
         Writer(profile, "t.json.gz", flag="--trace"),

@@ -2,12 +2,16 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
+from mocofast.data.config import DataConfig
 from mocofast.engine.config import Config
+from mocofast.marks import Kind
+from mocofast.outputs import Output
 from mocofast.terminal import printable
 
 CONTINUE_ME = os.EX_TEMPFAIL
@@ -42,6 +46,23 @@ def add_weights(parser: Parser) -> None:
 
 def add_overwrite(parser: Parser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace a file that is not ours")
+
+
+def guarded_output(
+    overwrite: bool,
+    data: DataConfig,
+    out: str | Path,
+    kind: Kind,
+    flag: str,
+    inputs: Iterable[str] = (),
+) -> Output:
+    """It is no file of the dataset either."""
+    from mocofast.data.index.cache import open_index
+
+    output = Output(out, kind, overwrite, inputs, flag)
+    if data.path and output.path.exists():
+        output.protect(open_index(data.path, data).files())
+    return output
 
 
 def interpret_if_asked(config: Config) -> None:
