@@ -14,7 +14,16 @@ if TYPE_CHECKING:
     from mocofast.engine.weights.loading import load_backbone
 
 __version__ = "0.1.0"
-__all__ = ["Config", "TrainingError", "UsageError", "evaluate", "load_backbone", "pretrain"]
+__all__ = [
+    "Config",
+    "TrainingError",
+    "UsageError",
+    "benchmark",
+    "evaluate",
+    "load_backbone",
+    "pretrain",
+    "profile_loader",
+]
 
 # Lazy, so that `--help` is instant and TRITON_INTERPRET can be set before Triton is imported.
 _HOMES = {
@@ -22,6 +31,7 @@ _HOMES = {
     "benchmark": "mocofast.bench.callables",
     "evaluate": "mocofast.engine.evaluation.jobs",
     "load_backbone": "mocofast.engine.weights.loading",
+    "profile_loader": "mocofast.bench.profile.any_loader",
     "pretrain": "mocofast.engine.training.trainer",
 }
 

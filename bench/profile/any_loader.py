@@ -1,0 +1,102 @@
+"""`mocofast.profile_loader`: the same questions, of any `DataLoader` and step."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset
+
+from mocofast.bench.profile.trials import LEAST_GAIN, Remedy, best_first, measured_gain
+from mocofast.bench.timing import seconds_per_call
+from mocofast.data.parallel.workers import available_cores
+from mocofast.errors import UsageError
+
+Step = Callable[[Any], object]
+
+_SAMPLES, _MOST_READERS = 32, 32
+
+
+def profile_loader(
+    loader: Iterable[Any], step: Step | None = None, *, step_ms: float = 0, batches: int = 10
+) -> dict[str, Any]:
+    """Time the loader and the step, each alone and both together, and try more workers.
+
+    `step` takes a batch, and really runs, many times. `step_ms` stands in for one. The result's
+    `bottleneck` is "step" if the loader keeps up. Otherwise it is "reading", "decoding" (with the
+    transforms) or "collation", or "loader" if the dataset cannot be indexed.
+    """
+    if (step and step_ms) or not 0 <= step_ms < float("inf") or batches < 1:
+        raise UsageError("Give a step, or a step_ms above 0, or neither; and at least one batch.")
+    run: Step = step or (lambda _: time.sleep(step_ms / 1000))
+    batch = next(_endless(loader))
+    seconds = {"step": seconds_per_call(lambda: run(batch), batches)}
+    parts = _parts_of_a_batch(loader)
+    # The loader is timed alone last, so that a cold page cache does not count against it.
+    seconds["together"] = _seconds_a_batch(loader, run, batches)
+    seconds["loader"] = _seconds_a_batch(loader, lambda _: None, batches)
+
+    slowest_part = max(parts, key=parts.__getitem__, default="loader")
+    is_starved, remedies = seconds["loader"] > seconds["step"], []
+    if parts and (is_starved or seconds["together"] > LEAST_GAIN * seconds["step"]):
+        assert isinstance(loader, DataLoader)
+        remedies = list(_more_workers(loader, run, slowest_part, seconds["together"]))
+    if is_starved and slowest_part == "reading":
+        remedies.append(Remedy("reading", "The dataset mostly waits, so use faster storage"))
+    verdict = "The step waits for the loader." if is_starved else "The loader keeps up."
+    return {
+        "bottleneck": slowest_part if is_starved else "step",
+        "advice": " ".join([verdict, *(each.describe() for each in best_first(remedies))]),
+        "remedies": [each._asdict() for each in best_first(remedies)],
+        "stages": [{"stage": name, "ms": 1000 * s} for name, s in (parts | seconds).items()],
+    }
+
+
+def _endless(loader: Iterable[Any]) -> Iterator[Any]:
+    while True:
+        is_empty = True
+        for batch in loader:
+            is_empty = False
+            yield batch
+        if is_empty:
+            raise UsageError("The loader gives no batch, or cannot be iterated a second time.")
+
+
+def _seconds_a_batch(loader: Iterable[Any], step: Step, least: int) -> float:
+    """The warm-up outlasts what the workers can have loaded ahead."""
+    workers, stream = max(1, getattr(loader, "num_workers", 0)), _endless(loader)
+    ahead = workers * (getattr(loader, "prefetch_factor", None) or 1)
+    calls = workers * max(2, least // workers)
+    return seconds_per_call(lambda: step(next(stream)), calls, warm_up=ahead)
+
+
+def _parts_of_a_batch(loader: Iterable[Any]) -> dict[str, float]:
+    """One worker's seconds. What a sample takes beyond its CPU time is a wait for storage."""
+    if not (isinstance(loader, DataLoader) and loader.batch_size):
+        return {}
+    dataset: Any = loader.dataset
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        return {}
+    numbers = np.linspace(0, len(dataset) - 1, _SAMPLES).astype(int).tolist()
+    start, cpu_start = time.perf_counter(), time.process_time()
+    samples = [dataset[number] for number in numbers]
+    wall, cpu = time.perf_counter() - start, time.process_time() - cpu_start
+    collation = seconds_per_call(lambda: loader.collate_fn(samples), calls=1)
+    parts = {"reading": max(0, wall - cpu), "decoding": min(wall, cpu), "collation": collation}
+    return {name: seconds * loader.batch_size / _SAMPLES for name, seconds in parts.items()}
+
+
+def _more_workers(
+    loader: DataLoader[Any], step: Step, part: str, seconds: float
+) -> Iterator[Remedy]:
+    readers = min(_MOST_READERS, 4 * max(1, loader.num_workers)) * (part == "reading")
+    if (workers := max(available_cores(), readers)) <= loader.num_workers:
+        return
+    changed = copy(loader)
+    changed.num_workers, changed.prefetch_factor = workers, loader.prefetch_factor or 2
+    changed._iterator = None  # Persistent workers would be the old ones.
+    present, trial = (partial(_seconds_a_batch, each, step) for each in (loader, changed))
+    if gain := measured_gain(present, trial, seconds):
+        yield Remedy("too few workers", "Use more workers", f"num_workers={workers}", gain)
