@@ -1,4 +1,4 @@
-"""`demo`: the whole job in a few minutes, on generated images."""
+"""`demo`: the whole job in a minute or two, on generated images."""
 
 import logging
 from pathlib import Path
@@ -14,14 +14,7 @@ from mocofast.signals import stop_requests
 log = logging.getLogger(__name__)
 
 _TRAIN_IMAGES, _VAL_IMAGES, _SIZE = 3072, 600, (48, 48)
-# So few steps need a gentle start: the paper's rates spend them leaving the random queue behind.
-_RECIPE: dict[str, dict[str, object]] = {
-    "augment": {"min_area": 0.5},
-    "model": {"head": "linear"},
-    "moco": {"queue_size": 128, "momentum": 0.9, "temperature": 0.2, "bn_group_size": 32},
-    "optim": {"lr": 0.005, "base_batch_size": 64, "warmup_epochs": 1},
-    "train": {"batch_size": 64, "epochs": 8, "log_every": 24},
-}
+_EPOCHS = 8
 
 
 def run_demo(out: Path) -> tuple[float, float] | None:
@@ -33,9 +26,8 @@ def run_demo(out: Path) -> tuple[float, float] | None:
     train = str(write_patterns(out / "images/train", _TRAIN_IMAGES, _SIZE, seed=0))
     val = str(write_patterns(out / "images/val", _VAL_IMAGES, _SIZE, seed=1))
     backend = "auto" if why_unavailable("dali", local_device()) else "dali"
-    config = Config.preset("cifar10-cpu").override(
-        {**_RECIPE, "data.path": train, "data.backend": backend}
-    )
+    keys = {"data.path": train, "data.backend": backend, "train.epochs": _EPOCHS}
+    config = Config.preset("fast-cpu").override(keys | {"train.log_every": 24})
     runs = {out / "untrained": 0, out / "run": None}
     with stop_requests() as should_stop:
         for folder, stop in runs.items():

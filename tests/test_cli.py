@@ -137,7 +137,7 @@ def test_help_imports_no_torch():
 def toy_demo(monkeypatch):
     monkeypatch.setattr(demo, "_TRAIN_IMAGES", 64)
     monkeypatch.setattr(demo, "_VAL_IMAGES", 12)
-    monkeypatch.setitem(demo._RECIPE["train"], "epochs", 1)
+    monkeypatch.setattr(demo, "_EPOCHS", 1)
 
 
 def test_the_demo_at_toy_size(toy_demo, tmp_path, capsys):
@@ -156,7 +156,7 @@ def test_a_signal_before_the_demo_trains_stops_it(toy_demo, tmp_path, monkeypatc
         signal.raise_signal(signal.SIGUSR1)
         finish_saving(loop)
 
-    monkeypatch.setitem(demo._RECIPE["train"], "epochs", 3)
+    monkeypatch.setattr(demo, "_EPOCHS", 3)
     monkeypatch.setattr(Loop, "finish_saving", signalled_once)
     assert demo.run_demo(tmp_path) is None
     assert losses(tmp_path / "run") == [] and not (tmp_path / "run/finished").exists()

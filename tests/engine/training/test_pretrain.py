@@ -10,7 +10,6 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mocofast
-from mocofast import demo
 from mocofast.data.backends.choice import why_unavailable
 from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.methods.moco import Moco
@@ -160,7 +159,15 @@ def test_training_learns_what_it_was_never_told(tmp_path):
     """On the demo's patterns, with no labels, kNN accuracy rises well above the untrained one."""
     train = write_patterns(tmp_path / "train", 768, (32, 32), seed=0)
     val = write_patterns(tmp_path / "val", 300, (32, 32), seed=1)
-    config = mocofast.Config.preset("cifar10-cpu").override(demo._RECIPE)
+    # The paper's rates would spend so few steps on leaving the random queue behind.
+    gentle = {
+        "augment": {"min_area": 0.5},
+        "model": {"head": "linear"},
+        "moco": {"queue_size": 128, "momentum": 0.9, "temperature": 0.2, "bn_group_size": 32},
+        "optim": {"lr": 0.005, "base_batch_size": 64, "warmup_epochs": 1},
+        "train": {"batch_size": 64, "epochs": 8, "log_every": 24},
+    }
+    config = mocofast.Config.preset("cifar10-cpu").override(gentle)
     config = config.override({"data.path": train, "data.workers": 0, "train.precision": "fp32"})
     # So few steps need every hint that colour says nothing.
     easier = {"augment": {"grey_p": 1, "jitter_p": 1, "min_area": 0.8}, "moco.queue_size": 64}
