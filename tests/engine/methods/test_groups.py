@@ -68,23 +68,20 @@ def test_groups_that_cannot_work_are_refused(images, tmp_path):
 
 @pytest.mark.slow
 def test_only_pairs_reveal_which_of_two_patterns_to_ignore(tmp_path, whole_sample):
-    """Faint stripes give the class, and stay within a clip. Bold ones change with each frame."""
+    """Faint stripes give the class, and stay within a clip. The bold background changes."""
     rng, (y, x), lines = np.random.default_rng(0), np.mgrid[:32, :32], ["path,clip,label"]
-
-    def stripes(angle, frequency):
-        return np.sin(frequency * (x * np.cos(angle) + y * np.sin(angle)) + rng.uniform(0, 7))
-
-    for clip in range(128):
-        for frame in range(4):
-            faint = 30 * stripes(clip % 4 * np.pi / 4, 1.2)[..., None]
-            bold = stripes(rng.uniform(0, np.pi), rng.uniform(0.2, 0.6))[..., None]
-            pixels = 128 + faint + bold * rng.uniform(-90, 90, 3)
-            Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{clip}-{frame}.png")
-            lines.append(f"{clip}-{frame}.png,{clip},{clip % 4}")
+    coarse = rng.integers(40, 216, (32, 3, 3, 3), np.uint8)
+    backgrounds = [np.asarray(Image.fromarray(each).resize((32, 32))) for each in coarse]
+    for label, angle in enumerate(np.arange(8) * np.pi / 8):
+        for frame, number in enumerate(rng.permutation(32)):
+            wave = 0.9 * (x * np.cos(angle) + y * np.sin(angle)) + rng.uniform(0, 7)
+            pixels = (backgrounds[number] + 12 * np.sin(wave)[..., None]).clip(0, 255)
+            Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{label}-{frame}.png")
+            lines.append(f"{label}-{frame}.png,{8 * label + frame // 4},{label}")
     (tmp_path / "list.csv").write_text("\n".join(lines))
     keys = {
         "data.path": tmp_path / "list.csv",
-        "augment.flip_p": 0,
+        "augment": {"flip_p": 0, "jitter_p": 0, "grey_p": 0},
         "train.epochs": 24,
         "data.workers": 0,
     }
