@@ -138,7 +138,7 @@ def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: AnyC
     notes = list(runtime.notes)
     for name, why in faults.items():
         _give_up_kernel(config, f"The Triton kernel `{name}` FAILED its self-check: {why}.", notes)
-    return replace(runtime, kernels=runtime.kernels - faults.keys(), notes=tuple(notes))
+    return replace(runtime, kernels=runtime.kernels.difference(faults), notes=tuple(notes))
 
 
 def with_cpp_batch_norm(runtime: Runtime, config: Config) -> Runtime:

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from functools import cache
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
@@ -343,3 +344,31 @@ def test_the_profile_times_each_backend_on_the_devices_clock(val_images, monkeyp
         found = cli("profile", *flags(val_images, "", GRAPH | small), "--rounds=1")
     assert found["device"] == "simulated GPU"
     assert {stage["backend"] for stage in found["stages"]} >= {"nvjpeg", "cpu"}
+
+
+def test_the_users_callables_are_timed_by_events():
+    timing._larger_than_the_cache.cache_clear()
+    with simulated_gpu():
+        x = torch.ones(4, device=GPU)
+        works = {"add": lambda: x + x, "scale": lambda: 2 * x}
+        found = mocofast.benchmark(works, rounds=2, check=True)
+    timing._larger_than_the_cache.cache_clear()
+    assert [row["name"] for row in found] == list(works) and all(row["ms"] > 0 for row in found)
+
+
+@pytest.mark.slow
+def test_bands_and_groups_go_through_their_kernels_and_the_graph(tmp_path):
+    lines = ["path,scene"]
+    for number, tile in enumerate(np.random.default_rng(0).integers(4000, size=(48, 40, 40, 5))):
+        np.save(tmp_path / f"{number}.npy", tile.astype(np.uint16))
+        lines.append(f"{number}.npy,{number // 4}")
+    (data := tmp_path / "tiles.csv").write_text("\n".join(lines))
+    keys = {"data.channels": 5, "data.group_column": "scene", "data.backend": "memory"}
+    keys |= {"train.stop_at_step": 2, "train.precision": "fp32", "optim.lr": 1e-4}
+    mocofast.pretrain(tiny(data, tmp_path / "plain", keys))
+    with simulated_gpu(), observe_launches((launches := []).append):
+        kernels = {"train.kernels": "triton", "train.cuda_graph": True}
+        mocofast.pretrain(tiny(data, tmp_path / "run", keys | kernels))
+    modules = {each.kernel.fn.__module__.rpartition(".")[2] for each in launches}
+    assert {"crop", "color_bands", "info_nce"} <= modules
+    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "plain"), rel=0.01)
