@@ -26,7 +26,11 @@ def compare_ranks(runtime: Runtime, loader_seconds: float) -> dict[str, Any]:
     def against_the_rest(row: dict[str, Any], part: str) -> float:
         return float(row[part] / median(other[part] for other in rows if other is not row))
 
-    times, rank, part = max((against_the_rest(r, p), r["rank"], p) for r in rows for p in _PARTS)
+    times, rank, part = max(
+        (against_the_rest(row, part), rank, part)
+        for rank, row in enumerate(rows)
+        for part in _PARTS
+    )
     finding = (
         f"Rank {rank}, on {rows[rank]['host']}, is the slowest: {times:.1f}x the others' time for "
         f"its {_PARTS[part]}."
