@@ -13,7 +13,8 @@
 namespace {
 
 using Floats = std::vector<float>;
-using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
+using Ints = std::vector<int32_t>;
+using Four = int32_t __attribute__((vector_size(16), aligned(4), may_alias));
 
 inline float clamp(float value, float high) {
     value = value < 0 ? 0 : value;
@@ -23,30 +24,59 @@ inline float clamp(float value, float high) {
 inline uint8_t to_pixel(float value) { return int(clamp(value, 255) + 0.5f); }
 
 // Along one axis: each output's first input, and the weights of `taps` inputs from there on.
+//
+// They are in torch's fixed point, and each pass rounds to bytes as torch's does. So the views are
+// the same with and without a compiler, bit for bit.
 struct Filter {
-    int taps;
-    std::vector<int> first;
-    Floats weights;
+    int taps, shift = 0;
+    Ints first, weights;
 
     Filter(int extent, int size, bool bicubic) : first(size) {
         double scale = double(extent) / size, stretch = std::max(scale, 1.0);
         double reach = stretch * (bicubic ? 2 : 1);
         taps = std::min<int>(ceil(2 * reach), extent);
-        weights.resize(size_t(size) * taps);
+        std::vector<double> exact(size_t(size) * taps);
         for (int out = 0; out < size; out++) {
-            double centre = (out + 0.5) * scale - 0.5;
-            first[out] = std::clamp<int>(floor(centre - reach) + 1, 0, extent - taps);
-            float *own = &weights[size_t(out) * taps], total = 0;
+            double centre = (out + 0.5) * scale, *own = &exact[size_t(out) * taps], total = 0;
+            first[out] = std::clamp<int>(floor(centre - reach + 0.5), 0, extent - taps);
             for (int tap = 0; tap < taps; tap++)
-                total += own[tap] = weight(fabs(first[out] + tap - centre) / stretch, bicubic);
+                total += own[tap] = weight(fabs(first[out] + tap - centre + 0.5) / stretch, bicubic);
             for (int tap = 0; tap < taps; tap++) own[tap] /= total;
         }
+        double largest = *std::max_element(exact.begin(), exact.end());
+        while (shift < 22 && int(0.5 + largest * (2 << shift)) < 1 << 15) shift++;
+        weights.resize(exact.size());
+        for (size_t i = 0; i < exact.size(); i++)
+            weights[i] = exact[i] * (1 << shift) + copysign(0.5, exact[i]);
     }
 
-    static float weight(float d, bool bicubic) {
-        if (!bicubic) return std::max(1 - d, 0.0f);
-        if (d < 1) return (1.5f * d - 2.5f) * d * d + 1;
-        return d < 2 ? ((2.5f - 0.5f * d) * d - 4) * d + 2 : 0;
+    static double weight(double d, bool bicubic) {
+        if (!bicubic) return std::max(1 - d, 0.0);
+        if (d < 1) return (1.5 * d - 2.5) * d * d + 1;
+        return d < 2 ? ((2.5 - 0.5 * d) * d - 4) * d + 2 : 0;
+    }
+
+    void round(const int32_t *__restrict sums, int64_t length, uint8_t *__restrict pixels) const {
+        int bits = shift, half = 1 << (bits - 1);
+        for (int64_t i = 0; i < length; i++) pixels[i] = std::clamp((sums[i] + half) >> bits, 0, 255);
+    }
+
+    // A pixel's channels are taken four at a time, and each store's spare ones are overwritten.
+    // With the taps known at compile time, the compiler unrolls them.
+    template <int FIXED>
+    void along_row(const int32_t *row, int64_t channels, bool flip, int32_t *sums) const {
+        int count = FIXED ? FIXED : taps, size = first.size();
+        const int32_t *all = weights.data(), *starts = first.data();
+        for (int column = 0; column < size; column++, sums += channels) {
+            int x = flip ? size - 1 - column : column;
+            for (int64_t c = 0; c < channels; c += 4) {
+                const int32_t *at = row + starts[x] * channels + c;
+                Four sum = {};
+                for (int tap = 0; tap < count; tap++)
+                    sum += all[x * count + tap] * *reinterpret_cast<const Four *>(at + tap * channels);
+                *reinterpret_cast<Four *>(sums + c) = sum;
+            }
+        }
     }
 };
 
@@ -184,40 +214,38 @@ extern "C" void crop(
     const uint8_t *pixels, const int64_t *windows, uint8_t *result, int64_t views, int64_t size,
     int64_t channels, int64_t bicubic
 ) {
-    // Both have room at the end, since a pixel's channels are taken four at a time.
-    Floats shrunk_down, finished(size * channels + 4);
+    int64_t length = size * channels;
+    Ints widened, totals(length + 4);  // Both have room for a last pixel's spare channels.
+    std::vector<uint8_t> narrowed;
     for (const int64_t *window = windows; window < windows + 7 * views; window += 7) {
         int64_t channel_stride = window[1], row_stride = window[2], column_stride = window[3];
-        int64_t width = window[5], length = width * channels;
-        Filter down(window[4], size, bicubic), across(width, size, bicubic);
-        shrunk_down.resize(length + 4);
-        float *__restrict row = shrunk_down.data();
-        for (int64_t y = 0; y < size; y++, result += size * channels) {
-            std::fill_n(row, length + 4, 0);
+        int64_t height = window[4], width = window[5], values = width * channels;
+        Filter down(height, size, bicubic), across(width, size, bicubic);
+        auto along_row = across.taps == 2   ? &Filter::along_row<2>
+                         : across.taps == 3 ? &Filter::along_row<3>
+                         : across.taps == 4 ? &Filter::along_row<4>
+                                            : &Filter::along_row<0>;
+        widened.resize(values + 4), narrowed.resize(height * length);
+        int32_t *row = widened.data(), *sums = totals.data();
+        for (int64_t y = 0; y < height; y++) {
+            const uint8_t *source = pixels + window[0] + y * row_stride;
+            if (channel_stride == 1 && column_stride == channels)
+                std::copy_n(source, values, row);
+            else
+                for (int64_t i = 0; i < values; i++)
+                    row[i] = source[i / channels * column_stride + i % channels * channel_stride];
+            (across.*along_row)(row, channels, window[6], sums);
+            across.round(sums, length, &narrowed[y * length]);
+        }
+        for (int64_t y = 0; y < size; y++, result += length) {
+            std::fill_n(sums, length, 0);
             for (int tap = 0; tap < down.taps; tap++) {
-                const uint8_t *__restrict source = pixels + window[0] + (down.first[y] + tap) * row_stride;
-                float weight = down.weights[y * down.taps + tap];
-                if (channel_stride == 1 && column_stride == channels)
-                    for (int64_t i = 0; i < length; i++) row[i] += weight * source[i];
-                else
-                    for (int64_t i = 0; i < length; i++)
-                        row[i] += weight * source[i / channels * column_stride + i % channels * channel_stride];
+                const uint8_t *source = &narrowed[(down.first[y] + tap) * length];
+                int16_t weight = down.weights[y * down.taps + tap];
+#pragma omp simd
+                for (int64_t i = 0; i < length; i++) sums[i] += weight * source[i];
             }
-            // In the order of the result, so that each store's spare channels are overwritten.
-            for (int64_t column = 0; column < size; column++) {
-                int64_t x = window[6] ? size - 1 - column : column;
-                const float *weights = &across.weights[x * across.taps];
-                for (int64_t c = 0; c < channels; c += 4) {
-                    const float *at = row + across.first[x] * channels + c;
-                    Four sum = {};
-                    for (int tap = 0; tap < across.taps; tap++, at += channels)
-                        sum += weights[tap] * *reinterpret_cast<const Four *>(at);
-                    *reinterpret_cast<Four *>(&finished[column * channels + c]) = sum;
-                }
-            }
-            const float *__restrict from = finished.data();
-            uint8_t *__restrict to = result;
-            for (int64_t i = 0; i < size * channels; i++) to[i] = to_pixel(from[i]);
+            down.round(sums, length, result);
         }
     }
 }

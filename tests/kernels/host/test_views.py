@@ -16,12 +16,12 @@ from tests.kernels.test_color import recolor_bands
 from tests.torchvision_views import crop, recolor
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60)
-SIDES = st.integers(1, 70)
+SIDES = st.integers(1, 70) | st.integers(200, 600)
 
 
 @SEEDED
 @given(SIDES, SIDES, st.integers(8, 40), st.sampled_from([1, 2, 3, 4, 13]), *[st.booleans()] * 3)
-def test_a_crop_is_torchvisions_in_float64(height, width, size, channels, planar, flip, bicubic):
+def test_a_crop_is_torchvisions_bit_for_bit(height, width, size, channels, planar, flip, bicubic):
     generator, shape = torch.Generator().manual_seed(size), (height + 3, width + 2, channels)
     image = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
     stored = image.permute(2, 0, 1).contiguous().permute(1, 2, 0) if planar else image
@@ -29,8 +29,7 @@ def test_a_crop_is_torchvisions_in_float64(height, width, size, channels, planar
     window = torch.tensor([[3 * rows + 2 * columns, across, rows, columns, height, width, flip]])
     flat = stored.as_strided((stored.numel(),), (1,))
     (view,) = crop_in_cpp(flat, window, size, bicubic, channels)
-    wanted = crop(image.double(), (3, 2, height, width, flip), size, bicubic).clamp(0, 255)
-    assert (view - wanted).abs().max() < 0.51
+    assert view.equal(crop(image, (3, 2, height, width, flip), size, bicubic))
 
 
 @SEEDED
@@ -69,7 +68,7 @@ def afresh():
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong"), [("window[6] ?", "0 ?"), ("mean = mean_grey()", "mean = 0.0f")]
+    ("right", "wrong"), [("flip ?", "0 ?"), ("mean = mean_grey()", "mean = 0.0f")]
 )
 def test_a_wrong_build_is_not_used(right, wrong, tmp_path, monkeypatch, afresh):
     (source := tmp_path / "views.cpp").write_text(views._SOURCE.read_text().replace(right, wrong))
