@@ -108,7 +108,7 @@ def make_loader(
     The check is on views of these `groups`, or else on plain ones.
     """
     device, groups = runtime.device, groups or (ViewGroup(size=config.image_size),)
-    settings = choose_loader(config, device, runtime.kernels)
+    settings = choose_loader(config, device, runtime.kernels, runtime.cpp_views)
     loader = Loader(source, settings)
     while device.type == "cuda" and (fault := find_fault(loader, groups)):
         problem = f"The {settings.backend} backend FAILED its self-check: {fault}."
@@ -117,7 +117,9 @@ def make_loader(
         if chosen_by_name or slower is None:
             raise UsageError(f"{problem} Choose another data.backend or data.color.")
         notes = (*settings.notes, problem)
-        settings = choose_loader(replace(config, backend=slower), device, runtime.kernels)
+        settings = choose_loader(
+            replace(config, backend=slower), device, runtime.kernels, runtime.cpp_views
+        )
         settings = replace(settings, notes=notes)
         loader = Loader(source, settings)
     return loader

@@ -44,10 +44,13 @@ class LoaderSettings:
 
 
 def choose_loader(
-    config: DataConfig, device: torch.device, kernels: frozenset[str] = frozenset()
+    config: DataConfig,
+    device: torch.device,
+    kernels: frozenset[str] = frozenset(),
+    cpp: bool = True,
 ) -> LoaderSettings:
     backend, notes = _choose_backend(config, device)
-    if why := why_views_cannot_run_in_cpp():
+    if why := cpp and why_views_cannot_run_in_cpp():
         notes.append(f"The C++ kernel `views` is not used: {why}. A slower path runs in its place.")
     return LoaderSettings(
         device=device,
@@ -58,7 +61,7 @@ def choose_loader(
         value_range=config.value_range,
         channels=config.channels,
         kernels=kernels,
-        in_cpp=why is None,
+        in_cpp=cpp and not why,
         notes=tuple(notes),
     )
 
@@ -96,7 +99,7 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
 
 
 def backends_by_speed(device: torch.device) -> list[BackendName]:
-    """The order on a CPU is measured: see docs/performance.md."""
+    """The order on a CPU is measured: see docs/results.md."""
     return ["dali", "nvjpeg", "cpu"] if device.type == "cuda" else ["cpu", "dali"]
 
 

@@ -39,6 +39,7 @@ class Runtime:
     notes: tuple[str, ...] = ()  # Why anything faster was passed over.
     choices: Choices = field(default_factory=Choices)
     cpp_batch_norm: bool = False  # The kernel for a CPU.
+    cpp_views: bool = True  # The host's crop and colours, where they build.
     recomputed_views: int | None = None  # At a time. See `recomputation.py`.
 
     @property
@@ -115,7 +116,8 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
     may_compile = hardware.is_gpu and config.train.kernels != "torch" and not INTERPRETED
     if may_compile and not config.model.is_fused:
         choices = replace(choices, backbone="compiled")
-    return Runtime(ranks, dtype, kernels, config.optim.impl, cuda_graph, tuple(notes), choices)
+    runtime = Runtime(ranks, dtype, kernels, config.optim.impl, cuda_graph, tuple(notes), choices)
+    return replace(runtime, cpp_views=config.train.kernels != "torch")
 
 
 def with_choices(runtime: Runtime, choices: Choices, config: Config) -> Runtime:
@@ -250,7 +252,9 @@ def loader_runtime(config: AnyConfig, ranks: Ranks) -> Runtime:
     notes: list[str] = []
     dtype = choose_dtype(config, hardware, notes)
     kernels = choose_kernels(config, hardware, frozenset({"crop", "color"}), notes)
-    runtime = Runtime(ranks, dtype, kernels, notes=tuple(notes))
+    runtime = Runtime(
+        ranks, dtype, kernels, notes=tuple(notes), cpp_views=config.train.kernels != "torch"
+    )
     if hardware.is_gpu:
         channels, kinds = config.data.channels, {False, config.augment.interpolation == "bicubic"}
         crops = [CropCase(size, is_bicubic, channels) for is_bicubic in sorted(kinds)]

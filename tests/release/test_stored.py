@@ -80,8 +80,8 @@ def test_a_run_continues_with_the_same_losses_and_weights(stored, tmp_path, rele
         shutil.copy(data / "cat/0.png", data / "cat/00-not-in-the-index.png")
     before = newest(run)["tensors"]
     options = f"--out={run}", f"--data.path={data}", f"--train.stop_at_step={LAST_STEP}"
-    # With the BatchNorm that they were recorded with. In these tiny networks, one that rounds
-    # otherwise can take the other side of a ReLU, which moves a later loss by 1e-2.
+    # With the BatchNorm and colours that they were recorded with. In these tiny networks, other
+    # rounding can take the other side of a ReLU, which moves a later loss by 1e-2.
     outcome = cli("pretrain", "--config", run / "config.yaml", *options, "--train.kernels=torch")
 
     assert outcome.items() >= {"step": LAST_STEP, "total_steps": 6, "interrupted": False}.items()
