@@ -46,6 +46,7 @@ _SIGNATURES = (
     (0, (b"<?xml", b"<svg"), "XML or SVG"),
     (0, b"\xff\xd8", "a JPEG of 12 bits, or with a broken header"),
     (0, b"\x89png", "a PNG with a broken header"),
+    (4, (b"ftyphei", b"ftyphev"), "a HEIC with a broken header"),
     (0, b"%pdf", "a PDF"),
     (0, (b"\xff\x0a", b"\0\0\0\x0cjxl "), "JPEG XL"),
     (0, (b"\xff\x4f\xff\x51", b"\0\0\0\x0cjp  "), "JPEG 2000"),
