@@ -118,6 +118,11 @@ class MuonCase(_OptimizerCase):
             name: t / 64 if name.endswith(("weights", "copy")) else t for name, t in inputs.items()
         }
 
+    def _step(self, inputs: Tensors, in_triton: bool) -> Tensors:
+        """The gradient's buffer is scratch, and a skipped step leaves nothing in it."""
+        state = super()._step(inputs, in_triton)
+        return {name: t for name, t in state.items() if self.finite or name != "grad"}
+
     def _update_(self, buffers: Buffers, scalars: Scalars, state: Tensors, in_triton: bool) -> None:
         # In fp32. In 16 bits, the products' rounding would hide an error of the kernels.
         muon = MuonState.for_shapes(state["velocity"], _SHAPES, 0.03, torch.float32)
