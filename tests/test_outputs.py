@@ -63,11 +63,13 @@ def writers(weights, run, data, other_data):
     read = [weights, "--workers=0"]
     labelled = [*read, "--train", other_data, "--val", data, "--epochs=1", "--lr=0.01"]
     export = ["export", weights, "--format"]
+    race = ["--recipes=fast-cpu", "--train.epochs=1"]
     profile = ["profile", *flags(data, "", TIMED), "--rounds=1"]
     return [
         Writer(["pretrain", *flags(data, "", ONE_STEP)], "config.yaml", True),
         Writer(["demo"], "run/config.yaml", True),
         Writer(["ablate", "shuffle-bn", *flags(data, "", ONE_STEP)], "report.html", True),
+        Writer(["ablate", "race", *flags(data, ""), *race], "report.html", True),
         Writer(["eval", "linear", *labelled, "--cached"], "w.pth"),
         Writer(["eval", "finetune", *labelled], "w.pth"),
         Writer(["embed", *read, "--data", data], "f.npz"),

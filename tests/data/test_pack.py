@@ -136,7 +136,7 @@ def test_reads_that_fail_now_and_then_are_repeated(tmp_path, monkeypatch):
     def flaky(file, *args, real=os.open, **options):
         if str(file).endswith(".jpg"):
             opened.append(file)
-            if len(opened) % 3 == 0:
+            if opened.count(file) % 3 == 1:  # By file, since threads read in any order.
                 raise OSError(errno.EIO, "Input/output error")
         return real(file, *args, **options)
 

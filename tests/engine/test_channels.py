@@ -18,6 +18,7 @@ from mocofast.engine.inputs import make_loader, make_sampler
 from mocofast.engine.runtime.plan import Runtime
 from tests.engine.steps import ALONE
 from tests.engine.training.against_transcription import compare
+from tests.engine.weights.test_timm_folder import save
 from tests.support import assert_same_tensors, cli, flags, mean_error, newest, picture, tiny
 
 BANDS = {"data.channels": 13, "train.stop_at_step": 2}
@@ -201,3 +202,10 @@ def test_a_class_that_shows_only_in_the_fourth_band_is_learnt_only_with_it(tmp_p
         found[name] = mocofast.pretrain(mocofast.Config.preset("fast-cpu").override(keys))
     print({name: (each.knn_before, each.knn_after) for name, each in found.items()})
     assert found["rgb"].knn_after < 33 and found["all"].knn_after > 80
+
+
+def test_a_timm_folder_of_one_channel_loads_as_it_is(tmp_path):
+    folder = save(tmp_path / "m", "test_vit", {"img_size": 32, "in_chans": 1}, dict)
+    x, theirs = torch.randn(2, 1, 32, 32), timm.create_model(f"local-dir:{folder}", pretrained=True)
+    wanted = theirs.eval().forward_head(theirs.forward_features(x), pre_logits=True)
+    torch.testing.assert_close(mocofast.load_backbone(folder)(x), wanted)

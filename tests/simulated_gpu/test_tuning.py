@@ -86,7 +86,7 @@ def test_each_new_run_goes_on_with_the_tuning_that_the_last_had_no_time_for(
     monkeypatch.setattr(trial.Trials, "seconds", seconds)
     recipe = SMALLEST | {"train.kernels": "torch", "train.cuda_graph": True}
     with monkeypatch.context() as hurried:
-        hurried.setattr(tuner.tuned_runtime, "__defaults__", (1e-9,))
+        hurried.setattr("mocofast.engine.training.phases.START_UP_BUDGET_S", 1e-9)
         verdicts, first = start("first")
     assert verdicts == ["stem = unshuffled won"] and first["key_stream"]
     assert start("first", stop=2) == ([], first)

@@ -63,13 +63,13 @@ def test_the_index_is_cached_outside_and_rebuilt_when_stale(tmp_path, monkeypatc
 
 
 def test_what_is_ignored_is_counted_by_suffix(tmp_path, capsys):
-    data = write(tmp_path / "data", *(f"{n}.HEIC" for n in range(20)), "a.txt", ".DS_Store")
-    assert "Ignored: 20 .heic, 1 .txt" in refusal(capsys, "data", "scan", data)
+    data = write(tmp_path / "data", *(f"{n}.CR2" for n in range(20)), "a.txt", ".DS_Store")
+    assert "Ignored: 20 .cr2, 1 .txt" in refusal(capsys, "data", "scan", data)
     write_files(data, {"only.png": photo(0, "PNG")})
     (data / "unmounted").symlink_to("/no/such/folder")
     found = cli("data", "scan", data)
     assert found["usable"] == 1
-    assert found["ignored"] == {".heic": 20, ".txt": 1, "dangling links, perhaps to folders": 1}
+    assert found["ignored"] == {".cr2": 20, ".txt": 1, "dangling links, perhaps to folders": 1}
     error = refusal(capsys, "pretrain", *flags(data, tmp_path / "run")).splitlines()[-1]
     assert "fewer than one batch" in error and "20 .heic" in error
 

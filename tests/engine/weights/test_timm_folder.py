@@ -122,7 +122,6 @@ def test_an_older_layout_is_converted_by_timm(tmp_path):
     [
         ({}, lambda s: s | {"reg_token": torch.ones(1, 4, 64)}, "no place .* reg_token"),
         ({}, lambda s: {n: t for n, t in s.items() if n != "norm.bias"}, "lacks 1 .* norm.bias"),
-        ({"in_chans": 1}, dict, "1 channels"),
         ({"img_size": [32, 16]}, dict, "32 x 16 px"),
     ],
 )

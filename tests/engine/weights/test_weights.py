@@ -56,7 +56,7 @@ def test_a_state_dict_under_the_usual_prefixes(resnet, tmp_path, name, wrap):
     [
         (lambda s: {n: t for n, t in s.items() if n != "layer3.1.bn2.bias"}, "layer3.1.bn2.bias"),
         (lambda s: s | {"layer2.0.se.weight": torch.ones(1)}, "layer2.0.se.weight"),
-        (lambda s: s | {"conv1.weight": torch.ones(64, 1, 7, 7)}, r"\[64, 1, 7, 7\]"),
+        (lambda s: s | {"conv1.weight": torch.ones(64, 3, 5, 5)}, r"\[64, 3, 5, 5\]"),
         (
             lambda s: {"student": s, "teacher": s | {"bn1.bias": -s["bn1.bias"]}},
             r"w.pt:student\s+\S+w.pt:teacher",
