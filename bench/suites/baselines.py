@@ -16,6 +16,7 @@ import torchvision
 from torch import Tensor, nn
 
 from mocofast.engine.config import Config
+from mocofast.engine.runtime.hardware import Hardware
 from mocofast.engine.runtime.plan import Runtime
 
 
@@ -52,7 +53,8 @@ def stock_optimizer(name: str, parameters: list[Tensor], tuned: bool) -> Callabl
         )
         return adamw.step
     if name == "muon":
-        return _stock_muon(parameters, fused)
+        has_bf16 = Hardware.of(parameters[0].device).has_fast_bf16
+        return (_stock_muon if has_bf16 else _muon_in_fp32)(parameters, fused)
     sgd = torch.optim.SGD(
         parameters, 0.03, 0.9, weight_decay=1e-4 if name == "sgd" else 0, fused=fused
     )
@@ -82,6 +84,27 @@ def _stock_muon(parameters: list[Tensor], fused: bool | None) -> Callable[[], ob
     muon = torch.optim.Muon(matrices, 0.03, weight_decay=1e-4, momentum=0.9, ns_steps=4)
     sgd = torch.optim.SGD([p for p in parameters if p.ndim == 1], 0.15, 0.9, fused=fused)
     return lambda: (muon.step(), sgd.step())
+
+
+def _muon_in_fp32(parameters: list[Tensor], fused: bool | None) -> Callable[[], object]:
+    """torch's multiplies in bf16, which this device would have to emulate."""
+    velocities = {p: torch.zeros_like(p.flatten(1)) for p in parameters if p.ndim > 1}
+    sgd = torch.optim.SGD([p for p in parameters if p.ndim == 1], 0.15, 0.9, fused=fused)
+
+    def step() -> None:
+        for parameter, velocity in velocities.items():
+            assert parameter.grad is not None
+            grad, (rows, columns) = parameter.grad.flatten(1), velocity.shape
+            x = grad.add(velocity.mul_(0.9).add_(grad), alpha=0.9)
+            x = (x.T if rows > columns else x) / x.norm()
+            for _ in range(4):
+                gram = x @ x.T
+                x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+            update, rate = x.T if rows > columns else x, 0.03 * max(1, rows / columns) ** 0.5
+            parameter.flatten(1).mul_(1 - 0.03 * 1e-4).sub_(update, alpha=rate)
+        sgd.step()
+
+    return step
 
 
 class GroupedNorm(nn.BatchNorm2d):

@@ -15,7 +15,6 @@ from mocofast.bench.suites.meter import CONTENDERS, Case, Meter, Passes, at_size
 from mocofast.bench.timing import Work, as_graph, seconds_per_call
 from mocofast.engine.config import Config
 from mocofast.engine.optim.updates import MOMENTS, make_update
-from mocofast.engine.runtime.hardware import Hardware
 from mocofast.kernels import ema_update_, queue_info_nce
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
@@ -174,8 +173,6 @@ def bench_optimizer(meter: Meter, contender: str, name: str) -> None:
     """With the momentum update. In mixed precision, also both encoders' 16-bit weights."""
     arch, shapes, count = _model(meter)
     mixed, device = meter.dtype != torch.float32, meter.device
-    if name == "muon" and contender != "ours" and not Hardware.of(device).has_fast_bf16:
-        pytest.skip("torch's Muon multiplies in bf16, which this device would have to emulate")
 
     def stock() -> Work:
         tuned = contender != "paper"

@@ -24,6 +24,7 @@ from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.step import TrainStep
 from tests.engine.training.transcription import their_name
+from tests.plain_muon import PlainMuon
 from tests.support import V3, newest, three_comparable_steps, tiny
 
 CPU = Runtime(Ranks(torch.device("cpu")))
@@ -138,3 +139,16 @@ def test_the_folded_blocks_contenders_compute_the_same():
     inputs = [torch.randn(shape) for shape in shapes]
     ours, *others = (make_block(meter, c, *norms)(*inputs) for c in ("ours", "unfolded", "tuned"))
     torch.testing.assert_close(others, [ours] * 2, atol=1e-4, rtol=1e-4)
+
+
+def test_the_baselines_muon_is_muon():
+    torch.manual_seed(0)
+    theirs = [torch.randn(shape) / 100 for shape in ((12, 2, 2, 2), (4, 9), (5,))]
+    plain, start = ([each.clone() for each in theirs] for _ in range(2))
+    for first, second in zip(theirs, plain, strict=True):
+        first.grad = torch.randn_like(first)
+        second.grad = first.grad.clone()
+    stock_optimizer("muon", theirs, tuned=True)()
+    PlainMuon(plain, 0.03, weight_decay=1e-4, vector_scale=5).step()
+    for found, wanted, before in zip(theirs, plain, start, strict=True):
+        assert (found - wanted).norm() < 0.05 * (wanted - before).norm()  # It may be in bf16.
