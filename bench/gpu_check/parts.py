@@ -89,14 +89,14 @@ def first_round(setting: Setting) -> list[Part]:
     """Our own code, and the baselines that need no compiler. The first three take 240 s at most."""
     large = "N32" if setting.toy else "N256"
     parts = [
-        setting.bench("step", 140, "step", f"{large} and ours and not folded"),
+        setting.bench("step", 140, "step", f"{large} and ours and not (folded or job)"),
         setting.bench("job", 40, "step", "job and ours"),
         _pretrain(setting),
         _trace(setting),
         setting.bench("stock-steps", 90, "step", "(eager or paper) and not vit"),
     ]
     if not setting.toy:
-        parts.append(setting.bench("step32", 100, "step", "N32 and ours and not folded"))
+        parts.append(setting.bench("step32", 100, "step", "N32 and ours and not (folded or job)"))
         parts.append(setting.bench("step-folds", 120, "step", "folded"))
     parts += [
         _tests(setting),
