@@ -174,7 +174,9 @@ def test_an_installed_wheel_runs_the_job_and_the_benchmarks(images, tmp_path):
     source = shutil.copytree(CHECKOUT, tmp_path / "source", symlinks=True, ignore=ignored)
     site = tmp_path / "site"
     options = "--no-deps", "--no-build-isolation", "--no-index", "--target", site
-    finish(start(sys.executable, "-m", "pip", "install", *options, source))
+    # From outside the checkout, whose `kernels` would hide a setuptools plug-in of that name.
+    pip = "env", "-C", tmp_path, sys.executable, "-m", "pip"
+    finish(start(*pip, "install", *options, source, PYTHONPATH=""))
     assert sorted(p.name for p in site.iterdir() if "dist-info" not in p.name) == [
         "bin",
         "mocofast",
