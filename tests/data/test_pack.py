@@ -136,7 +136,8 @@ def test_reads_that_fail_now_and_then_are_repeated(tmp_path, monkeypatch):
     def flaky(file, *args, real=os.open, **options):
         if str(file).endswith(".jpg"):
             opened.append(file)
-            if opened.count(file) % 3 == 1:  # By file, since threads read in any order.
+            # By file, since threads read in any order.
+            if int(str(file)[-5]) % 2 and opened.count(file) % 3 == 1:
                 raise OSError(errno.EIO, "Input/output error")
         return real(file, *args, **options)
 

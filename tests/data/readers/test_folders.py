@@ -71,7 +71,7 @@ def test_what_is_ignored_is_counted_by_suffix(tmp_path, capsys):
     assert found["usable"] == 1
     assert found["ignored"] == {".cr2": 20, ".txt": 1, "dangling links, perhaps to folders": 1}
     error = refusal(capsys, "pretrain", *flags(data, tmp_path / "run")).splitlines()[-1]
-    assert "fewer than one batch" in error and "20 .heic" in error
+    assert "fewer than one batch" in error and "20 .cr2" in error
 
 
 @pytest.mark.parametrize(
