@@ -1,10 +1,11 @@
 """The whole step on device-resident images, and the whole job from files."""
 
 import math
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from typing import Any
 
 import pytest
@@ -12,11 +13,12 @@ import pytest
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.suites.baselines import StockStep, group_size
 from mocofast.bench.suites.lightly_baseline import LightlyStep, lightly_batches
-from mocofast.bench.suites.meter import Case, Meter, at_sizes
+from mocofast.bench.suites.meter import Case, Meter, at_sizes, each_in_turn
 from mocofast.bench.suites.v3_baseline import StockV3Step
 from mocofast.bench.sweep import precision_of
-from mocofast.bench.timing import Work
+from mocofast.bench.timing import Work, seconds_per_call
 from mocofast.data.backends.choice import choose_loader
+from mocofast.data.loader import Loader
 from mocofast.data.source import Source
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
@@ -135,40 +137,57 @@ def bench_vit(meter: Meter, contender: str) -> None:
     _time_step(meter, case, contender, work)
 
 
-@pytest.mark.parametrize("contender", ["ours", "lightly", "eager"])
-@at_sizes("N H dtype", gpu=[(256, 224)], cpu=[(32, 224)], quick=[(32, 32)])
-def bench_job(meter: Meter, contender: str, images: Source) -> None:
-    """Ours and lightly load and augment real files too. Eager gets its images for free."""
-    config, runtime, case = step_setting(meter, "job from files")
-    if contender == "lightly":
-        _time_lightlys_job(meter, config, case, images)
-        return
-    if contender == "eager":
-        meter.time(case, contender, _stock_step(meter, config, runtime, contender))
-        return
+_job_sizes = at_sizes("N H dtype", gpu=[(256, 224)], cpu=[(32, 224)], quick=[(32, 32)])
+
+
+@contextmanager
+def _our_job(meter: Meter, config: Config, images: Source) -> Iterator[tuple[Work, Loader]]:
+    """Yields what trains on the next batch from the files."""
     data, runtime = config.data, _our_runtime(meter, config)
     if meter.strict:  # A backend that is asked for by name is never replaced by a slower one.
         data = replace(data, backend=choose_loader(data, meter.device).backend)
     loader = make_loader(images, data, meter.runtime)
     step = TrainStep(config, runtime, len(images))
     make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
-    # A round outlasts what the workers can have loaded ahead.
-    steps = 2 * loader.settings.workers if meter.on_gpu else 1
     views = loader.stream(endless_plans(config, images, Ranks(meter.device)), count())
     with step_runner(step, make_batch) as run_step, closing(views):
         batches = make_batch.stream(views, first=0)
-
-        def work() -> None:
-            for batch, _ in islice(batches, steps):
-                run_step(batch)
-
-        meter.time(case, contender, work, calls=steps, loader=loader.settings.describe())
+        yield lambda: run_step(next(batches)[0]), loader
 
 
-def _time_lightlys_job(meter: Meter, config: Config, case: Case, images: Source) -> None:
-    """It has as many workers as our `cpu` backend. On a CPU, the compiler would slow it."""
+@pytest.mark.parametrize("contender", ["ours", "eager"])
+@_job_sizes
+def bench_job(meter: Meter, contender: str, images: Source) -> None:
+    """Ours loads and augments real files too. The baseline gets its images for free."""
+    config, runtime, case = step_setting(meter, "job from files")
+    if contender != "ours":
+        meter.time(case, contender, _stock_step(meter, config, runtime, contender))
+        return
+    with _our_job(meter, config, images) as (step, loader):
+        # A round outlasts what the workers can have loaded ahead.
+        steps = 2 * loader.settings.workers if meter.on_gpu else 1
+        described = loader.settings.describe()
+        meter.time(case, contender, each_in_turn([step] * steps), steps, loader=described)
+
+
+@_job_sizes
+def bench_job_beside_lightly(meter: Meter, images: Source) -> None:
+    """Their rounds alternate, since a machine drifts by more than the two may differ."""
+    config, _, case = step_setting(meter, "job from files")
+    case = replace(case, name=f"{case.name}, beside lightly", variant="beside lightly")
     workers = choose_loader(replace(config.data, backend="cpu"), meter.device).workers
-    step = LightlyStep(config, meter.runtime, meter.compile if meter.on_gpu else lambda same: same)
-    batches = lightly_batches(images, config, workers, meter.device)
-    steps = 2 * workers if meter.on_gpu else 1
-    meter.time(case, "lightly", lambda: list(map(step, islice(batches, steps))), calls=steps)
+    # On a CPU, the compiler would slow it.
+    theirs = LightlyStep(config, meter.runtime, meter.compile if meter.on_gpu else lambda f: f)
+    # A loader works ahead during the other's round, so a round must far outlast that.
+    steps, their_seconds = 20 * workers if meter.on_gpu else 1, []
+    with (
+        closing(lightly_batches(images, config, workers, meter.device)) as batches,
+        _our_job(meter, config, images) as (ours, _),
+    ):
+
+        def their_round() -> None:
+            their_seconds.append(seconds_per_call(lambda: theirs(next(batches)), steps, warm_up=0))
+
+        seconds = meter.rounds(case, each_in_turn([ours] * steps), steps, before=their_round)
+    meter.record(case, "ours", seconds)
+    meter.record(case, "lightly", their_seconds[-len(seconds) :])

@@ -151,11 +151,9 @@ class Meter:
 
     def time(self, case: Case, contender: str, work: Work, calls: int = 1, **facts: Any) -> None:
         """One round runs `work` once, which makes `calls` calls."""
-        self.record(case, contender, self._rounds(case, work, calls), **facts)
+        self.record(case, contender, self.rounds(case, work, calls), **facts)
 
-    def _rounds(
-        self, case: Case, work: Work, calls: int, before: Work | None = None
-    ) -> list[float]:
+    def rounds(self, case: Case, work: Work, calls: int, before: Work | None = None) -> list[float]:
         rounds = self.size(gpu=9 if case.images else 25, cpu=9, quick=3)
         self.benchmark.pedantic(work, setup=before, rounds=rounds, warmup_rounds=self.size(2, 1, 1))
         return [seconds / calls for seconds in self.benchmark.stats.stats.data]
@@ -184,7 +182,7 @@ class Meter:
         append_row(self.measurements, measurement)
 
 
-def _each_in_turn(works: Sequence[Work]) -> Work:
+def each_in_turn(works: Sequence[Work]) -> Work:
     def run() -> None:
         for work in works:
             work()
