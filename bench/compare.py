@@ -2,23 +2,32 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import Any, NamedTuple
 
 from mocofast.errors import UsageError
 
 _RESULT_FILES = ("bench.json", "gpu-check.json")
-Times = dict[tuple[str, str], tuple[float, float]]  # A case's median and interquartile range.
+
+
+class Time(NamedTuple):
+    ms: float
+    iqr_ms: float
+    flush_ms: float  # Of a plain pass over memory between its rounds, or 0.
+
+
+Times = dict[tuple[str, str], Time]
 
 
 def compare(first: Path, second: Path) -> dict[str, Any]:
     (a_stamp, a), (b_stamp, b) = _read(first), _read(second)
     rows = []
     for case in a | b:
-        (a_ms, a_iqr), (b_ms, b_iqr) = (times.get(case, (None, None)) for times in (a, b))
+        (a_ms, a_iqr), (b_ms, b_iqr) = (times.get(case, (None, None))[:2] for times in (a, b))
         row = {"component": case[0], "name": case[1], "a_ms": a_ms, "a_iqr_ms": a_iqr}
         row |= {"b_ms": b_ms, "b_iqr_ms": b_iqr, "speedup": None}
         if case in a and case in b:
-            row |= _judge(*a[case], *b[case])
+            row |= _judge(a[case], b[case])
         else:
             row["moved"] = "only in A" if case in a else "only in B"
         rows.append(row)
@@ -31,15 +40,20 @@ def regressions(rows: list[dict[str, Any]], fail_below: float) -> list[dict[str,
         raise UsageError("--fail_below is a share of A's speed: above 0, and at most 1.")
     if not any(row["a_ms"] is not None and row["b_ms"] is not None for row in rows):
         raise UsageError("The two results share no case, so --fail_below has nothing to judge.")
-    slower = (row for row in rows if row["moved"] == "slower" and row["speedup"])
-    return [row for row in slower if row["speedup"] < fail_below]
+    slower = (row for row in rows if row["moved"] == "slower" and row["own_speedup"])
+    return [row for row in slower if row["own_speedup"] < fail_below]
 
 
-def _judge(a_ms: float, a_iqr: float, b_ms: float, b_iqr: float) -> dict[str, Any]:
+def _judge(a: Time, b: Time) -> dict[str, Any]:
+    """A shared machine's memory can be far slower in one run. That much of a change is not ours."""
+    drift = b.flush_ms / a.flush_ms if a.flush_ms and b.flush_ms else 1
+    expected = median([a.ms, a.ms * drift, b.ms])  # The nearest to B that the drift explains.
     moved = None
-    if abs(b_ms - a_ms) > a_iqr + b_iqr:
-        moved = "faster" if b_ms < a_ms else "slower"
-    return {"speedup": a_ms / b_ms if min(a_ms, b_ms) > 0 else None, "moved": moved}
+    if abs(b.ms - expected) > a.iqr_ms + b.iqr_ms:
+        moved = "faster" if b.ms < expected else "slower"
+    speedups = {"speedup": a.ms, "own_speedup": expected}
+    is_known = min(a.ms, b.ms) > 0
+    return {key: ms / b.ms if is_known else None for key, ms in speedups.items()} | {"moved": moved}
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], Times]:
@@ -51,7 +65,9 @@ def _read(folder: Path) -> tuple[dict[str, Any], Times]:
     try:
         results = json.loads(file.read_bytes())
         times = {
-            (str(row["component"]), str(row["name"])): (float(row["ms"]), float(row["iqr_ms"]))
+            (str(row["component"]), str(row["name"])): Time(
+                float(row["ms"]), float(row["iqr_ms"]), float(row.get("flush_ms", 0))
+            )
             for row in results["rows"]
         }
         return {key: results[key] for key in ("device", "commit", "date")}, times

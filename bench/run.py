@@ -27,7 +27,7 @@ Row = dict[str, Any]
 
 _MEASURES = ("ms", "iqr_ms", "forward_ms", "backward_ms", "gb_per_s", "peak_mb", "extra_mb")
 _FACTS = (
-    *("contender", "sweep", "variant", "kernels", "choices", "loader"),
+    *("contender", "sweep", "variant", "kernels", "choices", "loader", "flush_ms"),
     *("images_a_request", "share_fetched", "share_cached"),
 )
 

@@ -104,36 +104,35 @@ class Meter:
         """`build` makes fresh inputs. Ours and the tuned one are timed as a CUDA graph."""
         works = [build() for _ in range(copies_past_cache(case.min_bytes, self.device))]
         forwards = [work.forward for work in works if self.swept and isinstance(work, Passes)]
-        _each_in_turn(works)()
-        memory = self.memory(works[0]) or {"extra_mb": _extra_bytes_on_cpu(works[0]) / 1e6}
-        forward_seconds: list[float] = []
+        each_in_turn(works)()
+        facts = self.memory(works[0]) or {"extra_mb": _extra_bytes_on_cpu(works[0]) / 1e6}
+        of_forward: list[float] = []
+        of_flush: list[float] = []
+
+        def flush() -> None:
+            if not self.on_gpu:  # There, the inputs rotate.
+                of_flush.append(seconds_per_call(lambda: flush_cache(self.device), 1, warm_up=0))
+
+        def before_a_round() -> None:
+            if forwards:
+                flush()
+                of_forward.append(seconds_per_call(forward, 1, warm_up=0) / len(works))
+            flush()
+
         with ExitStack() as graphs:
-            timed, forward = (
-                graphs.enter_context(self.graph_unless_eager(contender, _each_in_turn(each)))
-                if each
-                else None
-                for each in (works, forwards)
-            )
-
-            def before_a_round() -> None:
-                if forward:
-                    self._flush()
-                    forward_seconds.append(seconds_per_call(forward, 1, warm_up=0) / len(works))
-                self._flush()
-
-            assert timed
-            seconds = self._rounds(case, timed, len(works), before_a_round)
-        passes = {}
+            both = graphs.enter_context(self.graph_unless_eager(contender, each_in_turn(works)))
+            if forwards:
+                graph = self.graph_unless_eager(contender, each_in_turn(forwards))
+                forward = graphs.enter_context(graph)
+            seconds = self.rounds(case, both, len(works), before_a_round)
         if forwards:
-            forward_seconds = forward_seconds[-len(seconds) :]  # Less the warm-up's.
-            rest = [both - first for both, first in zip(seconds, forward_seconds, strict=True)]
-            passes["forward_ms"] = median_and_iqr(forward_seconds)[0]
-            passes["backward_ms"] = max(0, median_and_iqr(rest)[0])
-        self.record(case, contender, seconds, **memory, **passes)
-
-    def _flush(self) -> None:
-        if not self.on_gpu:  # There, the inputs rotate.
-            flush_cache(self.device)
+            of_forward = of_forward[-len(seconds) :]  # Less the warm-up's.
+            rest = [whole - first for whole, first in zip(seconds, of_forward, strict=True)]
+            facts["forward_ms"] = median_and_iqr(of_forward)[0]
+            facts["backward_ms"] = max(0, median_and_iqr(rest)[0])
+        if of_flush and not case.flops:  # It shows how fast the memory was just then.
+            facts["flush_ms"] = median_and_iqr(of_flush)[0]
+        self.record(case, contender, seconds, **facts)
 
     def graph_unless_eager(self, contender: str, work: Work) -> AbstractContextManager[Work]:
         is_eager = contender.startswith(_NEVER_A_GRAPH)

@@ -7,9 +7,10 @@ from mocofast.cli import main
 from tests.support import cli
 
 
-def write(file, times, component="step", iqr=1.0):
+def write(file, times, component="step", iqr=1.0, **facts):
     rows = [
         {"component": component, "name": name, "ms": ms, "iqr_ms": iqr, "baseline": baseline}
+        | facts
         for name, ms in times.items()
         for baseline in ("eager", "paper")
     ]
@@ -77,3 +78,16 @@ def test_one_slow_visit_widens_the_spread_and_leaves_the_median():
     visits = [case | {"ms": ms, "seconds": [ms / 1000] * 3} for ms in (10, 20, 11)]
     (row,) = pair_with_baselines(visits)
     assert (row["ms"], row["iqr_ms"]) == pytest.approx((11, 10))
+
+
+@pytest.mark.parametrize(
+    ("ms", "flush_ms", "status"),
+    [(16, 3.2, 0), (21, 3.2, 1), (13, 1.0, 1), (10, 1.0, 0)],
+    ids=["the machine slowed", "and so did we", "it sped up and we slowed", "it accuses nobody"],
+)
+def test_a_change_in_the_machines_memory_is_not_held_against_a_build(
+    tmp_path, ms, flush_ms, status
+):
+    a = write(tmp_path / "a/bench.json", {"sgd": 10}, iqr=0.1, flush_ms=2)
+    b = write(tmp_path / "b/bench.json", {"sgd": ms}, iqr=0.1, flush_ms=flush_ms)
+    assert main(["bench", "compare", str(a), str(b), "--fail_below=0.9"]) == status
