@@ -29,7 +29,10 @@ def assert_plain_error(words, room, **variables):
 def test_each_command(name, trained, images, val_images, tmp_path):
     words = writers(trained, trained, val_images, images)[WRITERS[name]].to(tmp_path)
     assert_plain_error(words, 1024 if name.startswith("demo") else 16384)
-    if words[0] not in ("pretrain", "demo"):
+    if words[0] == "ablate":  # A race keeps its runs, and goes on with them once there is room.
+        cli(*words)
+        assert "fast-cpu" in (tmp_path / "report.html").read_text()
+    elif words[0] not in ("pretrain", "demo"):
         assert snapshot(tmp_path) == {}
 
 
