@@ -35,7 +35,8 @@ class NodeCache:
                 stream.write(data)
                 stream.flush()
                 os.fdatasync(stream)
-            partial.replace(file)
+            with locked(self._ledger):  # A count in progress would miss it under both names.
+                partial.replace(file)
 
     def _make_room(self, size: int) -> None:
         self._pieces.mkdir(exist_ok=True)
@@ -43,10 +44,8 @@ class NodeCache:
         # Checkpoints may go to the same disk.
         limit = min(self.limit, (used + shutil.disk_usage(self._pieces).free) // 2)
         if used + size > limit:
-            pieces = []
-            for file in self._pieces.iterdir():
-                with suppress(FileNotFoundError):  # A partial one has just been finished.
-                    pieces.append((file.stat().st_mtime_ns, file.stat().st_size, file))
+            found = ((file.stat(), file) for file in self._pieces.iterdir())
+            pieces = [(stat.st_mtime_ns, stat.st_size, file) for stat, file in found]
             used = sum(length for _, length, _ in pieces)
             for _, length, file in sorted(pieces):
                 if used + size <= _FULL_AFTER_EVICTING * limit:

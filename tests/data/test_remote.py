@@ -7,6 +7,7 @@ import signal
 import threading
 from contextlib import closing, suppress
 from functools import cache as cache_calls
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from mocofast.data.index.changes import check_shards
 from mocofast.data.loader import Loader
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.sampling.sampler import Sampler
+from mocofast.data.store_cache import NodeCache
 from mocofast.data.unusable import load_all
 from mocofast.errors import StorageAway
 from tests.data.servers import s3_server, web_server
@@ -95,6 +97,26 @@ def test_two_epochs_take_few_requests_and_bytes_and_stay_in_a_small_cache(
     for ids, files, kept in map_in_processes(read, range(2 * plans.steps_per_epoch), workers):
         assert files == list(map(bitmap, ids)) and kept <= 0.35 * whole
     assert len(server.sent) < 2 * COUNT / 50 and whole < sum(server.sent) < 2 * 1.2 * whole
+
+
+def test_a_piece_that_is_finished_while_the_cache_is_counted_still_counts(cache, monkeypatch):
+    node, is_writing, is_listed = NodeCache(1000 / 1e9), threading.Event(), threading.Event()
+    node.fill("old", lambda: bytes(400))
+    slow = threading.Thread(target=node.fill, args=("slow", lambda: bytes(400)))
+
+    def list_and_linger(folder):
+        files = list(folder.glob("*"))
+        is_listed.set()
+        slow.join(0.2)
+        return files
+
+    monkeypatch.setattr(os, "fdatasync", lambda _: (is_writing.set(), is_listed.wait()))
+    monkeypatch.setattr(Path, "iterdir", list_and_linger)
+    slow.start()
+    is_writing.wait()
+    node.fill("new", lambda: bytes(400))
+    slow.join()
+    assert sorted(os.listdir(cache)) == ["new", "slow"]
 
 
 def test_a_dataset_that_fits_is_fetched_once_in_any_order_and_one_that_does_not_is_still_read(
