@@ -80,6 +80,16 @@ def label_text(cell: object) -> str:
     return "" if text.lower() in _MISSING else text
 
 
+def merged(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
+    """Two rows on one image. A field on which they disagree holds several labels."""
+    fields = {**first, **second}
+    for name in (first.keys() & second.keys()) - {FOLDER}:
+        # Two show that, however many rows there are.
+        differs = first[name] and second[name] not in ("", first[name]) and "|" not in first[name]
+        fields[name] = f"{first[name]}|{second[name]}" if differs else first[name] or second[name]
+    return fields
+
+
 def choose_labels(fields: Mapping[str, Field], samples: int, column: str, doubt: str) -> Labels:
     """`column` is the user's choice. `doubt` is any that the listing had."""
 

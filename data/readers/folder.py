@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import chain, groupby
 from operator import itemgetter
 
-from mocofast.data.labels import FOLDER
+from mocofast.data.labels import FOLDER, merged
 from mocofast.data.readers.kinds import folder_of, is_image
 from mocofast.data.readers.records import Listing, Record
 from mocofast.data.readers.table import metadata_records
@@ -59,7 +59,7 @@ def _joined(
     for name, group in groupby(by_name, itemgetter(0)):
         fields: dict[str, str] = {}
         for _, position, record in group:
-            fields |= record.fields
+            fields = merged(fields, record.fields)
             if record.fields.get(FOLDER, "").startswith("./"):  # It is a file, and not a row.
                 has_rows |= len(fields) > 1
                 yield position, Record(name, fields)

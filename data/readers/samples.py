@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import chain, groupby, islice
 from typing import NamedTuple
 
-from mocofast.data.labels import FOLDER
+from mocofast.data.labels import FOLDER, merged
 from mocofast.data.readers.kinds import (
     arrays_are_the_images,
     folder_of,
@@ -114,10 +114,11 @@ def _choose(
         shared: dict[str, str] = {}
         for file in first_files:
             if file.qualifier not in pictures and _WORD.fullmatch(file.qualifier):
-                shared |= file.member.labels or {}
+                shared = merged(shared, file.member.labels or {})
         own, stem = shared, None
         for _, qualifier, is_picture, position, field, member in chain(first_files, group):
-            own, stem = (own if qualifier == stem else shared) | (member.labels or {}), qualifier
+            labels = member.labels or {}
+            own, stem = merged(own, labels) if qualifier == stem else shared | labels, qualifier
             if not is_picture:
                 continue
             if field in side_fields or (has_picture and is_annotation(qualifier)):

@@ -42,6 +42,19 @@ def test_a_table_beside_the_images_beats_their_folders(tmp_path, name):
     assert classes(tmp_path / "packed", label_column="1") == [name[:5] for name in NAMES]
 
 
+@pytest.mark.parametrize("source", ["loose", "a.tar"])
+@pytest.mark.parametrize("again", ["cat", "", "owl"])
+def test_rows_that_disagree_on_an_image_are_not_settled_by_their_order(tmp_path, source, again):
+    files = PHOTOS | {"metadata.csv": f"{TABLES['metadata.csv']}{NAMES[0]};{again}\n".encode()}
+    write_files(tmp_path / "loose", files)
+    write_files(tmp_path, {"a.tar": tar_of(files)})
+    if again == "owl":
+        labels = open_index(tmp_path / source).labels
+        assert labels.classes == [] and "several labels, such as 'cat|owl'" in labels.doubt[0]
+    else:
+        assert listed(tmp_path / source) == WANTED
+
+
 def test_an_edited_table_is_noticed_and_a_broken_one_stops_only_evaluation(
     trained, tmp_path, capsys
 ):
