@@ -39,6 +39,7 @@ def inheritance(variables):
 def inherit(variables, folder, architectures, measured_images):
     gc.freeze()  # Walking the server's objects would copy their pages.
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     os.fsync = os.fdatasync = lambda file: None  # As in conftest.py.
     os.environ.update(variables)
     os.chdir(folder)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import sys
 import time
 from contextlib import suppress
@@ -17,7 +16,6 @@ def _run(words, inherited, pipe, prelude):
     for descriptor in (1, 2):
         os.dup2(pipe.fileno(), descriptor)
     pipe.close()
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     exec(prelude)
     from mocofast.cli import main
 
