@@ -3,6 +3,8 @@
 Run it with that release, and nothing newer, on the path:
 
     OMP_NUM_THREADS=1 PYTHONPATH=RELEASE python tests/release/record.py tests/release/COMMIT
+
+If the folder has its runs already, this adds how they continue on this kind of CPU.
 """
 
 import json
@@ -69,16 +71,28 @@ def pretend_tuned(path):
     path.write_text(json.dumps(stored, indent=1))
 
 
-def record_run(name, stored):
-    run, (changes, watched) = stored / name, RUNS[name]
-    config = mocofast.Config().override(RECIPE).override(changes)
-    config = config.override({"data.path": stored / "images"})
-    mocofast.pretrain(config.override({"out": run, "train.stop_at_step": STORED_STEP}))
-    make_compressible(max(run.glob("checkpoints/*.pt")))
-    pretend_tuned(run / "choices.json")
+def train(name, images, out, step):
+    config = mocofast.Config().override(RECIPE).override(RUNS[name][0])
+    mocofast.pretrain(
+        config.override({"data.path": images, "out": out, "train.stop_at_step": step})
+    )
 
+
+def store_runs(stored, file):
+    write_images(stored / "images")
+    main(["data", "pack", f"{stored}/images", f"--out={stored}/packed", "--shard_size=20"])
+    for name in RUNS:
+        train(name, stored / "images", run := stored / name, STORED_STEP)
+        make_compressible(max(run.glob("checkpoints/*.pt")))
+        pretend_tuned(run / "choices.json")
+    with tarfile.open(file, "w:xz") as archive:
+        archive.add(stored, ".")
+
+
+def continue_run(name, stored):
+    run, (_, watched) = stored / name, RUNS[name]
     continued = shutil.copytree(run, stored.parent / name)
-    mocofast.pretrain(config.override({"out": continued, "train.stop_at_step": LAST_STEP}))
+    train(name, stored / "images", continued, LAST_STEP)
     tensors = torch.load(max(continued.glob("checkpoints/*.pt")))["tensors"]
     rows = map(json.loads, (continued / "metrics.jsonl").read_text().splitlines())
     return {
@@ -95,13 +109,15 @@ def probe_image():
 def record(target):
     target.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        stored = Path(scratch, "stored")
-        write_images(stored / "images")
-        main(["data", "pack", f"{stored}/images", f"--out={stored}/packed", "--shard_size=20"])
-        results = {name: record_run(name, stored) for name in RUNS}
-        with tarfile.open(target / "stored.tar.xz", "w:xz") as archive:
-            archive.add(stored, ".")
-    (target / "results.json").write_text(json.dumps(results) + "\n")
+        stored, file = Path(scratch, "stored"), target / "stored.tar.xz"
+        if file.exists():
+            shutil.unpack_archive(file, stored, filter="data")
+            out = target / f"results-{torch.backends.cpu.get_cpu_capability().lower()}.json"
+        else:
+            store_runs(stored, file)
+            out = target / "results.json"
+        results = {name: continue_run(name, stored) for name in RUNS}
+    out.write_text(json.dumps(results) + "\n")
 
 
 if __name__ == "__main__":
