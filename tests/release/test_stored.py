@@ -12,10 +12,16 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import mocofast
 from mocofast.engine.runtime.hardware import describe_device
-from tests.release.record import LAST_STEP, STORED_STEP, probe_image
-from tests.support import cli, losses, newest
+from tests.release.record import (
+    LAST_STEP,
+    STORED_STEP,
+    continue_until,
+    probe_features,
+    skip_to,
+    stored_runs,
+)
+from tests.support import cli, losses, newest, rows
 
 pytestmark = pytest.mark.usefixtures("real_resnet")
 
@@ -59,52 +65,60 @@ def pretend_same_device(run):
     return content["choices"]
 
 
-def nearest_recording(release, name, last_loss):
-    """The release itself rounds otherwise on another kind of CPU, so it may have several."""
-    files = Path(__file__).with_name(release).glob("results*.json")
-    recordings = [json.loads(file.read_text())[name] for file in files]
-    return min(recordings, key=lambda each: abs(each["losses"][-1] - last_loss))
-
-
-@pytest.mark.parametrize(
-    ("release", "name", "dataset"),
-    [
-        ("e002587", "moco", "unmoved"),
-        ("e002587", "moco", "packed"),
-        ("e002587", "end_to_end", "images"),
-        ("e002587", "memory_bank", "images"),
-        ("e81bd14", "moco", "unmoved"),
-        ("e81bd14", "v3", "images"),
-        ("e81bd14", "timm", "packed"),
-    ],
-)
-def test_a_run_continues_with_the_same_losses_and_weights(stored, tmp_path, release, name, dataset):
-    run, data = shutil.copytree(stored / name, tmp_path / "run"), stored / dataset
-    if dataset == "unmoved":
-        data = shutil.copytree(stored / "images", tmp_path / "images")
-        pretend_unmoved(run, data)
-        shutil.copy(data / "cat/0.png", data / "cat/00-not-in-the-index.png")
+def assert_same_step(run, dataset, recorded):
     before = newest(run)["tensors"]
-    options = f"--out={run}", f"--data.path={data}", f"--train.stop_at_step={LAST_STEP}"
-    # With the BatchNorm and colours that they were recorded with. In these tiny networks, other
-    # rounding can take the other side of a ReLU, which moves a later loss by 1e-2.
-    outcome = cli("pretrain", "--config", run / "config.yaml", *options, "--train.kernels=torch")
+    found = continue_until(run, dataset, recorded["row"]["step"])
+    wanted = dict(recorded["row"])
+    # Another CPU may round a few pixels of the views otherwise, which moves the loss by 1e-4.
+    assert found["row"]["loss"] == pytest.approx(wanted.pop("loss"), abs=3e-4)
+    assert {key: found["row"][key] for key in wanted} == pytest.approx(wanted)
+    assert recorded["tensors"]
+    for name, values in recorded["tensors"].items():
+        then, now = torch.tensor(values), torch.tensor(found["tensors"][name])
+        assert (now - then).norm() < 0.01 * (then - before[name]).norm(), name
 
-    assert outcome.items() >= {"step": LAST_STEP, "total_steps": 6, "interrupted": False}.items()
-    results = nearest_recording(release, name, losses(run)[-1])
-    assert losses(run) == pytest.approx(results["losses"], abs=1e-3)
+
+each_run = pytest.mark.parametrize(
+    ("release", "name"), [(release, name) for release in RESULTS for name in RESULTS[release]]
+)
+
+
+@each_run
+def test_a_run_takes_the_same_next_step_and_goes_on_to_its_end(stored, tmp_path, release, name):
+    run, results = (
+        shutil.copytree(stored_runs(stored)[name], tmp_path / "run"),
+        RESULTS[release][name],
+    )
+    dataset = stored / results["dataset"]
+    if name == "moco":
+        dataset = shutil.copytree(dataset, tmp_path / "images")
+        pretend_unmoved(run, dataset)
+        shutil.copy(dataset / "cat/0.png", dataset / "cat/00-not-in-the-index.png")
+    assert_same_step(run, dataset, results["next"])
+
+    outcome = cli("pretrain", "--out", run)
+    assert outcome.items() >= {"step": LAST_STEP, "interrupted": False}.items()
+    assert [row["step"] for row in rows(run)] == list(range(1, LAST_STEP + 1))
     curve = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in curve] == pytest.approx(losses(run))
-    after = newest(run)["tensors"]
-    for tensor, values in results["tensors"].items():
-        then = torch.tensor(values)
-        assert (after[tensor] - then).norm() < 0.01 * (then - before[tensor]).norm(), tensor
+
+
+@each_run
+def test_a_run_keeps_its_order_views_and_rates_in_a_later_epoch(stored, tmp_path, release, name):
+    run, results = (
+        shutil.copytree(stored_runs(stored)[name], tmp_path / "run"),
+        RESULTS[release][name],
+    )
+    skip_to(run, LAST_STEP - 1)
+    # A packed copy of a dataset can continue its runs.
+    dataset = "packed" if results["dataset"] == "images" else results["dataset"]
+    assert_same_step(run, stored / dataset, results["last"])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the choices were made on a CPU")
-def test_a_run_keeps_the_tuners_choices(unpacked, tmp_path):
-    stored = unpacked("e81bd14")
-    run = shutil.copytree(stored / "moco", tmp_path / "run")
+@pytest.mark.parametrize("release", ["e81bd14", "5524e22"])
+def test_a_run_keeps_the_tuners_choices(stored, tmp_path):
+    run = shutil.copytree(stored_runs(stored)["moco"], tmp_path / "run")
     then = pretend_same_device(run)
     os.utime(run / "choices.json", (0, 0))
     options = f"--out={run}", f"--data.path={stored}/images", f"--train.stop_at_step={STORED_STEP}"
@@ -115,27 +129,30 @@ def test_a_run_keeps_the_tuners_choices(unpacked, tmp_path):
     assert now["choices"]["optimizer"] == then["optimizer"] == "torch"
 
 
-@pytest.mark.parametrize(("release", "name"), [(r, name) for r in RESULTS for name in RESULTS[r]])
+@each_run
 def test_a_checkpoint_gives_the_same_features(stored, release, name):
-    checkpoint = stored / name / f"checkpoints/step-{STORED_STEP:09d}.pt"
-    features = mocofast.load_backbone(checkpoint)(probe_image())[0, :32].detach()
+    checkpoint = stored_runs(stored)[name] / f"checkpoints/step-{STORED_STEP:09d}.pt"
+    features = torch.tensor(probe_features(checkpoint, RESULTS[release][name]["channels"]))
     then = torch.tensor(RESULTS[release][name]["features"])
     assert (features - then).norm() < 1e-4 * then.norm()
 
 
 @pytest.mark.parametrize("release", RESULTS)
 def test_a_run_folder_is_reported_and_exported(stored, tmp_path, release):
-    run = stored / "moco"
+    run = stored_runs(stored)["moco"]
     summary = cli("report", run, "--out", tmp_path / "report.html")["runs"][str(run)]
-    assert summary["loss"] == RESULTS[release]["moco"]["losses"][STORED_STEP - 1]
-    exported = cli("export", run, "--format=torchvision", "--out", tmp_path / "backbone.pt")
+    assert summary["loss"] == losses(run)[STORED_STEP - 1]
+    # torchvision has no resnet8, which the runs of the later releases train.
+    form = "torchvision" if release in ("e002587", "e81bd14") else "state_dict"
+    exported = cli("export", run, f"--format={form}", "--out", tmp_path / "backbone.pt")
     assert exported["files"] == [str(tmp_path / "backbone.pt")]
 
 
 @pytest.mark.parametrize("release", RESULTS)
 def test_packed_shards_keep_their_images_order_and_classes(stored, tmp_path):
     def embed(dataset):
-        cli("embed", stored / "moco", "--data", stored / dataset, "--out", tmp_path / "f.npz")
+        run = stored_runs(stored)["moco"]
+        cli("embed", run, "--data", stored / dataset, "--out", tmp_path / "f.npz")
         return dict(np.load(tmp_path / "f.npz"))
 
     packed, loose = embed("packed"), embed("images")
