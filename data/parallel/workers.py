@@ -6,13 +6,16 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from mocofast.container import processor_quota
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 def available_cores() -> int:
-    """This rank's share of the cores that the process may use."""
-    return max(1, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    """Return this rank's share of the cores that the process may use, within any quota."""
+    cores = round(min(len(os.sched_getaffinity(0)), processor_quota()))
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def chunked(count: int, size: int) -> Iterator[range]:
