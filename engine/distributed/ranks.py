@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _abort_process_group
 
+from mocofast.engine.cpu_threads import sharing_the_cores
 from mocofast.engine.distributed.rendezvous import connect, slurm_environment
 from mocofast.errors import TrainingError, UsageError
 
@@ -166,6 +167,15 @@ def join_ranks(timeout_s: int = 1800) -> Iterator[Ranks]:
     # torch's rendezvous, and the command line's choice of who prints, read the environment.
     os.environ.update(slurm_environment(os.environ))
     device = local_device()
+    with (
+        sharing_the_cores() if device.type == "cpu" else nullcontext(),
+        _group(device, timeout_s) as ranks,
+    ):
+        yield ranks
+
+
+@contextmanager
+def _group(device: torch.device, timeout_s: int) -> Iterator[Ranks]:
     owned = "RANK" in os.environ and not dist.is_initialized()
     if owned:
         if device.type == "cuda":
