@@ -19,7 +19,7 @@ from mocofast.data.config import DataConfig
 from mocofast.marks import Kind
 from mocofast.outputs import Output
 
-SUITES = ("kernels", "fold", "data", "host", "shuffle", "step")
+SUITES = ("kernels", "fold", "data", "host", "shuffle", "step", "cpu")
 
 
 def _declare_bench(parser: Parser) -> None:
