@@ -5,8 +5,8 @@
 
 Other tensors take SGD with the same momentum, at `vector_scale` times the rate and with no decay.
 
-One pass writes each direction over its gradient. Matrix products then orthogonalise those, all of
-one shape at a time, and a second pass updates. The buffers are in rows, as in `lars.py`.
+One pass writes each direction over its gradient. Matrix products then orthogonalise those in
+batches, and a second pass updates. The buffers are in rows, as in `lars.py`.
 """
 
 from collections import defaultdict
@@ -28,11 +28,9 @@ from mocofast.kernels.optim.buffers import (
     follow_weights_,
     store_and_follow,
 )
+from mocofast.kernels.optim.matrix_batches import MatrixBatches, orthogonalise_in_batches_
+from mocofast.kernels.optim.newton_schulz import orthogonalised
 from mocofast.kernels.optim.rows import ROW, locate, tiling
-
-# Each iteration maps a singular value s to a s + b s^3 + c s^5, which drives it to about 1.
-_ITERATIONS, _A, _B, _C = 4, 3.4445, -4.7750, 2.0315
-_LEAST_NORM = 1e-7
 
 
 class MuonState(NamedTuple):
@@ -41,6 +39,7 @@ class MuonState(NamedTuple):
     starts: dict[tuple[int, int], list[int]]  # In the buffers, of the matrices of each shape.
     vector_scale: float
     dtype: torch.dtype  # Of the products.
+    batches: MatrixBatches  # For the Triton kernels.
 
     @classmethod
     def for_shapes(
@@ -53,19 +52,11 @@ class MuonState(NamedTuple):
             if is_matrix:
                 starts[shape[0], shape[1:].numel()].append(len(flags) * ROW)
             flags += [is_matrix] * triton.cdiv(shape.numel(), ROW)
-        return cls(velocity, torch.tensor(flags).to(velocity.device), starts, vector_scale, dtype)
-
-
-def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Roughly U V^T for each U S V^T of `[count, rows, columns]`, by Newton-Schulz iterations."""
-    if matrices.shape[1] > matrices.shape[2]:  # The Gram matrix of the shorter side is smaller.
-        return orthogonalised(matrices.mT, dtype).mT
-    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    x: Tensor = (matrices / norms.clamp_min(_LEAST_NORM)).to(dtype)
-    for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
-    return x
+        of_rows, batches = (
+            torch.tensor(flags).to(velocity.device),
+            MatrixBatches.of(starts, velocity.device),
+        )
+        return cls(velocity, of_rows, starts, vector_scale, dtype, batches)
 
 
 def _orthogonalise_(directions: Tensor, state: MuonState) -> None:
@@ -92,10 +83,10 @@ def muon_reference_(buffers: Buffers, scalars: Scalars, state: MuonState, rule: 
 
 
 def muon_step_(buffers: Buffers, scalars: Scalars, state: MuonState, rule: Rule) -> None:
-    velocity, is_matrix, _, vector_scale, _ = state
+    velocity, is_matrix, _, vector_scale, dtype, batches = state
     flags = scalars.loss_scale, scalars.finite
     _muon_directions(buffers.grad, *flags, velocity, is_matrix, rule.momentum, vector_scale)
-    _orthogonalise_(buffers.grad, state)
+    orthogonalise_in_batches_(buffers.grad, batches, dtype)
     _muon_step(*buffers, scalars.lr, scalars.key_rate, scalars.finite, is_matrix, rule.weight_decay)
 
 

@@ -7,8 +7,9 @@ from mocofast.engine.config import OptimConfig
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.optim.updates import MOMENTS, make_update
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.kernels.optim import matrix_batches
 from mocofast.kernels.optim.buffers import Buffers, Scalars
-from mocofast.kernels.optim.muon import orthogonalised
+from mocofast.kernels.optim.newton_schulz import orthogonalised
 from tests.plain_muon import PlainMuon
 
 SHAPES = [
@@ -132,3 +133,39 @@ def test_orthogonalising_keeps_the_singular_vectors_and_levels_the_values(shape)
     values = core.diagonal(dim1=1, dim2=2)
     assert 0.65 < values.min() < values.max() < 1.25
     assert (core - values.diag_embed()).abs().max() < 1e-3
+
+
+def exact_directions(matrix):
+    weight = torch.zeros_like(matrix, dtype=torch.float64)
+    weight.grad = matrix.double()
+    PlainMuon([weight], lr=1, weight_decay=0, vector_scale=0).step()
+    return -weight
+
+
+@pytest.mark.parametrize("shape", [(300, 700), (700, 300), (260, 260)])
+@pytest.mark.parametrize("rank", [3, 260])
+def test_large_matrices_on_a_cpu_follow_float64_even_at_a_low_rank(shape, rank):
+    generator = torch.Generator().manual_seed(0)
+    left, right = (torch.randn(side, rank, generator=generator) for side in shape)
+    matrix = left @ right.T
+    found = orthogonalised(matrix[None], torch.float32)[0] * max(1, shape[0] / shape[1]) ** 0.5
+    wanted = exact_directions(matrix)
+    assert (found - wanted).norm() < 1e-3 * wanted.norm()
+
+
+@pytest.mark.parametrize(("flops_a_batch", "count"), [(0, 2), (2e10, 1)])
+def test_padding_and_transposing_into_batches_changes_no_matrix(
+    monkeypatch, device, flops_a_batch, count
+):
+    monkeypatch.setattr(matrix_batches, "FLOPS_A_BATCH", flops_a_batch + 1)
+    starts = {(70, 147): [0, 10304], (147, 70): [20608], (9, 4): [30912], (5, 64): [30976]}
+    flat = torch.randn(31360, generator=torch.Generator().manual_seed(0))
+    wanted = flat.double()
+    for shape, places in starts.items():
+        for start in places:
+            matrix = wanted[start : start + math.prod(shape)].view(shape)
+            matrix.copy_(exact_directions(matrix))
+    batches, flat = matrix_batches.MatrixBatches.of(starts, device), flat.to(device)
+    matrix_batches.orthogonalise_in_batches_(flat, batches, torch.float32)
+    assert len(batches.shapes) == count
+    torch.testing.assert_close(flat.cpu().double(), wanted, atol=1e-5, rtol=0)

@@ -87,6 +87,16 @@ def test_v3_on_32_ranks_never_waits_or_spills(preset, kernels):
     assert kernels <= loads.keys() and all("128" in loads[k] for k in kernels - {"merge_ranks"})
 
 
+@pytest.mark.compiles
+def test_muon_adds_at_most_150_launches_to_fast_and_never_waits_or_spills():
+    command = "bench", "audit", "--json", "--preset=fast", "--train.growth=[]"
+    found = json.loads(finish(start(*MOCOFAST, *command))[0])
+    assert found["host_syncs"] == 0
+    assert found["spilling_kernels"] == found["unchecked_variants"] == []
+    with_sgd = Config.preset("fast").override({"optim.name": "sgd", "train.growth": []})
+    assert 0 < found["launches"] - audit(with_sgd, 1, [])["launches"] <= 150
+
+
 def test_the_counter_finds_the_170_gb_of_an_eager_step():
     eager = Config().override({"train.kernels": "torch", "moco.bn_group_size": 256})
     step = trace_step(eager, 1)[1]
