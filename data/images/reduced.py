@@ -1,4 +1,4 @@
-"""Views from a JPEG that was decoded at a half, a quarter or an eighth of its size."""
+"""Images at a fraction of their size. A JPEG can be decoded at a half, a quarter or an eighth."""
 
 import math
 from typing import NamedTuple
@@ -45,6 +45,25 @@ def reduce_(image: Image.Image, turn: Image.Transpose | None, most: float) -> Re
     top = -height % factor if turn in _REVERSES_ROWS else 0
     left = -width % factor if turn in _REVERSES_COLUMNS else 0
     return Reduction(factor, top, left, height, width)
+
+
+def reduced_by(
+    factor: int, pixels: NDArray[np.uint8], decoded: Reduction | None
+) -> NDArray[np.uint8]:
+    """Return one pixel for each whole block of `factor` x `factor` pixels of the file's picture.
+
+    `decoded` says how much of that reduction the decoder has already done.
+    """
+    if decoded:
+        top, left = int(decoded.top > 0), int(decoded.left > 0)
+        height, width = decoded.height // decoded.factor, decoded.width // decoded.factor
+        pixels, factor = pixels[top : top + height, left : left + width], factor // decoded.factor
+    if factor == 1:
+        return np.ascontiguousarray(pixels)
+    height, width, channels = pixels.shape
+    whole_blocks = 0, 0, width - width % factor, height - height % factor
+    parts = [pixels] if channels == 3 else list(pixels.transpose(2, 0, 1))
+    return np.dstack([np.asarray(Image.fromarray(p).reduce(factor, whole_blocks)) for p in parts])
 
 
 def view_of(

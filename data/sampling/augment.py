@@ -12,7 +12,7 @@ from mocofast.data.sampling.views import ViewGroup
 from mocofast.kernels.color_reference import MAX_SIGMA, ColorOp
 
 _CROP_ATTEMPTS = 10
-_MAX_ASPECT = 4 / 3
+MAX_ASPECT = 4 / 3
 _MIN_SIGMA = 0.1
 CROP_DRAWS = 2 * _CROP_ATTEMPTS + 3
 COLOR_DRAWS = 13  # A new one goes at the end, so that the others stay as they are.
@@ -33,7 +33,7 @@ class RandomCrops:
         limits = [(view.recipe.min_area, view.max_area, view.recipe.flip_p) for view in views]
         return cls(draws, *np.array(limits).T[..., None])
 
-    def boxes(self, rows: slice, sizes: Ints) -> Ints:
+    def boxes(self, rows: slice | Ints, sizes: Ints) -> Ints:
         """`[images, views, 5]`: top, left, height, width, flip. `sizes` is `[images, 2]`."""
         draws = self.draws[rows]
         area_draws, aspect_draws = np.split(draws[..., : 2 * _CROP_ATTEMPTS], 2, axis=2)
@@ -43,7 +43,7 @@ class RandomCrops:
         # torchvision tries ten areas and aspects, and takes the first that fits in the image.
         share = self.min_area + (self.max_area - self.min_area) * area_draws
         area = full_height * full_width * share
-        aspect = np.exp(math.log(_MAX_ASPECT) * (2 * aspect_draws - 1))
+        aspect = np.exp(math.log(MAX_ASPECT) * (2 * aspect_draws - 1))
         heights, widths = np.rint(np.sqrt(area / aspect)), np.rint(np.sqrt(area * aspect))
         fits = (heights > 0) & (heights <= full_height) & (widths > 0) & (widths <= full_width)
         any_fits, first_fit = fits.any(2, keepdims=True), fits.argmax(2, keepdims=True)
@@ -52,7 +52,7 @@ class RandomCrops:
             attempts: Floats, full: Ints, other_full: Ints, draw: Floats
         ) -> tuple[Floats, Floats]:
             # If no attempt fits, take the largest centred crop of an allowed aspect.
-            largest = np.minimum(full, np.rint(other_full * _MAX_ASPECT))
+            largest = np.minimum(full, np.rint(other_full * MAX_ASPECT))
             extent = np.where(any_fits, np.take_along_axis(attempts, first_fit, 2), largest)
             slack = full - extent
             return np.where(any_fits, np.floor(draw * (slack + 1)), slack // 2), extent
@@ -69,7 +69,7 @@ class CentreCrops:
 
     share: float
 
-    def boxes(self, rows: slice, sizes: Ints) -> Ints:
+    def boxes(self, rows: slice | Ints, sizes: Ints) -> Ints:
         side = np.maximum(np.rint(sizes.min(1, keepdims=True) * self.share), 1)
         top_and_left, no_flip = np.rint((sizes - side) / 2), np.zeros_like(side)
         return np.concatenate([top_and_left, side, side, no_flip], axis=1).astype(np.int64)[:, None]
