@@ -36,6 +36,19 @@ class DataConfig(Section):
         "", "likewise: images with the same value are each other's positives, and no negatives"
     )
     cache_gb: float = option(32.0, "the most that a node keeps of remote data", low=0, recipe=False)
+    memory_gb: float | None = option(
+        None,
+        "the most memory that a node uses to keep decoded images; by default, half of its memory. "
+        "0 keeps none",
+        low=0,
+        recipe=False,
+    )
+    oversampling: float | None = option(
+        None,
+        "images are halved for as long as the smallest crop keeps this many pixels per pixel of "
+        "its view, along each side. A new run takes 1. With null, images stay whole",
+        low=0.125,
+    )
     image_size: int = option(224, "side of each view, in pixels", low=8, high=2048)
     channels: int = option(
         3, "bands of an image. 3 is RGB and 1 is grey, as a viewer shows them", low=1, high=256

@@ -14,7 +14,7 @@ Values = dict[str, Any]
 FOLLOWERS = (
     *("train.batch_size", "moco.bn_group_size", "moco.queue_size", "optim.scale_lr"),
     *("train.epochs", "optim.warmup_epochs", "optim.head_only_epochs"),
-    *("data.order", "data.streams"),
+    *("data.order", "data.streams", "data.oversampling"),
 )
 ONLY_FOR_RESNETS = ("model.stem", "model.zero_init_residual")
 
@@ -46,6 +46,7 @@ def fit(preset: Values, named: Mapping[str, Any], name: str, dataset: Dataset | 
         follow({"augment.mean": (0.5,), "augment.std": (0.25,)})
     if not (dataset and images):
         return values
+    follow({"data.oversampling": 1.0})  # Stored runs that lack the key keep their whole images.
     if dataset.is_remote_shards:
         follow({"data.order": "shards"})
     if values["data.order"] == "shards" and values["data.streams"] is None:

@@ -33,6 +33,7 @@ def config_as_in_pretrain(asked: Config, ranks: Ranks) -> Config:
 
 def show_followed(config: Config) -> None:
     followed, optim = config.followed(), config.optim
+    followed.pop("data.oversampling", None)  # Every new run sets it.
     if followed.pop("optim.scale_lr", None):
         scaled = optim.lr * config.train.batch_size / optim.base_batch_size
         followed["optim.lr"] = optim.lr, f"{scaled:.3g}, by optim.scale_lr"
