@@ -1,0 +1,1 @@
+"""Keeping decoded images in memory, so that only a run's first epoch reads and decodes them."""
