@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from mocofast.data.config import BackendName, DataConfig, Ranges
 from mocofast.data.parallel.workers import available_cores
+from mocofast.data.sampling.resolution import Resolution
 from mocofast.errors import UsageError
 from mocofast.kernels.host.self_check import why_views_cannot_run_in_cpp
 
@@ -22,6 +23,24 @@ ColorPlace = Literal["workers", "dali", "fused"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class DecoderSettings:
+    """How DALI decodes. The fastest values depend on the card, the cores and the images."""
+
+    hardware_share: float = 0.65  # Of the JPEGs, for a GPU's hardware decoder.
+    threads: int = 8  # In each of the loader's pipelines, if there are as many cores.
+    only_the_crops: bool = False  # Decode only the region that an image's crops cover.
+
+    def __post_init__(self) -> None:
+        """The values may have been read from a file."""
+        if not (0 <= self.hardware_share <= 1 and self.threads in range(1, 1025)):
+            raise ValueError(f"no such decoder settings: {self}")
+
+    def describe(self) -> str:
+        region = "only the crops' region" if self.only_the_crops else "whole images"
+        return f"{self.hardware_share:.0%} in hardware, {self.threads} threads, {region}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoaderSettings:
     device: torch.device
     backend: BackendName
@@ -30,6 +49,8 @@ class LoaderSettings:
     max_pixels: int
     value_range: Ranges | None = None
     channels: int = 3
+    resolution: Resolution | None = None  # If views are cut from reduced images.
+    decoder: DecoderSettings = DecoderSettings()
     kernels: frozenset[str] = frozenset()  # Those that run in Triton.
     in_cpp: bool = False  # The host's crops and colours.
     notes: tuple[str, ...] = ()  # Why anything faster was passed over.
@@ -40,7 +61,8 @@ class LoaderSettings:
 
     def describe(self) -> str:
         color = "in the workers" if self.color == "workers" else self.color
-        return f"{self.backend}, colour {color}, {self.workers} workers"
+        decoder = f" ({self.decoder.describe()})" if self.backend == "dali" else ""
+        return f"{self.backend}{decoder}, colour {color}, {self.workers} workers"
 
 
 def choose_loader(
@@ -145,12 +167,12 @@ def _choose_color(config: DataConfig, backend: BackendName, device: torch.device
 def _choose_workers(config: DataConfig, backend: BackendName, device: torch.device) -> int:
     if config.workers is not None:
         return config.workers
-    if backend == "cpu" and device.type == "cuda":
+    if backend in ("cpu", "memory") and device.type == "cuda":
         return workers_beside_a_gpu()
     # Otherwise the workers share the cores with the decoder's threads, or with the model.
     return min(_MOST_WORKERS, max(1, available_cores() // 2))
 
 
 def workers_beside_a_gpu() -> int:
-    """Of the `cpu` backend, which has the cores to itself."""
+    """Return the count for a backend that decodes in its workers, and has the cores to itself."""
     return min(_MOST_WORKERS, available_cores())

@@ -10,6 +10,7 @@ from torch.utils.dlpack import from_dlpack
 from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.dali_pipeline import pipeline_inputs, views_pipeline
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
+from mocofast.data.cache.shared import SharedImages
 from mocofast.data.parallel.workers import available_cores
 from mocofast.data.sampling.views import ViewGroup
 from mocofast.data.source import Source
@@ -24,14 +25,20 @@ class _Built(NamedTuple):
 
 
 class DaliBackend(EncodedBackend):
-    def __init__(self, source: Source, settings: LoaderSettings) -> None:
-        super().__init__(source, settings)
+    def __init__(
+        self, source: Source, settings: LoaderSettings, cache: SharedImages | None = None
+    ) -> None:
+        super().__init__(source, settings, cache)
         # With a pipeline for each thread, one's host work overlaps another's GPU work.
         self._idle: list[_Built] = []
 
     def decode_views(self, batch: EncodedBatch) -> list[Tensor]:
         built = self._take_pipeline(len(batch.boxes), batch.groups)
-        outputs = built.pipeline.run(**pipeline_inputs(batch, self.settings.color == "dali"))
+        with_color, only_the_crops = (
+            self.settings.color == "dali",
+            self.settings.decoder.only_the_crops,
+        )
+        outputs = built.pipeline.run(**pipeline_inputs(batch, with_color, only_the_crops))
         # DALI reuses a buffer once it is released, whatever torch's streams still have to read.
         groups = [from_dlpack(output.as_tensor()).clone() for output in outputs]
         if groups[0].is_cuda:
@@ -50,8 +57,9 @@ class DaliBackend(EncodedBackend):
                 groups=groups,
                 on_gpu=on_gpu,
                 with_color=self.settings.color == "dali",
+                decoder=self.settings.decoder,
                 batch_size=images,
-                num_threads=min(8, available_cores()),
+                num_threads=min(self.settings.decoder.threads, available_cores()),
                 device_id=self.device.index if on_gpu else None,
             )
             pipeline.build()

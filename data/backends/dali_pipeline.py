@@ -10,6 +10,7 @@ import numpy as np
 from nvidia.dali import fn, math, pipeline_def, types
 from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
+from mocofast.data.backends.choice import DecoderSettings
 from mocofast.data.backends.encoded import EncodedBatch
 from mocofast.data.sampling.views import ViewGroup, group_of_each_view, with_places
 from mocofast.kernels.color_reference import LUMA, SIGMA, SLOTS, SOLARIZE, ColorOp
@@ -23,12 +24,19 @@ _IDENTITY = np.eye(3, dtype=np.float32)
 _PRIMARY_HUES = np.array([0, 1 / 3, 2 / 3], np.float32)
 
 
-def pipeline_inputs(batch: EncodedBatch, with_color: bool) -> dict[str, TensorListCPU]:
+def pipeline_inputs(
+    batch: EncodedBatch, with_color: bool, only_the_crops: bool = False
+) -> dict[str, TensorListCPU]:
     """In DALI's own types, which it takes as they are. It looks at arrays sample by sample."""
     arrays: dict[str, Any] = {}  # One for each argument, since slicing inside DALI is slow.
+    corners = batch.boxes[..., 0:2]
+    if only_the_crops:
+        start, end = corners.min(1), (corners + batch.boxes[..., 2:4]).max(1)
+        arrays |= {"region_start": start.astype(np.int32), "region_end": end.astype(np.int32)}
+        corners = corners - start[:, None]
     for view, group in enumerate(group_of_each_view(batch.groups)):
         box, size = batch.boxes[:, view], group.size
-        arrays[f"corner{view}"] = box[:, 0:2].astype(np.int32)
+        arrays[f"corner{view}"] = corners[:, view].astype(np.int32)
         arrays[f"extent{view}"] = box[:, 2:4].astype(np.int32)
         # A negative width makes the resize flip. `fn.flip` would launch once for each image.
         arrays[f"size{view}"] = np.where(box[:, 4:], [size, -size], [size, size]).astype(np.float32)
@@ -39,18 +47,13 @@ def pipeline_inputs(batch: EncodedBatch, with_color: bool) -> dict[str, TensorLi
 
 
 @pipeline_def(enable_conditionals=True, prefetch_queue_depth=1)
-def views_pipeline(groups: tuple[ViewGroup, ...], on_gpu: bool, with_color: bool) -> Node:
+def views_pipeline(
+    groups: tuple[ViewGroup, ...], on_gpu: bool, with_color: bool, decoder: DecoderSettings
+) -> Node:
     """From the `pipeline_inputs` to uint8 `[views, size, size, 3]` for each group and file."""
     # No copy is needed, since `run()` returns only when it has decoded the files.
     files = fn.external_source(name="files", dtype=types.UINT8, ndim=1, no_copy=True)
-    picture = fn.decoders.image(
-        files,
-        device="mixed" if on_gpu else "cpu",
-        output_type=types.RGB,
-        adjust_orientation=False,
-        preallocate_height_hint=_EXPECTED_SIDE,
-        preallocate_width_hint=_EXPECTED_SIDE,
-    )
+    picture = _decode(files, on_gpu, decoder)
     outputs = []
     for number, group in enumerate(group_of_each_view(groups)):
         corner = fn.external_source(name=f"corner{number}", dtype=types.INT32, ndim=1)
@@ -64,6 +67,22 @@ def views_pipeline(groups: tuple[ViewGroup, ...], on_gpu: bool, with_color: bool
             view = _run_program(view, program)
         outputs.append(view)
     return tuple(fn.stack(*outputs[place], axis_name="F") for _, place in with_places(groups))
+
+
+def _decode(files: Node, on_gpu: bool, decoder: DecoderSettings) -> Node:
+    options = {
+        "device": "mixed" if on_gpu else "cpu",
+        "output_type": types.RGB,
+        "adjust_orientation": False,
+        "hw_decoder_load": decoder.hardware_share,
+        "preallocate_height_hint": _EXPECTED_SIDE,
+        "preallocate_width_hint": _EXPECTED_SIDE,
+    }
+    if not decoder.only_the_crops:
+        return fn.decoders.image(files, **options)
+    start = fn.external_source(name="region_start", dtype=types.INT32, ndim=1)
+    end = fn.external_source(name="region_end", dtype=types.INT32, ndim=1)
+    return fn.decoders.image_slice(files, start=start, end=end, axes=[0, 1], **options)
 
 
 def _run_program(view: Node, program: Node) -> Node:
