@@ -1,5 +1,6 @@
 """The loader: plans in, uint8 views on the device out. It keeps no position of its own."""
 
+import logging
 import threading
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
@@ -15,6 +16,7 @@ from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.cpu import CpuBackend
 from mocofast.data.backends.encoded import EncodedBackend, EncodedBatch
 from mocofast.data.backends.memory import MemoryBackend
+from mocofast.data.cache.shared import SharedImages
 from mocofast.data.parallel.process_pool import ITEMS_PER_WORKER, map_in_processes
 from mocofast.data.parallel.shared_ring import SharedRing
 from mocofast.data.parallel.workers import map_in_threads
@@ -31,6 +33,7 @@ from mocofast.kernels.color import apply_color
 from mocofast.kernels.host.views import color_in_cpp
 from mocofast.signals import ShouldStop
 
+log = logging.getLogger(__name__)
 Step = TypeVar("Step")  # Whatever names a batch: a step's number, or a range of samples.
 
 _GPU_THREADS = 2  # One's host work overlaps the other's decoding.
@@ -66,9 +69,14 @@ def _backend_class(name: str) -> type[Backend[Any]]:
 
 
 class Loader:
-    def __init__(self, source: Source, settings: LoaderSettings) -> None:
-        self.source, self.settings = source, settings
-        self.backend = _backend_class(settings.backend)(source, settings)
+    def __init__(
+        self, source: Source, settings: LoaderSettings, cache: SharedImages | None = None
+    ) -> None:
+        """With a `cache`, the `cpu` and `memory` backends decode each image only once."""
+        self.source, self.settings, self.cache = source, settings, cache
+        self.backend = _backend_class(settings.backend)(source, settings, cache)
+        self.cache_summary = ""  # For people: what is kept in memory, or why nothing is.
+        self._has_reported_the_cache = False
         self._of_this_thread = threading.local()
 
     def load(self, plan: Plan) -> Views:
@@ -85,7 +93,18 @@ class Loader:
 
         It outlasts a killed worker and a short outage. `should_stop` ends the wait for storage.
         """
-        return restarting(partial(self._stream, plan_of), steps, should_stop)
+        with closing(restarting(partial(self._stream, plan_of), steps, should_stop)) as batches:
+            for views in batches:
+                self._report_a_closed_cache()
+                yield views
+
+    def _report_a_closed_cache(self) -> None:
+        if self.cache and self.cache.is_closed and not self._has_reported_the_cache:
+            self._has_reported_the_cache = True
+            log.info(
+                f"There is no room for more than {self.cache.bytes_used / 1e9:.2f} GB of decoded "
+                "images. The others are decoded again in each epoch, and give the same views."
+            )
 
     def _stream(
         self, plan_of: Callable[[Step], Plan], steps: Iterable[Step]
@@ -96,15 +115,19 @@ class Loader:
             yield from map_in_processes(lambda s: self.load(plan_of(s)), steps, settings.workers)
             return
         with closing(self._prepare_ahead(plan_of, steps)) as prepared:
-            if settings.device.type == "cuda":
-                for views in map_in_threads(self._finish_on_own_stream, prepared, _GPU_THREADS):
-                    views.record_stream(torch.cuda.current_stream())
-                    yield views
-            elif settings.color == "dali":
-                yield from map_in_threads(self.finish, prepared, threads=1)
-            else:
-                # No thread: torch has the cores, and Triton's interpreter is not thread-safe.
-                yield from map(self.finish, prepared)
+            yield from self.finish_all(prepared)
+
+    def finish_all(self, prepared: Iterable[Prepared[Any]]) -> Generator[Views, None, None]:
+        """Run the device's stage on each batch that the host has prepared, ahead of its use."""
+        if self.settings.device.type == "cuda":
+            for views in map_in_threads(self._finish_on_own_stream, prepared, _GPU_THREADS):
+                views.record_stream(torch.cuda.current_stream())
+                yield views
+        elif self.settings.color == "dali":
+            yield from map_in_threads(self.finish, prepared, threads=1)
+        else:
+            # No thread: torch has the cores, and Triton's interpreter is not thread-safe.
+            yield from map(self.finish, prepared)
 
     def finish(self, prepared: Prepared[Any]) -> Views:
         plan = prepared.plan

@@ -1,6 +1,7 @@
 """Unusable files: what takes their place, and when there are too many."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -39,16 +40,28 @@ def load_all(
     source: Source, plan: Plan, load: Callable[[int, bytes], T], found: list[Unusable]
 ) -> Iterator[T]:
     """`load` gets each row's number and its file, or that of its stand-in."""
-    ids = plan.ids.tolist()
-    for row, content in enumerate(source.read_all(ids, plan.runs)):
+    rows = range(len(plan.ids))
+    return load_rows(source, plan, rows, lambda row, _, data: load(row, data), found)
 
-        def load_row(sample: int, row: int = row, content: bytes | UnusableImage = content) -> T:
-            data = content if sample == ids[row] else next(source.read_all([sample]))
-            if isinstance(data, UnusableImage):
-                raise data
-            return load(row, data)
 
-        yield load_or_replace(source, ids[row], load_row, found)
+def load_rows(
+    source: Source,
+    plan: Plan,
+    rows: Sequence[int],
+    load: Callable[[int, int, bytes], T],
+    found: list[Unusable],
+) -> Iterator[T]:
+    """`load` gets each of these rows' number, its sample or that one's stand-in, and the file."""
+    ids = plan.ids[list(rows)].tolist()
+
+    def load_row(row: int, planned: int, content: bytes | UnusableImage, sample: int) -> T:
+        data = content if sample == planned else next(source.read_all([sample]))
+        if isinstance(data, UnusableImage):
+            raise data
+        return load(row, sample, data)
+
+    for row, planned, content in zip(rows, ids, source.read_all(ids, plan.runs), strict=True):
+        yield load_or_replace(source, planned, partial(load_row, row, planned, content), found)
 
 
 def load_or_replace(

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from mocofast.data.backends.memory import memory_of
+from mocofast.data.cache.room import memory_of
 from mocofast.data.index.index import Index
 from mocofast.data.sampling.sampler import Plan
 from mocofast.urls import is_url

@@ -10,7 +10,7 @@ from typing import Any
 from mocofast.bench.profile.stages import DATA_STAGES, Seconds, Stages
 from mocofast.bench.profile.stand_ins import FirstBytes, InMemory
 from mocofast.bench.profile.trials import LEAST_GAIN, Remedy, best_first, measured_gain
-from mocofast.data.backends.memory import room_for_pixels
+from mocofast.data.cache.room import room_on_host
 from mocofast.data.convert import Converter
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.loader import Loader
@@ -73,7 +73,7 @@ class Search:
                 yield Remedy(cause, "Convert the files once, and train on OUT", flags, gain)
         if self._stage == "reading":
             yield Remedy(cause, "Copy the dataset to a local disk, or to faster storage")
-        fits = len(self._index) * self._sample.decoded_bytes < room_for_pixels(self._ranks.device)
+        fits = len(self._index) * self._sample.decoded_bytes < room_on_host()
         is_helped = self._stage == "reading" or cause.endswith(" files")
         if fits and is_helped:
             yield Remedy(cause, "Keep the decoded dataset in memory", "--data.backend memory")

@@ -1,7 +1,7 @@
 """What every backend does: turn a plan into cropped, resized and flipped views, in two stages."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
@@ -12,14 +12,15 @@ from PIL import Image
 from torch import Tensor
 
 from mocofast.data.backends.choice import LoaderSettings
+from mocofast.data.cache.shared import SharedImages
 from mocofast.data.decode import MayShrink, Picture, Pixels, read_picture
 from mocofast.data.images.errors import UnusableImage
-from mocofast.data.images.reduced import OVERSAMPLING, Reduction, view_of
+from mocofast.data.images.reduced import OVERSAMPLING, Reduction, reduced_by, view_of
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.sampling.views import ViewGroup, group_of_each_view, with_places
 from mocofast.data.source import Source
-from mocofast.data.unusable import Unusable
+from mocofast.data.unusable import Unusable, load_rows
 from mocofast.kernels.crop import crop_and_resize
 from mocofast.kernels.host.views import crop_in_cpp
 
@@ -37,8 +38,11 @@ class Prepared(Generic[Payload]):
 
 
 class Backend(ABC, Generic[Payload]):
-    def __init__(self, source: Source, settings: LoaderSettings) -> None:
+    def __init__(
+        self, source: Source, settings: LoaderSettings, cache: SharedImages | None = None
+    ) -> None:
         self.source, self.settings, self.device = source, settings, settings.device
+        self.cache = cache
 
     @abstractmethod
     def prepare(self, plan: Plan) -> Prepared[Payload]:
@@ -62,9 +66,51 @@ class Backend(ABC, Generic[Payload]):
     def picture(self, sample: int) -> Pixels:
         return self.decode(self.source.wait_for([sample])[0]).pixels
 
-    def views_on_host(self, data: bytes, plan: Plan, row: int) -> list[Tensor]:
-        """Each group's `[views, size, size, channels]` of the plan's image number `row`."""
+    def reduced_picture(self, data: bytes | UnusableImage) -> Pixels:
+        """Decode a file to the picture that the cache would hold, and that views are cut from."""
+        resolution = self.settings.resolution
+        if resolution is None:
+            return self.decode(data).pixels
+        picture = self.decode(data, resolution.factor)
+        decoded = picture.reduction
+        height, width = (decoded.height, decoded.width) if decoded else picture.pixels.shape[:2]
+        return reduced_by(resolution.factor(height, width), picture.pixels, decoded)
 
+    def load_into_cache(
+        self, plan: Plan, unusable: list[Unusable], if_no_room: Callable[[int, Pixels], None]
+    ) -> Ints:
+        """Decode the plan's images that the cache lacks, and return where all of them lie in it.
+
+        `if_no_room` gets the row and the picture of each image that the cache does not take. The
+        result has a height of 0 in those rows.
+        """
+        cache = self.cache
+        assert cache is not None
+        places = cache.find(plan.ids)
+
+        def load(row: int, sample: int, data: bytes) -> None:
+            pixels = self.reduced_picture(data)
+            if (offset := cache.add(sample, pixels)) is None:
+                if_no_room(row, pixels)
+            else:
+                places[row] = offset, *pixels.shape[:2]
+
+        if missing := np.flatnonzero(places[:, 1] == 0).tolist():
+            list(load_rows(self.source, plan, missing, load, unusable))
+        return places
+
+    def windows_at(self, places: Ints, plan: Plan, rows: slice | Ints) -> Ints:
+        """Return the `crop_windows` of the plan's `rows`, from each one's offset and size."""
+        offsets, sizes = places[:, 0], places[:, 1:]
+        strides = interleaved_strides(sizes, self.settings.channels)
+        return crop_windows(plan.crops.boxes(rows, sizes), offsets, strides)
+
+    def views_on_host(self, data: bytes, plan: Plan, row: int) -> list[Tensor]:
+        """Return each group's `[views, size, size, channels]` of the plan's image number `row`."""
+        if self.settings.resolution:
+            return self.views_of_picture(self.reduced_picture(data), plan, row)
+
+        # With no fixed resolution, as in evaluation, a JPEG shrinks as far as these crops allow.
         def boxes_in(height: int, width: int) -> Ints:
             return plan.crops.boxes(slice(row, row + 1), np.array([[height, width]]))
 
@@ -78,10 +124,12 @@ class Backend(ABC, Generic[Payload]):
         if reduction := picture.reduction:
             (boxes,) = boxes_in(reduction.height, reduction.width)
             return _views_of_reduced(picture.pixels, reduction, boxes, plan.groups)
-        height, width, channels = picture.pixels.shape
-        strides = interleaved_strides(np.array([[height, width]]), channels)
-        windows = crop_windows(boxes_in(height, width), np.zeros(1, np.int64), strides)
-        pixels = torch.from_numpy(picture.pixels).flatten()
+        return self.views_of_picture(picture.pixels, plan, row)
+
+    def views_of_picture(self, picture: Pixels, plan: Plan, row: int) -> list[Tensor]:
+        height, width, channels = picture.shape
+        windows = self.windows_at(np.array([[0, height, width]]), plan, slice(row, row + 1))
+        pixels = torch.from_numpy(picture).flatten()
         groups = self.crop(pixels, torch.from_numpy(windows), plan.groups, channels, in_worker=True)
         return [views[0] for views in groups]
 

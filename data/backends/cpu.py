@@ -1,9 +1,11 @@
 """The `cpu` backend: Pillow decodes, and the host resizes, in worker processes."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mocofast.data.backends.backend import Backend, Prepared
+from mocofast.data.decode import Pixels
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.transfer import upload
 from mocofast.data.unusable import Unusable, load_all
@@ -19,12 +21,27 @@ class CpuBackend(Backend[list[Tensor]]):
             for group in plan.groups
         ]
         unusable: list[Unusable] = []
-        loaded = load_all(
-            self.source, plan, lambda row, data: self.views_on_host(data, plan, row), unusable
-        )
-        for row, of_image in enumerate(loaded):
-            for views, cut in zip(groups, of_image, strict=True):
-                views[row] = cut
+
+        def store(rows: int | Tensor, cut: list[Tensor]) -> None:
+            for views, of_rows in zip(groups, cut, strict=True):
+                views[rows] = of_rows
+
+        def cut_file(row: int, data: bytes) -> None:
+            store(row, self.views_on_host(data, plan, row))
+
+        def cut_uncached(row: int, pixels: Pixels) -> None:
+            store(row, self.views_of_picture(pixels, plan, row))
+
+        if self.cache is None:
+            list(load_all(self.source, plan, cut_file, unusable))
+            return Prepared(plan, groups, unusable)
+        places = self.load_into_cache(plan, unusable, cut_uncached)
+        if len(rows := np.flatnonzero(places[:, 1])):
+            windows = torch.from_numpy(self.windows_at(places[rows], plan, rows))
+            cut = self.crop(self.cache.pixels, windows, plan.groups, channels, in_worker=True)
+            if len(rows) == images:
+                return Prepared(plan, cut, unusable)
+            store(torch.from_numpy(rows), cut)
         return Prepared(plan, groups, unusable)
 
     def finish(self, prepared: Prepared[list[Tensor]]) -> list[Tensor]:

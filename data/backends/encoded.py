@@ -17,6 +17,7 @@ from torch import Tensor
 
 from mocofast.data.backends.backend import Backend, Prepared
 from mocofast.data.backends.choice import LoaderSettings
+from mocofast.data.cache.shared import SharedImages
 from mocofast.data.decode import plain_jpeg_size
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import Plan
@@ -93,7 +94,10 @@ def _as_grey(views: Tensor) -> Tensor:
 
 
 class EncodedBackend(Backend[EncodedBatch]):
-    def __init__(self, source: Source, settings: LoaderSettings) -> None:
+    def __init__(
+        self, source: Source, settings: LoaderSettings, cache: SharedImages | None = None
+    ) -> None:
+        assert cache is None, "only images that the host decodes are cached"
         super().__init__(source, settings)
         self._recent_repairs: deque[bool] = deque(maxlen=_RECENT_BATCHES)
         self._repairs_reported = False
@@ -109,7 +113,11 @@ class EncodedBackend(Backend[EncodedBatch]):
 
         is_jpeg = np.array([file.is_jpeg for file in files])
         sizes = np.array([file.size for file in files])
-        boxes = plan.crops.boxes(slice(None), sizes)
+        # The crops lie on the reduced image's grid, as they do in the backends that reduce it.
+        resolution = self.settings.resolution
+        factors = resolution.factors(sizes)[:, None] if resolution else np.ones((1, 1), np.int64)
+        boxes = plan.crops.boxes(slice(None), sizes // factors)
+        boxes[..., :4] *= factors[..., None]
         boxes[~is_jpeg] = _stacked_boxes(plan.groups)
         contents = [file.content for file in files]
         data = np.frombuffer(bytearray().join(contents), np.uint8)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mocofast.data.backends.memory import memory_of
+from mocofast.data.cache.room import memory_of
 from mocofast.engine.config import Config
 from mocofast.engine.flat_encoder import FlatEncoder
 from mocofast.engine.methods.batch import Batch

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from mocofast.data.backends.memory import memory_of
+from mocofast.data.cache.room import memory_of
 from mocofast.engine.config import Config
 from mocofast.engine.models.backbones import make_backbone
 from mocofast.engine.models.pretraining_layers import BATCH_NORMS

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mocofast.data.backends.choice import choose_loader, why_unavailable
+from mocofast.data.cache.shared import SharedImages
 from mocofast.data.config import DataConfig
 from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
@@ -12,10 +13,10 @@ from tests.data.servers import web_server
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(params=["cpu", "memory", "nvjpeg", "dali", "dali+fused"])
+@pytest.fixture(params=["cpu", "cpu, cached", "memory", "nvjpeg", "dali", "dali+fused"])
 def open_loader(request):
     """Each backend. `nvjpeg` runs all of its own code, on torchvision's CPU decoder."""
-    backend, _, color = request.param.partition("+")
+    backend, _, color = request.param.removesuffix(", cached").partition("+")
     if backend != "nvjpeg" and (reason := why_unavailable(backend, CPU)):
         pytest.skip(reason)
 
@@ -24,7 +25,9 @@ def open_loader(request):
         if backend == "nvjpeg":
             config = DataConfig(**keys | {"color": "fused"})
             return Loader(open_index(path), replace(choose_loader(config, CPU), backend=backend))
-        return Loader(open_index(path), choose_loader(DataConfig(**keys, backend=backend), CPU))
+        source, is_cached = open_index(path), request.param in ("cpu, cached", "memory")
+        cache = SharedImages.create(len(source), 1 << 30) if is_cached else None
+        return Loader(source, choose_loader(DataConfig(**keys, backend=backend), CPU), cache)
 
     return build
 

@@ -14,9 +14,8 @@ from PIL import Image
 from mocofast import Config, UsageError
 from mocofast.data import self_check
 from mocofast.data.backends import encoded as encoded_backend
-from mocofast.data.backends import memory as memory_backend
 from mocofast.data.backends.backend import Backend
-from mocofast.data.backends.choice import choose_loader
+from mocofast.data.backends.choice import DecoderSettings, choose_loader
 from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
@@ -122,20 +121,32 @@ def test_workers_and_a_restart_change_nothing(open_loader, photos):
     assert torch.equal(torch.stack(streamed[3:]), torch.stack(one_by_one))
 
 
+@pytest.mark.parametrize("open_loader", ["dali", "dali+fused"], indirect=True)
+@pytest.mark.parametrize("kind", ["jpg", "png"])
+def test_each_decoder_setting_gives_torchvisions_views(open_loader, photos, tmp_path, kind):
+    for file in photos.iterdir():
+        Image.open(file).save(tmp_path / f"{file.stem}.{kind}")
+    default, plan = open_loader(tmp_path), sampler().plan(0)
+    wanted = torchvision_views(default.source, plan)
+    for decoder in (
+        DecoderSettings(only_the_crops=True),
+        DecoderSettings(hardware_share=0.12, threads=1),
+    ):
+        prepared = default.backend.prepare(plan)
+        views = Loader(default.source, replace(default.settings, decoder=decoder)).finish(prepared)
+        assert prepared.decoder_error is None and mean_error(views.pixels, wanted) < 2
+
+
 @pytest.mark.parametrize("with_color", [False, True])
 def test_dalis_gpu_graph_can_be_constructed(with_color):
     """Building it takes a driver. Constructing it checks each operator's placement."""
     pytest.importorskip("nvidia.dali")
     from mocofast.data.backends.dali_pipeline import views_pipeline
 
-    pipeline = views_pipeline(GROUPS, True, with_color, batch_size=4, num_threads=1, device_id=None)
-    assert b"mixed" in pipeline.serialize()
-
-
-def test_a_dataset_too_large_for_memory_is_refused(photos, monkeypatch):
-    monkeypatch.setattr(memory_backend, "memory_of", lambda device: 100_000)
-    with pytest.raises(UsageError, match=r"would take about .* GB"):
-        Loader(open_index(photos), choose_loader(DataConfig(backend="memory"), CPU))
+    decoder = DecoderSettings(only_the_crops=not with_color)
+    options = {"batch_size": 4, "num_threads": 1, "device_id": None}
+    graph = views_pipeline(GROUPS, True, with_color, decoder, **options).serialize()
+    assert b"mixed" in graph and (b"ImageSlice" in graph) == decoder.only_the_crops
 
 
 def test_without_dali_auto_says_why_and_an_explicit_choice_fails(monkeypatch):

@@ -138,8 +138,7 @@ def test_a_file_deleted_during_the_run_is_replaced(open_loader, tmp_path):
     loader = open_loader(tmp_path)
     (tmp_path / "1.jpg").unlink()
     found = {(each.sample, each.reason) for each in load_all(loader).unusable}
-    in_memory = loader.settings.backend == "memory"
-    assert found == (set() if in_memory else {(1, "cannot read: No such file or directory")})
+    assert found == {(1, "cannot read: No such file or directory")}
 
 
 def test_a_dataset_with_nothing_usable_stops(open_loader, tmp_path):
