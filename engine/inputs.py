@@ -5,25 +5,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mocofast.data.backends.choice import choose_loader, slower_backend
+from mocofast.data.backends.choice import LoaderSettings, choose_loader, slower_backend
 from mocofast.data.band_statistics import mean_and_std, with_measured_range
-from mocofast.data.config import DataConfig
+from mocofast.data.cache.shared import SharedImages
+from mocofast.data.config import BackendName, DataConfig
 from mocofast.data.dataset import DatasetSource
 from mocofast.data.groups import Groups
 from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.order import window_size
+from mocofast.data.sampling.resolution import Resolution
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.sampling.views import ViewGroup, suited_to
 from mocofast.data.self_check import find_fault
 from mocofast.data.source import Source
 from mocofast.engine.config import AnyConfig, Config
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.image_cache import Room, open_cache
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.errors import UsageError
 
 Images = Any  # A path or a URL, or a dataset from Python.
 BAND_KEYS = "data.value_range", "augment.mean", "augment.std"
+_CACHING_BACKENDS: tuple[BackendName, ...] = ("memory", "cpu")  # The faster on a GPU comes first.
 _WINDOWS_CACHED = 2.3  # The current one and the next, and room to evict in.
 
 
@@ -103,33 +107,88 @@ def make_sampler(
 def make_loader(
     source: Source, config: DataConfig, runtime: Runtime, groups: tuple[ViewGroup, ...] = ()
 ) -> Loader:
-    """On a GPU, the fastest that passes its check. One that the user chose by name must pass.
+    """Return a loader that keeps no decoded images, unless the config names the `memory` backend.
 
-    The check is on views of these `groups`, or else on plain ones.
+    `groups` are pretraining's views. Without them, images are not reduced beforehand.
     """
-    device, groups = runtime.device, groups or (ViewGroup(size=config.image_size),)
-    settings = choose_loader(config, device, runtime.kernels, runtime.cpp_views)
-    loader = Loader(source, settings)
-    while device.type == "cuda" and (fault := find_fault(loader, groups)):
-        problem = f"The {settings.backend} backend FAILED its self-check: {fault}."
-        chosen_by_name = config.backend != "auto" or config.color == "dali"
-        slower = slower_backend(settings.backend, device)
-        if chosen_by_name or slower is None:
+    settings, cache = _settings(config, runtime, groups), None
+    if settings.backend == "memory":
+        room = Room.measure(source, settings, runtime.ranks, config.memory_gb)
+        room.require_enough_for_memory_backend(source, runtime.device)
+        cache = open_cache(len(source), room.capacity("memory"), runtime.ranks)
+    return _first_right_loader(source, config, runtime, groups, settings.backend, cache)
+
+
+def open_loader(
+    source: Source,
+    config: Config,
+    runtime: Runtime,
+    step_bytes: int = 0,
+    began_with: BackendName | None = None,
+) -> tuple[Loader, Config]:
+    """Return pretraining's loader, which decodes each image only once if they all fit in memory.
+
+    The config is returned too, since a preset's `memory` backend gives way to `auto` if there is no
+    room. `step_bytes` is the GPU memory of the run's largest step. `began_with` is the backend of
+    the run's earlier starts: a GPU's backends round differently, so a resume keeps it.
+    """
+    groups, ranks = view_groups(config), runtime.ranks
+    settings = _settings(config.data, runtime, groups)
+    room = Room.measure(source, settings, ranks, config.data.memory_gb, step_bytes)
+    if settings.backend == "memory" and not room.fits("memory"):
+        if "data.backend" not in config.named:
+            config = config.override({"data.backend": "auto"})
+            return open_loader(source, config, runtime, step_bytes, began_with)
+        room.require_enough_for_memory_backend(source, runtime.device)
+
+    backend, is_reduced = settings.backend, settings.resolution is not None
+    if runtime.device.type == "cuda" and _is_left_to_us(config.data) and is_reduced:
+        offered = [began_with] if began_with else filter(room.fits, _CACHING_BACKENDS)
+        backend = next((each for each in offered if each in _CACHING_BACKENDS), backend)
+    # Without a fixed resolution, the `cpu` backend decodes a JPEG at the size that its crops need.
+    keeps_images = backend == "memory" or (backend == "cpu" and is_reduced and room.fits("cpu"))
+    cache = open_cache(len(source), room.capacity(backend), ranks) if keeps_images else None
+    loader = _first_right_loader(source, config.data, runtime, groups, backend, cache)
+    loader.cache_summary = room.describe(loader)
+    return loader, config
+
+
+def _is_left_to_us(config: DataConfig) -> bool:
+    return config.backend == "auto" and config.color != "dali"
+
+
+def _settings(
+    config: DataConfig, runtime: Runtime, groups: tuple[ViewGroup, ...]
+) -> LoaderSettings:
+    settings = choose_loader(config, runtime.device, runtime.kernels, runtime.cpp_views)
+    if groups and config.oversampling:
+        return replace(settings, resolution=Resolution(groups, config.oversampling))
+    return settings
+
+
+def _first_right_loader(
+    source: Source,
+    config: DataConfig,
+    runtime: Runtime,
+    groups: tuple[ViewGroup, ...],
+    backend: BackendName,
+    cache: SharedImages | None,
+) -> Loader:
+    """On a GPU, a backend that fails its self-check gives way to a slower one, unless named."""
+    automatic = _settings(config, runtime, groups)
+    notes = automatic.notes if automatic.backend == backend else ()
+    checked_groups = groups or (ViewGroup(size=config.image_size),)
+    while True:
+        settings = _settings(replace(config, backend=backend), runtime, groups)
+        settings = replace(settings, notes=tuple(dict.fromkeys(notes + settings.notes)))
+        loader = checked = Loader(source, settings, cache)
+        if backend not in _CACHING_BACKENDS:
+            # These crop from whole images, so a reduced one would be no fair reference for them.
+            checked = Loader(source, replace(settings, resolution=None))
+        if runtime.device.type != "cuda" or not (fault := find_fault(checked, checked_groups)):
+            return loader
+        problem = f"The {backend} backend FAILED its self-check: {fault}."
+        slower = "cpu" if backend == "memory" else slower_backend(backend, runtime.device)
+        if slower is None or not _is_left_to_us(config):
             raise UsageError(f"{problem} Choose another data.backend or data.color.")
-        notes = (*settings.notes, problem)
-        settings = choose_loader(
-            replace(config, backend=slower), device, runtime.kernels, runtime.cpp_views
-        )
-        settings = replace(settings, notes=notes)
-        loader = Loader(source, settings)
-    return loader
-
-
-def open_loader(source: Source, config: Config, runtime: Runtime) -> tuple[Loader, Config]:
-    """For pretraining. A preset's `memory` backend gives way if the dataset does not fit there."""
-    try:
-        return make_loader(source, config.data, runtime, view_groups(config)), config
-    except UsageError:
-        if config.data.backend != "memory" or "data.backend" in config.named:
-            raise
-    return open_loader(source, config.override({"data.backend": "auto"}), runtime)
+        backend, notes = slower, (*notes, problem)

@@ -1,7 +1,7 @@
 """How long an epoch of a recipe takes here, from a few real steps at each of its image sizes."""
 
 from contextlib import closing
-from itertools import count
+from itertools import count, cycle
 
 from mocofast.bench.endless import endless_plans
 from mocofast.bench.timing import seconds_per_call
@@ -18,7 +18,8 @@ _LEAST_STEPS = 6
 def seconds_an_epoch(config: Config, source: Source, ranks: Ranks) -> float:
     """The mean over a whole run, and the same on all ranks."""
     with Phases(config, ranks, len(source)) as phases:
-        loader, _ = open_loader(source, config, phases.loader_runtime)
+        phases.start()
+        loader, _ = open_loader(source, config, phases.loader_runtime, phases.largest_step_bytes)
         seconds = 0.0
         for phase in phases.schedule.phases:
             phases.change_to(phase)
@@ -31,6 +32,7 @@ def _seconds_a_step(phases: Phases, loader: Loader, config: Config, ranks: Ranks
     plan_of = endless_plans(config, loader.source, ranks)
     # The warm-up outlasts what the workers can have loaded ahead.
     steps = max(_LEAST_STEPS, *ranks.gather_objects(4 * loader.settings.workers))
-    with closing(loader.stream(plan_of, count())) as views:
+    # All epochs but the first come from a cache, if there is one. Repeated batches do too.
+    with closing(loader.stream(plan_of, cycle(range(2)) if loader.cache else count())) as views:
         batches = phases.make_batch.stream(views, first=0)
         return seconds_per_call(lambda: phases.run_step(next(batches)[0]), steps, steps // 2)

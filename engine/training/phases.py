@@ -38,7 +38,9 @@ class Phases(ExitStack):
         sizes = [phase.size for phase in self.schedule.phases if phase.size >= self.current.size]
         budget_s = START_UP_BUDGET_S / len(sizes)
         self.runtimes = {n: tuned_runtime(config.at_size(n), ranks, budget_s) for n in sizes}
-        if len(sizes) > 1:
+        self.largest_step_bytes = 0  # On a GPU, unless the graph that `start` captures shows it.
+        is_eager_on_gpu = ranks.device.type == "cuda" and not self.runtimes[sizes[0]].cuda_graph
+        if len(sizes) > 1 or is_eager_on_gpu:
             self._rehearse(sizes[-1])
         self.step = self._new_step(self.current.size)
         self.run_step: Callable[[Batch], None] = self.step
@@ -90,6 +92,8 @@ class Phases(ExitStack):
         """One step on noise, which shows that it fits in memory."""
         with step_runner(self._new_step(size), self.make_batch) as run_step:
             run_step(self.make_batch(self.make_batch.random_views(size), 0))
+            if self._ranks.device.type == "cuda":
+                self.largest_step_bytes = torch.cuda.memory_reserved()
         del run_step
         _free_memory()
 

@@ -148,7 +148,7 @@ def _preview(arguments: Namespace) -> Result:
     sampler = make_sampler(config, len(index), ranks, shown_images, partners=index.groups)
     # No model runs, so the precision that the config asks for does not matter.
     runtime = loader_runtime(config.override({"train.precision": "fp32"}), ranks)
-    loader = make_loader(index, config.data, runtime)
+    loader = make_loader(index, config.data, runtime, sampler.groups)
     announce({"loader": loader.settings.describe()}, loader.settings.notes)
     sheet, shown, unusable = preview_sheet(loader, sampler.plan(0))
     for _, path, reason in dict.fromkeys(unusable):

@@ -89,7 +89,7 @@ def test_a_presets_key_that_does_not_apply_is_dropped(name, key):
 
 
 def test_a_presets_memory_backend_gives_way_to_a_large_dataset(images, tmp_path, monkeypatch):
-    monkeypatch.setattr("mocofast.data.backends.memory.memory_of", lambda _: 1000)
+    monkeypatch.setattr("mocofast.data.cache.room.memory_limit", lambda: 1000)
     words = "pretrain", "--preset=v3-cpu", f"--data.path={images}", "--train.stop_at_step=0", *SMALL
     assert main([*words, f"--out={tmp_path}/named", "--data.backend=memory"]) == 2
     cli(*words, "--out", tmp_path / "run")

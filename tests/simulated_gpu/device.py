@@ -40,6 +40,8 @@ def _cuda_api(timeline, graphs, capability, gpus):
         "reset_peak_memory_stats": lambda: None,
         "memory_allocated": allocated,
         "max_memory_allocated": allocated,
+        "memory_reserved": allocated,
+        "mem_get_info": lambda device=None: (card.total_memory, card.total_memory),
         "Stream": partial(Stream, timeline),
         "Event": partial(Event, timeline),
         "stream": timeline.on_stream,

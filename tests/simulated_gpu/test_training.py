@@ -19,6 +19,7 @@ from mocofast.bench import timing
 from mocofast.cli import main
 from mocofast.data.backends.choice import choose_loader, why_unavailable
 from mocofast.data.backends.nvjpeg import NvjpegBackend
+from mocofast.data.cache.shared import SharedImages
 from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
@@ -218,7 +219,10 @@ def test_the_loaders_views_may_be_used_with_no_wait(images, backend):
     sampler = Sampler(count=100, batch_size=2, groups=two_views(plain, size=8))
     with simulated_gpu():
         config = DataConfig(image_size=8, backend=backend, workers=0)
-        loader = Loader(open_index(images), choose_loader(config, GPU, frozenset({"crop"})))
+        settings = choose_loader(config, GPU, frozenset({"crop"}))
+        # Room for three images, so that one batch has images inside the cache and outside it.
+        cache = SharedImages.create(100, 3 * 40 * 56 * 3) if backend in ("cpu", "memory") else None
+        loader = Loader(open_index(images), settings, cache)
         with closing(loader.stream(sampler.plan, range(4))) as stream:
             sums = [views.pixels.sum() for views in stream]
         assert all(total.item() > 0 for total in sums)
@@ -316,6 +320,7 @@ def test_every_command_passes_over_the_loader_that_fails(
     sets = "--train", val_images, "--val", val_images
     monitor = {"monitor.train": val_images, "monitor.val": val_images}
     training = flags(images, run, monitor | {"train.kernels": "torch", "train.stop_at_step": 6})
+    training.append("--data.memory_gb=0")  # Or so few images would need no decoder on the GPU.
     with simulated_gpu():
         for command in (
             ["pretrain", *training],
