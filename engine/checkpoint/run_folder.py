@@ -23,6 +23,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.index = self.path / "index.pt"
         self.choices = self.path / "choices.json"
+        self.loader = self.path / "loader.json"
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.warnings = self.path / "warnings.jsonl"
@@ -53,7 +54,7 @@ class RunFolder:
 
     def lock(self, held_by: ExitStack) -> None:
         logs = self.metrics, self.knn, self.warnings, self.unusable
-        written = self.config, self.index, self.choices, self.start, *logs
+        written = self.config, self.index, self.choices, self.loader, self.start, *logs
         if any(file.exists() for file in written) and not self.is_a_run():
             raise UsageError(
                 f"{self.path} has files that a run would overwrite. Use another --out."

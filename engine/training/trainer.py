@@ -18,7 +18,7 @@ from mocofast.engine.checkpoint.files import CheckpointWriter
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
-from mocofast.engine.inputs import cache_notes, fitted_to, open_loader, with_measured_bands
+from mocofast.engine.inputs import cache_notes, fitted_to, with_measured_bands
 from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import OnMetrics, RunLog
@@ -33,6 +33,8 @@ from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.resume import History, open_run
 from mocofast.engine.training.settings import run_config, show_followed
 from mocofast.engine.training.step import TrainStep
+from mocofast.engine.training.tuning.decoder import tuned_loader
+from mocofast.engine.training.tuning.loader_store import LoaderStore
 from mocofast.engine.weights.initial import describe_init, initial_weights
 from mocofast.errors import TrainingError, UsageError
 from mocofast.outputs import local_path
@@ -152,19 +154,21 @@ def _train(
     phases = resources.enter_context(Phases(config, ranks, len(source), done))
     history, runtime = _restore(phases.step, config, checkpoint), phases.loader_runtime
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
-    loader, config = open_loader(source, config, runtime)
     labelled = labelled_sample(source.labels)
-    phases.start()
+    phases.start()  # First, so that the loader sees how much of a GPU's memory is left.
+    loader, config = tuned_loader(source, config, phases, is_new=not checkpoint)
 
     if ranks.leads:
         folder.begin(config, is_new=not checkpoint)
         phases.keep_choices()
+        LoaderStore(config, runtime).keep_for_run(loader.settings)
         resources.callback(run_log.close)
         run_log.rewind(done, config.log.to)
         if checkpoint and (before := checkpoint["config"]["train"]["epochs"]) != train.epochs:
             run_log.add_warning(done, _EXTENDED.format(before=before, now=train.epochs))
         setup = phases.describe()
         setup["loader"] = loader.settings.describe()
+        setup["cache"] = loader.cache_summary
         setup["data"] = f"{len(source):,} images, {steps_per_epoch:,} steps an epoch"
         if config.data.channels != 3:
             setup["bands"] = (

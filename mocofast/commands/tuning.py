@@ -15,9 +15,14 @@ def _declare_tune(parser: Parser) -> None:
 
 def _tune(arguments: Namespace) -> Result:
     interpret_if_asked(arguments.config)
+    from mocofast.engine.distributed.ranks import join_ranks
+    from mocofast.engine.training.tuning.decoder import tune_decoder
     from mocofast.engine.training.tuning.tuner import tune
 
-    found = tune(arguments.config, wide=not arguments.quick)
+    config = arguments.config
+    with join_ranks(config.train.timeout_s):  # Both searches share one connection.
+        found = tune(config, wide=not arguments.quick)
+        found["decoder"] = tune_decoder(config) if config.data.path else None
     rows = [
         (
             f"{each['choice']} = {each['value']}",
@@ -25,7 +30,7 @@ def _tune(arguments: Namespace) -> Result:
             figure(each["speedup"], "{:.3f}x"),
             each["outcome"],
         )
-        for each in found["candidates"]
+        for each in found["candidates"] + (found["decoder"] or {}).get("candidates", [])
     ]
     before, after = found["untuned_ms"], found["ms"]
     summary = (

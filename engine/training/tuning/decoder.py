@@ -1,0 +1,208 @@
+"""Choosing DALI's settings by timing them beside the run's real step.
+
+The decoder competes with the step for the GPU, and with the other ranks for the cores. So a trial
+trains on all ranks at once, and the run's state is put back afterwards.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict, replace
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from mocofast import outages
+from mocofast.console import announce
+from mocofast.data.backends.choice import DecoderSettings
+from mocofast.data.index.cache import open_index
+from mocofast.data.loader import Loader, Views
+from mocofast.data.parallel.workers import available_cores
+from mocofast.data.self_check import find_fault
+from mocofast.data.source import Source
+from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import join_ranks
+from mocofast.engine.inputs import open_loader
+from mocofast.engine.training.phases import Phases
+from mocofast.engine.training.resume import require_one_batch
+from mocofast.engine.training.settings import config_as_in_pretrain
+from mocofast.engine.training.tuning.loader_store import DecoderSearch, LoaderStore
+from mocofast.engine.training.tuning.search import TrialFailed, Verdict
+from mocofast.kernels.dispatch import INTERPRETED
+
+log = logging.getLogger(__name__)
+
+START_UP_BUDGET_S = 15
+_LEAST_GAIN = 1.02
+_BATCHES, _WARM_UP_STEPS, _TIMED_STEPS = 2, 4, 16
+# The search starts from the settings of NVIDIA's MLPerf entry for ResNet-50.
+FIRST_GUESS = DecoderSettings(hardware_share=0.99, threads=6, only_the_crops=True)
+# DALI's default, a share halfway down, and that of NVIDIA's own test for Hopper with 70 threads.
+_OTHER_SHARES = 0.65, 0.35, 0.12
+
+
+def tuned_loader(
+    source: Source, config: Config, phases: Phases, is_new: bool
+) -> tuple[Loader, Config]:
+    """Return the run's loader and config, as `open_loader` does. `phases` must have started.
+
+    A resume decodes as the run began. One that has no record of that takes DALI's defaults.
+    """
+    runtime = phases.loader_runtime
+    store, ranks = LoaderStore(config, runtime), runtime.ranks
+    kept = None if is_new else ranks.on_leader(store.of_run)
+    began_with = kept.backend if kept else None
+    loader, config = open_loader(source, config, runtime, phases.largest_step_bytes, began_with)
+    if kept:
+        return _with_decoder(loader, kept.decoder), config
+    if not is_new or ranks.any(loader.settings.backend != "dali"):
+        return loader, config
+    # A CPU's step takes too long for a short search, and the interpreter's speed means nothing.
+    can_search = ranks.device.type == "cuda" and not INTERPRETED
+    tuner = DecoderTuner(loader, phases, store)
+    found = ranks.on_leader(lambda: store.cached_search(tuner.image_pixels))
+    if can_search and (found is None or found.tried < len(tuner.candidates)):
+        found = tuner.search(found, deadline=time.monotonic() + START_UP_BUDGET_S)
+    return (_with_decoder(loader, found.best) if found else loader), config
+
+
+def tune_decoder(config: Config) -> dict[str, Any] | None:
+    """Search afresh with no time limit, for `mocofast tune`. Returns None if DALI would not run."""
+    with join_ranks(config.train.timeout_s) as ranks:
+        config = config_as_in_pretrain(config, ranks)
+        source = open_index(config.data.path, config.data)
+        require_one_batch(source, config)
+        with Phases(config, ranks, len(source)) as phases:
+            phases.start()
+            runtime = phases.loader_runtime
+            loader, config = open_loader(source, config, runtime, phases.largest_step_bytes)
+            if ranks.leads:
+                setup = {"loader": loader.settings.describe(), "cache": loader.cache_summary}
+                announce(setup, loader.settings.notes)
+            if ranks.any(loader.settings.backend != "dali"):
+                return None
+            tuner = DecoderTuner(loader, phases, LoaderStore(config, runtime))
+            best = tuner.search(None).best
+    return {"choices": asdict(best), "candidates": [asdict(each) for each in tuner.verdicts]}
+
+
+def _with_decoder(loader: Loader, decoder: DecoderSettings) -> Loader:
+    if loader.settings.backend != "dali":
+        return loader
+    changed = Loader(loader.source, replace(loader.settings, decoder=decoder))
+    changed.cache_summary = loader.cache_summary
+    return changed
+
+
+class DecoderTuner:
+    """It changes one setting at a time, and keeps each change that makes all ranks faster."""
+
+    def __init__(self, loader: Loader, phases: Phases, store: LoaderStore) -> None:
+        self._loader, self._phases, self._store = loader, phases, store
+        self._ranks = phases.loader_runtime.ranks
+        # Every trial decodes the same files from memory, so that none gains from the page cache.
+        plans = list(map(phases.sampler(loader.source.groups).plan, range(_BATCHES)))
+        self._groups = plans[0].groups
+        self._batches = outages.retrying(
+            lambda: list(map(loader.backend.prepare, plans)), outages.LISTING_S
+        )
+        self.image_pixels = float(np.median(self._batches[0].payload.sizes.prod(1)))
+        cores = min(self._ranks.gather_objects(available_cores()))
+        self._first_guess = replace(FIRST_GUESS, threads=min(FIRST_GUESS.threads, cores))
+        threads = sorted(
+            {max(1, cores // 4), max(1, cores // 2), cores} - {self._first_guess.threads}
+        )
+        shares = _OTHER_SHARES if self._ranks.device.type == "cuda" else ()
+        self.candidates: list[tuple[str, object]] = [
+            *(("hardware_share", share) for share in shares),
+            ("only_the_crops", False),
+            *(("threads", count) for count in reversed(threads)),
+        ]
+        self.verdicts: list[Verdict] = []
+
+    def search(self, earlier: DecoderSearch | None, deadline: float = math.inf) -> DecoderSearch:
+        """Go on from an `earlier` search until the deadline, and cache the result."""
+        state = self._phases.step.snapshot()
+        found = self._search(earlier or DecoderSearch(self._first_guess), deadline)
+        self._phases.step.restore(state)
+        if self._ranks.leads:
+            with suppress(OSError):  # The step's own tuner reports a cache that cannot be written.
+                self._store.cache(self.image_pixels, found)
+        return found
+
+    def _search(self, start: DecoderSearch, deadline: float) -> DecoderSearch:
+        try:
+            best, best_ms = start.best, self._ms(start.best)
+        except TrialFailed as failure:
+            self._note(Verdict("decoder", start.best.describe(), "dropped", reason=str(failure)))
+            # The loader has passed its self-check with its own settings.
+            own = DecoderSearch(self._loader.settings.decoder, start.tried)
+            return own if own.best == start.best else self._search(own, deadline)
+        reported = len(self.verdicts)
+        for number in range(start.tried, len(self.candidates)):
+            # One candidate is always tried, so that later starts get on.
+            if len(self.verdicts) > reported and self._ranks.any(time.monotonic() > deadline):
+                return DecoderSearch(best, number)
+            name, value = self.candidates[number]
+            changed = replace(best, **{name: value})  # type: ignore[arg-type]
+            if changed == best:
+                continue
+            try:
+                ms = self._ms(changed)
+                if best_ms / ms >= _LEAST_GAIN:
+                    # The machine itself may have become faster, so the best gets a second turn.
+                    best_ms = min(best_ms, self._ms(best))
+            except TrialFailed as failure:
+                self._note(Verdict(f"decoder's {name}", value, "dropped", reason=str(failure)))
+                continue
+            has_won = best_ms / ms >= _LEAST_GAIN
+            outcome = "won" if has_won else "lost"
+            self._note(Verdict(f"decoder's {name}", value, outcome, ms, best_ms / ms))
+            if has_won:
+                best, best_ms = changed, ms
+        return DecoderSearch(best, len(self.candidates))
+
+    def _note(self, verdict: Verdict) -> None:
+        self.verdicts.append(verdict)
+        if self._ranks.leads:
+            level = logging.WARNING if verdict.outcome == "dropped" else logging.INFO
+            log.log(level, f"tuning: {verdict}")
+
+    def _ms(self, decoder: DecoderSettings) -> float:
+        """Return the slowest rank's time for a step that these settings feed."""
+        settings = replace(self._loader.settings, decoder=decoder, resolution=None)
+        loader = Loader(self._loader.source, settings)
+        self._require_no_failure(find_fault(loader, self._groups))
+        return 1000 * max(self._ranks.gather_objects(self.seconds_a_step(loader)))
+
+    def seconds_a_step(self, loader: Loader) -> float:
+        times = []
+        # `finish` notes a decoder's failure in its argument, so each call gets a copy.
+        with closing(loader.finish_all(map(replace, cycle(self._batches)))) as views:
+            batches = self._phases.make_batch.stream(self._on_all_ranks(views), first=0)
+            for steps in (_WARM_UP_STEPS, _TIMED_STEPS):
+                for batch, _ in islice(batches, steps):
+                    self._phases.run_step(batch)
+                if self._ranks.device.type == "cuda":
+                    torch.cuda.synchronize()
+                times.append(time.perf_counter())
+        return (times[1] - times[0]) / _TIMED_STEPS
+
+    def _on_all_ranks(self, views: Iterator[Views]) -> Iterator[Views]:
+        """One rank's failure ends the trial on all, before the others can wait for it in a step."""
+        while True:
+            failure = None
+            try:
+                loaded = next(views)
+            except Exception as error:  # Drivers and decoders fail in many ways, with one remedy.
+                failure = f"{type(error).__name__}: {error}".splitlines()[0]
+            self._require_no_failure(failure)
+            yield loaded
+
+    def _require_no_failure(self, failure: str | None) -> None:
+        if self._ranks.any(failure is not None):
+            raise TrialFailed(next(filter(None, self._ranks.gather_objects(failure))))
