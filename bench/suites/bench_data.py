@@ -17,19 +17,23 @@ from mocofast.bench.endless import endless_plans
 from mocofast.bench.suites.lightly_baseline import lightly_batches
 from mocofast.bench.suites.meter import Case, Meter, at_sizes
 from mocofast.data.backends.choice import why_unavailable
+from mocofast.data.cache.shared import SharedImages
 from mocofast.data.index.cache import open_index
+from mocofast.data.loader import Loader, Views
 from mocofast.data.parallel.process_pool import map_in_processes
-from mocofast.data.parallel.workers import available_cores
-from mocofast.data.sampling.sampler import Plan
+from mocofast.data.parallel.workers import available_cores, chunked
+from mocofast.data.sampling.sampler import Plan, centre_crop_plan
 from mocofast.data.source import Source
 from mocofast.data.transfer import upload
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.inputs import make_loader
+from mocofast.engine.inputs import make_loader, open_loader, view_groups
 
 _BASELINES = ("paper", "lightly")
 _PHONE_SIZE, _PHONE_PHOTOGRAPHS, _QUARTER_TURN = (4000, 3000), 8, 6
-each_loader = pytest.mark.parametrize("backend", ["cpu", "dali", "nvjpeg", *_BASELINES])
+# The `cpu` backend alone is what a dataset gets that does not fit in memory.
+_FILLING, _CACHED = "cpu, filling its cache", "cpu, from its cache"
+_ON_THE_HOST = "cpu", _FILLING, _CACHED
 
 
 class PillowPipeline:
@@ -58,11 +62,26 @@ class PillowPipeline:
 
 
 def _config(meter: Meter, backend: str) -> Config:
+    backend = backend.partition(",")[0]
     if reason := why_unavailable(backend, meter.device):
         pytest.skip(reason)
     keys = dict.fromkeys(["train.batch_size", "moco.bn_group_size"], meter.sizes["N"])
     keys["data.backend"] = "cpu" if backend in _BASELINES else backend
-    return Config().override(keys | {"data.image_size": meter.sizes["H"]})
+    return Config().override(keys | {"data.image_size": meter.sizes["H"], "data.oversampling": 1})
+
+
+def _our_loader(meter: Meter, images: Source, config: Config, backend: str) -> Loader:
+    """A loader that is timed on its cache has every image in it by now."""
+    if backend not in (_FILLING, _CACHED, "memory"):
+        return make_loader(images, config.data, meter.runtime, view_groups(config))
+    loader, _ = open_loader(images, config, meter.runtime)
+    if loader.cache is None:
+        pytest.skip(f"the cache holds {loader.cache_summary}")
+    if backend != _FILLING:
+        plans = (centre_crop_plan(ids, share=1, size=8) for ids in chunked(len(images), 64))
+        for _ in loader.stream(lambda plan: plan, plans):
+            pass
+    return loader
 
 
 def _contender(backend: str) -> str:
@@ -93,14 +112,14 @@ def one_core() -> Iterator[None]:
     torch.set_num_threads(threads)
 
 
-@each_loader
+@pytest.mark.parametrize("backend", [*_ON_THE_HOST, "dali", "nvjpeg", *_BASELINES])
 @pytest.mark.usefixtures("one_core")
 @at_sizes("N H", gpu=[(32, 224)], quick=[(8, 224)])
 def bench_one_core(meter: Meter, images: Source, backend: str) -> None:
     _time_one_core(meter, images, backend, batches=meter.size(6, 6, 1), variant="one core")
 
 
-@pytest.mark.parametrize("backend", ["cpu", *_BASELINES])
+@pytest.mark.parametrize("backend", [*_ON_THE_HOST, *_BASELINES])
 @pytest.mark.parametrize("form", ["upright", "rotated"])
 @pytest.mark.usefixtures("one_core")
 @at_sizes("N H", gpu=[(_PHONE_PHOTOGRAPHS, 224)], quick=[(2, 224)])
@@ -109,6 +128,15 @@ def bench_one_core_12_megapixels(
 ) -> None:
     images = open_index(phone_photographs / form)
     _time_one_core(meter, images, backend, batches=1, variant=f"one core, 12 Mpx, {form}")
+
+
+def _first_epochs(loader: Loader, plans: Iterator[Plan], config: Config) -> Iterator[Views]:
+    """Each epoch gets an empty cache."""
+    source, cache = loader.source, loader.cache
+    assert cache is not None
+    while True:
+        fresh = Loader(source, loader.settings, SharedImages.create(len(source), cache.capacity))
+        yield from map(fresh.load, islice(plans, max(1, len(source) // config.train.batch_size)))
 
 
 def _time_one_core(meter: Meter, images: Source, backend: str, batches: int, variant: str) -> None:
@@ -122,13 +150,15 @@ def _time_one_core(meter: Meter, images: Source, backend: str, batches: int, var
         stream = lightly_batches(images, config, 0, meter.device)
     elif backend == "paper":
         stream = map(PillowPipeline(images, config.data.image_size).load, plans)
+    elif backend == _FILLING:
+        stream = _first_epochs(_our_loader(meter, images, config, backend), plans, config)
     else:
-        stream = map(make_loader(images, config.data, meter.runtime).load, plans)
+        stream = map(_our_loader(meter, images, config, backend).load, plans)
     case = Case("loader", variant, images=config.train.batch_size, variant=variant)
     meter.time(case, _contender(backend), lambda: sum(1 for _ in islice(stream, batches)), batches)
 
 
-@each_loader
+@pytest.mark.parametrize("backend", ["cpu", _CACHED, "memory", "dali", "nvjpeg", *_BASELINES])
 @at_sizes("N H", gpu=[(256, 224)], cpu=[(32, 224)], quick=[(8, 224)])
 def bench_all_cores(meter: Meter, images: Source, backend: str) -> None:
     config, cores = _config(meter, backend), available_cores()
@@ -141,8 +171,8 @@ def bench_all_cores(meter: Meter, images: Source, backend: str) -> None:
         loaded = map_in_processes(lambda step: pillow.load(plan_of(step)), count(), cores)
         stream = (upload(batch, meter.device) for batch in loaded)
     else:
-        data = config.override({"data.workers": cores} if backend == "cpu" else {}).data
-        loader = make_loader(images, data, meter.runtime)
+        config = config.override({} if backend in ("dali", "nvjpeg") else {"data.workers": cores})
+        loader = _our_loader(meter, images, config, backend)
         stream = (views.pixels for views in loader.stream(plan_of, count()))
     # Workers finish together, so a round takes one batch from each, or two.
     batches = cores * meter.size(gpu=1, cpu=2, quick=1)
