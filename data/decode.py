@@ -14,25 +14,31 @@ from PIL.JpegImagePlugin import JpegImageFile
 from mocofast.data.config import Ranges
 from mocofast.data.images.arrays import NPY_START, read_npy, wrong_bands
 from mocofast.data.images.bands import (
+    SHOWN_CHANNELS,
     Bands,
     Content,
+    Mask,
     deep_bands,
-    to_levels,
     type_range,
     with_alpha_as_a_band,
 )
 from mocofast.data.images.dicom import is_dicom, read_dicom
-from mocofast.data.images.errors import UnusableImage, library_for, not_an_image, require_size
+from mocofast.data.images.errors import (
+    NEEDS_AN_EXTRA,
+    UnusableImage,
+    library_for,
+    not_an_image,
+    require_size,
+)
 from mocofast.data.images.metadata import JPEG_END, JPEG_START, exif_turn, with_less_metadata
 from mocofast.data.images.reduced import Reduction, reduce_, upright_size
-from mocofast.data.images.tiff import TIFF_STARTS, read_all_bands, read_tiff
+from mocofast.data.images.tiff import TIFF_STARTS, read_tiff
 
 Pixels = NDArray[np.uint8]
 MayShrink = Callable[[int, int], float]
 
 _HEIC_STARTS = b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1"
 _FORMATS: tuple[str, ...] = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "PPM")
-_AS_SHOWN = (1, 3)  # With other counts of channels, a file's bands are taken as they are.
 _FILLED_ENDS = [filler * 64 + JPEG_END for filler in (b"\0", b"\xaa")]
 
 # `data.max_pixels` is the limit. Pillow's own can only be turned off for the whole process.
@@ -78,6 +84,19 @@ def read_picture(
         raise
 
 
+def read_gaps(data: bytes, max_pixels: int, channels: int) -> Mask | None:
+    """Return where a usable file has no data, shaped as its picture's pixels. NaN counts too."""
+    if not (is_dicom(data) or data.startswith((*TIFF_STARTS, NPY_START))):
+        return None
+    _, (content, _, turn) = _content(data, max_pixels, None, channels)
+    if not isinstance(content, Bands):
+        return None
+    gaps = _turned(content.unmeasured().astype(np.uint8), turn).astype(bool)
+    if gaps.shape[2] != channels:  # Grey is shown as RGB, or the reverse.
+        gaps = gaps.any(axis=2, keepdims=True).repeat(channels, axis=2)
+    return gaps
+
+
 def plain_jpeg_size(data: bytes, max_pixels: int) -> tuple[int, int] | None:
     """Height and width of a whole, upright, RGB or grey JPEG: the kind all decoders agree on."""
     if not (data.startswith(JPEG_START) and data.endswith(JPEG_END)):
@@ -109,8 +128,10 @@ def _errors_as_reasons(data: bytes) -> Iterator[None]:
         raise
     except UnidentifiedImageError as error:
         raise not_an_image(data) from error
+    except ModuleNotFoundError as error:
+        raise UnusableImage(f"it is in a format {NEEDS_AN_EXTRA} {error.name}") from error
     except Exception as error:  # The parsers raise many kinds on damaged files.
-        raise UnusableImage(f"damaged: {error}") from error
+        raise UnusableImage(" ".join(f"damaged: {error}".split())) from error
 
 
 def _read(
@@ -127,7 +148,7 @@ def _read(
         reduction = None
         if may_shrink and isinstance(content, JpegImageFile):
             reduction = reduce_(content, turn, may_shrink(*upright_size(content, turn)))
-        if channels in _AS_SHOWN:
+        if channels in SHOWN_CHANNELS:
             image = content.to_image(value_range) if isinstance(content, Bands) else content
             pixels, mode = as_shown(image, turn, channels), image.mode
         else:
@@ -145,16 +166,13 @@ def _content(
     data: bytes, max_pixels: int, value_range: Ranges | None, channels: int
 ) -> tuple[str, Content]:
     """The file's format, and what it holds: for a viewer, or else with all of its bands."""
-    is_shown = channels in _AS_SHOWN
+    is_shown = channels in SHOWN_CHANNELS
     if is_dicom(data):  # First, since some are TIFFs too.
         return "DICOM", Content(*read_dicom(data, max_pixels, value_range is not None))
     if data.startswith(TIFF_STARTS):
-        tiff = (
-            read_tiff(data, max_pixels) if is_shown else read_all_bands(data, max_pixels, channels)
-        )
-        return "TIFF", tiff
+        return "TIFF", read_tiff(data, max_pixels, channels)
     if data.startswith(NPY_START):
-        values = read_npy(data, max_pixels, _AS_SHOWN if is_shown else [channels])
+        values = read_npy(data, max_pixels, SHOWN_CHANNELS if is_shown else [channels])
         return "NPY", Content(Bands(values, type_range(values.dtype)), "")
     image = _open(data, max_pixels)
     bands = deep_bands(image, data)
@@ -186,8 +204,11 @@ def _band_by_band(
 ) -> Pixels:
     if bands.colors.shape[2] != channels:
         raise wrong_bands(bands.colors.shape[2], channels)
-    levels = to_levels(bands.colors, bands.applied_range(value_range))
-    if turn is not None:
-        planes = (Image.fromarray(plane).transpose(turn) for plane in levels.transpose(2, 0, 1))
-        levels = np.dstack([np.asarray(plane) for plane in planes])
-    return np.ascontiguousarray(levels)
+    return np.ascontiguousarray(_turned(bands.levels(value_range), turn))
+
+
+def _turned(levels: Pixels, turn: Image.Transpose | None) -> Pixels:
+    if turn is None:
+        return levels
+    planes = (Image.fromarray(plane).transpose(turn) for plane in levels.transpose(2, 0, 1))
+    return np.dstack([np.asarray(plane) for plane in planes])

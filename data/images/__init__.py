@@ -1,1 +1,1 @@
-"""What Pillow's `convert("RGB")` gets wrong: broken metadata, deep values and extra bands."""
+"""Images that need more than Pillow: TIFF, DICOM, arrays, deep values and broken metadata."""

@@ -6,10 +6,12 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from mocofast.data.images.bands import Values
-from mocofast.data.images.errors import UnusableImage, require_bytes, require_size
+from mocofast.data.images.bands import SHOWN_CHANNELS, Values
+from mocofast.data.images.errors import NEEDS_A_DATASET, UnusableImage, require_bytes, require_size
 
 NPY_START = b"\x93NUMPY"
+SET_CHANNELS = "To use them all, set --data.channels"
+_MOST_CHANNELS, _MOST_ELONGATED = 256, 8
 
 
 def read_npy(data: bytes, max_pixels: int, counts: Collection[int]) -> Values:
@@ -23,24 +25,22 @@ def read_npy(data: bytes, max_pixels: int, counts: Collection[int]) -> Values:
 
 
 def band_axis(
-    shape: Sequence[int],
-    dtype: np.dtype,
-    max_pixels: int,
-    counts: Collection[int],
-    stated: str = "",
+    shape: Sequence[int], dtype: np.dtype, max_pixels: int, counts: Collection[int]
 ) -> int:
-    """0 or -1, or 2 for a single band with no axis. `stated` has tifffile's letters for them."""
+    """Return the axis whose length is one of `counts`: 0 or -1, or 2 for a two-axis array."""
     described = " x ".join(map(str, shape))
-    if dtype.kind not in "buif":
-        raise UnusableImage(f"an array of {dtype} values, which are no brightness")
-    if len(shape) not in (2, 3) or not math.prod(shape):
+    require_numbers(dtype)
+    if len(shape) > 3:
+        raise UnusableImage(
+            f"an array of {described}, which is no picture. If it holds many, {NEEDS_A_DATASET}"
+        )
+    # One row or one column of numbers is more likely a file of labels.
+    if len(shape) < 2 or not math.prod(shape) or (len(shape) == 2 and 1 in shape):
         raise UnusableImage(f"an array of {described or 'one number'}, which is no picture")
     lengths = {2: 1} if len(shape) == 2 else {0: shape[0], -1: shape[-1]}
-    if named := [axis for axis in (0, -1) if len(stated) == 3 and stated[axis] in "SC"]:
-        lengths = {named[0]: shape[named[0]]}
     fitting = [axis for axis, length in lengths.items() if length in counts]
     if not fitting:
-        raise wrong_bands(min(lengths.values()), max(counts))
+        raise _no_axis_fits(shape, min(lengths.values()), max(counts))
     if fitting[1:]:
         raise UnusableImage(
             f"an array of {described}, whose first and last axis may each be its bands. "
@@ -52,13 +52,37 @@ def band_axis(
     return fitting[0]
 
 
+def _no_axis_fits(shape: Sequence[int], shorter_end: int, channels: int) -> UnusableImage:
+    """Take an axis for the bands only if it is the shortest, and the others make a usual image."""
+    *_, shorter, longer = sorted(shape)
+    if len(shape) == 2 or (shorter_end < shorter and longer <= _MOST_ELONGATED * shorter):
+        return wrong_bands(shorter_end, channels)
+    return UnusableImage(
+        f"an array of {' x '.join(map(str, shape))}, in which neither the first nor the last axis "
+        f"has the length of data.channels. If it holds many images, {NEEDS_A_DATASET}"
+    )
+
+
+def require_numbers(dtype: np.dtype | None) -> None:
+    if dtype is None or dtype.kind not in "buif":
+        raise UnusableImage(f"an array of {dtype or 'unknown'} values, which are no brightness")
+
+
 def bands_last(values: Values, axis: int) -> Values:
     values = np.moveaxis(np.atleast_3d(values), axis, -1)
     return values * np.uint8(255) if values.dtype == bool else values
 
 
-def wrong_bands(found: int, channels: int) -> UnusableImage:
-    return UnusableImage(
-        f"it has {found} band{'s' * (found > 1)}, and data.channels is {channels}. "
-        f"For such images, set --data.channels {found}"
-    )
+def wrong_bands(found: int, channels: int = 3) -> UnusableImage:
+    """The reason advises another `data.channels` only where each file is then one whole image."""
+    if found > _MOST_CHANNELS:
+        return UnusableImage(
+            f"it has {found} bands, and data.channels can be at most {_MOST_CHANNELS}. "
+            f"To choose among them, {NEEDS_A_DATASET}"
+        )
+    if channels not in SHOWN_CHANNELS and found < channels:
+        return UnusableImage(
+            f"it has {found} band{'s' * (found > 1)}, and data.channels is {channels}. Each file "
+            f"must hold all bands of its image. To join several files, {NEEDS_A_DATASET}"
+        )
+    return UnusableImage(f"it has {found} bands. {SET_CHANNELS} {found}")

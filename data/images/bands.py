@@ -1,5 +1,6 @@
 """An image's stored values, at their own depth, and how they become 8-bit levels."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,11 @@ from PIL import Image, ImageFile
 from mocofast.data.config import Ranges, ValueRange
 
 Values = NDArray[Any]
+Mask = NDArray[np.bool_]
+
+SHOWN_CHANNELS = (1, 3)  # With other counts of channels, a file's bands are taken as they are.
+# Float rasters that state no nodata value mark their gaps with NaN, or with their type's extremes.
+_LARGEST_DATA = np.float64(1e30)
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class Bands:
     full_range: ValueRange
     alpha: Values | None = None
     white_is_zero: bool = False
+    gaps: Mask | None = None  # Shaped as `colors`: where the file says that it has no data.
 
     @classmethod
     def of(cls, values: Values, full_range: ValueRange, has_alpha: bool = False) -> "Bands":
@@ -35,10 +42,29 @@ class Bands:
     def applied_range(self, value_range: Ranges | None) -> Ranges:
         return value_range if value_range and self.is_deep else self.full_range
 
-    def to_image(self, value_range: Ranges | None) -> Image.Image:
+    def unmeasured(self, step: int = 1) -> Mask:
+        """Mark what no statistic may count, in every `step`-th row and column."""
+        colors = self.colors[::step, ::step]
+        marked = np.zeros(colors.shape, bool) if self.gaps is None else self.gaps[::step, ::step]
+        if colors.dtype.kind == "f":
+            return marked | ~(np.abs(colors) < _LARGEST_DATA)
+        return marked
+
+    def sample(self, pixels: int) -> NDArray[np.float64]:
+        """Return about so many pixels from all over the image: `[pixels, bands]`, NaN in gaps."""
+        step = step_for(pixels, self.colors)
+        values = np.where(self.unmeasured(step), np.nan, self.colors[::step, ::step])
+        return values.astype(np.float64).reshape(-1, self.colors.shape[2])
+
+    def levels(self, value_range: Ranges | None) -> NDArray[np.uint8]:
+        """Return the colours with 8 bits. Gaps are black."""
         levels = to_levels(self.colors, self.applied_range(value_range))
         if self.white_is_zero:
             levels = 255 - levels
+        return levels if self.gaps is None else levels * ~self.gaps
+
+    def to_image(self, value_range: Ranges | None) -> Image.Image:
+        levels = self.levels(value_range)
         image = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
         if self.alpha is not None:
             image.putalpha(Image.fromarray(to_levels(self.alpha, self.full_range)))
@@ -51,6 +77,11 @@ class Content(NamedTuple):
     content: Image.Image | Bands
     remark: str
     turn: Image.Transpose | None = None  # What has yet to turn it upright.
+
+
+def step_for(pixels: int, image: Values) -> int:
+    """Return the distance between rows, and between columns, that leaves about so many pixels."""
+    return math.ceil(math.sqrt(image.shape[0] * image.shape[1] / pixels))
 
 
 def with_alpha_as_a_band(bands: Bands) -> Bands:
@@ -69,6 +100,8 @@ def type_range(dtype: DTypeLike) -> ValueRange:
 
 def to_levels(values: Values, value_range: Ranges) -> NDArray[np.uint8]:
     """The range in 256 equal steps, so that 16 bits give their high byte. NaN is black."""
+    if values.dtype == np.uint8 and value_range == (0, 255):
+        return values
     low, high = np.array(value_range, np.float64).T
     with np.errstate(over="ignore", invalid="ignore"):
         steps = (values.astype(np.float64) - low) * (256 / (high - low))

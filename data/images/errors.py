@@ -4,7 +4,9 @@ from importlib import import_module
 from types import ModuleType
 
 MOST_FILE_BYTES = 1_500_000_000  # Of one image. Above 100 megapixels of uncompressed float RGB.
+# Parts of reasons, by which the check before a run recognises a fault of the whole dataset.
 NEEDS_AN_EXTRA = "which needs: pip install"
+NEEDS_A_DATASET = "give mocofast.pretrain a Dataset that returns one image at a time (docs/own.md)"
 
 
 class UnusableImage(Exception):

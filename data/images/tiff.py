@@ -1,129 +1,226 @@
-"""TIFFs as instruments and scientific libraries write them: any type, and any number of bands."""
+"""TIFFs: tifffile decodes the values, and the file's tags say what they mean."""
 
 import io
-import json
 import logging
-import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags
 from PIL.TiffImagePlugin import PREFIXES, TiffImageFile
 
-from mocofast.data.images.arrays import band_axis, bands_last
-from mocofast.data.images.bands import Bands, Content, to_levels, type_range
-from mocofast.data.images.errors import UnusableImage, require_size
+from mocofast.data.images.arrays import band_axis, bands_last, require_numbers, wrong_bands
+from mocofast.data.images.bands import (
+    SHOWN_CHANNELS,
+    Bands,
+    Content,
+    Mask,
+    Values,
+    to_levels,
+    type_range,
+)
+from mocofast.data.images.errors import (
+    NEEDS_A_DATASET,
+    UnusableImage,
+    require_bytes,
+    require_size,
+)
 from mocofast.data.images.metadata import TURNS
 
 TIFF_STARTS = tuple(PREFIXES)
 
 _Tag = ExifTags.Base
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _CMYK = 0, 1, 2, 5  # PhotometricInterpretation
-_NUMBER_KINDS = {1: "u", 2: "i", 3: "f"}  # SampleFormat
+_GDAL_NODATA = 42113
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6  # PhotometricInterpretation
 _PREMULTIPLIED_ALPHA, _ALPHA = 1, 2  # ExtraSamples
-_MOST_BANDS = 4
-_LEAST_OPAQUE = 0.1  # Of the pixels that a true alpha band shows at all.
+_JPEG, _INTERLEAVED = 7, 1  # Compression, PlanarConfiguration
+_MOST_BANDS, _MOST_BANDS_OF_8_BIT_RGB = 4, 6  # With more, a file is not taken for a colour picture.
+_LEAST_OPAQUE = 0.1  # The share of its visible pixels in which a true alpha band is fully opaque.
 _FIRST_PAGE = "have several pages, of which only the first is used"
+_FIRST_PLANE = "have several slices or time points, of which only the first is used"
 _FOURTH_BAND = "have a fourth band that is not alpha, and is dropped. --data.channels 4 keeps it"
 
-# Both log what they then raise, and with no handler Python would print it.
+# Both libraries log what they then raise, and with no handler Python would print it.
 for _name in ("PIL.TiffImagePlugin", "tifffile"):
     logging.getLogger(_name).addHandler(logging.NullHandler())
 
 
-def read_tiff(data: bytes, max_pixels: int) -> Content:
-    """With Pillow where that reads it right, since it also knows palettes, CMYK and YCbCr."""
+def read_tiff(data: bytes, max_pixels: int, channels: int) -> Content:
+    """For 1 or 3 channels, return what a viewer shows. For other counts, return every band."""
+    import tifffile  # It takes a moment to import, and most datasets do without it.
+
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        if not file.series:
+            raise UnusableImage("damaged: the TIFF has no page, as if it were cut off")
+        # Overviews, thumbnails and masks only describe another page.
+        own = [s for s in file.series if not (s.keyframe.is_reduced or s.keyframe.is_mask)]
+        series, *others = own or file.series
+        page = series.keyframe
+        require_size(page.imagewidth, page.imagelength, max_pixels)
+        require_numbers(page.dtype)
+        is_shown = channels in SHOWN_CHANNELS
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS or (
+            is_shown and not _decodes_to_grey_or_rgb(page)
+        ):
+            return _converted_by_pillow(data, page, is_shown, bool(others) or len(series) > 1)
+
+        ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
+        if page.compression == _JPEG and max(ends) > len(data):  # libjpeg would fill it with grey.
+            raise UnusableImage("damaged: the TIFF is truncated")
+        nodata = _stated_nodata(page)
+        if nodata is not None:
+            page.nodata = nodata  # tifffile fills a sparse file's empty tiles with this.
+        values, remark = _values(series, max_pixels, channels)
+        gaps = _gaps(values, nodata, page, file)
+        bands = Bands(values, _full_range(page, values), gaps=gaps)
+        if is_shown:
+            bands, drops_band = _as_shown(bands, page)
+            remark = _FOURTH_BAND if drops_band else remark
+        turn = TURNS.get(page.tags.valueof(_Tag.Orientation, 1))
+        return Content(bands, remark or (_FIRST_PAGE if others else ""), turn)
+
+
+def _decodes_to_grey_or_rgb(page: Any) -> bool:
+    if page.photometric == _YCBCR:  # JPEG's decoder converts that itself.
+        return bool(page.compression == _JPEG and page.planarconfig == _INTERLEAVED)
+    return page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE)
+
+
+def _converted_by_pillow(data: bytes, page: Any, is_shown: bool, has_more_pages: bool) -> Content:
+    """tifffile converts no colour space, such as CMYK, and lacks a few old compressions."""
+    space, compression = (getattr(tag, "name", tag) for tag in (page.photometric, page.compression))
+    refusal = UnusableImage(
+        f"a TIFF of {page.dtype} values in the colour space {space}, with the compression "
+        f"{compression}, which cannot be decoded. Save it as RGB or grey, with LZW or Deflate"
+    )
     try:
         image = TiffImageFile(io.BytesIO(data))
-    except (SyntaxError, ValueError, OSError):  # It does not know this layout.
-        return _without_false_alpha(_read_with_tifffile(data, max_pixels))
-    require_size(image.width, image.height, max_pixels)
-    if not isinstance(image.info.get("xmp", b""), bytes):  # Pillow would fail on it as it loads.
-        del image.info["xmp"]
-    tiff = _read_with_pillow(image, data) or _read_with_tifffile(data, max_pixels)
-    return _without_false_alpha(tiff)
+    except (SyntaxError, ValueError, OSError) as error:
+        raise refusal from error
+    if not is_shown or image.mode[0] in "IF":  # Pillow would clip such deep values to 8 bits.
+        raise refusal
+    require_size(image.width, image.height, page.imagewidth * page.imagelength)
+    image.info.pop("xmp", None)  # Pillow fails on an XMP tag that is stored as text.
+    return Content(image, _FIRST_PAGE if has_more_pages else "")
 
 
-def read_all_bands(data: bytes, max_pixels: int, channels: int) -> Content:
-    """Interleaved, in planes, or each on a page of its own. No band is taken for alpha."""
-    import tifffile
+def _values(series: Any, max_pixels: int, channels: int) -> tuple[Values, str]:
+    """Return the series' first picture as `[H, W, bands]`, and a remark if it has more pictures.
 
-    with tifffile.TiffFile(io.BytesIO(data)) as file:
-        series = file.series[0]
-        kept = [place for place, length in enumerate(series.shape) if length > 1]
-        shape, axes = [series.shape[n] for n in kept], "".join(series.axes[n] for n in kept)
-        axis = band_axis(shape, series.dtype, max_pixels, [channels], axes)
-        values = bands_last(series.asarray(maxworkers=1).reshape(shape), axis)
-        turn = TURNS.get(file.pages.first.tags.valueof(_Tag.Orientation, 1))
-        return Content(Bands(values, type_range(values.dtype)), "", turn)
+    The bands are a page's samples, or else the axis that the file calls its channels. An axis
+    with no stated meaning holds the bands if its length fits, as in a `.npy` file.
+    """
+    page = series.keyframe
+    kept = [(a, n) for a, n in zip(series.axes, series.shape, strict=True) if n > 1 or a in "YX"]
+    axes, shape = "".join(axis for axis, _ in kept), [length for _, length in kept]
+    if page.samplesperpixel > 1 or len(shape) <= 2:
+        return _first_page(page), _FIRST_PAGE if series.size > page.size else ""
+    if any(each is None for each in series.pages):  # tifffile would fill them with zeros.
+        if "C" in axes and channels != 1:
+            raise UnusableImage(
+                "a TIFF that lacks some of the planes that it states. It is cut off, or they are "
+                f"in other files. To join several files into one image, {NEEDS_A_DATASET}"
+            )
+        return _first_page(page), _FIRST_PAGE
+
+    is_named = "Q" not in axes and "Y" in axes and "X" in axes  # tifffile's Q is an unknown axis.
+    if not is_named or ("C" not in axes and channels not in SHOWN_CHANNELS):
+        counts = [3] if channels in SHOWN_CHANNELS else [channels]
+        axis = band_axis(shape, series.dtype, max_pixels, counts)
+        return bands_last(series.asarray(maxworkers=1).reshape(shape), axis), ""
+    if "C" not in axes and axes.endswith("YX"):
+        return _first_page(page), _FIRST_PAGE
+
+    require_bytes(series.nbytes)
+    stack = series.asarray(maxworkers=1).reshape(shape)
+    plane = stack[tuple(slice(None) if axis in "YXC" else 0 for axis in axes)]
+    order = [axis for axis in axes if axis in "YXC"]
+    plane = plane.transpose([order.index(axis) for axis in "YXC" if axis in order])
+    if "C" in axes and channels in SHOWN_CHANNELS and plane.shape[2] != 3:
+        raise wrong_bands(plane.shape[2], channels)
+    return bands_last(plane, -1), _FIRST_PLANE if plane.size < stack.size else ""
 
 
-def _without_false_alpha(tiff: Content) -> Content:
-    """tifffile and GDAL call any fourth band alpha, also infrared. True alpha is often opaque."""
-    content = tiff.content
-    without: Image.Image | Bands
-    if isinstance(content, Bands):
-        if content.alpha is None or content.colors.shape[2] == 1:
-            return tiff
-        alpha, without = to_levels(content.alpha, content.full_range), replace(content, alpha=None)
-    else:
-        if content.mode != "RGBA":
-            return tiff
-        alpha, without = np.asarray(content.getchannel("A")), content.convert("RGB")
-    if np.count_nonzero(alpha == 255) > _LEAST_OPAQUE * np.count_nonzero(alpha):
-        return tiff
-    return Content(without, _FOURTH_BAND, tiff.turn)
+def _first_page(page: Any) -> Values:
+    require_bytes(page.nbytes)
+    # The axes are: samples in planes, depth, height, width, and interleaved samples.
+    values = page.asarray(squeeze=False, maxworkers=1)[:, 0]
+    return bands_last(values[0], -1) if len(values) == 1 else bands_last(values[..., 0], 0)
 
 
-def _read_with_pillow(image: TiffImageFile, data: bytes) -> Content | None:
-    tags = image.tag_v2
-    _refuse_stack(str(tags.get(_Tag.ImageDescription)), image.is_animated)
-    bits = tags.get(_Tag.BitsPerSample, (1,))[0]
-    kind = _NUMBER_KINDS[tags.get(_Tag.SampleFormat, (1,))[0]]
-    bands = tags.get(_Tag.SamplesPerPixel, 1)
-    photometric = tags.get(_Tag.PhotometricInterpretation)
-    has_alpha = image.mode in ("RGBA", "LA", "PA")
-    interleaved = bands == 1 or tags.get(_Tag.PlanarConfiguration, 1) == 1
-    if photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO) and bands > 1 + has_alpha:
+def _full_range(page: Any, values: Values) -> tuple[float, float]:
+    """A file may use fewer bits than its array's type has, such as 4 or 12."""
+    bits = page.bitspersample
+    is_packed = page.dtype.kind == "u" and isinstance(bits, int)
+    return (0, 2**bits - 1) if is_packed else type_range(values.dtype)
+
+
+def _stated_nodata(page: Any) -> Any:
+    """Return GDAL's nodata value in the page's type, or None if no pixel can have that value."""
+    text = page.tags.valueof(_GDAL_NODATA)
+    try:
+        stated = float(str(text).replace(",", "."))
+    except ValueError:
         return None
-    drops_band = photometric == _RGB and bands > 3 + has_alpha
-    remark = _remark(drops_band, image.is_animated)
-
-    if kind == "u" and (bits <= 8 or photometric == _CMYK):
-        if drops_band and not interleaved:
-            return None
-        return Content(image, remark)
-    if bands == 1 and bits > 8:
-        if tags.prefix == b"MM" and image.use_load_libtiff and (kind, bits) != ("u", 16):
-            return None  # Pillow would swap the bytes twice.
-        dtype = np.dtype(f"{kind}{math.ceil(bits / 8)}")
-        full_range = (0, 2**bits - 1) if kind == "u" else type_range(dtype)
-        grey = Bands.of(np.asarray(image).astype(dtype), full_range)
-        return Content(replace(grey, white_is_zero=photometric == _WHITE_IS_ZERO), remark)
-    return None
+    with np.errstate(over="ignore", invalid="ignore"):
+        value = np.float64(stated).astype(page.dtype)
+    return value if page.dtype.kind == "f" or float(value) == stated else None
 
 
-def _read_with_tifffile(data: bytes, max_pixels: int) -> Content:
-    import tifffile  # It takes a moment, and most datasets do without it.
+def _gaps(values: Values, nodata: Any, page: Any, file: Any) -> Mask | None:
+    """Find the values that are no data, by the nodata value or by GDAL's internal mask."""
+    for mask in (series.keyframe for series in file.series):
+        if mask.is_mask and mask is not page and mask.shape == values.shape[:2]:
+            return np.broadcast_to(mask.asarray(maxworkers=1)[..., None] == 0, values.shape)
+    if nodata is None or page.dtype == bool:
+        return None
+    gaps: Mask = values == nodata
+    if _is_8_bit_rgb(page):  # One saturated colour in a photograph is no gap, but all three are.
+        return np.broadcast_to(gaps[..., :3].all(axis=2, keepdims=True), values.shape)
+    return gaps
 
-    with tifffile.TiffFile(io.BytesIO(data)) as file:
-        page = file.pages.first
-        require_size(page.imagewidth, page.imagelength, max_pixels)
-        _refuse_stack(page.description, file.pages.is_multipage)
-        bands, extra = page.samplesperpixel, page.extrasamples
-        has_alpha = bands in (2, 4) and (_ALPHA in extra or _PREMULTIPLIED_ALPHA in extra)
-        _refuse_layout(bands, has_alpha, page.dtype, page.photometric)
-        values = page.asarray(maxworkers=1)
-        if page.axes.startswith("S"):
-            values = np.moveaxis(values, 0, -1)
-        content = Bands.of(values, type_range(values.dtype), has_alpha)
-        if _PREMULTIPLIED_ALPHA in extra:
-            content = _divided_by_alpha(content)
-        return Content(
-            replace(content, white_is_zero=page.photometric == _WHITE_IS_ZERO),
-            _remark(bands == 4 and not has_alpha, file.pages.is_multipage),
-            TURNS.get(page.tags.valueof(_Tag.Orientation, 1)),
-        )
+
+def _is_8_bit_rgb(page: Any) -> bool:
+    return page.photometric in (_RGB, _YCBCR) and page.dtype == np.uint8
+
+
+def _as_shown(stored: Bands, page: Any) -> tuple[Bands, bool]:
+    """Return the grey or RGB bands with any alpha, and whether another band was dropped."""
+    values, extra = stored.colors, page.extrasamples
+    count = values.shape[2]
+    has_alpha = count in (2, 4) and (_ALPHA in extra or _PREMULTIPLIED_ALPHA in extra)
+    has_alpha |= count == 4 and page.photometric == _RGB and not extra
+    most = _MOST_BANDS_OF_8_BIT_RGB if _is_8_bit_rgb(page) else _MOST_BANDS
+    if count > most or (count == 2 and not has_alpha):
+        raise wrong_bands(count)
+    if has_alpha and count == 4:
+        has_alpha = _is_true_alpha(to_levels(values[..., 3], stored.full_range))
+
+    bands = Bands.of(values, stored.full_range, has_alpha)
+    if stored.gaps is not None:
+        bands = replace(bands, gaps=stored.gaps[..., : bands.colors.shape[2]])
+    if page.photometric == _PALETTE and count < 3:
+        bands = _looked_up(bands, page)
+    if _PREMULTIPLIED_ALPHA in extra:
+        bands = _divided_by_alpha(bands)
+    is_negative = page.tags.valueof(_Tag.PhotometricInterpretation) == _WHITE_IS_ZERO
+    return replace(bands, white_is_zero=is_negative), count > 3 + has_alpha
+
+
+def _is_true_alpha(levels: Values) -> bool:
+    """tifffile and GDAL call any fourth band alpha, also infrared. True alpha is often opaque."""
+    return bool(np.count_nonzero(levels == 255) > _LEAST_OPAQUE * np.count_nonzero(levels))
+
+
+def _looked_up(bands: Bands, page: Any) -> Bands:
+    """Replace a palette's indices by its colours."""
+    # The standard's palette has 16 bits, but some writers fill it with 8-bit colours.
+    palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
+    indices = bands.colors[..., 0] // 255 if page.dtype == bool else bands.colors[..., 0]
+    colors = palette.astype(np.uint8)[indices]
+    gaps = None if bands.gaps is None else np.broadcast_to(bands.gaps, colors.shape)
+    alpha = None if bands.alpha is None else to_levels(bands.alpha, bands.full_range)
+    return Bands(colors, (0, 255), alpha, gaps=gaps)
 
 
 def _divided_by_alpha(bands: Bands) -> Bands:
@@ -133,33 +230,3 @@ def _divided_by_alpha(bands: Bands) -> Bands:
     opacity = np.where(bands.alpha > 0, bands.alpha / opaque, 1)
     colors = np.minimum(bands.colors / opacity[..., None], opaque)
     return replace(bands, colors=colors.astype(bands.colors.dtype))
-
-
-def _remark(drops_band: bool, has_more_pages: bool) -> str:
-    if drops_band:
-        return _FOURTH_BAND
-    return _FIRST_PAGE if has_more_pages else ""
-
-
-def _refuse_layout(bands: int, has_alpha: bool, dtype: np.dtype | None, photometric: int) -> None:
-    if bands > _MOST_BANDS or (bands == 2 and not has_alpha):
-        raise UnusableImage(
-            f"a TIFF of {bands} bands. To train on all, set --data.channels {bands}"
-        )
-    if dtype is None or dtype.kind not in "uif":
-        raise UnusableImage(f"a TIFF of {dtype or 'unknown'} values, which are no brightness")
-    if photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
-        space = getattr(photometric, "name", photometric)
-        raise UnusableImage(f"a TIFF of {dtype} values in the colour space {space}. Save it as RGB")
-
-
-def _refuse_stack(description: str, has_more_pages: bool) -> None:
-    """tifffile spreads an array's first axis over pages, so one page is only a slice of it."""
-    if has_more_pages and description.startswith('{"shape":'):
-        shape = [length for length in json.loads(description)["shape"] if length > 1]
-        is_one_picture = len(shape) == 2 or (len(shape) == 3 and shape[2] in (3, 4))
-        if not is_one_picture:
-            raise UnusableImage(
-                f"a TIFF of {min(shape)} bands or slices, {' x '.join(map(str, shape))} in all. "
-                f"To train on them as bands, set --data.channels {min(shape)}"
-            )
