@@ -15,7 +15,7 @@ PACKAGES = {*FOLDERS} | {
 
 # What is imported only when a dataset needs it.
 FORMATS = {
-    "dicom": ["pydicom>=3"],
+    "dicom": ["pydicom>=3", "imagecodecs>=2024.1"],  # See data/images/dicom_codecs.py.
     "gcs": ["gcsfs"],
     "heic": ["pillow-heif>=0.22"],
     "parquet": ["pyarrow>=15"],
