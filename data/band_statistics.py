@@ -1,65 +1,124 @@
 """Each band's range and normalisation, measured on a fixed sample, for images that are not RGB."""
 
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from mocofast.data.config import DataConfig
-from mocofast.data.decode import Picture, read_picture
-from mocofast.data.images.bands import Values
+from mocofast.data.config import DataConfig, ValueRange
+from mocofast.data.decode import Picture, read_gaps, read_picture
+from mocofast.data.images.bands import Values, step_for, to_levels
+from mocofast.data.images.contrast import ContrastTally, as_option, measure, span_of, without_marks
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.sampling.order import random_order
 from mocofast.data.source import Source
+from mocofast.errors import UsageError
 
 _FILES, _PIXELS_OF_EACH = 128, 4096
-_OUTLIERS = 0.001  # At each end: hot and dead pixels.
-_NO_DATA = 1e30  # Float rasters mark gaps with their type's extremes, or with NaN.
+_FEW_LEVELS = 4  # Of 256.
 _LEAST_STD = 0.01
 
 
 def with_measured_range(source: Source, config: DataConfig) -> DataConfig:
-    """Unless it is given, or the images are RGB or have 8 bits."""
+    """Return the config with each band's range. Refuse one that would flatten the images."""
+    config, fault = measure_range(source, config)
+    if fault:
+        raise UsageError(f"In {source.location}, {fault}")
+    return config
+
+
+def measure_range(source: Source, config: DataConfig) -> tuple[DataConfig, str | None]:
+    """Return the config with each band's range, and what is wrong with that range, if anything.
+
+    Nothing is measured if a range is given, or if the images are RGB or have 8 bits.
+    """
     if config.channels == 3 or config.value_range:
-        return config
-    deep = [_some_of(each.deep.colors) for each in _pictures(source, config) if each.deep]
-    if not deep:
-        return config
-    # A colour picture that becomes grey has one range for its three bands.
-    bands = np.concatenate([rows.reshape(-1, config.channels) for rows in deep]).T
-    return replace(config, value_range=tuple(map(_span, bands)))
+        return config, None
+    samples, contrasts = [], []
+    for sample, _, picture in _pictures(source, config):
+        if picture.deep:
+            # A colour picture that becomes grey has one range for its three bands.
+            samples.append(picture.deep.sample(_PIXELS_OF_EACH).reshape(-1, config.channels))
+            contrasts.append((measure(picture.pixels, picture.deep, None), source.path(sample)))
+    if not samples:
+        return config, None
+    bands = [band[~np.isnan(band)] for band in np.concatenate(samples).T]
+    ranges = tuple(map(_range_of, bands))
+    tally = ContrastTally(ranges)
+    for contrast, path in contrasts:
+        tally.add(contrast, path)
+    return replace(config, value_range=ranges), tally.mixed_scales() or _flattening(bands, ranges)
 
 
 def mean_and_std(source: Source, config: DataConfig) -> tuple[tuple[float, ...], ...]:
-    """On a scale of 0 to 1, of the pictures as that range shows them."""
-    pixels = [_some_of(each.pixels) for each in _pictures(source, config)]
-    rows = np.concatenate(pixels or [np.zeros((1, config.channels))]) / 255
-    statistics = rows.mean(0), rows.std(0).clip(min=_LEAST_STD)
+    """Measure each band as its range shows it, on a scale of 0 to 1. Gaps do not count."""
+    samples = [np.ma.masked_all((1, config.channels))]
+    for _, data, picture in _pictures(source, config):
+        gaps = read_gaps(data, config.max_pixels, config.channels)
+        pixels = np.ma.masked_array(picture.pixels, False if gaps is None else gaps)
+        step = step_for(_PIXELS_OF_EACH, pixels)
+        samples.append(pixels[::step, ::step].reshape(-1, config.channels) / 255)
+    rows = np.ma.concatenate(samples)
+    statistics = rows.mean(0).filled(0), rows.std(0).filled(0).clip(min=_LEAST_STD)
     return tuple(tuple(each.round(4).tolist()) for each in statistics)
 
 
-def _pictures(source: Source, config: DataConfig) -> Iterator[Picture]:
+def _pictures(source: Source, config: DataConfig) -> Iterator[tuple[int, bytes, Picture]]:
     samples = random_order(np.arange(min(_FILES, len(source))), len(source), seed=0, epoch=0)
     for sample in samples.tolist():
         (data,) = source.wait_for([sample])
         if isinstance(data, bytes):
             with suppress(UnusableImage):  # The survey of the dataset reports those.
-                yield read_picture(data, config.max_pixels, config.value_range, config.channels)
+                picture = read_picture(data, config.max_pixels, config.value_range, config.channels)
+                yield sample, data, picture
 
 
-def _some_of(picture: Values) -> Values:
-    """`[pixels, bands]`, from all over it."""
-    step = math.ceil(math.sqrt(picture.shape[0] * picture.shape[1] / _PIXELS_OF_EACH))
-    return picture[::step, ::step].reshape(-1, picture.shape[2]).astype(np.float64)
-
-
-def _span(values: Values) -> tuple[float, float]:
-    values = values[np.abs(values) < _NO_DATA]
-    if not values.size:
-        return 0.0, 1.0
-    low, high = np.quantile(values, [_OUTLIERS, 1 - _OUTLIERS], method="nearest").tolist()
-    if low == high:  # A few stars on black.
-        low, high = float(values.min()), float(values.max())
+def _range_of(band: Values) -> ValueRange:
+    low, high = span_of(band) if band.size else (0.0, 1.0)
     return low, high if high > low else low + max(1, abs(low))
+
+
+def _is_flattened(band: Values, value_range: ValueRange) -> bool:
+    """Tell whether most pixels fall within a few levels, although their values differ.
+
+    The commonest value does not count, since an even background loses nothing.
+    """
+    values, counts = np.unique(band, return_counts=True)
+    if not values.size:
+        return False
+    counts[counts.argmax()] = 0
+    levels = to_levels(values, value_range)
+    in_windows = np.convolve(np.bincount(levels, counts, 256), np.ones(_FEW_LEVELS), "valid")
+    first = int(in_windows.argmax())
+    merged = np.count_nonzero((first <= levels) & (levels < first + _FEW_LEVELS))
+    return bool(2 * in_windows[first] > counts.sum() and merged > 2 * _FEW_LEVELS)
+
+
+def _flattening(bands: list[Values], ranges: tuple[ValueRange, ...]) -> str | None:
+    """Say which band these ranges flatten, and what to do about it."""
+    flattened = list(map(_is_flattened, bands, ranges))
+    if not any(flattened):
+        return None
+    number = flattened.index(True)
+    low, high = ranges[number]
+    fault = (
+        f"the values of band {number + 1} span {low:g} to {high:g}, and that range leaves most of "
+        f"its pixels within {_FEW_LEVELS} of 256 levels."
+    )
+    unmarked = list(map(without_marks, bands))
+    narrower = tuple(map(_range_of, unmarked))
+    if not any(map(_is_flattened, unmarked, narrower)):
+        return (
+            f"{fault} One value lies far from all others. If it marks gaps, state it as the "
+            f"files' nodata value, or leave it out with {_as_flag(narrower)}."
+        )
+    return (
+        f"{fault} If the files are on different scales, save them on one. If a few bright spots "
+        "do not matter, set a narrower data.value_range. If most pixels are only background, "
+        f"accept the range with {_as_flag(ranges)}."
+    )
+
+
+def _as_flag(ranges: tuple[ValueRange, ...]) -> str:
+    return f"--data.value_range '[{','.join(map(as_option, ranges))}]'"

@@ -44,17 +44,17 @@ class Converter:
             return self._encode(picture, to_jpeg)
         return data
 
-    def refuse_flat(self, files: Iterable[bytes], source: str) -> None:
-        """Before the work, on a sample of the files."""
+    def refuse_flat(self, files: Iterable[tuple[str, bytes]], source: str) -> None:
+        """Check a sample of the files, each with its path, before any is converted."""
         if self.max_side is None and self.config.value_range is None and not self.as_jpeg:
             return
         tally = ContrastTally(self.config.value_range)
-        for data in files:
+        for path, data in files:
             try:
-                tally.add(self._contrast(self._read(data)))
+                tally.add(self._contrast(self._read(data)), path)
             except UnusableImage:
                 continue
-        if tally.needs_a_range():
+        if tally.mixed_scales() or tally.needs_a_range():
             raise UsageError(f"In {source}, {tally.findings('sampled images')[0]}")
 
     def _read(self, data: bytes) -> Picture:

@@ -149,7 +149,7 @@ class Pack:
         items = chain.from_iterable(
             part.items(Listing(place, listing.scratch), 0) for part in parts
         )
-        files = (item.content for item in items if isinstance(item.content, bytes))
+        files = ((item.path, item.content) for item in items if isinstance(item.content, bytes))
         self.converter.refuse_flat(islice(files, SAMPLED_FILES), place.location)
         return parts
 
@@ -162,7 +162,9 @@ class Pack:
         self._label_column = self._label_column or index.label_column
         listing.doubt = index.stored["doubt"]
         survey_files(index, self._config)
-        files = (each for each in index.read_all(sampled(index)) if isinstance(each, bytes))
+        samples = sampled(index)
+        read = zip(map(index.path, samples), index.read_all(samples), strict=True)
+        files = ((path, content) for path, content in read if isinstance(content, bytes))
         self.converter.refuse_flat(files, index.location)
         return [Samples(index, samples) for samples in chunked(len(index), self.shard_size)]
 

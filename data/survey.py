@@ -39,6 +39,7 @@ _MOST_SPLITS = 4
 
 
 class Described(NamedTuple):
+    path: str
     kind: str
     height: int
     width: int
@@ -60,7 +61,8 @@ def describe(
     height, width, _ = picture.pixels.shape
     contrast = measure(picture.pixels, picture.deep, config.value_range)
     like_a_mask = _is_named_like_a_mask(source.name(sample))
-    return Described(picture.kind, height, width, contrast, picture.remark, like_a_mask)
+    path, kind, remark = source.path(sample), picture.kind, picture.remark
+    return Described(path, kind, height, width, contrast, remark, like_a_mask)
 
 
 def _is_named_like_a_mask(name: str) -> bool:
@@ -87,17 +89,24 @@ class Survey:
             return
         self.kinds[result.kind] += 1
         self.sizes[result.width, result.height] += 1
-        self.contrast.add(result.contrast)
+        self.contrast.add(result.contrast, result.path)
         self._named_like_masks += result.is_named_like_a_mask
         if result.remark:
             self._remarks[result.remark] += 1
 
-    def notes(self, noun: str) -> list[str]:
+    def fault(self, noun: str) -> str | None:
+        """Return why a new run must not train on these images, if there is a reason."""
+        contrast = self.contrast
+        if contrast.mixed_scales() or contrast.needs_a_range() or contrast.is_blank():
+            return " ".join(contrast.findings(noun))
+        return None
+
+    def notes(self, noun: str, range_fault: str | None = None) -> list[str]:
         counts = dict(self._remarks)
         if 0.1 <= self._named_like_masks / len(self) <= 0.9:  # A few, or all, is a coincidence.
             counts["are named like masks, but are used as images"] = self._named_like_masks
         remarks = [f"{count:,} of {len(self):,} {noun} {text}." for text, count in counts.items()]
-        return [*self.contrast.findings(noun), *remarks]
+        return [*([range_fault] if range_fault else self.contrast.findings(noun)), *remarks]
 
 
 def listing_notes(index: Index) -> list[str]:
@@ -128,14 +137,19 @@ def show_notes(notes: Iterable[str]) -> None:
         log.warning(note, extra={"label": "note"})
 
 
-def check_dataset(source: Source, config: DataConfig, refuse_flat: bool = True) -> None:
-    """Read a sample of the files, show what is worth a note, and refuse what cannot be meant."""
+def check_dataset(
+    source: Source, config: DataConfig, refuse_flat: bool = True, range_fault: str | None = None
+) -> None:
+    """Read a sample of the files, show what is worth a note, and refuse what cannot be meant.
+
+    `range_fault` says what is wrong with a measured range that the caller uses all the same.
+    """
     if isinstance(source, Index):
         show_notes(index_notes(source))
     survey, where = survey_files(source, config), source.location
-    if refuse_flat and (survey.contrast.needs_a_range() or survey.contrast.is_blank()):
-        raise UsageError(f"In {where}, {' '.join(survey.contrast.findings('sampled images'))}")
-    show_notes(f"In {where}, {note}" for note in survey.notes("sampled images"))
+    if refuse_flat and (fault := survey.fault("sampled images")):
+        raise UsageError(f"In {where}, {fault}")
+    show_notes(f"In {where}, {note}" for note in survey.notes("sampled images", range_fault))
     probes = Counter(filter(None, source.fingerprint["probes"]))
     if probes.total() >= _FEWEST_SAMPLED and 2 * max(probes.values()) > probes.total():
         show_notes([f"Most sampled files of {where} are one image, perhaps a placeholder."])

@@ -22,7 +22,10 @@ def scan(source: Source, config: DataConfig, workers: int) -> Iterator[Described
         yield from found
 
 
-def summarise(results: Iterable[Described | Unusable], config: DataConfig) -> dict[str, Any]:
+def summarise(
+    results: Iterable[Described | Unusable], config: DataConfig, range_fault: str | None = None
+) -> dict[str, Any]:
+    """`range_fault` says what is wrong with the config's range, if that was measured."""
     survey = Survey(config)
     for result in results:
         survey.add(result)
@@ -37,5 +40,5 @@ def summarise(results: Iterable[Described | Unusable], config: DataConfig) -> di
         "sizes": {name: f"{width} x {height}" for name, (width, height) in picks.items()},
         "unusable": [each.as_row() for each in survey.unusable],
         "value_range": survey.contrast.range_to_set(),
-        "notes": survey.notes("images"),
+        "notes": survey.notes("images", range_fault),
     }

@@ -53,7 +53,7 @@ def _declare_scan(parser: Parser) -> None:
 
 def _scan(arguments: Namespace) -> Result:
     from mocofast.console import track
-    from mocofast.data.band_statistics import with_measured_range
+    from mocofast.data.band_statistics import measure_range
     from mocofast.data.index.cache import open_index
     from mocofast.data.survey import index_notes
     from mocofast.data.tools.scan import scan, summarise
@@ -61,9 +61,9 @@ def _scan(arguments: Namespace) -> Result:
     config = _config(arguments)
     index = open_index(arguments.path, config)
     notes = index_notes(index)
-    given, config = config.value_range, with_measured_range(index, config)
+    given, (config, fault) = config.value_range, measure_range(index, config)
     results = scan(index, config, _workers(arguments))
-    found = summarise(track(results, "scanning", len(index)), config)
+    found = summarise(track(results, "scanning", len(index)), config, fault)
     found |= {"classes": len(index.labels.classes), "ignored": index.ignored}
     found["notes"] = notes + found["notes"]
     counts = {
@@ -133,6 +133,7 @@ def _preview(arguments: Namespace) -> Result:
     output = Output(arguments.out, "a picture", arguments.overwrite, inputs)
     interpret_if_asked(config)
     from mocofast.console import announce
+    from mocofast.data.band_statistics import measure_range
     from mocofast.data.index.cache import open_index
     from mocofast.data.survey import check_dataset
     from mocofast.data.tools.preview import preview_sheet
@@ -142,8 +143,11 @@ def _preview(arguments: Namespace) -> Result:
 
     index, ranks = open_index(config.data.path, config.data), Ranks(local_device())
     output.protect(index.files())
-    config = with_measured_bands(index, fitted_to(index, config), ranks)
-    check_dataset(index, config.data, refuse_flat=False)  # Flat images are what one looks for.
+    # Flat images are what one looks for in a preview, so they get a note and are not refused.
+    measured, fault = measure_range(index, config.data)
+    config = fitted_to(index, config).override({"data.value_range": measured.value_range})
+    config = with_measured_bands(index, config, ranks)
+    check_dataset(index, config.data, refuse_flat=False, range_fault=fault)
     shown_images = min(_PREVIEWED, len(index))
     sampler = make_sampler(config, len(index), ranks, shown_images, partners=index.groups)
     # No model runs, so the precision that the config asks for does not matter.
