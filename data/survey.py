@@ -17,8 +17,9 @@ import numpy as np
 from mocofast import outages
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import read_picture
+from mocofast.data.images.arrays import SET_CHANNELS
 from mocofast.data.images.contrast import Contrast, ContrastTally, measure
-from mocofast.data.images.errors import NEEDS_AN_EXTRA, UnusableImage
+from mocofast.data.images.errors import NEEDS_A_DATASET, NEEDS_AN_EXTRA, UnusableImage
 from mocofast.data.index.changes import check_shards
 from mocofast.data.index.index import Index
 from mocofast.data.parallel.workers import map_in_threads
@@ -35,7 +36,9 @@ log = logging.getLogger(__name__)
 SAMPLED_FILES = 64
 _FEWEST_SAMPLED, _SECONDS_TO_SAMPLE, _THREADS = 16, 3.0, 4
 _SECONDS_TO_SEARCH = 3.0
-_MOST_SPLITS = 4
+_MOST_SPLITS, _MOST_VALUES_OF_A_MASK = 4, 48
+# The end of a file's name, as Sentinel's and Landsat's have it: `_B04.tif`, `_B8A_20m.tif`, `_VV.tif`.
+_BAND_NAME = re.compile(r"(?<![^\W_])(B\d\d?|B8A|[Bb]and_?\d\d?|[VH]{2})(_\d+m)?\.\w+$")
 
 
 class Described(NamedTuple):
@@ -46,6 +49,8 @@ class Described(NamedTuple):
     contrast: Contrast
     remark: str
     is_named_like_a_mask: bool
+    is_a_mask: bool  # It is named like one, and has as few values as one.
+    is_one_band: bool  # It is grey, and the other bands of its image are in files beside it.
 
 
 def describe(
@@ -61,8 +66,22 @@ def describe(
     height, width, _ = picture.pixels.shape
     contrast = measure(picture.pixels, picture.deep, config.value_range)
     like_a_mask = _is_named_like_a_mask(source.name(sample))
+    is_a_mask = like_a_mask and len(np.unique(picture.pixels)) <= _MOST_VALUES_OF_A_MASK
+    is_one_band = "L" in picture.kind.split() and _has_sibling_band(source, sample)
     path, kind, remark = source.path(sample), picture.kind, picture.remark
-    return Described(path, kind, height, width, contrast, remark, like_a_mask)
+    return Described(
+        path, kind, height, width, contrast, remark, like_a_mask, is_a_mask, is_one_band
+    )
+
+
+def _has_sibling_band(source: Source, sample: int) -> bool:
+    """Tell whether a neighbour's name differs from this sample's only in the band that it names."""
+    name = source.name(sample)
+    if not _BAND_NAME.search(name):
+        return False
+    neighbours = (source.name(n) for n in (sample - 1, sample + 1) if 0 <= n < len(source))
+    scene = _BAND_NAME.sub("", name)
+    return any(other != name and _BAND_NAME.sub("", other) == scene for other in neighbours)
 
 
 def _is_named_like_a_mask(name: str) -> bool:
@@ -78,7 +97,9 @@ class Survey:
         self.contrast = ContrastTally(config.value_range)
         self.unusable: list[Unusable] = []
         self._remarks = Counter[str]()
-        self._named_like_masks = 0
+        self._is_rgb = config.channels == 3
+        self._named_like_masks = self._masks = self._single_bands = 0
+        self._a_mask = self._a_single_band = ""  # An example's path.
 
     def __len__(self) -> int:
         return self.contrast.count + len(self.unusable)
@@ -91,22 +112,57 @@ class Survey:
         self.sizes[result.width, result.height] += 1
         self.contrast.add(result.contrast, result.path)
         self._named_like_masks += result.is_named_like_a_mask
+        self._masks += result.is_a_mask
+        self._single_bands += result.is_one_band
+        if result.is_a_mask:
+            self._a_mask = self._a_mask or result.path
+        if result.is_one_band:
+            self._a_single_band = self._a_single_band or result.path
         if result.remark:
             self._remarks[result.remark] += 1
 
     def fault(self, noun: str) -> str | None:
         """Return why a new run must not train on these images, if there is a reason."""
         contrast = self.contrast
+        # With one channel, the user has said that each file is a grey image.
+        if self._is_rgb and (fault := self._files_of_bands(noun)):
+            return fault
+        if fault := self._masks_among_images(noun):
+            return fault
         if contrast.mixed_scales() or contrast.needs_a_range() or contrast.is_blank():
             return " ".join(contrast.findings(noun))
         return None
 
     def notes(self, noun: str, range_fault: str | None = None) -> list[str]:
-        counts = dict(self._remarks)
-        if 0.1 <= self._named_like_masks / len(self) <= 0.9:  # A few, or all, is a coincidence.
+        """Advice on the range is given only if the files are the right ones."""
+        counts, masks = dict(self._remarks), self._masks_among_images(noun)
+        if not masks and self._is_a_part(self._named_like_masks):
             counts["are named like masks, but are used as images"] = self._named_like_masks
         remarks = [f"{count:,} of {len(self):,} {noun} {text}." for text, count in counts.items()]
-        return [*([range_fault] if range_fault else self.contrast.findings(noun)), *remarks]
+        first = self._files_of_bands(noun) or masks or range_fault
+        return [*([first] if first else self.contrast.findings(noun)), *remarks]
+
+    def _is_a_part(self, count: int) -> bool:
+        """A few files with a mask's name are a coincidence, and all of them are intended."""
+        return 0.1 <= count / len(self) <= 0.9
+
+    def _masks_among_images(self, noun: str) -> str | None:
+        if not (self._is_a_part(self._masks) and 2 * self._masks > self._named_like_masks):
+            return None
+        return (
+            f"{self._masks:,} of {len(self):,} {noun} are masks by their names and their few "
+            f"values, such as {self._a_mask}. Give the folder of the images alone, a pattern that "
+            "matches only them, or a list."
+        )
+
+    def _files_of_bands(self, noun: str) -> str | None:
+        if 2 * self._single_bands <= len(self):
+            return None
+        return (
+            f"{self._single_bands:,} of {len(self):,} {noun} are single bands by their names, such "
+            f"as {self._a_single_band}, and each file counts as a whole image. Save each image's "
+            f"bands in one TIFF, or join them in Python: {NEEDS_A_DATASET}."
+        )
 
 
 def listing_notes(index: Index) -> list[str]:
@@ -170,7 +226,11 @@ def survey_files(source: Source, config: DataConfig) -> Survey:
             survey.add(result)
             if len(survey) >= _FEWEST_SAMPLED and time.monotonic() > deadline:
                 break
-    if is_mostly_unusable(len(survey.unusable), len(survey), config.max_unusable):
+    # Beside files that hold many images each, the usable arrays are their labels.
+    stacks = sum(NEEDS_A_DATASET in each.reason for each in survey.unusable)
+    if stacks > max(1 / 3, config.max_unusable) * len(survey) or is_mostly_unusable(
+        len(survey.unusable), len(survey), config.max_unusable
+    ):
         raise UsageError(_why_unusable(source, survey))
     needy = [each for each in survey.unusable if NEEDS_AN_EXTRA in each.reason]
     if len(needy) > max(1, config.max_unusable * len(survey)):  # The run would stop at them later.
@@ -181,14 +241,24 @@ def survey_files(source: Source, config: DataConfig) -> Survey:
 def _why_unusable(source: Source, survey: Survey) -> str:
     ((reason, _),) = Counter(each.reason for each in survey.unusable).most_common(1)
     example = next(each for each in survey.unusable if each.reason == reason)
-    remedy = source.how_to_list_unusable
+    remedy = "" if NEEDS_A_DATASET in reason else source.how_to_list_unusable
+    if SET_CHANNELS in reason:
+        remedy = ""
+        # The advice would only make the other files unusable.
+        others = [e for e in survey.unusable if " band" in e.reason and e.reason != reason]
+        if 10 * (len(others) + survey.kinds.total()) > len(survey):
+            reason = reason.partition(". ")[0]
+            remedy = (
+                "Other files have another number of bands, and a run needs the same in all. "
+                f"List the files of one kind, or {NEEDS_A_DATASET}."
+            )
     is_missing = reason.startswith("cannot read") and not os.path.lexists(example.path)
     if is_missing and isinstance(source, Index) and not source.shards:
         remedy = _why_missing(source, source.name(example.sample))
     return (
         f"{len(survey.unusable)} of {len(survey)} sampled files of {source.location} are unusable, "
         f"such as {example.path} ({reason}). {remedy}"
-    )
+    ).rstrip()
 
 
 def _why_missing(index: Index, name: str) -> str:

@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
+from zipfile import ZipFile
 
 from mocofast.console import track
 from mocofast.data.config import DataConfig
+from mocofast.data.images.errors import NEEDS_A_DATASET
 from mocofast.data.readers import kinds
 from mocofast.data.readers.folder import walk
 from mocofast.data.readers.kinds import folder_of, is_archive, is_image, suffix_of
-from mocofast.data.readers.records import Ignored, Kind, Listing, Place
+from mocofast.data.readers.records import Ignored, Kind, Listing, Place, whole
 from mocofast.data.readers.table_rows import read_lines, storable
 from mocofast.data.spill import Spill, batched
 from mocofast.data.store import Store
@@ -21,6 +23,7 @@ from mocofast.errors import UsageError
 from mocofast.urls import is_url, public_form, public_location
 
 MOST_EXPANDED = 1_000_000
+_MOST_NAMED = 8
 _WILDCARD = re.compile(r"\*|\{[^{}]*(\.\.|,)[^{}]*\}")
 _LISTS = (".txt", ".csv", ".tsv")  # Their first path may start as an archive does.
 _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".jsonl")
@@ -57,6 +60,8 @@ def _kind_of(location: str, store: Store) -> Kind:
         return "folder"
     if location.lower().endswith(_OTHER_TABLES):
         raise UsageError(f"{location} is no list of paths. Save it as CSV, with a column `path`.")
+    if location.lower().endswith(".npz"):
+        raise UsageError(_why_no_npz(location, store))
     if is_image(location) or kinds.is_array(location):
         raise UsageError(f"{location} is a single image. Give the folder that holds your images.")
     with store.open(location) as stream:
@@ -67,6 +72,17 @@ def _kind_of(location: str, store: Store) -> Kind:
     if found in ("parquet", "arrow") or location.lower().endswith(kinds.PARQUET_SUFFIXES):
         return "parquet"
     return "archives" if found or is_archive(location) else "list"
+
+
+def _why_no_npz(location: str, store: Store) -> str:
+    """It is a zip file, but `data pack` would take each array, also the labels, for one image."""
+    with whole(location, "npz"), store.open(location) as stream, ZipFile(stream) as archive:
+        arrays = [name.removesuffix(kinds.ARRAY_SUFFIX) for name in archive.namelist()]
+    shown = ", ".join(arrays[:_MOST_NAMED]) + (", ..." if arrays[_MOST_NAMED:] else "")
+    return (
+        f"{location} holds NumPy arrays ({shown}), and does not say which of them are images. "
+        f"Load it in Python, and {NEEDS_A_DATASET}."
+    )
 
 
 def find_contents(listing: Listing) -> Contents:
