@@ -1,6 +1,7 @@
 """data scan, data pack and data preview."""
 
 import logging
+import re
 
 from jsonargparse import Namespace
 
@@ -11,7 +12,7 @@ from mocofast.errors import UsageError
 from mocofast.outputs import Output, local_path
 
 log = logging.getLogger(__name__)
-_PREVIEWED = 12
+_PREVIEWED, _MOST_LISTED = 12, 3
 
 
 def _declare_source(parser: Parser, sources: str) -> None:
@@ -84,7 +85,22 @@ def _scan(arguments: Namespace) -> Result:
 
 
 def _listed(unusable: list[dict[str, str]]) -> list[str]:
-    return [f"{each['path']}: {each['reason']}" for each in unusable]
+    """List the unusable files. A reason that many share is given once, with a few of them."""
+    alike: dict[str, list[dict[str, str]]] = {}
+    for each in unusable:
+        # A decoder's message often counts bytes, which makes it no other reason.
+        is_decoders = each["reason"].startswith("damaged")
+        reason = re.sub(r"\d+", "N", each["reason"]) if is_decoders else each["reason"]
+        alike.setdefault(reason, []).append(each)
+    lines = []
+    for reason, files in alike.items():
+        if len(files) <= _MOST_LISTED:
+            lines += [f"{each['path']}: {each['reason']}" for each in files]
+            continue
+        lines += [f"{len(files):,} files: {reason}"]
+        lines += [f"  {each['path']}" for each in files[:_MOST_LISTED]]
+        lines += [f"  and {len(files) - _MOST_LISTED:,} more, which --json lists"]
+    return lines
 
 
 def _declare_pack(parser: Parser) -> None:

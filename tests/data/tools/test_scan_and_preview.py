@@ -4,6 +4,7 @@ from itertools import combinations
 import numpy as np
 from PIL import Image
 
+from mocofast.cli import main
 from tests.data.backends.test_files import write_dirty_folder
 from tests.support import cli
 
@@ -40,3 +41,13 @@ def test_preview_names_the_file_that_each_row_shows(tmp_path):
     captions = [sheet[top + 128 : top + 148, left + 12 : left + 200] for top, left in corners]
     for (first, one), (second, other) in combinations(zip(files, captions, strict=True), 2):
         assert np.array_equal(one, other) == (first == second)
+
+
+def test_scan_gives_a_shared_reason_once_and_every_file_in_its_json(tmp_path, capsys):
+    for number in range(20):
+        np.save(tmp_path / f"{number}.npy", np.zeros((20, 24, 6 if number else 7), np.uint8))
+    assert main(["data", "scan", str(tmp_path), "--workers=0"]) == 0
+    text = capsys.readouterr().out
+    assert text.count("--data.channels 6") == text.count("--data.channels 7") == 1
+    assert "19 files" in text and "16 more" in text and text.count(".npy") == 4
+    assert len(cli("data", "scan", tmp_path, "--workers=0")["unusable"]) == 20
