@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from mocofast.console import track
 from mocofast.data.convert import Converter
 from mocofast.data.images.arrays import NPY_START
+from mocofast.data.images.dicom import DICOM_HEADER_BYTES, is_dicom
 from mocofast.data.images.errors import UnreadableFile, UnusableImage
 from mocofast.data.images.metadata import JPEG_START, PNG_START
 from mocofast.data.index.index import Index
@@ -131,7 +132,8 @@ def finish_shard(index: Index, draft: Path, first: int, offsets: NDArray[np.int6
         target = source if is_in_place else stack.enter_context(open(index.file_of(first), "wb"))
         for sample, old_offset in zip(samples, offsets, strict=True):
             name, (_, offset, size) = index.locate(sample)
-            content = os.pread(source.fileno(), 8 if is_in_place else padded(size), old_offset)
+            length = DICOM_HEADER_BYTES if is_in_place else padded(size)  # The longest signature.
+            content = os.pread(source.fileno(), length, old_offset)
             target.seek(offset - ROOM)
             target.write(_headers(sample, _suffix(content, name), size, int(index.labels[sample])))
             target.write(b"" if is_in_place else content)
@@ -155,6 +157,8 @@ def _suffix(data: bytes, name: str) -> str:
         return ".png"
     if data.startswith(NPY_START):
         return ".npy"
+    if is_dicom(data) and not is_image(name):
+        return ".dcm"
     if data.startswith(JPEG_START) or not is_image(name):
         return ".jpg"
     return os.path.splitext(name)[1].lower()

@@ -13,12 +13,14 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO, Any
 
+from mocofast.data.images.dicom import DICOM_HEADER_BYTES, is_dicom
 from mocofast.data.readers.kinds import (
     METADATA_NAMES,
     format_of,
     is_archive,
     is_array,
     is_image,
+    may_be_dicom,
     require,
     suffix_of,
 )
@@ -56,8 +58,19 @@ def archive_members(
                     yield Member(f"{image}.json", archives, dict(fields)), entry
             elif (labels := _labels_in(name, entry)) is not None:
                 yield Member(name, archives, labels), entry
+            elif may_be_dicom(name) and (dicom := _if_dicom(entry)):
+                yield Member(name, archives), dicom
             else:
                 listing.ignored.add(suffix_of(name))
+
+
+def _if_dicom(entry: Entry) -> Entry | None:
+    """Return the entry if it has DICOM's signature."""
+    stream: Any = entry.open()
+    # It stays open, since opening it again would rewind a compressed archive to its start.
+    return (
+        entry._replace(open=lambda: stream) if is_dicom(stream.peek(DICOM_HEADER_BYTES)) else None
+    )
 
 
 def _labels_in(name: str, entry: Entry) -> dict[str, str] | None:

@@ -3,19 +3,25 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 from zipfile import ZipFile
 
+from mocofast import outages
 from mocofast.console import track
 from mocofast.data.config import DataConfig
-from mocofast.data.images.errors import NEEDS_A_DATASET
+from mocofast.data.images.dicom import DICOM_HEADER_BYTES, is_dicom
+from mocofast.data.images.errors import NEEDS_A_DATASET, UnusableImage
+from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers import kinds
 from mocofast.data.readers.folder import walk
 from mocofast.data.readers.kinds import folder_of, is_archive, is_image, suffix_of
 from mocofast.data.readers.records import Ignored, Kind, Listing, Place, whole
 from mocofast.data.readers.table_rows import read_lines, storable
+from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.spill import Spill, batched
 from mocofast.data.store import Store
 from mocofast.data.store_clients import FOLDER
@@ -23,7 +29,7 @@ from mocofast.errors import UsageError
 from mocofast.urls import is_url, public_form, public_location
 
 MOST_EXPANDED = 1_000_000
-_MOST_NAMED = 8
+_MOST_NAMED, _PROBED_FILES = 8, 64
 _WILDCARD = re.compile(r"\*|\{[^{}]*(\.\.|,)[^{}]*\}")
 _LISTS = (".txt", ".csv", ".tsv")  # Their first path may start as an archive does.
 _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".jsonl")
@@ -133,6 +139,7 @@ def _listed_archives(listing: Listing) -> list[str]:
 def _chosen(names: Iterable[str], listing: Listing) -> Contents:
     """The majority decides: there may be a cover picture beside shards, or a zip beside images."""
     images, arrays, archives, parquet, tables = (Spill[str](listing.scratch) for _ in range(5))
+    unknown = Spill[str](listing.scratch)
     for name in names:
         if is_image(name):
             images.append(name)
@@ -155,12 +162,15 @@ def _chosen(names: Iterable[str], listing: Listing) -> Contents:
                 f"{name} is not read, so that pack's classes are only its own numbers. "
                 "To keep their names, give the packed folder itself."
             )
+        elif kinds.may_be_dicom(name):
+            unknown.append(name)
         else:
             listing.ignored.add(suffix_of(name))
 
+    images = _with_dicoms(images, unknown, len(arrays) + len(archives) + len(parquet), listing)
     if listing.place.kind == "folder":
         archives = Spill(listing.scratch, _without_strays(list(archives), listing.ignored))
-    if kinds.arrays_are_the_images(len(arrays), len(images) + len(archives) + len(parquet)):
+    if kinds.are_the_images(len(arrays), len(images) + len(archives) + len(parquet)):
         images, arrays = arrays, images
     # Beside tars, parquet files hold only captions and the like, as img2dataset writes them.
     has_tars = ".tar" in map(suffix_of, archives)
@@ -176,6 +186,42 @@ def _chosen(names: Iterable[str], listing: Listing) -> Contents:
     if chosen.kind != "images" and (splits := kinds.splits_among(chosen.names)):
         listing.notes.append(f"The files of {' and '.join(splits)} are taken as one dataset.")
     return chosen
+
+
+def _with_dicoms(
+    images: Spill[str], unknown: Spill[str], others: int, listing: Listing
+) -> Spill[str]:
+    """Return the images. Where there is hardly anything else, files with DICOM's signature count.
+
+    The few pictures beside those then belong to the viewer that came with the export.
+    """
+
+    def has_signature(name: str) -> bool:
+        with suppress(UnusableImage):
+            read = partial(listing.store.read, listing.place.path(name), 0, DICOM_HEADER_BYTES)
+            return is_dicom(outages.retrying(read, outages.LISTING_S))
+        return False
+
+    def has_suffix(name: str) -> bool:
+        return name.lower().endswith(kinds.DICOM_SUFFIXES)
+
+    others += sum(not has_suffix(name) for name in images) if len(unknown) else 0
+    some = islice(unknown, 0, None, 1 + len(unknown) // _PROBED_FILES)
+    if not (kinds.are_the_images(len(unknown), others) and any(map(has_signature, some))):
+        for name in unknown:
+            listing.ignored.add(suffix_of(name))
+        return images
+    dicoms = Spill[str](listing.scratch)
+    verdicts = chain(
+        ((name, has_suffix(name)) for name in images),
+        zip(unknown, map_in_threads(has_signature, unknown, READS_AT_ONCE), strict=True),
+    )
+    for name, is_taken in verdicts:
+        if is_taken:
+            dicoms.append(name)
+        else:
+            listing.ignored.add(suffix_of(name))
+    return dicoms
 
 
 def _without_strays(archives: list[str], ignored: Ignored) -> Iterator[str]:

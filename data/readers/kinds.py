@@ -8,10 +8,11 @@ from types import ModuleType
 
 from mocofast.errors import UsageError
 
+DICOM_SUFFIXES = (".dcm", ".dicom")
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp"),
     *(".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm"),
-    *(".heic", ".heif", ".dcm", ".dicom"),
+    *(".heic", ".heif", *DICOM_SUFFIXES),
 )
 ARRAY_SUFFIX = ".npy"
 ARCHIVE_SUFFIXES = (
@@ -46,9 +47,22 @@ def is_array(name: str) -> bool:
     return name.lower().endswith(ARRAY_SUFFIX)
 
 
-def arrays_are_the_images(arrays: int, others: int) -> bool:
-    """Beside pictures, they are features, masks or the like."""
-    return arrays > 10 * others
+def are_the_images(files: int, others: int) -> bool:
+    """Tell whether so many arrays, or DICOMs with no suffix, are the dataset.
+
+    Beside as many pictures, arrays are features or masks, and DICOMs are the pictures' originals.
+    """
+    return files > 10 * others
+
+
+def may_be_dicom(name: str) -> bool:
+    """Tell whether a scanner may have named this file: `IM0001`, `1.2.840.5.17` or `7.IMA`.
+
+    A DICOMDIR has DICOM's signature too, but is only a table of contents.
+    """
+    suffix = os.path.splitext(name.lower())[1]
+    is_unknown = not suffix[1:].isalpha() or suffix in (".ima", ".img", ".dic")
+    return is_unknown and os.path.basename(name).upper() != "DICOMDIR"
 
 
 def is_archive(name: str) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mocofast.data.labels import FOLDER, merged
 from mocofast.data.readers.kinds import (
-    arrays_are_the_images,
+    are_the_images,
     folder_of,
     is_annotation,
     is_array,
@@ -57,7 +57,7 @@ def samples(members: Iterable[Member], listing: Listing) -> Iterator[Record]:
     pictures = [f for f in surveyed if f.is_image and not is_annotation(f.qualifier)]
     arrays = sum(is_array(file.member.name) for file in pictures)
     files: Iterator[_Keyed] = chain(surveyed, by_key)
-    if not arrays_are_the_images(arrays, len(pictures) - arrays):
+    if not are_the_images(arrays, len(pictures) - arrays):
         files = _without_arrays(files, listing.ignored)
         surveyed = [file for file in surveyed if not is_array(file.member.name)]
     chosen = _choose(files, _side_fields(surveyed), listing.ignored)
