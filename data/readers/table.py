@@ -35,7 +35,7 @@ def table_records(stream: IO[bytes], file: str, folder: str, listing: Listing) -
     lines = read_lines(stream, file)
     while (head := list(islice(lines, _SURVEYED_LINES))) and not any(map(str.strip, head)):
         continue
-    first_lines = FirstLines(file, head, exists)
+    first_lines = FirstLines(file, head, exists, is_local=not is_url(listing.place.root))
     layout, from_windows = first_lines.layout(), not first_lines.backslash_is_a_letter
     if titles := layout.first_row - layout.has_header:
         listing.notes.append(f"{titles} first lines of {file} name no image, and are its title.")

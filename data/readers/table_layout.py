@@ -1,6 +1,7 @@
 """A list's delimiter, header and columns, found by which of its first cells name images."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -11,8 +12,9 @@ from mocofast.data.readers.kinds import IMAGE_SUFFIXES, is_image
 from mocofast.data.readers.table_rows import DELIMITERS, PATH_THEN_LABEL, Row, split_rows
 from mocofast.errors import UsageError
 
-_MOST_TITLE_ROWS = 20
+_MOST_TITLE_ROWS, _ROWS_TRIED, _COLUMNS_TRIED = 20, 8, 32
 _PATHS = re.compile(r"(image|img|file|rel|relative|full)*(path|name|file|image|img|id)s?")
+_IDS = re.compile(r".*([a-z](Id|ID|UID)|[ _-](?i:u?id))")  # Such as `patientId` or `study_uid`.
 
 
 class Layout(NamedTuple):
@@ -26,13 +28,33 @@ class Layout(NamedTuple):
 
 
 class FirstLines:
-    def __init__(self, file: str, lines: list[str], is_file: Callable[[str], bool]) -> None:
+    def __init__(
+        self, file: str, lines: list[str], is_file: Callable[[str], bool], is_local: bool
+    ) -> None:
+        """Only local files can be looked up often enough to try every column with every suffix."""
         self.file, self._lines, self._is_file = file, lines, cache(is_file)
+        self._suffix = ""  # If the cells are ids, this makes them names of files.
+        self._choose_delimiter()
+        if is_local and not any(self._is_path(cell) for row in self._rows for cell in row):
+            self._suffix = self._suffix_of_ids()
+            self._choose_delimiter()
+
+    def _choose_delimiter(self) -> None:
         self._delimiter = max(DELIMITERS, key=self._fit)
         self._rows = self._split(self._delimiter)
 
+    def _suffix_of_ids(self) -> str:
+        """Return the suffix that makes files of the most cells, in a few rows from all over."""
+        cells = set()
+        for rows in map(self._split, DELIMITERS):
+            for row in rows[:: 1 + len(rows) // _ROWS_TRIED] + rows[-1:]:
+                cells.update(row[:_COLUMNS_TRIED])
+        found = Counter(filter(None, map(self._missing_suffix, sorted(cells))))
+        return max(found, key=found.__getitem__, default="")
+
     def _exists(self, cell: str) -> bool:
-        return self._is_file(cell) or self._is_file(cell.replace("\\", "/"))
+        name = cell + self._suffix
+        return self._is_file(name) or self._is_file(name.replace("\\", "/"))
 
     def _is_path(self, cell: str) -> bool:
         return (is_image(cell) and not cell.startswith("# ")) or self._exists(cell)
@@ -46,7 +68,7 @@ class FirstLines:
     def _fit(self, delimiter: str) -> tuple[int, int, bool]:
         """Rows that name a file; failing that, rows that seem to; failing that, a header."""
         rows = self._split(delimiter)
-        has_header = any(len(row) > 1 and any(map(is_path_name, row)) for row in rows[:1])
+        has_header = any(len(row) > 1 and _is_header(row) for row in rows[:1])
         return (
             sum(any(map(self._exists, row)) for row in rows),
             sum(any(map(is_image, row)) for row in rows),
@@ -60,9 +82,12 @@ class FirstLines:
     def layout(self) -> Layout:
         rows = self._rows
         first = next((at for at, row in enumerate(rows) if any(map(self._is_path, row))), None)
+        starts_with_header = any(map(_is_header, rows[:1]))
         if first is None or first > _MOST_TITLE_ROWS:
             # Nothing looks like an image. The check before the first step will say why.
-            first = int(any(is_path_name(cell) for row in rows[:1] for cell in row))
+            first = int(starts_with_header)
+        elif self._suffix and first and starts_with_header:
+            first = 1  # An id whose file is missing is an unusable image, and no title.
         titles, body = rows[:first], rows[first:]
         width = max((at + 1 for row in body for at, cell in enumerate(row) if cell), default=1)
         header = self._header(titles, body, width)
@@ -83,7 +108,7 @@ class FirstLines:
         cells = _column(body, path)
         bare = [cell for cell in cells if not is_image(cell)]
         has_suffixes = len(cells) - len(bare) > sum(map(self._exists, bare))
-        suffix = "" if has_suffixes or not bare else self._missing_suffix(bare[0])
+        suffix = "" if has_suffixes or not bare else self._suffix or self._missing_suffix(bare[0])
         return Layout(self._delimiter, first, bool(header), names, path, suffix, has_suffixes)
 
     def _missing_suffix(self, cell: str) -> str:
@@ -111,12 +136,18 @@ class FirstLines:
     def _path_column(self, body: list[Row], names: Row, has_header: bool) -> int:
         """The column whose files exist, or else whose cells or whose name look like paths."""
         places = range(len(names))
+        # The labels 0 and 1 may happen to be ids too, so each id counts once.
+        columns = [(set if self._suffix else list)(_column(body, at)) for at in places]
+        named = [at for at in places if is_path_name(names[at])]
+        ids = [at for at in places if _IDS.fullmatch(names[at])]
         for test in (self._exists, is_image):
-            counts = [sum(map(test, _column(body, at))) for at in places]
+            counts = [sum(map(test, cells)) for cells in columns]
             if candidates := [at for at in places if 2 * counts[at] > max(counts)]:
                 break
         else:
-            candidates = [at for at in places if is_path_name(names[at])] or [0]
+            candidates = named or ids[:1] or [0]
+        if self._suffix:  # Row numbers may be ids as well.
+            candidates = [at for at in candidates if at in (named or ids)] or candidates
         candidates = [at for at in candidates if plain(names[at]) == "path"] or candidates
         if len(candidates) > 1:
             remedy = "Call that one `path`" + ("." if has_header else ", in a header line.")
@@ -127,6 +158,10 @@ class FirstLines:
 
 def is_path_name(name: str) -> bool:
     return _PATHS.fullmatch(plain(name)) is not None
+
+
+def _is_header(row: Row) -> bool:
+    return any(is_path_name(cell) or _IDS.fullmatch(cell) for cell in row)
 
 
 def _column(rows: list[Row], at: int) -> list[str]:

@@ -165,3 +165,31 @@ def test_whatever_the_csv_module_writes_is_read_back(tmp_path, seed):
 def test_a_list_whose_first_path_starts_as_parquet_does_is_a_list(tmp_path):
     write(tmp_path, "PAR1.jpg").joinpath("list.txt").write_text("PAR1.jpg cat")
     assert listed(tmp_path / "list.txt") == [("PAR1.jpg", "cat")]
+
+
+@pytest.mark.parametrize(
+    ("before", "line"),
+    [
+        ("patientId,x,y,Target", "{id},,,{label}"),
+        ("Target;SOPInstanceUID", "{label};{id}"),
+        ("Scans of 2018\nBild\tclass", "{id}\t{label}"),
+        ("id,site_id,isic_id,target", "{n},7,{id},{label}"),
+        ("", "{label},{id}"),
+        ("", "{id} {label}"),
+    ],
+    ids=repr,
+)
+def test_the_column_of_ids_is_the_one_whose_files_exist_given_a_suffix(tmp_path, before, line):
+    ids = [f"1.2.{n:04x}-ab" for n in range(24)]
+    write(tmp_path / "scans", *(f"{each}.dcm" for each in ids))
+    rows = [line.format(id=each, n=n, label=n % 3) for n, each in enumerate(ids)]
+    (file := tmp_path / "table.csv").write_text("\n".join([before, *rows]))
+    wanted = [(f"{each}.dcm", str(n % 3)) for n, each in enumerate(ids)]
+    assert listed(file, root=str(tmp_path / "scans")) == wanted
+
+
+def test_ids_that_are_numbers_are_told_from_labels_and_row_numbers_and_may_lack_a_file(tmp_path):
+    write(tmp_path, *(f"{n}.png" for n in range(23)))
+    rows = [f"{n},{n % 2},{23 - n}" for n in range(24)]
+    (file := tmp_path / "table.csv").write_text("\n".join([",label,caseId", *rows]))
+    assert listed(file) == [(f"{23 - n}.png", str(n % 2)) for n in range(24)]
