@@ -1,4 +1,4 @@
-"""Which of a dataset's fields is its class. What is not stated is taken only if it is alone."""
+"""Which of a dataset's fields is its class. It is inferred only if there is one candidate."""
 
 import re
 import unicodedata
@@ -20,6 +20,8 @@ _NO_LABELS = re.compile(
     r"|license|source|md5|sha1|sha256|hash|weight|score"
 )
 _MISSING = ("nan", "n/a", "#n/a", "null")
+# No-break and narrow spaces become plain ones. Zero-width spaces and byte order marks are dropped.
+_ODD_SPACES = str.maketrans("\u00a0\u2007\u2009\u202f", "    ", "\u200b\ufeff")
 _COMPARED_SAMPLES, _SHOWN = 100_000, 5
 
 
@@ -32,7 +34,7 @@ class Labels:
     """Gives the samples' numbers among the `classes`, or -1. `doubt` says why there are none."""
 
     def __init__(self, field: Field, origin: str = "", doubt: Iterable[str] = ()) -> None:
-        values = [unicodedata.normalize("NFC", value) for value in field.values]
+        values = list(map(_as_it_looks, field.values))
         self.classes, self.origin, self.doubt = sorted(set(values) - {""}), origin, list(doubt)
         numbers = {name: number for number, name in enumerate(self.classes)}
         self._numbers = np.array([*(numbers.get(value, -1) for value in values), -1])
@@ -62,6 +64,17 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+def field_named(wanted: str, names: Iterable[str]) -> str:
+    """Return the name that `wanted` means, whatever its case and spacing, or else `wanted`."""
+    alike = [name for name in names if name == wanted or plain(name) == plain(wanted) != ""]
+    return alike[0] if len(alike) == 1 else wanted
+
+
+def _as_it_looks(text: str) -> str:
+    """Give one spelling to texts that look the same, such as those with a no-break space."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text.translate(_ODD_SPACES))
+
+
 def is_label_name(name: str) -> bool:
     return _LIKE_STATED.fullmatch(plain(name)) is not None
 
@@ -74,7 +87,7 @@ def label_text(cell: object) -> str:
     """A blank or a NaN is no label. A blank among whole numbers makes pandas write `3.0` for 3."""
     if isinstance(cell, list):
         return "|".join(map(label_text, cell))
-    text = str(cell).strip() if isinstance(cell, str | int | float) else ""
+    text = _as_it_looks(str(cell)).strip() if isinstance(cell, str | int | float) else ""
     if text.endswith("0") and (whole := re.fullmatch(r"(-?\d+)[.,]0+", text)):
         return whole[1]
     return "" if text.lower() in _MISSING else text
@@ -99,6 +112,7 @@ def choose_labels(fields: Mapping[str, Field], samples: int, column: str, doubt:
     columns = {n: Labels(field, f"the field {n!r}") for n, field in fields.items() if n != FOLDER}
     levels = _levels(fields[FOLDER]) if FOLDER in fields else {}
     known = levels | columns
+    column = field_named(column, known)
     if column and column not in known:
         return none(f"There is no label column {column!r}. There are:", *_listed(known))
     names = [column] if column else [] if doubt else _candidates(columns, levels)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from mocofast.data.labels import is_label_name, label_text, plain
+from mocofast.data.labels import field_named, is_label_name, label_text, plain
 from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import folder_of, format_of, require, splits_among
 from mocofast.data.readers.records import Place, Record, whole
@@ -101,6 +101,7 @@ def _image_column(schema: Any, wanted: str, where: str) -> str:
     types = ("binary", "large_binary", "struct<bytes:", "struct<path:")
     candidates = [column.name for column in schema if str(column.type).startswith(types)]
     candidates = [name for name in candidates if plain(name) in _IMAGE_NAMES] or candidates
+    wanted = field_named(wanted, schema.names)
     if wanted in schema.names or (len(candidates) == 1 and not wanted):
         return wanted or str(candidates[0])
     problem = f"no column {wanted!r}" if wanted else "no column of image bytes"

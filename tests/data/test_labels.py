@@ -5,6 +5,7 @@ import unicodedata
 
 import pytest
 
+from mocofast.data.config import DataConfig
 from mocofast.data.index.cache import open_index
 from tests.data.readers.test_archives import zip_of
 from tests.data.writing import listed, pack, photo, refusal, tar_of, write, write_files
@@ -189,3 +190,22 @@ def test_the_root_that_the_error_names_makes_a_list_work(tmp_path, capsys, line)
     assert f"--data.root {root}." in refusal(capsys, "pretrain", *flags(file, tmp_path / "run"))
     assert listed(file, root=str(root)) == [(name, name[:3]) for name in files]
     assert cli("data", "scan", file, f"--root={root}", "--workers=0")["usable"] == 24
+
+
+def test_a_space_that_only_looks_like_another_makes_no_other_class(tmp_path):
+    forms = ["sea lion", "sea\u00a0lion", "sea\u202flion", "\u200bsea lion"]
+    write(tmp_path / "folders", *(f"{name}/1.jpg" for name in (*forms, "seal")))
+    for source in (table(tmp_path, "path,label", [*forms, "seal"]), tmp_path / "folders"):
+        assert sorted(classes(source)) == ["sea lion"] * 4 + ["seal"]
+
+
+def test_a_label_column_is_found_whatever_its_case_unless_two_are_alike(tmp_path):
+    cells = ["a,x", "b,x", "a,y"]
+    file = table(tmp_path / "a", "PATH,CELL TYPE,SITE", cells)
+    assert classes(file, label_column="cell_type") == list("aba")
+    file = table(tmp_path / "b", "path,Site,SITE", cells)
+    assert classes(file, label_column="SITE") == list("xxy")
+    assert (
+        "no label column 'site'"
+        in open_index(file, DataConfig(label_column="site")).labels.doubt[0]
+    )
