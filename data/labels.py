@@ -19,6 +19,8 @@ _NO_LABELS = re.compile(
     r"|w|h|split|set|subset|fold|caption|text|description|notes?|comments?|date|time|timestamp"
     r"|license|source|md5|sha1|sha256|hash|weight|score"
 )
+SPLIT_NAMES = "train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev|eval"
+_SPLIT = re.compile(rf"({SPLIT_NAMES})[\W_]*(set|images|data)?\d*")
 _MISSING = ("nan", "n/a", "#n/a", "null")
 # No-break and narrow spaces become plain ones. Zero-width spaces and byte order marks are dropped.
 _ODD_SPACES = str.maketrans("\u00a0\u2007\u2009\u202f", "    ", "\u200b\ufeff")
@@ -121,7 +123,13 @@ def choose_labels(fields: Mapping[str, Field], samples: int, column: str, doubt:
         return none(heading, *_listed({name: known[name] for name in names}))
     if not names:
         return none(doubt)
-    if names[0] in columns and (cell := _with_several_labels(known[names[0]].classes)):
+    classes = known[names[0]].classes
+    if not column and len(classes) > 1 and all(_SPLIT.fullmatch(name.lower()) for name in classes):
+        return none(
+            f"Its images are divided into {', '.join(classes)}, which are splits and no classes. "
+            "Did you mean only one of them?"
+        )
+    if names[0] in columns and (cell := _with_several_labels(classes)):
         return none(
             f"Cells of the field {names[0]!r} hold several labels, such as {cell!r}.",
             "Top-1 accuracy needs one for each image. Choose another with --label_column.",

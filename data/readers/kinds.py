@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
+from mocofast.data.labels import SPLIT_NAMES
 from mocofast.errors import UsageError
 
 DICOM_SUFFIXES = (".dcm", ".dicom")
@@ -36,7 +37,7 @@ _ANNOTATION = re.compile(
     r"|thumb|thumbnails?|panoptic|semantic|instances?)([_-]\w+)?",
     re.IGNORECASE,
 )
-_SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev|eval)(?![a-z])")
+_SPLIT = re.compile(rf"(?<![a-z])({SPLIT_NAMES})(?![a-z])")
 
 
 def is_image(name: str) -> bool:

@@ -209,3 +209,12 @@ def test_a_label_column_is_found_whatever_its_case_unless_two_are_alike(tmp_path
         "no label column 'site'"
         in open_index(file, DataConfig(label_column="site")).labels.doubt[0]
     )
+
+
+@pytest.mark.parametrize("splits", [("test", "train"), ("train2017", "val2017")])
+def test_splits_are_no_classes_unless_they_are_named(tmp_path, splits):
+    write(tmp_path / "a", *(f"{split}/{n}.jpg" for split in splits for n in range(2)))
+    labels = open_index(tmp_path / "a").labels
+    assert labels.classes == [] and "splits" in labels.doubt[0]
+    assert set(classes(tmp_path / "a", label_column="1")) == set(splits)
+    assert classes(write(tmp_path / "b", "bus/1.jpg", "train/1.jpg")) == ["bus", "train"]
