@@ -31,6 +31,7 @@ from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.parallel.workers import chunked
 from mocofast.data.readers.contents import Contents, find_contents, locate
 from mocofast.data.readers.kinds import PACKED_INDEX, UNFINISHED_PACK
+from mocofast.data.readers.metadata import with_metadata
 from mocofast.data.readers.parquet import require_one_dataset
 from mocofast.data.readers.records import Listing, Place, Record
 from mocofast.data.spill import Spill
@@ -72,13 +73,17 @@ class Pack:
         self._check_arguments(place)
         with self._working() as (work, scratch):
             listing = Listing(place, scratch)
-            parts = self._parts(listing)
+            contents = find_contents(listing)
+            parts = self._parts(contents, listing)
             folders = self._write_parts(parts, listing, work)
 
             shards = scratch / "shards"
             packed = Listing(replace(place, kind="pack", root=str(shards)), scratch)
             moves = Spill[tuple[Path, int, np.ndarray]](scratch)
             records = self._records(parts, folders, listing, packed, moves)
+            if contents.kind == "archives":  # An index of loose images has joined them already.
+                records = with_metadata(records, contents.tables, listing)
+            records = _then_findings(records, listing, packed)
             index = new_index(records, packed, shards / PACKED_INDEX, self._label_column)
             show_notes(listing_notes(index))
             self._refuse_unfit(index)
@@ -133,8 +138,8 @@ class Pack:
                 raise
         shutil.rmtree(partial)
 
-    def _parts(self, listing: Listing) -> list[Part]:
-        place, contents = listing.place, find_contents(listing)
+    def _parts(self, contents: Contents, listing: Listing) -> list[Part]:
+        place = listing.place
         if self.image_column and contents.kind != "parquet":
             raise UsageError("--image_column is for parquet files. In a table, call it `path`.")
         if contents.kind not in ("archives", "parquet"):
@@ -202,8 +207,6 @@ class Pack:
                     yield record._replace(span=(len(packed.shards), end + ROOM, record.span[2]))
                     sample, end = sample + 1, end + ROOM + padded(record.span[2])
                 packed.shards.append(f"shard-{len(packed.shards):06d}.tar")
-        packed.add(listing.ignored, listing.doubt)
-        packed.notes = listing.notes
 
     def _refuse_unfit(self, index: Index) -> None:
         count, total, limit = len(self._unusable), len(index), self._config.max_unusable
@@ -216,3 +219,10 @@ class Pack:
             )
         if index.labels.doubt and self._config.label_column:
             raise UsageError(*index.labels.doubt)
+
+
+def _then_findings(records: Iterator[Record], source: Listing, packed: Listing) -> Iterator[Record]:
+    """Yield the records, and then give the pack's listing what the source's has found."""
+    yield from records
+    packed.add(source.ignored, source.doubt)
+    packed.notes = source.notes

@@ -38,7 +38,7 @@ _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".jsonl")
 class Contents(NamedTuple):
     kind: Kind  # "images", "archives" or "parquet", unless the place is a list or a pack.
     names: Spill[str]
-    tables: list[str]  # Of labels, beside loose images.
+    tables: list[str]  # Of labels, beside loose images or archives.
 
 
 def locate(path: str | Path, config: DataConfig) -> Place:
@@ -176,7 +176,7 @@ def _chosen(names: Iterable[str], listing: Listing) -> Contents:
     has_tars = ".tar" in map(suffix_of, archives)
     others: tuple[Spill[str], ...]
     if len(archives) >= max(1, len(images), 0 if has_tars else len(parquet)):
-        chosen, others = Contents("archives", archives, []), (images, parquet, tables)
+        chosen, others = Contents("archives", archives, list(tables)), (images, parquet)
     elif len(parquet) >= max(1, len(images)):
         chosen, others = Contents("parquet", parquet, []), (images, archives, tables)
     else:

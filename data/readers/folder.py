@@ -3,14 +3,11 @@
 import os
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import chain, groupby
-from operator import itemgetter
 
-from mocofast.data.labels import FOLDER, merged
+from mocofast.data.labels import FOLDER
 from mocofast.data.readers.kinds import folder_of, is_image
+from mocofast.data.readers.metadata import with_metadata
 from mocofast.data.readers.records import Listing, Record
-from mocofast.data.readers.table import metadata_records
-from mocofast.data.spill import sorted_on_disk
 
 
 def walk(
@@ -37,31 +34,4 @@ def walk(
 def image_records(names: Iterable[str], tables: list[str], listing: Listing) -> Iterator[Record]:
     fields_in = lru_cache(lambda folder: {FOLDER: "./" + folder})
     records = (Record(name, fields_in(folder_of(name))) for name in names)
-    if not tables:
-        return records
-    # A join by sorting, since the tables may be too large for memory. Their rows come first.
-    numbered = enumerate(chain(_rows(tables, listing), records))
-    by_name = sorted_on_disk(((each.name, at, each) for at, each in numbered), listing.scratch)
-    return (record for _, record in sorted_on_disk(_joined(by_name, listing), listing.scratch))
-
-
-def _rows(tables: list[str], listing: Listing) -> Iterator[Record]:
-    for table in tables:
-        listing.watch(path := listing.place.path(table))
-        with listing.store.open(path) as stream:
-            yield from metadata_records(stream, table, listing)
-
-
-def _joined(
-    by_name: Iterable[tuple[str, int, Record]], listing: Listing
-) -> Iterator[tuple[int, Record]]:
-    has_rows = False
-    for name, group in groupby(by_name, itemgetter(0)):
-        fields: dict[str, str] = {}
-        for _, position, record in group:
-            fields = merged(fields, record.fields)
-            if record.fields.get(FOLDER, "").startswith("./"):  # It is a file, and not a row.
-                has_rows |= len(fields) > 1
-                yield position, Record(name, fields)
-    if not (has_rows or listing.doubt):
-        listing.doubt = "Its metadata table describes no image. Mend it, or set --label_column."
+    return with_metadata(records, tables, listing)

@@ -218,3 +218,14 @@ def test_splits_are_no_classes_unless_they_are_named(tmp_path, splits):
     assert labels.classes == [] and "splits" in labels.doubt[0]
     assert set(classes(tmp_path / "a", label_column="1")) == set(splits)
     assert classes(write(tmp_path / "b", "bus/1.jpg", "train/1.jpg")) == ["bus", "train"]
+
+
+@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("below", ["", "shards/"])
+def test_a_table_beside_archives_labels_their_members(tmp_path, name, below):
+    halves = [dict(list(PHOTOS.items())[start : start + 12]) for start in (0, 12)]
+    for suffix, archive_of in ("tar", tar_of), ("zip", zip_of):
+        files = {f"{below}{n}.{suffix}": archive_of(half) for n, half in enumerate(halves)}
+        write_files(tmp_path / suffix / "train", files | {name: TABLES[name].encode()})
+        pack(tmp_path / suffix, tmp_path / f"packed{suffix}")
+        assert listed(tmp_path / f"packed{suffix}") == WANTED
