@@ -18,6 +18,7 @@ from mocofast.data.readers import kinds
 from mocofast.data.readers.archive import archive_members
 from mocofast.data.readers.contents import Contents, find_contents, locate
 from mocofast.data.readers.folder import image_records
+from mocofast.data.readers.metadata import with_metadata
 from mocofast.data.readers.records import Findings, Listing, Place, Record, describe_ignored, whole
 from mocofast.data.readers.samples import samples
 from mocofast.data.readers.table import table_records
@@ -28,6 +29,8 @@ from mocofast.errors import UsageError
 from mocofast.files import atomic_write, cache_folder, locked, scratch_folder
 from mocofast.urls import is_url
 
+# Raise the number when the readers list the same files differently, so that caches are rebuilt.
+_RULES = 2, kinds.IMAGE_SUFFIXES
 _COARSEST_CLOCK_NS = 2_000_000_000
 _MOST_WORKERS, _BYTES_FOR_A_WORKER = 64, 1 << 24  # Less is listed sooner than a process starts.
 
@@ -47,7 +50,7 @@ def open_index(
 def _cached(place: Place) -> Path:
     packed = place.path(kinds.PACKED_INDEX)
     version = place.kind == "pack" and place.store.version(packed)
-    tag = tag_of(place.location, place.root, version, kinds.IMAGE_SUFFIXES, place.group_column)
+    tag = tag_of(place.location, place.root, version, _RULES, place.group_column)
     # The version is in the name, since older versions listed some datasets by other rules.
     file = cache_folder() / f"{tag:x}-{formats.FORMAT_VERSION}.pt"
     if _is_fresh(file, place):
@@ -131,9 +134,15 @@ def records_of(contents: Contents, listing: Listing) -> Iterator[Record]:
             partial(_list_shard, listing), range(len(paths)), workers if workers > 1 else 0
         )
         with closing(shards):
-            for records, findings in shards:
-                listing.add(*findings)
-                yield from records.drain()
+            yield from with_metadata(_drained(shards, listing), contents.tables, listing)
+
+
+def _drained(
+    shards: Iterator[tuple[Spill[Record], Findings]], listing: Listing
+) -> Iterator[Record]:
+    for records, findings in shards:
+        listing.add(*findings)
+        yield from records.drain()
 
 
 def _list_shard(of_all: Listing, number: int) -> tuple[Spill[Record], Findings]:

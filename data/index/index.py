@@ -15,7 +15,7 @@ from mocofast.data.groups import Groups
 from mocofast.data.images.errors import ShardRewritten, require_bytes
 from mocofast.data.index import stored as formats
 from mocofast.data.index.stored import Row, Stored, Table, Version1Table
-from mocofast.data.labels import Labels, choose_labels, group_fields, is_label_name
+from mocofast.data.labels import Labels, choose_labels, field_named, group_fields, is_label_name
 from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import PACKED_INDEX
 from mocofast.data.readers.records import Place, Record
@@ -52,21 +52,21 @@ class Index(Source):
 
     @cached_property
     def labels(self) -> Labels:  # type: ignore[override]
-        fields, groups = dict(self._fields), self.place.group_column
-        if groups != self.label_column and not is_label_name(groups):  # It is no class, then.
-            fields.pop(groups, None)
+        fields, groups = dict(self._fields), field_named(self.place.group_column, self._fields)
+        if groups != field_named(self.label_column, fields) and not is_label_name(groups):
+            fields.pop(groups, None)  # It is no class, then.
         return choose_labels(fields, len(self), self.label_column, self.stored["doubt"])
 
     @cached_property
     def groups(self) -> Groups | None:  # type: ignore[override]
         if not (column := self.place.group_column):
             return None
-        if self.stored.get("hashed") == column:
+        if field_named(column, [hashed := self.stored.get("hashed", "")]) == hashed:
             return Groups(
                 len(self), self.stored["hashes"].numpy().__getitem__, f"the field {column!r}"
             )
         known = group_fields(self._fields)
-        if column not in known:
+        if (column := field_named(column, known)) not in known:
             in_a_pack = " A pack keeps a field of over 32,000 values only by `pack --group_column`."
             raise UsageError(
                 f"{self.location} has no group column {column!r}. There are: "

@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 
 from mocofast.console import track
 from mocofast.data.groups import key_of
-from mocofast.data.labels import FOLDER, Field, is_label_name, may_be_label
+from mocofast.data.labels import FOLDER, Field, field_named, is_label_name, may_be_label
 from mocofast.data.readers.records import Listing, Record
 from mocofast.data.spill import batched
 from mocofast.errors import UsageError
@@ -130,11 +130,14 @@ def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
     otherwise = FOLDER if column == "folder" else column
 
     def blocks() -> Iterator[Block]:
-        nonlocal count
+        nonlocal count, column, otherwise
         for block in track(batched(records, _ROWS), "indexing", size=len):
             names, fields, spans = zip(*block, strict=True)
             digest.update(os.fsencode("\0" * bool(count) + "\0".join(names)))
-            for name in dict.fromkeys(chain.from_iterable(fields)):
+            present = dict.fromkeys(chain.from_iterable(fields))
+            if column not in writers:  # The user may spell its name in another case.
+                column, otherwise = field_named(column, present), field_named(otherwise, present)
+            for name in present:
                 if name not in writers and (
                     len(writers) < MOST_FIELDS or _is_wanted(name) or name == column
                 ):

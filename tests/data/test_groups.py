@@ -91,3 +91,13 @@ def test_the_second_view_is_of_the_partner_on_every_backend_and_rank(open_loader
         shown = views.pixels.float().mean((2, 3, 4)).div(10).round().tolist()
         assert shown == [[n, n if n % 6 == 5 else (n + 6) % 12] for n in views.ids]
         assert views.group_ids.tolist() == [LISTED[n] for n in views.ids]
+
+
+@pytest.mark.parametrize("most_values", [2, 100], ids=["hashed", "kept"])
+def test_the_group_column_is_found_whatever_its_case(tmp_path, monkeypatch, most_values):
+    monkeypatch.setattr("mocofast.data.index.stored.MOST_OTHER_VALUES", most_values)
+    rows = [f"{n}.jpg,p{n // 2}" for n in range(8)]
+    (file := tmp_path / "visits.csv").write_text("\n".join(["PATH,PATIENT", *rows]))
+    index = open_index(file, DataConfig(group_column="patient"))
+    assert index.groups.ids(np.arange(8)).tolist() == [0, 0, 2, 2, 4, 4, 6, 6]
+    assert index.labels.classes == []

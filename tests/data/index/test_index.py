@@ -221,3 +221,19 @@ def test_an_added_shard_is_named_in_a_subfolder_and_under_a_path_with_brackets(p
     copy = shutil.copytree(packed, tmp_path / "copy [1]")
     write_files(copy, {"new/more.tar": tar_of(photos(2))})
     assert "more.tar was added" in check_shards(open_index(copy))[0]
+
+
+def test_a_table_beside_tars_labels_their_members_unless_it_is_ambiguous(tmp_path):
+    table = {"metadata.csv": b"file_name,label\nb.jpg,dog\na.jpg,cat\n"}
+    write_files(
+        tmp_path, table | {"0.tar": tar_of({"a.jpg": b"A"}), "1.tar": tar_of({"b.jpg": b"B"})}
+    )
+    assert listed(tmp_path) == [("a.jpg", "cat"), ("b.jpg", "dog")]
+    write_files(tmp_path, {"2.tar": tar_of({"a.jpg": b"C"})})
+    assert "several archives" in open_index(tmp_path).labels.doubt[0]
+
+
+def test_a_table_about_the_shards_themselves_leaves_their_own_labels(tmp_path):
+    shard = tar_of({"a.jpg": b"A", "a.cls": b"3"})
+    write_files(tmp_path, {"0.tar": shard, "metadata.csv": b"shard,count\n0.tar,1\n"})
+    assert listed(tmp_path) == [("a.jpg", "3")]
