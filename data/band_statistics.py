@@ -43,7 +43,7 @@ def measure_range(source: Source, config: DataConfig) -> tuple[DataConfig, str |
             contrasts.append((measure(picture.pixels, picture.deep, None), source.path(sample)))
     if not samples:
         return config, None
-    bands = [band[~np.isnan(band)] for band in np.concatenate(samples).T]
+    bands = _by_band(samples)
     ranges = tuple(map(_range_of, bands))
     tally = ContrastTally(ranges)
     for contrast, path in contrasts:
@@ -53,15 +53,21 @@ def measure_range(source: Source, config: DataConfig) -> tuple[DataConfig, str |
 
 def mean_and_std(source: Source, config: DataConfig) -> tuple[tuple[float, ...], ...]:
     """Measure each band as its range shows it, on a scale of 0 to 1. Gaps do not count."""
-    samples = [np.ma.masked_all((1, config.channels))]
+    samples = [np.full((1, config.channels), np.nan)]
     for _, data, picture in _pictures(source, config):
-        gaps = read_gaps(data, config.max_pixels, config.channels)
-        pixels = np.ma.masked_array(picture.pixels, False if gaps is None else gaps)
-        step = step_for(_PIXELS_OF_EACH, pixels)
-        samples.append(pixels[::step, ::step].reshape(-1, config.channels) / 255)
-    rows = np.ma.concatenate(samples)
-    statistics = rows.mean(0).filled(0), rows.std(0).filled(0).clip(min=_LEAST_STD)
-    return tuple(tuple(each.round(4).tolist()) for each in statistics)
+        step = step_for(_PIXELS_OF_EACH, picture.pixels)
+        values = picture.pixels[::step, ::step] / 255
+        if (gaps := read_gaps(data, config.max_pixels, config.channels)) is not None:
+            values[gaps[::step, ::step]] = np.nan
+        samples.append(values.reshape(-1, config.channels))
+    bands = [band if band.size else np.zeros(1) for band in _by_band(samples)]
+    statistics = [band.mean() for band in bands], [max(band.std(), _LEAST_STD) for band in bands]
+    return tuple(tuple(np.round(each, 4).tolist()) for each in statistics)
+
+
+def _by_band(samples: list[Values]) -> list[Values]:
+    """Return each band's values, from arrays of `[pixels, bands]` with NaN in their gaps."""
+    return [band[~np.isnan(band)] for band in np.concatenate(samples).T]
 
 
 def _pictures(source: Source, config: DataConfig) -> Iterator[tuple[int, bytes, Picture]]:

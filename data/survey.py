@@ -37,7 +37,7 @@ SAMPLED_FILES = 64
 _FEWEST_SAMPLED, _SECONDS_TO_SAMPLE, _THREADS = 16, 3.0, 4
 _SECONDS_TO_SEARCH = 3.0
 _MOST_SPLITS, _MOST_VALUES_OF_A_MASK = 4, 48
-# The end of a file's name, as Sentinel's and Landsat's have it: `_B04.tif`, `_B8A_20m.tif`, `_VV.tif`.
+# How Sentinel and Landsat end the name of a band's file: `_B04.tif`, `_B8A_20m.tif` or `_VV.tif`.
 _BAND_NAME = re.compile(r"(?<![^\W_])(B\d\d?|B8A|[Bb]and_?\d\d?|[VH]{2})(_\d+m)?\.\w+$")
 
 
