@@ -113,8 +113,10 @@ def _values(series: Any, max_pixels: int, channels: int) -> tuple[Values, str]:
     page = series.keyframe
     kept = [(a, n) for a, n in zip(series.axes, series.shape, strict=True) if n > 1 or a in "YX"]
     axes, shape = "".join(axis for axis, _ in kept), [length for _, length in kept]
-    if page.samplesperpixel > 1 or len(shape) <= 2:
-        return _first_page(page), _FIRST_PAGE if series.size > page.size else ""
+    has_more_pages = series.size > page.size
+    is_named = "Q" not in axes and "Y" in axes and "X" in axes  # tifffile's Q is an unknown axis.
+    if len(shape) <= 2 or (page.samplesperpixel > 1 and (is_named or not has_more_pages)):
+        return _first_page(page), _FIRST_PAGE if has_more_pages else ""
     if any(each is None for each in series.pages):  # tifffile would fill them with zeros.
         if "C" in axes and channels != 1:
             raise UnusableImage(
@@ -123,7 +125,6 @@ def _values(series: Any, max_pixels: int, channels: int) -> tuple[Values, str]:
             )
         return _first_page(page), _FIRST_PAGE
 
-    is_named = "Q" not in axes and "Y" in axes and "X" in axes  # tifffile's Q is an unknown axis.
     if not is_named or ("C" not in axes and channels not in SHOWN_CHANNELS):
         counts = [3] if channels in SHOWN_CHANNELS else [channels]
         axis = band_axis(shape, series.dtype, max_pixels, counts)

@@ -186,6 +186,11 @@ def test_a_stated_channel_axis_is_the_channels_of_the_first_plane(kind, count):
                 decode(data, LIMIT)
 
 
+def test_an_array_of_many_pictures_is_not_taken_for_its_first():
+    with pytest.raises(UnusableImage, match="If it holds many"):
+        decode(tiff(np.stack([picture(n) for n in range(5)])), LIMIT)
+
+
 def test_three_slices_are_no_colours():
     stack = picture(0).transpose(2, 0, 1)
     found = read_picture(tiff(stack, ome=True, metadata={"axes": "ZYX"}, **GREY), LIMIT, None, 1)
