@@ -53,6 +53,9 @@ class DataConfig(Section):
     channels: int = option(
         3, "bands of an image. 3 is RGB and 1 is grey, as a viewer shows them", low=1, high=256
     )
+    tiff_channels: Literal["all", "first"] = option(
+        "all", "which channels of an OME or ImageJ TIFF make a picture of 1 or 3 channels"
+    )
     backend: BackendName = option("auto", "what decodes the images", recipe=False)
     color: Literal["auto", "dali", "fused"] = option(
         "auto", "where jitter, greyscale and blur run", recipe=False

@@ -61,13 +61,15 @@ def read_picture(
     value_range: Ranges | None = None,
     channels: int = 3,
     may_shrink: MayShrink | None = None,
+    first_channel: bool = False,
 ) -> Picture:
     """What a viewer shows. It passes over broken metadata and a missing end marker.
 
     A JPEG may come out smaller, by as much as `may_shrink` allows for its height and width.
+    `first_channel` is `data.tiff_channels=first`.
     """
     try:
-        return _read(data, max_pixels, value_range, channels, may_shrink)
+        return _read(data, max_pixels, value_range, channels, may_shrink, first_channel)
     except UnusableImage:
         for attempt in dict.fromkeys([data, *with_less_metadata(data)]):
             with suppress(UnusableImage):
@@ -140,11 +142,14 @@ def _read(
     value_range: Ranges | None,
     channels: int,
     may_shrink: MayShrink | None = None,
+    first_channel: bool = False,
 ) -> Picture:
     if not data:
         raise UnusableImage("an empty file")
     with _errors_as_reasons(data):
-        file_format, (content, remark, turn) = _content(data, max_pixels, value_range, channels)
+        file_format, (content, remark, turn) = _content(
+            data, max_pixels, value_range, channels, first_channel
+        )
         reduction = None
         if may_shrink and isinstance(content, JpegImageFile):
             reduction = reduce_(content, turn, may_shrink(*upright_size(content, turn)))
@@ -163,14 +168,18 @@ def _read(
 
 
 def _content(
-    data: bytes, max_pixels: int, value_range: Ranges | None, channels: int
+    data: bytes,
+    max_pixels: int,
+    value_range: Ranges | None,
+    channels: int,
+    first_channel: bool = False,
 ) -> tuple[str, Content]:
     """The file's format, and what it holds: for a viewer, or else with all of its bands."""
     is_shown = channels in SHOWN_CHANNELS
     if is_dicom(data):  # First, since some are TIFFs too.
         return "DICOM", Content(*read_dicom(data, max_pixels, value_range is not None))
     if data.startswith(TIFF_STARTS):
-        return "TIFF", read_tiff(data, max_pixels, channels)
+        return "TIFF", read_tiff(data, max_pixels, channels, first_channel)
     if data.startswith(NPY_START):
         values = read_npy(data, max_pixels, SHOWN_CHANNELS if is_shown else [channels])
         return "NPY", Content(Bands(values, type_range(values.dtype)), "")

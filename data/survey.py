@@ -60,7 +60,14 @@ def describe(
         if isinstance(data, UnusableImage):
             raise data
         data = data or outages.retrying(partial(source.read, sample), outages.LISTING_S)
-        picture = read_picture(data, config.max_pixels, config.value_range, config.channels)
+        first_channel = config.tiff_channels == "first"
+        picture = read_picture(
+            data,
+            config.max_pixels,
+            config.value_range,
+            config.channels,
+            first_channel=first_channel,
+        )
     except UnusableImage as error:
         return Unusable(sample, source.path(sample), str(error))
     height, width, _ = picture.pixels.shape

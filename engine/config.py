@@ -42,6 +42,8 @@ Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Features = Literal["pooled", "head"]
 MechanismName = Literal["moco", "v3", "v3_shuffled", "fast_moco", "end_to_end", "memory_bank"]
 _LONGEST_STORED_KEY = 512
+# What runs did before these keys existed, where that is not the default of today.
+BEFORE_THE_KEY = {"data.tiff_channels": "first"}
 TrackerName = Literal["tensorboard", "wandb", "mlflow"]
 
 
@@ -449,6 +451,11 @@ class Config:
         if name not in PRESETS:
             raise UsageError(f"There is no preset {name!r}. Choose one of: {', '.join(PRESETS)}.")
         return Origin(preset=name).config()
+
+    @classmethod
+    def of_stored_run(cls, values: Mapping[str, Any]) -> "Config":
+        """Return a run's stored config. A key that its release lacked gets that release's way."""
+        return cls().override(BEFORE_THE_KEY | flatten(values))
 
     def override(self, values: Mapping[str, Any]) -> "Config":
         """A copy with other values, given as `{"train.epochs": 5}` or nested as in YAML.

@@ -60,7 +60,12 @@ class Backend(ABC, Generic[Payload]):
             raise data
         settings = self.settings
         return read_picture(
-            data, settings.max_pixels, settings.value_range, settings.channels, may_shrink
+            data,
+            settings.max_pixels,
+            settings.value_range,
+            settings.channels,
+            may_shrink,
+            settings.first_channel,
         )
 
     def picture(self, sample: int) -> Pixels:

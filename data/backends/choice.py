@@ -49,6 +49,7 @@ class LoaderSettings:
     max_pixels: int
     value_range: Ranges | None = None
     channels: int = 3
+    first_channel: bool = False  # `data.tiff_channels`
     resolution: Resolution | None = None  # If views are cut from reduced images.
     decoder: DecoderSettings = DecoderSettings()
     kernels: frozenset[str] = frozenset()  # Those that run in Triton.
@@ -82,6 +83,7 @@ def choose_loader(
         max_pixels=config.max_pixels,
         value_range=config.value_range,
         channels=config.channels,
+        first_channel=config.tiff_channels == "first",
         kernels=kernels,
         in_cpp=cpp and not why,
         notes=tuple(notes),

@@ -45,8 +45,11 @@ for _name in ("PIL.TiffImagePlugin", "tifffile"):
     logging.getLogger(_name).addHandler(logging.NullHandler())
 
 
-def read_tiff(data: bytes, max_pixels: int, channels: int) -> Content:
-    """For 1 or 3 channels, return what a viewer shows. For other counts, return every band."""
+def read_tiff(data: bytes, max_pixels: int, channels: int, first_channel: bool = False) -> Content:
+    """For 1 or 3 channels, return what a viewer shows. For other counts, return every band.
+
+    With `first_channel`, a picture of 1 or 3 channels is made from the file's first page alone.
+    """
     import tifffile  # It takes a moment to import, and most datasets do without it.
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
@@ -70,7 +73,10 @@ def read_tiff(data: bytes, max_pixels: int, channels: int) -> Content:
         nodata = _stated_nodata(page)
         if nodata is not None:
             page.nodata = nodata  # tifffile fills a sparse file's empty tiles with this.
-        values, remark = _values(series, max_pixels, channels)
+        if first_channel and is_shown and "C" in series.axes:
+            values, remark = _first_page(page), _FIRST_PAGE
+        else:
+            values, remark = _values(series, max_pixels, channels)
         gaps = _gaps(values, nodata, page, file)
         bands = Bands(values, _full_range(page, values), gaps=gaps)
         if is_shown:

@@ -49,7 +49,7 @@ class RunFolder:
         """That of the latest start. None if it is missing or damaged."""
         with suppress(OSError, UnicodeError, yaml.YAMLError, UsageError):
             values = yaml.safe_load(read_checked_yaml(self.config))
-            return Config().override(values) if isinstance(values, dict) else None
+            return Config.of_stored_run(values) if isinstance(values, dict) else None
         return None
 
     def lock(self, held_by: ExitStack) -> None:

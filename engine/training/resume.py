@@ -21,7 +21,7 @@ from mocofast.engine.checkpoint.files import (
     step_of,
 )
 from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.engine.config import OPTIONS, Config, flatten
+from mocofast.engine.config import BEFORE_THE_KEY, OPTIONS, Config, flatten
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.fitting import FOLLOWERS
 from mocofast.engine.inputs import BAND_KEYS
@@ -162,11 +162,11 @@ def _check_recipe(
 ) -> None:
     if "meters" not in checkpoint.content.get("tensors", ()):  # Only a whole step's state has them.
         raise _weights_only(checkpoint.path)
-    then = flatten(asdict(Config().override(checkpoint.content["config"])))
+    then = flatten(asdict(Config.of_stored_run(checkpoint.content["config"])))
     now = flatten(asdict(config))
     if asked.preset_name not in ("", History.of(checkpoint.content).preset):
         # Another preset asks for all of its values, save those that would have followed.
-        taken = (*FOLLOWERS, *(_FROM_WEIGHTS if then["model.init"] else ()))
+        taken = (*FOLLOWERS, *BEFORE_THE_KEY, *(_FROM_WEIGHTS if then["model.init"] else ()))
         taken += BAND_KEYS if then["data.channels"] != 3 else ()
         now |= {key: value for key, value in flatten(asdict(asked)).items() if key not in taken}
     if "value_range" not in checkpoint.content["config"]["data"]:

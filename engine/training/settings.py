@@ -47,7 +47,7 @@ def _of_stored_run(asked: Config, has_dataset: bool) -> Config | None:
         return None
     stored = folder.stored_config()
     if stored is None and (newest := read_newest(folder.checkpoints)):
-        stored = Config().override(newest.content.get("config", {}))
+        stored = Config.of_stored_run(newest.content.get("config", {}))
     if stored is None:
         return None
     # No resume can undo where the run came from.

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
+import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mocofast.engine.runtime.hardware import describe_device
@@ -17,11 +19,12 @@ from tests.release.record import (
     LAST_STEP,
     STORED_STEP,
     continue_until,
+    newest_checkpoint,
     probe_features,
     skip_to,
     stored_runs,
 )
-from tests.support import cli, losses, newest, rows
+from tests.support import cli, flags, losses, newest, rows
 
 pytestmark = pytest.mark.usefixtures("real_resnet")
 
@@ -162,3 +165,27 @@ def test_packed_shards_keep_their_images_order_and_classes(stored, tmp_path):
     ]
     scanned = cli("data", "scan", stored / "packed")
     assert (scanned["usable"], scanned["unusable"], scanned["classes"]) == (36, [], 3)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_run_that_saw_only_a_tiffs_first_channel_goes_on_with_that(tmp_path, count):
+    """5524e22 read an OME-TIFF's first page alone, and stored no `data.tiff_channels`."""
+    stacks = np.random.default_rng(0).integers(256, size=(32, count, 40, 40), dtype=np.uint8)
+    for name in "grey", "ome":
+        (images := tmp_path / name).mkdir()
+        for number, stack in enumerate(stacks):
+            values, axes = (stack, "CYX") if name == "ome" else (stack[0], "YX")
+            options = {"ome": True, "photometric": "minisblack", "metadata": {"axes": axes}}
+            tifffile.imwrite(images / f"{number}.tif", values, **options)
+        keys = {"data.tiff_channels": "first", "model.arch": "resnet8", "train.stop_at_step": 1}
+        cli("pretrain", *flags(images, run := tmp_path / f"{name}-run", keys))
+        content = newest(run)
+        del content["config"]["data"]["tiff_channels"]
+        torch.save(content, newest_checkpoint(run))
+        (run / "config.yaml").write_text(yaml.safe_dump(content["config"]))
+        cli(
+            "pretrain",
+            "--preset=v2",
+            *flags(images, run, {"model.arch": "resnet8", "train.stop_at_step": 2}),
+        )
+    assert losses(tmp_path / "ome-run") == losses(tmp_path / "grey-run")
