@@ -16,6 +16,7 @@ from mocofast.engine.weights.hub import DESCRIPTION, PREPROCESSING, WEIGHTS
 from mocofast.engine.weights.input_settings import ENTRY, input_settings
 from mocofast.engine.weights.pretrained import Pretrained
 from mocofast.engine.weights.transformers_folder import quiet_transformers
+from mocofast.errors import UsageError
 from mocofast.marks import marked_file
 
 _BILINEAR = 2  # Pillow's number for it.
@@ -25,21 +26,18 @@ def write_transformers(pretrained: Pretrained, folder: Path, _: Path) -> Callabl
     """transformers knows the names that its files have. We write them again, with our mark."""
     config, backbone = pretrained.config, pretrained.backbone()
     assert isinstance(backbone, TransformersBackbone)
+    steps = _steps(config) | (_bgr_steps(config) if backbone.takes_bgr else {})
     with TemporaryDirectory(dir=folder) as scratch, quiet_transformers():
         backbone.model.save_pretrained(scratch, max_shard_size="1000GB")
         write_safetensors(load_file(Path(scratch, WEIGHTS[0])), config, folder / WEIGHTS[0])
         described = json.loads(Path(scratch, DESCRIPTION).read_bytes())
-    files = {
-        DESCRIPTION: described | {ENTRY: input_settings(config)},
-        PREPROCESSING: _steps(config),
-    }
+    files = {DESCRIPTION: described | {ENTRY: input_settings(config)}, PREPROCESSING: steps}
     for name, content in files.items():
         with marked_file(folder / name, "settings", "json") as file:
             file.write(json.dumps(content, indent=2).encode())
     with quiet_transformers():
-        return TransformersBackbone(
-            library().AutoModel.from_pretrained(folder, use_kernels=False)
-        ).eval()
+        model = library().AutoModel.from_pretrained(folder, use_kernels=False)
+    return TransformersBackbone(model, config.model.arch).eval()
 
 
 def _steps(config: Config) -> dict[str, Any]:
@@ -55,3 +53,13 @@ def _steps(config: Config) -> dict[str, Any]:
         "image_mean": mean,
         "image_std": std,
     }
+
+
+def _bgr_steps(config: Config) -> dict[str, Any]:
+    """Only MobileViT's processor reverses the channels, and it cannot normalise them."""
+    if config.normalisation != ((0, 0, 0), (1, 1, 1)):
+        raise UsageError(
+            "This model takes BGR images, and transformers has no processor that also applies "
+            "this run's augment.mean and augment.std. Use --format onnx or state_dict."
+        )
+    return {"image_processor_type": "MobileViTImageProcessor", "do_flip_channel_order": True}

@@ -12,7 +12,7 @@ from mocofast.engine.config import RESNETS, AnyConfig, Config
 from mocofast.engine.models.own import build_own
 from mocofast.engine.models.resnet import ResNet
 from mocofast.engine.models.timm_name import TimmName
-from mocofast.engine.models.transformers_model import TransformersBackbone
+from mocofast.engine.models.transformers_model import TransformersBackbone, completed_arch
 from mocofast.engine.models.vit import TIMM_FORMS, start_as_in_moco_v3
 from mocofast.errors import UsageError
 
@@ -92,6 +92,8 @@ def as_timms_weights_need(name: TimmName) -> TimmName:
 
 def settings_of_name(arch: str) -> dict[str, Any]:
     """The config keys for weights of which only this name is known."""
+    if arch.startswith("transformers/"):
+        return {"model.arch": completed_arch(arch)}
     name = TimmName.of(arch)
     settings: dict[str, Any] = {"model.arch": arch}
     if name.tag and (weights := _registered(f"{name.name}.{name.tag}")):

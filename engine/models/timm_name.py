@@ -28,9 +28,8 @@ class TimmName:
             return cls(*TIMM_FORMS[arch])
         if arch.startswith(("import:", "python:", "transformers/")):  # Equal only to itself.
             return cls(arch, {})
-        tagged, bracket, listed = arch.removeprefix("timm/").partition("(")
+        tagged, arguments = name_and_arguments(arch, "timm/")
         name, _, tag = tagged.partition(".")
-        arguments = parse_arguments(arch, bracket + listed) if bracket else {}
         if refused := arguments.keys() & LOADER_ARGUMENTS:
             raise UsageError(f"{arch} sets {min(refused)}, which is no part of a backbone.")
         is_pooled = arguments.get("global_pool") != "" and not arguments.get("features_only")
@@ -46,14 +45,23 @@ class TimmName:
 
 
 def names_the_network(asked: str, arch: str) -> bool:
-    """One of timm's names may leave out the arguments that the weights bring."""
+    """A name from timm or transformers may leave out the arguments that the weights bring."""
+    if asked.startswith("transformers/"):
+        (name, given), (other, stored) = name_and_arguments(asked), name_and_arguments(arch)
+        return name == other and stored | given == stored
     short, whole = TimmName.of(asked), TimmName.of(arch)
     if not asked.startswith("timm/"):
         return short == whole
     return TimmName(short.name, whole.arguments | short.arguments) == whole
 
 
-def parse_arguments(arch: str, brackets: str) -> dict[str, Any]:
+def name_and_arguments(arch: str, prefix: str = "") -> tuple[str, dict[str, Any]]:
+    """Split `NAME(KEY=VALUE, ...)`, after the prefix. The brackets are optional."""
+    name, bracket, listed = arch.removeprefix(prefix).partition("(")
+    return name, _parse_arguments(arch, bracket + listed) if bracket else {}
+
+
+def _parse_arguments(arch: str, brackets: str) -> dict[str, Any]:
     mistake = UsageError(f"Cannot read {arch}. Write it as timm/NAME(depth=6, global_pool='avg').")
     try:
         match ast.parse(f"f{brackets}", mode="eval").body:

@@ -1,4 +1,9 @@
-"""A model in transformers' format, named `transformers/TYPE(KEY=VALUE, ...)` after its config."""
+"""A model in transformers' format, named `transformers/TYPE(KEY=VALUE, ...)` after its config.
+
+Two keys in the brackets are not from the config. `pooling='mean'` takes the mean of all tokens as
+the features, and `channel_order='bgr'` reverses the colours before the model sees them. Both are
+part of the name, so that a stored run keeps the features that it was trained on.
+"""
 
 import inspect
 import json
@@ -8,9 +13,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from mocofast.engine.models.timm_name import parse_arguments
+from mocofast.engine.models.timm_name import name_and_arguments
+from mocofast.engine.models.transformers_families import FAMILIES, Family, supported_family
 from mocofast.errors import UsageError
 
 PREFIX = "transformers/"
@@ -18,6 +25,7 @@ PREFIX = "transformers/"
 _NO_DROPOUT = ("drop_path_rate", "attention_probs_dropout_prob", "attention_dropout")
 # `data.channels` states the first. The others choose outputs that are not used.
 _NOT_IN_THE_NAME = {"num_channels", "stage_names", "out_features", "out_indices", *_NO_DROPOUT}
+_OUR_ARGUMENTS = {"pooling": "mean", "channel_order": "bgr"}
 
 
 def library() -> Any:
@@ -53,48 +61,82 @@ def _usual_settings(model_type: str) -> dict[str, Any]:
     }
 
 
-def arch_of(described: dict[str, Any]) -> str:
-    """From the content of a `config.json`."""
+def arch_of(described: dict[str, Any], is_bgr: bool) -> str:
+    """Return the `model.arch` for the content of a `config.json`."""
     usual = _usual_settings(model_type := described["model_type"])
-    changed = sorted(key for key in usual if described.get(key, usual[key]) != usual[key])
-    listed = ", ".join(f"{key}={described[key]!r}" for key in changed)
+    changed = {key: described[key] for key in usual if described.get(key, usual[key]) != usual[key]}
+    return _name(model_type, changed | ({"channel_order": "bgr"} if is_bgr else {}))
+
+
+def completed_arch(arch: str) -> str:
+    """Add the family's pooling to a name that the user typed. Refuse an unsupported family."""
+    model_type, arguments = name_and_arguments(arch, PREFIX)
+    return _name(model_type, arguments) if supported_family(model_type).averages_tokens else arch
+
+
+def _name(model_type: str, arguments: dict[str, Any]) -> str:
+    if supported_family(model_type).averages_tokens:
+        arguments = {"pooling": "mean"} | arguments
+    listed = ", ".join(f"{key}={value!r}" for key, value in sorted(arguments.items()))
     return f"{PREFIX}{model_type}{listed and f'({listed})'}"
 
 
 def config_of(arch: str, channels: int) -> Any:
-    model_type, bracket, listed = arch.removeprefix(PREFIX).partition("(")
-    arguments = parse_arguments(arch, bracket + listed) if bracket else {}
+    """Return transformers' config for `arch`, with everything random turned off.
+
+    It takes any family, since a stored run may be of one that new runs do not support.
+    """
+    model_type, arguments = name_and_arguments(arch, PREFIX)
+    for key, only_value in _OUR_ARGUMENTS.items():
+        if arguments.pop(key, only_value) != only_value:
+            raise UsageError(
+                f"In {arch}, {key} can only be {only_value!r}. Otherwise leave it out."
+            )
     if unknown := arguments.keys() - _usual_settings(model_type).keys():
         raise UsageError(f"{arch} sets {min(unknown)}, which is no part of that backbone.")
     config = library().AutoConfig.for_model(model_type, num_channels=channels, **arguments)
     config.update({key: 0.0 for key in _NO_DROPOUT if hasattr(config, key)})
+    config.update(dict(FAMILIES.get(model_type, Family()).without_randomness))
     return config
 
 
 class TransformersBackbone(nn.Module):
-    """The model's `pooler_output`. Where that is one task's layer, as in ViT, its class token."""
+    """One of transformers' models, from normalised RGB images to one vector for each."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, arch: str) -> None:
         super().__init__()
         self.model = model
         if hasattr(getattr(model, "pooler", None), "dense"):
-            model.pooler = None
+            model.pooler = None  # Classifiers do not use this layer, and most weights lack it.
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(not name.endswith("mask_token"))  # No patch is masked.
         resamples = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if resamples else {}
+        _, arguments = name_and_arguments(arch, PREFIX)
+        self._averages_tokens = "pooling" in arguments
+        self.takes_bgr = "channel_order" in arguments and model.config.num_channels == 3
 
     @classmethod
     def of(cls, arch: str, channels: int) -> "TransformersBackbone":
         try:
-            return cls(library().AutoModel.from_config(config_of(arch, channels)))
+            return cls(library().AutoModel.from_config(config_of(arch, channels)), arch)
         except (TypeError, ValueError, RuntimeError, LookupError) as error:
             if isinstance(error, UsageError):
                 raise
             raise UsageError(f"transformers cannot build {arch}: {error}") from error
 
     def forward(self, images: Tensor) -> Tensor:
-        outputs = self.model(pixel_values=images, **self._options)
-        pooled = getattr(outputs, "pooler_output", None)
-        features: Tensor = outputs.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
-        return features
+        inputs = {"pixel_values": images.flip(1) if self.takes_bgr else images}
+        if self.model.config.model_type == "vit_mae":
+            inputs["noise"] = self._patch_numbers(images)
+        outputs = self.model(**inputs, **self._options)
+        pooled: Tensor | None = getattr(outputs, "pooler_output", None)
+        tokens: Tensor = outputs.last_hidden_state
+        if self._averages_tokens:
+            return tokens.mean(1)
+        return tokens[:, 0] if pooled is None else pooled.flatten(1)
+
+    def _patch_numbers(self, images: Tensor) -> Tensor:
+        """MAE sorts its patches by noise even if it masks none. These keep them in their order."""
+        rows, columns = (side // self.model.config.patch_size for side in images.shape[2:])
+        return torch.arange(rows * columns, device=images.device).expand(images.shape[0], -1)

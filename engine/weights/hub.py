@@ -10,6 +10,8 @@ from mocofast.urls import without_secrets
 
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 DESCRIPTION, PREPROCESSING = "config.json", "preprocessor_config.json"
+# Newer versions of transformers may keep the image processor inside the second file.
+PROCESSOR_FILES = (PREPROCESSING, "processor_config.json")
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -29,8 +31,9 @@ def download(location: str) -> Path:
         except EntryNotFoundError:
             fetch(WEIGHTS[1])
         if b'"model_type"' in description.read_bytes():
-            with suppress(EntryNotFoundError):
-                fetch(PREPROCESSING)
+            for name in PROCESSOR_FILES:
+                with suppress(EntryNotFoundError):
+                    fetch(name)
     except Exception as error:  # The hub's client has many kinds, from several libraries.
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(

@@ -12,6 +12,7 @@ from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.models.timm_name import TimmName, names_the_network
+from mocofast.engine.models.transformers_model import completed_arch
 from mocofast.engine.weights.loading import load_pretrained
 from mocofast.engine.weights.pretrained import (
     Pretrained,
@@ -31,7 +32,7 @@ def with_arch_of_weights(config: Config) -> Config:
     folder = RunFolder(config.out)
     if config.out and any(folder.checkpoints.glob("step-*.pt")):
         # A run that goes on does not need the weights that it started from.
-        if arch != "auto" and not init:
+        if arch != "auto" and not init and not config.model.is_transformers:
             return config
         return _following(config, folder.stored_config() or load_pretrained(config.out).config)
     if init:
@@ -41,6 +42,8 @@ def with_arch_of_weights(config: Config) -> Config:
             "model.arch is auto, so the run needs weights to start from. Set --model.init, "
             "such as hf-hub:timm/resnet50.a1_in1k."
         )
+    if config.model.is_transformers:
+        return config.override({"model.arch": completed_arch(arch)})
     if config.out and (name := TimmName.of(arch)).tag:
         raise UsageError(
             f"model.arch loads no weights, so {arch} would start from random ones. Add "
@@ -94,7 +97,10 @@ def _following(config: Config, theirs: Config) -> Config:
         del values["model.stem"]
     values = {key: value for key, value in values.items() if key not in config.named}
     arch, stored = config.model.arch, TimmName.of(theirs.model.arch)
-    if arch == "auto" or "model.arch" not in config.named:
+    is_their_short_name = config.model.is_transformers and names_the_network(
+        arch, theirs.model.arch
+    )
+    if arch == "auto" or "model.arch" not in config.named or is_their_short_name:
         values["model.arch"] = theirs.model.arch
     elif TimmName.of(arch) != stored and names_the_network(arch, theirs.model.arch):
         values["model.arch"] = str(replace(TimmName.of(arch), arguments=stored.arguments))

@@ -152,13 +152,7 @@ def _from_other_file(
         imagenets = {"augment.mean": known.augment.mean, "augment.std": known.augment.std}
         usual = imagenets if theirs.config.data.channels == 3 else {}
         return replace(theirs, config=theirs.config.override(usual | stated))
-    pretrained = from_state_dict(state, source, known, image_size)
-    if "augment.mean" in known.named:
-        return pretrained
-    is_rgb = pretrained.config.data.channels == 3
-    default = "ImageNet's is the default" if is_rgb else "By default, it is measured on your images"
-    assumed = f"It states no normalisation. {default}."
-    return replace(pretrained, account=f"{pretrained.account} {assumed}")
+    return from_state_dict(state, source, known, image_size).with_note_on_normalisation()
 
 
 def _pair_of_encoders(state: Mapping[str, Tensor], query: str, key: str) -> dict[str, Tensor]:

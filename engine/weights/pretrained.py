@@ -98,6 +98,16 @@ class Pretrained:
                 tensors[f"query.backbone.{name}"] = adapted
         return replace(self, config=config, tensors=tensors)
 
+    def with_note_on_normalisation(self) -> "Pretrained":
+        """Add to the account which normalisation is assumed, if the weights state none."""
+        if "augment.mean" in self.config.named:
+            return self
+        is_rgb = self.config.data.channels == 3
+        default = (
+            "ImageNet's is the default" if is_rgb else "By default, it is measured on your images"
+        )
+        return replace(self, account=f"{self.account} It states no normalisation. {default}.")
+
     def _build(self, make: Callable[[Config], Module]) -> Module:
         return build_unfilled(partial(make, self.config), self.config)
 

@@ -4,20 +4,21 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from mocofast.engine.config import Config
+from mocofast.engine.models.transformers_families import supported_family
 from mocofast.engine.models.transformers_model import (
     TransformersBackbone,
     arch_of,
     config_of,
     library,
 )
-from mocofast.engine.weights.hub import DESCRIPTION, PREPROCESSING
+from mocofast.engine.weights.hub import DESCRIPTION
 from mocofast.engine.weights.networks import Source
 from mocofast.engine.weights.pretrained import Pretrained, is_counter
+from mocofast.engine.weights.transformers_processor import read_processor
 from mocofast.engine.weights.weight_files import named_tensors, read_weights, stated_settings
 from mocofast.errors import UsageError
 
@@ -33,8 +34,11 @@ def from_transformers_folder(source: Source) -> Pretrained:
     """transformers finds the backbone among the tensors, and converts its own older names."""
     folder = source.file.parent
     described = json.loads((folder / DESCRIPTION).read_bytes())
-    arch, channels = arch_of(described), described.get("num_channels", 3)
-    settings = _input_settings(folder, channels) | stated_settings(described)
+    family, channels = supported_family(described["model_type"]), described.get("num_channels", 3)
+    with quiet_transformers():
+        expected = read_processor(folder, family, channels)
+    arch = arch_of(described, expected.is_bgr)
+    settings = expected.settings | stated_settings(described)
     config = Config().override(settings | {"model.arch": arch, "data.channels": channels})
 
     theirs, state = (
@@ -55,7 +59,7 @@ def from_transformers_folder(source: Source) -> Pretrained:
                 use_kernels=False,  # They would be code from the hub.
             )
         )
-    backbone = TransformersBackbone(model)
+    backbone = TransformersBackbone(model, arch)
     unfilled = {*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}
     if odd := sorted(name for name in unfilled & model.state_dict().keys() if not is_counter(name)):
         raise UsageError(
@@ -64,26 +68,8 @@ def from_transformers_folder(source: Source) -> Pretrained:
         )
     loaded = backbone.state_dict(prefix="query.backbone.")
     tensors = {name: tensor for name, tensor in loaded.items() if not is_counter(name)}
-    return Pretrained(
-        config, tensors, account=f"Took a {arch}'s {len(tensors)} tensors from {source}."
-    )
-
-
-def _input_settings(folder: Path, channels: int) -> dict[str, Any]:
-    if not (file := folder / PREPROCESSING).exists():
-        return {}
-    try:
-        steps = json.loads(file.read_bytes())
-        size = (steps.get("do_center_crop") and steps.get("crop_size")) or steps.get("size") or 224
-        mean, std = (steps.get(key) for key in ("image_mean", "image_std"))
-        if not steps.get("do_normalize", True):
-            mean, std = [0.0], [1.0]
-        settings = {"data.image_size": min(size.values()) if isinstance(size, dict) else size}
-        if mean and std and len(mean) in (1, channels):
-            settings |= {"augment.mean": mean, "augment.std": std}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise UsageError(f"{file} does not describe an image processor ({error!r}).") from error
-    return settings
+    account = f"Took a {arch}'s {len(tensors)} tensors from {source}."
+    return Pretrained(config, tensors, account=account).with_note_on_normalisation()
 
 
 @contextmanager
