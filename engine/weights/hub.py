@@ -1,9 +1,12 @@
 """Models' folders, timm's or transformers', and fetching one from the Hugging Face hub."""
 
+import json
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mocofast.errors import UsageError
 from mocofast.urls import without_secrets
@@ -13,6 +16,8 @@ DESCRIPTION, PREPROCESSING = "config.json", "preprocessor_config.json"
 # Newer versions of transformers may keep the image processor inside the second file.
 PROCESSOR_FILES = (PREPROCESSING, "processor_config.json")
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+SHARD_INDEX = ".index.json"  # After one of those names, it lists the files of sharded weights.
+WEIGHTS_OR_INDEXES = tuple(name + suffix for name in WEIGHTS for suffix in ("", SHARD_INDEX))
 
 
 def download(location: str) -> Path:
@@ -26,10 +31,10 @@ def download(location: str) -> Path:
     fetch = partial(hf_hub_download, repository, revision=revision or None)
     try:
         description = Path(fetch(DESCRIPTION))
-        try:
-            fetch(WEIGHTS[0])
-        except EntryNotFoundError:
-            fetch(WEIGHTS[1])
+        weights = _fetch_weights(fetch)
+        if weights.name.endswith(SHARD_INDEX):
+            for shard in shards_of(weights):
+                fetch(shard.name)
         if b'"model_type"' in description.read_bytes():
             for name in PROCESSOR_FILES:
                 with suppress(EntryNotFoundError):
@@ -42,12 +47,32 @@ def download(location: str) -> Path:
     return description.parent
 
 
+def _fetch_weights(fetch: Callable[[str], Any]) -> Path:
+    from huggingface_hub.errors import EntryNotFoundError
+
+    for name in WEIGHTS_OR_INDEXES:
+        with suppress(EntryNotFoundError):
+            return Path(fetch(name))
+    raise FileNotFoundError(f"Found none of {', '.join(WEIGHTS_OR_INDEXES)}.")
+
+
 def _hide_secrets(record: logging.LogRecord) -> bool:
     record.msg, record.args = without_secrets(record.getMessage()), ()
     return True
 
 
 def weights_file(folder: Path) -> Path:
-    return next(
-        (folder / name for name in WEIGHTS if (folder / name).exists()), folder / WEIGHTS[0]
-    )
+    """Return the file that holds the folder's weights, or the index of their shards."""
+    candidates = [folder / name for name in WEIGHTS_OR_INDEXES]
+    return next(filter(Path.exists, candidates), candidates[0])
+
+
+def shards_of(index: Path) -> list[Path]:
+    """Return the files that an index lists. They must be beside it."""
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        if not names:
+            raise ValueError("it lists no file")
+        return [index.with_name(name) for name in sorted(names)]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"{index} is no index of sharded weights ({error!r}).") from error

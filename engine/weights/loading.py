@@ -106,7 +106,7 @@ def _locate(location: str | Path) -> tuple[Source, dict[str, Any] | None]:
     if looks_like_url(location) and not path.exists():
         raise UsageError(f"{location} is a URL. Download it and name the file, or use hf-hub:NAME.")
     if not path.is_dir():
-        is_described = path.name in hub.WEIGHTS and is_transformers_folder(path.parent)
+        is_described = path.name in hub.WEIGHTS_OR_INDEXES and is_transformers_folder(path.parent)
         is_described |= timm_folder.is_described(path)
         return Source(path, key), None if is_described else read_weights(path)
     if newest := read_newest(RunFolder(path).checkpoints) or read_newest(path):

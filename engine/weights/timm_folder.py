@@ -15,7 +15,7 @@ from mocofast.engine.config import RESNETS, Config
 from mocofast.engine.models.backbones import as_timms_weights_need, has_fixed_size, make_backbone
 from mocofast.engine.models.timm_name import LOADER_ARGUMENTS, TimmName
 from mocofast.engine.models.vit import TIMM_FORMS
-from mocofast.engine.weights.hub import DESCRIPTION, WEIGHTS
+from mocofast.engine.weights.hub import DESCRIPTION, WEIGHTS_OR_INDEXES
 from mocofast.engine.weights.networks import Source, find_network
 from mocofast.engine.weights.pretrained import (
     Pretrained,
@@ -34,7 +34,7 @@ _ONLY_FOR_TRAINING = re.compile(r"drop_(path_|block_)?rate|\w+_drop_rate|zero_in
 def is_described(file: Path) -> bool:
     """Whether it is the weights of a timm folder."""
     with suppress(OSError, ValueError, TypeError):
-        return file.name in WEIGHTS and "architecture" in _description(file.parent)
+        return file.name in WEIGHTS_OR_INDEXES and "architecture" in _description(file.parent)
     return False
 
 

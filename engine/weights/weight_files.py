@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mocofast.engine.checkpoint.files import read_checkpoint
 from mocofast.engine.weights.detectron2_layout import read_detectron2
+from mocofast.engine.weights.hub import SHARD_INDEX, shards_of
 from mocofast.engine.weights.input_settings import ENTRY, KEYS
 from mocofast.errors import UsageError
 
@@ -36,11 +37,19 @@ def read_weights(path: Path) -> dict[str, Any]:
     if path.suffix == ".onnx":
         raise UsageError(f"{path} is for inference only. Give the run, or another of its exports.")
     try:
-        if path.suffix == ".safetensors":
-            return _read_safetensors(path)
-        return read_detectron2(path) if path.suffix == ".pkl" else _read_pickle(path)
+        files = shards_of(path) if path.name.endswith(SHARD_INDEX) else [path]
+        first, *others = map(_read_one_file, files)
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+        raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    for shard in others:
+        first.update(shard)
+    return first
+
+
+def _read_one_file(path: Path) -> dict[str, Any]:
+    if path.suffix == ".safetensors":
+        return _read_safetensors(path)
+    return read_detectron2(path) if path.suffix == ".pkl" else _read_pickle(path)
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:

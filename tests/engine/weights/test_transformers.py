@@ -4,13 +4,16 @@ import shutil
 import sys
 from importlib.util import find_spec
 
+import huggingface_hub
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import mocofast
 from mocofast.cli import main
 from mocofast.engine.models.transformers_model import library
+from tests.engine.weights.owners import PROBE, assert_features
 from tests.support import cli, picture
 
 if not find_spec("transformers"):
@@ -27,12 +30,12 @@ SMALL = {
 MEAN = [0.5, 0.4, 0.3]
 
 
-def saved_classifier(kind, folder):
+def saved_classifier(kind, folder, **saving):
     config = transformers.AutoConfig.for_model(kind, **SMALL[kind])
     model = transformers.AutoModelForImageClassification.from_config(config)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, **saving)
     steps = {"size": {"height": 32, "width": 32}, "image_mean": MEAN, "image_std": [0.2] * 3}
     (folder / "preprocessor_config.json").write_text(json.dumps(steps))
     return folder
@@ -86,6 +89,47 @@ def test_a_folder_starts_a_run_and_goes_back_out(images, val_images, tmp_path, k
 def test_so_do_the_hubs(images, tmp_path, name):
     x = torch.randn(2, 3, 224, 224)
     start_and_export(images, f"hf-hub:{name}", tmp_path, x, "--data.image_size=56")
+
+
+def as_pickled_shards(folder):
+    """As transformers 4 saved them."""
+    index = folder / "model.safetensors.index.json"
+    for shard in folder.glob("*.safetensors"):
+        torch.save(load_file(shard), shard.with_suffix(".bin"))
+        shard.unlink()
+    (folder / "pytorch_model.bin.index.json").write_text(
+        index.read_text().replace(".safetensors", ".bin")
+    )
+    index.unlink()
+
+
+@pytest.mark.parametrize("form", ["folder", "index", "pickles", "hub"])
+def test_sharded_weights_load(tmp_path, monkeypatch, form):
+    folder, x = saved_classifier("vit", tmp_path / "theirs", max_shard_size="8KB"), PROBE
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    wanted = their_features(folder, x)
+    if form == "pickles":
+        as_pickled_shards(folder)
+
+    def download(repository, name, revision):
+        if not (folder / name).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(name)
+        return shutil.copy(folder / name, tmp_path)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    sources = {"index": folder / "model.safetensors.index.json", "hub": "hf-hub:lab/model"}
+    assert_features(sources.get(form, folder), wanted)
+
+
+def test_a_missing_shard_or_a_damaged_index_is_named(tmp_path):
+    shard = min(saved_classifier("vit", tmp_path, max_shard_size="8KB").glob("*.safetensors"))
+    shard.unlink()
+    with pytest.raises(mocofast.UsageError, match=f"Cannot read .*{shard.name}"):
+        mocofast.load_backbone(tmp_path)
+    for damaged in "{", '{"weight_map": {}}', '{"weight_map": {"a": "../elsewhere.bin"}}':
+        (tmp_path / "model.safetensors.index.json").write_text(damaged)
+        with pytest.raises(mocofast.UsageError, match="no index of sharded weights"):
+            mocofast.load_backbone(tmp_path)
 
 
 def test_weights_that_do_not_fit_their_config_are_refused(tmp_path):
