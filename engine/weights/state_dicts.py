@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from mocofast.engine.config import Config
 from mocofast.engine.models.backbones import make_backbone
 from mocofast.engine.models.resnet import ARCHITECTURES, ResNet
+from mocofast.engine.weights.dino_layouts import PATCHES, with_authors_pooling, with_timms_names
 from mocofast.engine.weights.networks import Source, find_network, with_named_layers
 from mocofast.engine.weights.pretrained import (
     Pretrained,
@@ -28,7 +28,6 @@ _HEAD = re.compile(
     r"|(projection|prediction|contrastive|cls|dino|ibot|lm)_head|projector|predictor|prototypes"
     r"|decoder(_[a-z_]+)?|mask_token|queue(_ptr)?)(\..*)?"
 )
-_PATCHES = "patch_embed.proj.weight"
 
 
 def from_state_dict(
@@ -44,9 +43,10 @@ def from_state_dict(
     config = known
     if not known.model.is_own:
         config = _with_stored_channels(state, _at_stored_size(state, known))
+        config = with_authors_pooling(state, config)
     backbone = build_unfilled(partial(make_backbone, config), config)
-    prefix, found = find_network(state, backbone.state_dict(), source)
-    found = without_heads(_from_dinov2(found, backbone), backbone)
+    prefix, found = find_network(with_timms_names(state, backbone), backbone.state_dict(), source)
+    found = without_heads(found, backbone)
     problem = mismatch(shapes_of(found), shapes_of(backbone.state_dict()))
     if problem and other_size and other_size != config.data.image_size:
         return from_state_dict(state, source, known.override({"data.image_size": other_size}))
@@ -127,8 +127,8 @@ def _shapes(arch: str, *_: object) -> Shapes:
 def _at_stored_size(state: Mapping[str, Tensor], config: Config) -> Config:
     """A ViT's position embedding tells the size of its images."""
     for name, patches in state.items():
-        positions = state.get(name.removesuffix(_PATCHES) + "pos_embed")
-        is_vit = name.endswith(_PATCHES) and patches.ndim == 4
+        positions = state.get(name.removesuffix(PATCHES) + "pos_embed")
+        is_vit = name.endswith(PATCHES) and patches.ndim == 4
         if is_vit and positions is not None and positions.ndim == 3:
             side, patch = math.isqrt(positions.shape[1]), patches.shape[-1]
             if config.data.image_size // patch != side:
@@ -144,25 +144,6 @@ def _with_stored_channels(state: Mapping[str, Tensor], config: Config) -> Config
     found = (t for name, t in state.items() if t.ndim == 4 and f".{name}".endswith(f".{first}"))
     stored = next(found, None)
     return config if stored is None else config.override({"data.channels": stored.shape[1]})
-
-
-def _from_dinov2(state: dict[str, Tensor], backbone: Any) -> dict[str, Tensor]:
-    """timm converts the authors' registers and gated MLPs. It must resample nothing meanwhile."""
-    if "mask_token" not in state:
-        return state
-    from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
-
-    if not isinstance(backbone, VisionTransformer):
-        return state
-    found, wanted = shapes_of(state), shapes_of(backbone.state_dict())
-    if "register_tokens" in found and "reg_token" in wanted:
-        batch, tokens, width = wanted["pos_embed"]
-        wanted["pos_embed"] = torch.Size([batch, tokens + 1, width])  # With the class token's.
-    elif "register_tokens" in found:
-        return state
-    if any(found.get(name) != wanted.get(name) for name in (_PATCHES, "pos_embed", "cls_token")):
-        return state
-    return dict(checkpoint_filter_fn(dict(state), backbone))
 
 
 def _taken(
