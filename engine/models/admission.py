@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mocofast.engine.config import Config
 from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.models.fixed_input import outputs_agree
 from mocofast.engine.models.pretraining_layers import BATCH_NORMS, PassContext, swap_layers
 from mocofast.errors import UsageError
 
@@ -54,6 +55,7 @@ def _odd_pass(encoder: Encoder, config: Config, size: int) -> str | None:
         norm.register_forward_hook(lambda module, *_: calls.update([module]))
     images = torch.randn(_IMAGES, config.data.channels, size, size)
     images = images.contiguous(memory_format=torch.channels_last)
+    again = images.clone()  # The backbone may change its input in place.
     buffers = {name: buffer.clone() for name, buffer in backbone.named_buffers()}
     generator_state = torch.get_rng_state()
     try:
@@ -77,4 +79,7 @@ def _odd_pass(encoder: Encoder, config: Config, size: int) -> str | None:
         return "a pass does not use each of its BatchNorm layers once"
     if unused := [n for n, p in backbone.named_parameters() if p.requires_grad and p.grad is None]:
         return f"its features do not depend on {unused[0]}"
+    # This finds draws from Python's or NumPy's generator, and any state that is no buffer.
+    if not outputs_agree(features, backbone(again)):
+        return "two passes over the same images give other features, so no resume would be exact"
     return None

@@ -26,6 +26,7 @@ from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.fitting import FOLLOWERS
 from mocofast.engine.inputs import BAND_KEYS
 from mocofast.engine.weights.initial import describe_init
+from mocofast.engine.weights.module_checks import require_same_module
 from mocofast.errors import UsageError
 from mocofast.urls import public_location
 
@@ -112,6 +113,7 @@ def _prepare_folder(
         stored = folder.stored_config()
         is_extended = stored is not None and stored.train.epochs == config.train.epochs
         _check_recipe(config, asked, checkpoint, may_be_longer=extend or is_extended)
+        require_same_module(config.model.arch, checkpoint.content, config.out)
         if asked.model.init:
             _check_init(config, checkpoint.content)
         then = checkpoint.content["dataset"]

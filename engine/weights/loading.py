@@ -18,6 +18,7 @@ from mocofast.engine.models.vit import TIMM_FORMS
 from mocofast.engine.weights import hub, timm_folder
 from mocofast.engine.weights.authors_layout import from_authors_layout
 from mocofast.engine.weights.authors_v3_layout import from_authors_v3_layout
+from mocofast.engine.weights.module_checks import require_repeatable, require_same_module
 from mocofast.engine.weights.networks import Source
 from mocofast.engine.weights.pretrained import Pretrained, with_prefix_removed
 from mocofast.engine.weights.state_dicts import from_state_dict
@@ -53,7 +54,9 @@ def load_at_size(location: str | Path, arch: str | None, image_size: int | None)
     pretrained = load_pretrained(location, arch, image_size)
     if pretrained.account:
         log.info(pretrained.account)
-    return pretrained.at_size(image_size) if image_size else pretrained
+    pretrained = pretrained.at_size(image_size) if image_size else pretrained
+    require_repeatable(pretrained)
+    return pretrained
 
 
 def load_pretrained(
@@ -71,7 +74,7 @@ def load_pretrained(
         pretrained = _from_our_checkpoint(content, source)
     else:
         pretrained = _from_other_file(content, source, arch, image_size)
-    if is_own:  # Any weights will do whose names and shapes it has.
+    if is_own:
         unset = {
             "model.stem": "imagenet",
             "model.zero_init_residual": None,
@@ -87,6 +90,8 @@ def load_pretrained(
             f"{location} is a {theirs}, not a {arch}. Leave out --arch, or in pretraining "
             "use --model.arch auto."
         )
+    if content and pretrained.config.model.is_own:
+        require_same_module(pretrained.config.model.arch, content, source.file)
     return replace(pretrained, file=source.file)
 
 

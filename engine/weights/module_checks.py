@@ -1,0 +1,62 @@
+"""Checks that a backbone gives the same features in every pass, and the same as in training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mocofast.engine.config import Config
+from mocofast.engine.models.fixed_input import fixed_output, outputs_agree
+from mocofast.engine.weights.pretrained import Pretrained
+from mocofast.errors import UsageError
+
+_ENTRY = "backbone_output"
+
+
+def require_repeatable(pretrained: Pretrained) -> None:
+    """Refuse a backbone that gives an image other features in a second pass."""
+    config = pretrained.config
+    if config.model.resnet:
+        return
+    backbone = pretrained.backbone()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            first, second = (fixed_output(backbone, config, images=1) for _ in range(2))
+    except Exception:
+        # A file may not state the size of its images, so this one can be wrong for the model.
+        # A model that also fails on the user's images does so in plain sight.
+        return
+    if not outputs_agree(first, second):
+        raise UsageError(
+            f"{config.model.arch} gives other features for the same image in each pass, even in "
+            "eval mode. Turn off whatever it draws at random, such as masking or dropout."
+        )
+
+
+def output_to_store(config: Config, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return a checkpoint's entry for the user's own backbone. Any other has an exact name."""
+    if not config.model.is_own:
+        return {}
+    return {_ENTRY: fixed_output(Pretrained(config, tensors).backbone(), config)}
+
+
+def require_same_module(arch: str, checkpoint: Mapping[str, Any], location: object) -> None:
+    """Refuse the user's module `arch` unless it gives the output that the checkpoint stores."""
+    if _ENTRY not in checkpoint:
+        return
+    config = Config().override(checkpoint["config"]).override({"model.arch": arch})
+    backbone = Pretrained(config, checkpoint["tensors"]).backbone()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            is_same = outputs_agree(checkpoint[_ENTRY], fixed_output(backbone, config))
+        difference = "" if is_same else "gives other features with them"
+    except Exception as error:  # The user's code may raise anything.
+        difference = f"fails with them ({type(error).__name__}: {error})"
+    if difference:
+        raise UsageError(
+            f"{arch} is not the module that {location} was trained with. It has the same tensors, "
+            f"but {difference}, as with another activation, stride or padding.",
+            "Give the module as it was. To move the weights into another network on purpose, load "
+            "them into the old module, and pass its state_dict() to the new one.",
+        )
