@@ -25,6 +25,7 @@ from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.resume import History
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.watchdog import finishes_soon, stop_watching, watch_for_hang
+from mocofast.engine.weights.module_checks import output_to_store
 from mocofast.errors import StorageAway, TrainingError
 from mocofast.signals import ShouldStop, Stopped
 
@@ -201,7 +202,9 @@ class Loop:
             history.healthy_step = done
         history.healthy_norm = self._collapse.healthy_norm
         if self.ranks.leads:
-            state = {"history": asdict(history), "tensors": self.step.snapshot()}
+            tensors = self.step.snapshot()
+            state = {"history": asdict(history), "tensors": tensors}
+            state |= output_to_store(self.config, tensors)
             spared = {history.healthy_step, *history.finished_steps, *self.run_log.best_steps()}
             self.writer.save(self._description(done) | state, milestone, spared)
         self._saved = done
@@ -210,7 +213,8 @@ class Loop:
         """The backbone alone, for `similar --before`."""
         tensors = self.step.tensors().items()
         backbone = {n: t.cpu().clone() for n, t in tensors if n.startswith("query.backbone.")}
-        self.writer.save_start(self._description(0) | {"tensors": backbone})
+        state = {"tensors": backbone} | output_to_store(self.config, backbone)
+        self.writer.save_start(self._description(0) | state)
 
     def _description(self, done: int) -> dict[str, Any]:
         dataset = self.loader.source.fingerprint
