@@ -1,4 +1,4 @@
-# The recipe that reached an accuracy soonest in our trials, for a ResNet-50 at 224 px.
+# `fast-cpu`'s recipe, scaled up to a ResNet-50 at 224 px. Its accuracy has not been measured.
 model: {head_width: 2048}
 moco: {mechanism: v3_shuffled, symmetric: true, momentum: 0.99, temperature: 0.1, dim: 256}
 optim:
