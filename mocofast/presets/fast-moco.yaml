@@ -1,4 +1,5 @@
 # Fast-MoCo (Ci et al., 2022) with a ResNet-50, on ImageNet.
+# The key encoder starts as a copy of the query encoder. The authors draw it independently.
 augment: {interpolation: bicubic}
 model: {head_width: 2048}
 moco: {mechanism: fast_moco, momentum: 0.99, temperature: 1.0, dim: 2048, bn_group_size: 512}
