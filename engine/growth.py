@@ -52,13 +52,21 @@ def shares_of_compute(growth: Growth, image_size: int) -> dict[int, float]:
 
 
 class SizeSchedule:
-    def __init__(self, growth: Growth, image_size: int, total_steps: int) -> None:
+    """The sizes are laid out over `growth_steps`, or else over the whole run.
+
+    An extended run has more steps than that, and spends them at the last size.
+    """
+
+    def __init__(
+        self, growth: Growth, image_size: int, total_steps: int, growth_steps: int | None = None
+    ) -> None:
+        growth_steps = min(total_steps, growth_steps or total_steps)
         shares = shares_of_compute(growth, image_size)
         costs = {size: (size / image_size) ** 2 for size in shares}
         lengths = [shares[size] / costs[size] for size in shares]
         # Rounded down, so that even a run of one step ends at the last size.
         starts = [
-            math.floor(total_steps * sum(lengths[:number]) / sum(lengths))
+            math.floor(growth_steps * sum(lengths[:number]) / sum(lengths))
             for number in range(len(lengths))
         ]
         spans = (range(*ends) for ends in pairwise([*starts, total_steps]))
