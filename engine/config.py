@@ -242,6 +242,12 @@ class TrainConfig(Section):
         "pairs `[side, until]`: views have that share of data.image_size until that share of the "
         "run's compute is spent. Then they have the whole",
     )
+    growth_epochs: int | None = option(
+        None,
+        "the epochs over which train.growth is laid out; by default, all. --extend sets it, so "
+        "that the views keep their size",
+        low=1,
+    )
     seed: int = option(
         0, "the seed of weights, order, augmentation and shuffle", low=0, high=2**31 - 1
     )
@@ -430,7 +436,8 @@ class Config:
 
     def size_schedule(self, steps_per_epoch: int) -> SizeSchedule:
         total_steps = steps_per_epoch * self.train.epochs
-        return SizeSchedule(self.train.growth, self.data.image_size, total_steps)
+        growth_steps = steps_per_epoch * (self.train.growth_epochs or self.train.epochs)
+        return SizeSchedule(self.train.growth, self.data.image_size, total_steps, growth_steps)
 
     def images_in_a_group(self, ranks: int) -> int:
         """On one rank."""
