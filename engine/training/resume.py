@@ -90,6 +90,17 @@ def open_run(
     return index, content
 
 
+def with_growth_kept(config: Config, content: dict[str, Any]) -> Config:
+    """Keep the steps at which a stored run's views grow, even if it now has more epochs."""
+    return config.override({"train.growth_epochs": _growth_epochs(config, content)})
+
+
+def _growth_epochs(config: Config, content: dict[str, Any]) -> int | None:
+    then = Config().override(content["config"]).train
+    is_extended = bool(then.growth) and config.train.epochs > then.epochs
+    return then.growth_epochs or (then.epochs if is_extended else None)
+
+
 def _prepare_folder(
     config: Config, asked: Config, folder: RunFolder, extend: bool, given: Source | None
 ) -> Checkpoint | None:
@@ -173,6 +184,8 @@ def _check_recipe(
         now |= {key: value for key, value in flatten(asdict(asked)).items() if key not in taken}
     if "value_range" not in checkpoint.content["config"]["data"]:
         then["data.value_range"] = config.data.value_range  # The run could not have set one.
+    if now["train.growth_epochs"] in (None, _growth_epochs(config, checkpoint.content)):
+        then["train.growth_epochs"] = now["train.growth_epochs"]  # `with_growth_kept` sets it.
     is_longer = now["train.epochs"] > then["train.epochs"]
     if is_longer and may_be_longer:
         then["train.epochs"] = now["train.epochs"]
