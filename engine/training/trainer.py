@@ -30,7 +30,7 @@ from mocofast.engine.training.loop import Loop
 from mocofast.engine.training.monitor import MOST_IMAGES, KnnMonitor, KnnSample, labelled_sample
 from mocofast.engine.training.outcome import Outcome, measured, unmeasured
 from mocofast.engine.training.phases import Phases
-from mocofast.engine.training.resume import History, open_run
+from mocofast.engine.training.resume import History, open_run, with_growth_kept
 from mocofast.engine.training.settings import run_config, show_followed
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.decoder import tuned_loader
@@ -91,7 +91,9 @@ def pretrain_until_signalled(
         given = None if dataset is None else DatasetSource(dataset, config.data, MOST_IMAGES)
         ranks.on_leader(partial(folder.lock, resources))
         source, checkpoint = open_run(config, asked, folder, ranks, extend, given)
-        if not checkpoint:
+        if checkpoint:
+            config = with_growth_kept(config, checkpoint)
+        else:
             config = with_measured_bands(source, fitted_to(source, config), ranks)
         try:
             outcome = _train(config, ranks, should_stop, resources, run_log, source, checkpoint)
