@@ -88,6 +88,38 @@ def test_a_run_logs_and_saves_at_each_change_and_frees_the_last_step(images, tmp
     assert cli("pretrain", "--config", tmp_path / "config.yaml")["step"] == 6
 
 
+def sizes(run):
+    return [row["image_size"] for row in rows(run)]
+
+
+@pytest.mark.parametrize("stop", [3, 6], ids=["halfway", "finished"])
+def test_an_extended_run_keeps_the_size_of_its_views(images, tmp_path, stop):
+    first = Config.preset("fast").override(small_run(images, tmp_path))
+    mocofast.pretrain(first.override({"train.stop_at_step": stop}))
+    (tmp_path / "first.yaml").write_bytes((tmp_path / "config.yaml").read_bytes())
+    # This job ends before it has saved, and the next one does not repeat --extend.
+    longer = "pretrain", "--config", tmp_path / "first.yaml", "--train.epochs=3"
+    cli(*longer, "--extend", f"--train.stop_at_step={stop}")
+    cli(*longer, "--train.stop_at_step=7")
+    mocofast.pretrain(first.override({"train.epochs": 9, "train.stop_at_step": 8}), extend=True)
+    cli("pretrain", "--out", tmp_path, "--train.stop_at_step=9")
+    assert sizes(tmp_path) == [16, 16, 24, 24, 24, 32, 32, 32, 32]
+    with pytest.raises(UsageError, match=r"growth_epochs: was 1, now 9"):
+        mocofast.pretrain(Config().override({"out": tmp_path, "train.growth_epochs": 9}))
+
+
+def test_a_run_that_was_extended_without_growth_epochs_continues_as_it_was(
+    images, tmp_path, monkeypatch
+):
+    first = Config.preset("fast").override(small_run(images, tmp_path))
+    with monkeypatch.context() as before:
+        before.setattr("mocofast.engine.training.trainer.with_growth_kept", lambda c, _: c)
+        mocofast.pretrain(first)
+        mocofast.pretrain(first.override({"train.epochs": 3, "train.stop_at_step": 7}), extend=True)
+    cli("pretrain", "--out", tmp_path, "--train.stop_at_step=9")
+    assert sizes(tmp_path)[5:] == [32, 16, 16, 24]
+
+
 def test_the_largest_size_must_fit_before_the_first_step(images, tmp_path, monkeypatch):
     def run_out_of_memory(step, batch):
         assert batch.queries.shape[1] == 32
