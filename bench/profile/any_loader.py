@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
+from mocofast.bench.profile.transform_timer import TransformTimer
 from mocofast.bench.profile.trials import LEAST_GAIN, Remedy, best_first, measured_gain
 from mocofast.bench.timing import seconds_per_call
 from mocofast.data.parallel.workers import available_cores
@@ -25,8 +26,8 @@ def profile_loader(
     """Time the loader and the step, each alone and both together, and try more workers.
 
     `step` takes a batch, and really runs, many times. `step_ms` stands in for one. The result's
-    `bottleneck` is "step" if the loader keeps up. Otherwise it is "reading", "decoding" (with the
-    transforms) or "collation", or "loader" if the dataset cannot be indexed.
+    `bottleneck` is "step" if the loader keeps up. Otherwise it is "reading", "decoding",
+    "augmentation" or "collation", or "loader" if the dataset cannot be indexed.
     """
     if (step and step_ms) or not 0 <= step_ms < float("inf") or batches < 1:
         raise UsageError("Give a step, or a step_ms above 0, or neither; and at least one batch.")
@@ -46,6 +47,11 @@ def profile_loader(
     if is_starved and slowest_part == "reading":
         remedies.append(Remedy("reading", "The dataset mostly waits, so use faster storage"))
     verdict = "The step waits for the loader." if is_starved else "The loader keeps up."
+    if is_starved and slowest_part == "decoding" and "augmentation" not in parts:
+        verdict += (
+            " The dataset has no attribute such as `transform`, so any augmentation in it could "
+            "not be timed apart from the decoding."
+        )
     return {
         "bottleneck": slowest_part if is_starved else "step",
         "advice": " ".join([verdict, *(each.describe() for each in best_first(remedies))]),
@@ -80,11 +86,17 @@ def _parts_of_a_batch(loader: Iterable[Any]) -> dict[str, float]:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         return {}
     numbers = np.linspace(0, len(dataset) - 1, _SAMPLES).astype(int).tolist()
+    timer = TransformTimer()
+    dataset = timer.watched(dataset)
     start, cpu_start = time.perf_counter(), time.process_time()
     samples = [dataset[number] for number in numbers]
     wall, cpu = time.perf_counter() - start, time.process_time() - cpu_start
     collation = seconds_per_call(lambda: loader.collate_fn(samples), calls=1)
-    parts = {"reading": max(0, wall - cpu), "decoding": min(wall, cpu), "collation": collation}
+    wall, cpu = wall - timer.wall_seconds, cpu - timer.cpu_seconds
+    parts = {"reading": max(0, wall - cpu), "decoding": min(wall, cpu)}
+    if timer.calls:
+        parts["augmentation"] = timer.wall_seconds
+    parts["collation"] = collation
     return {name: seconds * loader.batch_size / _SAMPLES for name, seconds in parts.items()}
 
 

@@ -2,7 +2,8 @@ import time
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torchvision.datasets import ImageFolder
 
 import mocofast
 from mocofast.bench.profile import any_loader
@@ -53,9 +54,37 @@ def test_the_slow_part_is_named_and_more_workers_are_tried(clocks, cost, bottlen
     found = mocofast.profile_loader(loader, step=lambda batch: clocks.spend(1), batches=2)
     assert found["bottleneck"] == bottleneck and loader.num_workers == 0
     assert [remedy["flags"] for remedy in found["remedies"]] == flags
+    assert ("could not be timed apart" in found["advice"]) == (bottleneck == "decoding")
     ms = {stage["stage"]: stage["ms"] for stage in found["stages"]}
     assert ms["together"] == pytest.approx(1000 + 4000 * cost[0])
     assert not flags or found["remedies"][0]["gain"] == pytest.approx(5)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda d: d, lambda d: ConcatDataset([Subset(d, [3, 1]), d])], ids=["plain", "wrapped"]
+)
+@pytest.mark.parametrize(("decoding", "augmentation"), [(1, 3), (3, 1)])
+def test_augmentation_is_timed_apart_from_decoding(
+    clocks, images, monkeypatch, wrap, decoding, augmentation
+):
+    def decode(path):
+        clocks.spend(decoding, decoding)
+
+    def augment(image):
+        clocks.spend(augmentation, augmentation)
+        return torch.zeros(2)
+
+    monkeypatch.setattr(any_loader, "available_cores", lambda: 0)
+    dataset = ImageFolder(images, augment, loader=decode)
+    found = mocofast.profile_loader(DataLoader(wrap(dataset), 4), lambda _: clocks.spend(1))
+    ms = {stage["stage"]: stage["ms"] for stage in found["stages"]}
+    assert [ms[stage] / 4000 for stage in ("reading", "decoding", "augmentation")] == [
+        0,
+        decoding,
+        augmentation,
+    ]
+    assert found["bottleneck"] == ("decoding" if decoding > augmentation else "augmentation")
+    assert dataset.transform is augment and "could not be timed" not in found["advice"]
 
 
 def test_any_iterable_will_do(clocks):

@@ -1,0 +1,52 @@
+"""Timing the transforms inside a user's dataset, apart from its reading and decoding."""
+
+import re
+import time
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+from PIL import Image
+from torch.utils.data import ConcatDataset, Dataset
+
+_NAME_OF_A_TRANSFORM = re.compile("transform|aug", re.IGNORECASE)
+
+
+class TransformTimer:
+    """Adds up the time that the transforms of a `watched` dataset take."""
+
+    def __init__(self) -> None:
+        self.calls, self.wall_seconds, self.cpu_seconds = 0, 0.0, 0.0
+
+    def watched(self, dataset: Any) -> Any:
+        """Return a shallow copy whose transforms are timed. The user's dataset is not changed."""
+        changes: dict[str, Any] = {}
+        for name, value in getattr(dataset, "__dict__", {}).items():
+            if callable(value) and _NAME_OF_A_TRANSFORM.search(name):
+                changes[name] = _Timed(value, self)
+            elif name == "dataset" and isinstance(value, Dataset):
+                changes[name] = self.watched(value)
+        if isinstance(dataset, ConcatDataset):
+            changes["datasets"] = list(map(self.watched, dataset.datasets))
+        if changes:
+            vars(dataset := copy(dataset)).update(changes)
+        return dataset
+
+
+class _Timed:
+    def __init__(self, transform: Callable[..., Any], timer: TransformTimer) -> None:
+        self._transform, self._timer = transform, timer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transform, name)
+
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        for each in inputs:
+            if isinstance(each, Image.Image):
+                each.load()  # Otherwise Pillow would decode it inside the transform.
+        start, cpu_start = time.perf_counter(), time.process_time()
+        result = self._transform(*inputs, **keywords)
+        self._timer.wall_seconds += time.perf_counter() - start
+        self._timer.cpu_seconds += time.process_time() - cpu_start
+        self._timer.calls += 1
+        return result
