@@ -27,12 +27,17 @@ from mocofast.data.loader import Loader
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.growth import Phase
-from mocofast.engine.inputs import make_loader, open_loader, view_groups, with_measured_bands
+from mocofast.engine.inputs import (
+    fitted_to,
+    make_loader,
+    open_loader,
+    view_groups,
+    with_measured_bands,
+)
 from mocofast.engine.methods.batch import Batch
 from mocofast.engine.runtime.plan import Runtime, loader_runtime, require_divisible
 from mocofast.engine.training.phases import Phases
-from mocofast.engine.training.resume import require_one_batch
-from mocofast.engine.training.settings import config_as_in_pretrain
+from mocofast.engine.training.settings import run_config
 from mocofast.errors import UsageError
 from mocofast.outputs import Output
 
@@ -53,6 +58,7 @@ class _Profile:
     index: Index
     rounds: int
     step_ms: float | None
+    smaller_batch: int | None  # What `pretrain` would take instead, on so few images.
     phases: Phases | None  # Unless `step_ms` stands in for the model.
 
     def __post_init__(self) -> None:
@@ -68,7 +74,8 @@ class _Profile:
         self.cache, self._unread = PageCache(index, self.sample.stored_bytes), count()
 
     def run(self, trace: Output | None) -> dict[str, Any]:
-        schedule = self.config.size_schedule(len(self.index) // self.config.train.batch_size)
+        batch = self.config.train.batch_size
+        schedule = self.config.size_schedule(max(1, len(self.index) // batch))
         own = {phase: self._time(self._stages(phase)) for phase in schedule.phases}
         of_ranks = self.ranks.gather_objects(own)
         timings = {phase: _slowest([each[phase] for each in of_ranks]) for phase in own}
@@ -88,12 +95,13 @@ class _Profile:
         return {
             "device": self.runtime.describe()["device"],
             "backend": backend,
+            "batch_size": batch,
             "image_size": worst.size,
             **found,
             "page_cache": self.cache.state,
             "notes": self._notes(),
             "projected_hours": whole_run / 3600,
-            "stages": _stage_rows(timings, self.config.train.batch_size),
+            "stages": _stage_rows(timings, batch),
         }
 
     def _stages(self, phase: Phase) -> Stages:
@@ -156,6 +164,11 @@ class _Profile:
 
     def _notes(self) -> list[str]:
         notes = [DESCRIPTIONS[self.cache.state]]
+        if self.smaller_batch:
+            notes.append(
+                f"On only these {len(self.index):,} images, pretrain would lower the batch to "
+                f"{self.smaller_batch}. To time that, add --train.batch_size {self.smaller_batch}."
+            )
         if self.step_ms is not None and self.ranks.device.type != "cuda":
             notes.append(
                 "A GPU would take over the colours, and with DALI or nvJPEG the JPEGs too."
@@ -180,18 +193,32 @@ def profile(
     if step_ms is not None and not 0 < step_ms < math.inf:
         raise UsageError("--step_ms must be a number above 0.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
-        config = config_as_in_pretrain(config, ranks)
-        ranks.on_leader(
-            lambda: require_one_batch(open_index(config.data.path, config.data), config)
-        )
-        index = open_index(config.data.path, config.data)
+        asked = run_config(config, ranks)
+        ranks.on_leader(lambda: len(open_index(asked.data.path, asked.data)))  # It fills the cache.
+        index, batch = open_index(asked.data.path, asked.data), asked.train.batch_size
+        config, smaller_batch = fitted_to(index, asked), None
+        if config.train.batch_size < batch:
+            smaller_batch = config.train.batch_size
+        if smaller_batch or len(index) < batch:
+            config = fitted_to(index, _with_step_kept(asked))
         config, phases = with_measured_bands(index, config, ranks), None
         if step_ms is None:
-            phases = stack.enter_context(Phases(config, ranks, len(index)))
+            phases = stack.enter_context(Phases(config, ranks, max(len(index), batch)))
         elif config.data.workers is None and ranks.device.type != "cuda":
             config = config.override({"data.workers": workers_beside_a_gpu()})
         require_divisible(config, ranks.size)
-        return _Profile(config, ranks, index, rounds, step_ms, phases).run(trace)
+        return _Profile(config, ranks, index, rounds, step_ms, smaller_batch, phases).run(trace)
+
+
+def _with_step_kept(config: Config) -> Config:
+    """Name the sizes of the step, so that a small sample of a dataset does not shrink them."""
+    return config.override(
+        {
+            "train.batch_size": config.train.batch_size,
+            "moco.bn_group_size": config.moco.bn_group_size,
+            "moco.queue_size": config.moco.queue_size,
+        }
+    )
 
 
 def _shortfall(seconds: Seconds) -> float:

@@ -48,7 +48,7 @@ class Stages:
 
     def __post_init__(self) -> None:
         ranks = self.runtime.ranks
-        steps_per_epoch = len(self.index) // self.config.train.batch_size
+        steps_per_epoch = max(1, len(self.index) // self.config.train.batch_size)
         self.make_batch = BatchMaker(self.config, ranks, steps_per_epoch)
         self.views = self.make_batch.random_views()
         self.plan_of = endless_plans(self.config, self.index, ranks)
@@ -82,13 +82,16 @@ class Stages:
                 lambda _: map_in_processes(recolor, cycle([plan]), used), workers
             )
 
-        payload = warm.backend.prepare(plan).payload
-        sent = payload.data if isinstance(payload, EncodedBatch) else payload
-        parts = sent if isinstance(sent, list) else [sent]
-        transfer = seconds_per_call(lambda: [upload(part, device) for part in parts], self.rounds)
+        transfer = 0.0 if device.type == "cpu" else self._transfer(warm, plan)
         whole = self._drain(lambda s: loader.stream(self.plan_of, s), workers, self.plan_of)
         alone = dict(zip(DATA_STAGES, (reading, decoding, augmentation, transfer), strict=True))
         return alone | {"loader": max(whole, reading) if self._reads_ahead(loader) else whole}
+
+    def _transfer(self, loader: Loader, plan: Plan) -> float:
+        payload, device = loader.backend.prepare(plan).payload, self.runtime.device
+        sent = payload.data if isinstance(payload, EncodedBatch) else payload
+        parts = sent if isinstance(sent, list) else [sent]
+        return seconds_per_call(lambda: [upload(part, device) for part in parts], self.rounds)
 
     def reading(self, index: Index, workers: int, least: int = 0) -> float:
         plan_of = self._runs_of if self._reads_runs else self.plan_of

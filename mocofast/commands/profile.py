@@ -51,12 +51,13 @@ def _profile(arguments: Namespace) -> Result:
             (f"{setting(s)}: {s['stage']}", s["ms"], (setting(s), s["stage"]) == culprit)
             for s in stages
         ]
-        write_bars(chart, bars, found["device"], "ms per batch")
+        write_bars(chart, bars, found["device"], f"ms per batch of {found['batch_size']:,}")
     rows = [
         (setting(s), s["stage"], f"{s['ms']:,.1f}", figure(s["images_per_s"], "{:,.0f}"))
         for s in stages
     ]
     lines = [
+        f"Timed with a batch of {found['batch_size']:,} images.",
         *table([("backend", "stage", "ms per batch", "images/s"), *rows]).splitlines(),
         "",
         f"Bottleneck (backend {setting(found)}): {found['bottleneck']}. {found['verdict']}",

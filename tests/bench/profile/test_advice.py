@@ -69,6 +69,25 @@ def test_a_loader_that_keeps_up_gets_no_advice(machine, tmp_path):
     assert found["advice"] == "The loader keeps up."
 
 
+@pytest.mark.parametrize("form", ["folder", "shards", "memory"])
+def test_a_sample_is_timed_at_the_batch_that_was_asked_for(machine, tmp_path, capsys, form):
+    """A batch of 16 of these images would keep up with the step, and one of 256 does not."""
+    path, words = write(tmp_path / "images", count=20), []
+    if form == "shards":
+        cli("data", "pack", path, f"--out={tmp_path}/packed", "--workers=0")
+        path, words = tmp_path / "packed", ["--data.order=shards"]
+    words += [f"--data.backend={'memory' if form == 'memory' else 'cpu'}"]
+    machine.a_decode = 0.01
+    job = "profile", "--preset=v2", f"--data.path={path}", *JOB[1:], "--data.workers=1", *words
+    found = cli(*job)
+    ms = {stage["stage"]: stage["ms"] for stage in found["stages"]}
+    assert found["batch_size"] == 256 and "--train.batch_size 16" in " ".join(found["notes"])
+    if form != "memory":
+        assert ms["decoding"] == pytest.approx(2560) and found["bottleneck"] == "decoding"
+    assert main([*job, "--train.batch_size=48"]) == 0
+    assert "a batch of 48 images" in (text := capsys.readouterr().out) and "keeps up" in text
+
+
 def test_what_is_set_or_would_not_help_is_not_advised(machine, tmp_path):
     cli("data", "pack", write(tmp_path / "images"), f"--out={tmp_path}/packed", "--workers=0")
     machine.a_byte, machine.cores = 0.01, 4

@@ -2,6 +2,7 @@ import json
 import time
 
 import pytest
+import torch
 from PIL import Image
 
 from mocofast.bench.profile import profiler
@@ -44,6 +45,24 @@ def test_the_slowed_stage_is_named(images, monkeypatch, owner, name, stage):
 def test_a_backend_that_is_named_is_the_only_one_timed(images):
     found = cli("profile", *flags(images, "", SMALL), "--rounds=1", "--data.backend=cpu")
     assert {stage["backend"] for stage in found["stages"]} == {"cpu"}
+
+
+def test_the_model_runs_the_presets_batch_on_fewer_images_and_nothing_is_transferred(
+    val_images, monkeypatch
+):
+    steps, run = set(), TrainStep.__call__
+
+    def recording(step, batch):
+        steps.add((len(batch.queries), len(step.tensors()["queue"])))
+        return run(step, batch)
+
+    monkeypatch.setattr(TrainStep, "__call__", recording)
+    monkeypatch.setattr(profiler.Search, "run", lambda search: ("", []))
+    job = "--preset=cifar10-cpu", "--data.image_size=16", "--data.workers=0", "--data.backend=cpu"
+    found = cli("profile", f"--data.path={val_images}", *job, "--rounds=1")
+    assert found["batch_size"] == 256 and steps == {(256, 4096)}
+    (transfer,) = (stage for stage in found["stages"] if stage["stage"] == "transfer")
+    assert torch.cuda.is_available() or (transfer["ms"], transfer["images_per_s"]) == (0, None)
 
 
 def test_the_table_chart_and_trace(images, tmp_path, capsys):
