@@ -14,17 +14,25 @@ Row = dict[str, Any]
 Series = dict[str, dict[int, Row]]  # By contender and size.
 
 _PANELS = {"ms": "ms", "gb_per_s": "GB/s, of the least bytes needed", "extra_mb": "extra MB"}
-_MEASURES = (*_PANELS, "forward_ms")
+_MEASURES = (*_PANELS, "forward_ms", "iqr_ms")
+_BEYOND_THE_ROOFLINE = (
+    "beats the roofline: its\ndata stayed in a cache, or\nthe roofline was measured low"
+)
 
 
 def write_curves(output: Output, rows: list[Row], key: str, title: str) -> None:
+    with output.write("png") as file:
+        draw_curves(rows, key, title).savefig(file, format="png", dpi=110)
+
+
+def draw_curves(rows: list[Row], key: str, title: str) -> Figure:
     """A row of panels for each benchmark, and for each value of the other swept keys."""
     groups: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         others = [f"{name}={value}" for name, value in row["sweep"].items() if name != key]
         groups[", ".join(filter(None, [row["component"], row["variant"], *others]))].append(row)
     figure = Figure(figsize=(15, 0.5 + 3.3 * len(groups)), layout="constrained")
-    figure.suptitle(title)
+    figure.suptitle(f"{title}\nPoints are medians, and each bar is as long as the IQR.")
     grid = figure.subplots(len(groups), len(_PANELS), squeeze=False)
     for panels, (name, own) in zip(grid, groups.items(), strict=True):
         series = _series(own, key)
@@ -33,8 +41,7 @@ def write_curves(output: Output, rows: list[Row], key: str, title: str) -> None:
             axes.set(xlabel=f"{key}: {KEYS[key]}", ylabel=_PANELS[measure])
         panels[0].set_title(name, loc="left", fontweight="bold")
         panels[0].legend(loc="upper right", bbox_to_anchor=(-0.2, 1), frameon=False)
-    with output.write("png") as file:
-        figure.savefig(file, format="png", dpi=110)
+    return figure
 
 
 def _series(rows: list[Row], key: str) -> Series:
@@ -55,9 +62,7 @@ def _series(rows: list[Row], key: str) -> Series:
 
 def _draw(axes: Axes, series: Series, measure: str) -> None:
     def line(points: dict[int, Row], measure: str, **style: Any) -> bool:
-        known = {
-            size: p[measure] for size, p in sorted(points.items()) if p.get(measure) is not None
-        }
+        known = _known(points, measure)
         return bool(known and axes.plot(list(known), list(known.values()), **style))
 
     names = sorted(series, key=lambda name: (not name.startswith("ours"), name == "roofline", name))
@@ -67,10 +72,14 @@ def _draw(axes: Axes, series: Series, measure: str) -> None:
             line(series[name], measure, color="black", lw=1, ls="--", label=name)
             continue
         line(series[name], measure, color=f"C{number}", marker="o", ms=4, label=name)
+        if measure != "extra_mb":
+            _draw_spread(axes, series[name], measure, f"C{number}")
         if measure == "ms":
             has_forward |= line(series[name], "forward_ms", color=f"C{number}", lw=1, ls=":")
     if has_forward:
         axes.plot([], [], color="grey", lw=1, ls=":", label="forward alone")
+    if measure != "extra_mb":
+        _ring_beyond_roofline(axes, series, measure)
     if not axes.lines:
         axes.set_axis_off()
         return
@@ -85,3 +94,31 @@ def _draw(axes: Axes, series: Series, measure: str) -> None:
     else:
         axes.set_ylim(bottom=0)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _known(points: dict[int, Row], measure: str) -> dict[int, float]:
+    return {size: p[measure] for size, p in sorted(points.items()) if p.get(measure) is not None}
+
+
+def _draw_spread(axes: Axes, points: dict[int, Row], measure: str, color: str) -> None:
+    """The bandwidth comes from the time, so it has the same relative spread."""
+    if known := _known(points, measure):
+        shares = ((points[size].get("iqr_ms") or 0) / (points[size]["ms"] or 1) for size in known)
+        halves = [value * share / 2 for value, share in zip(known.values(), shares, strict=True)]
+        axes.errorbar(
+            list(known), list(known.values()), halves, fmt="none", ecolor=color, capsize=3
+        )
+
+
+def _ring_beyond_roofline(axes: Axes, series: Series, measure: str) -> None:
+    """Mark every point that is faster than should be possible, ours or a baseline's."""
+    least_ms = _known(series.get("roofline", {}), "ms")
+    beyond = [
+        (size, value)
+        for points in series.values()
+        for size, value in _known(points, measure).items()
+        if points[size]["ms"] < least_ms.get(size, 0)
+    ]
+    if beyond:
+        sizes, values = zip(*beyond, strict=True)
+        axes.plot(sizes, values, "o", ms=12, mfc="none", mec="red", label=_BEYOND_THE_ROOFLINE)
