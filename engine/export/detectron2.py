@@ -47,7 +47,7 @@ class _PortablePickler(pickle.Pickler):
 
 
 def _settings(config: Config, weights: Path) -> dict[str, Any]:
-    arch = str(config.model.resnet)
+    arch, channels = str(config.model.resnet), config.data.channels
     block, _, width, _ = ARCHITECTURES[arch]
     return {
         "MODEL": {
@@ -64,7 +64,9 @@ def _settings(config: Config, weights: Path) -> dict[str, Any]:
                 "RES2_OUT_CHANNELS": 64 * width * block.expansion,
             },
         },
-        "INPUT": {"FORMAT": "L" if config.data.channels == 1 else "RGB"},
+        # Detectron2 reads images with Pillow. Given a mode that Pillow lacks, it stops at once,
+        # whereas with no format it would read three colours as BGR.
+        "INPUT": {"FORMAT": {1: "L", 3: "RGB"}.get(channels, f"{channels} bands")},
         "TEST": {"PRECISE_BN": {"ENABLED": True}},
     }
 

@@ -35,6 +35,11 @@ def _export(arguments: Namespace) -> Result:
         lines.append(
             "In deep images, {:g} is black and {:g} is white.".format(*values["value_range"])
         )
+    if arguments.format == "detectron2" and values["channels"] not in (1, 3):
+        lines.append(
+            f"Detectron2 cannot read {bands} itself. Give it a dataset mapper that returns them "
+            "in their order, from 0 to 255."
+        )
     return Result({"files": files, "feature_error": error, **values}, lines)
 
 
