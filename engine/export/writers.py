@@ -1,6 +1,7 @@
 """Handing a backbone to other libraries. Each export is read back and checked before it lands."""
 
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -77,6 +78,9 @@ def export(
             file: (targets.get(file.name) or guard(folder / file.name, "weights")).path
             for file in sorted(staging.iterdir())
         }
+        for file in landing:  # Or a power cut could leave an empty file in place of an older one.
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
         for file, target in landing.items():
             shutil.move(file, target)
     return Exported(list(landing.values()), error, input_settings(pretrained.config))
