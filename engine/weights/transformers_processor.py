@@ -27,11 +27,11 @@ class ModelInput(NamedTuple):
 
 def read_processor(folder: Path, family: Family, channels: int) -> ModelInput:
     try:
-        if (processor := _processor(folder, family)) is None:
+        if (processor := _processor(folder, family, channels)) is None:
             return ModelInput({})
         settings = _size(processor)
-        if np.size(processor.image_mean) not in (1, channels):  # It is left from an RGB model.
-            return ModelInput(settings)
+        if processor.do_normalize and np.size(processor.image_mean) not in (1, channels):
+            return ModelInput(settings)  # That mean is left over from an RGB model.
         levels = np.array([[0] * channels, [_GREY] * channels, *(255 * np.eye(channels))])
         black, grey, *single_channels = _processed(processor, levels.astype(np.uint8))
     except (OSError, ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
@@ -57,12 +57,14 @@ def read_processor(folder: Path, family: Family, channels: int) -> ModelInput:
     return ModelInput(settings, is_bgr)
 
 
-def _processor(folder: Path, family: Family) -> Any:
+def _processor(folder: Path, family: Family, channels: int) -> Any:
     transformers = library()
     if any((folder / name).exists() for name in PROCESSOR_FILES):
         automatic = import_module("transformers.models.auto.image_processing_auto")
         return automatic.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-    return getattr(transformers, family.usual_processor)() if family.usual_processor else None
+    if family.usual_processor and channels == 3:
+        return getattr(transformers, family.usual_processor)()
+    return None
 
 
 def _size(processor: Any) -> dict[str, Any]:

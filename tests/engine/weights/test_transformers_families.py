@@ -162,6 +162,22 @@ def test_a_processors_other_settings_count(family, settings, pictures, tmp_path)
     assert_same_features(embedded(folder, pictures, tmp_path / "f.npz"), wanted)
 
 
+@pytest.mark.parametrize(
+    ("channels", "settings", "mean"),
+    [
+        (1, {"image_mean": [0.3], "image_std": [0.2]}, (0.3,)),
+        (4, {"image_mean": [0.1, 0.2, 0.3, 0.4], "image_std": [0.2] * 4}, (0.1, 0.2, 0.3, 0.4)),
+        (4, {"do_normalize": False}, (0, 0, 0, 0)),
+        (4, {}, None),  # The processor's three means cannot be for this model.
+    ],
+)
+def test_a_processor_for_other_than_rgb(channels, settings, mean, tmp_path):
+    config = transformers.ViTConfig(**VIT, num_channels=channels)
+    transformers.ViTModel(config).save_pretrained(tmp_path)
+    own_processor("vit", **settings).save_pretrained(tmp_path)
+    assert load_pretrained(tmp_path).config.named.get("augment.mean") == mean
+
+
 def test_mobilevit_gets_bgr_even_without_its_processor(pictures, tmp_path):
     folder, model = saved("mobilevit", tmp_path / "theirs")
     wanted = their_features(model, processed(folder, pictures))
