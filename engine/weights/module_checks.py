@@ -23,10 +23,13 @@ def require_repeatable(pretrained: Pretrained) -> None:
     try:
         with torch.random.fork_rng(devices=[]):
             first, second = (fixed_output(backbone, config, images=1) for _ in range(2))
-    except Exception:
-        # A file may not state the size of its images, so this one can be wrong for the model.
-        # A model that also fails on the user's images does so in plain sight.
-        return
+    except Exception as error:  # Models check their input in many ways.
+        if config.model.is_own or "data.image_size" not in config.named:
+            return  # The trial's input is only a guess at what this model takes.
+        raise UsageError(
+            f"{config.model.arch} fails on images of {config.data.image_size} px: {error}",
+            "Use the size that it was trained for.",
+        ) from error
     if not outputs_agree(first, second):
         raise UsageError(
             f"{config.model.arch} gives other features for the same image in each pass, even in "

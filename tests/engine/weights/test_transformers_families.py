@@ -225,6 +225,13 @@ def test_any_other_family_is_refused_by_name(family, images, tmp_path, capsys):
     assert main(["pretrain", *job]) == 2 and refusal in capsys.readouterr().err
 
 
+def test_a_size_that_the_model_cannot_take_is_refused(pictures, tmp_path, capsys):
+    folder, _ = saved("mobilevitv2", tmp_path / "theirs")
+    job = "embed", str(folder), f"--data={pictures}", f"--out={tmp_path}/f.npz"
+    assert main([*job, "--image_size=32"]) == 2
+    assert "fails on images of 32 px" in capsys.readouterr().err
+
+
 def name_of(family, settings):
     return f"transformers/{family}({', '.join(f'{k}={v}' for k, v in settings.items())})"
 
