@@ -45,6 +45,7 @@ log = logging.getLogger(__name__)
 
 Timings = dict[str, Seconds]  # By the backend. The first is the one that the config chooses.
 
+_CACHED = "together, cached"
 _VERDICTS = {
     "step": "The loader keeps up.",
     "shuffle": "The links between ranks are slow. Look at NCCL's choice with NCCL_DEBUG=INFO.",
@@ -64,9 +65,13 @@ class _Profile:
     def __post_init__(self) -> None:
         config, ranks, index, phases = self.config, self.ranks, self.index, self.phases
         self.runtime = phases.loader_runtime if phases else loader_runtime(config, ranks)
-        chosen, _ = open_loader(index, config, self.runtime)
+        step_bytes = phases.largest_step_bytes if phases else 0
+        self._of_the_run, _ = open_loader(index, config, self.runtime, step_bytes)
+        # The stages are timed with no cache, as a first epoch meets them.
+        chosen = Loader(index, self._of_the_run.settings)
         if ranks.leads:
             setup = (phases.describe() if phases else {}) | {"loader": chosen.settings.describe()}
+            setup["cache"] = self._of_the_run.cache_summary
             announce(setup, [*(phases.notes if phases else ()), *chosen.settings.notes])
         is_named = config.data.backend != "auto" or config.data.channels not in (1, 3)
         self.loaders = [chosen, *([] if is_named else _other_loaders(chosen, config, self.runtime))]
@@ -91,7 +96,11 @@ class _Profile:
             found |= compare_ranks(self.runtime, own[worst][backend]["loader"])
         if trace:
             self._trace(stages, trace)
-        whole_run = sum(len(phase.steps) * timings[phase][backend]["together"] for phase in timings)
+        steps_per_epoch, whole_run = max(1, len(self.index) // batch), 0.0
+        for phase, seconds in ((phase, timings[phase][backend]) for phase in timings):
+            decoded = len(range(phase.steps.start, min(phase.steps.stop, steps_per_epoch)))
+            later = seconds.get(_CACHED, seconds["together"])
+            whole_run += decoded * seconds["together"] + (len(phase.steps) - decoded) * later
         return {
             "device": self.runtime.describe()["device"],
             "backend": backend,
@@ -131,6 +140,9 @@ class _Profile:
                 log.info(f"Timing the {backend} backend at {stages.config.view_size} px.")
             found[backend] = stages.of_loader(loader) | model
             found[backend]["together"] = stages.together(loader)
+        if not self.ranks.any(self._of_the_run.cache is None):
+            backend = self._of_the_run.settings.backend
+            found[backend][_CACHED] = stages.together_from_cache(self._of_the_run)
         return found
 
     def _verdict(self, stages: Stages, timings: Timings) -> dict[str, Any]:
@@ -153,6 +165,13 @@ class _Profile:
         if is_starved and not remedies:
             verdict += (
                 " Nothing that was tried helps: this rank needs more cores, or a GPU's decoder."
+            )
+        if is_starved and _CACHED in seconds:
+            verdict += (
+                " That holds for the first epoch alone, since these images fit in memory. A batch "
+                f"then takes {1000 * seconds[_CACHED]:,.1f} ms in place of "
+                f"{1000 * seconds['together']:,.1f}. If they are a sample of a dataset that does "
+                "not fit, add --data.memory_gb 0."
             )
         return {
             "bottleneck": bottleneck,

@@ -10,7 +10,6 @@ from typing import Any
 from mocofast.bench.profile.stages import DATA_STAGES, Seconds, Stages
 from mocofast.bench.profile.stand_ins import FirstBytes, InMemory
 from mocofast.bench.profile.trials import LEAST_GAIN, Remedy, best_first, measured_gain
-from mocofast.data.cache.room import room_on_host
 from mocofast.data.convert import Converter
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.loader import Loader
@@ -51,7 +50,7 @@ class Search:
             answers = self.stages.reading(FirstBytes(self._index), self.loader.settings.workers)
             is_latency = self._slowest(answers) > _LONG_SHARE * self.seconds["reading"]
             return "storage latency" if is_latency else "storage bandwidth"
-        if self._stage == "decoding" and self.loader.settings.backend != "memory":
+        if self._stage == "decoding":
             if self._sample.longer_side > 2 * self._max_side:
                 return "large images"
             if self._sample.format != "JPEG":
@@ -73,10 +72,6 @@ class Search:
                 yield Remedy(cause, "Convert the files once, and train on OUT", flags, gain)
         if self._stage == "reading":
             yield Remedy(cause, "Copy the dataset to a local disk, or to faster storage")
-        fits = len(self._index) * self._sample.decoded_bytes < room_on_host()
-        is_helped = self._stage == "reading" or cause.endswith(" files")
-        if fits and is_helped:
-            yield Remedy(cause, "Keep the decoded dataset in memory", "--data.backend memory")
 
     def _fewer_requests(self, cause: str) -> Iterator[Remedy]:
         if not self._index.shards:
@@ -123,7 +118,7 @@ class Search:
         # A worker that waits for storage needs no core.
         readers = min(_MOST_READERS, 4 * max(1, settings.workers)) * (cause == "storage latency")
         workers = min(self._ranks.gather_objects(max(readers, available_cores())))
-        can_help = cause != "storage bandwidth" and settings.backend != "memory"
+        can_help = cause != "storage bandwidth"
         changes = []
         if can_help and self._ranks.any(workers > settings.workers):
             remedy = Remedy("too few workers", "Use more workers", f"--data.workers {workers}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import count, cycle
+from itertools import count, cycle, repeat
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from mocofast.bench.profile.sample import Sample
 from mocofast.bench.profile.stand_ins import InMemory
 from mocofast.bench.timing import seconds_per_call
 from mocofast.data.backends.encoded import EncodedBatch
+from mocofast.data.backends.memory import Located
 from mocofast.data.index.index import Index
 from mocofast.data.loader import Loader
 from mocofast.data.parallel.process_pool import ITEMS_PER_WORKER, map_in_processes
@@ -62,10 +63,8 @@ class Stages:
 
     def of_loader(self, loader: Loader) -> Seconds:
         device, workers = self.runtime.device, loader.settings.workers
-        plan, reading, warm = self.plan_of(0), 0.0, loader
-        if loader.settings.backend != "memory":
-            reading = self.reading(self.index, workers)
-            warm = Loader(InMemory(self.index, self.sample.files), loader.settings)
+        plan, reading = self.plan_of(0), self.reading(self.index, workers)
+        warm = Loader(InMemory(self.index, self.sample.files), loader.settings)
         without_color = replace(plan, programs=0 * plan.programs)
         decoding = self._drain(lambda steps: warm.stream(lambda _: without_color, steps), workers)
 
@@ -90,6 +89,7 @@ class Stages:
     def _transfer(self, loader: Loader, plan: Plan) -> float:
         payload, device = loader.backend.prepare(plan).payload, self.runtime.device
         sent = payload.data if isinstance(payload, EncodedBatch) else payload
+        sent = sent.overflow if isinstance(sent, Located) else sent
         parts = sent if isinstance(sent, list) else [sent]
         return seconds_per_call(lambda: [upload(part, device) for part in parts], self.rounds)
 
@@ -108,6 +108,11 @@ class Stages:
         if self._reads_ahead(loader):
             return max(seconds, self.reading(self.index, workers))
         return seconds
+
+    def together_from_cache(self, loader: Loader) -> float:
+        """The same batch again and again stands for a later epoch, which the cache feeds."""
+        loader.load(self.plan_of(0))
+        return self._drain(lambda _: self.train(loader, repeat(0)), loader.settings.workers)
 
     def train(self, loader: Loader, steps: Iterator[int]) -> Stream:
         with closing(loader.stream(self.plan_of, steps)) as views:
@@ -153,4 +158,4 @@ class Stages:
 
 
 def _reads(loader: Loader) -> bool:
-    return loader.settings.backend != "memory" and not isinstance(loader.source, InMemory)
+    return not isinstance(loader.source, InMemory)

@@ -62,6 +62,15 @@ def test_a_planted_fault_is_named_and_its_remedy_helps(machine, tmp_path, cause)
     assert gain > 1.5 and (remedy["gain"] is None or gain == pytest.approx(remedy["gain"], rel=0.3))
 
 
+def test_only_the_first_epoch_of_images_that_fit_in_memory_waits_for_decoding(machine, tmp_path):
+    machine.a_decode, path = 2, write(tmp_path / "images")
+    cached, uncached = (profile(path, "--train.epochs=10", f"--data.memory_gb={n}") for n in (1, 0))
+    assert "first epoch alone" in cached["verdict"] and "first epoch" not in uncached["verdict"]
+    # An epoch has 3 steps of 1 second, and decoding a step's 4 images takes 8 more.
+    hours = [found["projected_hours"] for found in (cached, uncached)]
+    assert hours == pytest.approx([(3 * 9 + 27 * 1) / 3600, 30 * 9 / 3600])
+
+
 def test_a_loader_that_keeps_up_gets_no_advice(machine, tmp_path):
     machine.a_png, machine.cores = 0.01, 4
     found = profile(write(tmp_path / "images", side=200, suffix="png"))
