@@ -7,10 +7,27 @@ from pathlib import Path
 _SCHEME = re.compile(r"([\w+.-]+::)*[a-zA-Z][\w+.-]*://")
 # `Path` leaves one slash of the two. fsspec chains its schemes with `::`.
 _START = re.compile(r"([\w+.-]+::)*[a-zA-Z][\w+.-]*:(/|$)")
-# The second form is for a password with a bare `/`, `?` or `#`. Digits there are a port.
-_LOGIN = r"(?<=[\w+.-]:/)(/?)([^{end}/?#]+|[^{end}/:\[]*:(?!\d+[/?])[^{end}]*)@"
-_LOGIN_IN_TEXT, _LOGIN_IN_URL = (re.compile(_LOGIN.format(end=end)) for end in (r"\s", r"\n"))
 _QUERY_IN_TEXT = re.compile(r"(?<=[\w+.-]:/)([^\s?]*)\?\S+?(?=[.,:;)'\"]*(?:\s|$))")
+
+
+def _login_pattern(end: str) -> re.Pattern[str]:
+    """Match a URL's `user:password@`, which holds none of the characters `end`.
+
+    A password may hold a bare `/`, `?` or `#`, so `name:123/rest` is ambiguous. The digits count
+    as a port only if the name is an IP address or `localhost`, or if no `@host` follows them.
+    """
+    file_name = r"[\w.-]*\.(?i:jpe?g|png|webp|bmp|gif|tiff?|tar|txt|csv)\b"  # As in `a@2x.png`.
+    host = rf"(?:[\w.-]+|\[[\w:]+\])(?::\d|/)|(?!{file_name})[\w-]+\.\w"
+    path = rf"(?:(?!\?[\w.-]+=)[^{end}])*"  # It ends where a query starts.
+    port = rf"\d{{1,5}}(?=[/?])(?!{path}@(?:{host}))"
+    address = r"(?:localhost|\d+\.\d+\.\d+\.\d+):\d+[/?]"
+    odd_login = rf"(?!{address})[^{end}/:\[]*:(?!{port})[^{end}]*"
+    # In `abfs://container@account`, what stands before the `@` is a part of the location.
+    container = r"(?:(?<=abfs:/)|(?<=abfss:/)|(?<=wasb:/)|(?<=wasbs:/)|(?<=\baz:/))/?[\w$-]+@"
+    return re.compile(rf"(?<=[\w+.-]:/)(?!{container})(/?)([^{end}/?#]+|{odd_login})@")
+
+
+_LOGIN_IN_TEXT, _LOGIN_IN_URL = _login_pattern(r"\s"), _login_pattern(r"\n")
 
 
 def is_url(path: str) -> bool:
@@ -18,7 +35,7 @@ def is_url(path: str) -> bool:
 
 
 def public_location(path: str | Path) -> str:
-    """An absolute path, or a URL without its secrets."""
+    """Return an absolute path, or a URL without its secrets."""
     path = str(path).removeprefix("file://")
     return public_form(path) if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
@@ -33,11 +50,11 @@ def without_secrets(text: str) -> str:
 
 
 def public_form(url: str | Path) -> str:
-    """The same for one whole URL, which may then hold spaces."""
+    """Return one whole URL, which may hold spaces, without its user, password and query."""
     return _LOGIN_IN_URL.sub(r"\1", str(url)).partition("?")[0]
 
 
 def login_of(url: str) -> str:
-    """The `user:password` before its host, or nothing."""
+    """Return the `user:password` before the URL's host, or an empty string."""
     found = _LOGIN_IN_URL.search(url)
     return found[2] if found else ""

@@ -187,7 +187,15 @@ def test_a_trackers_address(work, server, val_images):
         ("url='https://token@h/a?sig=a%2B'", "url='https://h/a'"),
         ("/home/https:/u:p@h/a?token is gone", "/home/https:/h/a is gone"),
         ("zip::ftp://u:a/b#c@h/a", "zip::ftp://h/a"),
+        ("https://me:123/abc@host/a.tar is gone", "https://host/a.tar is gone"),
+        ("https://jo.doe:8/b64==@example.com", "https://example.com"),
+        ("http://me:1234567/x@mlflow", "http://mlflow"),
+        ("ftp://me:21?x@[::1]:2121", "ftp://[::1]:2121"),
+        ("http://h:81/a.tar?by=me@example.com", "http://h:81/a.tar"),
+        ("abfs://box:key@account/a?sig=1", "abfs://account/a"),
         *((text, text) for text in ("http://h:80/a@b", "hf://a/b@main/c", "me@home/what?.jpg")),
+        *((text, text) for text in ("http://h:81/logo@2x.png", "http://10.0.0.1:81/set@v1/a")),
+        *((text, text) for text in ("abfss://box@account.dfs.core.windows.net/a", "az://$web@a/b")),
     ],
 )
 def test_the_rest_of_a_text_stays(text, shown):
