@@ -62,6 +62,7 @@ setup(
         "tensorboard",
         "tifffile>=2023.2",
         "timm>=1.0.16",
+        "urllib3>=2.2",
     ],
     extras_require={
         "dali-cuda12": ["nvidia-dali-cuda120>=2.2"],
@@ -72,7 +73,7 @@ setup(
         "transformers": ["transformers>=5"],
         "wandb": ["wandb>=0.19"],
         "dev": [
-            *(package for name in FORMATS if name != "gcs" for package in FORMATS[name]),
+            *(package for name in FORMATS for package in FORMATS[name]),
             "datasets>=3",
             "flask-cors",  # With Flask, all that moto's server needs for S3.
             "hypothesis",

@@ -12,6 +12,6 @@ COPY . /opt/mocofast
 RUN pip install --no-cache-dir --no-deps /opt/mocofast \
     && pip install --no-cache-dir \
         braceexpand imagecodecs jinja2 "jsonargparse>=4.40" matplotlib "pillow>=11.3" pytest-benchmark \
-        pyyaml rich "s3fs>=2025.3" safetensors tensorboard tifffile "timm>=1.0.16" \
+        pyyaml rich "s3fs>=2025.3" safetensors tensorboard tifffile "timm>=1.0.16" "urllib3>=2.2" \
     && pip install --no-cache-dir "nvidia-dali-cuda130>=2.2"
 CMD ["mocofast", "doctor"]
