@@ -21,6 +21,16 @@ def photos(count=20, first=0):
     return {f"{number:04d}.jpg": photo(number) for number in range(first, first + count)}
 
 
+def bitmaps(count, first=0, side=8):
+    """Files whose names and sizes do not depend on `first`, as their pixels do."""
+    files = {}
+    for number in range(count):
+        pixels = np.random.default_rng(first + number).integers(0, 256, (side, side, 3), np.uint8)
+        Image.fromarray(pixels).save(buffer := io.BytesIO(), "BMP")
+        files[f"{number:04d}.bmp"] = buffer.getvalue()
+    return files
+
+
 def by_class(count=32):
     return {f"{('cat', 'dog')[n % 2]}/{n:02d}.jpg": photo(n) for n in range(count)}
 
