@@ -1,8 +1,8 @@
 """Reads of files, local or remote. A URL's password and signed query stay in here."""
 
-import errno
 import io
 import os
+import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,14 +19,14 @@ from mocofast.data.store_clients import (
     FOLDER,
     LARGE_READ,
     UNKNOWN_SIZE,
-    Bucket,
     Client,
     Local,
     Version,
-    Web,
+    is_refusal,
     skip,
     tag_of,
 )
+from mocofast.data.store_sighting import Sighting
 from mocofast.errors import StorageAway, UsageError
 from mocofast.files import NO_ROOM
 from mocofast.urls import is_url, login_of, public_form
@@ -50,21 +50,35 @@ class Piece(NamedTuple):
     fetched: Future[None]
 
 
+def _remote_client(url: str) -> Client:
+    """The clients are imported here, so that local files need none of their libraries."""
+    if url.startswith(("http://", "https://")):
+        from mocofast.data.store_web import Web
+
+        return Web(url)
+    from mocofast.data.store_buckets import bucket_at
+
+    return bucket_at(url)
+
+
 class Store:
-    """Its paths are absolute, or URLs without secrets. Those come from the `given` URLs."""
+    """Its paths are absolute, or URLs without secrets. It adds the secrets of the `given` URLs."""
 
     def __init__(self, given: Iterable[str] = (), cache_gb: float = 0) -> None:
         self._given = {public_form(url): url for url in given if is_url(url)}
         for public, url in self._given.items():
             if set(login_of(url)) & set("/?#"):
                 raise UsageError(
-                    f"The password in {public} holds one of / ? #. Write %2F, %3F and %23."
+                    f"The password in {public} holds one of / ? #. Write %2F, %3F and %23. "
+                    "If the URL has no password, write the @ in its path as %40."
                 )
         self.cache, self._local = NodeCache(cache_gb), Local()
-        self._first_versions: dict[str, Version] = {}
+        self._sightings: dict[str, Sighting] = {}
         self._changed: set[str] = set()
-        # By process, since neither connections nor threads survive a fork.
-        self._remote = cache(lambda url, pid: (Web if url.startswith("http") else Bucket)(url))
+        # A file whose changes would not show gets this tag, so no later start trusts what was kept.
+        self._own_tag = -1 - secrets.randbits(56)
+        # Each process has its own of these, since neither connections nor threads survive a fork.
+        self._remote = cache(lambda url, pid: _remote_client(url))
         self._fetchers = cache(lambda pid: ThreadPoolExecutor(_FETCHES_AT_ONCE))
         self._recent_version = lru_cache(lambda path, period: self._version_now(path))
 
@@ -80,22 +94,19 @@ class Store:
         """Raises `UnreadableFile` if the storage refuses, and `StorageAway` if it is silent."""
         try:
             return question(self._client(path))
-        except (UsageError, UnusableImage, MemoryError):
+        except (UsageError, UnusableImage, StorageAway, MemoryError):
             raise
         except Exception as error:  # Each client library has its own kinds.
-            if (code := getattr(error, "errno", None)) in NO_ROOM:
+            if getattr(error, "errno", None) in NO_ROOM:
                 raise
-            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            cause = _cause_of(error)
             cause = "no such file" if cause in path else cause  # fsspec gives only the path.
-            is_refusal = isinstance(error, FileNotFoundError | PermissionError) or not is_url(path)
-            # S3 calls a range invalid if the object is shorter than that, or empty.
-            is_refusal |= code == errno.EINVAL or "Credentials" in type(error).__name__
-            if is_refusal and not was_there:
+            if (is_refusal(error) or not is_url(path)) and not was_there:
                 raise UnreadableFile(f"cannot read: {cause}") from None
             raise StorageAway(f"Cannot read {path}: {cause}.") from None
 
     def insist(self, path: str, question: Callable[[Client], T], was_there: bool = False) -> T:
-        """For listing and packing, which cannot go on without the answer."""
+        """Ask through an outage. For listing and packing, which cannot go on without an answer."""
         ask = partial(self._ask, path, question, was_there)
         try:
             return outages.retrying(ask, outages.LISTING_S)
@@ -106,10 +117,19 @@ class Store:
             raise UsageError(f"{error} Then run the same command again.") from None
 
     def version(self, path: str) -> Version:
-        return self.insist(path, lambda client: client.version(path))
+        return self.insist(path, partial(self.version_from, path=path))
+
+    def version_from(self, client: Client, path: str) -> Version:
+        version = client.version(path)
+        return version if version.shows_changes else version._replace(tag=self._own_tag)
+
+    def sighting(self, path: str, version: Version) -> Sighting:
+        return Sighting(version, self._client(path).may_have_replicas)
 
     def stamp(self, path: str) -> Version:
-        """Also of what is missing, and of a pattern or a bucket's folder, which have only names."""
+        """Return a version for any path, also a missing one. The version of a pattern or of a
+        bucket's folder is a hash of the names in it.
+        """
         with suppress(Refused):
             version = self.version(path)
             if version.size != FOLDER or not is_url(path):
@@ -129,13 +149,13 @@ class Store:
         return sorted(self.insist(pattern, lambda client: client.glob(pattern)))
 
     def open(self, path: str) -> io.BufferedReader:
-        """A file that goes on where it was, whenever its connection drops."""
+        """Open a file that continues where it was whenever its connection drops."""
         return io.BufferedReader(_Reconnecting(self, path), _BUFFER_BYTES)
 
     def read(
         self, path: str, start: int = 0, size: int | None = None, pieces: Sequence[Piece] = ()
     ) -> bytes:
-        """From the one of the `pieces` that holds these bytes, if there is one."""
+        """Read from the one of the `pieces` that holds these bytes, or else from the storage."""
         for piece in pieces:
             if size and piece.path == path and piece.start <= start <= piece.end - size:
                 # It waits. After any other failure, such as a full cache, the read below decides.
@@ -157,7 +177,8 @@ class Store:
     def _fetch(self, path: str, start: int, end: int) -> None:
         def download() -> bytes:
             data = self.read(path, start, end - start)
-            if self._version_lately(path) != self._first_versions[path]:
+            (seen := self._sightings[path]).remember(start, data)
+            if not seen.is_same_file(self._version_lately(path), partial(self.read, path)):
                 self._changed.add(path)
                 raise ShardRewritten
             return data
@@ -165,25 +186,33 @@ class Store:
         if not is_url(path):
             self.read(path, start, end - start)  # Into the page cache.
         elif 2 * (end - start) < self.cache.limit:
-            if path not in self._first_versions:
-                self._first_versions[path] = self._version_lately(path)
+            if path not in self._sightings:
+                self._sightings.setdefault(path, self.sighting(path, self._version_lately(path)))
             self.cache.fill(self._key(path, start, end), download)
 
     def _key(self, path: str, start: int, end: int) -> str:
-        return f"{tag_of(path, self._first_versions.get(path)):x}-{tag_of(path, start, end):x}"
+        seen = self._sightings.get(path)
+        return f"{tag_of(path, seen and seen.version):x}-{tag_of(path, start, end):x}"
 
     def _version_lately(self, path: str) -> Version:
         return self._recent_version(path, time.monotonic() // _SECONDS_A_VERSION_HOLDS)
 
     def _version_now(self, path: str) -> Version:
-        ask = partial(self._ask, path, lambda client: client.version(path))
+        ask = partial(self._ask, path, partial(self.version_from, path=path))
         return outages.retrying(ask, outages.HICCUP_S)
+
+
+def _cause_of(error: Exception) -> str:
+    """Return one line, in the operating system's words if a library has only wrapped those."""
+    words = getattr(error, "strerror", None) or getattr(error.__cause__, "strerror", None)
+    return " ".join(str(words or error).split()).rstrip(".") or type(error).__name__
 
 
 class _Reconnecting(io.RawIOBase):
     def __init__(self, store: Store, path: str) -> None:
-        self._store, self._path, self._version = store, path, store.version(path)
         self._file: IO[bytes] | None = None
+        self._store, self._path, self._version = store, path, store.version(path)
+        self._seen = store.sighting(path, self._version)
         self._position = self._file_position = 0
 
     def readable(self) -> bool:
@@ -211,13 +240,15 @@ class _Reconnecting(io.RawIOBase):
         file, self._file = self._file, None  # It is kept only if it works.
         gap = self._position - self._file_position
         if file is None or not (file.seekable() or 0 <= gap <= LARGE_READ):
-            if client.version(self._path) != self._version:
+            now = self._store.version_from(client, self._path)
+            if not self._seen.is_same_file(now, partial(client.read, self._path)):
                 raise UsageError(f"{self._path} changed while it was read. Run the command again.")
             file, gap = client.open_at(self._path, self._position), 0
         skip(file, gap)
         data = file.read(most)
         if not data and self._version.size != UNKNOWN_SIZE:
             raise ConnectionError("it ends before its stated size")
+        self._seen.remember(self._position, data)
         self._file = file
         return data
 

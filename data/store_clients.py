@@ -1,27 +1,21 @@
-"""Each kind of storage, asked once: a mounted file system, a web server, and fsspec's buckets."""
+"""What the `Store` asks of each kind of storage, and the client for a mounted file system."""
 
+import errno
 import glob
 import hashlib
 import os
-import ssl
 import stat
 from abc import ABC, abstractmethod
-from base64 import b64encode
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import IO, Any, NamedTuple
-from urllib.error import HTTPError
-from urllib.parse import quote, unquote_to_bytes
-from urllib.request import HTTPSHandler, Request, build_opener
+from typing import IO, NamedTuple
 
 from mocofast.data.images.errors import UnreadableFile, UnusableImage, require_bytes
-from mocofast.errors import UsageError
-from mocofast.urls import login_of
 
 FOLDER, UNKNOWN_SIZE = -1, 1 << 62  # As a version's size.
 LARGE_READ = 1 << 23
-_OPEN_SHARDS, _SILENCE_S = 256, 60
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+CONNECTIONS = 64  # The most that a process keeps open to one server.
+_OPEN_SHARDS = 256
 
 
 class Version(NamedTuple):
@@ -29,7 +23,41 @@ class Version(NamedTuple):
 
     size: int
     modified_ns: int  # 0 behind a URL.
-    tag: int  # Of a local file's change time and inode, or of an object's ETag.
+    tag: int  # A hash of a local file's change time and inode, or of an object's ETag.
+
+    @property
+    def shows_changes(self) -> bool:
+        """False if the server gave neither an ETag nor a time. The tag is then negative."""
+        return self.tag >= 0
+
+
+class StatusError(OSError):
+    """A web server's reply that is not a success."""
+
+    def __init__(self, status: int, reason: str | None) -> None:
+        super().__init__(f"{status} {reason or ''}".strip())
+        self.status = status
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether a server has answered that it will not give the file, so that waiting is useless."""
+    # Ours, gcsfs's, and the Azure and Hugging Face libraries' errors carry the HTTP status.
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    status = status or getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(status, int):
+        return 400 <= status < 500 and status not in (408, 429)
+    return (
+        isinstance(error, FileNotFoundError | PermissionError)
+        # S3 calls a range invalid if the object is shorter than that, or empty.
+        or getattr(error, "errno", None) == errno.EINVAL
+        or "Credentials" in type(error).__name__
+        or str(error).startswith(("Forbidden:", "Bad Request:"))  # gcsfs's 403 and 400.
+    )
+
+
+def version_of_object(size: int, *stamps: object) -> Version:
+    """`stamps` are what a server says of the object's state, such as its ETag. Any may be None."""
+    return Version(size, 0, tag_of(*stamps) if any(stamps) else -1)
 
 
 def tag_of(*values: object) -> int:
@@ -45,6 +73,8 @@ def skip(file: IO[bytes], count: int) -> None:
 
 
 class Client(ABC):
+    may_have_replicas = False  # If so, an unchanged file may come with another tag.
+
     @abstractmethod
     def version(self, path: str) -> Version: ...
 
@@ -53,18 +83,18 @@ class Client(ABC):
 
     @abstractmethod
     def read(self, path: str, start: int, size: int | None) -> bytes:
-        """With no `size`, a whole image."""
+        """With no `size`, read a whole image. The result is short only if the file is."""
 
     @abstractmethod
     def entries(self, folder: str) -> Iterator[tuple[str, bool | None]]:
-        """Each name, and whether it is a folder. That is unknown of a dangling link."""
+        """Yield each name with whether it is a folder, which is None for a dangling link."""
 
     @abstractmethod
     def glob(self, pattern: str) -> list[str]: ...
 
 
 class _OpenShard:
-    """It closes once no thread reads it any more."""
+    """A file descriptor that closes once no thread reads from it any more."""
 
     number = -1
 
@@ -114,105 +144,3 @@ class Local(Client):
 
     def glob(self, pattern: str) -> list[str]:
         return glob.glob(pattern, recursive=True)
-
-
-class Web(Client):
-    """Unlike fsspec, urllib sends a signed query byte for byte, and tells the statuses apart."""
-
-    def __init__(self, url: str) -> None:
-        self._login, self._query = login_of(url), "".join(url.partition("?")[1:])
-        self._opener = build_opener(HTTPSHandler(context=ssl.create_default_context()))
-
-    def _get(self, path: str, start: int, last: int | str = "") -> Any:
-        address = quote(os.fsencode(path), safe="%/:@!$&'()*+,;=[]") + self._query
-        request = Request(address, headers={"Range": f"bytes={start}-{last}"})
-        if self._login:
-            basic = b64encode(unquote_to_bytes(self._login)).decode()
-            request.add_unredirected_header("Authorization", f"Basic {basic}")
-        try:
-            response = self._opener.open(request, timeout=_SILENCE_S)
-        except HTTPError as error:
-            is_final = 400 <= error.code < 500 and error.code not in (408, 429)
-            kind = PermissionError if is_final else ConnectionError
-            raise kind(f"{error.code} {error.reason}") from None
-        skip(response, 0 if response.status == 206 else start)  # A simple server starts at 0.
-        return response
-
-    def version(self, path: str) -> Version:
-        with self._get(path, 0, 0) as response:  # A signed URL may not allow HEAD.
-            header = response.headers.get
-        size = header("Content-Range", header("Content-Length", "")).rpartition("/")[2]
-        tag = tag_of(header("ETag") or header("Last-Modified"))
-        return Version(int(size) if size.isdigit() else UNKNOWN_SIZE, 0, tag)
-
-    def open_at(self, path: str, start: int) -> Any:
-        return self._get(path, start)
-
-    def read(self, path: str, start: int, size: int | None) -> bytes:
-        with self._get(path, start, "" if size is None else start + size - 1) as response:
-            require_bytes(size or response.length or 0)
-            data: bytes = response.read(size)
-            if response.length and len(data) != size:
-                raise ConnectionError("the connection was cut")
-        return data
-
-    def entries(self, folder: str) -> Any:
-        raise UsageError(
-            f"A web server does not list {folder}. Give a pattern such as shard-{{000..127}}.tar, "
-            "a list of URLs, or a folder that `mocofast data pack` wrote."
-        )
-
-    glob = entries  # type: ignore[assignment]
-
-
-class Bucket(Client):
-    """Any other URL that fsspec knows. It brings the credentials, and does not survive a fork."""
-
-    def __init__(self, url: str) -> None:
-        import fsspec  # It comes with torch.
-
-        self._protocol = url.rpartition("::")[2].partition("://")[0]
-        extra = _EXTRAS.get(self._protocol)
-        if extra and ":" in login_of(url):
-            raise UsageError(
-                f"{url} takes no password. Its client reads keys from the environment."
-            )
-        options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
-        if extra == "s3":  # One attempt, so that a signal can end the wait for an outage.
-            options["config_kwargs"] = {"retries": {"max_attempts": 0}, "max_pool_connections": 64}
-        try:
-            self._files = fsspec.url_to_fs(url, **options)[0]
-        except (ImportError, ValueError) as error:
-            remedy = f"pip install 'mocofast[{extra}]'" if extra else "Check the URL."
-            raise UsageError(f"Cannot read {url}: {error}. {remedy}") from error
-        self._files.retries = 1
-
-    def version(self, path: str) -> Version:
-        info = self._files.info(_inner(path))
-        stamps = ("ETag", "etag", "generation", "blob_id", "mtime", "modify")
-        size = FOLDER if info["type"] == "directory" else int(info["size"])
-        return Version(size, 0, tag_of(*map(info.get, stamps)))
-
-    def open_at(self, path: str, start: int) -> IO[bytes]:
-        file: IO[bytes] = self._files.open(_inner(path), "rb", block_size=LARGE_READ)
-        file.seek(start)
-        return file
-
-    def read(self, path: str, start: int, size: int | None) -> bytes:
-        data = self._files.cat_file(_inner(path), start=start, end=size and start + size)
-        require_bytes(len(data))
-        return bytes(data)
-
-    def entries(self, folder: str) -> Iterator[tuple[str, bool | None]]:
-        for entry in self._files.ls(_inner(folder), detail=True):
-            is_folder, name = entry["type"] == "directory", entry["name"].rstrip("/")
-            if not folder.rstrip("/").endswith(name):  # A store may list the folder itself.
-                yield name.rpartition("/")[2], is_folder
-
-    def glob(self, pattern: str) -> list[str]:
-        return [f"{self._protocol}://{path}" for path in self._files.glob(_inner(pattern))]
-
-
-def _inner(path: str) -> str:
-    """Without the layers of a chained URL, such as `simplecache::`."""
-    return path.rpartition("::")[2]
