@@ -95,9 +95,14 @@ class Source(ABC):
         return failure
 
     def probe_digests(self) -> list[str]:
-        """Of a few evenly spaced files, as they are now. That of an unreadable one is empty."""
+        """Return digests of a few evenly spaced files as they are now, or "" if unreadable."""
         digests = partial(map_in_threads, self._digest, self._probed(), _PROBES)
         return outages.retrying(lambda: list(digests()), outages.LISTING_S)
+
+    def changed_probes(self) -> list[int]:
+        """Return the samples among those files whose content is not what the fingerprint says."""
+        digests = zip(self._probed(), self.fingerprint["probes"], self.probe_digests(), strict=True)
+        return [sample for sample, then, now in digests if then and now and then != now]
 
     def _probed(self) -> list[int]:
         return sorted(set(map(int, np.linspace(0, len(self) - 1, _PROBES))))

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import IO
 
+from mocofast.data.checksums import checked_part, checksum
 from mocofast.data.config import DataConfig
 from mocofast.data.index import stored as formats
 from mocofast.data.index.index import Index
@@ -20,8 +22,9 @@ from mocofast.data.readers.contents import Contents, find_contents, locate
 from mocofast.data.readers.folder import image_records
 from mocofast.data.readers.metadata import with_metadata
 from mocofast.data.readers.records import Findings, Listing, Place, Record, describe_ignored, whole
-from mocofast.data.readers.samples import samples
+from mocofast.data.readers.samples import Member, samples
 from mocofast.data.readers.table import table_records
+from mocofast.data.readers.tar import Entry
 from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.spill import Spill, batched
 from mocofast.data.store_clients import tag_of
@@ -38,7 +41,7 @@ _MOST_WORKERS, _BYTES_FOR_A_WORKER = 64, 1 << 24  # Less is listed sooner than a
 def open_index(
     path: str | Path, config: DataConfig | None = None, pinned: Path | None = None
 ) -> Index:
-    """With the config's root, label column and cache. A run passes the index that it `pinned`."""
+    """Open a dataset with the config's root, label column and cache, or a run's `pinned` index."""
     config = config or DataConfig()
     place = locate(path, config)
     file = pinned or Path(place.location, kinds.PACKED_INDEX)
@@ -50,13 +53,16 @@ def open_index(
 def _cached(place: Place) -> Path:
     packed = place.path(kinds.PACKED_INDEX)
     version = place.kind == "pack" and place.store.version(packed)
-    tag = tag_of(place.location, place.root, version, _RULES, place.group_column)
+    # A pack's index is fetched anew, always into the same file, if a change to it would not show.
+    may_be_kept = not version or version.shows_changes
+    identity = place.location, place.root, may_be_kept and version
+    tag = tag_of(*identity, _RULES, place.group_column)
     # The version is in the name, since older versions listed some datasets by other rules.
     file = cache_folder() / f"{tag:x}-{formats.FORMAT_VERSION}.pt"
-    if _is_fresh(file, place):
+    if may_be_kept and _is_fresh(file, place):
         return file
     with _building(file) as scratch:
-        if _is_fresh(file, place):  # Another process built it while this one waited.
+        if may_be_kept and _is_fresh(file, place):  # Another process built it meanwhile.
             return file
         if place.kind == "pack":
             with place.store.open(packed) as remote, atomic_write(file) as local:
@@ -72,6 +78,8 @@ def _is_fresh(file: Path, place: Place) -> bool:
         stored = formats.load(file)
         if place.kind == "pack":
             return True
+        if stored["shards"] and "checksums" not in stored:  # An earlier release listed it.
+            return False
         # A change just before the listing could share its time stamp with one just after.
         settled = stored["listed_at"] - _COARSEST_CLOCK_NS
 
@@ -101,7 +109,7 @@ def _building(file: Path) -> Iterator[Path]:
 
 
 def new_index(records: Iterator[Record], listing: Listing, file: Path, column: str = "") -> Index:
-    """It is yet to be saved."""
+    """Return an index of the records, which is yet to be saved."""
     stored = formats.tabulate(records, listing)
     if not stored["count"]:
         raise UsageError(
@@ -112,7 +120,7 @@ def new_index(records: Iterator[Record], listing: Listing, file: Path, column: s
 
 
 def records_of(contents: Contents, listing: Listing) -> Iterator[Record]:
-    """Of what can be read at random."""
+    """Yield the records of a dataset that allows random access, and refuse any other."""
     place = listing.place
     if contents.kind == "images":
         yield from image_records(contents.names.drain(), contents.tables, listing)
@@ -153,13 +161,23 @@ def _list_shard(of_all: Listing, number: int) -> tuple[Spill[Record], Findings]:
         if is_named_so or kinds.format_of(stream.peek()) not in ("tar", None):
             raise _needs_packing(listing.place, f"{name} is compressed")
         found = archive_members(stream, (name,), listing, nesting=0)
-        members = (each._replace(span=(number, entry.offset, entry.size)) for each, entry in found)
+        members = (_located(member, entry, number, stream) for member, entry in found)
         records = Spill(listing.scratch, samples(members, listing))
     if inner := sum(listing.ignored.pop(suffix, 0) for suffix in kinds.ARCHIVE_SUFFIXES):
         if inner >= len(records):
             raise _needs_packing(listing.place, f"{name} holds further archives")
         listing.ignored["archives inside a shard, which `data pack` would open"] = inner
     return records, (listing.ignored, listing.doubt)
+
+
+def _located(member: Member, entry: Entry, shard: int, stream: IO[bytes]) -> Member:
+    """Give an image its place and its checksum. A file of labels needs neither."""
+    if member.labels is not None:
+        return member
+    part = checked_part(entry.size)
+    stream.seek(entry.offset + part.start)
+    content = stream.read(part.stop - part.start)
+    return member._replace(span=(shard, entry.offset, entry.size, checksum(content)))
 
 
 def _needs_packing(place: Place, cause: str) -> UsageError:

@@ -1,8 +1,14 @@
-"""Shards that are no longer as their index has them: a packed folder's, or a run's."""
+"""Finding the shards that have changed since a packed folder or a run indexed them.
+
+A new size, time or ETag only makes a shard suspect, since copying or touching it gives one too.
+Its content decides. Every later read is checked as well, so a sample of its images is enough here.
+"""
 
 import glob
 import os
 from bisect import bisect_left
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -14,45 +20,43 @@ from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.store import NOTHING
 from mocofast.errors import UsageError
 
-# A copy gives every shard a new time. Each read checks its own place, so a sample is enough here.
-_MOST_INSPECTED_SHARDS, _READS_PER_SHARD, _MOST_NAMED = 64, 4, 5
+# The images that all suspects share. Every start on a copy pays for them, so a copy gets few.
+_MOST_READS, _MOST_REMOTE_OR_COPIED_READS = 4096, 256
+_FEWEST_READS_PER_SHARD, _MOST_NAMED = 4, 5
 
 
 def check_shards(index: Index) -> list[str]:
-    """Notes on the shards that were added, changed or lost. A rewritten one is refused."""
+    """Return notes on the shards that were added, changed or lost, and refuse a rewritten one."""
     place, names = index.place, index.stored["shards"]
-    missing, changed, suspects = [], [], []
+    missing, changed, suspects, rewritten = [], [], [], set()
     versions = map_in_threads(place.store.stamp, index.shards, READS_AT_ONCE)
+    tags = index.stored.get("shard_tags")  # They show a rewrite that has kept the file's time.
     for number, (now, (size, stamp)) in enumerate(
         zip(versions, index.stored["shard_stamps"], strict=True)
     ):
+        has_new_stamp = (now.size, now.modified_ns or now.tag) != (size, stamp)
         if now == NOTHING:
             missing.append(names[number])
-        elif (now.size, now.modified_ns or now.tag) != (size, stamp):
-            has_changed = bool(size) and (now.size != size or not index.has_moved)
+        elif now.size < size and now.size < _end_of_images(index, number):
+            rewritten.add(number)  # A server would only refuse a read past its end.
+        elif has_new_stamp or (tags and now.tag != tags[number]):
+            may_hide_a_change = index.checksums is None and not index.has_moved
+            has_changed = bool(size) and (now.size != size or may_hide_a_change)
             changed += [names[number]] * has_changed
             suspects.append((has_changed, now.modified_ns, number))
 
-    inspected = [number for *_, number in sorted(suspects, reverse=True)[:_MOST_INSPECTED_SHARDS]]
-    in_place = map_in_threads(lambda number: _is_in_place(index, number), inspected, READS_AT_ONCE)
-    if rewritten := [names[n] for n, is_in in zip(inspected, in_place, strict=True) if not is_in]:
-        remedy = (
-            "pack the dataset again" if place.kind == "pack" else "start a run in another --out"
-        )
-        raise UsageError(
-            f"In {place.root}, {_some(rewritten)} was cut or rewritten after it was indexed. "
-            f"Restore it, or {remedy}."
-        )
+    rewritten |= _rewritten_among(index, [number for *_, number in sorted(suspects, reverse=True)])
+    if changed and index.checksums is None:
+        rewritten |= set(map(partial(_shard_of, index), index.changed_probes()))
+    if rewritten:
+        raise _refusal(index, rewritten)
 
     notes = []
     if missing:
         notes.append(f"{place.root} has lost {_some(missing)}. Those images are unusable.")
     if changed:
         notes.append(f"{_some(changed)} changed after indexing. New images in it are not used.")
-    is_listable = place.kind == "pack" and not place.root.startswith("http")
-    everything = os.path.join(glob.escape(place.path("")), "**")
-    files = map(os.path.basename, place.store.glob(everything) if is_listable else [])
-    if added := list(set(filter(is_archive, files)) - set(names)):
+    if added := _added_to_pack(index):
         notes.append(
             f"{_some(added)} was added to {place.root} after it was packed, and is not used. "
             f"Pack the whole dataset again, or delete {PACKED_INDEX} to use every shard."
@@ -60,18 +64,71 @@ def check_shards(index: Index) -> list[str]:
     return notes
 
 
-def _is_in_place(index: Index, shard: int) -> bool:
+def changed_images(before: Index, now: Index) -> int:
+    """Count the images that differ between two indexes of the same names, if both can tell."""
+    if before.checksums is None or now.checksums is None or len(before) != len(now):
+        return 0
+    return int(np.count_nonzero(before.checksums != now.checksums))
+
+
+def _rewritten_among(index: Index, suspects: list[int]) -> set[int]:
+    """The likeliest suspects come first, since not all may be inspected."""
+    is_costly = index.is_remote_shards or index.has_moved
+    reads = _MOST_REMOTE_OR_COPIED_READS if is_costly else _MOST_READS
+    inspected = suspects[: reads // _FEWEST_READS_PER_SHARD]
+    if index.is_remote_shards and index.has_moved:  # As every pack in a bucket has.
+        reads = _FEWEST_READS_PER_SHARD * len(inspected)
+    samples = [
+        sample
+        for shard in inspected
+        for sample in _spread_over(index, shard, reads // len(inspected))
+    ]
+    verdicts = map_in_threads(partial(_is_rewritten, index), samples, READS_AT_ONCE)
+    return {_shard_of(index, each) for each, is_so in zip(samples, verdicts, strict=True) if is_so}
+
+
+def _shard_of(index: Index, sample: int) -> int:
+    return index.locate(sample)[1][0]
+
+
+def _spread_over(index: Index, shard: int, count: int) -> list[int]:
     first, end = (
-        bisect_left(range(len(index)), number, key=lambda sample: index.locate(sample)[1][0])
+        bisect_left(range(len(index)), number, key=partial(_shard_of, index))
         for number in (shard, shard + 1)
     )
-    for sample in np.linspace(first, end - 1, min(end - first, _READS_PER_SHARD), dtype=int):
-        try:
-            index.read(sample)
-        except UnusableImage as error:  # Any other kind is reported for the image.
-            if isinstance(error, ShardRewritten):
-                return False
-    return True
+    return list(map(round, np.linspace(first, end - 1, min(end - first, count))))
+
+
+def _end_of_images(index: Index, shard: int) -> int:
+    spans = (index.locate(sample)[1] for sample in _spread_over(index, shard, 2))
+    return max((offset + size for _, offset, size in spans), default=0)
+
+
+def _is_rewritten(index: Index, sample: int) -> bool:
+    try:
+        index.read(sample)
+    except UnusableImage as error:  # Any other kind is reported for the image, when it is met.
+        return isinstance(error, ShardRewritten)
+    return False
+
+
+def _refusal(index: Index, rewritten: set[int]) -> UsageError:
+    names, place = [index.stored["shards"][number] for number in rewritten], index.place
+    remedy = "pack the dataset again" if place.kind == "pack" else "start a run in another --out"
+    return UsageError(
+        f"In {place.root}, {_some(names)} was cut or rewritten after it was indexed. "
+        f"Restore it, or {remedy}."
+    )
+
+
+def _added_to_pack(index: Index) -> list[str]:
+    """Return the archives that a pack's index does not know, if its folder may be listed."""
+    if index.place.kind == "pack":
+        with suppress(UsageError):  # A web server lists nothing, and a bucket need not allow it.
+            files = index.place.store.glob(os.path.join(glob.escape(index.place.path("")), "**"))
+            archives = set(filter(is_archive, map(os.path.basename, files)))
+            return list(archives - set(index.stored["shards"]))
+    return []
 
 
 def _some(names: list[str]) -> str:

@@ -11,6 +11,7 @@ from itertools import chain
 from pathlib import Path
 from tarfile import BLOCKSIZE
 
+from mocofast.data.checksums import checksum
 from mocofast.data.groups import Groups
 from mocofast.data.images.errors import ShardRewritten, require_bytes
 from mocofast.data.index import stored as formats
@@ -45,6 +46,8 @@ class Index(Source):
             if self.is_version_1
             else Table(stored["samples"], stored["sample_ends"])
         )
+        # Loose files have none, and neither have the indexes of earlier releases.
+        self.checksums = stored["checksums"].numpy() if "checksums" in stored else None
         self._pieces = lru_cache(_REMEMBERED_RUNS)(lambda run, epoch, pid: self._prefetch(run))
 
     def __len__(self) -> int:
@@ -124,7 +127,10 @@ class Index(Source):
         member = self.place.store.read(self.shards[shard], offset - BLOCKSIZE, length, pieces)
         if len(member) < length or not is_header_of(member[:BLOCKSIZE], size, name, sample):
             raise ShardRewritten
-        return member[BLOCKSIZE:]
+        content = member[BLOCKSIZE:]
+        if self.checksums is not None and checksum(content) != int(self.checksums[sample]):
+            raise ShardRewritten
+        return content
 
     def reader(self, samples: Sequence[int], runs: Runs) -> Callable[[int], bytes]:
         """A run comes whole if it is planned, the batch has many of it, or all can be kept."""
@@ -156,8 +162,9 @@ class Index(Source):
         return [self.place.store.prefetch(self.shards[shard], *ends) for shard, *ends in extents]
 
     def save(self) -> None:
-        """Once, with what it can learn only from the finished files."""
-        versions = map_in_threads(self.place.store.version, self.shards, READS_AT_ONCE)
+        """Write the index once its files are finished, with their stamps and a few digests."""
+        versions = list(map_in_threads(self.place.store.version, self.shards, READS_AT_ONCE))
+        self.stored["shard_tags"] = [version.tag for version in versions]
         self.stored["shard_stamps"] = [[size, time or tag] for size, time, tag in versions]
         self.stored |= {"probes": self.probe_digests(), "label_column": self.label_column}
         formats.save(self.stored, self.file)

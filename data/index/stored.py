@@ -122,12 +122,16 @@ class _FieldWriter:
 
 
 def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
-    """Its tensors lie in the listing's scratch folder. It has yet to get the shards' stamps."""
+    """Return an index that lacks only what `Index.save` adds. Its tensors lie in scratch files.
+
+    A span's fourth number, if it has one, is the image's checksum.
+    """
     digest, count = hashlib.sha256(), 0
     writers: dict[str, _FieldWriter] = {}
     # A field of groups may have too many values to keep. Their hashes then tell them apart.
     column, hashes = listing.place.group_column, _Column(listing.scratch, np.int64)
     otherwise = FOLDER if column == "folder" else column
+    checksums = _Column(listing.scratch, np.int16)
 
     def blocks() -> Iterator[Block]:
         nonlocal count, column, otherwise
@@ -148,12 +152,15 @@ def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
             if column:
                 hashes.append([key_of(row.get(column, row.get(otherwise, ""))) for row in fields])
             count += len(block)
-            yield names, spans
+            checksums.append([number for span in spans for number in span[3:]])
+            yield names, [span[:3] for span in spans]
 
     stored: Stored = {"format_version": FORMAT_VERSION, "fields": {}}
     stored["samples"], stored["sample_ends"] = _table(blocks(), listing.scratch)
     watched = (tuple(zip(*block, strict=True)) for block in batched(listing.watched, _ROWS))
     stored["watched"], stored["watched_ends"] = _table(watched, listing.scratch)
+    if count and checksums.length == count:
+        stored["checksums"] = checksums.mapped()
     for name, writer in writers.items():
         if not writer.is_kept and name in (column, otherwise):
             stored |= {"hashed": column, "hashes": hashes.mapped()}

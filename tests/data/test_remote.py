@@ -159,10 +159,12 @@ def test_a_changed_object_is_noticed_during_a_run_and_never_comes_from_the_cache
     assert isinstance(next(index.read_all([200])), ShardRewritten)
     assert next(open_index(url).read_all([0])) == bitmap(1000)
 
-    assert "0.tar, 1.tar changed after" in check_shards(open_index(url, pinned=pinned))[0]
-    upload(first=0, count=9)
-    with pytest.raises(mocofast.UsageError, match=r"0\.tar was cut or rewritten"):
-        check_shards(open_index(url, pinned=pinned))
+    for first, count in (1000, 256), (0, 9):
+        upload(first, count)
+        with pytest.raises(mocofast.UsageError, match=r" 0\.tar was cut or rewritten"):
+            check_shards(open_index(url, pinned=pinned))
+    upload(first=0)
+    assert check_shards(open_index(url, pinned=pinned)) == []
 
 
 def job(data, out):

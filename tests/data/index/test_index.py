@@ -16,14 +16,14 @@ import torch
 
 from mocofast import UsageError, console
 from mocofast.data import spill
-from mocofast.data.images.errors import UnusableImage
+from mocofast.data.images.errors import ShardRewritten, UnusableImage
 from mocofast.data.index import stored as formats
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.changes import check_shards
 from mocofast.data.index.index import Index
 from mocofast.data.readers import samples
 from mocofast.data.readers.kinds import PACKED_INDEX
-from tests.data.writing import listed, photos, refusal, tar_of, write, write_files
+from tests.data.writing import bitmaps, listed, photos, refusal, tar_of, write, write_files
 from tests.support import CHECKOUT, cli, flags
 
 
@@ -77,10 +77,13 @@ def test_format_version_3_is_pinned(tmp_path):
             "label_column",
             "shards",
             "shard_stamps",
+            "shard_tags",
+            "checksums",
         ),
         *("watched", "watched_ends"),
     }
     assert (stored["format_version"], stored["fields"]) == (3, {"/": ["/a/", "/b/"]})
+    assert stored["checksums"].tolist() == [0x41C2 - 2**15] * 70  # The CRC-32 is 0x352441C2.
     assert stored["codes /"].tolist() == [0, 1] * 35
     assert stored["names_digest"] == hashlib.sha256("\0".join(names).encode()).hexdigest()
     start, end = stored["sample_ends"].tolist()
@@ -237,3 +240,37 @@ def test_a_table_about_the_shards_themselves_leaves_their_own_labels(tmp_path):
     shard = tar_of({"a.jpg": b"A", "a.cls": b"3"})
     write_files(tmp_path, {"0.tar": shard, "metadata.csv": b"shard,count\n0.tar,1\n"})
     assert listed(tmp_path) == [("a.jpg", "3")]
+
+
+def test_an_image_replaced_under_an_open_index_is_never_given_for_the_old_one(tmp_path):
+    files = bitmaps(3)
+    index = open_index(write_files(tmp_path, {"0.tar": tar_of(files)}))
+    write_files(tmp_path, {"0.tar": tar_of(files | {"0001.bmp": files["0002.bmp"]})})
+    first, replaced, last = index.read_all(range(3))
+    assert (first, last) == (files["0000.bmp"], files["0002.bmp"])
+    assert isinstance(replaced, ShardRewritten)
+
+
+def test_an_index_without_checksums_knows_a_rewritten_shard_by_its_probes(tmp_path):
+    def write_shard(number, first):
+        members = {f"{number}/{name}": data for name, data in bitmaps(20, first).items()}
+        return write_files(tmp_path, {f"{number}.tar": tar_of(members)})
+
+    write_shard(0, first=0)
+    new = open_index(write_shard(1, first=20))
+    stored = {k: v for k, v in new.stored.items() if k not in ("checksums", "shard_tags")}
+    old = Index(stored, new.place, new.file)
+    os.utime(tmp_path / "1.tar", (0, 0))
+    assert "1.tar changed after indexing" in check_shards(old)[0]
+    write_shard(1, first=99)
+    with pytest.raises(UsageError, match=r" 1\.tar was cut or rewritten"):
+        check_shards(old)
+
+
+def test_a_shard_that_is_rewritten_with_its_old_time_is_refused(tmp_path):
+    shards = {"0.tar": tar_of(bitmaps(9)), "new": tar_of(bitmaps(9, first=50))}
+    index = open_index(write_files(tmp_path, shards))
+    shutil.copystat(tmp_path / "0.tar", tmp_path / "new")
+    (tmp_path / "new").replace(tmp_path / "0.tar")
+    with pytest.raises(UsageError, match="rewritten"):
+        check_shards(open_index(tmp_path, pinned=index.file))
