@@ -204,7 +204,7 @@ class Pack:
                 for record in kept:
                     if record.span in problems:
                         self._unusable.append(Unusable(sample, *problems[record.span]))
-                    yield record._replace(span=(len(packed.shards), end + ROOM, record.span[2]))
+                    yield record._replace(span=(len(packed.shards), end + ROOM, *record.span[2:]))
                     sample, end = sample + 1, end + ROOM + padded(record.span[2])
                 packed.shards.append(f"shard-{len(packed.shards):06d}.tar")
 

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mocofast.console import track
+from mocofast.data.checksums import checksum
 from mocofast.data.convert import Converter
 from mocofast.data.images.arrays import NPY_START
 from mocofast.data.images.dicom import DICOM_HEADER_BYTES, is_dicom
@@ -42,7 +43,7 @@ def padded(size: int) -> int:
 
 
 def read_receipt(draft: Path) -> Any:
-    """Each item's member, with its offset and size, and if it is unusable its path and why."""
+    """Return each item's member with its span, and for an unusable item its path and why."""
     return json.loads(draft.with_suffix(".json").read_bytes())
 
 
@@ -107,7 +108,8 @@ class DraftWriter:
         with atomic_write(draft) as stream:
             for (member, content, path), error in results:
                 if isinstance(content, bytes):
-                    member = member._replace(span=(stream.tell() + ROOM, len(content)))
+                    span = stream.tell() + ROOM, len(content), checksum(content)
+                    member = member._replace(span=span)
                     stream.write(bytes(ROOM) + content.ljust(padded(len(content)), b"\0"))
                     images += 1
                 rows.append((member, (path, str(error)) if error else None))

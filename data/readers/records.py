@@ -24,7 +24,7 @@ _MOST_IGNORED_KINDS = 100
 class Record(NamedTuple):
     name: str
     fields: Mapping[str, str]  # All that may be its class. `labels.py` chooses among them.
-    span: tuple[int, ...] = ()  # Unless it is a loose file: a shard's number, an offset and a size.
+    span: tuple[int, ...] = ()  # Unless it is a loose file: its shard, offset, size and checksum.
 
 
 @dataclass(frozen=True)

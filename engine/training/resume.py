@@ -8,6 +8,7 @@ from typing import Any
 from mocofast.data.band_statistics import with_measured_range
 from mocofast.data.dataset import FROM_PYTHON
 from mocofast.data.index.cache import open_index
+from mocofast.data.index.changes import changed_images
 from mocofast.data.index.index import Index
 from mocofast.data.readers.kinds import is_image
 from mocofast.data.readers.records import describe_ignored
@@ -252,6 +253,8 @@ def _same_dataset(config: Config, folder: RunFolder, then: Fingerprint) -> Index
     difference = None
     if index.fingerprint["names_digest"] != then["names_digest"]:
         difference = f"{len(index)} images under other names"
+    elif pinned and index is not pinned and (count := changed_images(pinned, index)):
+        difference = f"other content in {count} image{'s' * (count > 1)}"
     else:
         # A few files may have been repaired or lost. Most of them changed is another dataset.
         pairs = zip(then["probes"], index.probe_digests(), strict=True)

@@ -1,12 +1,14 @@
 """A run whose shards change between two starts, and runs that listed by version 1's rules."""
 
 import hashlib
+import os
 import shutil
 
 import numpy as np
+import pytest
 import torch
 
-from tests.data.writing import pack, photos, refusal, tar_of, write_files, write_ramps
+from tests.data.writing import bitmaps, pack, photos, refusal, tar_of, write_files, write_ramps
 from tests.support import cli, flags
 
 
@@ -30,6 +32,40 @@ def test_a_shard_rewritten_between_two_starts_is_named_and_an_added_one_changes_
     write_files(tmp_path / "packed", {"more.tar": shards["0.tar"]})
     cli(*start_words(tmp_path / "packed", run))
     assert "more.tar was added" in capsys.readouterr().err
+
+
+def shards_of(files):
+    names = list(files)
+    return {f"{n}.tar": tar_of({k: files[k] for k in names[12 * n :][:12]}) for n in range(3)}
+
+
+@pytest.mark.parametrize("change", ["in place", "in a pack", "after a move"])
+def test_one_replaced_image_of_the_same_size_stops_a_resume_but_a_copy_does_not(
+    tmp_path, capsys, change
+):
+    files, run = bitmaps(36, side=96), tmp_path / "run"  # Each is larger than its checked part.
+    data = write_files(tmp_path / "data", shards_of(files))
+    other = shards_of(files | {"0017.bmp": bitmaps(1, first=99, side=96)["0000.bmp"]})
+    other, name = write_files(tmp_path / "other", other), "1.tar"
+    if change == "in a pack":
+        for folder in (data, other):
+            pack(folder.rename(f"{folder}.tars"), folder, "--shard_size=12")
+        name = "shard-000001.tar"
+    cli(*start_words(data, run))
+
+    shutil.copytree(data.rename(tmp_path / "before"), data, copy_function=shutil.copy)
+    if change == "after a move":
+        cli(*start_words(data := data.rename(tmp_path / "moved"), run))
+    os.utime(data / name)
+    capsys.readouterr()
+    cli(*start_words(data, run))
+    assert "changed after" not in capsys.readouterr().err
+
+    shutil.copyfile(other / name, data / name)
+    if change == "after a move":
+        data = data.rename(tmp_path / "moved again")
+    cause = "other content in 1 image" if change == "after a move" else f"{name} was cut or rew"
+    assert cause in refusal(capsys, *start_words(data, run))
 
 
 def test_a_version_1_run_keeps_its_list_when_it_moves_and_may_be_given_a_range(
