@@ -208,6 +208,10 @@ def _is_lost_contact(error: BaseException) -> bool:
 
 
 def _prepare_nccl() -> None:
+    # Under torchrun's 1, or torch's default of 3, NCCL's watchdog ends this process about a minute
+    # after another rank has failed, even while it saves. `_abort_process_group` also asks for 0.
+    # A rank that stays stuck is still ended by NCCL's monitor thread, eight minutes later.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     # Registering a graph's buffers with NCCL is known to hang on some systems.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if os.environ.get("LOCAL_RANK") == "1" and torch.cuda.device_count() == 1:

@@ -1,9 +1,12 @@
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 import torch.distributed as dist
 
+from mocofast.engine.distributed import ranks as ranks_module
 from mocofast.engine.distributed.rendezvous import agree_on_attempt, slurm_environment
 from tests.support import (
     finish,
@@ -40,6 +43,17 @@ def test_slurms_variables(nodes, first):
     task |= {"SLURM_STEP_NUM_TASKS": "16", "SLURM_STEP_NODELIST": nodes}
     assert slurm_environment(task | {"RANK": "0"}) == {}
     assert list(slurm_environment(task).values()) == ["9", "1", "16", first, "23456"]
+
+
+@pytest.mark.parametrize("launcher", [{}, {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}])
+def test_nccl_starts_with_no_right_to_end_a_rank_that_saves(monkeypatch, launcher):
+    """torch reads the variable when the group is made. torchrun sets it, and srun does not."""
+    seen = []
+    monkeypatch.setattr(os, "environ", {"RANK": "0"} | launcher)
+    monkeypatch.setattr(ranks_module, "local_device", lambda: torch.device("cuda", 0))
+    monkeypatch.setattr(ranks_module, "connect", lambda *_: seen.append(dict(os.environ)))
+    with ranks_module.join_ranks():
+        assert seen[0]["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
 
 
 def test_no_thread_of_the_group_outlives_an_error():
