@@ -20,17 +20,26 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  backoffLimit: 100  # One lost pod ends all four. Each comes back, and the run continues.
+  backoffLimit: 12  # A crash ends all four pods, so the run continues after three crashes.
+  podFailurePolicy:  # It needs Kubernetes 1.26 or later. The first rule that matches applies.
+    rules:
+      - action: Ignore  # The cluster has evicted or preempted the pod.
+        onPodConditions:
+          - {type: DisruptionTarget}
+      - action: Ignore  # The ranks have saved after a signal.
+        onExitCodes: {containerName: pretrain, operator: In, values: [75]}
+      - action: FailJob  # The input has a mistake, which another attempt would repeat.
+        onExitCodes: {containerName: pretrain, operator: In, values: [2]}
   template:
     spec:
       subdomain: mocofast
       restartPolicy: Never
-      terminationGracePeriodSeconds: 60  # To save after SIGTERM.
+      terminationGracePeriodSeconds: 120  # To save after SIGTERM. See the time-out in `env`.
       containers:
         - name: pretrain
           image: mocofast
           command:
-            - torchrun
+            - /opt/mocofast/examples/launch.py  # torchrun, but it exits with the ranks' status.
             - --nnodes=4
             - --nproc-per-node=8
             - --node-rank=$(NODE)
@@ -51,11 +60,19 @@ spec:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
             - name: XDG_CACHE_HOME
               value: /cache
+            - name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT  # Or torchrun kills the ranks after 30 seconds.
+              value: "110"
           envFrom:
             - secretRef:
                 name: bucket-keys
           resources:
+            requests:
+              cpu: 88  # 11 for each GPU, which fits a node with 96.
+              memory: 256Gi
+              ephemeral-storage: 64Gi  # The cache and the logs.
+              nvidia.com/gpu: 8
             limits:
+              memory: 256Gi
               nvidia.com/gpu: 8
           volumeMounts:
             - {name: runs, mountPath: /runs}
