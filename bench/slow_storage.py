@@ -1,12 +1,13 @@
-"""Stand-ins for storage that is slow to answer: a mount, and an S3 server on loopback."""
+"""Stand-ins for storage that is slow to answer: a mount, and servers on loopback."""
 
 import builtins
-import logging
 import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -30,30 +31,37 @@ def slow_mount(folder: Path, seconds: float) -> Iterator[None]:
         yield
 
 
-class SlowS3:
-    """moto's server in a process of its own. It counts its requests and the bytes that it sends."""
+class SlowServer:
+    """A server in a process of its own. It counts its connections, requests and sent bytes."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._context = seconds, multiprocessing.get_context("fork")
-        self.requests, self.bytes_sent = (self._context.Value("q", 0) for _ in range(2))
+        self.seconds, self._context = seconds, multiprocessing.get_context("fork")
+        self.connections, self.requests, self.bytes_sent = (
+            self._context.Value("q", 0) for _ in range(3)
+        )
 
     @contextmanager
-    def serving(self, folder: Path) -> Iterator[str]:
+    def as_web(self, folder: Path) -> Iterator[str]:
+        """Yields the URL of the folder."""
+        from werkzeug.utils import send_from_directory
+
+        def files(request: dict[str, Any], start_response: Any) -> Any:
+            reply = send_from_directory(folder, request["PATH_INFO"].lstrip("/"), request)
+            return reply(request, start_response)
+
+        with self._serving(files) as url:
+            yield url
+
+    @contextmanager
+    def as_s3(self, folder: Path) -> Iterator[str]:
         """Yields the URL of a copy of the folder. Meanwhile, S3 clients reach only this server."""
         import fsspec
         from moto.server import create_backend_app
-        from werkzeug.serving import make_server
 
-        self._s3 = create_backend_app("s3")
-        logging.getLogger("werkzeug").setLevel(logging.ERROR)
-        server = make_server("127.0.0.1", 0, self._answer, threaded=True)
-        process = self._context.Process(target=server.serve_forever, daemon=True)
-        process.start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        variables = dict.fromkeys(("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"), endpoint)
-        variables |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "none")
-        variables |= {"AWS_DEFAULT_REGION": "us-east-1", "no_proxy": "127.0.0.1"}
-        try:
+        with self._serving(create_backend_app("s3")) as endpoint:
+            variables = dict.fromkeys(("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"), endpoint)
+            variables |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "none")
+            variables |= {"AWS_DEFAULT_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
             # fsspec's own settings could name a real server.
             with patch.dict(os.environ, variables), patch.dict(fsspec.config.conf, clear=True):
                 files = fsspec.filesystem("s3", skip_instance_cache=True)
@@ -61,15 +69,54 @@ class SlowS3:
                 for file in folder.iterdir():
                     files.put_file(str(file), f"bench/{file.name}")
                 yield "s3://bench"
-        finally:
-            process.kill()
-            server.server_close()
 
-    def _answer(self, request: Any, start_response: Any) -> Iterator[bytes]:
-        time.sleep(self._seconds)
-        with self.requests.get_lock():
-            self.requests.value += 1
-        for chunk in self._s3(request, start_response):
-            with self.bytes_sent.get_lock():
-                self.bytes_sent.value += len(chunk)
-            yield chunk
+    @contextmanager
+    def _serving(self, app: Any) -> Iterator[str]:
+        with _Server(("127.0.0.1", 0), partial(_Handler, self, app)) as server:
+            process = self._context.Process(target=server.serve_forever, daemon=True)
+            process.start()
+            try:
+                with patch.dict(os.environ, no_proxy="127.0.0.1"):
+                    yield f"http://127.0.0.1:{server.server_port}"
+            finally:
+                process.kill()
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+class _Handler(BaseHTTPRequestHandler):
+    """It runs a WSGI application. werkzeug's own server would close each connection after a use."""
+
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def __init__(self, counts: SlowServer, app: Any, *connection: Any) -> None:
+        self._counts, self._app = counts, app
+        _add(counts.connections, 1)
+        with suppress(ConnectionError):  # A loader's workers are killed in the middle of a read.
+            super().__init__(*connection)
+
+    def _answer(self) -> None:
+        from werkzeug.test import Client
+
+        time.sleep(self._counts.seconds)
+        _add(self._counts.requests, 1)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        reply = Client(self._app).open(
+            self.path, method=self.command, headers=self.headers.items(), data=body, buffered=True
+        )
+        content = reply.get_data()
+        self.send_response_only(reply.status_code)
+        for name, value in ({"Content-Length": len(content)} | dict(reply.headers)).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        _add(self._counts.bytes_sent, len(content))
+        self.wfile.write(content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = _answer
+
+
+def _add(counter: Any, amount: int) -> None:
+    with counter.get_lock():
+        counter.value += amount

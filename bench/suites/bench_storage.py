@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from mocofast.bench.endless import endless_plans
-from mocofast.bench.slow_storage import SlowS3, slow_mount
+from mocofast.bench.slow_storage import SlowServer, slow_mount
 from mocofast.bench.suites.meter import Case, Meter
 from mocofast.data.config import DataConfig
 from mocofast.data.convert import Converter
@@ -101,27 +101,33 @@ def bench_slow_reads(meter: Meter, copies: Path, contender: str) -> None:
 
 
 @pytest.mark.parametrize("contender", ["ours", "local disk"])
+@pytest.mark.parametrize("kind", ["S3", "HTTP"])
 def bench_remote(
-    meter: Meter, copies: Path, contender: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+    meter: Meter,
+    copies: Path,
+    kind: str,
+    contender: str,
+    tmp_path: Path,
+    monkeypatch: pytest.MonkeyPatch,
 ) -> None:
     """One whole epoch from an empty cache, in two halves."""
-    for module in ("s3fs", "moto", "flask_cors"):
+    for module in ("s3fs", "moto", "flask_cors") if kind == "S3" else ("werkzeug", "urllib3"):
         pytest.importorskip(module)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    size, server = sum(f.stat().st_size for f in copies.glob("packed/*.tar")), SlowS3(_REQUEST_S)
+    size = sum(file.stat().st_size for file in copies.glob("packed/*.tar"))
+    server = SlowServer(_REQUEST_S)
+    serving = server.as_s3 if kind == "S3" else server.as_web
     # A small dataset has few windows, and the cache must hold two.
     share = max(_CACHED_SHARE, _CACHED_SHARE * _MOST_IMAGES / len(os.listdir(copies / "loose")))
     keys = {"data.order": "shards", "data.cache_gb": share * size / 1e9, "train.epochs": 1}
     with ExitStack() as stack:
-        path = (
-            stack.enter_context(server.serving(copies / "packed")) if contender == "ours" else None
-        )
+        path = stack.enter_context(serving(copies / "packed")) if contender == "ours" else None
         config = _config(meter).override(keys)
         index = open_index(path or copies / "packed", config.data)
         config = fitted_to(index, config)
         sampler = make_sampler(config, len(index), Ranks(meter.device))
         loader, steps = make_loader(index, config.data, meter.runtime), sampler.steps_per_epoch // 2
-        server.requests.value = server.bytes_sent.value = 0
+        server.connections.value = server.requests.value = server.bytes_sent.value = 0
         stream = stack.enter_context(closing(loader.stream(sampler.plan, range(2 * steps))))
         cached: list[int] = []
         meter.benchmark.pedantic(
@@ -129,10 +135,11 @@ def bench_remote(
         )
     counts = {
         "images_a_request": len(index) / max(1, server.requests.value),
+        "requests_a_connection": server.requests.value / max(1, server.connections.value),
         "share_fetched": server.bytes_sent.value / size,
         "share_cached": max(cached) / size,
     }
-    case = Case("storage", "shards on S3, 50 ms a request", images=config.train.batch_size)
+    case = Case("storage", f"shards on {kind}, 50 ms a request", images=config.train.batch_size)
     seconds = [half / steps for half in meter.benchmark.stats.stats.data]
     meter.record(case, contender, seconds, **(counts if path else {}))
 
