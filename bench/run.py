@@ -28,7 +28,7 @@ Row = dict[str, Any]
 _MEASURES = ("ms", "iqr_ms", "forward_ms", "backward_ms", "gb_per_s", "peak_mb", "extra_mb")
 _FACTS = (
     *("contender", "sweep", "variant", "kernels", "choices", "loader", "flush_ms"),
-    *("images_a_request", "share_fetched", "share_cached"),
+    *("images_a_request", "requests_a_connection", "share_fetched", "share_cached"),
 )
 
 # The user's own pytest settings stay out, and nothing is written beside an installed package.

@@ -100,6 +100,7 @@ def _bench_lines(rows: list[dict[str, Any]]) -> Iterator[str]:
         ours = pairs[0]
         facts = {"images_per_s": "{:,.1f} images/s", "roofline_share": "{:.0%} of roofline"}
         facts |= {"images_a_request": "{:.0f} a request", "share_fetched": "{:.2f}x the bytes"}
+        facts |= {"requests_a_connection": "{:.0f} requests a connection"}
         remarks = [text.format(ours[key]) for key, text in facts.items() if key in ours]
         yield f"\n{component}: {name}"
         yield _contender_line("ours".ljust(width), ours, "", ", ".join(remarks))
