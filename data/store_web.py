@@ -48,8 +48,8 @@ class Web(Client):
     may_have_replicas = True
 
     def __init__(self, url: str, credentials: Mapping[str, str] | None = None) -> None:
-        """`credentials` are headers for the URL's own host. The default is the URL's login."""
-        self._credentials = credentials or _basic_login("Authorization", url)
+        """`credentials` are lower-case headers that, like the URL's login, only its host gets."""
+        self._credentials = {**(credentials or {}), **_basic_login("authorization", url)}
         self._query = quote(os.fsencode("".join(url.partition("?")[1:])), string.punctuation)
         self._pools_for = cache(partial(_pools_for, tls=ssl.create_default_context()))
         self._not_before = 0.0  # The end of the pause that the server last asked for.
