@@ -171,8 +171,8 @@ class DatasetSource(Source):
     def groups(self) -> Groups | None:  # type: ignore[override]
         if not (column := self._config.group_column):
             return None
-        codes = self._named_column("data.group_column", column).codes
-        return Groups(len(self), codes.__getitem__, f"its {column}")
+        names, codes = self._named_column("data.group_column", column)
+        return Groups.named(len(self), names, codes.__getitem__, f"its {column}")
 
 
 def _as_field(cells: Any) -> Field:
