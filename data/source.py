@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Fingerprint(TypedDict):
     source: str
     names_digest: str
     probes: list[str]
+    groups: NotRequired[str]  # Their digest, in a checkpoint of a run with `data.group_column`.
 
 
 class Source(ABC):

@@ -12,7 +12,7 @@ from pathlib import Path
 from tarfile import BLOCKSIZE
 
 from mocofast.data.checksums import checksum
-from mocofast.data.groups import Groups
+from mocofast.data.groups import Groups, name_of
 from mocofast.data.images.errors import ShardRewritten, require_bytes
 from mocofast.data.index import stored as formats
 from mocofast.data.index.stored import Row, Stored, Table, Version1Table
@@ -75,7 +75,8 @@ class Index(Source):
                 f"{self.location} has no group column {column!r}. There are: "
                 f"{', '.join(known) or 'none'}.{in_a_pack * (self.place.kind == 'pack')}"
             )
-        return Groups(len(self), known[column].__getitem__, known[column].origin)
+        field = known[column]
+        return Groups.named(len(self), field.classes, field.__getitem__, field.origin)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:  # type: ignore[override]
@@ -104,7 +105,7 @@ class Index(Source):
             name: values[codes[sample]] for name, (values, codes) in fields if codes[sample] >= 0
         }
         if "hashed" in self.stored and (key := int(self.stored["hashes"][sample])) >= 0:
-            known[self.stored["hashed"]] = f"{key:x}"
+            known[self.stored["hashed"]] = name_of(key)
         return Record(self.name(sample), known)
 
     def file_of(self, sample: int) -> str:

@@ -217,7 +217,9 @@ class Loop:
         self.writer.save_start(self._description(0) | state)
 
     def _description(self, done: int) -> dict[str, Any]:
-        dataset = self.loader.source.fingerprint
+        dataset = self.loader.source.fingerprint.copy()
+        if groups := self.loader.source.groups:
+            dataset["groups"] = groups.digest
         return {"step": done, "config": self.config.stored(), "dataset": dataset}
 
     def finish_saving(self) -> None:

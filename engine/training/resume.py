@@ -1,5 +1,6 @@
 """Where a run starts: its pinned index, and the checkpoint that it may continue from."""
 
+import math
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -33,6 +34,7 @@ from mocofast.urls import public_location
 
 _REMEDY = "Restore that to continue the run, or use another --out (--model.init keeps its weights)."
 
+_LARGEST_GROUP = 0.9  # As a share of the dataset.
 _FROM_WEIGHTS = ("model.arch", "model.stem", "data.channels", "augment.mean", "augment.std")
 
 
@@ -81,6 +83,8 @@ def open_run(
 
     if given is not None:
         ranks.require_agreement({"digest": given.fingerprint["names_digest"]}, "the dataset")
+        if content:
+            _keep_groups_of_run(given, content["dataset"], config)
         return given, content
     ranks.require_agreement({"sees index.pt": folder.index.exists()}, "the shared run folder")
     place = public_location(config.data.path)
@@ -88,6 +92,8 @@ def open_run(
     index = open_index(config.data.path, config.data, pinned=folder.index)
     digests = {f"digest of sampled file {n}": d for n, d in enumerate(index.probe_digests())}
     ranks.require_agreement(digests, f"the dataset at {place}")
+    if content:
+        _keep_groups_of_run(index, content["dataset"], config)
     return index, content
 
 
@@ -102,6 +108,22 @@ def _growth_epochs(config: Config, content: dict[str, Any]) -> int | None:
     return then.growth_epochs or (then.epochs if is_extended else None)
 
 
+def _keep_groups_of_run(source: Source, then: Fingerprint, config: Config) -> None:
+    """Give the source the groups that its run has trained on, or refuse other groups."""
+    if source.groups is None:
+        return
+    digest = then.get("groups")
+    if digest != source.groups.digest:
+        # A run whose first checkpoints had no digest took `NA` and its like for groups' names.
+        source.groups = source.groups.with_missing_values_as_groups()
+    if digest not in (None, source.groups.digest):
+        raise UsageError(
+            f"{config.out} has another dataset:",
+            f"  {source.location} puts other images together by {config.data.group_column!r}",
+            _REMEDY,
+        )
+
+
 def _prepare_folder(
     config: Config, asked: Config, folder: RunFolder, extend: bool, given: Source | None
 ) -> Checkpoint | None:
@@ -113,11 +135,7 @@ def _prepare_folder(
         source = given or open_index(config.data.path, config.data)
         check_dataset(source, with_measured_range(source, config.data))
         require_one_batch(source, config.fitted(len(source)))
-        if source.groups and source.groups.is_one_group:
-            raise UsageError(
-                f"All images have the same {config.data.group_column!r}, so none would have a "
-                "negative. Use another data.group_column."
-            )
+        _require_negatives(source)
         if isinstance(source, Index):
             source.pin(folder.index)
     else:
@@ -137,6 +155,17 @@ def _prepare_folder(
         check_dataset(source, config.data, refuse_flat=False)
         set_aside(folder.checkpoints, step_of(checkpoint.path), ".damaged")
     return checkpoint
+
+
+def _require_negatives(source: Source) -> None:
+    """Images of one group are not each other's negatives, so no group may hold nearly all."""
+    too_many = math.floor(_LARGEST_GROUP * len(source)) + 1
+    if source.groups and source.groups.has_a_group_of(too_many):
+        raise UsageError(
+            f"Over {_LARGEST_GROUP:.0%} of the images of {source.location} are in one group of "
+            f"{source.groups.origin}, so almost none would have a negative. Use another "
+            "data.group_column, or leave the value blank for images whose group is not known."
+        )
 
 
 def require_one_batch(source: Source, config: Config) -> None:
@@ -268,6 +297,7 @@ def _same_dataset(config: Config, folder: RunFolder, then: Fingerprint) -> Index
             f"  now {index.location}: {difference}",
             _REMEDY,
         )
+    _keep_groups_of_run(index, then, config)  # Before an index with other groups is pinned.
     if index is not pinned:
         index.pin(folder.index)
     return index
