@@ -29,6 +29,8 @@ def test_each_other_member_is_an_equally_likely_partner(keys):
         draws = (np.arange(len(others)) + 0.5) / len(others)
         assert sorted(groups.partners(np.full(len(draws), sample), draws)) == others
         assert groups.ids(samples)[sample] == (members[0] if len(members) > 1 else -1)
+    for size in range(1, len(keys) + 2):
+        assert groups.has_a_group_of(size) == (max(sizes.values(), default=0) >= size)
     real = [size for size in sizes.values() if size > 1]
     assert groups.describe() == f"{len(real)} from keys, and {len(keys) - sum(real)} images alone"
 
@@ -79,6 +81,23 @@ def test_a_field_with_too_many_values_to_keep_still_makes_groups_and_packs(clips
     cli("data", "pack", clips / "list.csv", "--out", clips / "lost")
     with pytest.raises(UsageError, match="pack --group_column"):
         ids_of(clips / "lost", "clip")
+
+
+@pytest.mark.parametrize("most_values", [2, 100], ids=["hashed", "named"])
+def test_the_usual_spellings_of_a_missing_value_are_no_group(clips, monkeypatch, most_values):
+    monkeypatch.setattr(stored, "MOST_OTHER_VALUES", most_values)
+    values = ["NA", "None", "Unknown", "-", "<NA>", "Nadia"] * 2
+    files = sorted(clips.glob("in/**/*.png"))
+    rows = (f"{file},{value}" for file, value in zip(files, values, strict=True))
+    (clips / "gaps.csv").write_text("\n".join(["path,patient", *rows]))
+    cli("data", "pack", clips / "gaps.csv", "--out", clips / "pack", "--group_column=patient")
+    for form in "gaps.csv", "pack":
+        assert ids_of(clips / form, "patient") == [-1, -1, -1, -1, -1, 5] * 2
+
+
+def test_a_folder_called_unknown_is_no_group(clips):
+    (clips / "in/a/take0").rename(clips / "in/a/UNKNOWN")
+    assert ids_of(clips / "in", "2").count(-1) == 3
 
 
 def test_the_second_view_is_of_the_partner_on_every_backend_and_rank(open_loader, clips):

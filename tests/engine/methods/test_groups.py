@@ -2,7 +2,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
 import mocofast
 from tests.engine.steps import ALONE
@@ -60,10 +62,50 @@ def test_a_resume_is_exact_and_two_ranks_draw_the_same_partners(images, tmp_path
 def test_groups_that_cannot_work_are_refused(images, tmp_path):
     with pytest.raises(mocofast.UsageError, match="memory bank"):
         tiny(changes=GROUPS | {"moco.mechanism": "memory_bank"})
-    with pytest.raises(mocofast.UsageError, match="none would have a negative"):
-        mocofast.pretrain(
-            tiny(listed(images, tmp_path / "l.csv", lambda n: 7), tmp_path / "r", GROUPS)
-        )
+    for others in 0, 1, 9:
+        path = listed(images, tmp_path / f"{others}.csv", lambda n, others=others: min(n, others))
+        with pytest.raises(mocofast.UsageError, match="none would have a negative"):
+            mocofast.pretrain(tiny(path, tmp_path / "r", GROUPS))
+    path = listed(images, tmp_path / "unknown.csv", lambda n: "unknown" if n > 3 else n // 2)
+    assert mocofast.pretrain(tiny(path, tmp_path / "r", GROUPS | {"train.stop_at_step": 1})).step
+
+
+class Clips(ImageFolder):
+    def __init__(self, images, clip_of):
+        super().__init__(images)
+        self.clip = [clip_of(n) for n in range(len(self))]
+
+
+@pytest.mark.parametrize("form", ["list", "dataset"])
+def test_a_resume_refuses_other_groups_and_accepts_other_names_for_them(images, tmp_path, form):
+    def train(name, clip_of, stop):
+        keys, out = GROUPS | {"train.stop_at_step": stop}, tmp_path / "run"
+        if form == "dataset":
+            return mocofast.pretrain(tiny("", out, keys), dataset=Clips(images, clip_of))
+        return mocofast.pretrain(tiny(listed(images, tmp_path / name, clip_of), out, keys))
+
+    train("first.csv", lambda n: n // 4, stop=1)
+    with pytest.raises(mocofast.UsageError, match="other images together"):
+        train("second.csv", lambda n: 0 if n == 51 else n // 4, stop=2)
+    assert train("second.csv", lambda n: f"clip {99 - n // 4}", stop=2).step == 2
+
+
+def test_a_run_that_took_a_missing_value_for_a_group_keeps_it(images, tmp_path):
+    """Its checkpoints have no digest of the groups. The run `named` has the same groups."""
+
+    def train(out, value, stop):
+        path = listed(images, tmp_path / f"{value}.csv", lambda n: value if n % 2 else n // 8)
+        mocofast.pretrain(tiny(path, tmp_path / out, GROUPS | {"train.stop_at_step": stop}))
+
+    train("named", "Smith", stop=3)
+    train("stored", "Smith", stop=1)
+    [file] = (tmp_path / "stored").glob("checkpoints/*.pt")
+    content = torch.load(file)
+    del content["dataset"]["groups"]
+    torch.save(content, file)
+    for stop in 2, 3:
+        train("stored", "NA", stop)
+    assert losses(tmp_path / "stored") == losses(tmp_path / "named")
 
 
 @pytest.mark.slow
