@@ -2,10 +2,10 @@
 
 import hashlib
 import io
+import math
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from copy import copy
 from functools import cached_property
 from typing import Any
@@ -15,21 +15,27 @@ import torch
 from PIL import Image
 
 from mocofast.console import track
+from mocofast.data.class_names import class_names
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import as_shown
 from mocofast.data.groups import Groups
 from mocofast.data.images.errors import UnreadableFile, UnusableImage, require_size
 from mocofast.data.images.metadata import exif_turn
 from mocofast.data.labels import Field, Labels, label_text
+from mocofast.data.randomness import Ints
 from mocofast.data.sampling.order import random_order
 from mocofast.data.source import Fingerprint, Runs, Source
 from mocofast.errors import UsageError
 
 FROM_PYTHON = "the dataset "  # How such a source's location starts.
+_LABELS_CHECKED, _MOST_CLASSES_CHECKED = 64, 256
 
 
 class DatasetSource(Source):
-    """Unless the dataset has `targets`, its labels are read: of `most_labels` images, or of all."""
+    """Its labels are those that the dataset returns, for `most_labels` images or for all.
+
+    An attribute `targets` spares reading them, if a sample of the items agrees with it.
+    """
 
     def __init__(self, dataset: Any, config: DataConfig, most_labels: int | None = None) -> None:
         self.location = FROM_PYTHON + type(dataset).__name__
@@ -150,22 +156,65 @@ class DatasetSource(Source):
     def labels(self) -> Labels:  # type: ignore[override]
         if column := self._config.label_column:
             return Labels(self._named_column("data.label_column", column), f"its {column}")
-        return Labels(self._column("targets") or self._read_labels(), "its labels")
+        targets = self._column("targets")
+        if targets and targets.values and self._returns(targets):
+            return Labels(targets, "its labels")
+        return self._read_labels()
 
-    def _read_labels(self) -> Field:
-        count = min(len(self), self._most_labels or len(self))
-        samples = np.sort(random_order(np.arange(count), len(self), seed=0, epoch=0))
-        found: list[Any] = []
-        for sample in track(samples, "reading labels", count):
-            found.append(None)
-            with suppress(Exception):  # The loader reports such an image.
-                found[-1] = self._item(sample)[1]
-                if found[-1] is None and len(found) == 1:  # It has none.
-                    return Field([], np.broadcast_to(-1, len(self)))
+    @cached_property
+    def named_labels(self) -> Labels | None:
+        """The `labels` under their classes' names. None if the dataset has only numbers."""
+        numbers = self.labels
+        if not all(name.removeprefix("-").isdecimal() for name in numbers.classes):
+            return numbers
+        if self._config.label_column not in ("", "targets"):
+            return None
+        names = class_names(self._dataset, np.array(numbers.classes, np.int64)[numbers[:]])
+        return None if names is None else Labels(_as_field(names), "its class names")
+
+    def _some_samples(self, count: int) -> Ints:
+        return np.sort(random_order(np.arange(min(count, len(self))), len(self), seed=0, epoch=0))
+
+    def _returns(self, targets: Field) -> bool:
+        """Whether some items, of as many classes as is affordable, have these labels or none."""
+        of_each_class = np.unique(targets.codes, return_index=True)[1][:_MOST_CLASSES_CHECKED]
+        for sample in np.union1d(self._some_samples(_LABELS_CHECKED), of_each_class):
+            try:
+                label = self._item(sample)[1]
+            except Exception:  # The loader reports such an image.
+                continue
+            code = targets.codes[sample]
+            stated = targets.values[code] if code >= 0 else ""
+            if label is not None and _text(label) != stated:
+                return False
+        return True
+
+    def _read_labels(self) -> Labels:
+        samples = self._some_samples(self._most_labels or len(self))
+        found: list[str | None] = []
+        failures: list[str] = []
+        for sample in track(samples, "reading labels", len(samples)):
+            try:
+                label = self._item(sample)[1]
+            except Exception as error:  # The user's code may raise anything.
+                found.append(None)
+                failures.append(f"[{sample}] raises {type(error).__name__}: {error}")
+                continue
+            found.append(_text(label))
+            if found[-1] is None:
+                failures.append(f"[{sample}] has a label of the type {type(label).__name__}")
+            if len(found) == _LABELS_CHECKED and not any(found):  # The rest have none either.
+                break
         values, known = _as_field(found)
         codes = np.full(len(self), -1, np.int32)
-        codes[samples] = known
-        return Field(values, codes)
+        codes[samples[: len(found)]] = known
+        doubt = [
+            f"{len(failures):,} of the {len(found):,} labels that were read from {self.location} "
+            f"are unusable: {example}. An accuracy needs one number or text for each image. "
+            "Return that, or name an attribute that lists them as the label column."
+            for example in failures[:1]
+        ]
+        return Labels(Field(values, codes), "its labels", doubt)
 
     @cached_property
     def groups(self) -> Groups | None:  # type: ignore[override]
@@ -175,14 +224,17 @@ class DatasetSource(Source):
         return Groups.named(len(self), names, codes.__getitem__, f"its {column}")
 
 
+def _text(cell: Any) -> str | None:
+    """Return a label as text, which is empty for a blank, or None for a mask, boxes or the like."""
+    if hasattr(cell, "shape") and math.prod(cell.shape) == 1:
+        cell = cell.item()
+    elif isinstance(cell, list | tuple) and len(cell) == 1:
+        return _text(cell[0])
+    return label_text(cell) if isinstance(cell, str | int | float | None) else None
+
+
 def _as_field(cells: Any) -> Field:
-    """Only a single number or a text is a label. A mask or a list of boxes is none."""
     numbers = {"": -1}
-
-    def code(cell: Any) -> int:
-        value = cell.item() if getattr(cell, "ndim", None) == 0 else cell
-        text = "" if isinstance(value, list) else label_text(value)
-        return numbers.setdefault(text, len(numbers) - 1)
-
-    codes = np.fromiter(map(code, cells), np.int32, len(cells))
-    return Field(list(numbers)[1:], codes)
+    codes = (numbers.setdefault(_text(cell) or "", len(numbers) - 1) for cell in cells)
+    array = np.fromiter(codes, np.int32, len(cells))
+    return Field(list(numbers)[1:], array)

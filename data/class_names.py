@@ -1,0 +1,51 @@
+"""The names behind the class numbers that a dataset from Python returns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch.utils.data import ConcatDataset, Subset
+
+from mocofast.data.randomness import Ints
+
+
+def class_names(dataset: Any, numbers: Ints, samples: Ints | None = None) -> list[str] | None:
+    """Name the class `numbers` of these `samples`, or of all. None if any name is not certain."""
+    samples = np.arange(len(numbers)) if samples is None else samples
+    if isinstance(dataset, Subset):
+        inner: Any = dataset.dataset
+        return class_names(inner, numbers, np.asarray(dataset.indices)[samples] % len(inner))
+    if isinstance(dataset, ConcatDataset):  # Each part numbers its classes by itself.
+        starts, found = [0, *dataset.cumulative_sizes], np.empty(len(samples), object)
+        for part, start, end in zip(dataset.datasets, starts, starts[1:], strict=False):
+            inside = (start <= samples) & (samples < end)
+            if (of_part := class_names(part, numbers[inside], samples[inside] - start)) is None:
+                return None
+            found[inside] = of_part
+        return list(found)
+    names = _stated_names(dataset)
+    are_named = np.all((numbers >= 0) & (numbers < len(names)))
+    if not are_named or not _are_its_targets(dataset, numbers, samples):
+        return None
+    return [names[number] for number in numbers.tolist()]
+
+
+def _stated_names(dataset: Any) -> list[str]:
+    """Return torchvision's `classes`, or the names of a Hugging Face dataset's `label`."""
+    features, names = getattr(dataset, "features", None), getattr(dataset, "classes", None)
+    if isinstance(features, Mapping) and "label" in features:
+        names = getattr(features["label"], "names", None)
+    is_a_list = isinstance(names, list | tuple | np.ndarray)
+    if names is None or not (is_a_list and all(isinstance(name, str) for name in names)):
+        return []
+    numbers = {str(name): number for number, name in enumerate(names)}
+    is_consistent = getattr(dataset, "class_to_idx", numbers) == numbers
+    return list(numbers) if is_consistent and len(numbers) == len(names) else []
+
+
+def _are_its_targets(dataset: Any, numbers: Ints, samples: Ints) -> bool:
+    """A `target_transform` that renumbers the classes leaves their names behind."""
+    targets = getattr(dataset, "targets", None)
+    if targets is None or len(targets) != len(dataset):
+        return getattr(dataset, "target_transform", None) is None
+    return np.array_equal(np.asarray(targets)[samples].ravel(), numbers)
