@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from mocofast.engine.hits import Hits
+
 GUESSES, NO_GUESS = 5, -1
 
 
@@ -17,6 +19,7 @@ class Accuracy(NamedTuple):
     train_images: int | None = None
     k: int | None = None
     lr: float | None = None
+    hits: Hits | None = None  # Image by image, for margins and comparisons.
 
     @classmethod
     def of(cls, guesses: Tensor, labels: Tensor, classes: int) -> "Accuracy":
@@ -36,4 +39,5 @@ class Accuracy(NamedTuple):
         )
 
     def as_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if value is not None}
+        figures = self._replace(hits=None)._asdict()
+        return {name: value for name, value in figures.items() if value is not None}

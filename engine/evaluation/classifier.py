@@ -21,6 +21,7 @@ from mocofast.data.transfer import upload
 from mocofast.engine.config import flatten
 from mocofast.engine.evaluation.accuracy import GUESSES, Accuracy
 from mocofast.engine.evaluation.features import ImageSet, Outputs
+from mocofast.engine.evaluation.labelled_pair import LabelledPair
 from mocofast.engine.evaluation.rate_search import RateSearch
 from mocofast.engine.evaluation.resume_file import ResumeFile
 from mocofast.engine.evaluation.sync_batch_norm import synchronize_batch_norm
@@ -92,12 +93,12 @@ class Classifier(nn.Module):
 @contextmanager
 def trained_classifier(
     backbone: nn.Module,
-    train: ImageSet,
-    val: ImageSet,
+    sets: LabelledPair,
     recipe: ClassifierRecipe,
     should_stop: ShouldStop,
 ) -> Iterator[tuple[Accuracy, Classifier]]:
     """Its saved state stays until the block has ended well."""
+    train, val = sets.train, sets.val
     ranks, classes = train.runtime.ranks, len(train.classes)
     sampler, search = _sampler(train), RateSearch(train, recipe.lr)
     features = feature_width(backbone, train.config)
@@ -127,8 +128,7 @@ def trained_classifier(
         if resume_file.failure:
             raise TrainingError(f"Stopped, but not saved. {resume_file.failure}") from None
         raise
-    accuracy = Accuracy.of(guesses, val.labels(ids), classes)
-    yield accuracy._replace(train_images=len(train), lr=search.rates[head]), model
+    yield sets.accuracy(guesses, ids)._replace(lr=search.rates[head]), model
     resume_file.forget()
 
 
@@ -159,7 +159,7 @@ def _resume_file(
     # Cached features stay on their rank, so only there do the ranks decide the batches.
     ranks = sampler.ranks if recipe.cached else None
     settings = recipe, config, train.runtime.dtype, sampler.batch_size, ranks
-    images = train.identities[train.samples], train.labels(train.samples)
+    images = train.contents[train.samples], train.labels(train.samples), train.relations().family
     tensors = *model.state_dict().values(), *images, search.rate_of_head
     return ResumeFile(settings, tensors, train.runtime.ranks)
 

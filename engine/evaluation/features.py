@@ -1,12 +1,10 @@
 """Features of unaugmented images: every usable image exactly once, over all ranks."""
 
-import hashlib
 import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from copy import copy
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple, Self
 
@@ -16,15 +14,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mocofast.console import announce, track
+from mocofast.data.groups import ALONE, Groups
 from mocofast.data.loader import Loader, Views
 from mocofast.data.parallel.process_pool import map_in_processes
+from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import centre_crop_plan
 from mocofast.data.source import Source
 from mocofast.data.survey import check_dataset
 from mocofast.data.unusable import UnusableTally
 from mocofast.engine.config import AnyConfig
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.evaluation.splits import fraction_of_each_class
+from mocofast.engine.evaluation.related import Relations, content_key
 from mocofast.engine.inputs import Images, make_loader, open_source
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
@@ -54,12 +54,14 @@ class Outputs(NamedTuple):
 class ImageSet:
     """A dataset, or some of its `samples`, as an encoder of this config sees it."""
 
+    groups: Groups | None = None
+    relations_by_sample: Relations
+
     def __init__(
         self, loader: Loader, config: AnyConfig, runtime: Runtime, samples: Tensor | None = None
     ) -> None:
         self.loader, self.source = loader, loader.source
         self.samples = torch.arange(len(self.source)) if samples is None else samples
-        self.classes = self.source.labels.classes
         self._class_numbers = np.arange(len(self.classes))
         self.config, self.runtime = config, runtime
         self.normalize = Normalize(
@@ -68,11 +70,28 @@ class ImageSet:
         self._tally = UnusableTally(self.source, config.data.max_unusable)
 
     @classmethod
-    def open(cls, images: Images, config: AnyConfig, runtime: Runtime) -> Self:
-        source = cache(partial(open_source, images, replace(config.data, group_column="")))
+    def open(
+        cls, images: Images, config: AnyConfig, runtime: Runtime, needs_groups: bool = False
+    ) -> Self:
+        """Unless it `needs_groups`, the images may lack the config's group column."""
+        source = cache(partial(open_source, images, config.data))
         # The other ranks then find the index in the cache.
         runtime.ranks.on_leader(lambda: check_dataset(source(), config.data))
-        return cls(make_loader(source(), config.data, runtime), config, runtime)
+        opened = cls(make_loader(source(), config.data, runtime), config, runtime)
+        try:
+            opened.groups = source().groups
+            found = opened.groups.describe() if opened.groups else ""
+        except UsageError:
+            if needs_groups:
+                raise
+            found = f"none, since it lacks the run's group column {config.data.group_column!r}"
+        if found and runtime.ranks.leads:
+            announce({"groups": f"in {source().location}, {found}"}, ())
+        return opened
+
+    @property
+    def classes(self) -> list[str]:
+        return self.source.labels.classes
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -104,19 +123,23 @@ class ImageSet:
         return torch.from_numpy(self._class_numbers[self.source.labels[ids.numpy()]])
 
     @cached_property
-    def identities(self) -> Tensor:
-        """By sample, a digest of its bytes and its class: the same in a copy, a list or a tar."""
-        ranks, identities = self.runtime.ranks, torch.zeros(len(self.source), dtype=torch.int64)
+    def contents(self) -> Tensor:
+        """By sample, a hash of its bytes: the same in a copy, a list or a tar."""
+        ranks, contents = self.runtime.ranks, torch.zeros(len(self.source), dtype=torch.int64)
         chunks = self.samples[ranks.share(len(self))].split(_DIGESTS_AT_ONCE)
-        digest, lists = partial(_digests, self.source), map(Tensor.tolist, chunks)
+        digest, lists = partial(_content_keys, self.source), map(Tensor.tolist, chunks)
         with closing(map_in_processes(digest, lists, self.loader.settings.workers)) as results:
             own = torch.cat([*track(results, "reading images", len(chunks), ranks.leads)])
-        identities[self.samples] = torch.cat(ranks.gather_objects(own))
-        return identities
+        contents[self.samples] = torch.cat(ranks.gather_objects(own))
+        return contents
 
-    def is_in(self, other: "ImageSet") -> Tensor:
-        """For each of `samples`, whether the other set has that image too."""
-        return torch.isin(self.identities[self.samples], other.identities[other.samples])
+    def group_keys(self) -> Ints:
+        """Return a key for the group of each of `samples`, or `ALONE`."""
+        return self.groups.keys(self.samples.numpy()) if self.groups else np.full(len(self), ALONE)
+
+    def relations(self, ids: Tensor | None = None) -> Relations:
+        """Return those of the samples `ids`, or of all `samples`. `relate` must have run."""
+        return self.relations_by_sample.at(self.samples if ids is None else ids)
 
     def _centre_crops(self, description: str, should_stop: ShouldStop | None) -> Iterator[Views]:
         ranks = self.runtime.ranks
@@ -163,64 +186,22 @@ class ImageSet:
         return Outputs(values[:filled], ids[:filled])
 
 
-def _digests(source: Source, samples: list[int]) -> Tensor:
-    digests = []
-    for sample, data in zip(samples, source.wait_for(samples), strict=True):
-        digest = hashlib.sha256(data if isinstance(data, bytes) else b"")  # The loader reports it.
-        digest.update(ascii(source.labels.name(sample)).encode())
-        digests.append(int.from_bytes(digest.digest()[:8], signed=True))
-    return torch.tensor(digests, dtype=torch.int64)
+def relate(*sets: ImageSet) -> None:
+    """Find the related images within and across these sets, by reading every file once."""
+    contents = torch.cat([each.contents[each.samples] for each in sets]).numpy()
+    relations = Relations.of(contents, np.concatenate([each.group_keys() for each in sets]))
+    start = 0
+    for each in sets:
+        row_of_sample = torch.zeros(len(each.source), dtype=torch.int64)
+        row_of_sample[each.samples] = torch.arange(start, start + len(each))
+        each.relations_by_sample = relations.at(row_of_sample)
+        start += len(each)
 
 
-def labelled_pair(
-    train: Images, val: Images, config: AnyConfig, runtime: Runtime, label_fraction: float = 1.0
-) -> tuple[ImageSet, ImageSet]:
-    """Both number their classes as the training set does."""
-    known, asked = ImageSet.open(train, config, runtime), ImageSet.open(val, config, runtime)
-    train, val = known.source.location, asked.source.location
-    for images in (known, asked):
-        _require_labels(images.source)
-        if runtime.ranks.leads:
-            announce(
-                {"classes": f"in {images.source.location}, {images.source.labels.describe()}"}, ()
-            )
-    if len(known.classes) == 1:
-        raise UsageError(
-            f"All images of {train} have the one class {known.classes[0]!r}, so any model "
-            "would score 100%. Give the folder that holds the class folders, or a list with labels."
-        )
-    asked.number_classes_as(known)
-    labels = known.labels(known.samples)
-    known = known.only(fraction_of_each_class(labels, label_fraction, config.train.seed))
-    if (shared := int(asked.is_in(known).sum())) and runtime.ranks.leads:
-        log.info(
-            f"{shared:,} of the {len(asked):,} images of {val} are also in {train}. "
-            "None of them helps to classify itself."
-        )
-    return known, asked
-
-
-def without_validation_images(train: ImageSet, val: ImageSet) -> ImageSet:
-    """kNN leaves one image out at a time. A classifier can only leave out all of them."""
-    rest = train.only(train.samples[~train.is_in(val)])
-    asked = val.labels(val.samples)
-    lost = asked[~torch.isin(asked, rest.labels(rest.samples))]
-    if len(lost):
-        raise UsageError(
-            f"Every training image of the class {train.classes[lost[0]]!r} is also in --val, "
-            "so a classifier would be tested on what it has learnt by heart. Give separate images, "
-            "or use `eval knn`, which classifies each image by the others."
-        )
-    return rest
-
-
-def _require_labels(source: Source) -> None:
-    if doubt := source.labels.doubt:
-        raise UsageError(f"The classes of {source.location} are not known.", *doubt)
-    unlabelled = np.flatnonzero(source.labels[:] < 0)
-    if len(unlabelled):
-        raise UsageError(
-            f"{len(unlabelled)} images of {source.location} have no class, such as "
-            f"{source.name(unlabelled[0])}. Put each image in a folder named after its class, "
-            "or give a list with a label for each."
-        )
+def _content_keys(source: Source, samples: list[int]) -> Tensor:
+    """An unreadable file, which the loader will report, is no copy of another."""
+    contents = (
+        data if isinstance(data, bytes) else ascii(source.name(sample)).encode()
+        for sample, data in zip(samples, source.wait_for(samples), strict=True)
+    )
+    return torch.tensor(list(map(content_key, contents)), dtype=torch.int64)

@@ -12,19 +12,15 @@ from torch import nn
 
 from mocofast.console import announce, log_to_console
 from mocofast.data.config import BackendName, DataConfig, Ranges
-from mocofast.engine.config import Features, InferenceConfig, Precision, TrainConfig
+from mocofast.engine.config import Config, Features, InferenceConfig, Precision, TrainConfig
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.evaluation.accuracy import Accuracy
 from mocofast.engine.evaluation.classifier import ClassifierRecipe, trained_classifier
-from mocofast.engine.evaluation.features import (
-    ImageSet,
-    Outputs,
-    labelled_pair,
-    without_validation_images,
-)
+from mocofast.engine.evaluation.features import ImageSet, Outputs, relate
 from mocofast.engine.evaluation.knn import evaluate_knn
+from mocofast.engine.evaluation.labelled_pair import LabelledPair
 from mocofast.engine.evaluation.similar import draw_sheet, find_neighbours
-from mocofast.engine.inputs import Images, open_source, with_measured_bands
+from mocofast.engine.inputs import BAND_KEYS, Images, open_source, with_measured_bands
 from mocofast.engine.models.own import own_backbone
 from mocofast.engine.runtime.plan import Runtime, loader_runtime
 from mocofast.engine.weights.input_settings import with_input_settings
@@ -75,12 +71,15 @@ class Evaluation:
     arch: str | None = None  # For a file that does not say.
     batch_size: int = 256
     image_size: int | None = None  # By default, as in pretraining.
+    channels: int | None = None  # By default, the weights' own. RGB weights adapt to any number.
     precision: Precision = "fp32"
     backend: BackendName = "auto"
+    color: Literal["auto", "dali", "fused"] = "auto"
     workers: int | None = None
     value_range: Ranges | None = None  # By default, as in pretraining.
     max_unusable: float = DataConfig.max_unusable
     label_column: str = ""
+    group_column: str | None = None  # By default, as in pretraining, where the images have it.
     root: str = ""
     cache_gb: float = DataConfig.cache_gb
     label_fraction: float = 1.0
@@ -98,22 +97,35 @@ class Evaluation:
     def _open(self, dataset: Images) -> Iterator[tuple[Pretrained, InferenceConfig, Runtime]]:
         """What the weights do not say of their bands is measured on the `dataset`."""
         pretrained = load_at_size(self.checkpoint, self.arch, self.image_size)
+        is_adapted = self.channels not in (None, pretrained.config.data.channels)
+        if self.channels is not None:
+            pretrained = pretrained.with_channels(DataConfig(channels=self.channels).channels)
         theirs = pretrained.config
         if self.value_range:
             theirs = theirs.override({"data.value_range": self.value_range})
         data = DataConfig(
             root=str(self.root),
             label_column=str(self.label_column),
+            group_column=str(
+                theirs.data.group_column if self.group_column is None else self.group_column
+            ),
             cache_gb=self.cache_gb,
             image_size=theirs.data.image_size,
             channels=theirs.data.channels,
             backend=self.backend,
+            color=self.color,
             workers=self.workers,
             max_unusable=self.max_unusable,
         )
         train = TrainConfig(batch_size=self.batch_size, precision=self.precision, seed=self.seed)
         with join_ranks() as ranks:
-            if data.channels != 3:
+            if is_adapted:  # Its bands are measured as in a run that starts from these weights.
+                bands = {"data.channels": data.channels, "data.value_range": self.value_range}
+                new = with_measured_bands(
+                    open_source(dataset, data), Config().override(bands), ranks
+                )
+                theirs = theirs.override({key: new.named[key] for key in BAND_KEYS})
+            elif data.channels != 3:
                 theirs = with_measured_bands(open_source(dataset, data), theirs, ranks)
             pretrained = replace(pretrained, config=theirs)
             data = replace(data, value_range=theirs.data.value_range)
@@ -130,6 +142,14 @@ class Evaluation:
     def _output(self, kind: Kind, *inputs: str) -> Output:
         return Output(self.out, kind, self.overwrite, [self.checkpoint, *inputs])
 
+    def _labelled_pair(
+        self, train: Images, val: Images, config: InferenceConfig, runtime: Runtime
+    ) -> LabelledPair:
+        needs_groups = self.group_column is not None
+        sets = LabelledPair.open(train, val, config, runtime, self.label_fraction, needs_groups)
+        _announce_loader(sets.train)
+        return sets
+
     def knn(
         self, train: Images, val: Images, features: Features = "pooled", k: int | None = None
     ) -> Accuracy:
@@ -138,9 +158,9 @@ class Evaluation:
         if self.out:
             raise UsageError("kNN has no classifier to write to `out`. Use `embed` for features.")
         with self._open(train) as (pretrained, config, runtime):
-            sets = labelled_pair(train, val, config, runtime, self.label_fraction)
-            _announce_loader(sets[0])
-            return evaluate_knn(pretrained.features(features), *sets, k=k)
+            sets = self._labelled_pair(train, val, config, runtime)
+            sets.require_unrelated_neighbours()
+            return evaluate_knn(pretrained.features(features), sets, k=k)
 
     def linear(
         self,
@@ -160,24 +180,24 @@ class Evaluation:
         paths = (str(each) for each in (train, val) if isinstance(each, str | Path))
         output = self._output("weights", *paths) if self.out else None
         with self._open(train) as (pretrained, config, runtime):
-            known, asked = labelled_pair(train, val, config, runtime, self.label_fraction)
-            known = without_validation_images(known, asked)
-            _announce_loader(known)
+            sets = self._labelled_pair(train, val, config, runtime).without_relatives_of_val()
             if output:
-                _protect(output, known, asked)
+                _protect(output, sets.train, sets.val)
             backbone = pretrained.backbone()
             with (
                 stop_requests() as should_stop,
-                trained_classifier(backbone, known, asked, recipe, should_stop) as (score, model),
+                trained_classifier(backbone, sets, recipe, should_stop) as (score, model),
             ):
                 if output and runtime.ranks.leads:
                     _save_classifier(model, config, output, score)
             return score
 
     def embed(self, data: str) -> tuple[int, int]:
-        """Write features, paths and any labels to an .npz file. Returns the features' shape."""
+        """Write features, paths, any labels and groups to an .npz file. Returns their shape."""
         output = self._output("features", data)
-        with self._images(data, output) as (pretrained, images):
+        # Its output does not depend on the run's group column, which could hide a class column.
+        job = replace(self, group_column=self.group_column or "")
+        with job._images(data, output) as (pretrained, images):
             (features, ids), source = _pooled_features(pretrained, images), images.source
             if images.runtime.ranks.leads:
                 arrays: dict[str, Any] = {
@@ -188,6 +208,8 @@ class Evaluation:
                     announce({"classes": source.labels.describe()}, ())
                     arrays["labels"] = source.labels[ids.numpy()]
                     arrays["classes"] = np.array(images.classes)
+                if images.groups:
+                    arrays["groups"] = images.groups.ids(ids.numpy())
                 with output.write("zip") as file:
                     np.savez(file, **arrays)
             return len(features), features.shape[1]
@@ -211,10 +233,13 @@ class Evaluation:
                         earlier, config=replace(earlier.config, augment=images.config.augment)
                     )
                 encoders = {f"Before: {before}": earlier, f"After: {self.checkpoint}": pretrained}
-            panels = {
-                title: find_neighbours(*_pooled_features(each, images), rows, neighbours, self.seed)
-                for title, each in encoders.items()
-            }
+            if images.groups:
+                relate(images)
+            panels = {}
+            for title, encoder in encoders.items():
+                values, ids = _pooled_features(encoder, images)
+                relations = images.relations(ids) if images.groups else None
+                panels[title] = find_neighbours(values, ids, relations, rows, neighbours, self.seed)
             if images.runtime.ranks.leads:
                 with output.write("png") as file:
                     draw_sheet(panels, images.loader.backend).save(file, "PNG")
@@ -226,7 +251,9 @@ class Evaluation:
     @contextmanager
     def _images(self, data: str, output: Output) -> Iterator[tuple[Pretrained, ImageSet]]:
         with self._open(data) as (pretrained, config, runtime):
-            images = ImageSet.open(data, config, runtime)
+            images = ImageSet.open(
+                data, config, runtime, needs_groups=self.group_column is not None
+            )
             _announce_loader(images)
             _protect(output, images)
             yield pretrained, images

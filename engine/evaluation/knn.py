@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.evaluation.accuracy import GUESSES, NO_GUESS, Accuracy
-from mocofast.engine.evaluation.features import ImageSet
+from mocofast.engine.evaluation.labelled_pair import LabelledPair
+from mocofast.engine.evaluation.related import Relations
 from mocofast.signals import ShouldStop
 
 MOST_NEIGHBOURS, TEMPERATURE = 200, 0.1
@@ -58,11 +59,11 @@ def knn_guesses(
     queries: Tensor,
     ranks: Ranks,
     k: int,
-    identities: tuple[Tensor, Tensor] | None = None,
+    relations: tuple[Relations, Relations] | None = None,
 ) -> Tensor:
     """Each query's classes, best first. All ranks pass the same queries, and their own features.
 
-    `identities` number the features' and the queries' images. No image is its own neighbour.
+    `relations` are those of the features and of the queries. No relative is a neighbour.
     """
     device = ranks.device
     queries = F.normalize(queries.to(device), dim=1)
@@ -73,9 +74,9 @@ def knn_guesses(
         in_chunk = []
         for block in _slices(len(queries), _QUERIES_AT_ONCE):
             similarities = queries[block] @ chunk.T
-            if identities:
-                known, asked = identities[0][rows].to(device), identities[1][block].to(device)
-                similarities.masked_fill_(asked[:, None] == known, -math.inf)
+            if relations:
+                known, asked = relations[0].at(rows).to(device), relations[1].at(block).to(device)
+                similarities.masked_fill_(asked.pairs_with(known), -math.inf)
             in_chunk.append(_Neighbours(similarities, classes.expand_as(similarities)).nearest(k))
         best = _join([best, _join(in_chunk, dim=0)], dim=1).nearest(k)
 
@@ -87,27 +88,24 @@ def _slices(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def leave_one_out(features: Tensor, labels: Tensor) -> Tensor:
-    """For each image, whether all the others classify it rightly. It makes no collective call."""
-    each = torch.arange(len(features))
-    alone = Ranks(features.device)
-    guesses = knn_guesses(features, labels, features, alone, choose_k(labels), (each, each))
+def leave_relatives_out(features: Tensor, labels: Tensor, relations: Relations) -> Tensor:
+    """Return whether the unrelated images classify each image rightly. No other rank takes part."""
+    alone, k = Ranks(features.device), choose_k(labels)
+    guesses = knn_guesses(features, labels, features, alone, k, (relations, relations))
     return guesses[:, 0] == labels.cpu()
 
 
 def evaluate_knn(
     model: nn.Module,
-    train: ImageSet,
-    val: ImageSet,
+    sets: LabelledPair,
     should_stop: ShouldStop | None = None,
     k: int | None = None,
 ) -> Accuracy:
-    ranks = train.runtime.ranks
+    train, val, ranks = sets.train, sets.val, sets.train.runtime.ranks
     model = model.to(ranks.device).to(memory_format=torch.channels_last)
     known = train.run(model, "kNN: training features", should_stop)
     queries, ids = val.run(model, "kNN: validation features", should_stop).gathered(ranks)
     k = min(k or choose_k(train.labels(train.samples)), len(train))
-    identities = train.identities[known.ids], val.identities[ids]
-    guesses = knn_guesses(known.values, train.labels(known.ids), queries, ranks, k, identities)
-    accuracy = Accuracy.of(guesses, val.labels(ids), len(train.classes))
-    return accuracy._replace(train_images=len(train), k=k)
+    relations = (train.relations(known.ids), val.relations(ids)) if sets.overlap else None
+    guesses = knn_guesses(known.values, train.labels(known.ids), queries, ranks, k, relations)
+    return sets.accuracy(guesses, ids)._replace(k=k)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mocofast.engine.evaluation.features import ImageSet
+from mocofast.engine.evaluation.related import families_of_each_class
 from mocofast.engine.evaluation.splits import stratified_folds
 
 log = logging.getLogger(__name__)
@@ -29,10 +30,11 @@ class RateSearch:
         folds = 0 if lr else min(_FOLDS, math.ceil(_FOLDS * _ENOUGH_HELD_OUT / len(train)))
         self.rate_of_head = torch.tensor(self.rates, dtype=torch.float64).repeat(1 + folds)
         self._fold_of_head = torch.arange(_NO_FOLD, folds).repeat_interleave(len(self.rates))
-        labels = train.labels(train.samples)
-        of_images = stratified_folds(labels, _FOLDS, train.config.train.seed)
-        # Only a head that has learnt nothing could guess the class of its only image.
-        of_images[labels.bincount()[labels] == 1] = _FOLDS
+        labels, families = train.labels(train.samples), train.relations().family
+        of_images = stratified_folds(labels, families, _FOLDS, train.config.train.seed)
+        # Only a head that has learnt nothing could guess a class without that class's only family.
+        is_only = families_of_each_class(labels, families, len(train.classes))[labels] == 1
+        of_images[torch.isin(families, families[is_only])] = _FOLDS
         self._fold_of_sample = torch.zeros(len(train.source), dtype=torch.int64)
         self._fold_of_sample[train.samples] = of_images
         self.held_out = train.only(train.samples[of_images < folds])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mocofast.data.backends.backend import Backend
 from mocofast.data.tools.preview import caption, caption_font, drawable
+from mocofast.engine.evaluation.related import Relations
 
 _CELL, _GAP, _CAPTION, _HEADING, _HEADING_FONT = 128, 6, 30, 36, 18
 _COLUMN, _ROW = _CELL + _GAP, _CELL + _CAPTION + _GAP
@@ -23,12 +24,18 @@ class Neighbours(NamedTuple):
     similarities: Tensor
 
 
-def find_neighbours(features: Tensor, ids: Tensor, rows: int, count: int, seed: int) -> Neighbours:
+def find_neighbours(
+    features: Tensor, ids: Tensor, relations: Relations | None, rows: int, count: int, seed: int
+) -> Neighbours:
+    """With `relations`, an image's relatives are passed over."""
     unit = F.normalize(features, dim=1)
     queries = torch.randperm(len(unit), generator=torch.Generator().manual_seed(seed))[:rows]
     similarities = unit[queries] @ unit.T
+    if relations:
+        similarities.masked_fill_(relations.at(queries).pairs_with(relations), -torch.inf)
     similarities[torch.arange(len(queries)), queries] = torch.inf  # First, even beside a duplicate.
-    nearest, places = similarities.topk(min(count + 1, len(unit)))
+    candidates = int((~similarities.isneginf()).sum(1).min())
+    nearest, places = similarities.topk(min(count + 1, candidates))
     return Neighbours(ids[places], nearest.clamp(max=1))
 
 

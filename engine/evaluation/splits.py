@@ -1,5 +1,6 @@
 """Seeded parts of a labelled set, in which each class keeps its share."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,9 @@ def fraction_of_each_class(labels: Tensor, fraction: float, seed: int) -> Tensor
     return order[place_in_class < kept[labels[order]]].sort().values
 
 
-def stratified_folds(labels: Tensor, folds: int, seed: int) -> Tensor:
-    """Each image's fold."""
-    return _shuffled_within_classes(labels, seed).argsort() % folds
+def stratified_folds(labels: Tensor, families: Tensor, folds: int, seed: int) -> Tensor:
+    """Return each image's fold. A family stays together, and counts under its first label."""
+    _, first, family = np.unique(families.numpy(), return_index=True, return_inverse=True)
+    in_order = np.sort(first)  # So that the families' numbers make no difference.
+    of_families = _shuffled_within_classes(labels[in_order], seed).argsort() % folds
+    return of_families[in_order.searchsorted(first[family])]

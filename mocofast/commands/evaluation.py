@@ -9,7 +9,7 @@ from jsonargparse import Namespace
 from mocofast.arguments import Parser
 from mocofast.commands.command import STOPPED, Command, Result, add_overwrite, add_weights
 from mocofast.data.config import BackendName
-from mocofast.engine.config import Features, Precision
+from mocofast.engine.config import OPTIONS, Features, Precision
 
 if TYPE_CHECKING:
     from mocofast.engine.evaluation.jobs import Evaluation
@@ -18,12 +18,38 @@ if TYPE_CHECKING:
 def _declare_loading(parser: Parser, precision: Precision) -> None:
     add_weights(parser)
     parser.add_argument("--batch_size", type=int, default=256, help="over all ranks")
-    parser.add_argument("--precision", type=Precision, default=precision, help="of the backbone")
-    parser.add_argument("--backend", type=BackendName, default="auto", help="as data.backend")
-    parser.add_argument("--workers", type=int | None, help="as data.workers")
+    # Errors that pretraining shares name these by their config keys, so both spellings work.
+    parser.add_argument(
+        "--precision",
+        "--train.precision",
+        type=Precision,
+        default=precision,
+        help="of the backbone",
+    )
+    parser.add_argument(
+        "--backend", "--data.backend", type=BackendName, default="auto", help="as data.backend"
+    )
+    color = OPTIONS["data.color"]
+    parser.add_argument(
+        "--color", "--data.color", type=color.type, default=color.default, help="as data.color"
+    )
+    parser.add_argument("--workers", "--data.workers", type=int | None, help="as data.workers")
+    parser.add_argument(
+        "--channels",
+        "--data.channels",
+        type=int | None,
+        help="bands of an image; by default the weights' own. RGB weights adapt to any number",
+    )
     parser.add_value_range("by default, as in pretraining")
     parser.add_max_unusable()
     parser.add_dataset_keys()
+    parser.add_argument(
+        "--group_column",
+        "--data.group_column",
+        type=str | None,
+        help="the column that identifies related images, such as a patient ID. They are never each "
+        "other's neighbours. By default the run's, if the images have it; '' for none",
+    )
 
 
 def _declare_labelled(parser: Parser, precision: Precision) -> None:

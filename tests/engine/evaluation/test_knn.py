@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.evaluation import knn
 from mocofast.engine.evaluation.accuracy import Accuracy
+from mocofast.engine.evaluation.related import Relations
 
 ALONE = Ranks(torch.device("cpu"))
 
@@ -17,6 +18,10 @@ def scikit_learn(k):
     return KNeighborsClassifier(
         k, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.1)
     )
+
+
+def unrelated(count):
+    return Relations.of(np.arange(count), np.full(count, -1))
 
 
 def labels_of(sizes):
@@ -74,7 +79,10 @@ def test_leave_one_out_agrees_with_scikit_learn(small_chunks):
     features, labels = clusters([40, 20, 14, 12, 1], seed=1, noise=2)
     oracle = scikit_learn(knn.choose_k(labels))
     wanted = cross_val_predict(oracle, features, labels, cv=LeaveOneOut()) == labels.numpy()
-    assert knn.leave_one_out(features, labels).tolist() == wanted.tolist()
+    assert (
+        knn.leave_relatives_out(features, labels, unrelated(len(labels))).tolist()
+        == wanted.tolist()
+    )
     assert 0.5 < wanted.mean() < 0.95
 
 

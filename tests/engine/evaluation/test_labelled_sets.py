@@ -29,7 +29,7 @@ def test_each_class_keeps_its_share_and_at_least_one_image():
     tenth, half = (fraction_of_each_class(labels, share, seed=0) for share in (0.1, 0.5))
     assert labels[tenth].bincount().tolist() == [20, 4, 1, 1] and torch.isin(tenth, half).all()
     assert not torch.equal(tenth, fraction_of_each_class(labels, 0.1, seed=1))
-    folds = stratified_folds(labels, 5, seed=0)
+    folds = stratified_folds(labels, torch.arange(244), 5, seed=0)
     sizes = [folds[labels == label].bincount(minlength=5).sort().values for label in range(3)]
     assert torch.stack(sizes).tolist() == [[40] * 5, [8] * 5, [0, 0, 1, 1, 1]]
 
@@ -91,7 +91,7 @@ def test_a_classifier_does_not_learn_from_validation_images(
     assert_same_tensors(torch.load(tmp_path / "a.pt"), torch.load(tmp_path / "b.pt"))
     for protocol in "linear", "finetune":
         errors = refusal(capsys, "eval", protocol, untrained, "--train", val_images, *options)
-        assert "is also in --val" in errors
+        assert f"is also in {val_images}" in errors
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_the_rate_is_the_best_in_a_cross_validation_of_the_training_set(
     assert 30 in shown and shown[chosen] == max(shown.values()) > min(shown.values()) + 10
 
     features, labels = embedded(weights, images, tmp_path)
-    folds = stratified_folds(labels, 5, seed=0)
+    folds = stratified_folds(labels, torch.arange(len(labels)), 5, seed=0)
     # Higher rates oscillate, and there rounding decides.
     for lr in (rate for rate in RATES if rate * length**2 < 5):
         hits = 0
