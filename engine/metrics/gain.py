@@ -1,49 +1,61 @@
-"""Whether a run helped: its rows of kNN accuracy on one sample, and their uncertainty."""
+"""Whether a run helped: its rows of kNN accuracy on the same images, and the verdict in words."""
 
-import math
-from collections import Counter
 from collections.abc import Sequence
 
+from mocofast.engine.hits import Hits
 from mocofast.engine.metrics.json_lines import Row
 
-HIT, MISS, UNUSABLE = "1", "0", "-"
-# For 95%. Each image is both a query and a neighbour, which up to doubles a count's variance.
-_Z = 1.96 * math.sqrt(2)
+
+def knn_row(step: int, hits: Hits, earlier: Sequence[Row] = ()) -> Row:
+    """The change is since step 0, if one of the `earlier` rows measured it on the same images."""
+    starts = [row for row in earlier if row["step"] == 0 and row.get("sample") == hits.checksum]
+    change, change_margin = hits.change_since(starts[-1]["hits"]) if starts else (None, None)
+    return {
+        "step": step,
+        "top1": hits.top1,
+        "margin": hits.margin,
+        "images": hits.images,
+        "groups": hits.family_count,
+        "change": change,
+        "change_margin": change_margin,
+        "hits": hits.marks,
+        "sample": hits.checksum,
+    }
 
 
-def knn_row(step: int, hits: str, start: Row | None) -> Row:
-    """`hits` has a character for each image of the sample. `start` is the row of step 0."""
-    right, images = hits.count(HIT), len(hits) - hits.count(UNUSABLE)
-    # Agresti and Coull's interval, which is not empty at 0% or 100%.
-    share = (right + 2) / (images + 4)
-    margin = _Z * math.sqrt(share * (1 - share) / (images + 4))
-    row = {"step": step, "top1": 100 * right / images, "margin": 100 * margin, "images": images}
-    change = _change(start["hits"], hits) if start else (None, None)
-    return row | dict(zip(("change", "change_margin"), change, strict=True)) | {"hits": hits}
+def comparable(rows: Sequence[Row]) -> list[Row]:
+    """Return the rows that were measured as the last one was: the newest for each step."""
+    alike = (row for row in rows if row.get("sample") == rows[-1].get("sample"))
+    return list({row["step"]: row for row in alike}.values())
 
 
-def _change(before: str, after: str) -> tuple[float, float]:
-    """Only the images whose result changed add noise. The interval is Agresti and Min's."""
-    pairs = Counter(pair for pair in zip(before, after, strict=True) if UNUSABLE not in pair)
-    won, lost, images = pairs[MISS, HIT], pairs[HIT, MISS], pairs.total()
-    margin = _Z * math.sqrt(won + lost + 1 - (won - lost) ** 2 / (images + 2)) / (images + 2)
-    return 100 * (won - lost) / max(1, images), 100 * margin
+def best_row(rows: Sequence[Row]) -> Row:
+    """Step 0 is chosen only if there is no other. Of equal rows, the later one wins."""
+    return max(rows, key=lambda row: (row["step"] > 0, row["top1"], row["step"]))
 
 
-def describe_gain(rows: Sequence[Row]) -> str:
-    """The first row against the last."""
+def describe_gain(rows: Sequence[Row], with_verdict: bool = True) -> str:
+    """Set the first of the `comparable` rows against the last."""
     first, last = rows[0], rows[-1]
-    subject = f"kNN accuracy on {last['images']:,} of the run's images"
+    subject = f"kNN accuracy on {_images(last)}"
     if last["change"] is None:
         return f"{subject}: {_figure(last)} at step {last['step']}."
+    figures = f"{subject}: {_figure(first)} before, {_figure(last)} after."
+    if not with_verdict:
+        return figures
     change, margin = last["change"], last["change_margin"]
     verdict = "It helped" if change > 0 else "It made the features worse"
     if abs(change) <= margin:
         verdict = "No clear change"
-    return (
-        f"{subject}: {_figure(first)} before, {_figure(last)} after. "
-        f"{verdict}: {change:+.1f} ± {margin:.1f} points, with 95% confidence."
-    )
+    return f"{figures} {verdict}: {change:+.1f} ± {margin:.1f} points, with 95% confidence."
+
+
+def _images(row: Row) -> str:
+    """Only the monitor's rows have `held_out`."""
+    kinds = {None: "of the run's images", True: "held-out images", False: "images of monitor.val"}
+    images, groups = row["images"], row.get("groups", row["images"])
+    in_groups = f", in {groups:,} groups of related ones" if groups < images else ""
+    return f"{images:,} {kinds[row.get('held_out')]}{in_groups}"
 
 
 def _figure(row: Row) -> str:

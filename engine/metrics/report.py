@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import flatten
 from mocofast.engine.metrics.curve import Curve
-from mocofast.engine.metrics.gain import describe_gain
+from mocofast.engine.metrics.gain import comparable, describe_gain
 from mocofast.engine.metrics.json_lines import Row, iter_rows, read_rows
 from mocofast.engine.metrics.pages import COLORS, embedded, write_page
 from mocofast.errors import UsageError
@@ -48,7 +48,8 @@ class Run:
     settings: dict[str, Any]
     curves: dict[str, Curve]
     medians: dict[str, float]
-    knn: list[Row]
+    knn: list[Row]  # The monitor's measurements if there are any, and otherwise the sample's.
+    has_verdict: bool  # The sample gives none for a run that has a monitor.
     warnings: Excerpt
     unusable: Excerpt
 
@@ -87,13 +88,18 @@ def read_run(path: str | Path, number: int = 0) -> Run:
                 curve.add(row["step"], value)
                 if key in speeds:
                     speeds[key].append(value)
+    monitored = read_rows(folder.monitor, "top1") if settings.get("monitor.val") else []
+    sampled = read_rows(folder.knn, "top1")
+    if settings.get("data.group_column"):  # A stored row with no `groups` let a group vote.
+        sampled = [row for row in sampled if "groups" in row]
     return Run(
         name=str(path),
         color=COLORS[number % len(COLORS)],
         settings=settings,
         curves=curves,
         medians={key: float(np.median(values)) for key, values in speeds.items() if values},
-        knn=read_rows(folder.knn, "top1"),
+        knn=comparable(monitored or sampled),
+        has_verdict=bool(monitored) or not settings.get("monitor.val"),
         warnings=_excerpt(iter_rows(folder.warnings, "step"), _MOST_WARNINGS),
         unusable=_excerpt(iter_rows(folder.unusable, "path"), _MOST_UNUSABLE),
     )

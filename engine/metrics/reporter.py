@@ -91,7 +91,7 @@ class MetricsReporter:
         self._run_log.add_metrics(row)
         seconds_left = self._work_left(step) / throughput.steps_per_s
         self._show(row, seconds_left)
-        for warning in self._health.review(row, self._run_log.monitored.get(0)):
+        for warning in self._health.review(row, self._run_log.monitored_start):
             self._run_log.add_warning(step, warning)
 
     def _show(self, row: Row, seconds_left: float) -> None:

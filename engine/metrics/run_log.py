@@ -8,7 +8,8 @@ from pathlib import Path
 
 from mocofast.data.unusable import Unusable
 from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.engine.metrics.gain import knn_row
+from mocofast.engine.hits import Hits
+from mocofast.engine.metrics.gain import best_row, comparable, knn_row
 from mocofast.engine.metrics.json_lines import Row, append_row, read_rows, write_rows
 from mocofast.engine.metrics.trackers.choice import make_tracker
 from mocofast.engine.metrics.trackers.tracker import Ending, Tracker
@@ -24,7 +25,8 @@ class RunLog:
         self._trackers: dict[str, Tracker] = {}
         self._listed_paths: set[str] = set()
         self._warnings: list[Row] = []
-        self.monitored: dict[int, float] = {}  # The monitor's accuracy, by step.
+        self.monitor_rows: list[Row] = []
+        self._monitored_in_metrics: list[Row] = []  # From before the run had a monitor.jsonl.
         self.knn_rows: list[Row] = []  # Of the sample of the run's own images.
         self.ending: Ending = "failed"
 
@@ -39,16 +41,19 @@ class RunLog:
         metrics = [row for row in read_rows(folder.metrics, "step") if row["step"] <= step]
         if step == 0:
             metrics = []  # The monitor measures the start again.
-        self.monitored = {row["step"]: row["knn_top1"] for row in metrics if "knn_top1" in row}
         self._earlier_seconds = metrics[-1].get("seconds", 0.0) if metrics else 0.0
         write_rows(folder.metrics, metrics)
         self._trackers = {name: make_tracker(name, folder.path) for name in trackers}
         self._tell_trackers(methodcaller("rewind", metrics))
 
-        self.knn_rows = [row for row in read_rows(folder.knn, "hits") if row["step"] <= step]
-        if step == 0:
-            self.knn_rows = []
-        write_rows(folder.knn, self.knn_rows)
+        self.knn_rows = _measurements_until(step, folder.knn)
+        self.monitor_rows = _measurements_until(step, folder.monitor)
+        steps = {row["step"] for row in self.monitor_rows}
+        self._monitored_in_metrics = [
+            {"step": row["step"], "top1": row["knn_top1"]}
+            for row in metrics
+            if "knn_top1" in row and row["step"] not in steps
+        ]
 
         # Those of step 0 are about the config, and every start gives them again.
         self._warnings = [
@@ -62,27 +67,31 @@ class RunLog:
 
     def add_metrics(self, row: Row) -> None:
         self._append(self._folder.metrics, row)
-        if "knn_top1" in row:
-            self.monitored[row["step"]] = row["knn_top1"]
         self._tell_trackers(methodcaller("log", row))
         if self._on_metrics:
             self._on_metrics(dict(row))
 
-    def add_knn(self, step: int, hits: str, sample: int) -> None:
-        """A dataset may come back with other labels, and so with another `sample`."""
-        alike = (row for row in self.knn_rows if row.get("sample") == sample)
-        start = next((row for row in alike if row["step"] == 0), None)
-        self.knn_rows.append(knn_row(step, hits, start) | {"sample": sample})
+    def add_knn(self, step: int, hits: Hits) -> None:
+        self.knn_rows.append(knn_row(step, hits, self.knn_rows))
         self._append(self._folder.knn, self.knn_rows[-1])
 
+    def add_monitored(self, step: int, hits: Hits) -> None:
+        row = knn_row(step, hits, self.monitor_rows) | {"held_out": hits.held_out}
+        if step:  # Later rows are compared only with the start, and may be many and long.
+            del row["hits"]
+        self.monitor_rows.append(row)
+        self._append(self._folder.monitor, row)
+
+    @property
+    def monitored_start(self) -> float | None:
+        """The monitor's accuracy at step 0, if it was measured on today's sets."""
+        starts = (row["top1"] for row in comparable(self.monitor_rows) if row["step"] == 0)
+        return next(starts, None)
+
     def best_steps(self) -> set[int]:
-        """By the monitor, and by the sample. Step 0 is no candidate, and a tie is the later's."""
-        sampled = {row["step"]: row["top1"] for row in self.knn_rows}
-        curves = (
-            [(top1, step) for step, top1 in curve.items() if step]
-            for curve in (self.monitored, sampled)
-        )
-        return {max(curve)[1] for curve in curves if curve}
+        """Return the best steps by the monitor and by the sample. Of equal ones, the later wins."""
+        curves = self._monitored_in_metrics, *map(comparable, (self.monitor_rows, self.knn_rows))
+        return {best_row(curve)["step"] for curve in curves if curve} - {0}
 
     def close(self) -> None:
         self._tell_trackers(methodcaller("close", self.ending))
@@ -111,3 +120,11 @@ class RunLog:
 
     def _append(self, file: Path, row: Row) -> None:
         self._folder.write(lambda: append_row(file, row))
+
+
+def _measurements_until(step: int, file: Path) -> list[Row]:
+    """Cut the file there and return its rows. A run at step 0 measures its start again."""
+    rows = [row for row in read_rows(file, "top1") if row["step"] <= step] if step else []
+    if file.exists():
+        write_rows(file, rows)
+    return rows

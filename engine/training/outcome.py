@@ -2,13 +2,15 @@
 
 import shlex
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from mocofast.data.dataset import FROM_PYTHON
+from mocofast.data.source import Source
 from mocofast.engine.checkpoint.files import list_checkpoints, step_of
 from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.engine.config import ModelConfig
-from mocofast.engine.metrics.gain import describe_gain
-from mocofast.engine.metrics.json_lines import Row
+from mocofast.engine.config import Config
+from mocofast.engine.metrics.gain import best_row, comparable, describe_gain
+from mocofast.engine.metrics.run_log import RunLog
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,8 @@ class Outcome:
     """`interrupted`: a signal stopped the run early, and the same call continues it.
 
     The accuracies are in percent, and None where they were not measured. `knn_margin` is the
-    95% margin of their difference.
+    95% margin of their difference. `knn_by` says whose images they are of: the monitor's, or a
+    sample of the run's own.
     """
 
     step: int
@@ -26,32 +29,46 @@ class Outcome:
     knn_after: float | None = None
     knn_margin: float | None = None
     verdict: tuple[str, ...] = ()  # The same in words, line by line.
+    knn_by: Literal["monitor", "sample"] | None = None
 
 
-def measured(ended: Outcome, rows: list[Row], folder: RunFolder) -> Outcome:
-    has_start = rows and rows[0]["step"] == 0 and rows[0].get("sample") == rows[-1].get("sample")
-    before = rows[0]["top1"] if has_start else None
+def measured(ended: Outcome, run_log: RunLog, folder: RunFolder, by_monitor: bool) -> Outcome:
+    """The monitor's images give the verdict if the run has them, and otherwise its own do."""
+    own = comparable(run_log.knn_rows)
+    rows = comparable(run_log.monitor_rows) if by_monitor else own
+    if rows:
+        before = rows[0]["top1"] if rows[0]["step"] == 0 else None
+        ended = replace(ended, knn_before=before, knn_by="monitor" if by_monitor else "sample")
     if not rows or rows[-1]["step"] != ended.step:
         cut_short = "Its kNN accuracy is yet to be measured. The same command does that."
-        return replace(ended, knn_before=before, verdict=() if ended.interrupted else (cut_short,))
-    last, verdict = rows[-1], [describe_gain(rows)]
-    best = max(rows, key=lambda row: (row["step"] > 0, row["top1"], row["step"]))
+        return replace(ended, verdict=() if ended.interrupted else (cut_short,))
+    last, best, verdict = rows[-1], best_row(rows), [describe_gain(rows)]
+    if ended.knn_before is None:
+        verdict.append("There is no verdict, because step 0 was not measured in the same way.")
     for path in list_checkpoints(folder.checkpoints):
         if step_of(path) == best["step"] != ended.step:
             verdict.append(f"{path} measured {best['top1']:.1f}%, and is kept.")
-    figures = {"knn_before": before, "knn_after": last["top1"], "knn_margin": last["change_margin"]}
+    if by_monitor and own and own[-1]["step"] == ended.step:
+        verdict.append(describe_gain(own, with_verdict=False))
+    figures = {"knn_after": last["top1"], "knn_margin": last["change_margin"]}
     return replace(ended, **figures, verdict=tuple(verdict))
 
 
-def unmeasured(ended: Outcome, folder: RunFolder, dataset: str, model: ModelConfig) -> Outcome:
+def unmeasured(ended: Outcome, folder: RunFolder, source: Source, config: Config) -> Outcome:
+    """Say why there is no accuracy, and name a command that shows what has changed."""
+    model, root = config.model, config.data.root
     start, arch = str(folder.start) if folder.start.exists() else model.init, model.arch
     before: tuple[str, ...] = ("--before", start) if start else ()
-    dataset = "IMAGES" if dataset.startswith(FROM_PYTHON) else dataset
+    dataset = "IMAGES" if source.location.startswith(FROM_PYTHON) else source.location
     own = ("--arch", "import:MODULE:FUNCTION" if arch.startswith("python:") else arch)
     before += own if model.is_own else ()
-    words = folder.path, *before, "--data", dataset, "--out", folder.path / "similar.png"
+    data = ("--data", dataset, *(("--root", root) if root else ()))
+    words = folder.path, *before, *data, "--out", folder.path / "similar.png"
+    cause = "The images have no classes"
+    if len(source.labels.classes) > 1:
+        cause = "Fewer than two classes have two unrelated images each"
     verdict = (
-        "The images have no classes, so no accuracy was measured. To see what has changed:",
+        f"{cause}, so no accuracy was measured. To see what has changed:",
         f"  mocofast similar {shlex.join(map(str, words))}",
     )
     return replace(ended, verdict=verdict)
