@@ -29,6 +29,7 @@ class RunFolder:
         self.warnings = self.path / "warnings.jsonl"
         self.unusable = self.path / "unusable.jsonl"
         self.knn = self.path / "knn.jsonl"
+        self.monitor = self.path / "monitor.jsonl"
         self.start = self.path / "start.pt"
         self.finished = self.path / "finished"
         # It tells a run that has yet to save from one whose checkpoints were taken away.
@@ -53,7 +54,7 @@ class RunFolder:
         return None
 
     def lock(self, held_by: ExitStack) -> None:
-        logs = self.metrics, self.knn, self.warnings, self.unusable
+        logs = self.metrics, self.knn, self.monitor, self.warnings, self.unusable
         written = self.config, self.index, self.choices, self.loader, self.start, *logs
         if any(file.exists() for file in written) and not self.is_a_run():
             raise UsageError(

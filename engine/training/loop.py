@@ -26,6 +26,7 @@ from mocofast.engine.training.resume import History
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.watchdog import finishes_soon, stop_watching, watch_for_hang
 from mocofast.engine.weights.module_checks import output_to_store
+from mocofast.engine.weights.pretrained import Pretrained
 from mocofast.errors import StorageAway, TrainingError
 from mocofast.signals import ShouldStop, Stopped
 
@@ -78,7 +79,7 @@ class Loop:
                 self._grow()
             self.finish_saving()
             if self._done >= last:
-                self._measure_sample()
+                self._measure_end()
         except Diverged:
             raise  # Its last checkpoints are worth more than these weights.
         except Stopped:
@@ -96,15 +97,29 @@ class Loop:
 
     def _measure_start(self) -> None:
         if self.monitor and self._done == 0:
-            accuracy = self.monitor.measure(self.step, self.should_stop)
-            if accuracy is None:
-                raise Stopped
+            accuracy = self._run_monitor(self.monitor)
             if self.ranks.leads:
                 self.reporter.report_start(accuracy)
         if self.sample is None and self._done == 0 and self.ranks.leads:
             self._save_start()
         self._measure_sample_if_due()  # Also what a stop has cut short.
         self._throughput.restart()
+
+    def _measure_end(self) -> None:
+        """The verdict needs the last step, also where that ends no epoch."""
+        if monitor := self.monitor:
+            rows = ((row["step"], row["sample"]) for row in self.run_log.monitor_rows)
+            if not self.ranks.any((self._done, monitor.checksum) in rows):  # Only rank 0 has them.
+                self._run_monitor(monitor)
+        self._measure_sample()
+
+    def _run_monitor(self, monitor: KnnMonitor) -> float:
+        """Record and return its accuracy. Raises `Stopped`."""
+        stop_watching()  # It may rightly take longer than any step.
+        hits = monitor.measure(Pretrained(self.config, self.step.tensors()), self.should_stop)
+        if self.ranks.leads:
+            self.run_log.add_monitored(self._done, hits)
+        return hits.top1
 
     def _train_at_one_size(self) -> bool:
         """Returns whether the run goes on."""
@@ -250,13 +265,16 @@ class Loop:
             self._measure_sample()
 
     def _measure_sample(self) -> None:
-        is_known = any(row["step"] == self._done for row in self.run_log.knn_rows)
+        # A stored row with no `groups` let related images vote for each other.
+        is_known = any(
+            row["step"] == self._done and "groups" in row for row in self.run_log.knn_rows
+        )
         if self.sample is None or self.ranks.any(is_known):  # Only rank 0 has the rows.
             return
         stop_watching()
-        hits = self.sample.measure(self.step, self.should_stop)
+        hits = self.sample.measure(Pretrained(self.config, self.step.tensors()), self.should_stop)
         if hits and self.ranks.leads:
-            self.run_log.add_knn(self._done, hits, self.sample.checksum)
+            self.run_log.add_knn(self._done, hits)
             self.reporter.report_sample(self.run_log.knn_rows[-1])
         self._throughput.restart()
 
@@ -265,10 +283,10 @@ class Loop:
         extra, cut_short = {}, False
         throughput = self._throughput.read()
         if self.monitor and monitored:
-            stop_watching()  # It may rightly take longer than any step.
-            accuracy = self.monitor.measure(self.step, self.should_stop)
-            cut_short = accuracy is None
-            extra = {} if cut_short else {"knn_top1": accuracy}
+            try:
+                extra = {"knn_top1": self._run_monitor(self.monitor)}
+            except Stopped:
+                cut_short = True
         self._log(done, extra, throughput)
         self._stop_if_diverged(done)
         self._throughput.restart()

@@ -27,7 +27,7 @@ from mocofast.engine.models.own import own_backbone
 from mocofast.engine.runtime.hardware import Hardware
 from mocofast.engine.runtime.plan import choose_dtype, require_runnable
 from mocofast.engine.training.loop import Loop
-from mocofast.engine.training.monitor import MOST_IMAGES, KnnMonitor, KnnSample, labelled_sample
+from mocofast.engine.training.monitor import MOST_IMAGES, KnnMonitor, KnnSample
 from mocofast.engine.training.outcome import Outcome, measured, unmeasured
 from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.resume import History, open_run, with_growth_kept
@@ -156,9 +156,9 @@ def _train(
     phases = resources.enter_context(Phases(config, ranks, len(source), done))
     history, runtime = _restore(phases.step, config, checkpoint), phases.loader_runtime
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
-    labelled = labelled_sample(source.labels)
     phases.start()  # First, so that the loader sees how much of a GPU's memory is left.
     loader, config = tuned_loader(source, config, phases, is_new=not checkpoint)
+    sample = KnnSample(loader, config, runtime)
 
     if ranks.leads:
         folder.begin(config, is_new=not checkpoint)
@@ -207,7 +207,7 @@ def _train(
         run_log=run_log,
         reporter=reporter,
         monitor=monitor,
-        sample=KnnSample(loader, config, runtime, labelled) if len(labelled) else None,
+        sample=sample if sample.can_be_scored else None,
         history=history,
         writer=resources.enter_context(closing(writer)),
         should_stop=should_stop,
@@ -218,6 +218,6 @@ def _train(
     if ranks.leads and done == total:
         folder.finished.touch()
     ended = Outcome(done, total, interrupted=done < last)
-    if len(labelled) or ended.interrupted:
-        return ranks.on_leader(lambda: measured(ended, run_log.knn_rows, folder))
-    return unmeasured(ended, folder, source.location, config.model)
+    if monitor or sample.can_be_scored or ended.interrupted:
+        return ranks.on_leader(lambda: measured(ended, run_log, folder, by_monitor=bool(monitor)))
+    return unmeasured(ended, folder, source, config)

@@ -16,6 +16,7 @@ from torch import nn
 import mocofast
 from mocofast import Config, UsageError
 from mocofast.cli import main
+from tests.engine.training.test_gain import hits_of
 from tests.engine.training.v3_transcription import head
 from tests.engine.weights.owners import PROBE, assert_features, prefixed, varied
 from tests.support import TINY, V3, assert_same_tensors, cli, newest, rows, tiny
@@ -194,10 +195,12 @@ def test_adapt_trains_the_heads_first_and_never_moves_the_statistics(trained, im
 
 
 def test_the_monitor_measures_the_start_and_warns_below_it(trained, images, tmp_path, monkeypatch):
-    accuracies = iter([60.0, 59.0])
-    monkeypatch.setattr(
-        "mocofast.engine.training.monitor.KnnMonitor.measure", lambda *args: next(accuracies)
-    )
+    accuracies = iter([60, 61, 59])  # The second is for the verdict at step 2.
+
+    def measure(monitor, *_):
+        return hits_of(np.arange(100) < next(accuracies), checksum=monitor.checksum)
+
+    monkeypatch.setattr("mocofast.engine.training.monitor.KnnMonitor.measure", measure)
     changes = V3 | {"model.init": trained, "monitor.train": images, "monitor.val": images}
     for stop in (2, 6):  # A resume remembers the start.
         mocofast.pretrain(tiny(images, tmp_path, changes | {"train.stop_at_step": stop}))
