@@ -3,7 +3,7 @@
 import logging
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -12,15 +12,16 @@ from typing import Any
 from mocofast.bench.race.pace import seconds_an_epoch
 from mocofast.bench.race.record import Record
 from mocofast.bench.race.report import write_report
+from mocofast.bench.race.scoring import Scorer
 from mocofast.bench.race.standings import Finish
 from mocofast.data.index.cache import open_index
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import DATASET_KEYS, OPTIONS, Config, flatten
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
-from mocofast.engine.evaluation.jobs import Evaluation
 from mocofast.engine.inputs import fitted_to
 from mocofast.engine.metrics.json_lines import read_rows
-from mocofast.engine.runtime.hardware import describe_device
+from mocofast.engine.runtime.hardware import Hardware, describe_device
+from mocofast.engine.runtime.plan import DTYPES, choose_dtype
 from mocofast.engine.training.loop import Diverged
 from mocofast.engine.training.resume import require_one_batch
 from mocofast.engine.training.startup_check import settled_config
@@ -72,7 +73,7 @@ class Race:
             ranks.on_leader(partial(self._check_datasets, report))
             with ExitStack() as held:
                 ranks.on_leader(partial(_lock, folder, held))
-                record = self._run_all(folder / "race.json", ranks, should_stop)
+                record = self._run_all(folder, ranks, should_stop)
                 ranks.on_leader(partial(write_report, record, config.preset_name, report))
         return record, folder / "report.html"
 
@@ -103,9 +104,34 @@ class Race:
         longest = slowest * self.candidate.train.epochs / 60
         return [float(f"{longest / times:.3g}") for times in (9, 3, 1)]
 
-    def _run_all(self, file: Path, ranks: Ranks, should_stop: ShouldStop) -> Record:
+    def _open_record(
+        self, folder: Path, course: dict[str, Any], ranks: Ranks
+    ) -> tuple[Record, str]:
+        """Return the record for the candidate's precision, and the suffix of its files' names.
+
+        A precision changes both a run's time and its weights, so each has runs of its own.
+        """
+
+        def precision_of(config: Config) -> str:
+            asked = self.candidate.override({"train.precision": config.train.precision})
+            dtype = choose_dtype(asked, Hardware.of(ranks.device), notes=[])
+            return next(name for name, each in DTYPES.items() if each == dtype)
+
+        first, precision = Record.read(folder / "race.json", course), precision_of(self.candidate)
+        if not first.precision:  # It is new, or only its runs have stored their precision.
+            runs = (RunFolder(folder / name).stored_config() for name in first.finishes)
+            first.precision = precision_of(next(filter(None, runs), self.candidate))
+        if first.precision == precision:
+            return first, ""
+        log.info(f"The runs in {first.precision} are left out, since this race is in {precision}.")
+        record = Record.read(folder / f"race-{precision}.json", course)
+        return replace(record, precision=precision), f"-{precision}"
+
+    def _run_all(self, folder: Path, ranks: Ranks, should_stop: ShouldStop) -> Record:
         source = open_index(self.candidate.data.path, self.candidate.data)
-        record = ranks.on_leader(partial(Record.read, file, self._course(ranks)))
+        course = self._course(ranks)
+        record, suffix = ranks.on_leader(partial(self._open_record, folder, course, ranks))
+        save = partial(ranks.on_leader, partial(record.write, folder / f"race{suffix}.json"))
         # The monitor's images score each run once it has ended, and so cost it no time.
         common = {key: record.course[key] for key in _SHARED_KEYS} | _NO_MONITOR
         recipes = {name: self.candidate.with_preset(name).override(common) for name in self.recipes}
@@ -115,45 +141,65 @@ class Race:
             if name not in record.seconds_an_epoch:
                 log.info(f"Timing {name}.")
                 record.seconds_an_epoch[name] = seconds_an_epoch(fitted, source, ranks)
-                ranks.on_leader(partial(record.write, file))
+                save()
+
+        scorer = Scorer(self.candidate, source, ranks, should_stop)
+        start = {"train.epochs": 1, "train.seed": 0, "train.stop_at_step": 0, "log.to": ()}
+        start_folder = folder / f"{self.candidate.preset_name}-untrained{suffix}"
+        untrained = self.candidate.override(common | start | {"out": start_folder})
+        record.untrained = self._untrained(untrained, record, scorer)
+        save()
+        for name, finish in record.finishes.items():
+            if not record.counts(finish) and _is_finished(folder / name, ranks):
+                log.info(f"Scoring {name} again, since the images or the scoring have changed.")
+                record.finishes[name] = self._scored(finish, folder / name, record, scorer)
+                save()
 
         # The shortest first, so that there soon is something to look at.
         settings = product(self._budgets(record), self.seeds, self.lr_scales, recipes)
         for budget, seed, lr_scale, recipe in settings:
             epochs = max(1, round(60 * budget / record.seconds_an_epoch[recipe]))
-            name = f"{recipe}-{budget:g}min-lr{lr_scale:g}-seed{seed}"
+            name = f"{recipe}-{budget:g}min-lr{lr_scale:g}-seed{seed}{suffix}"
             entry = Finish(recipe, budget, lr_scale, seed, epochs, minutes=0)
-            config = _entered(recipes[recipe], len(source), entry, file.parent / name)
-            finish = record.finishes.get(name) or self._train(config, entry, ranks, should_stop)
-            record.finishes[name] = self._scored(finish, config, ranks)
-            ranks.on_leader(partial(record.write, file))
+            config = _entered(recipes[recipe], len(source), entry, folder / name)
+            finish = record.standing.get(name) or self._train(config, entry, ranks, should_stop)
+            if _is_finished(folder / name, ranks):
+                finish = self._scored(finish, folder / name, record, scorer)
+            record.finishes[name] = finish
+            save()
+        for name in sorted(record.finishes.keys() - record.standing.keys()):
+            log.warning(f"{name} is left out: it was scored in another way, and its run is gone.")
         return record
+
+    def _untrained(self, config: Config, record: Record, scorer: Scorer) -> Finish:
+        """Every call scores the starting weights, which shows whether the scoring has changed."""
+        if pretrain_until_signalled(config, scorer.should_stop).interrupted:
+            raise Stopped
+        earlier = record.untrained or Finish("untrained", 0, 0, seed=0, epochs=0, minutes=0)
+        finish = scorer.with_knn(earlier, config.out)
+        has_linear = self.linear or earlier.linear is not None
+        return scorer.with_linear(finish, config.out) if has_linear else finish
 
     def _train(
         self, config: Config, entry: Finish, ranks: Ranks, should_stop: ShouldStop
     ) -> Finish:
         try:
-            outcome = pretrain_until_signalled(config, should_stop)
-            if outcome.interrupted:
+            if pretrain_until_signalled(config, should_stop).interrupted:
                 raise Stopped
-            entry = entry._replace(knn=None if self.candidate.monitor.val else outcome.knn_after)
         except Diverged as failure:  # That is a result, where rates are tried.
             log.warning(f"{config.out}: {failure}")
         last_row = ranks.on_leader(lambda: read_rows(RunFolder(config.out).metrics, "step")[-1])
         return entry._replace(minutes=last_row["seconds"] / 60)
 
-    def _scored(self, finish: Finish, config: Config, ranks: Ranks) -> Finish:
-        monitor = self.candidate.monitor
-        if not (monitor.val and ranks.on_leader(RunFolder(config.out).finished.exists)):
-            return finish
-        keys = "workers", "max_unusable", "label_column", "root", "cache_gb"
-        options: dict[str, Any] = {key: getattr(config.data, key) for key in keys}
-        job, sets = Evaluation(checkpoint=config.out, **options), (monitor.train, monitor.val)
-        if finish.knn is None:
-            finish = finish._replace(knn=job.knn(*sets, monitor.features).top1)
-        if self.linear and finish.linear is None:
-            finish = finish._replace(linear=job.linear(*sets, cached=True).top1)
-        return finish
+    def _scored(self, finish: Finish, run: Path, record: Record, scorer: Scorer) -> Finish:
+        has_linear = self.linear or finish.linear is not None
+        if finish.knn is None or not record.counts(finish):
+            finish = scorer.with_knn(finish, str(run))
+        return scorer.with_linear(finish, str(run)) if has_linear else finish
+
+
+def _is_finished(run: Path, ranks: Ranks) -> bool:
+    return ranks.on_leader(RunFolder(run).finished.exists)
 
 
 def _lock(folder: Path, held_by: ExitStack) -> None:

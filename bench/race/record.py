@@ -15,6 +15,18 @@ class Record:
     course: dict[str, Any]  # What all of its runs must share, to be compared.
     seconds_an_epoch: dict[str, float] = field(default_factory=dict)  # By recipe.
     finishes: dict[str, Finish] = field(default_factory=dict)  # By the name of the run's folder.
+    precision: str = ""  # That all of its runs train in.
+    untrained: Finish | None = None  # The scores of the starting weights, from the latest call.
+
+    def counts(self, finish: Finish) -> bool:
+        """Whether a run has diverged, or was scored just as the untrained network last was."""
+        scoring = self.untrained.scoring if self.untrained else None
+        return finish.knn is None or finish.scoring == scoring
+
+    @property
+    def standing(self) -> dict[str, Finish]:
+        """The runs that can be compared."""
+        return {name: finish for name, finish in self.finishes.items() if self.counts(finish)}
 
     @classmethod
     def read(cls, file: Path, course: dict[str, Any]) -> "Record":
@@ -22,10 +34,12 @@ class Record:
         if not file.exists():
             return cls(course)
         try:
-            record = cls(**json.loads(file.read_bytes()))
-            record.finishes = {name: Finish(**row) for name, row in record.finishes.items()}  # type: ignore[arg-type]
+            stored = json.loads(file.read_bytes())
+            record = cls(**stored)
+            record.finishes = {name: Finish(**row) for name, row in stored["finishes"].items()}
+            record.untrained = Finish(**stored["untrained"]) if record.untrained else None
             changed = [k for k in record.course | course if record.course.get(k) != course.get(k)]
-        except (ValueError, TypeError, AttributeError) as error:
+        except (ValueError, TypeError, AttributeError, KeyError) as error:
             raise UsageError(f"{file} is no race's record. Use another --out.") from error
         if changed:
             raise UsageError(
@@ -40,5 +54,6 @@ class Record:
 
     def write(self, file: Path) -> None:
         finishes = {name: finish._asdict() for name, finish in self.finishes.items()}
+        rows = {"finishes": finishes, "untrained": self.untrained and self.untrained._asdict()}
         with atomic_write(file) as stream:
-            stream.write(json.dumps(asdict(self) | {"finishes": finishes}, indent=1).encode())
+            stream.write(json.dumps(asdict(self) | rows, indent=1).encode())

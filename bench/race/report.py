@@ -13,11 +13,11 @@ from mocofast.outputs import Output
 
 
 def write_report(record: Record, candidate: str, output: Output) -> None:
-    finishes = list(record.finishes.values())
+    finishes = list(record.standing.values())
     sections = [
         {
             "title": title,
-            "chart": embedded(chart(finishes, metric)),
+            "chart": embedded(chart(finishes, metric, record.untrained)),
             "leads": [describe(lead, candidate) for lead in leads(finishes, candidate, metric)],
         }
         for metric, title in METRICS.items()
@@ -27,15 +27,22 @@ def write_report(record: Record, candidate: str, output: Output) -> None:
     write_page("race.html", output, course=record.course, sections=sections, finishes=runs)
 
 
-def chart(finishes: Sequence[Finish], metric: Metric) -> Axes:
-    """A line through each recipe's best rate, and a faint dot for every run."""
+def chart(finishes: Sequence[Finish], metric: Metric, untrained: Finish | None = None) -> Axes:
+    """A line through each recipe's best rate, with margins, and a faint dot for every run."""
     axes = Figure(figsize=(6, 3.8), layout="constrained").subplots()
     for recipe, color in zip(sorted({finish.recipe for finish in finishes}), COLORS, strict=False):
         if points := curve(finishes, recipe, metric):
             minutes, accuracies = [p.minutes for p in points], [p.accuracy for p in points]
-            axes.plot(minutes, accuracies, "o-", color=color, label=recipe)
+            margins = [p.margin for p in points]
+            axes.errorbar(
+                minutes, accuracies, margins, fmt="o-", color=color, label=recipe, capsize=3
+            )
             runs = [(f.minutes, getattr(f, metric)) for f in finishes if f.recipe == recipe]
             axes.plot(*zip(*runs, strict=True), ".", color=color, alpha=0.35)
+    if untrained and (level := getattr(untrained, metric)) is not None:
+        margin = untrained.margin(metric)
+        axes.axhline(level, color="grey", linestyle="--", label="untrained")
+        axes.axhspan(level - margin, level + margin, color="grey", alpha=0.12, linewidth=0)
     axes.set(xscale="log", xlabel="training time, minutes", ylabel=f"{METRICS[metric]}, %")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))

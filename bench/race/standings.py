@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby, pairwise
-from statistics import mean
+from statistics import mean, stdev
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 Metric = Literal["knn", "linear"]
 METRICS: dict[Metric, str] = {"knn": "kNN accuracy", "linear": "linear probe"}
@@ -21,6 +23,12 @@ class Finish(NamedTuple):
     minutes: float
     knn: float | None = None
     linear: float | None = None
+    knn_margin: float | None = None  # For 95%, in points.
+    linear_margin: float | None = None
+    scoring: int | None = None  # A checksum of the images, labels and features that scored it.
+
+    def margin(self, metric: Metric) -> float:
+        return getattr(self, f"{metric}_margin") or 0.0
 
 
 class Point(NamedTuple):
@@ -32,17 +40,20 @@ class Point(NamedTuple):
     seeds: int
     minutes: float
     accuracy: float
+    margin: float  # For 95%: that of the scored images, widened by the spread between the seeds.
 
 
 class Lead(NamedTuple):
     """How many times sooner the candidate reaches the accuracy of the best rival at one budget.
 
-    Off the ends of the candidate's curve, the ratio is only a bound.
+    Off the ends of the candidate's curve, the ratio is only a bound. It is a `tie`, with a ratio
+    of 1, if the two accuracies after the rival's time are within their margins of each other.
     """
 
     rival: Point
     ratio: float
     bound: Literal["", "at least", "less than"]
+    tie: bool = False
 
 
 def curve(finishes: Iterable[Finish], recipe: str, metric: Metric) -> list[Point]:
@@ -52,7 +63,10 @@ def curve(finishes: Iterable[Finish], recipe: str, metric: Metric) -> list[Point
     for (budget, lr_scale), group in groupby(by_setting, key=lambda f: (f.budget, f.lr_scale)):
         seeds = list(group)
         minutes, accuracy = (mean(getattr(f, name) for f in seeds) for name in ("minutes", metric))
-        point = Point(recipe, budget, lr_scale, len(seeds), minutes, accuracy)
+        spread = stdev(getattr(f, metric) for f in seeds) if seeds[1:] else 0.0
+        of_images = mean(f.margin(metric) for f in seeds)
+        margin = math.hypot(of_images, 1.96 * spread / math.sqrt(len(seeds)))
+        point = Point(recipe, budget, lr_scale, len(seeds), minutes, accuracy, margin)
         best[budget] = max(best.get(budget, point), point, key=lambda each: each.accuracy)
     return sorted(best.values(), key=lambda point: point.minutes)
 
@@ -67,6 +81,11 @@ def leads(finishes: Sequence[Finish], candidate: str, metric: Metric) -> list[Le
 
 def _lead(ours: list[Point], rival: Point) -> Lead:
     """Between two points, accuracy is taken to rise with the logarithm of the time."""
+    when, times = math.log(rival.minutes), [math.log(point.minutes) for point in ours]
+    accuracy = np.interp(when, times, [point.accuracy for point in ours])
+    margin = np.interp(when, times, [point.margin for point in ours])
+    if abs(accuracy - rival.accuracy) < math.hypot(margin, rival.margin):
+        return Lead(rival, 1.0, "", tie=True)
     if ours[0].accuracy >= rival.accuracy:
         return Lead(rival, rival.minutes / ours[0].minutes, "at least")
     for before, after in pairwise(ours):
@@ -78,8 +97,11 @@ def _lead(ours: list[Point], rival: Point) -> Lead:
 
 
 def describe(lead: Lead, candidate: str) -> str:
-    rival = lead.rival
+    rival, ratio = lead.rival, f"{lead.bound} {lead.ratio:.1f}".strip()
+    result = f"{candidate} gets there {ratio} times as fast."
+    if lead.tie:
+        result = f"That is a tie: {candidate}'s curve is within the margins there."
     return (
-        f"{rival.recipe} has {rival.accuracy:.1f}% after {rival.minutes:.3g} minutes. "
-        f"{candidate} gets there {f'{lead.bound} {lead.ratio:.1f}'.strip()} times as fast."
+        f"{rival.recipe} has {rival.accuracy:.1f}% ± {rival.margin:.1f} after "
+        f"{rival.minutes:.3g} minutes. {result}"
     )

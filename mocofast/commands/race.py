@@ -47,7 +47,7 @@ def _race(arguments: Namespace) -> Result:
     import torch
 
     from mocofast.bench.race.race import Race
-    from mocofast.bench.race.standings import METRICS, describe, leads
+    from mocofast.bench.race.standings import METRICS, Finish, Metric, describe, leads
 
     candidate = arguments.preset or ("fast" if torch.cuda.is_available() else "fast-cpu")
     race = Race(
@@ -63,16 +63,22 @@ def _race(arguments: Namespace) -> Result:
         record, report = race.run()
     except Stopped:
         return STOPPED
-    finishes = list(record.finishes.values())
+
+    def score(run: Finish, metric: Metric) -> str:
+        return figure(getattr(run, metric), f"{{:.2f}} ± {run.margin(metric):.1f}")
+
+    finishes = list(record.standing.values())
     found = {metric: leads(finishes, candidate, metric) for metric in METRICS}
     rows = [
-        (name, run.epochs, *(figure(x, "{:.2f}") for x in (run.minutes, run.knn, run.linear)))
-        for name, run in record.finishes.items()
+        (name, run.epochs, f"{run.minutes:.2f}", *(score(run, metric) for metric in METRICS))
+        for name, run in ({"untrained": record.untrained} | record.standing).items()
+        if run
     ]
     lines = table([("run", "epochs", "minutes", "kNN %", "linear %"), *rows]).splitlines()
     lines += [f"By {METRICS[m]}: {describe(each, candidate)}" for m in found for each in found[m]]
     values = {
-        "runs": {name: run._asdict() for name, run in record.finishes.items()},
+        "runs": {name: run._asdict() for name, run in record.standing.items()},
+        "untrained": record.untrained and record.untrained._asdict(),
         "leads": [
             {"metric": metric, **lead._asdict(), "rival": lead.rival._asdict()}
             for metric in found

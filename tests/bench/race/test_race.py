@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -41,7 +43,7 @@ def test_each_recipe_gets_the_time_on_one_backbone_and_is_scored_as_eval_would(
         assert run["minutes"] == rows(tmp_path / name)[-1]["seconds"] / 60 > 0
     assert run["knn"] == mocofast.evaluate(tmp_path / name, images, val_images, workers=0)["top1"]
     page = Path(found["report"]).read_text()
-    assert page.count("<img") == 1 and "times as fast" in page and len(found["leads"]) == 1
+    assert page.count("<img") == 1 and " minutes. " in page and len(found["leads"]) == 1
 
 
 def test_a_stopped_race_continues_and_a_later_call_adds_to_it(images, tmp_path, paced, monkeypatch):
@@ -81,6 +83,46 @@ def test_runs_that_cannot_be_compared_stay_apart(images, tmp_path, paced, capsys
     assert main([*command, "--data.image_size=24"]) == 2
     assert "data.image_size: was 16, now 24" in capsys.readouterr().err
     assert (tmp_path / "race.json").read_bytes() == before
+
+
+def test_a_continued_race_scores_its_earlier_runs_again_where_the_scoring_has_changed(
+    images, val_images, tmp_path, paced
+):
+    val, out = shutil.copytree(val_images, tmp_path / "val"), tmp_path / "race"
+    monitor = f"--monitor.train={images}", f"--monitor.val={val}"
+    command = words(images, out, *monitor, "--recipes=v3-cpu", "--minutes=1")
+
+    def checked(*options, features="pooled"):
+        found = cli(*command, *options, f"--monitor.features={features}")
+        folders = found["runs"] | {"fast-cpu-untrained": found["untrained"]}
+        for name, run in folders.items():
+            wanted = mocofast.evaluate(out / name, images, val, workers=0, features=features)
+            assert run["knn"] == wanted["top1"] and run["knn_margin"] > 5
+        # No 37 images give this score, so it shows wherever a stored one is used.
+        record = (out / "race.json").read_text()
+        (out / "race.json").write_text(re.sub(r'"knn": [\d.]+', '"knn": 99.5', record))
+        return found["runs"]
+
+    (name,) = checked()
+    assert cli(*command)["runs"][name]["knn"] == 99.5
+    moved = next((val / "dots").iterdir())
+    moved.rename(val / "rows" / f"was-{moved.name}")
+    assert name in checked("--seeds=1") and name in checked("--seeds=1", features="head")
+    shutil.rmtree(out / name)
+    assert name not in checked("--seeds=1")
+
+
+def test_a_stored_race_with_no_margins_is_scored_again_and_keeps_its_precision(
+    images, tmp_path, paced
+):
+    command = words(images, tmp_path, "--recipes=fast-cpu", "--minutes=0.3")
+    ((name, run),) = cli(*command, "--train.precision=fp32")["runs"].items()
+    record = json.loads((tmp_path / "race.json").read_text())
+    stored = {key: record[key] for key in ("course", "seconds_an_epoch")}
+    old = dict(list(run.items())[:8]) | {"knn": 99.5}
+    (tmp_path / "race.json").write_text(json.dumps(stored | {"finishes": {name: old}}))
+    assert list(cli(*command, "--train.precision=bf16")["runs"]) == [f"{name}-bf16"]
+    assert cli(*command, "--train.precision=fp32")["runs"] == {name: run}
 
 
 @pytest.mark.parametrize(

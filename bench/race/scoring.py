@@ -1,0 +1,72 @@
+"""Scoring a race's runs from their weights, so that all can be scored again in one way."""
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mocofast.bench.race.standings import Finish
+from mocofast.data.source import Source
+from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.evaluation.jobs import Evaluation
+from mocofast.engine.hits import Hits
+from mocofast.engine.inputs import make_loader
+from mocofast.engine.runtime.plan import loader_runtime
+from mocofast.engine.training.monitor import KnnSample
+from mocofast.engine.weights.loading import load_pretrained
+from mocofast.errors import UsageError
+from mocofast.signals import ShouldStop
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """It scores on the monitor's sets, or with none on a sample of the `source`."""
+
+    candidate: Config
+    source: Source
+    ranks: Ranks
+    should_stop: ShouldStop
+
+    def with_knn(self, finish: Finish, run: str) -> Finish:
+        """A linear score stays only if it was measured as this one is."""
+        hits = self._on_monitor(run) if self.candidate.monitor.val else self._on_sample(run)
+        if finish.scoring != hits.checksum:
+            finish = finish._replace(linear=None, linear_margin=None)
+        return finish._replace(knn=hits.top1, knn_margin=hits.margin, scoring=hits.checksum)
+
+    def with_linear(self, finish: Finish, run: str) -> Finish:
+        if finish.linear is not None:
+            return finish
+        monitor = self.candidate.monitor
+        hits = self._job(run).linear(monitor.train, monitor.val, cached=True).hits
+        assert hits is not None
+        return finish._replace(linear=hits.top1, linear_margin=hits.margin)
+
+    def _job(self, run: str) -> Evaluation:
+        keys = "workers", "max_unusable", "label_column", "root", "cache_gb"
+        options: dict[str, Any] = {key: getattr(self.candidate.data, key) for key in keys}
+        batch_size = self.ranks.size * math.ceil(Evaluation.batch_size / self.ranks.size)
+        return Evaluation(checkpoint=run, batch_size=batch_size, **options)
+
+    def _on_monitor(self, run: str) -> Hits:
+        monitor = self.candidate.monitor
+        hits = self._job(run).knn(monitor.train, monitor.val, monitor.features).hits
+        assert hits is not None
+        return replace(hits, checksum=zlib.crc32(monitor.features.encode(), hits.checksum))
+
+    def _on_sample(self, run: str) -> Hits:
+        weights = load_pretrained(run)
+        # The run's `memory` backend would decode the whole dataset for the sake of a sample.
+        loading = {"data.backend": "auto", "data.workers": self.candidate.data.workers}
+        config = weights.config.override(loading)
+        runtime = loader_runtime(config, self.ranks)
+        sample = KnnSample(make_loader(self.source, config.data, runtime), config, runtime)
+        hits = sample.measure(weights, self.should_stop) if sample.can_be_scored else None
+        if hits is None:
+            raise UsageError(
+                f"Fewer than two classes of {self.source.location} have two unrelated images each, "
+                "and a race is scored by accuracy. Give labelled images as monitor.train and "
+                "monitor.val."
+            )
+        return hits
