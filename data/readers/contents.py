@@ -43,7 +43,9 @@ class Contents(NamedTuple):
 
 def locate(path: str | Path, config: DataConfig) -> Place:
     if not str(path):
-        raise UsageError("No dataset was given. Set --data.path to a folder of images.")
+        raise UsageError(
+            "No dataset was given. Name a folder of images, in pretraining as data.path."
+        )
     store, location = Store([str(path), config.root], config.cache_gb), public_location(path)
     if not os.path.exists(location) and (wildcard := _WILDCARD.search(location)):
         root = folder_of(location[: wildcard.start()])

@@ -34,7 +34,9 @@ class TimmName:
             raise UsageError(f"{arch} sets {min(refused)}, which is no part of a backbone.")
         is_pooled = arguments.get("global_pool") != "" and not arguments.get("features_only")
         if arguments.get("in_chans", 3) != 3:
-            raise UsageError(f"{arch} sets in_chans. Use --data.channels.")
+            raise UsageError(
+                f"{arch} sets in_chans. Leave that out: data.channels gives the number."
+            )
         if not is_pooled:
             raise UsageError(f"{arch} does not turn an image into one vector of features.")
         return cls(name, arguments, tag)

@@ -225,7 +225,7 @@ def _check_recipe(
         if spec.metadata["recipe"] and then[key] != now[key]
     ]
     if is_longer and not may_be_longer:
-        differences.append("--extend allows more epochs.")
+        differences.append("`mocofast pretrain --extend` allows more epochs.")
     if differences:
         raise UsageError(f"{config.out} has another recipe:", *differences, _REMEDY)
 

@@ -39,7 +39,10 @@ def add_weights(parser: Parser) -> None:
     kinds = "a run, a checkpoint, a state dict, FILE:KEY, a model's folder, or hf-hub:NAME"
     parser.add_argument("checkpoint", type=str, help=kinds)
     parser.add_argument(
-        "--arch", type=str | None, help="of a plain state dict that is no ResNet, or an import:"
+        "--arch",
+        "--model.arch",
+        type=str | None,
+        help="of a plain state dict that is no ResNet, or an import:",
     )
     parser.add_argument("--image_size", type=int | None, help="by default, as in pretraining")
 

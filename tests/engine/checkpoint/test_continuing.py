@@ -24,7 +24,7 @@ def test_out_alone_continues_and_extend_lengthens(images, tmp_path, monkeypatch,
     before = losses(tmp_path)
 
     assert main(["pretrain", "--out=.", "--train.epochs=3"]) == 2
-    assert "--extend allows" in capsys.readouterr().err
+    assert "--extend` allows" in capsys.readouterr().err
     assert main(["pretrain", "--out=.", "--train.epochs=3", "--optim.lr=1", "--extend"]) == 2
     # It stops before any new checkpoint, as a killed job would.
     cli("pretrain", "--out=.", "--train.epochs=3", "--extend", "--train.stop_at_step=6")
