@@ -17,6 +17,9 @@ from mocofast.help_text import format_help
 
 _DATASETS = ("--data.path", "--data", "--train", "--val", "--monitor.train", "--monitor.val")
 
+# Messages that several commands share name these keys as `eval` spells them.
+_OTHER_SPELLINGS = {"data.label_column": ["--label_column"], "model.arch": ["--arch"]}
+
 
 class Parser(ArgumentParser):
     def __init__(self, command: str, description: str = "") -> None:
@@ -39,8 +42,7 @@ class Parser(ArgumentParser):
         """`out` is the help text of `--out`."""
         self.add_argument("--out", type=str, default="", help=out or "ignored")
         for key, spec in OPTIONS.items():
-            # Messages about labels name this flag, whatever the command.
-            names = [f"--{key}", *["--label_column"] * (key == "data.label_column")]
+            names = [f"--{key}", *_OTHER_SPELLINGS.get(key, ())]
             self.add_argument(
                 *names, type=spec.type, default=spec.default, help=spec.metadata["help"]
             )
