@@ -108,27 +108,37 @@ def test_a_run_that_took_a_missing_value_for_a_group_keeps_it(images, tmp_path):
     assert losses(tmp_path / "stored") == losses(tmp_path / "named")
 
 
-@pytest.mark.slow
-def test_only_pairs_reveal_which_of_two_patterns_to_ignore(tmp_path, whole_sample):
-    """Faint stripes give the class, and stay within a clip. The bold background changes."""
-    rng, (y, x), lines = np.random.default_rng(0), np.mgrid[:32, :32], ["path,clip,label"]
-    coarse = rng.integers(40, 216, (32, 3, 3, 3), np.uint8)
+def striped_clips(folder, seed):
+    """Faint stripes give the class, and stay within a clip. The bold background changes.
+
+    Every seed has the same backgrounds, and clips of its own.
+    """
+    rng, (y, x), lines = np.random.default_rng(seed), np.mgrid[:32, :32], ["path,clip,label"]
+    coarse = np.random.default_rng(0).integers(40, 216, (32, 3, 3, 3), np.uint8)
     backgrounds = [np.asarray(Image.fromarray(each).resize((32, 32))) for each in coarse]
     for label, angle in enumerate(np.arange(8) * np.pi / 8):
         for frame, number in enumerate(rng.permutation(32)):
             wave = 0.9 * (x * np.cos(angle) + y * np.sin(angle)) + rng.uniform(0, 7)
             pixels = (backgrounds[number] + 12 * np.sin(wave)[..., None]).clip(0, 255)
-            Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"{label}-{frame}.png")
-            lines.append(f"{label}-{frame}.png,{8 * label + frame // 4},{label}")
-    (tmp_path / "list.csv").write_text("\n".join(lines))
+            name = f"{seed}-{label}-{frame}.png"
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name)
+            lines.append(f"{name},{seed}-{label}-{frame // 4},{label}")
+    (folder / f"{seed}.csv").write_text("\n".join(lines))
+    return folder / f"{seed}.csv"
+
+
+@pytest.mark.slow
+def test_only_pairs_reveal_which_of_two_patterns_to_ignore(tmp_path):
+    seen, unseen = striped_clips(tmp_path, seed=1), striped_clips(tmp_path, seed=2)
     keys = {
-        "data.path": tmp_path / "list.csv",
+        "data": {"path": seen, "workers": 0},
         "augment": {"flip_p": 0, "jitter_p": 0, "grey_p": 0},
-        "train.epochs": 24,
-        "data.workers": 0,
+        "train": {"epochs": 24, "precision": "fp32"},
     }
-    config = mocofast.Config.preset("fast-cpu").override(keys)
-    without = mocofast.pretrain(config.override({"out": tmp_path / "without"})).knn_after
-    paired = mocofast.pretrain(config.override(GROUPS | {"out": tmp_path / "paired"})).knn_after
-    print(f"kNN accuracy: {without:.1f}% with no groups, {paired:.1f}% with them")
+    config, scores = mocofast.Config.preset("fast-cpu").override(keys), []
+    for name, groups in ("without", {}), ("paired", GROUPS):
+        mocofast.pretrain(config.override(groups | {"out": tmp_path / name}))
+        scores.append(mocofast.evaluate(tmp_path / name, seen, unseen, group_column="clip")["top1"])
+    without, paired = scores
+    print(f"kNN accuracy on unseen clips: {without:.1f}% with no groups, {paired:.1f}% with them")
     assert paired > max(85, without + 15)
