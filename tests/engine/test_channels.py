@@ -199,6 +199,7 @@ def test_a_class_that_shows_only_in_the_fourth_band_is_learnt_only_with_it(tmp_p
             "out": tmp_path / f"run-{name}",
         }
         keys |= {"augment.flip_p": 0, "train.epochs": 12, "data.workers": 0}
+        keys |= {"train.precision": "fp32"}
         found[name] = mocofast.pretrain(mocofast.Config.preset("fast-cpu").override(keys))
     print({name: (each.knn_before, each.knn_after) for name, each in found.items()})
     assert found["rgb"].knn_after < 33 and found["all"].knn_after > 80
