@@ -38,6 +38,8 @@ def _module(name):
 def _executed(node):
     """Yield the nodes below this one, but for annotations, docstrings and a class's methods."""
     yield node
+    if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "option":
+        return  # A config key's help is no message.
     for field, value in ast.iter_fields(node):
         for child in value if isinstance(value, list) else [value]:
             is_docstring = isinstance(child, ast.Expr) and isinstance(child.value, ast.Constant)
