@@ -19,7 +19,6 @@ class Sample(NamedTuple):
     files: list[bytes]
     format: str  # The commonest, such as "PNG".
     longer_side: float  # The median.
-    decoded_bytes: float  # The mean.
     is_8_bit_rgb: bool  # So a JPEG could hold it.
 
     @property
@@ -46,6 +45,5 @@ def take_sample(index: Index, config: DataConfig) -> Sample:
         files=files,
         format=formats.most_common(1)[0][0],
         longer_side=median(max(shape[:2]) for shape in shapes),
-        decoded_bytes=float(np.prod(shapes, axis=1).mean()),
         is_8_bit_rgb=config.channels == 3 and not has_deep,
     )
