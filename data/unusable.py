@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain, count, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -61,20 +62,32 @@ def load_rows(
         return load(row, sample, data)
 
     for row, planned, content in zip(rows, ids, source.read_all(ids, plan.runs), strict=True):
-        yield load_or_replace(source, planned, partial(load_row, row, planned, content), found)
+        # With groups, each two rows are the views of one positive pair.
+        partner = None if plan.group_ids is None else int(plan.ids[row ^ 1])
+        load_sample = partial(load_row, row, planned, content)
+        yield load_or_replace(source, planned, load_sample, found, partner)
 
 
 def load_or_replace(
-    source: Source, sample: int, load: Callable[[int], T], found: list[Unusable]
+    source: Source,
+    sample: int,
+    load: Callable[[int], T],
+    found: list[Unusable],
+    partner: int | None = None,
 ) -> T:
-    """Load the sample, or else its stand-in, which is the same in every run. Adds to `found`."""
-    candidate = sample
-    for attempt in range(_ATTEMPTS):
+    """Load the sample, or else its stand-in, which is the same in every run. Adds to `found`.
+
+    An unrelated stand-in would be a false positive for the sample's `partner`. So the partner
+    itself stands in, and if that is unusable too, both get the same stand-in.
+    """
+    pair = [sample] if partner is None or partner == sample else [sample, partner]
+    draws = (hash64(Purpose.REPLACEMENT, min(pair), attempt)[0] for attempt in count())
+    stand_ins = (int(draw % np.uint64(len(source))) for draw in draws)
+    for candidate in islice(chain(pair, stand_ins), _ATTEMPTS):
         try:
             return load(candidate)
         except UnusableImage as error:
             found.append(Unusable(candidate, source.path(candidate), str(error)))
-        candidate = int(hash64(Purpose.REPLACEMENT, sample, attempt)[0] % np.uint64(len(source)))
     raise UsageError(
         f"{_ATTEMPTS} files in a row were unusable, such as {found[-1].path} ({found[-1].reason}). "
         f"Check that the storage is mounted. {source.how_to_list_unusable}"
@@ -96,11 +109,11 @@ class UnusableTally:
         return new
 
     def refuse_too_many(self) -> None:
-        count, total = len(self._seen), len(self._source)
-        if is_too_many(count, total, self._max_share):
+        seen, total = len(self._seen), len(self._source)
+        if is_too_many(seen, total, self._max_share):
             example = next(iter(self._seen.values()))
             raise UsageError(
-                f"{count} of {total} files are unusable so far, more than data.max_unusable "
+                f"{seen} of {total} files are unusable so far, more than data.max_unusable "
                 f"({self._max_share:.1%}) allows; one is {example.path} ({example.reason}). "
                 f"Repair them or raise the limit. {self._source.how_to_list_unusable}"
             )

@@ -1,5 +1,7 @@
 import tracemalloc
 from collections import Counter
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,6 +85,18 @@ def test_a_field_with_too_many_values_to_keep_still_makes_groups_and_packs(clips
         ids_of(clips / "lost", "clip")
 
 
+def test_an_unusable_file_never_makes_a_pair_of_unrelated_images(open_loader, clips):
+    index = open_index(clips / "list.csv", DataConfig(group_column="clip"))
+    for sample in 0, 1, 7:  # One of a pair, and a whole pair.
+        Path(index.path(sample)).write_bytes(b"")
+    sampler = Sampler(count=12, batch_size=12, groups=two_views(AugmentConfig(jitter_p=0)))
+    views = open_loader(clips / "list.csv").load(replace(sampler, partners=index.groups).plan(0))
+    shown = dict(
+        zip(views.ids, views.pixels.float().mean((2, 3, 4)).div(10).round().tolist(), strict=True)
+    )
+    assert shown[0] == shown[6] == [6, 6] and len({*shown[1], *shown[7]}) == 1
+
+
 @pytest.mark.parametrize("most_values", [2, 100], ids=["hashed", "named"])
 def test_the_usual_spellings_of_a_missing_value_are_no_group(clips, monkeypatch, most_values):
     monkeypatch.setattr(stored, "MOST_OTHER_VALUES", most_values)
@@ -110,6 +124,18 @@ def test_the_second_view_is_of_the_partner_on_every_backend_and_rank(open_loader
         shown = views.pixels.float().mean((2, 3, 4)).div(10).round().tolist()
         assert shown == [[n, n if n % 6 == 5 else (n + 6) % 12] for n in views.ids]
         assert views.group_ids.tolist() == [LISTED[n] for n in views.ids]
+
+
+def test_an_unusable_file_never_makes_a_pair_of_unrelated_images(open_loader, clips):
+    index = open_index(clips / "list.csv", DataConfig(group_column="clip"))
+    for sample in 0, 1, 7:  # One of a pair, and a whole pair.
+        Path(index.path(sample)).write_bytes(b"")
+    sampler = Sampler(count=12, batch_size=12, groups=two_views(AugmentConfig(jitter_p=0)))
+    views = open_loader(clips / "list.csv").load(replace(sampler, partners=index.groups).plan(0))
+    shown = dict(
+        zip(views.ids, views.pixels.float().mean((2, 3, 4)).div(10).round().tolist(), strict=True)
+    )
+    assert shown[0] == shown[6] == [6, 6] and len({*shown[1], *shown[7]}) == 1
 
 
 @pytest.mark.parametrize("most_values", [2, 100], ids=["hashed", "kept"])
