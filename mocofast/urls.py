@@ -17,7 +17,7 @@ def _login_pattern(end: str) -> re.Pattern[str]:
     as a port only if the name is an IP address or `localhost`, or if no `@host` follows them.
     """
     file_name = r"[\w.-]*\.(?i:jpe?g|png|webp|bmp|gif|tiff?|tar|txt|csv)\b"  # As in `a@2x.png`.
-    host = rf"(?:[\w.-]+|\[[\w:]+\])(?::\d|/)|(?!{file_name})[\w-]+\.\w"
+    host = rf"(?:[\w.-]+|\[[\w:]+\])(?::\d|/)|(?!{file_name})\w"
     path = rf"(?:(?!\?[\w.-]+=)[^{end}])*"  # It ends where a query starts.
     port = rf"\d{{1,5}}(?=[/?])(?!{path}@(?:{host}))"
     address = r"(?:localhost|\d+\.\d+\.\d+\.\d+):\d+[/?]"
