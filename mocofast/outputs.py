@@ -17,7 +17,7 @@ from mocofast.urls import looks_like_url, public_form
 _CHECKPOINT = re.compile(r"step-\d+(-\w+)?\.(pt|collapsed|damaged)")
 _RECORDS = {
     *("index.pt", "start.pt", "config.yaml", "choices.json", "loader.json"),
-    *("metrics.jsonl", "knn.jsonl", "warnings.jsonl", "unusable.jsonl"),
+    *("metrics.jsonl", "knn.jsonl", "monitor.jsonl", "warnings.jsonl", "unusable.jsonl"),
 }
 _PACKED_INDEX = "mocofast-index.pt"
 _MODEL_FILES = "config.json", "preprocessor_config.json", "model.safetensors", "pytorch_model.bin"
