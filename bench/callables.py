@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mocofast.base.errors import UsageError
 from mocofast.bench.timing import Work, median_and_iqr, timed_in_turn
-from mocofast.errors import UsageError
 
 
 def benchmark(

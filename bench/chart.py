@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
-from mocofast.outputs import Output
+from mocofast.base.outputs import Output
 
 
 def write_bars(

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from mocofast.errors import UsageError
+from mocofast.base.errors import UsageError
 
 _RESULT_FILES = ("bench.json", "gpu-check.json")
 

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
+from mocofast.base.outputs import Output
 from mocofast.bench.sweep import KEYS
-from mocofast.outputs import Output
 
 Row = dict[str, Any]
 Series = dict[str, dict[int, Row]]  # By contender and size.

@@ -12,16 +12,16 @@ from typing import Any
 
 import pytest
 
+from mocofast.base.errors import UsageError
+from mocofast.base.marks import blank_mark
+from mocofast.base.urls import public_form
 from mocofast.bench.stamp import stamp
 from mocofast.bench.timing import median_and_iqr
 from mocofast.data.config import DataConfig
 from mocofast.data.readers.contents import locate
 from mocofast.engine.distributed.ranks import local_device
 from mocofast.engine.metrics.json_lines import read_rows
-from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import INTERPRETED
-from mocofast.marks import blank_mark
-from mocofast.urls import public_form
 
 Row = dict[str, Any]
 

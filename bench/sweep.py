@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import product
 from typing import Any
 
-from mocofast.errors import UsageError
+from mocofast.base.errors import UsageError
 
 Sizes = dict[str, Any]
 Sweep = dict[str, list[Any]]

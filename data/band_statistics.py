@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mocofast.base.errors import UsageError
 from mocofast.data.config import DataConfig, ValueRange
 from mocofast.data.decode import Picture, read_gaps, read_picture
 from mocofast.data.images.bands import Values, step_for, to_levels
@@ -13,7 +14,6 @@ from mocofast.data.images.contrast import ContrastTally, as_option, measure, spa
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.sampling.order import random_order
 from mocofast.data.source import Source
-from mocofast.errors import UsageError
 
 _FILES, _PIXELS_OF_EACH = 128, 4096
 _FEW_LEVELS = 4  # Of 256.

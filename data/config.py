@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from mocofast.errors import UsageError
-from mocofast.options import Section, option
+from mocofast.base.errors import UsageError
+from mocofast.base.options import Section, option
 
 BackendName = Literal["auto", "dali", "nvjpeg", "cpu", "memory"]
 ValueRange = tuple[float, float]

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from PIL import Image
 
+from mocofast.base.errors import UsageError
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import Picture, plain_jpeg_size, read_picture
 from mocofast.data.images.contrast import Contrast, ContrastTally, measure
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.images.metadata import JPEG_START
-from mocofast.errors import UsageError
 
 _JPEG_QUALITY = 95
 

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mocofast.console import track
+from mocofast.base.console import track
+from mocofast.base.errors import UsageError
 from mocofast.data.class_names import class_names
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import as_shown
@@ -25,7 +26,6 @@ from mocofast.data.labels import Field, Labels, label_text
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.order import random_order
 from mocofast.data.source import Fingerprint, Runs, Source
-from mocofast.errors import UsageError
 
 FROM_PYTHON = "the dataset "  # How such a source's location starts.
 _LABELS_CHECKED, _MOST_CLASSES_CHECKED = 64, 256

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from mocofast.base.files import atomic_write, cache_folder, locked
 from mocofast.data.randomness import Floats, Ints, hash64
-from mocofast.files import atomic_write, cache_folder, locked
 
 ALONE = -1
 # Gives each sample the `key_of` its group's name, or a negative number if it has no group.

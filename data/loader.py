@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from mocofast.base.signals import ShouldStop
 from mocofast.data.backends.backend import Backend, Prepared
 from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.cpu import CpuBackend
@@ -31,7 +32,6 @@ from mocofast.data.turns import turn
 from mocofast.data.unusable import Unusable
 from mocofast.kernels.color import apply_color
 from mocofast.kernels.host.views import color_in_cpp
-from mocofast.signals import ShouldStop
 
 log = logging.getLogger(__name__)
 Step = TypeVar("Step")  # Whatever names a batch: a step's number, or a range of samples.

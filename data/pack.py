@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mocofast.console import track
+from mocofast.base.console import track
+from mocofast.base.errors import StorageAway, UsageError
+from mocofast.base.files import PARTIAL_SUFFIX, locked, scratch_folder
 from mocofast.data.convert import Converter
 from mocofast.data.index.cache import new_index, open_index, records_of
 from mocofast.data.index.changes import check_shards
@@ -38,8 +40,6 @@ from mocofast.data.spill import Spill
 from mocofast.data.store_clients import tag_of
 from mocofast.data.survey import SAMPLED_FILES, listing_notes, sampled, show_notes, survey_files
 from mocofast.data.unusable import Unusable, is_mostly_unusable, is_too_many
-from mocofast.errors import StorageAway, UsageError
-from mocofast.files import PARTIAL_SUFFIX, locked, scratch_folder
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mocofast.console import track
+from mocofast.base.console import track
+from mocofast.base.files import atomic_write
 from mocofast.data.checksums import checksum
 from mocofast.data.convert import Converter
 from mocofast.data.images.arrays import NPY_START
@@ -33,7 +34,6 @@ from mocofast.data.readers.kinds import is_image
 from mocofast.data.readers.records import Listing
 from mocofast.data.readers.samples import Member
 from mocofast.data.store_clients import tag_of
-from mocofast.files import atomic_write
 
 ROOM = 3 * BLOCKSIZE  # A label's header and text, and the image's header.
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Generator, Iterable
 from itertools import tee
 from typing import TypeVar
 
-from mocofast import outages
+from mocofast.base import outages
+from mocofast.base.errors import StorageAway
+from mocofast.base.signals import ShouldStop
 from mocofast.data.parallel.process_pool import WorkerKilled
-from mocofast.errors import StorageAway
-from mocofast.signals import ShouldStop
 
 log = logging.getLogger(__name__)
 Step = TypeVar("Step")

@@ -10,12 +10,12 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from mocofast import outages
+from mocofast.base import outages
+from mocofast.base.errors import StorageAway
 from mocofast.data.groups import Groups
 from mocofast.data.images.errors import UnreadableFile, UnusableImage
 from mocofast.data.labels import Labels
 from mocofast.data.parallel.workers import map_in_threads
-from mocofast.errors import StorageAway
 
 Runs = Sequence[tuple[int, int]]  # As in a `Plan`.
 

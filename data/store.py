@@ -11,7 +11,10 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
-from mocofast import outages
+from mocofast.base import outages
+from mocofast.base.errors import StorageAway, UsageError
+from mocofast.base.files import NO_ROOM
+from mocofast.base.urls import is_url, login_of, public_form
 from mocofast.data.images.errors import ShardRewritten, UnreadableFile, UnusableImage
 from mocofast.data.spill import sorted_on_disk
 from mocofast.data.store_cache import NodeCache
@@ -27,9 +30,6 @@ from mocofast.data.store_clients import (
     tag_of,
 )
 from mocofast.data.store_sighting import Sighting
-from mocofast.errors import StorageAway, UsageError
-from mocofast.files import NO_ROOM
-from mocofast.urls import is_url, login_of, public_form
 
 T = TypeVar("T")
 

@@ -15,6 +15,8 @@ from typing import IO, Any
 import fsspec
 from fsspec.utils import glob_translate
 
+from mocofast.base.errors import UsageError
+from mocofast.base.urls import login_of, public_form
 from mocofast.data.images.errors import require_bytes
 from mocofast.data.store_clients import (
     CONNECTIONS,
@@ -24,8 +26,6 @@ from mocofast.data.store_clients import (
     Version,
     version_of_object,
 )
-from mocofast.errors import UsageError
-from mocofast.urls import login_of, public_form
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # The fields by which fsspec's file systems tell that an object was replaced.

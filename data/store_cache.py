@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 
-from mocofast.files import cache_folder, locked
+from mocofast.base.files import cache_folder, locked
 
 _FULL_AFTER_EVICTING = 0.95  # The folder is then not scanned for every piece.
 

@@ -19,7 +19,9 @@ from urllib3 import BaseHTTPResponse
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import HTTPError, InvalidHeader
 
-from mocofast import outages
+from mocofast.base import outages
+from mocofast.base.errors import UsageError
+from mocofast.base.urls import login_of, public_form
 from mocofast.data.images.errors import require_bytes
 from mocofast.data.store_clients import (
     CONNECTIONS,
@@ -31,8 +33,6 @@ from mocofast.data.store_clients import (
     skip,
     version_of_object,
 )
-from mocofast.errors import UsageError
-from mocofast.urls import login_of, public_form
 
 _SILENCE_S, _MOST_REDIRECTS = 60, 10
 _MOST_AT_ONCE = 1 << 25

@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mocofast import outages
+from mocofast.base import outages
+from mocofast.base.errors import UsageError
+from mocofast.base.urls import is_url
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import read_picture
 from mocofast.data.images.arrays import SET_CHANNELS
@@ -28,8 +30,6 @@ from mocofast.data.readers.records import describe_ignored
 from mocofast.data.sampling.order import random_order
 from mocofast.data.source import Source
 from mocofast.data.unusable import Unusable, is_mostly_unusable
-from mocofast.errors import UsageError
-from mocofast.urls import is_url
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from mocofast.base.errors import UsageError
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.randomness import Purpose, hash64
 from mocofast.data.sampling.sampler import Plan
 from mocofast.data.source import Source
-from mocofast.errors import UsageError
 
 T = TypeVar("T")
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import yaml
 
+from mocofast.base.errors import UsageError
+from mocofast.base.options import Section, option
+from mocofast.base.urls import public_location
 from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.engine.fitting import ONLY_FOR_RESNETS, Dataset, Values, fit
 from mocofast.engine.growth import Growth, SizeSchedule, require_valid, shares_of_compute
 from mocofast.engine.traits import TRAITS, Traits
-from mocofast.errors import UsageError
-from mocofast.options import Section, option
-from mocofast.urls import public_location
 
 PRESETS = (
     "v1",

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from mocofast.container import processor_quota
+from mocofast.base.container import processor_quota
 from mocofast.data.parallel.workers import available_cores
 
 _SECONDS_BETWEEN_CHECKS, _CALM_CHECKS = 0.25, 8

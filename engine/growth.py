@@ -8,7 +8,7 @@ import math
 from itertools import pairwise
 from typing import NamedTuple
 
-from mocofast.errors import UsageError
+from mocofast.base.errors import UsageError
 
 Growth = tuple[tuple[float, float], ...]  # `train.growth`
 

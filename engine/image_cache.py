@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from mocofast.base.errors import UsageError
 from mocofast.data.backends.choice import LoaderSettings
 from mocofast.data.backends.cpu import CpuBackend
 from mocofast.data.cache.room import DEVICE_SHARE, memory_of, room_on_gpu, room_on_host
@@ -19,7 +20,6 @@ from mocofast.data.parallel.workers import available_cores, map_in_threads
 from mocofast.data.sampling.order import random_order
 from mocofast.data.source import Source
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.errors import UsageError
 
 _MOST_MEASURED, _FEWEST_MEASURED, _SECONDS_TO_MEASURE = 32, 8, 2.0
 # The size is estimated from a sample, so the cache may grow past it. The host's memory is taken

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mocofast.base.errors import UsageError
 from mocofast.data.backends.choice import LoaderSettings, choose_loader, slower_backend
 from mocofast.data.band_statistics import mean_and_std, with_measured_range
 from mocofast.data.cache.shared import SharedImages
@@ -23,7 +24,6 @@ from mocofast.engine.config import AnyConfig, Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.image_cache import Room, open_cache
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.errors import UsageError
 
 Images = Any  # A path or a URL, or a dataset from Python.
 BAND_KEYS = "data.value_range", "augment.mean", "augment.std"

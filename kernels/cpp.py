@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mocofast.files import cache_folder
+from mocofast.base.files import cache_folder
 
 # No flag may assume away a NaN.
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fno-trapping-math", "-fno-math-errno"]

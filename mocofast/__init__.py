@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mocofast.errors import TrainingError, UsageError
+from mocofast.base.errors import TrainingError, UsageError
 
 if TYPE_CHECKING:
     from mocofast.bench.callables import benchmark

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import yaml
 from jsonargparse import ArgumentParser, Namespace
 
-from mocofast.config_files import read_checked_yaml
+from mocofast.base.config_files import read_checked_yaml
+from mocofast.base.errors import UsageError
 from mocofast.data.config import DataConfig, Ranges
 from mocofast.engine.config import OPTIONS, PRESETS, Config, Origin, flatten
-from mocofast.errors import UsageError
 from mocofast.help_text import format_help
 
 _DATASETS = ("--data.path", "--data", "--train", "--val", "--monitor.train", "--monitor.val")

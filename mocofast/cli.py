@@ -14,14 +14,14 @@ from jsonargparse import Namespace
 
 from mocofast import __version__
 from mocofast.arguments import Parser
+from mocofast.base.errors import TrainingError, UsageError
+from mocofast.base.files import NO_ROOM
+from mocofast.base.outputs import local_path
+from mocofast.base.signals import handling
+from mocofast.base.terminal import Stream, printable
+from mocofast.base.urls import without_secrets
 from mocofast.commands import COMMANDS
 from mocofast.commands.command import Command, Result
-from mocofast.errors import TrainingError, UsageError
-from mocofast.files import NO_ROOM
-from mocofast.outputs import local_path
-from mocofast.signals import handling
-from mocofast.terminal import Stream, printable
-from mocofast.urls import without_secrets
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
@@ -99,7 +99,7 @@ def _run(name: str, command: Command, words: list[str]) -> int:
     if "preset" in arguments:
         arguments.config_files = arguments.config or []
         arguments.config = parser.parse_config(words, arguments)
-    from mocofast.console import log_to_console  # Not before `--help`, which is instant.
+    from mocofast.base.console import log_to_console  # Not before `--help`, which is instant.
 
     with (
         redirect_stdout(sys.stderr),

@@ -3,13 +3,13 @@
 import logging
 from pathlib import Path
 
+from mocofast.base.signals import stop_requests
 from mocofast.data.backends.choice import why_unavailable
 from mocofast.data.tools.synthetic import PATTERNS, write_patterns
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import local_device
 from mocofast.engine.evaluation.jobs import Evaluation
 from mocofast.engine.training.trainer import pretrain_until_signalled
-from mocofast.signals import stop_requests
 
 log = logging.getLogger(__name__)
 

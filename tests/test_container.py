@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from mocofast import container
+from mocofast.base import container
 from mocofast.data.cache.room import room_on_host
 from mocofast.data.parallel.workers import available_cores
 

@@ -39,7 +39,7 @@ def test_an_import_against_the_layers_fails_the_linter(tmp_path, file, line, com
     [
         (
             "from mocofast.kernels import ema_update_, queue_info_nce",
-            ("kernels.dispatch", "kernels.ema", "kernels.info_nce", "kernels.launch"),
+            ("kernels.dispatch", "kernels.ema", "kernels.info_nce", "kernels.launch", "base."),
         ),
         (
             "from mocofast import load_backbone",
@@ -52,6 +52,7 @@ def test_an_import_against_the_layers_fails_the_linter(tmp_path, file, line, com
                 "engine.growth",
                 "engine.traits",
                 "data.config",
+                "base.",
             ),
         ),
     ],

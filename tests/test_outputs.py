@@ -20,9 +20,9 @@ from safetensors.torch import load_file, save_file
 import mocofast
 from mocofast import demo
 from mocofast.arguments import Parser
+from mocofast.base.outputs import Output
 from mocofast.cli import main
 from mocofast.commands import COMMANDS
-from mocofast.outputs import Output
 from tests.data.writing import by_class, refusal, write_files
 from tests.forked import Forked
 from tests.support import cli, flags, tiny

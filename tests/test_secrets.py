@@ -10,10 +10,10 @@ import pytest
 
 import mocofast
 from mocofast.arguments import Parser
+from mocofast.base.urls import without_secrets
 from mocofast.cli import main
 from mocofast.commands import COMMANDS
 from mocofast.engine.config import OPTIONS
-from mocofast.urls import without_secrets
 from tests.data.servers import Server, serving
 from tests.data.writing import by_class, photos, tar_of, write_files
 from tests.forked import Forked
@@ -30,7 +30,7 @@ def work(tmp_path, monkeypatch):
     (folder := tmp_path / "work").mkdir()
     monkeypatch.chdir(folder)
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
-    monkeypatch.setattr("mocofast.outages.LISTING_S", 0.1)
+    monkeypatch.setattr("mocofast.base.outages.LISTING_S", 0.1)
     return folder
 
 

@@ -19,10 +19,10 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from mocofast.base.errors import UsageError
 from mocofast.bench.audit.instructions import Work, access_bits, count_instructions
 from mocofast.bench.audit.occupancy import blocks_per_sm
 from mocofast.data.parallel.workers import available_cores
-from mocofast.errors import UsageError
 from mocofast.kernels.dispatch import INTERPRETED
 from mocofast.kernels.launch import Launch, for_architecture
 

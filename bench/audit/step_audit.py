@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from mocofast.base.errors import UsageError
 from mocofast.bench.audit.live_memory import LiveMemory
 from mocofast.bench.audit.machine_code import Variant, inspect_variants, variants_of
 from mocofast.bench.audit.trace import Trace, tracing
@@ -24,7 +25,6 @@ from mocofast.engine.runtime.plan import plan_runtime, require_divisible
 from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.engine.training.settings import config_as_in_pretrain
 from mocofast.engine.training.step import TrainStep
-from mocofast.errors import UsageError
 from mocofast.kernels.check_cases import Noise
 from mocofast.kernels.color import apply_color
 from mocofast.kernels.color_reference import PROGRAM_LENGTH

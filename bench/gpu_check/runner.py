@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from mocofast.base.files import atomic_write
 from mocofast.bench.gpu_check.parts import Part, Setting, first_round, on_request, second_round
 from mocofast.bench.run import pair_with_baselines
 from mocofast.bench.stamp import stamp
@@ -32,7 +33,6 @@ from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import local_device
 from mocofast.engine.metrics.json_lines import read_rows
-from mocofast.files import atomic_write
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
+from mocofast.base.errors import UsageError
 from mocofast.bench.profile.transform_timer import TransformTimer
 from mocofast.bench.profile.trials import LEAST_GAIN, Remedy, best_first, measured_gain
 from mocofast.bench.timing import seconds_per_call
 from mocofast.data.parallel.workers import available_cores
-from mocofast.errors import UsageError
 
 Step = Callable[[Any], object]
 

@@ -7,10 +7,10 @@ from typing import Literal
 
 import torch
 
+from mocofast.base.urls import is_url
 from mocofast.data.cache.room import memory_of
 from mocofast.data.index.index import Index
 from mocofast.data.sampling.sampler import Plan
-from mocofast.urls import is_url
 
 State = Literal["warm", "cold", "remote"]
 

@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 
+from mocofast.base.console import announce
+from mocofast.base.errors import UsageError
+from mocofast.base.outputs import Output
 from mocofast.bench.profile.page_cache import DESCRIPTIONS, PageCache
 from mocofast.bench.profile.remedies import Search
 from mocofast.bench.profile.sample import take_sample
 from mocofast.bench.profile.stages import DATA_STAGES, Seconds, Stages
 from mocofast.bench.profile.stragglers import compare_ranks
 from mocofast.bench.profile.trials import LEAST_GAIN, Remedy
-from mocofast.console import announce
 from mocofast.data.backends.choice import backends_by_speed, why_unavailable, workers_beside_a_gpu
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.index import Index
@@ -38,8 +40,6 @@ from mocofast.engine.methods.batch import Batch
 from mocofast.engine.runtime.plan import Runtime, loader_runtime, require_divisible
 from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.settings import run_config
-from mocofast.errors import UsageError
-from mocofast.outputs import Output
 
 log = logging.getLogger(__name__)
 

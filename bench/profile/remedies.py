@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from mocofast.base.urls import public_form
 from mocofast.bench.profile.stages import DATA_STAGES, Seconds, Stages
 from mocofast.bench.profile.stand_ins import FirstBytes, InMemory
 from mocofast.bench.profile.trials import LEAST_GAIN, Remedy, best_first, measured_gain
@@ -15,7 +16,6 @@ from mocofast.data.images.errors import UnusableImage
 from mocofast.data.loader import Loader
 from mocofast.data.parallel.workers import available_cores
 from mocofast.engine.inputs import fitted_to
-from mocofast.urls import public_form
 
 _SIDES_A_VIEW = 512 / 224  # What is stored: the smallest crops are then about a view's size.
 _MOST_READERS = 64

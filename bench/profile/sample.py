@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mocofast.base.errors import UsageError
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import read_picture
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.index.index import Index
-from mocofast.errors import UsageError
 
 _FILES = 32
 

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from mocofast.base.urls import is_url
 from mocofast.data.index.index import Index
 from mocofast.data.sampling.order import RUN_LENGTH
 from mocofast.data.source import Runs
 from mocofast.data.store import Piece
-from mocofast.urls import is_url
 
 
 class InMemory(Index):

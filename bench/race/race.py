@@ -9,6 +9,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from mocofast.base.errors import UsageError
+from mocofast.base.files import locked
+from mocofast.base.outputs import Output, local_path
+from mocofast.base.signals import ShouldStop, Stopped, stop_requests
 from mocofast.bench.race.pace import seconds_an_epoch
 from mocofast.bench.race.record import Record
 from mocofast.bench.race.report import write_report
@@ -26,10 +30,6 @@ from mocofast.engine.training.loop import Diverged
 from mocofast.engine.training.resume import require_one_batch
 from mocofast.engine.training.startup_check import settled_config
 from mocofast.engine.training.trainer import pretrain_until_signalled
-from mocofast.errors import UsageError
-from mocofast.files import locked
-from mocofast.outputs import Output, local_path
-from mocofast.signals import ShouldStop, Stopped, stop_requests
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mocofast.base.errors import UsageError
+from mocofast.base.files import atomic_write
 from mocofast.bench.race.standings import Finish
-from mocofast.errors import UsageError
-from mocofast.files import atomic_write
 
 
 @dataclass

@@ -6,10 +6,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
+from mocofast.base.outputs import Output
 from mocofast.bench.race.record import Record
 from mocofast.bench.race.standings import METRICS, Finish, Metric, curve, describe, leads
 from mocofast.engine.metrics.pages import COLORS, embedded, write_page
-from mocofast.outputs import Output
 
 
 def write_report(record: Record, candidate: str, output: Output) -> None:

@@ -5,6 +5,8 @@ import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mocofast.base.errors import UsageError
+from mocofast.base.signals import ShouldStop
 from mocofast.bench.race.standings import Finish
 from mocofast.data.source import Source
 from mocofast.engine.config import Config
@@ -15,8 +17,6 @@ from mocofast.engine.inputs import make_loader
 from mocofast.engine.runtime.plan import loader_runtime
 from mocofast.engine.training.monitor import KnnSample
 from mocofast.engine.weights.loading import load_pretrained
-from mocofast.errors import UsageError
-from mocofast.signals import ShouldStop
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from mocofast.base.container import processor_quota
 from mocofast.bench.suites.meter import Case, Meter
-from mocofast.container import processor_quota
 from mocofast.data.tools.synthetic import write_patterns
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config

@@ -9,9 +9,9 @@ from typing import Any
 import pytest
 import torch
 
+from mocofast.base.console import announce
 from mocofast.bench.suites.meter import Meter
 from mocofast.bench.sweep import Sizes, parse_sweep, precision_of, swept
-from mocofast.console import announce
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.index import Index
 from mocofast.data.tools.synthetic import write_patterns

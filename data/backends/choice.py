@@ -8,10 +8,10 @@ from typing import Literal
 import torch
 from packaging.version import Version
 
+from mocofast.base.errors import UsageError
 from mocofast.data.config import BackendName, DataConfig, Ranges
 from mocofast.data.parallel.workers import available_cores
 from mocofast.data.sampling.resolution import Resolution
-from mocofast.errors import UsageError
 from mocofast.kernels.host.self_check import why_views_cannot_run_in_cpp
 
 _MOST_WORKERS = 16

@@ -2,7 +2,7 @@
 
 import torch
 
-from mocofast.container import free_memory, memory_limit
+from mocofast.base.container import free_memory, memory_limit
 
 HOST_SHARE, DEVICE_SHARE = 0.5, 0.25  # Of all the memory that there is.
 # The cache leaves this much of the host's memory free, for checkpoints and for other programs.

@@ -10,6 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from mocofast.base.errors import UsageError
+from mocofast.base.files import atomic_write, cache_folder, locked, scratch_folder
+from mocofast.base.urls import is_url
 from mocofast.data.checksums import checked_part, checksum
 from mocofast.data.config import DataConfig
 from mocofast.data.index import stored as formats
@@ -28,9 +31,6 @@ from mocofast.data.readers.tar import Entry
 from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.spill import Spill, batched
 from mocofast.data.store_clients import tag_of
-from mocofast.errors import UsageError
-from mocofast.files import atomic_write, cache_folder, locked, scratch_folder
-from mocofast.urls import is_url
 
 # Raise the number when the readers list the same files differently, so that caches are rebuilt.
 _RULES = 2, kinds.IMAGE_SUFFIXES

@@ -12,13 +12,13 @@ from functools import partial
 
 import numpy as np
 
+from mocofast.base.errors import UsageError
 from mocofast.data.images.errors import ShardRewritten, UnusableImage
 from mocofast.data.index.index import Index
 from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import PACKED_INDEX, is_archive
 from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.store import NOTHING
-from mocofast.errors import UsageError
 
 # The images that all suspects share. Every start on a copy pays for them, so a copy gets few.
 _MOST_READS, _MOST_REMOTE_OR_COPIED_READS = 4096, 256

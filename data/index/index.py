@@ -11,6 +11,9 @@ from itertools import chain
 from pathlib import Path
 from tarfile import BLOCKSIZE
 
+from mocofast.base.errors import UsageError
+from mocofast.base.files import PARTIAL_SUFFIX, atomic_write
+from mocofast.base.urls import is_url
 from mocofast.data.checksums import checksum
 from mocofast.data.groups import Groups, name_of
 from mocofast.data.images.errors import ShardRewritten, require_bytes
@@ -24,9 +27,6 @@ from mocofast.data.readers.tar import is_header_of
 from mocofast.data.sampling.order import RUN_LENGTH
 from mocofast.data.source import READS_AT_ONCE, Fingerprint, Runs, Source
 from mocofast.data.store import Piece
-from mocofast.errors import UsageError
-from mocofast.files import PARTIAL_SUFFIX, atomic_write
-from mocofast.urls import is_url
 
 _LARGEST_PIECE, _REMEMBERED_RUNS = 1 << 25, 1 << 14
 _MANY_OF_A_RUN = RUN_LENGTH // 16

@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from mocofast.console import track
+from mocofast.base.console import track
+from mocofast.base.errors import UsageError
+from mocofast.base.files import atomic_write
 from mocofast.data.groups import key_of
 from mocofast.data.labels import FOLDER, Field, field_named, is_label_name, may_be_label
 from mocofast.data.readers.records import Listing, Record
 from mocofast.data.spill import batched
-from mocofast.errors import UsageError
-from mocofast.files import atomic_write
 
 FORMAT_VERSION = 3
 # A field with more values is dropped. One that is neither named like a label nor the folder may

@@ -23,9 +23,9 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from mocofast.base.errors import TrainingError
+from mocofast.base.signals import leave_stop_signals_to_parent
 from mocofast.data.parallel.shared_ring import memory_file
-from mocofast.errors import TrainingError
-from mocofast.signals import leave_stop_signals_to_parent
 
 T = TypeVar("T")
 R = TypeVar("R")

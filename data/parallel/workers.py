@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from mocofast.container import processor_quota
+from mocofast.base.container import processor_quota
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 from zipfile import ZipFile
 
-from mocofast import outages
-from mocofast.console import track
+from mocofast.base import outages
+from mocofast.base.console import track
+from mocofast.base.errors import UsageError
+from mocofast.base.urls import is_url, public_form, public_location
 from mocofast.data.config import DataConfig
 from mocofast.data.images.dicom import DICOM_HEADER_BYTES, is_dicom
 from mocofast.data.images.errors import NEEDS_A_DATASET, UnusableImage
@@ -25,8 +27,6 @@ from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.spill import Spill, batched
 from mocofast.data.store import Store
 from mocofast.data.store_clients import FOLDER
-from mocofast.errors import UsageError
-from mocofast.urls import is_url, public_form, public_location
 
 MOST_EXPANDED = 1_000_000
 _MOST_NAMED, _PROBED_FILES = 8, 64

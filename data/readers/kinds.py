@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
+from mocofast.base.errors import UsageError
 from mocofast.data.labels import SPLIT_NAMES
-from mocofast.errors import UsageError
 
 DICOM_SUFFIXES = (".dcm", ".dicom")
 IMAGE_SUFFIXES = (

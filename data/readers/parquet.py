@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from mocofast.base.errors import UsageError
+from mocofast.base.urls import is_url
 from mocofast.data.labels import field_named, is_label_name, label_text, plain
 from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import folder_of, format_of, require, splits_among
 from mocofast.data.readers.records import Place, Record, whole
-from mocofast.errors import UsageError
-from mocofast.urls import is_url
 
 _ROWS_AT_ONCE, _BUFFER_BYTES, _FILES_AT_ONCE = 32, 1 << 20, 16
 _IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp")

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from mocofast.base.errors import UsageError
+from mocofast.base.files import NO_ROOM
+from mocofast.base.urls import is_url
 from mocofast.data.spill import Spill
 from mocofast.data.store import Store
 from mocofast.data.store_clients import Version
-from mocofast.errors import UsageError
-from mocofast.files import NO_ROOM
-from mocofast.urls import is_url
 
 Kind = Literal["pack", "folder", "pattern", "list", "images", "archives", "parquet"]
 Findings = tuple[Mapping[str, int], str]  # The `ignored` and the `doubt` of a part's listing.

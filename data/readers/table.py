@@ -7,13 +7,13 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import IO, Any
 
+from mocofast.base.errors import UsageError
+from mocofast.base.urls import is_url
 from mocofast.data.labels import FOLDER, label_text
 from mocofast.data.readers.kinds import folder_of, is_image
 from mocofast.data.readers.records import Listing, Record
 from mocofast.data.readers.table_layout import FirstLines
 from mocofast.data.readers.table_rows import read_lines, split_rows, storable
-from mocofast.errors import UsageError
-from mocofast.urls import is_url
 
 _SURVEYED_LINES, _MOST_REQUESTS = 200, 32
 

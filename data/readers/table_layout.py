@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
+from mocofast.base.errors import UsageError
 from mocofast.data.labels import is_label_name, plain
 from mocofast.data.readers.kinds import IMAGE_SUFFIXES, is_image
 from mocofast.data.readers.table_rows import DELIMITERS, PATH_THEN_LABEL, Row, split_rows
-from mocofast.errors import UsageError
 
 _MOST_TITLE_ROWS, _ROWS_TRIED, _COLUMNS_TRIED = 20, 8, 32
 _PATHS = re.compile(r"(image|img|file|rel|relative|full)*(path|name|file|image|img|id)s?")

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import IO
 
+from mocofast.base.errors import UsageError
+from mocofast.base.urls import is_url, public_form
 from mocofast.data.readers.kinds import IMAGE_SUFFIXES, is_image
-from mocofast.errors import UsageError
-from mocofast.urls import is_url, public_form
 
 Row = list[str]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from mocofast.base.errors import UsageError
 from mocofast.data.randomness import Floats
-from mocofast.errors import UsageError
 
 # Each maps phases along x and y to a wave that is positive where the foreground shows.
 PATTERNS: dict[str, Callable[[Floats, Floats], Floats]] = {

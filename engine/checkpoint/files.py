@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mocofast.base.errors import StorageAway, TrainingError, UsageError
+from mocofast.base.files import atomic_write
 from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.errors import StorageAway, TrainingError, UsageError
-from mocofast.files import atomic_write
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import yaml
 
-from mocofast import outages
-from mocofast.config_files import read_checked_yaml
+from mocofast.base import outages
+from mocofast.base.config_files import read_checked_yaml
+from mocofast.base.errors import StorageAway, UsageError
+from mocofast.base.files import PARTIAL_SUFFIX, atomic_write, locked
 from mocofast.engine.config import Config
-from mocofast.errors import StorageAway, UsageError
-from mocofast.files import PARTIAL_SUFFIX, atomic_write, locked
 
 
 class RunFolder:

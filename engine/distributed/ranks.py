@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _abort_process_group
 
+from mocofast.base.errors import TrainingError, UsageError
 from mocofast.engine.cpu_threads import sharing_the_cores
 from mocofast.engine.distributed.rendezvous import connect, slurm_environment
-from mocofast.errors import TrainingError, UsageError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from mocofast.errors import TrainingError
+from mocofast.base.errors import TrainingError
 
 
 def slurm_environment(environ: Mapping[str, str]) -> dict[str, str]:

@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mocofast.console import track
+from mocofast.base.console import track
+from mocofast.base.errors import TrainingError, UsageError
+from mocofast.base.signals import ShouldStop, Stopped
 from mocofast.data.config import AugmentConfig
 from mocofast.data.sampling.sampler import Plan, Sampler
 from mocofast.data.sampling.views import ViewGroup
@@ -29,8 +31,6 @@ from mocofast.engine.inputs import make_sampler
 from mocofast.engine.models.backbones import feature_width
 from mocofast.engine.optim.schedule import decay
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.errors import TrainingError, UsageError
-from mocofast.signals import ShouldStop, Stopped
 
 log = logging.getLogger(__name__)
 

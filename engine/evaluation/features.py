@@ -13,7 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mocofast.console import announce, track
+from mocofast.base.console import announce, track
+from mocofast.base.errors import UsageError
+from mocofast.base.signals import ShouldStop, Stopped
 from mocofast.data.groups import ALONE, Groups
 from mocofast.data.loader import Loader, Views
 from mocofast.data.parallel.process_pool import map_in_processes
@@ -28,8 +30,6 @@ from mocofast.engine.evaluation.related import Relations, content_key
 from mocofast.engine.inputs import Images, make_loader, open_source
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.errors import UsageError
-from mocofast.signals import ShouldStop, Stopped
 
 log = logging.getLogger(__name__)
 

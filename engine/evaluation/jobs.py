@@ -10,7 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from mocofast.console import announce, log_to_console
+from mocofast.base.console import announce, log_to_console
+from mocofast.base.errors import TrainingError, UsageError
+from mocofast.base.marks import Kind
+from mocofast.base.outputs import Output
+from mocofast.base.signals import Stopped, stop_requests
 from mocofast.data.config import BackendName, DataConfig, Ranges
 from mocofast.engine.config import Config, Features, InferenceConfig, Precision, TrainConfig
 from mocofast.engine.distributed.ranks import join_ranks
@@ -26,10 +30,6 @@ from mocofast.engine.runtime.plan import Runtime, loader_runtime
 from mocofast.engine.weights.input_settings import with_input_settings
 from mocofast.engine.weights.loading import load_at_size
 from mocofast.engine.weights.pretrained import Pretrained
-from mocofast.errors import TrainingError, UsageError
-from mocofast.marks import Kind
-from mocofast.outputs import Output
-from mocofast.signals import Stopped, stop_requests
 
 _MOST_ON_A_SHEET = 64  # Rows, and neighbours in a row.
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mocofast.base.signals import ShouldStop
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.evaluation.accuracy import GUESSES, NO_GUESS, Accuracy
 from mocofast.engine.evaluation.labelled_pair import LabelledPair
 from mocofast.engine.evaluation.related import Relations
-from mocofast.signals import ShouldStop
 
 MOST_NEIGHBOURS, TEMPERATURE = 200, 0.1
 _TRAINING_ROWS_AT_ONCE, _QUERIES_AT_ONCE = 16384, 1024

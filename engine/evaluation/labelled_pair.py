@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mocofast.console import announce
+from mocofast.base.console import announce
+from mocofast.base.errors import UsageError
 from mocofast.data.dataset import DatasetSource
 from mocofast.data.groups import key_of
 from mocofast.data.source import Source
@@ -21,7 +22,6 @@ from mocofast.engine.evaluation.splits import fraction_of_each_class
 from mocofast.engine.hits import Hits, marks_of
 from mocofast.engine.inputs import Images
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.errors import UsageError
 
 log = logging.getLogger(__name__)
 

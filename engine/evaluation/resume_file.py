@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mocofast.base.files import atomic_write, cache_folder
 from mocofast.engine.checkpoint.files import DamagedCheckpoint, read_checkpoint
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.files import atomic_write, cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 import yaml
 from torch import Tensor
 
+from mocofast.base.marks import marked_file
 from mocofast.engine.config import Config
 from mocofast.engine.models.resnet import ARCHITECTURES
 from mocofast.engine.weights.detectron2_layout import their_name
 from mocofast.engine.weights.input_settings import ENTRY, input_settings
 from mocofast.engine.weights.pretrained import Pretrained, with_prefix_removed
-from mocofast.marks import marked_file
 
 
 def write_detectron2(pretrained: Pretrained, path: Path, final: Path) -> Callable[[Tensor], Tensor]:

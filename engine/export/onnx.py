@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from mocofast.base.errors import UsageError
+from mocofast.base.marks import add_mark
 from mocofast.engine.weights.input_settings import input_settings
 from mocofast.engine.weights.pretrained import Pretrained
-from mocofast.errors import UsageError
-from mocofast.marks import add_mark
 
 INPUT, OUTPUT = "images", "features"
 

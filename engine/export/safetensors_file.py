@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from mocofast.base.marks import blank_mark, marked_file
 from mocofast.engine.config import Config
 from mocofast.engine.weights.input_settings import ENTRY, input_settings
-from mocofast.marks import blank_mark, marked_file
 
 
 def write_safetensors(weights: dict[str, Tensor], config: Config, path: Path) -> None:

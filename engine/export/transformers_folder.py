@@ -9,6 +9,8 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
+from mocofast.base.errors import UsageError
+from mocofast.base.marks import marked_file
 from mocofast.engine.config import Config
 from mocofast.engine.export.safetensors_file import write_safetensors
 from mocofast.engine.models.transformers_model import TransformersBackbone, library
@@ -16,8 +18,6 @@ from mocofast.engine.weights.hub import DESCRIPTION, PREPROCESSING, WEIGHTS
 from mocofast.engine.weights.input_settings import ENTRY, input_settings
 from mocofast.engine.weights.pretrained import Pretrained
 from mocofast.engine.weights.transformers_folder import quiet_transformers
-from mocofast.errors import UsageError
-from mocofast.marks import marked_file
 
 _BILINEAR = 2  # Pillow's number for it.
 

@@ -15,6 +15,10 @@ import torchvision
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from mocofast.base.errors import TrainingError, UsageError
+from mocofast.base.files import naming_a_full_disk
+from mocofast.base.marks import Kind, marked_file
+from mocofast.base.outputs import Output, local_path
 from mocofast.engine.config import Config
 from mocofast.engine.export.detectron2 import write_detectron2
 from mocofast.engine.export.onnx import write_onnx
@@ -28,10 +32,6 @@ from mocofast.engine.weights.hub import DESCRIPTION, PREPROCESSING, WEIGHTS
 from mocofast.engine.weights.input_settings import ENTRY, input_settings, with_input_settings
 from mocofast.engine.weights.loading import load_at_size
 from mocofast.engine.weights.pretrained import Pretrained, with_prefix_removed
-from mocofast.errors import TrainingError, UsageError
-from mocofast.files import naming_a_full_disk
-from mocofast.marks import Kind, marked_file
-from mocofast.outputs import Output, local_path
 
 # A writer takes the weights, the path to write now, and the path that the files will have.
 # It returns what computes features from those files alone.

@@ -12,13 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mocofast.base.errors import UsageError
 from mocofast.data.cache.room import memory_of
 from mocofast.engine.config import Config
 from mocofast.engine.flat_encoder import FlatEncoder
 from mocofast.engine.methods.batch import Batch
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.errors import UsageError
 from mocofast.kernels.info_nce import GroupIds, in_one_group, info_nce_with_top1
 
 _SHARE_OF_MEMORY = 0.25  # A checkpoint holds two more copies for a moment.

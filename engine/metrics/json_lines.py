@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from mocofast.files import atomic_write, naming_a_full_disk
+from mocofast.base.files import atomic_write, naming_a_full_disk
 
 log = logging.getLogger(__name__)
 

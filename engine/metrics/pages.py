@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 from matplotlib.axes import Axes
 
-from mocofast.outputs import Output
+from mocofast.base.outputs import Output
 
 COLORS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"),

@@ -11,14 +11,14 @@ import numpy as np
 import yaml
 from matplotlib.figure import Figure
 
+from mocofast.base.errors import UsageError
+from mocofast.base.outputs import Output
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import flatten
 from mocofast.engine.metrics.curve import Curve
 from mocofast.engine.metrics.gain import comparable, describe_gain
 from mocofast.engine.metrics.json_lines import Row, iter_rows, read_rows
 from mocofast.engine.metrics.pages import COLORS, embedded, write_page
-from mocofast.errors import UsageError
-from mocofast.outputs import Output
 
 # For each metric: the chart's title, and the factor that turns a value into the title's unit.
 _CHARTS = {

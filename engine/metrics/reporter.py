@@ -4,6 +4,7 @@ import logging
 
 from rich.progress import Progress
 
+from mocofast.base.terminal import duration
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.metrics.gauges import peak_memory_gb, seconds_per_image_at_peak
@@ -13,7 +14,6 @@ from mocofast.engine.metrics.meters import Sums
 from mocofast.engine.metrics.run_log import RunLog
 from mocofast.engine.metrics.throughput import Throughput
 from mocofast.engine.optim.schedule import learning_rate
-from mocofast.terminal import duration
 
 log = logging.getLogger(__name__)
 

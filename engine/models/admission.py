@@ -6,11 +6,11 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.models.fixed_input import outputs_agree
 from mocofast.engine.models.pretraining_layers import BATCH_NORMS, PassContext, swap_layers
-from mocofast.errors import UsageError
 
 _IMAGES = 2
 

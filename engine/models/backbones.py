@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import RESNETS, AnyConfig, Config
 from mocofast.engine.models.own import build_own
 from mocofast.engine.models.resnet import ResNet
 from mocofast.engine.models.timm_name import TimmName
 from mocofast.engine.models.transformers_model import TransformersBackbone, completed_arch
 from mocofast.engine.models.vit import TIMM_FORMS, start_as_in_moco_v3
-from mocofast.errors import UsageError
 
 # timm builds these in one way when it loads weights, and in another when it does not.
 _WITH_WEIGHTS = {"fbnetc_100": {"bn_eps": 1e-3}}

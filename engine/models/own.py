@@ -15,7 +15,7 @@ from pkgutil import resolve_name
 import torch
 from torch import nn
 
-from mocofast.errors import UsageError
+from mocofast.base.errors import UsageError
 
 _builders: dict[str, Callable[[int], nn.Module]] = {}  # By `model.arch`. Each takes a seed.
 

@@ -4,8 +4,8 @@ import ast
 from dataclasses import dataclass, field
 from typing import Any
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.models.vit import TIMM_FORMS
-from mocofast.errors import UsageError
 
 # `create_model`'s own: they would read files or download, and an arch may come from a stranger.
 LOADER_ARGUMENTS = {

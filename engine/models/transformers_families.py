@@ -7,7 +7,7 @@ own image processor and its own classifier, in tests/engine/weights/test_transfo
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mocofast.errors import UsageError
+from mocofast.base.errors import UsageError
 
 
 class Family(NamedTuple):

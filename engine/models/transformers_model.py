@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.models.timm_name import name_and_arguments
 from mocofast.engine.models.transformers_families import FAMILIES, Family, supported_family
-from mocofast.errors import UsageError
 
 PREFIX = "transformers/"
 # Dropout that is no `nn.Dropout` would follow the generator, and no resume would be exact.

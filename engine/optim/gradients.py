@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from mocofast.base.errors import TrainingError
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.flat_encoder import FlatEncoder
-from mocofast.errors import TrainingError
 
 _BUCKET_ELEMENTS = 4 << 20
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import AnyConfig, Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.choices import (
@@ -20,7 +21,6 @@ from mocofast.engine.runtime.choices import (
 )
 from mocofast.engine.runtime.hardware import Hardware, describe_device, tune_process
 from mocofast.engine.runtime.passes import query_pass
-from mocofast.errors import UsageError
 from mocofast.kernels.batch_norm.cpu.self_check import why_cpp_cannot_run
 from mocofast.kernels.check_cases import OPTIMIZER_CASES, Case, ColorCase, CropCase
 from mocofast.kernels.dispatch import INTERPRETED, runs_on

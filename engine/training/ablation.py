@@ -6,15 +6,15 @@ from pathlib import Path
 
 import yaml
 
+from mocofast.base.errors import UsageError
+from mocofast.base.outputs import Output, local_path
+from mocofast.base.signals import stop_requests
 from mocofast.data.index.cache import open_index
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.metrics.report import Run, write_report
 from mocofast.engine.training.loop import Diverged
 from mocofast.engine.training.trainer import pretrain_until_signalled
-from mocofast.errors import UsageError
-from mocofast.outputs import Output, local_path
-from mocofast.signals import stop_requests
 
 log = logging.getLogger(__name__)
 

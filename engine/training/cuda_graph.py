@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.training.step import TrainStep
-from mocofast.errors import UsageError
 
 _WARM_UP_CALLS = 3
 

@@ -7,6 +7,8 @@ from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from mocofast.base.errors import StorageAway, TrainingError
+from mocofast.base.signals import ShouldStop, Stopped
 from mocofast.data.loader import Loader, Views
 from mocofast.data.profiler_range import profiler_range
 from mocofast.data.unusable import Unusable, UnusableTally
@@ -27,8 +29,6 @@ from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.watchdog import finishes_soon, stop_watching, watch_for_hang
 from mocofast.engine.weights.module_checks import output_to_store
 from mocofast.engine.weights.pretrained import Pretrained
-from mocofast.errors import StorageAway, TrainingError
-from mocofast.signals import ShouldStop, Stopped
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from mocofast.base.signals import ShouldStop
 from mocofast.data.dataset import DatasetSource
 from mocofast.data.groups import Groups
 from mocofast.data.labels import Labels
@@ -24,7 +25,6 @@ from mocofast.engine.evaluation.related import Relations, content_key, families_
 from mocofast.engine.hits import Hits, marks_of
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.weights.pretrained import Pretrained
-from mocofast.signals import ShouldStop
 
 MOST_IMAGES, _MOST_CLASSES, _MOST_DRAWS = 2000, 100, 200_000
 _MOST_MEASUREMENTS = 10

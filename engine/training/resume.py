@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mocofast.base.errors import UsageError
+from mocofast.base.urls import public_location
 from mocofast.data.band_statistics import with_measured_range
 from mocofast.data.dataset import FROM_PYTHON
 from mocofast.data.index.cache import open_index
@@ -29,8 +31,6 @@ from mocofast.engine.fitting import FOLLOWERS
 from mocofast.engine.inputs import BAND_KEYS
 from mocofast.engine.weights.initial import describe_init
 from mocofast.engine.weights.module_checks import require_same_module
-from mocofast.errors import UsageError
-from mocofast.urls import public_location
 
 _REMEDY = "Restore that to continue the run, or use another --out (--model.init keeps its weights)."
 

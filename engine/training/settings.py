@@ -2,7 +2,7 @@
 
 import logging
 
-from mocofast.console import announce
+from mocofast.base.console import announce
 from mocofast.data.index.cache import open_index
 from mocofast.engine.checkpoint.files import read_newest
 from mocofast.engine.checkpoint.run_folder import RunFolder

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
 from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.end_to_end import EndToEnd
@@ -20,7 +21,6 @@ from mocofast.engine.optim.gradients import GradientSum
 from mocofast.engine.optim.loss_scale import LossScale
 from mocofast.engine.optim.optimizer import Optimizer
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.errors import UsageError
 
 MECHANISMS: dict[str, type[Mechanism]] = {
     "moco": Moco,

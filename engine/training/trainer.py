@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from mocofast.console import announce, log_to_console, progress_bar
+from mocofast.base.console import announce, log_to_console, progress_bar
+from mocofast.base.errors import TrainingError, UsageError
+from mocofast.base.outputs import local_path
+from mocofast.base.signals import ShouldStop, stop_requests
 from mocofast.data.backends.choice import validate_backend
 from mocofast.data.dataset import DatasetSource
 from mocofast.data.readers.contents import locate
@@ -36,9 +39,6 @@ from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.decoder import tuned_loader
 from mocofast.engine.training.tuning.loader_store import LoaderStore
 from mocofast.engine.weights.initial import describe_init, initial_weights
-from mocofast.errors import TrainingError, UsageError
-from mocofast.outputs import local_path
-from mocofast.signals import ShouldStop, stop_requests
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
 from mocofast.engine.weights.networks import Source
 from mocofast.engine.weights.pretrained import Pretrained, is_counter, with_prefix_removed
 from mocofast.engine.weights.state_dicts import any_resnet, from_state_dict
-from mocofast.errors import UsageError
 
 _ENCODERS = {"query": "base_encoder.", "key": "momentum_encoder."}
 _VITS_BY_WIDTH = {384: "vit_small", 768: "vit_base"}

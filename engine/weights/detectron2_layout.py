@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.weights.input_settings import ENTRY
-from mocofast.errors import UsageError
 
 
 def their_name(name: str) -> str:

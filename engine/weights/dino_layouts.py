@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
 from mocofast.engine.models.timm_name import TimmName
 from mocofast.engine.weights.pretrained import shapes_of, with_prefix_removed
-from mocofast.errors import UsageError
 
 State = dict[str, Tensor]
 

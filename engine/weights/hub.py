@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from mocofast.errors import UsageError
-from mocofast.urls import without_secrets
+from mocofast.base.errors import UsageError
+from mocofast.base.urls import without_secrets
 
 HUB_PREFIXES = ("hf-hub:", "hf_hub:")
 DESCRIPTION, PREPROCESSING = "config.json", "preprocessor_config.json"

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
 from mocofast.engine.models.encoder import Encoder
@@ -21,7 +22,6 @@ from mocofast.engine.weights.pretrained import (
     shapes_of,
     with_prefix_removed,
 )
-from mocofast.errors import UsageError
 
 log = logging.getLogger(__name__)
 

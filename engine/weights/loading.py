@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from mocofast.base.errors import UsageError
+from mocofast.base.urls import looks_like_url
 from mocofast.engine.checkpoint.files import read_newest
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, ModelConfig
@@ -27,8 +29,6 @@ from mocofast.engine.weights.transformers_folder import (
     is_transformers_folder,
 )
 from mocofast.engine.weights.weight_files import named_tensors, read_weights, stated_settings
-from mocofast.errors import UsageError
-from mocofast.urls import looks_like_url
 
 log = logging.getLogger(__name__)
 

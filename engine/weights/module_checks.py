@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
 from mocofast.engine.models.fixed_input import fixed_output, outputs_agree
 from mocofast.engine.weights.pretrained import Pretrained
-from mocofast.errors import UsageError
 
 _ENTRY = "backbone_output"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.weights.pretrained import with_prefix_removed
-from mocofast.errors import UsageError
 
 _TOP = "."  # The key of a network that has no prefix.
 _FIRST_NUMBERED_BLOCK = re.compile(r"(?P<prefix>(.*\.)?)(?P<number>[34])\.0\.conv1\.weight")

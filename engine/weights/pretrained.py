@@ -10,10 +10,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config, Features
 from mocofast.engine.models.backbones import make_backbone, timm_form
 from mocofast.engine.models.encoder import Encoder
-from mocofast.errors import UsageError
 
 Module = TypeVar("Module", bound=nn.Module)
 Shapes = dict[str, torch.Size]

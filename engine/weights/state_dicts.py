@@ -8,6 +8,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor, nn
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
 from mocofast.engine.models.backbones import make_backbone
 from mocofast.engine.models.resnet import ARCHITECTURES, ResNet
@@ -20,7 +21,6 @@ from mocofast.engine.weights.pretrained import (
     is_counter,
     shapes_of,
 )
-from mocofast.errors import UsageError
 
 # Classifiers, and what self-supervised methods add for their loss.
 _HEAD = re.compile(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import RESNETS, Config
 from mocofast.engine.models.backbones import as_timms_weights_need, has_fixed_size, make_backbone
 from mocofast.engine.models.timm_name import LOADER_ARGUMENTS, TimmName
@@ -26,7 +27,6 @@ from mocofast.engine.weights.pretrained import (
 )
 from mocofast.engine.weights.state_dicts import from_state_dict, mismatch, without_heads
 from mocofast.engine.weights.weight_files import named_tensors, read_weights, stated_settings
-from mocofast.errors import UsageError
 
 _ONLY_FOR_TRAINING = re.compile(r"drop_(path_|block_)?rate|\w+_drop_rate|zero_init_last")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
 from mocofast.engine.models.transformers_families import supported_family
 from mocofast.engine.models.transformers_model import (
@@ -20,7 +21,6 @@ from mocofast.engine.weights.networks import Source
 from mocofast.engine.weights.pretrained import Pretrained, is_counter
 from mocofast.engine.weights.transformers_processor import read_processor
 from mocofast.engine.weights.weight_files import named_tensors, read_weights, stated_settings
-from mocofast.errors import UsageError
 
 
 def is_transformers_folder(folder: Path) -> bool:

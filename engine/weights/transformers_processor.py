@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.models.transformers_families import Family
 from mocofast.engine.models.transformers_model import library
 from mocofast.engine.weights.hub import PROCESSOR_FILES
-from mocofast.errors import UsageError
 
 _GREY = 51  # A level between black and white, which shows whether the mapping is linear.
 

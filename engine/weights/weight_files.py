@@ -11,11 +11,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.checkpoint.files import read_checkpoint
 from mocofast.engine.weights.detectron2_layout import read_detectron2
 from mocofast.engine.weights.hub import SHARD_INDEX, shards_of
 from mocofast.engine.weights.input_settings import ENTRY, KEYS
-from mocofast.errors import UsageError
 
 # torch cannot list the objects in a file from before its version 1.6.
 _USUAL_OBJECTS = (

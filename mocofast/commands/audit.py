@@ -7,8 +7,8 @@ from typing import Any
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
+from mocofast.base.errors import UsageError
 from mocofast.commands.command import Command, Result, table
-from mocofast.errors import UsageError
 
 
 def _declare_audit(parser: Parser) -> None:

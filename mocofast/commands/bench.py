@@ -13,11 +13,11 @@ from typing import Any
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
+from mocofast.base.marks import Kind
+from mocofast.base.outputs import Output
 from mocofast.bench.sweep import KEYS, parse_sweep
 from mocofast.commands.command import Command, Result, add_overwrite, figure, guarded_output, table
 from mocofast.data.config import DataConfig
-from mocofast.marks import Kind
-from mocofast.outputs import Output
 
 SUITES = ("kernels", "fold", "data", "host", "shuffle", "step", "cpu")
 

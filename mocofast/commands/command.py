@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
+from mocofast.base.marks import Kind
+from mocofast.base.outputs import Output
+from mocofast.base.terminal import printable
 from mocofast.data.config import DataConfig
 from mocofast.engine.config import Config
-from mocofast.marks import Kind
-from mocofast.outputs import Output
-from mocofast.terminal import printable
 
 CONTINUE_ME = os.EX_TEMPFAIL
 

@@ -6,10 +6,10 @@ import re
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
+from mocofast.base.errors import UsageError
+from mocofast.base.outputs import Output, local_path
 from mocofast.commands.command import Command, Result, add_overwrite, interpret_if_asked, table
 from mocofast.data.config import DataConfig
-from mocofast.errors import UsageError
-from mocofast.outputs import Output, local_path
 
 log = logging.getLogger(__name__)
 _PREVIEWED, _MOST_LISTED = 12, 3
@@ -53,7 +53,7 @@ def _declare_scan(parser: Parser) -> None:
 
 
 def _scan(arguments: Namespace) -> Result:
-    from mocofast.console import track
+    from mocofast.base.console import track
     from mocofast.data.band_statistics import measure_range
     from mocofast.data.index.cache import open_index
     from mocofast.data.survey import index_notes
@@ -148,7 +148,7 @@ def _preview(arguments: Namespace) -> Result:
     inputs = config.data.path, *arguments.config_files
     output = Output(arguments.out, "a picture", arguments.overwrite, inputs)
     interpret_if_asked(config)
-    from mocofast.console import announce
+    from mocofast.base.console import announce
     from mocofast.data.band_statistics import measure_range
     from mocofast.data.index.cache import open_index
     from mocofast.data.survey import check_dataset

@@ -7,9 +7,9 @@ from typing import Any
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
+from mocofast.base.errors import UsageError
+from mocofast.base.terminal import duration
 from mocofast.commands.command import Command, Result, add_overwrite, figure, guarded_output, table
-from mocofast.errors import UsageError
-from mocofast.terminal import duration
 
 
 def _declare_profile(parser: Parser) -> None:

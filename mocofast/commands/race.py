@@ -3,6 +3,7 @@
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
+from mocofast.base.signals import Stopped
 from mocofast.commands.command import (
     STOPPED,
     Command,
@@ -13,7 +14,6 @@ from mocofast.commands.command import (
     table,
 )
 from mocofast.engine.config import PRESETS
-from mocofast.signals import Stopped
 
 _RIVALS = {True: ["cifar10-cpu", "v3-cpu"], False: ["v2", "v3"]}  # By whether it is for a CPU.
 

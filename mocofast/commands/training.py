@@ -7,6 +7,8 @@ from pathlib import Path
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
+from mocofast.base.outputs import local_path
+from mocofast.base.signals import stop_requests
 from mocofast.commands.command import (
     CONTINUE_ME,
     STOPPED,
@@ -18,8 +20,6 @@ from mocofast.commands.command import (
     table,
 )
 from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.outputs import local_path
-from mocofast.signals import stop_requests
 
 
 def _declare_pretrain(parser: Parser) -> None:

@@ -5,8 +5,8 @@ import sys
 import pytest
 from PIL import Image
 
+from mocofast.base.marks import marked_as
 from mocofast.cli import main
-from mocofast.marks import marked_as
 from tests.support import finish, start
 
 

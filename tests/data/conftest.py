@@ -40,5 +40,5 @@ def web(tmp_path):
 
 @pytest.fixture
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("mocofast.outages.LISTING_S", 0.4)
-    monkeypatch.setattr("mocofast.outages.HICCUP_S", 0.1)
+    monkeypatch.setattr("mocofast.base.outages.LISTING_S", 0.4)
+    monkeypatch.setattr("mocofast.base.outages.HICCUP_S", 0.1)

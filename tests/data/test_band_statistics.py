@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import tifffile
 
+from mocofast.base.errors import UsageError
 from mocofast.data.band_statistics import mean_and_std, with_measured_range
 from mocofast.data.config import DataConfig
 from mocofast.data.index.cache import open_index
 from mocofast.data.survey import check_dataset
-from mocofast.errors import UsageError
 from tests.data.writing import refusal
 from tests.support import cli, flags
 

@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from mocofast.base.errors import UsageError
 from mocofast.data import groups as groups_module
 from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.data.groups import Groups
 from mocofast.data.index import stored
 from mocofast.data.index.cache import open_index
 from mocofast.data.sampling.sampler import Sampler
-from mocofast.errors import UsageError
 from tests.support import cli, two_views
 
 

@@ -127,7 +127,7 @@ def test_a_wrong_url_is_named(web, tmp_path, capsys):
 
 
 def test_a_busy_server_is_waited_for(web, tmp_path, monkeypatch):
-    monkeypatch.setattr("mocofast.outages.LISTING_S", 30)
+    monkeypatch.setattr("mocofast.base.outages.LISTING_S", 30)
     write_files(tmp_path / "served", SHARDS)
     web.status_of = staticmethod(lambda path: 503 if len(web.requests) < 4 else None)
     assert pack(f"{web.url}/shard-000.tar", tmp_path / "out")["images"] == 6

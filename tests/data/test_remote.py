@@ -15,6 +15,7 @@ import torch
 from PIL import Image
 
 import mocofast
+from mocofast.base.errors import StorageAway
 from mocofast.data.backends.choice import choose_loader
 from mocofast.data.config import DataConfig
 from mocofast.data.images.errors import ShardRewritten
@@ -25,7 +26,6 @@ from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.store_cache import NodeCache
 from mocofast.data.unusable import load_all
-from mocofast.errors import StorageAway
 from tests.data.servers import s3_server, web_server
 from tests.data.writing import by_class, contents, pack, photo, refusal, tar_of, write_files
 from tests.forked import Forked

@@ -8,9 +8,9 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from mocofast import UsageError
+from mocofast.base.errors import StorageAway
 from mocofast.data.images.errors import UnreadableFile
 from mocofast.data.store import Store
-from mocofast.errors import StorageAway
 from tests.data.servers import google_server, hub_server, s3_server
 from tests.data.writing import by_class, contents, listed, pack, photos, write_files
 from tests.support import cli
@@ -129,7 +129,7 @@ def test_a_denial_is_a_refusal_and_is_not_waited_for(service, status, caplog):
 def test_a_read_makes_one_attempt_so_that_a_signal_can_end_an_outage(service, monkeypatch):
     store, url = Store(), f"{service.url}/large.tar"
     store.read(url, 0, 1)
-    monkeypatch.setattr("mocofast.outages.HICCUP_S", -1)
+    monkeypatch.setattr("mocofast.base.outages.HICCUP_S", -1)
     service.status_of, service.requests = lambda request: 503, []
     with pytest.raises(StorageAway, match="503"):
         store.read(url, 0, 1)

@@ -17,13 +17,14 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 
-from mocofast import UsageError, outages
+from mocofast import UsageError
+from mocofast.base import outages
+from mocofast.base.errors import StorageAway
 from mocofast.data.images.errors import ShardRewritten, UnreadableFile
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.changes import check_shards
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.store import Store
-from mocofast.errors import StorageAway
 from tests.data.servers import Server, serving, web_server
 from tests.data.writing import bitmaps, contents, pack, refusal, tar_of, write_files
 
@@ -121,7 +122,7 @@ def clock(monkeypatch):
             self.now += seconds
 
     clock = Clock()
-    for module in ("mocofast.outages", "mocofast.data.store_web"):
+    for module in ("mocofast.base.outages", "mocofast.data.store_web"):
         monkeypatch.setattr(f"{module}.time", clock)
     return clock
 

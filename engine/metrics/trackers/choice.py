@@ -3,9 +3,9 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.metrics.trackers.follower import Follower
 from mocofast.engine.metrics.trackers.tracker import Tracker
-from mocofast.errors import UsageError
 
 
 def require_installed(names: tuple[str, ...]) -> None:

@@ -4,7 +4,7 @@ import os
 from typing import Any, TextIO
 from urllib.parse import unquote
 
-from mocofast.urls import login_of, without_secrets
+from mocofast.base.urls import login_of, without_secrets
 
 _ADDRESSES = ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "WANDB_BASE_URL")
 

@@ -15,13 +15,13 @@ from typing import cast
 
 import yaml
 
+from mocofast.base.files import locked
+from mocofast.base.signals import leave_stop_signals_to_parent
 from mocofast.engine.config import flatten
 from mocofast.engine.metrics.json_lines import Row
 from mocofast.engine.metrics.trackers.discreet import DiscreetStream
 from mocofast.engine.metrics.trackers.services import SERVICES
 from mocofast.engine.metrics.trackers.tracker import Ending
-from mocofast.files import locked
-from mocofast.signals import leave_stop_signals_to_parent
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
+from mocofast.base.files import atomic_write
+from mocofast.base.urls import public_form
 from mocofast.engine.metrics.json_lines import Row
 from mocofast.engine.metrics.trackers.tracker import Ending, scalars
-from mocofast.files import atomic_write
-from mocofast.urls import public_form
 
 _WANDB_EXIT_CODES: dict[Ending, int] = {"finished": 0, "interrupted": 255, "failed": 1}
 _MLFLOW_STATUSES: dict[Ending, str] = {

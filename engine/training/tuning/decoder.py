@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mocofast import outages
-from mocofast.console import announce
+from mocofast.base import outages
+from mocofast.base.console import announce
 from mocofast.data.backends.choice import DecoderSettings
 from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader, Views

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mocofast.base.files import atomic_write, cache_folder
 from mocofast.data.backends.choice import DecoderSettings, LoaderSettings
 from mocofast.data.config import BackendName
 from mocofast.data.parallel.workers import available_cores
@@ -15,7 +16,6 @@ from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
 from mocofast.engine.runtime.hardware import describe_device
 from mocofast.engine.runtime.plan import Runtime
-from mocofast.files import atomic_write, cache_folder
 
 # A file that is missing or damaged costs only the time to choose again.
 _UNREADABLE = OSError, ValueError, KeyError, TypeError

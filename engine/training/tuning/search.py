@@ -5,13 +5,13 @@ import math
 import time
 from dataclasses import dataclass, field
 
-from mocofast.console import track
+from mocofast.base.console import track
+from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
 from mocofast.engine.runtime.choices import STOCK_TORCH, Choices
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.tuning.candidates import Candidate, fallbacks
 from mocofast.engine.training.tuning.trial import Trials
-from mocofast.errors import UsageError
 
 log = logging.getLogger(__name__)
 

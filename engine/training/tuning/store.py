@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from mocofast.base.files import atomic_write, cache_folder
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.hardware import describe_device
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.tuning.candidates import Candidate
-from mocofast.files import atomic_write, cache_folder
 
 # The shapes of a step, and what a user may ask for by name.
 _SETTING_KEYS = (

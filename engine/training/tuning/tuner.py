@@ -4,7 +4,8 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
-from mocofast.console import announce
+from mocofast.base.console import announce
+from mocofast.base.errors import TrainingError, UsageError
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.runtime.hardware import Hardware, describe_device
@@ -14,7 +15,6 @@ from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.tuning.candidates import candidates
 from mocofast.engine.training.tuning.search import Search, TrialFailed
 from mocofast.engine.training.tuning.store import ChoiceStore
-from mocofast.errors import TrainingError, UsageError
 from mocofast.kernels.dispatch import INTERPRETED
 
 START_UP_BUDGET_S = 60  # For the checks and the search together.

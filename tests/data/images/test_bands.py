@@ -8,11 +8,11 @@ import pytest
 import tifffile
 from PIL import Image
 
+from mocofast.base.errors import UsageError
 from mocofast.data.band_statistics import mean_and_std, with_measured_range
 from mocofast.data.config import DataConfig
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.index.cache import open_index
-from mocofast.errors import UsageError
 from tests.support import cli, decode, picture
 
 LIMIT = 10**6

@@ -14,7 +14,8 @@ import zlib
 import pytest
 import torch
 
-from mocofast import UsageError, console
+from mocofast import UsageError
+from mocofast.base import console
 from mocofast.data import spill
 from mocofast.data.images.errors import ShardRewritten, UnusableImage
 from mocofast.data.index import stored as formats

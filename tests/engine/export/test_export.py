@@ -14,12 +14,12 @@ from torch import nn
 
 import mocofast
 from examples import detector
+from mocofast.base.marks import marked_as
 from mocofast.cli import main
 from mocofast.engine.checkpoint import files as checkpoint_files
 from mocofast.engine.export import detectron2 as export_detectron2
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.weights.loading import load_pretrained
-from mocofast.marks import marked_as
 from tests.support import CHECKOUT, cli, newest, tiny
 
 IMAGES = torch.randn(2, 3, 96, 64, generator=torch.Generator().manual_seed(1))

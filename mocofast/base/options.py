@@ -4,7 +4,7 @@ import math
 from dataclasses import field, fields
 from typing import Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
-from mocofast.errors import UsageError
+from mocofast.base.errors import UsageError
 
 T = TypeVar("T")
 

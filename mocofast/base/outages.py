@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from mocofast.errors import StorageAway
+from mocofast.base.errors import StorageAway
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from mocofast.errors import UsageError
+from mocofast.base.errors import UsageError
 
 PARTIAL_SUFFIX = ".partial"
 NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG

@@ -1,6 +1,6 @@
 """The errors that end a command with a message instead of a traceback."""
 
-from mocofast.terminal import printable
+from mocofast.base.terminal import printable
 
 
 class _PlainError(Exception):

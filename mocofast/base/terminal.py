@@ -6,7 +6,7 @@ import sys
 import threading
 from typing import Literal
 
-from mocofast.urls import without_secrets
+from mocofast.base.urls import without_secrets
 
 # What ends a line, what a terminal obeys, and what turns text around. A name may hold any of them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")

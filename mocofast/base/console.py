@@ -22,7 +22,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from mocofast.terminal import Stream, printable
+from mocofast.base.terminal import Stream, printable
 
 T = TypeVar("T")
 

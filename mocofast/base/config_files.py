@@ -4,7 +4,7 @@ from pathlib import Path
 
 import yaml
 
-from mocofast.errors import UsageError
+from mocofast.base.errors import UsageError
 
 _MOST_BYTES, _MOST_LEVELS, _MOST_ALIASES = 1 << 16, 8, 8
 

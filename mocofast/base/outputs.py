@@ -9,10 +9,10 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from mocofast.errors import UsageError
-from mocofast.files import atomic_write
-from mocofast.marks import Container, Kind, add_mark, marked_as
-from mocofast.urls import looks_like_url, public_form
+from mocofast.base.errors import UsageError
+from mocofast.base.files import atomic_write
+from mocofast.base.marks import Container, Kind, add_mark, marked_as
+from mocofast.base.urls import looks_like_url, public_form
 
 _CHECKPOINT = re.compile(r"step-\d+(-\w+)?\.(pt|collapsed|damaged)")
 _RECORDS = {

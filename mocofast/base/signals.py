@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from mocofast import terminal
+from mocofast.base import terminal
 
 log = logging.getLogger(__name__)
 

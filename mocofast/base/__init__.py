@@ -1,0 +1,1 @@
+"""What every layer builds on: errors, messages, files, signals and limits. It imports no torch."""
