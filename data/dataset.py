@@ -16,13 +16,13 @@ from PIL import Image
 
 from mocofast.base.console import track
 from mocofast.base.errors import UsageError
-from mocofast.data.class_names import class_names
 from mocofast.data.config import DataConfig
 from mocofast.data.decode import as_shown
-from mocofast.data.groups import Groups
 from mocofast.data.images.errors import UnreadableFile, UnusableImage, require_size
 from mocofast.data.images.metadata import exif_turn
-from mocofast.data.labels import Field, Labels, label_text
+from mocofast.data.labels.class_names import class_names
+from mocofast.data.labels.groups import Groups
+from mocofast.data.labels.labels import Field, Labels, label_text
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.order import random_order
 from mocofast.data.source import Fingerprint, Runs, Source

@@ -12,9 +12,9 @@ import numpy as np
 
 from mocofast.base import outages
 from mocofast.base.errors import StorageAway
-from mocofast.data.groups import Groups
 from mocofast.data.images.errors import UnreadableFile, UnusableImage
-from mocofast.data.labels import Labels
+from mocofast.data.labels.groups import Groups
+from mocofast.data.labels.labels import Labels
 from mocofast.data.parallel.workers import map_in_threads
 
 Runs = Sequence[tuple[int, int]]  # As in a `Plan`.

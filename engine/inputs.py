@@ -11,8 +11,8 @@ from mocofast.data.band_statistics import mean_and_std, with_measured_range
 from mocofast.data.cache.shared import SharedImages
 from mocofast.data.config import BackendName, DataConfig
 from mocofast.data.dataset import DatasetSource
-from mocofast.data.groups import Groups
 from mocofast.data.index.cache import open_index
+from mocofast.data.labels.groups import Groups
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.order import window_size
 from mocofast.data.sampling.resolution import Resolution

@@ -18,7 +18,7 @@ SCORING = {"eval knn", *CLASSIFIERS}
 MEANT_FOR = {
     # Pieces of the `data pack` command that `profile` suggests, and its settings' own check.
     "bench.profile.remedies": dict.fromkeys(("--channels", "--jpeg", "--max_side"), ("data pack",)),
-    "data.convert": dict.fromkeys(
+    "data.pack.convert": dict.fromkeys(
         ("--channels", "--jpeg", "--max_side", "--value_range"), ("data pack",)
     ),
     # Only a run keeps an index whose shards have changed. Other commands list them again.

@@ -152,7 +152,7 @@ def test_pack_gives_them_to_the_server_alone(work, server, capfd, path):
 
 
 def test_nor_does_a_pack_that_fails_leave_them_behind(work, server, capfd, monkeypatch):
-    monkeypatch.setattr("mocofast.data.pack_parts.PART_BYTES", 1)
+    monkeypatch.setattr("mocofast.data.pack.parts.PART_BYTES", 1)
     monkeypatch.setattr("mocofast.data.spill.BATCH", 1)  # Each part goes to the scratch folder.
     for url, cause in {
         server("{a,down}.tar"): "503",

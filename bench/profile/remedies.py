@@ -11,9 +11,9 @@ from mocofast.base.urls import public_form
 from mocofast.bench.profile.stages import DATA_STAGES, Seconds, Stages
 from mocofast.bench.profile.stand_ins import FirstBytes, InMemory
 from mocofast.bench.profile.trials import LEAST_GAIN, Remedy, best_first, measured_gain
-from mocofast.data.convert import Converter
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.loader import Loader
+from mocofast.data.pack.convert import Converter
 from mocofast.data.parallel.workers import available_cores
 from mocofast.engine.inputs import fitted_to
 

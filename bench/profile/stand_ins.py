@@ -8,7 +8,7 @@ from mocofast.base.urls import is_url
 from mocofast.data.index.index import Index
 from mocofast.data.sampling.order import RUN_LENGTH
 from mocofast.data.source import Runs
-from mocofast.data.store import Piece
+from mocofast.data.store.store import Piece
 
 
 class InMemory(Index):

@@ -12,10 +12,10 @@ from mocofast.bench.endless import endless_plans
 from mocofast.bench.slow_storage import SlowServer, slow_mount
 from mocofast.bench.suites.meter import Case, Meter
 from mocofast.data.config import DataConfig
-from mocofast.data.convert import Converter
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.index import Index
-from mocofast.data.pack import Pack
+from mocofast.data.pack.convert import Converter
+from mocofast.data.pack.pack import Pack
 from mocofast.data.source import Runs, Source
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks

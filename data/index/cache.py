@@ -30,7 +30,7 @@ from mocofast.data.readers.table import table_records
 from mocofast.data.readers.tar import Entry
 from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.spill import Spill, batched
-from mocofast.data.store_clients import tag_of
+from mocofast.data.store.clients import tag_of
 
 # Raise the number when the readers list the same files differently, so that caches are rebuilt.
 _RULES = 2, kinds.IMAGE_SUFFIXES

@@ -18,7 +18,7 @@ from mocofast.data.index.index import Index
 from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import PACKED_INDEX, is_archive
 from mocofast.data.source import READS_AT_ONCE
-from mocofast.data.store import NOTHING
+from mocofast.data.store.store import NOTHING
 
 # The images that all suspects share. Every start on a copy pays for them, so a copy gets few.
 _MOST_READS, _MOST_REMOTE_OR_COPIED_READS = 4096, 256

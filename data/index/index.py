@@ -15,18 +15,24 @@ from mocofast.base.errors import UsageError
 from mocofast.base.files import PARTIAL_SUFFIX, atomic_write
 from mocofast.base.urls import is_url
 from mocofast.data.checksums import checksum
-from mocofast.data.groups import Groups, name_of
 from mocofast.data.images.errors import ShardRewritten, require_bytes
 from mocofast.data.index import stored as formats
 from mocofast.data.index.stored import Row, Stored, Table, Version1Table
-from mocofast.data.labels import Labels, choose_labels, field_named, group_fields, is_label_name
+from mocofast.data.labels.groups import Groups, name_of
+from mocofast.data.labels.labels import (
+    Labels,
+    choose_labels,
+    field_named,
+    group_fields,
+    is_label_name,
+)
 from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import PACKED_INDEX
 from mocofast.data.readers.records import Place, Record
 from mocofast.data.readers.tar import is_header_of
 from mocofast.data.sampling.order import RUN_LENGTH
 from mocofast.data.source import READS_AT_ONCE, Fingerprint, Runs, Source
-from mocofast.data.store import Piece
+from mocofast.data.store.store import Piece
 
 _LARGEST_PIECE, _REMEMBERED_RUNS = 1 << 25, 1 << 14
 _MANY_OF_A_RUN = RUN_LENGTH // 16

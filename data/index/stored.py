@@ -21,8 +21,8 @@ from numpy.typing import ArrayLike
 from mocofast.base.console import track
 from mocofast.base.errors import UsageError
 from mocofast.base.files import atomic_write
-from mocofast.data.groups import key_of
-from mocofast.data.labels import FOLDER, Field, field_named, is_label_name, may_be_label
+from mocofast.data.labels.groups import key_of
+from mocofast.data.labels.labels import FOLDER, Field, field_named, is_label_name, may_be_label
 from mocofast.data.readers.records import Listing, Record
 from mocofast.data.spill import batched
 

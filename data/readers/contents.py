@@ -25,8 +25,8 @@ from mocofast.data.readers.records import Ignored, Kind, Listing, Place, whole
 from mocofast.data.readers.table_rows import read_lines, storable
 from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.spill import Spill, batched
-from mocofast.data.store import Store
-from mocofast.data.store_clients import FOLDER
+from mocofast.data.store.clients import FOLDER
+from mocofast.data.store.store import Store
 
 MOST_EXPANDED = 1_000_000
 _MOST_NAMED, _PROBED_FILES = 8, 64

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from mocofast.data.labels import FOLDER
+from mocofast.data.labels.labels import FOLDER
 from mocofast.data.readers.kinds import folder_of, is_image
 from mocofast.data.readers.metadata import with_metadata
 from mocofast.data.readers.records import Listing, Record

@@ -7,7 +7,7 @@ from importlib import import_module
 from types import ModuleType
 
 from mocofast.base.errors import UsageError
-from mocofast.data.labels import SPLIT_NAMES
+from mocofast.data.labels.labels import SPLIT_NAMES
 
 DICOM_SUFFIXES = (".dcm", ".dicom")
 IMAGE_SUFFIXES = (

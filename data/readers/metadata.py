@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from operator import itemgetter
 
-from mocofast.data.labels import FOLDER, merged
+from mocofast.data.labels.labels import FOLDER, merged
 from mocofast.data.readers.kinds import folder_of
 from mocofast.data.readers.records import Listing, Record
 from mocofast.data.readers.table import metadata_records

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from mocofast.base.errors import UsageError
 from mocofast.base.urls import is_url
-from mocofast.data.labels import field_named, is_label_name, label_text, plain
+from mocofast.data.labels.labels import field_named, is_label_name, label_text, plain
 from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import folder_of, format_of, require, splits_among
 from mocofast.data.readers.records import Place, Record, whole

@@ -13,8 +13,8 @@ from mocofast.base.errors import UsageError
 from mocofast.base.files import NO_ROOM
 from mocofast.base.urls import is_url
 from mocofast.data.spill import Spill
-from mocofast.data.store import Store
-from mocofast.data.store_clients import Version
+from mocofast.data.store.clients import Version
+from mocofast.data.store.store import Store
 
 Kind = Literal["pack", "folder", "pattern", "list", "images", "archives", "parquet"]
 Findings = tuple[Mapping[str, int], str]  # The `ignored` and the `doubt` of a part's listing.

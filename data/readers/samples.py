@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import chain, groupby, islice
 from typing import NamedTuple
 
-from mocofast.data.labels import FOLDER, merged
+from mocofast.data.labels.labels import FOLDER, merged
 from mocofast.data.readers.kinds import (
     are_the_images,
     folder_of,

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from mocofast.base.errors import UsageError
 from mocofast.base.urls import is_url
-from mocofast.data.labels import FOLDER, label_text
+from mocofast.data.labels.labels import FOLDER, label_text
 from mocofast.data.readers.kinds import folder_of, is_image
 from mocofast.data.readers.records import Listing, Record
 from mocofast.data.readers.table_layout import FirstLines

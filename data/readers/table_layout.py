@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from mocofast.base.errors import UsageError
-from mocofast.data.labels import is_label_name, plain
+from mocofast.data.labels.labels import is_label_name, plain
 from mocofast.data.readers.kinds import IMAGE_SUFFIXES, is_image
 from mocofast.data.readers.table_rows import DELIMITERS, PATH_THEN_LABEL, Row, split_rows
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mocofast.data.groups import Groups
+from mocofast.data.labels.groups import Groups
 from mocofast.data.randomness import Ints, Purpose, uniform
 from mocofast.data.sampling.augment import (
     COLOR_DRAWS,

@@ -16,7 +16,7 @@ from torch import Tensor
 from mocofast.base.console import announce, track
 from mocofast.base.errors import UsageError
 from mocofast.base.signals import ShouldStop, Stopped
-from mocofast.data.groups import ALONE, Groups
+from mocofast.data.labels.groups import ALONE, Groups
 from mocofast.data.loader import Loader, Views
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.randomness import Ints

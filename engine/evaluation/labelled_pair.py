@@ -12,7 +12,7 @@ from torch import Tensor
 from mocofast.base.console import announce
 from mocofast.base.errors import UsageError
 from mocofast.data.dataset import DatasetSource
-from mocofast.data.groups import key_of
+from mocofast.data.labels.groups import key_of
 from mocofast.data.source import Source
 from mocofast.engine.config import AnyConfig
 from mocofast.engine.evaluation.accuracy import Accuracy

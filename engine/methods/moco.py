@@ -18,7 +18,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mocofast.data.groups import ALONE
+from mocofast.data.labels.groups import ALONE
 from mocofast.engine.config import Config
 from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.mechanism import (

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from mocofast.base.signals import ShouldStop
 from mocofast.data.dataset import DatasetSource
-from mocofast.data.groups import Groups
-from mocofast.data.labels import Labels
+from mocofast.data.labels.groups import Groups
+from mocofast.data.labels.labels import Labels
 from mocofast.data.loader import Loader, Views
 from mocofast.data.randomness import Ints
 from mocofast.data.sampling.order import random_order

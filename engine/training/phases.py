@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from mocofast.data.groups import Groups
+from mocofast.data.labels.groups import Groups
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks

@@ -116,8 +116,8 @@ def _declare_pack(parser: Parser) -> None:
 
 
 def _pack(arguments: Namespace) -> Result:
-    from mocofast.data.convert import Converter
-    from mocofast.data.pack import Pack
+    from mocofast.data.pack.convert import Converter
+    from mocofast.data.pack.pack import Pack
 
     index, lost, ignored = Pack(
         source=arguments.path,

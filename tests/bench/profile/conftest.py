@@ -6,7 +6,7 @@ import pytest
 from mocofast.bench.profile import profiler, remedies, stages
 from mocofast.data import loader
 from mocofast.data.backends import backend
-from mocofast.data.store_clients import Local
+from mocofast.data.store.clients import Local
 
 
 class Machine:

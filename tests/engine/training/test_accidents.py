@@ -26,7 +26,7 @@ from tests.support import (
 )
 
 repeated = pytest.mark.parametrize("_", range(int(os.environ.get("MOCOFAST_REPEATS", 1))))
-IMPATIENT = "from mocofast import outages; outages.OUTAGE_S = 0.5"
+IMPATIENT = "from mocofast.base import outages; outages.OUTAGE_S = 0.5"
 
 
 def job(images, out, changes=None):

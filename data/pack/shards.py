@@ -22,18 +22,18 @@ from numpy.typing import NDArray
 from mocofast.base.console import track
 from mocofast.base.files import atomic_write
 from mocofast.data.checksums import checksum
-from mocofast.data.convert import Converter
 from mocofast.data.images.arrays import NPY_START
 from mocofast.data.images.dicom import DICOM_HEADER_BYTES, is_dicom
 from mocofast.data.images.errors import UnreadableFile, UnusableImage
 from mocofast.data.images.metadata import JPEG_START, PNG_START
 from mocofast.data.index.index import Index
-from mocofast.data.pack_parts import Item, Part
+from mocofast.data.pack.convert import Converter
+from mocofast.data.pack.parts import Item, Part
 from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import is_image
 from mocofast.data.readers.records import Listing
 from mocofast.data.readers.samples import Member
-from mocofast.data.store_clients import tag_of
+from mocofast.data.store.clients import tag_of
 
 ROOM = 3 * BLOCKSIZE  # A label's header and text, and the image's header.
 

@@ -18,7 +18,7 @@ from fsspec.utils import glob_translate
 from mocofast.base.errors import UsageError
 from mocofast.base.urls import login_of, public_form
 from mocofast.data.images.errors import require_bytes
-from mocofast.data.store_clients import (
+from mocofast.data.store.clients import (
     CONNECTIONS,
     FOLDER,
     LARGE_READ,
@@ -126,7 +126,7 @@ class Hub(Bucket):
         super().__init__(url)
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        from mocofast.data.store_web import Web
+        from mocofast.data.store.web import Web
 
         self._web = Web(self._files.endpoint, build_hf_headers(token=self._files.token))
         self._one_lookup = threading.Lock()  # Or each thread would list the file's folder.

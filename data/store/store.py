@@ -17,8 +17,8 @@ from mocofast.base.files import NO_ROOM
 from mocofast.base.urls import is_url, login_of, public_form
 from mocofast.data.images.errors import ShardRewritten, UnreadableFile, UnusableImage
 from mocofast.data.spill import sorted_on_disk
-from mocofast.data.store_cache import NodeCache
-from mocofast.data.store_clients import (
+from mocofast.data.store.cache import NodeCache
+from mocofast.data.store.clients import (
     FOLDER,
     LARGE_READ,
     UNKNOWN_SIZE,
@@ -29,7 +29,7 @@ from mocofast.data.store_clients import (
     skip,
     tag_of,
 )
-from mocofast.data.store_sighting import Sighting
+from mocofast.data.store.sighting import Sighting
 
 T = TypeVar("T")
 
@@ -53,10 +53,10 @@ class Piece(NamedTuple):
 def _remote_client(url: str) -> Client:
     """The clients are imported here, so that local files need none of their libraries."""
     if url.startswith(("http://", "https://")):
-        from mocofast.data.store_web import Web
+        from mocofast.data.store.web import Web
 
         return Web(url)
-    from mocofast.data.store_buckets import bucket_at
+    from mocofast.data.store.buckets import bucket_at
 
     return bucket_at(url)
 

@@ -16,12 +16,12 @@ import numpy as np
 from mocofast.base.console import track
 from mocofast.base.errors import StorageAway, UsageError
 from mocofast.base.files import PARTIAL_SUFFIX, locked, scratch_folder
-from mocofast.data.convert import Converter
 from mocofast.data.index.cache import new_index, open_index, records_of
 from mocofast.data.index.changes import check_shards
 from mocofast.data.index.index import Index
-from mocofast.data.pack_parts import Archives, Parquet, Part, Samples, grouped
-from mocofast.data.pack_shards import (
+from mocofast.data.pack.convert import Converter
+from mocofast.data.pack.parts import Archives, Parquet, Part, Samples, grouped
+from mocofast.data.pack.shards import (
     ROOM,
     DraftWriter,
     finish_shard,
@@ -37,7 +37,7 @@ from mocofast.data.readers.metadata import with_metadata
 from mocofast.data.readers.parquet import require_one_dataset
 from mocofast.data.readers.records import Listing, Place, Record
 from mocofast.data.spill import Spill
-from mocofast.data.store_clients import tag_of
+from mocofast.data.store.clients import tag_of
 from mocofast.data.survey import SAMPLED_FILES, listing_notes, sampled, show_notes, survey_files
 from mocofast.data.unusable import Unusable, is_mostly_unusable, is_too_many
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from mocofast.base.errors import UsageError
-from mocofast.data import groups as groups_module
 from mocofast.data.config import AugmentConfig, DataConfig
-from mocofast.data.groups import Groups
 from mocofast.data.index import stored
 from mocofast.data.index.cache import open_index
+from mocofast.data.labels import groups as groups_module
+from mocofast.data.labels.groups import Groups
 from mocofast.data.sampling.sampler import Sampler
 from tests.support import cli, two_views
 
@@ -124,18 +124,6 @@ def test_the_second_view_is_of_the_partner_on_every_backend_and_rank(open_loader
         shown = views.pixels.float().mean((2, 3, 4)).div(10).round().tolist()
         assert shown == [[n, n if n % 6 == 5 else (n + 6) % 12] for n in views.ids]
         assert views.group_ids.tolist() == [LISTED[n] for n in views.ids]
-
-
-def test_an_unusable_file_never_makes_a_pair_of_unrelated_images(open_loader, clips):
-    index = open_index(clips / "list.csv", DataConfig(group_column="clip"))
-    for sample in 0, 1, 7:  # One of a pair, and a whole pair.
-        Path(index.path(sample)).write_bytes(b"")
-    sampler = Sampler(count=12, batch_size=12, groups=two_views(AugmentConfig(jitter_p=0)))
-    views = open_loader(clips / "list.csv").load(replace(sampler, partners=index.groups).plan(0))
-    shown = dict(
-        zip(views.ids, views.pixels.float().mean((2, 3, 4)).div(10).round().tolist(), strict=True)
-    )
-    assert shown[0] == shown[6] == [6, 6] and len({*shown[1], *shown[7]}) == 1
 
 
 @pytest.mark.parametrize("most_values", [2, 100], ids=["hashed", "kept"])

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable
 
 from mocofast.data.checksums import checked_part
-from mocofast.data.store_clients import Version
+from mocofast.data.store.clients import Version
 
 
 class Sighting:

@@ -93,7 +93,7 @@ def test_a_download_goes_on_after_its_connection_drops(web, tmp_path, name, know
 def test_a_server_that_stays_down_is_named_and_later_only_the_rest_is_fetched(
     web, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr("mocofast.data.pack_parts.PART_BYTES", 1)
+    monkeypatch.setattr("mocofast.data.pack.parts.PART_BYTES", 1)
     pack(write_files(tmp_path / "served", SHARDS), tmp_path / "local")
     url = web.url + "/shard-{000..008}.tar"
     # It answers for the size, and fails on the content.

@@ -24,7 +24,7 @@ from mocofast.data.index.changes import check_shards
 from mocofast.data.loader import Loader
 from mocofast.data.parallel.process_pool import map_in_processes
 from mocofast.data.sampling.sampler import Sampler
-from mocofast.data.store_cache import NodeCache
+from mocofast.data.store.cache import NodeCache
 from mocofast.data.unusable import load_all
 from tests.data.servers import s3_server, web_server
 from tests.data.writing import by_class, contents, pack, photo, refusal, tar_of, write_files
@@ -145,7 +145,7 @@ def test_a_changed_object_is_noticed_during_a_run_and_never_comes_from_the_cache
     web, tmp_path, monkeypatch
 ):
     """Its images keep their names, sizes and places, so only the server's tag tells."""
-    monkeypatch.setattr("mocofast.data.store._SECONDS_A_VERSION_HOLDS", 1e-6)
+    monkeypatch.setattr("mocofast.data.store.store._SECONDS_A_VERSION_HOLDS", 1e-6)
 
     def upload(first, count=256):
         members = {f"{n}.bmp": bitmap(first + n) for n in range(count)}
@@ -210,7 +210,7 @@ def test_from_s3_a_pack_and_plain_tars_give_the_local_losses(
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_an_outage_and_a_kill_change_no_loss(server, local_losses, tmp_path, ranks):
     words = "pretrain", *job(f"{server.url}/packed", tmp_path / "run"), "--data.cache_gb=0"
-    brief = "from mocofast import outages; outages.HICCUP_S = 0.01"
+    brief = "from mocofast.base import outages; outages.HICCUP_S = 0.01"
     gate = threading.Event()
 
     def away_after_the_first_step(path):

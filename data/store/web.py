@@ -23,7 +23,7 @@ from mocofast.base import outages
 from mocofast.base.errors import UsageError
 from mocofast.base.urls import login_of, public_form
 from mocofast.data.images.errors import require_bytes
-from mocofast.data.store_clients import (
+from mocofast.data.store.clients import (
     CONNECTIONS,
     UNKNOWN_SIZE,
     Client,

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from mocofast.cli import main
-from mocofast.data.convert import Converter
 from mocofast.data.index.cache import open_index
+from mocofast.data.pack.convert import Converter
 from mocofast.data.readers.kinds import PACKED_INDEX
 from tests.data.readers.test_archives import zip_of
 from tests.data.writing import (
@@ -179,8 +179,8 @@ def test_a_rare_deep_image_that_would_be_ruined_keeps_its_values(tmp_path):
 STALLING_PACK = """
 import os, pathlib, sys, time
 from mocofast.cli import main
-from mocofast.data import pack_parts
-from mocofast.data.convert import Converter
+from mocofast.data.pack import parts as pack_parts
+from mocofast.data.pack.convert import Converter
 pack_parts.PART_BYTES, convert, calls = 1, Converter.convert, []
 def stall(self, data):
     calls.append(data)
@@ -203,7 +203,7 @@ def test_an_interrupted_pack_continues(tmp_path, monkeypatch, capsys, streamed, 
         files = {f"{number}.tar.gz": tar_of(half, "w:gz") for number, half in enumerate(halves)}
     source, out, stalled = write_files(tmp_path / "in", files), tmp_path / "out", tmp_path / "pids"
     stalled.mkdir()
-    monkeypatch.setattr("mocofast.data.pack_parts.PART_BYTES", 1)
+    monkeypatch.setattr("mocofast.data.pack.parts.PART_BYTES", 1)
     options = "--shard_size=6", "--max_side=16"
     words = "data", "pack", source, "--out", out, *options, "--workers=2"
     process = start_warm(sys.executable, "-c", STALLING_PACK, stalled, *words)

@@ -24,7 +24,7 @@ from mocofast.data.images.errors import ShardRewritten, UnreadableFile
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.changes import check_shards
 from mocofast.data.parallel.process_pool import map_in_processes
-from mocofast.data.store import Store
+from mocofast.data.store.store import Store
 from tests.data.servers import Server, serving, web_server
 from tests.data.writing import bitmaps, contents, pack, refusal, tar_of, write_files
 
@@ -122,7 +122,7 @@ def clock(monkeypatch):
             self.now += seconds
 
     clock = Clock()
-    for module in ("mocofast.base.outages", "mocofast.data.store_web"):
+    for module in ("mocofast.base.outages", "mocofast.data.store.web"):
         monkeypatch.setattr(f"{module}.time", clock)
     return clock
 
@@ -179,7 +179,7 @@ def test_the_clients_own_log_has_no_secret(web, served, caplog):
 @pytest.fixture
 def replicas(web, monkeypatch):
     """Three of them answer in turn, and each has its own ETag for a file."""
-    monkeypatch.setattr("mocofast.data.store._SECONDS_A_VERSION_HOLDS", 1e-6)
+    monkeypatch.setattr("mocofast.data.store.store._SECONDS_A_VERSION_HOLDS", 1e-6)
     turns = count()
     web.stamps_of = staticmethod(lambda file: {"ETag": (next(turns) % 3, os.stat(file).st_mtime)})
     return web

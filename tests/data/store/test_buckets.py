@@ -10,7 +10,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from mocofast import UsageError
 from mocofast.base.errors import StorageAway
 from mocofast.data.images.errors import UnreadableFile
-from mocofast.data.store import Store
+from mocofast.data.store.store import Store
 from tests.data.servers import google_server, hub_server, s3_server
 from tests.data.writing import by_class, contents, listed, pack, photos, write_files
 from tests.support import cli

@@ -1,0 +1,1 @@
+"""`data pack`: turning any source of images into indexed tar shards."""
