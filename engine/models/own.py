@@ -4,18 +4,16 @@ A config only names it. It can be built while the caller who gave or typed it ho
 so a name that comes from a checkpoint alone never runs any code.
 """
 
-import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache, partial
-from pkgutil import resolve_name
 
 import torch
 from torch import nn
 
 from mocofast.base.errors import UsageError
+from mocofast.base.own_code import imported
 
 _builders: dict[str, Callable[[int], nn.Module]] = {}  # By `model.arch`. Each takes a seed.
 
@@ -64,10 +62,8 @@ def build_own(arch: str, seed: int) -> nn.Module:
 
 
 def _imported(arch: str, seed: int) -> nn.Module:
-    if os.getcwd() not in sys.path:  # As under `python -m`, but after the installed packages.
-        sys.path.append(os.getcwd())
+    function = imported(arch)
     try:
-        function = resolve_name(arch.removeprefix("import:"))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             module = function()
