@@ -29,7 +29,10 @@ def peak_rate(config, steps_per_epoch):
 def test_a_preset_stays_exact_on_the_data_that_it_was_made_for(name):
     images = {"adapt": 10_000, "v1": IMAGENET, "v2": IMAGENET, "v3": IMAGENET}.get(name, 50_000)
     assert Config.preset(name).fitted(images) == Config.preset(name).fitted(IMAGENET)
-    assert Config.preset(name).fitted(IMAGENET) == Config.preset(name)
+    # Reducing large images changes no crop's size or place, and every new run does it.
+    assert Config.preset(name).fitted(IMAGENET) == Config.preset(name).override(
+        {"data.oversampling": 1}
+    )
 
 
 @pytest.mark.parametrize("name", PRESETS)
