@@ -462,7 +462,10 @@ class Config:
     @classmethod
     def of_stored_run(cls, values: Mapping[str, Any]) -> "Config":
         """Return a run's stored config. A key that its release lacked gets that release's way."""
-        return cls().override(BEFORE_THE_KEY | flatten(values))
+        values = BEFORE_THE_KEY | flatten(values)
+        if values.get("data.color") == "dali":  # Earlier releases had it, and it chose the backend.
+            values |= {"data.color": "auto", "data.backend": "dali"}
+        return cls().override(values)
 
     def override(self, values: Mapping[str, Any]) -> "Config":
         """A copy with other values, given as `{"train.epochs": 5}` or nested as in YAML.

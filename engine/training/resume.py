@@ -103,7 +103,7 @@ def with_growth_kept(config: Config, content: dict[str, Any]) -> Config:
 
 
 def _growth_epochs(config: Config, content: dict[str, Any]) -> int | None:
-    then = Config().override(content["config"]).train
+    then = Config.of_stored_run(content["config"]).train
     is_extended = bool(then.growth) and config.train.epochs > then.epochs
     return then.growth_epochs or (then.epochs if is_extended else None)
 
@@ -232,7 +232,7 @@ def _check_recipe(
 
 def _check_init(config: Config, content: dict[str, Any]) -> None:
     """The weights may have moved, or be gone by now. They may not be other weights."""
-    then = Config().override(content["config"])
+    then = Config.of_stored_run(content["config"])
     digest = History.of(content).init_digest or _digest_if_readable(then)
     if config.model.init == then.model.init:
         is_same = _digest_if_readable(config) in (digest, "")

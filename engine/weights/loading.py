@@ -122,7 +122,7 @@ def _locate(location: str | Path) -> tuple[Source, dict[str, Any] | None]:
 
 
 def _from_our_checkpoint(content: dict[str, Any], source: Source) -> Pretrained:
-    config = Config().override(content["config"])
+    config = Config.of_stored_run(content["config"])
     steps_per_epoch = content["dataset"]["samples"] // config.train.batch_size
     whole = Pretrained(config, content["tensors"], content["step"] // steps_per_epoch)
     if source.key in ("", "query"):

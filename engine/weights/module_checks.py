@@ -48,7 +48,7 @@ def require_same_module(arch: str, checkpoint: Mapping[str, Any], location: obje
     """Refuse the user's module `arch` unless it gives the output that the checkpoint stores."""
     if _ENTRY not in checkpoint:
         return
-    config = Config().override(checkpoint["config"]).override({"model.arch": arch})
+    config = Config.of_stored_run(checkpoint["config"]).override({"model.arch": arch})
     backbone = Pretrained(config, checkpoint["tensors"]).backbone()
     try:
         with torch.random.fork_rng(devices=[]):

@@ -189,3 +189,18 @@ def test_a_run_that_saw_only_a_tiffs_first_channel_goes_on_with_that(tmp_path, c
             *flags(images, run, {"model.arch": "resnet8", "train.stop_at_step": 2}),
         )
     assert losses(tmp_path / "ome-run") == losses(tmp_path / "grey-run")
+
+
+def test_a_run_that_had_its_colours_in_dali_opens_and_goes_on_with_that_backend(images, tmp_path):
+    pytest.importorskip("nvidia.dali")
+    keys = {"data.backend": "dali", "model.arch": "resnet8", "train.stop_at_step": 2}
+    cli("pretrain", *flags(images, whole := tmp_path / "whole", keys))
+    cli("pretrain", *flags(images, run := tmp_path / "run", keys | {"train.stop_at_step": 1}))
+    content = newest(run)
+    content["config"]["data"] |= {"backend": "auto", "color": "dali"}
+    torch.save(content, newest_checkpoint(run))
+    stored = content["config"] | {"train": content["config"]["train"] | {"stop_at_step": None}}
+    (run / "config.yaml").write_text(yaml.safe_dump(stored))
+    cli("export", run, "--format=state_dict", "--out", tmp_path / "backbone.pt")
+    cli("pretrain", "--out", run, "--train.stop_at_step=2")
+    assert losses(run) == losses(whole)
