@@ -8,6 +8,7 @@ from mocofast.base.errors import UsageError
 from mocofast.base.options import Section, option
 
 BackendName = Literal["auto", "dali", "nvjpeg", "cpu", "memory"]
+ColorChoice = Literal["auto", "fused"]
 ValueRange = tuple[float, float]
 Ranges = ValueRange | tuple[ValueRange, ...]  # One for all bands, or one for each.
 
@@ -57,9 +58,7 @@ class DataConfig(Section):
         "all", "which channels of an OME or ImageJ TIFF make a picture of 1 or 3 channels"
     )
     backend: BackendName = option("auto", "what decodes the images", recipe=False)
-    color: Literal["auto", "dali", "fused"] = option(
-        "auto", "where jitter, greyscale and blur run", recipe=False
-    )
+    color: ColorChoice = option("auto", "where jitter, greyscale and blur run", recipe=False)
     workers: int | None = option(
         None,
         "loader processes per rank; by default, from the core count",

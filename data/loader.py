@@ -123,8 +123,6 @@ class Loader:
             for views in map_in_threads(self._finish_on_own_stream, prepared, _GPU_THREADS):
                 views.record_stream(torch.cuda.current_stream())
                 yield views
-        elif self.settings.color == "dali":
-            yield from map_in_threads(self.finish, prepared, threads=1)
         else:
             # No thread: torch has the cores, and Triton's interpreter is not thread-safe.
             yield from map(self.finish, prepared)
@@ -144,7 +142,7 @@ class Loader:
         """Each group's colours and turns."""
         settings, groups = self.settings, {}
         for pixels, (group, place) in zip(cropped, with_places(plan.groups), strict=True):
-            if settings.color != "dali" and plan.changes_color(place):
+            if plan.changes_color(place):
                 programs = upload(plan.programs[:, place], settings.device).flatten(0, 1)
                 pixels = self._recolor(pixels.flatten(0, 1), programs).view(pixels.shape)
             if plan.turns is not None:

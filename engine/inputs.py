@@ -142,7 +142,7 @@ def open_loader(
         room.require_enough_for_memory_backend(source, runtime.device)
 
     backend, is_reduced = settings.backend, settings.resolution is not None
-    if runtime.device.type == "cuda" and _is_left_to_us(config.data) and is_reduced:
+    if runtime.device.type == "cuda" and config.data.backend == "auto" and is_reduced:
         offered = [began_with] if began_with else filter(room.fits, _CACHING_BACKENDS)
         backend = next((each for each in offered if each in _CACHING_BACKENDS), backend)
     # Without a fixed resolution, the `cpu` backend decodes a JPEG at the size that its crops need.
@@ -151,10 +151,6 @@ def open_loader(
     loader = _first_right_loader(source, config.data, runtime, groups, backend, cache)
     loader.cache_summary = room.describe(loader)
     return loader, config
-
-
-def _is_left_to_us(config: DataConfig) -> bool:
-    return config.backend == "auto" and config.color != "dali"
 
 
 def _settings(
@@ -189,6 +185,6 @@ def _first_right_loader(
             return loader
         problem = f"The {backend} backend FAILED its self-check: {fault}."
         slower = "cpu" if backend == "memory" else slower_backend(backend, runtime.device)
-        if slower is None or not _is_left_to_us(config):
-            raise UsageError(f"{problem} Choose another data.backend or data.color.")
+        if slower is None or config.backend != "auto":
+            raise UsageError(f"{problem} Choose another data.backend.")
         backend, notes = slower, (*notes, problem)

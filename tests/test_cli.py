@@ -40,7 +40,7 @@ from tests.support import CHECKOUT, cli, finish, flags, losses, start
         (["--moco.queue_size=16", "--moco.symmetric=true"], "smaller than the 32 keys"),
         (["--train.batch_size=128", "--moco.queue_size=128"], "fewer than one batch"),
         (["--data.backend=nvjpeg"], "needs a CUDA GPU"),
-        (["--data.backend=cpu", "--data.color=dali"], "needs data.backend=dali"),
+        (["--data.color=dali"], "data.color"),
         (["--optim.impl=apex"], "github.com/NVIDIA/apex"),
         (["--train.precision=bf16", "--data.image_size=16"], "wrong gradients"),
         (["--train.cuda_graph=true"], "needs a CUDA GPU"),

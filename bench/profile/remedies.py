@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from mocofast.base.urls import public_form
 from mocofast.bench.profile.stages import DATA_STAGES, Seconds, Stages
@@ -122,19 +121,13 @@ class Search:
         changes = []
         if can_help and self._ranks.any(workers > settings.workers):
             remedy = Remedy("too few workers", "Use more workers", f"--data.workers {workers}")
-            changes.append((remedy, self._with(workers=workers)))
-        if self._ranks.device.type == "cuda" and settings.color == "dali":
-            remedy = Remedy("augmentation", "Use our colour kernel", "--data.color fused")
-            changes.append((remedy, self._with(color="fused")))
+            changes.append((remedy, Loader(self._index, replace(settings, workers=workers))))
         for other in self.faster_backends:
             flags = f"--data.backend {other.settings.backend}"
             changes.append((Remedy("the backend", "Use another decoder", flags), other))
         for remedy, changed in changes:
             if gain := self._gain(self.stages, changed):
                 yield remedy._replace(gain=gain)
-
-    def _with(self, **settings: Any) -> Loader:
-        return Loader(self._index, replace(self.loader.settings, **settings))
 
     def _gain(self, stages: Stages, changed: Loader, present: Loader | None = None) -> float | None:
         def trial(stages: Stages, loader: Loader, least: int) -> float:

@@ -72,14 +72,10 @@ class Stages:
             pixels = self.views.pixels
             loader.augment([pixels.reshape(len(plan.ids), -1, *pixels.shape[2:])], plan)
 
-        if loader.settings.color == "dali":  # It is inside the pipeline, so take the difference.
-            with_color = self._drain(lambda steps: warm.stream(lambda _: plan, steps), workers)
-            augmentation = max(0.0, with_color - decoding)
-        else:
-            used = workers if loader.settings.color == "workers" else 0
-            augmentation = self._drain(
-                lambda _: map_in_processes(recolor, cycle([plan]), used), workers
-            )
+        used = workers if loader.settings.color == "workers" else 0
+        augmentation = self._drain(
+            lambda _: map_in_processes(recolor, cycle([plan]), used), workers
+        )
 
         transfer = 0.0 if device.type == "cpu" else self._transfer(warm, plan)
         whole = self._drain(lambda s: loader.stream(self.plan_of, s), workers, self.plan_of)

@@ -18,8 +18,8 @@ _MOST_WORKERS = 16
 _OLDEST_DALI = Version("2.2")  # The first whose decoder has `adjust_orientation`.
 _INSTALL_DALI = "install mocofast[dali-cuda13] or [dali-cuda12]"
 
-# Where jitter, greyscale and blur run: in the worker processes, in DALI, or as one kernel.
-ColorPlace = Literal["workers", "dali", "fused"]
+# Where jitter, greyscale and blur run: in the worker processes, or as one kernel after them.
+ColorPlace = Literal["workers", "fused"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,11 +92,7 @@ def choose_loader(
 
 def validate_backend(config: DataConfig, device: torch.device) -> None:
     """Raises UsageError if the config asks for a backend that cannot run here."""
-    if config.color == "dali" and config.backend not in ("auto", "dali"):
-        raise UsageError(f"data.color=dali needs data.backend=dali, not {config.backend}.")
-    wanted = _wanted_backend(config)
-    if config.channels != 3 and config.color == "dali":
-        raise UsageError("data.color=dali is for RGB. Use --data.color auto.")
+    wanted = config.backend
     if not _has_jpegs(config) and wanted in ("dali", "nvjpeg"):
         raise UsageError(
             f"The {wanted} backend decodes JPEGs, and none has {config.channels} bands. "
@@ -104,8 +100,7 @@ def validate_backend(config: DataConfig, device: torch.device) -> None:
         )
     if reason := why_unavailable(wanted, device):
         raise UsageError(
-            f"The {wanted} backend is unavailable: {reason}. "
-            "Or use --data.backend auto --data.color auto."
+            f"The {wanted} backend is unavailable: {reason}. Or use --data.backend auto."
         )
 
 
@@ -137,14 +132,10 @@ def _has_jpegs(config: DataConfig) -> bool:
     return config.channels in (1, 3)
 
 
-def _wanted_backend(config: DataConfig) -> BackendName:
-    return "dali" if config.color == "dali" else config.backend
-
-
 def _choose_backend(config: DataConfig, device: torch.device) -> tuple[BackendName, list[str]]:
     validate_backend(config, device)
-    if _wanted_backend(config) != "auto":
-        return _wanted_backend(config), []
+    if config.backend != "auto":
+        return config.backend, []
     if not _has_jpegs(config):
         return "cpu", []
     notes = []
@@ -157,13 +148,8 @@ def _choose_backend(config: DataConfig, device: torch.device) -> tuple[BackendNa
 
 
 def _choose_color(config: DataConfig, backend: BackendName, device: torch.device) -> ColorPlace:
-    if config.color != "auto":
-        return config.color
-    if device.type == "cuda":
-        return "fused"
-    if backend != "dali":
-        return "workers"
-    return "dali" if config.channels == 3 else "fused"
+    has_workers_crop = device.type != "cuda" and backend != "dali"
+    return "workers" if has_workers_crop and config.color == "auto" else "fused"
 
 
 def _choose_workers(config: DataConfig, backend: BackendName, device: torch.device) -> int:

@@ -34,11 +34,7 @@ class DaliBackend(EncodedBackend):
 
     def decode_views(self, batch: EncodedBatch) -> list[Tensor]:
         built = self._take_pipeline(len(batch.boxes), batch.groups)
-        with_color, only_the_crops = (
-            self.settings.color == "dali",
-            self.settings.decoder.only_the_crops,
-        )
-        outputs = built.pipeline.run(**pipeline_inputs(batch, with_color, only_the_crops))
+        outputs = built.pipeline.run(**pipeline_inputs(batch, self.settings.decoder.only_the_crops))
         # DALI reuses a buffer once it is released, whatever torch's streams still have to read.
         groups = [from_dlpack(output.as_tensor()).clone() for output in outputs]
         if groups[0].is_cuda:
@@ -56,7 +52,6 @@ class DaliBackend(EncodedBackend):
             pipeline = views_pipeline(
                 groups=groups,
                 on_gpu=on_gpu,
-                with_color=self.settings.color == "dali",
                 decoder=self.settings.decoder,
                 batch_size=images,
                 num_threads=min(self.settings.decoder.threads, available_cores()),

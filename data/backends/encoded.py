@@ -43,7 +43,6 @@ class EncodedBatch:
     is_jpeg: NDArray[np.bool_]
     sizes: Ints  # [images, 2]: height and width
     boxes: Ints  # [images, views, 5]
-    programs: NDArray[np.float32]  # [images, views, PROGRAM_LENGTH]
     groups: tuple[ViewGroup, ...]
 
     def files(self) -> list[NDArray[np.uint8]]:
@@ -62,7 +61,6 @@ class EncodedBatch:
                 is_jpeg=self.is_jpeg[start:end],
                 sizes=self.sizes[start:end],
                 boxes=self.boxes[start:end],
-                programs=self.programs[start:end],
             )
             start = end
 
@@ -122,7 +120,7 @@ class EncodedBackend(Backend[EncodedBatch]):
         contents = [file.content for file in files]
         data = np.frombuffer(bytearray().join(contents), np.uint8)
         offsets = np.cumsum([0, *map(len, contents)])
-        batch = EncodedBatch(data, offsets, is_jpeg, sizes, boxes, plan.programs, plan.groups)
+        batch = EncodedBatch(data, offsets, is_jpeg, sizes, boxes, plan.groups)
         return Prepared(plan, batch, unusable)
 
     def _as_file(self, plan: Plan, on_host: Container[int], row: int, data: bytes) -> _File:

@@ -13,15 +13,15 @@ from tests.data.servers import web_server
 CPU = torch.device("cpu")
 
 
-@pytest.fixture(params=["cpu", "cpu, cached", "memory", "nvjpeg", "dali", "dali+fused"])
+@pytest.fixture(params=["cpu", "cpu, cached", "memory", "nvjpeg", "dali"])
 def open_loader(request):
     """Each backend. `nvjpeg` runs all of its own code, on torchvision's CPU decoder."""
-    backend, _, color = request.param.removesuffix(", cached").partition("+")
+    backend = request.param.removesuffix(", cached")
     if backend != "nvjpeg" and (reason := why_unavailable(backend, CPU)):
         pytest.skip(reason)
 
     def build(path, **keys):
-        keys = {"workers": 0, "color": color or "auto", **keys}
+        keys = {"workers": 0, **keys}
         if backend == "nvjpeg":
             config = DataConfig(**keys | {"color": "fused"})
             return Loader(open_index(path), replace(choose_loader(config, CPU), backend=backend))

@@ -121,7 +121,7 @@ def test_workers_and_a_restart_change_nothing(open_loader, photos):
     assert torch.equal(torch.stack(streamed[3:]), torch.stack(one_by_one))
 
 
-@pytest.mark.parametrize("open_loader", ["dali", "dali+fused"], indirect=True)
+@pytest.mark.parametrize("open_loader", ["dali"], indirect=True)
 @pytest.mark.parametrize("kind", ["jpg", "png"])
 def test_each_decoder_setting_gives_torchvisions_views(open_loader, photos, tmp_path, kind):
     for file in photos.iterdir():
@@ -137,15 +137,15 @@ def test_each_decoder_setting_gives_torchvisions_views(open_loader, photos, tmp_
         assert prepared.decoder_error is None and mean_error(views.pixels, wanted) < 2
 
 
-@pytest.mark.parametrize("with_color", [False, True])
-def test_dalis_gpu_graph_can_be_constructed(with_color):
+@pytest.mark.parametrize("only_the_crops", [False, True])
+def test_dalis_gpu_graph_can_be_constructed(only_the_crops):
     """Building it takes a driver. Constructing it checks each operator's placement."""
     pytest.importorskip("nvidia.dali")
     from mocofast.data.backends.dali_pipeline import views_pipeline
 
-    decoder = DecoderSettings(only_the_crops=not with_color)
+    decoder = DecoderSettings(only_the_crops=only_the_crops)
     options = {"batch_size": 4, "num_threads": 1, "device_id": None}
-    graph = views_pipeline(GROUPS, True, with_color, decoder, **options).serialize()
+    graph = views_pipeline(GROUPS, True, decoder, **options).serialize()
     assert b"mixed" in graph and (b"ImageSlice" in graph) == decoder.only_the_crops
 
 
