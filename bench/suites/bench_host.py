@@ -61,7 +61,7 @@ def bench_host(meter: Meter, images: Source, contender: str) -> None:
             pytest.skip(reason)
         # DALI gets whole files and the graph that it has on a GPU. The views are tiny and keep
         # their colours, which leaves out the work on pixels that the GPU would do.
-        data = {"backend": "dali", "color": "fused", "image_size": 8}
+        data = {"backend": "dali", "image_size": 8}
         config = config.override(
             {"data": data, "augment": {"jitter_p": 0, "grey_p": 0, "blur_p": 0}}
         )

@@ -15,7 +15,7 @@ from mocofast.base.errors import TrainingError, UsageError
 from mocofast.base.marks import Kind
 from mocofast.base.outputs import Output
 from mocofast.base.signals import Stopped, stop_requests
-from mocofast.data.config import BackendName, DataConfig, Ranges
+from mocofast.data.config import BackendName, ColorChoice, DataConfig, Ranges
 from mocofast.engine.config import Config, Features, InferenceConfig, Precision, TrainConfig
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.evaluation.accuracy import Accuracy
@@ -74,7 +74,7 @@ class Evaluation:
     channels: int | None = None  # By default, the weights' own. RGB weights adapt to any number.
     precision: Precision = "fp32"
     backend: BackendName = "auto"
-    color: Literal["auto", "dali", "fused"] = "auto"
+    color: ColorChoice = "auto"
     workers: int | None = None
     value_range: Ranges | None = None  # By default, as in pretraining.
     max_unusable: float = DataConfig.max_unusable
