@@ -1,6 +1,7 @@
 """The `data.*` and `augment.*` config keys."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -127,6 +128,9 @@ class AugmentConfig(Section):
     second_solarize_p: float = option(
         0.0, "chance that the second view's values from 128 up are inverted", low=0, high=1
     )
+    transform: str = option(
+        "", "import:MODULE:FUNCTION, your own augmentation of each uint8 view, applied after ours"
+    )
     mean: tuple[float, ...] = option(
         (0.485, 0.456, 0.406),
         "of all channels or of each, from 0 to 1. Unless there are 3, a new run measures it",
@@ -136,3 +140,11 @@ class AugmentConfig(Section):
     std: tuple[float, ...] = option(
         (0.229, 0.224, 0.225), "the standard deviation, likewise", low=0.001
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not re.fullmatch(r"|import:[\w.]+:[\w.]+|python:.+", str(self.transform)):
+            raise UsageError(
+                f"augment.transform is {self.transform!r}. Give import:MODULE:FUNCTION, or pass "
+                "the function itself: mocofast.pretrain(config, transform=function)."
+            )

@@ -28,6 +28,7 @@ from mocofast.data.sampling.sampler import Plan
 from mocofast.data.sampling.views import with_places
 from mocofast.data.source import Source
 from mocofast.data.transfer import upload
+from mocofast.data.transform import apply_transform
 from mocofast.data.turns import turn
 from mocofast.data.unusable import Unusable
 from mocofast.kernels.color import apply_color
@@ -35,12 +36,14 @@ from mocofast.kernels.host.views import color_in_cpp
 
 log = logging.getLogger(__name__)
 Step = TypeVar("Step")  # Whatever names a batch: a step's number, or a range of samples.
+Item = TypeVar("Item")
+PixelsByGroup = dict[str, Tensor]
 
 _GPU_THREADS = 2  # One's host work overlaps the other's decoding.
 
 
 class Views(NamedTuple):
-    groups: dict[str, Tensor]  # By the group's name: uint8 [images, views, size, size, channels]
+    groups: PixelsByGroup  # By the group's name: uint8 [images, views, size, size, channels]
     ids: Ints  # As planned, also where another image stands in for an unusable one.
     unusable: list[Unusable]
     group_ids: Ints | None = None  # Under `data.group_column`.
@@ -77,11 +80,11 @@ class Loader:
         self.backend = _backend_class(settings.backend)(source, settings, cache)
         self.cache_summary = ""  # For people: what is kept in memory, or why nothing is.
         self._has_reported_the_cache = False
-        self._of_this_thread = threading.local()
 
     def load(self, plan: Plan) -> Views:
         """One batch, in the calling thread."""
-        return self.finish(self.backend.prepare(plan))
+        views = self.finish(self.backend.prepare(plan))
+        return views._replace(groups=self._uploaded(views))
 
     def stream(
         self,
@@ -110,45 +113,66 @@ class Loader:
         self, plan_of: Callable[[Step], Plan], steps: Iterable[Step]
     ) -> Generator[Views, None, None]:
         """The workers get only the step, since planning it takes about as long as a GPU's step."""
-        settings = self.settings
-        if settings.color == "workers":
-            yield from map_in_processes(lambda s: self.load(plan_of(s)), steps, settings.workers)
+        if self.settings.color != "workers":
+            with closing(self._prepare_ahead(plan_of, steps)) as prepared:
+                yield from self.finish_all(prepared)
             return
-        with closing(self._prepare_ahead(plan_of, steps)) as prepared:
-            yield from self.finish_all(prepared)
+
+        def make_views(step: Step) -> Views:
+            return self.finish(self.backend.prepare(plan_of(step)))
+
+        with closing(map_in_processes(make_views, steps, self.settings.workers)) as on_host:
+            for views, uploaded in self._run_ahead(self._uploaded, on_host):
+                yield views._replace(groups=uploaded)
 
     def finish_all(self, prepared: Iterable[Prepared[Any]]) -> Generator[Views, None, None]:
         """Run the device's stage on each batch that the host has prepared, ahead of its use."""
-        if self.settings.device.type == "cuda":
-            for views in map_in_threads(self._finish_on_own_stream, prepared, _GPU_THREADS):
-                views.record_stream(torch.cuda.current_stream())
-                yield views
-        else:
-            # No thread: torch has the cores, and Triton's interpreter is not thread-safe.
-            yield from map(self.finish, prepared)
+        for batch, groups in self._run_ahead(self._crop_and_augment, prepared):
+            yield self._as_views(batch, groups)
 
     def finish(self, prepared: Prepared[Any]) -> Views:
-        plan = prepared.plan
+        return self._as_views(prepared, self._crop_and_augment(prepared))
+
+    def _crop_and_augment(self, prepared: Prepared[Any]) -> PixelsByGroup:
         with profiler_range("decode"):
             cropped = self.backend.finish(prepared)
         with profiler_range("augment"):
-            groups = self.augment(cropped, plan)
+            return self.augment(cropped, prepared.plan)
+
+    def _as_views(self, prepared: Prepared[Any], groups: PixelsByGroup) -> Views:
+        """The last stage. It calls the user's transform, so the loader's threads never run it."""
+        plan = prepared.plan
+        groups = self.transform(groups, plan)
         if plan.group_ids is None:
             return Views(groups, plan.ids, prepared.unusable)
         pairs = {name: views.view(-1, 2, *views.shape[2:]) for name, views in groups.items()}
         return Views(pairs, plan.ids[::2], prepared.unusable, plan.group_ids)
 
-    def augment(self, cropped: Iterable[Tensor], plan: Plan) -> dict[str, Tensor]:
+    def augment(self, cropped: Iterable[Tensor], plan: Plan) -> PixelsByGroup:
         """Each group's colours and turns."""
-        settings, groups = self.settings, {}
+        device, groups = self.settings.views_device, {}
         for pixels, (group, place) in zip(cropped, with_places(plan.groups), strict=True):
             if plan.changes_color(place):
-                programs = upload(plan.programs[:, place], settings.device).flatten(0, 1)
+                programs = upload(plan.programs[:, place], device).flatten(0, 1)
                 pixels = self._recolor(pixels.flatten(0, 1), programs).view(pixels.shape)
             if plan.turns is not None:
-                pixels = turn(pixels, upload(plan.turns[:, place], settings.device))
+                pixels = turn(pixels, upload(plan.turns[:, place], device))
             groups[group.name] = pixels
         return groups
+
+    def transform(self, groups: PixelsByGroup, plan: Plan) -> PixelsByGroup:
+        """Apply `augment.transform`, on the host, to each group of views whose recipe has one."""
+        groups = dict(groups)
+        for group, place in with_places(plan.groups):
+            if plan.seeds is not None and (name := group.recipe.transform):
+                with profiler_range("transform"):
+                    pixels = apply_transform(name, groups[group.name].cpu(), plan.seeds[:, place])
+                # This copy blocks, so that any stream may use the views.
+                groups[group.name] = pixels.to(self.settings.views_device)
+        return groups
+
+    def _uploaded(self, views: Views) -> PixelsByGroup:
+        return {name: upload(each, self.settings.device) for name, each in views.groups.items()}
 
     def _recolor(self, views: Tensor, programs: Tensor) -> Tensor:
         in_triton = self.settings.runs_in_triton("color")
@@ -180,12 +204,26 @@ class Loader:
                 prepared.payload = replace(prepared.payload, data=data)
                 yield prepared
 
-    def _finish_on_own_stream(self, prepared: Prepared[Any]) -> Views:
-        thread = self._of_this_thread
-        if not hasattr(thread, "stream"):
-            torch.cuda.set_device(self.settings.device)
-            thread.stream = torch.cuda.Stream()
-        with torch.cuda.stream(thread.stream):
-            views = self.finish(prepared)
-        thread.stream.synchronize()  # So that any other stream may use the views.
-        return views
+    def _run_ahead(
+        self, stage: Callable[[Item], PixelsByGroup], items: Iterable[Item]
+    ) -> Generator[tuple[Item, PixelsByGroup], None, None]:
+        """Yield each item with the `stage`'s result. On a GPU, threads run it on side streams."""
+        if self.settings.device.type != "cuda":
+            # No thread: torch has the cores, and Triton's interpreter is not thread-safe.
+            yield from ((item, stage(item)) for item in items)
+            return
+
+        def on_own_stream(item: Item) -> tuple[Item, PixelsByGroup]:
+            if not hasattr(thread, "stream"):
+                torch.cuda.set_device(self.settings.device)
+                thread.stream = torch.cuda.Stream()
+            with torch.cuda.stream(thread.stream):
+                groups = stage(item)
+            thread.stream.synchronize()  # So that any other stream may use the views.
+            return item, groups
+
+        thread = threading.local()
+        for item, groups in map_in_threads(on_own_stream, items, _GPU_THREADS):
+            for pixels in groups.values():
+                pixels.record_stream(torch.cuda.current_stream())
+            yield item, groups

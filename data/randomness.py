@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     DROPOUT = 7
     STREAM_ORDER = 8
     PARTNER = 9
+    TRANSFORM = 10
 
 
 def hash64(*keys: ArrayLike) -> NDArray[np.uint64]:

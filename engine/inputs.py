@@ -20,6 +20,7 @@ from mocofast.data.sampling.sampler import Sampler
 from mocofast.data.sampling.views import ViewGroup, suited_to
 from mocofast.data.self_check import find_fault
 from mocofast.data.source import Source
+from mocofast.data.transform import try_transform
 from mocofast.engine.config import AnyConfig, Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.image_cache import Room, open_cache
@@ -76,6 +77,16 @@ def view_groups(config: Config) -> tuple[ViewGroup, ...]:
     """What a step of pretraining takes of each image."""
     recipe = suited_to(config.data.channels, config.augment)
     return (ViewGroup(size=config.view_size, recipe=recipe),)
+
+
+def check_transform(config: Config) -> None:
+    """Try the user's `augment.transform`, if there is one, on views of each size that a run has."""
+    if name := config.augment.transform:
+        groups = (
+            group for size in config.view_sizes for group in view_groups(config.at_size(size))
+        )
+        for size in sorted({group.size for group in groups}):
+            try_transform(name, size, config.data.channels)
 
 
 def make_sampler(
@@ -142,7 +153,7 @@ def open_loader(
         room.require_enough_for_memory_backend(source, runtime.device)
 
     backend, is_reduced = settings.backend, settings.resolution is not None
-    if runtime.device.type == "cuda" and config.data.backend == "auto" and is_reduced:
+    if settings.views_device.type == "cuda" and config.data.backend == "auto" and is_reduced:
         offered = [began_with] if began_with else filter(room.fits, _CACHING_BACKENDS)
         backend = next((each for each in offered if each in _CACHING_BACKENDS), backend)
     # Without a fixed resolution, the `cpu` backend decodes a JPEG at the size that its crops need.
@@ -156,7 +167,10 @@ def open_loader(
 def _settings(
     config: DataConfig, runtime: Runtime, groups: tuple[ViewGroup, ...]
 ) -> LoaderSettings:
-    settings = choose_loader(config, runtime.device, runtime.kernels, runtime.cpp_views)
+    has_transform = any(group.recipe.transform for group in groups)
+    settings = choose_loader(
+        config, runtime.device, runtime.kernels, runtime.cpp_views, has_transform
+    )
     if groups and config.oversampling:
         return replace(settings, resolution=Resolution(groups, config.oversampling))
     return settings

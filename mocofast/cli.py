@@ -7,7 +7,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from types import FrameType
 
 from jsonargparse import Namespace
@@ -17,6 +17,7 @@ from mocofast.arguments import Parser
 from mocofast.base.errors import TrainingError, UsageError
 from mocofast.base.files import NO_ROOM
 from mocofast.base.outputs import local_path
+from mocofast.base.own_code import trusting
 from mocofast.base.signals import handling
 from mocofast.base.terminal import Stream, printable
 from mocofast.base.urls import without_secrets
@@ -79,15 +80,18 @@ def _exit_on_termination() -> Iterator[None]:
         yield
 
 
-def _trusting(arguments: Namespace) -> AbstractContextManager[object]:
+@contextmanager
+def _trusting(arguments: Namespace) -> Iterator[None]:
     """An `import:` may run if the user has typed it, or has named a config file that has it."""
     named = arguments.config.named if "preset" in arguments else {}
     arch = arguments.get("arch") or named.get("model.arch", "")
-    if not arch.startswith("import:"):
-        return nullcontext()
-    from mocofast.engine.models.own import own_backbone
+    with ExitStack() as stack:
+        stack.enter_context(trusting(named.get("augment.transform")))
+        if arch.startswith("import:"):
+            from mocofast.engine.models.own import own_backbone
 
-    return own_backbone(arch)
+            stack.enter_context(own_backbone(arch))
+        yield
 
 
 def _run(name: str, command: Command, words: list[str]) -> int:

@@ -19,7 +19,7 @@ from mocofast.base.outputs import Output
 from mocofast.bench.profile.page_cache import DESCRIPTIONS, PageCache
 from mocofast.bench.profile.remedies import Search
 from mocofast.bench.profile.sample import take_sample
-from mocofast.bench.profile.stages import DATA_STAGES, Seconds, Stages
+from mocofast.bench.profile.stages import Seconds, Stages, slowest_data_stage
 from mocofast.bench.profile.stragglers import compare_ranks
 from mocofast.bench.profile.trials import LEAST_GAIN, Remedy
 from mocofast.data.backends.choice import backends_by_speed, why_unavailable, workers_beside_a_gpu
@@ -30,6 +30,7 @@ from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.growth import Phase
 from mocofast.engine.inputs import (
+    check_transform,
     fitted_to,
     make_loader,
     open_loader,
@@ -150,7 +151,9 @@ class _Profile:
         seconds = timings[chosen.settings.backend]
         # The loader works beside the step, so its stages matter only if it is slower as a whole.
         is_starved = _shortfall(seconds) > 0
-        bottleneck = max(DATA_STAGES if is_starved else _VERDICTS, key=seconds.__getitem__)
+        bottleneck = (
+            slowest_data_stage(seconds) if is_starved else max(_VERDICTS, key=seconds.__getitem__)
+        )
         cause, remedies = bottleneck, list[Remedy]()
         # One that is faster may still hold the step up, as it does with no workers.
         if is_starved or seconds["together"] > LEAST_GAIN * (seconds["step"] + seconds["shuffle"]):
@@ -168,8 +171,8 @@ class _Profile:
             )
         if is_starved and _CACHED in seconds:
             verdict += (
-                " That holds for the first epoch alone, since these images fit in memory. A batch "
-                f"then takes {1000 * seconds[_CACHED]:,.1f} ms in place of "
+                " These times are of the first epoch alone, since the images fit in memory. Later "
+                f"a batch takes {1000 * seconds[_CACHED]:,.1f} ms in place of "
                 f"{1000 * seconds['together']:,.1f}. If they are a sample of a dataset that does "
                 "not fit, add --data.memory_gb 0."
             )
@@ -188,7 +191,8 @@ class _Profile:
                 f"On only these {len(self.index):,} images, pretrain would lower the batch to "
                 f"{self.smaller_batch}. To time that, add --train.batch_size {self.smaller_batch}."
             )
-        if self.step_ms is not None and self.ranks.device.type != "cuda":
+        is_for_a_gpu = self.step_ms is not None and self.ranks.device.type != "cuda"
+        if is_for_a_gpu and not self.config.augment.transform:
             notes.append(
                 "A GPU would take over the colours, and with DALI or nvJPEG the JPEGs too."
             )
@@ -221,6 +225,7 @@ def profile(
         if smaller_batch or len(index) < batch:
             config = fitted_to(index, _with_step_kept(asked))
         config, phases = with_measured_bands(index, config, ranks), None
+        check_transform(config)
         if step_ms is None:
             phases = stack.enter_context(Phases(config, ranks, max(len(index), batch)))
         elif config.data.workers is None and ranks.device.type != "cuda":

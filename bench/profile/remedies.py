@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from mocofast.base.urls import public_form
-from mocofast.bench.profile.stages import DATA_STAGES, Seconds, Stages
+from mocofast.bench.profile.stages import DATA_STAGES, Seconds, Stages, slowest_data_stage
 from mocofast.bench.profile.stand_ins import FirstBytes, InMemory
 from mocofast.bench.profile.trials import LEAST_GAIN, Remedy, best_first, measured_gain
 from mocofast.data.images.errors import UnusableImage
@@ -33,7 +33,7 @@ class Search:
     def __post_init__(self) -> None:
         self._ranks, self._sample = self.stages.runtime.ranks, self.stages.sample
         self._index, self._data = self.stages.index, self.stages.config.data
-        self._stage = max(DATA_STAGES, key=self.seconds.__getitem__)
+        self._stage = slowest_data_stage(self.seconds)
         self._max_side = round(_SIDES_A_VIEW * self._data.image_size)
 
     def run(self) -> tuple[str, list[Remedy]]:
@@ -71,6 +71,8 @@ class Search:
                 yield Remedy(cause, "Convert the files once, and train on OUT", flags, gain)
         if self._stage == "reading":
             yield Remedy(cause, "Copy the dataset to a local disk, or to faster storage")
+        elif self._stage == "transform":
+            yield Remedy(cause, "Make your augment.transform cheaper, or give this rank more cores")
 
     def _fewer_requests(self, cause: str) -> Iterator[Remedy]:
         if not self._index.shards:

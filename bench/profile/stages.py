@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import count, cycle, repeat
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from mocofast.engine.config import Config
 from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.runtime.plan import Runtime
 
-DATA_STAGES = ("reading", "decoding", "augmentation", "transfer")
+DATA_STAGES = ("reading", "decoding", "augmentation", "transform", "transfer")
 _RUNS_AT_ONCE = 2
 
 Seconds = dict[str, float]  # By the stage.
@@ -65,22 +65,27 @@ class Stages:
         device, workers = self.runtime.device, loader.settings.workers
         plan, reading = self.plan_of(0), self.reading(self.index, workers)
         warm = Loader(InMemory(self.index, self.sample.files), loader.settings)
-        without_color = replace(plan, programs=0 * plan.programs)
-        decoding = self._drain(lambda steps: warm.stream(lambda _: without_color, steps), workers)
+        only_crops = replace(plan, programs=0 * plan.programs, seeds=None)
+        decoding = self._drain(lambda steps: warm.stream(lambda _: only_crops, steps), workers)
+        cropped = warm.backend.finish(warm.backend.prepare(plan))
 
-        def recolor(plan: Plan) -> None:
-            pixels = self.views.pixels
-            loader.augment([pixels.reshape(len(plan.ids), -1, *pixels.shape[2:])], plan)
+        def alone(stage: Callable[[], object]) -> float:
+            """Time it where the loader runs it: in the workers, or else in this process."""
 
-        used = workers if loader.settings.color == "workers" else 0
-        augmentation = self._drain(
-            lambda _: map_in_processes(recolor, cycle([plan]), used), workers
-        )
+            def run(_: int) -> None:
+                stage()
 
-        transfer = 0.0 if device.type == "cpu" else self._transfer(warm, plan)
+            used = workers if loader.settings.color == "workers" else 0
+            return self._drain(lambda _: map_in_processes(run, count(), used), workers)
+
+        seconds = {"reading": reading, "decoding": decoding}
+        seconds["augmentation"] = alone(lambda: loader.augment(cropped, plan))
+        if self.config.augment.transform:
+            augmented = loader.augment(cropped, plan)
+            seconds["transform"] = alone(lambda: loader.transform(augmented, plan))
+        seconds["transfer"] = 0.0 if device.type == "cpu" else self._transfer(warm, plan)
         whole = self._drain(lambda s: loader.stream(self.plan_of, s), workers, self.plan_of)
-        alone = dict(zip(DATA_STAGES, (reading, decoding, augmentation, transfer), strict=True))
-        return alone | {"loader": max(whole, reading) if self._reads_ahead(loader) else whole}
+        return seconds | {"loader": max(whole, reading) if self._reads_ahead(loader) else whole}
 
     def _transfer(self, loader: Loader, plan: Plan) -> float:
         payload, device = loader.backend.prepare(plan).payload, self.runtime.device
@@ -151,6 +156,11 @@ class Stages:
         ranks.gather_objects(None)  # So that all start together, and share what they would share.
         with closing(stream_of(self.unread if self.cache.state == "remote" else count())) as stream:
             return seconds_per_call(lambda: next(stream), calls, warm_up)
+
+
+def slowest_data_stage(seconds: Seconds) -> str:
+    """Only a config with the user's `augment.transform` has the stage `transform`."""
+    return max(DATA_STAGES, key=lambda stage: seconds.get(stage, 0))
 
 
 def _reads(loader: Loader) -> bool:

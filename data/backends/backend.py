@@ -41,7 +41,7 @@ class Backend(ABC, Generic[Payload]):
     def __init__(
         self, source: Source, settings: LoaderSettings, cache: SharedImages | None = None
     ) -> None:
-        self.source, self.settings, self.device = source, settings, settings.device
+        self.source, self.settings, self.device = source, settings, settings.views_device
         self.cache = cache
 
     @abstractmethod

@@ -1,6 +1,6 @@
 """Settling `auto` in `data.backend`, `data.color` and `data.workers`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from itertools import pairwise
 from typing import Literal
@@ -56,6 +56,11 @@ class LoaderSettings:
     in_cpp: bool = False  # The host's crops and colours.
     notes: tuple[str, ...] = ()  # Why anything faster was passed over.
 
+    @property
+    def views_device(self) -> torch.device:
+        """The device on which views are cropped and coloured. Workers cannot use a GPU."""
+        return torch.device("cpu") if self.color == "workers" else self.device
+
     def runs_in_triton(self, kernel: str) -> bool:
         # With the colour, the crop is in the workers too, and Triton cannot run after a fork.
         return kernel in self.kernels and self.color != "workers"
@@ -71,14 +76,29 @@ def choose_loader(
     device: torch.device,
     kernels: frozenset[str] = frozenset(),
     cpp: bool = True,
+    has_transform: bool = False,
 ) -> LoaderSettings:
+    """Return the loader's settings.
+
+    By default the workers make the whole views on a CPU. They also do so beside a GPU if the recipe
+    `has_transform`, because the user's function runs on the host, after our colours.
+    """
+    in_workers = config.color == "auto" and (has_transform or device.type != "cuda")
+    if in_workers and device.type == "cuda" and config.backend in ("auto", "memory"):
+        config = replace(config, backend="cpu")  # It keeps the decoded images on the host.
     backend, notes = _choose_backend(config, device)
+    in_workers &= backend in ("cpu", "memory")
+    if has_transform and not in_workers:
+        notes.append(
+            "augment.transform runs in the training process, one view at a time, which is slow. "
+            "With --data.backend auto --data.color auto, the workers share that work."
+        )
     if why := cpp and why_views_cannot_run_in_cpp():
         notes.append(f"The C++ kernel `views` is not used: {why}. A slower path runs in its place.")
     return LoaderSettings(
         device=device,
         backend=backend,
-        color=_choose_color(config, backend, device),
+        color="workers" if in_workers else "fused",
         workers=_choose_workers(config, backend, device),
         max_pixels=config.max_pixels,
         value_range=config.value_range,
@@ -145,11 +165,6 @@ def _choose_backend(config: DataConfig, device: torch.device) -> tuple[BackendNa
             break
         notes.append(f"The {backend} backend is unavailable: {reason}.")
     return backend, notes
-
-
-def _choose_color(config: DataConfig, backend: BackendName, device: torch.device) -> ColorPlace:
-    has_workers_crop = device.type != "cuda" and backend != "dali"
-    return "workers" if has_workers_crop and config.color == "auto" else "fused"
 
 
 def _choose_workers(config: DataConfig, backend: BackendName, device: torch.device) -> int:

@@ -19,6 +19,7 @@ from mocofast.data.sampling.augment import (
 )
 from mocofast.data.sampling.order import ORDERS, RUN_LENGTH, stream_order, window_size
 from mocofast.data.sampling.views import ViewGroup, group_of_each_view
+from mocofast.data.transform import transform_seeds
 from mocofast.kernels.color_reference import PROGRAM_LENGTH, SIGMA, SLOTS
 
 _SHARE_AHEAD = 0.7
@@ -37,6 +38,7 @@ class Plan:
     runs: tuple[tuple[int, int], ...] = ()
     # With these, each view has a file, and so a row, of its own: an image's, then its partner's.
     group_ids: Ints | None = None
+    seeds: Ints | None = None  # [images, views, 3], if a recipe has the user's transform.
 
     @property
     def views(self) -> int:
@@ -87,6 +89,8 @@ class Sampler:
             for number, view in enumerate(views)
         ]
         plan = Plan(ids, self.groups, crops, np.stack(programs, 1), runs=runs)
+        if any(view.recipe.transform for view in views):
+            plan = replace(plan, seeds=transform_seeds(self.seed, step, slots, len(views)))
         if not any(view.recipe.vflip_p or view.recipe.rot90_p for view in views):
             return plan
         draws = uniform(Purpose.TURN, self.seed, step, *grid[:2], np.arange(TURN_DRAWS))
@@ -124,8 +128,9 @@ def _view_by_view(plan: Plan, files: Ints) -> Plan:
 
     single = replace(group, count=1)
     crops = RandomCrops.of(apart(plan.crops.draws), [single])
-    turns = None if plan.turns is None else apart(plan.turns)
-    return Plan(files.ravel(), (single,), crops, apart(plan.programs), turns, plan.runs)
+    turns, seeds = (None if each is None else apart(each) for each in (plan.turns, plan.seeds))
+    programs = apart(plan.programs)
+    return Plan(files.ravel(), (single,), crops, programs, turns, plan.runs, seeds=seeds)
 
 
 def centre_crop_plan(ids: range | Ints, share: float, size: int) -> Plan:

@@ -154,7 +154,13 @@ def _preview(arguments: Namespace) -> Result:
     from mocofast.data.survey import check_dataset
     from mocofast.data.tools.preview import preview_sheet
     from mocofast.engine.distributed.ranks import Ranks, local_device
-    from mocofast.engine.inputs import fitted_to, make_loader, make_sampler, with_measured_bands
+    from mocofast.engine.inputs import (
+        check_transform,
+        fitted_to,
+        make_loader,
+        make_sampler,
+        with_measured_bands,
+    )
     from mocofast.engine.runtime.plan import loader_runtime
 
     index, ranks = open_index(config.data.path, config.data), Ranks(local_device())
@@ -164,6 +170,7 @@ def _preview(arguments: Namespace) -> Result:
     config = fitted_to(index, config).override({"data.value_range": measured.value_range})
     config = with_measured_bands(index, config, ranks)
     check_dataset(index, config.data, refuse_flat=False, range_fault=fault)
+    check_transform(config)
     shown_images = min(_PREVIEWED, len(index))
     sampler = make_sampler(config, len(index), ranks, shown_images, partners=index.groups)
     # No model runs, so the precision that the config asks for does not matter.

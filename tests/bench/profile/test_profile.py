@@ -1,5 +1,7 @@
 import json
+import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -40,6 +42,19 @@ def test_the_slowed_stage_is_named(images, monkeypatch, owner, name, stage):
     assert found["bottleneck"] == stage
     seconds = 100 if stage == "step" else 400
     assert found["projected_hours"] == pytest.approx(seconds * 25 * 200 / 3600, rel=0.05)
+
+
+def test_the_users_transform_is_timed_as_a_stage_of_its_own(images, monkeypatch):
+    now, delays = time.perf_counter, []
+    mine = SimpleNamespace(slow=lambda view: delays.append(100) or view)
+    monkeypatch.setitem(sys.modules, "mine", mine)
+    monkeypatch.setattr("mocofast.bench.timing.clock", lambda: now() + sum(delays))
+    monkeypatch.setattr("mocofast.bench.profile.remedies.measured_gain", lambda *_: None)
+    keys = SMALL | {"augment.transform": "import:mine:slow", "data.backend": "cpu"}
+    found = cli("profile", *flags(images, "", keys), "--rounds=1", "--step_ms=1")
+    hundreds = {stage["stage"]: round(stage["ms"] / 1e5) for stage in found["stages"]}
+    assert [hundreds[name] for name in ("decoding", "augmentation", "transform")] == [0, 0, 8]
+    assert found["bottleneck"] == "transform" and "augment.transform cheaper" in found["advice"]
 
 
 def test_a_backend_that_is_named_is_the_only_one_timed(images):
