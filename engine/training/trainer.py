@@ -1,6 +1,7 @@
 """`pretrain`: checks the input, assembles a run's parts, and hands them to the loop."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
@@ -12,6 +13,7 @@ from torch import nn
 from mocofast.base.console import announce, log_to_console, progress_bar
 from mocofast.base.errors import TrainingError, UsageError
 from mocofast.base.outputs import local_path
+from mocofast.base.own_code import trusting
 from mocofast.base.signals import ShouldStop, stop_requests
 from mocofast.data.backends.choice import validate_backend
 from mocofast.data.dataset import DatasetSource
@@ -21,7 +23,7 @@ from mocofast.engine.checkpoint.files import CheckpointWriter
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
-from mocofast.engine.inputs import cache_notes, fitted_to, with_measured_bands
+from mocofast.engine.inputs import cache_notes, check_transform, fitted_to, with_measured_bands
 from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import OnMetrics, RunLog
@@ -55,19 +57,27 @@ def pretrain(
     *,
     backbone: nn.Module | None = None,
     dataset: Any = None,
+    transform: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> Outcome:
     """Train into the folder `config.out`, continuing from its newest checkpoint if it has one.
 
     Rank 0 calls `on_metrics` with each row. With `extend`, `train.epochs` may have grown.
     A `backbone` takes the place of `model.arch`, and is copied. A `dataset` takes that of
-    `data.path`. A resume needs both again.
+    `data.path`, and a `transform` that of `augment.transform`. A resume needs each again.
     """
     if backbone is not None and "model.arch" in config.named and not config.model.is_own:
         raise UsageError(f"There is a backbone, and model.arch is {config.model.arch}. Give one.")
     if dataset is not None and config.data.path:
         raise UsageError("There is a dataset, and a data.path. Give one of them.")
-    named = config.named.get("model.arch")
-    with log_to_console(), stop_requests() as should_stop, own_backbone(named, backbone) as arch:
+    if transform is not None and config.augment.transform.startswith("import:"):
+        raise UsageError("There is a transform, and an augment.transform. Give one of them.")
+    with (
+        log_to_console(),
+        stop_requests() as should_stop,
+        own_backbone(config.named.get("model.arch"), backbone) as arch,
+        trusting(config.augment.transform, transform) as transform_name,
+    ):
+        config = config.override({"augment.transform": transform_name} if transform_name else {})
         config = config.override({"model.arch": arch} if arch else {})
         outcome = pretrain_until_signalled(config, should_stop, on_metrics, extend, dataset)
         for line in outcome.verdict:
@@ -115,6 +125,7 @@ def _checked_input(asked: Config, ranks: Ranks, has_dataset: bool) -> Config:
     if not has_dataset and (config.data.path or not RunFolder(config.out).is_a_run()):
         ranks.on_leader(lambda: locate(config.data.path, config.data).kind)
     validate_backend(config.data, ranks.device)
+    check_transform(config)
     require_installed(config.log.to)
     hardware = Hardware.of(ranks.device)
     require_runnable(config, ranks, hardware)
