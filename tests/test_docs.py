@@ -52,6 +52,12 @@ def test_a_dataset(folder, capsys):
     assert 0 <= float(capsys.readouterr().out) <= 100
 
 
+def test_an_augmentation(folder):
+    run("An augmentation")
+    assert newest(folder / "runs/distorted")["config"]["augment"]["transform"] == "python:Compose"
+    assert (folder / "distorted.png").exists() and (folder / "distorted.pt").exists()
+
+
 def test_bands(folder):
     (folder / "tiles").mkdir()
     for number, tile in enumerate(np.random.default_rng(0).integers(4000, size=(16, 40, 40, 13))):
