@@ -138,7 +138,7 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
 
 
 def backends_by_speed(device: torch.device) -> list[BackendName]:
-    """The order on a CPU is measured: see docs/results.md."""
+    """On a CPU, `cpu` comes first because it can keep the decoded images."""
     return ["dali", "nvjpeg", "cpu"] if device.type == "cuda" else ["cpu", "dali"]
 
 
