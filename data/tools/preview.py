@@ -1,4 +1,4 @@
-"""`data preview`: a sheet of images, each beside the two views that the model will see."""
+"""`data preview`: a sheet of images, each beside the views that the model will see."""
 
 import math
 from functools import cache
@@ -28,20 +28,20 @@ class Preview(NamedTuple):
 
 def preview_sheet(loader: Loader, plan: Plan) -> Preview:
     views, backend, shown = loader.load(plan), loader.backend, []
-    size = plan.groups[0].size
+    size, groups = max(group.size for group in plan.groups), views.groups.values()
     cell = size * math.ceil(_SMALLEST_CELL / size)  # Small views grow by a whole factor.
-    width, height = 3 * cell + 2 * _GAP + _MARGIN, cell + _MARGIN
+    views_an_image = sum(group.shape[1] for group in groups)
+    width, height = cell + views_an_image * (_GAP + cell) + _MARGIN, cell + _MARGIN
     rows = math.ceil(len(views.ids) / _COLUMNS)
     sheet = Image.new("RGB", (_COLUMNS * width + _MARGIN, rows * height + _MARGIN), "white")
-    for number, (sample, pair) in enumerate(
-        zip(views.ids, views.pixels.cpu().numpy(), strict=True)
-    ):
+    for number, sample in enumerate(views.ids):
         used, pixels = load_or_replace(
             backend.source, sample, lambda s: (s, backend.picture(s)), []
         )
         shown.append(int(used))
         tiles = [ImageOps.pad(drawable(pixels), (cell, cell), color="lightgrey")]
-        tiles += [drawable(v).resize((cell, cell), Image.Resampling.NEAREST) for v in pair]
+        own = (view for group in groups for view in group[number].cpu().numpy())
+        tiles += [drawable(view).resize((cell, cell), Image.Resampling.NEAREST) for view in own]
         row, column = divmod(number, _COLUMNS)
         left, top = _MARGIN + column * width, _MARGIN + row * height
         for place, tile in enumerate(tiles):

@@ -191,5 +191,5 @@ def _preview(arguments: Namespace) -> Result:
 COMMANDS = [
     Command("data scan", "check every image", _declare_scan, _scan),
     Command("data pack", "write indexed tar shards", _declare_pack, _pack),
-    Command("data preview", "draw images beside their two views", _declare_preview, _preview),
+    Command("data preview", "draw images beside their views", _declare_preview, _preview),
 ]

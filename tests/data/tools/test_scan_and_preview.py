@@ -2,9 +2,17 @@ import os
 from itertools import combinations
 
 import numpy as np
+import torch
 from PIL import Image
 
 from mocofast.cli import main
+from mocofast.data.backends.choice import choose_loader
+from mocofast.data.config import DataConfig
+from mocofast.data.index.cache import open_index
+from mocofast.data.loader import Loader
+from mocofast.data.sampling.sampler import Sampler
+from mocofast.data.sampling.views import ViewGroup
+from mocofast.data.tools.preview import preview_sheet
 from tests.data.backends.test_files import write_dirty_folder
 from tests.support import cli
 
@@ -25,6 +33,17 @@ def test_preview_shows_an_image_beside_its_views(tmp_path):
     cli("data", "preview", "--data.path", tmp_path / "in", *grey_only, "--out", tmp_path / "p.png")
     row = np.asarray(Image.open(tmp_path / "p.png"))[80]
     assert row[[80, 210, 340]].tolist() == [[200, 0, 0], [60, 60, 60], [60, 60, 60]]
+
+
+def test_preview_shows_every_view_of_every_group(images):
+    groups = ViewGroup(count=1, size=32), ViewGroup(name="small", count=3, size=16)
+    loader = Loader(open_index(images), choose_loader(DataConfig(), torch.device("cpu")))
+    plan = Sampler(count=100, batch_size=2, groups=groups).plan(0)
+    sheet = np.asarray(preview_sheet(loader, plan).sheet)
+    views = [view for group in loader.load(plan).groups.values() for view in group[0]]
+    for place, view in enumerate(views, start=1):
+        left, zoom = 20 + 132 * place, 128 // len(view)
+        assert np.array_equal(sheet[20:148:zoom, left : left + 128 : zoom], view)
 
 
 def test_preview_names_the_file_that_each_row_shows(tmp_path):
