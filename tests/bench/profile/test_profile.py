@@ -84,9 +84,8 @@ def test_the_table_chart_and_trace(images, tmp_path, capsys):
     outputs = f"--chart={tmp_path}/c.png", f"--trace={tmp_path}/t.json"
     assert main(["profile", *flags(images, "", SMALL), "--rounds=1", *outputs]) == 0
     text = capsys.readouterr().out
-    assert all(
-        stage in text for stage in (*profiler.DATA_STAGES, "shuffle", "together", "Projected")
-    )
+    stages = "reading", "decoding", "augmentation", "transfer", "shuffle", "together"
+    assert all(word in text for word in (*stages, "Projected")) and "transform " not in text
     assert Image.open(tmp_path / "c.png").format == "PNG"
     ranges = {
         event.get("name") for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]
