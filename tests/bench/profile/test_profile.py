@@ -38,7 +38,7 @@ def test_the_slowed_stage_is_named(images, monkeypatch, owner, name, stage):
     monkeypatch.setattr("mocofast.bench.timing.clock", lambda: now() + sum(delays))
     monkeypatch.setattr(profiler, "_other_loaders", lambda *args: [])
     monkeypatch.setattr(profiler.Search, "run", lambda search: ("", []))
-    found = cli("profile", *flags(images, "", SMALL), "--rounds=1")
+    found = cli("profile", *flags(images, "", SMALL), "--rounds=1", "--data.memory_gb=0")
     assert found["bottleneck"] == stage
     seconds = 100 if stage == "step" else 400
     assert found["projected_hours"] == pytest.approx(seconds * 25 * 200 / 3600, rel=0.05)
