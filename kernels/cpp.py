@@ -11,15 +11,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mocofast.base.files import cache_folder
+from mocofast.kernels.comparison import Fault
 
 # No flag may assume away a NaN.
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fno-trapping-math", "-fno-math-errno"]
 if platform.machine() == "x86_64":
     _FLAGS.append("-mprefer-vector-width=512")
-
-
-class BuildError(Exception):
-    pass
 
 
 def load_library(source: Path, name: str, flags: list[str]) -> ctypes.CDLL:
@@ -34,7 +31,7 @@ def load_library(source: Path, name: str, flags: list[str]) -> ctypes.CDLL:
             _build(command, source, file)
         return ctypes.CDLL(str(file))
     except OSError as error:
-        raise BuildError(f"{error}. Clear that cache, or set XDG_CACHE_HOME") from error
+        raise Fault(f"{error}. Clear that cache, or set XDG_CACHE_HOME") from error
 
 
 def _build(command: list[str], source: Path, file: Path) -> None:
@@ -54,7 +51,7 @@ def _run(command: list[str]) -> str:
             command, capture_output=True, text=True, errors="replace", start_new_session=True
         )
     except OSError as error:
-        raise BuildError(f"there is no compiler `{command[0]}`. Install g++, or set CXX") from error
+        raise Fault(f"there is no compiler `{command[0]}`. Install g++, or set CXX") from error
     if done.returncode:
-        raise BuildError(f"`{command[0]}` failed: {done.stderr.strip()[:300]}")
+        raise Fault(f"`{command[0]}` failed: {done.stderr.strip()[:300]}")
     return done.stdout

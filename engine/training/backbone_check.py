@@ -16,13 +16,14 @@ from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.models.pretraining_layers import BATCH_NORMS
 from mocofast.engine.runtime.passes import Pass, backbone_passes
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.kernels.comparison import Gap, Tensors, first_fault, relative_error
 
 # How far rounding moves a result depends on the network, so it is measured: an eager pass is
 # repeated on inputs that differ in their last bit. The compiler may be this many times as far off.
 _REPEATS, _TIMES_THE_ROUNDING = 3, 3
 # And this share more. A gradient jumps when a ReLU's input is within rounding of zero.
 _FORWARD_SLACK, _GRADIENT_SLACK = 0.01, 0.1
-_LONGEST_ERROR = 200  # Characters. The compiler's errors go on for pages.
+_LONGEST_FAULT = 240  # Characters. The compiler's errors go on for pages.
 
 
 def with_checked_backbone(runtime: Runtime, config: Config) -> Runtime:
@@ -32,11 +33,12 @@ def with_checked_backbone(runtime: Runtime, config: Config) -> Runtime:
     # A rank whose compiler fails must not leave the others waiting in a BatchNorm layer.
     with torch.random.fork_rng(devices=[]), means_of_this_rank():
         torch.default_generator.manual_seed(0)
-        own = _fault(config, runtime)
+        own = first_fault(_gaps, config, runtime)
     torch.cuda.empty_cache()
     fault = next(filter(None, runtime.ranks.gather_objects(own)), None)
     if fault is None:
         return runtime
+    fault = shorten(fault, _LONGEST_FAULT)
     note = f"The compiled backbone FAILED its check: {fault}. It runs uncompiled, which is slower."
     return replace(_uncompiled(runtime), notes=(*runtime.notes, note))
 
@@ -45,7 +47,7 @@ def _uncompiled(runtime: Runtime) -> Runtime:
     return replace(runtime, choices=replace(runtime.choices, backbone="torch"))
 
 
-def _fault(config: Config, runtime: Runtime) -> str | None:
+def _gaps(config: Config, runtime: Runtime) -> Iterator[Gap]:
     """The compiled passes have the run's own shapes, so the run finds them compiled."""
     encoder = _well_conditioned_encoder(config)
     for shapes in backbone_passes(config, runtime.ranks.size):
@@ -55,20 +57,19 @@ def _fault(config: Config, runtime: Runtime) -> str | None:
         eager = FlatEncoder(encoder, config, _uncompiled(runtime), trained)
         wanted = _results(eager, images, group, trained)
         repeats = [
-            _gaps(_results(eager, _nudged(images), group, trained), wanted) for _ in range(_REPEATS)
+            _errors(_results(eager, _nudged(images), group, trained), wanted)
+            for _ in range(_REPEATS)
         ]
-        rounding = {name: max(gaps[name] for gaps in repeats) for name in wanted}
         del eager
-        try:
-            compiled = FlatEncoder(encoder, config, runtime, trained)
-            found = _results(compiled, images, len(images), trained)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # The compiler raises errors of many kinds.
-            return f"{type(error).__name__}: {shorten(str(error), _LONGEST_ERROR)}"
-        if difference := next(_differences(_gaps(found, wanted), rounding), None):
-            return difference
-    return None
+        compiled = FlatEncoder(encoder, config, runtime, trained)
+        found = _results(compiled, images, len(images), trained)
+        for name, error in _errors(found, wanted).items():
+            rounding = max(errors[name] for errors in repeats)
+            slack = _GRADIENT_SLACK if name.startswith("gradient") else _FORWARD_SLACK
+            # A result that is mostly rounding, as the gradient of a shift before a BatchNorm, or
+            # that is not finite, shows nothing.
+            if rounding < 0.5:
+                yield Gap(name, "in norm", error, _TIMES_THE_ROUNDING * rounding + slack)
 
 
 def _well_conditioned_encoder(config: Config) -> Encoder:
@@ -98,9 +99,7 @@ def _nudged(images: Tensor) -> Tensor:
     return images + images * signs * torch.finfo(images.dtype).eps
 
 
-def _results(
-    encoder: FlatEncoder, images: Tensor, at_a_time: int, trained: bool
-) -> dict[str, Tensor]:
+def _results(encoder: FlatEncoder, images: Tensor, at_a_time: int, trained: bool) -> Tensors:
     """The features, BatchNorm's statistics and, if it is `trained`, each weight's gradient."""
     slots = zip(encoder.trained_slots, encoder.parameters, strict=True)
     weights = {slot.name: weight for slot, weight in slots if trained and slot.part == "backbone"}
@@ -118,22 +117,11 @@ def _results(
             torch._foreach_add_(grads, new)
     features, *moments = (torch.cat(parts) for parts in zip(*outputs, strict=True))
     return {
-        "features": features.to(encoder.weights.dtype),
-        **{f"statistics of BatchNorm layer {n}": each for n, each in enumerate(moments, start=1)},
+        "output": features.to(encoder.weights.dtype),
+        **{f"state of BatchNorm layer {n}": each for n, each in enumerate(moments, start=1)},
         **{f"gradient of {name}": grad for name, grad in zip(weights, grads, strict=True)},
     }
 
 
-def _gaps(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, float]:
-    """As shares of the wanted tensors' norms."""
-    return {name: float((found[name] - t).norm() / t.norm()) for name, t in wanted.items()}
-
-
-def _differences(gaps: dict[str, float], rounding: dict[str, float]) -> Iterator[str]:
-    for name, gap in gaps.items():
-        slack = _GRADIENT_SLACK if name.startswith("gradient") else _FORWARD_SLACK
-        allowed = _TIMES_THE_ROUNDING * rounding[name] + slack
-        # A result that is mostly rounding, as the gradient of a shift before a BatchNorm, or that
-        # is not finite, shows nothing.
-        if rounding[name] < 0.5 and not gap <= allowed:
-            yield f"the error in its {name} is {gap:.1e}, where {allowed:.1e} is allowed"
+def _errors(found: Tensors, wanted: Tensors) -> dict[str, float]:
+    return {name: relative_error(found[name], values) for name, values in wanted.items()}

@@ -5,14 +5,7 @@ sizes and the form of a call that a run really makes, and launches the same comp
 """
 
 from mocofast.kernels.check_cases.batch_norm import BatchNormCase
-from mocofast.kernels.check_cases.case import (
-    Case,
-    Expected,
-    Noise,
-    Tensors,
-    norm,
-    untuned_convolutions,
-)
+from mocofast.kernels.check_cases.case import Case, Noise, untuned_convolutions
 from mocofast.kernels.check_cases.fold import FoldCase
 from mocofast.kernels.check_cases.loss import InfoNceCase
 from mocofast.kernels.check_cases.updates import OPTIMIZER_CASES, EmaCase
@@ -25,11 +18,8 @@ __all__ = [
     "ColorCase",
     "CropCase",
     "EmaCase",
-    "Expected",
     "FoldCase",
     "InfoNceCase",
     "Noise",
-    "Tensors",
-    "norm",
     "untuned_convolutions",
 ]

@@ -9,15 +9,8 @@ from torch import Tensor
 from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import EPSILON, Branch, max_pool
 from mocofast.kernels.batch_norm.tiles import DEFAULT_TILES
-from mocofast.kernels.check_cases.case import (
-    FP32_TOLERANCE,
-    TOLERANCE,
-    Case,
-    Expected,
-    Noise,
-    Tensors,
-    norm,
-)
+from mocofast.kernels.check_cases.case import FP32_TOLERANCE, TOLERANCE, Case, Noise
+from mocofast.kernels.comparison import Expected, Tensors, norm
 
 
 class _Twins:

@@ -3,25 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-Tensors = dict[str, Tensor]
+from mocofast.kernels.comparison import Expected, Tensors
 
 # The relative error of a result that is stored in, or has passed through, each dtype.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 FP32_TOLERANCE = TOLERANCE[torch.float32]
-
-
-class Expected(NamedTuple):
-    """The error's norm may be `tolerance` times that of `values`, or of `least_norm` if larger."""
-
-    values: Tensor
-    tolerance: float
-    least_norm: Tensor | float = 0.0
-    repeats: bool = True  # Whether a second run must give the same bits.
 
 
 class Noise:
@@ -69,13 +60,6 @@ class Case(ABC):
 
     @abstractmethod
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]: ...
-
-
-def norm(values: Tensor) -> Tensor:
-    """Summed in fp32 at least, with no wide copy of a 16-bit tensor."""
-    wide = torch.promote_types(values.dtype, torch.float32)
-    length: Tensor = torch.linalg.vector_norm(values, dtype=wide)
-    return length
 
 
 def untuned_convolutions() -> AbstractContextManager[None]:

@@ -12,12 +12,10 @@ from mocofast.kernels.check_cases.case import (
     FP32_TOLERANCE,
     TOLERANCE,
     Case,
-    Expected,
     Noise,
-    Tensors,
-    norm,
     untuned_convolutions,
 )
+from mocofast.kernels.comparison import Expected, Tensors, norm
 from mocofast.kernels.fold.layer import ConvBranch, folded_block_end
 
 

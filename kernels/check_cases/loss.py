@@ -5,14 +5,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from mocofast.kernels.check_cases.case import (
-    FP32_TOLERANCE,
-    TOLERANCE,
-    Case,
-    Expected,
-    Noise,
-    Tensors,
-)
+from mocofast.kernels.check_cases.case import FP32_TOLERANCE, TOLERANCE, Case, Noise
+from mocofast.kernels.comparison import Expected, Tensors
 from mocofast.kernels.info_nce import GroupIds, info_nce_reference, info_nce_with_top1
 
 

@@ -6,14 +6,8 @@ from typing import ClassVar
 
 import torch
 
-from mocofast.kernels.check_cases.case import (
-    FP32_TOLERANCE,
-    TOLERANCE,
-    Case,
-    Expected,
-    Noise,
-    Tensors,
-)
+from mocofast.kernels.check_cases.case import FP32_TOLERANCE, TOLERANCE, Case, Noise
+from mocofast.kernels.comparison import Expected, Tensors
 from mocofast.kernels.ema import ema_update_
 from mocofast.kernels.optim.adamw import AdamState, adamw_reference_, adamw_step_
 from mocofast.kernels.optim.buffers import Buffers, Rule, Scalars

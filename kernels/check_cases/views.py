@@ -5,14 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mocofast.kernels.check_cases.case import (
-    Case,
-    Expected,
-    Noise,
-    Tensors,
-)
+from mocofast.kernels.check_cases.case import Case, Noise
 from mocofast.kernels.color import apply_color
 from mocofast.kernels.color_reference import ColorOp, color_reference
+from mocofast.kernels.comparison import Expected, Tensors
 from mocofast.kernels.crop import crop_and_resize, crop_reference
 
 

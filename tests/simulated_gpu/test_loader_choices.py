@@ -99,7 +99,7 @@ def test_real_trials_drop_a_wrong_decoder_and_leave_no_trace_in_the_run(
     monkeypatch.setattr(DaliBackend, "decode_views", mirror_regions)
     monkeypatch.setattr(decoder, "START_UP_BUDGET_S", 0)
     chosen, output = start("tuned", 2, UNCACHED)
-    assert re.search(r"only the crops' region dropped: its views differ", output)
+    assert re.search(r"only the crops' region dropped: its average pixel is off", output)
     assert len(verdicts(output)) == 2 and not chosen["decoder"]["only_the_crops"]
     monkeypatch.setattr(decoder, "INTERPRETED", True)
     start("untuned", 2, UNCACHED)

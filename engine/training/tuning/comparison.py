@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mocofast.engine.training.step import TrainStep
-from mocofast.kernels.self_check import Gap
+from mocofast.kernels.comparison import Gap, first_fault, relative_error
 
 
 class _Limits(NamedTuple):
@@ -54,17 +54,16 @@ class Results(NamedTuple):
 
 
 def require_agreement(found: Results, plain: Results, dtype: torch.dtype) -> None:
-    for gap in step_gaps(found, plain, dtype):
-        if not gap.is_allowed:
-            raise WrongResult(str(gap))
+    if fault := first_fault(step_gaps, found, plain, dtype):
+        raise WrongResult(fault)
 
 
 def step_gaps(found: Results, plain: Results, dtype: torch.dtype) -> Iterator[Gap]:
     """Each error beside its limit. Tensor by tensor, since a few hold most of the whole norm."""
     limits = _LIMITS[dtype]
     for name, wanted in plain.statistics.items():
-        error = (found.statistics[name] - wanted).norm() / wanted.norm()
-        yield Gap(name, "in norm", float(error), limits.statistics)
+        error = relative_error(found.statistics[name], wanted)
+        yield Gap(name, "in norm", error, limits.statistics)
     for name, scale in _scales(plain.gradients).items():
         actual, wanted = found.gradients[name], plain.gradients[name]
         actual_norm, wanted_norm = float(actual.norm()), float(wanted.norm())

@@ -9,7 +9,7 @@ from torch import Tensor
 from mocofast.kernels.batch_norm.cpu.layer import cpp_batch_norm_relu
 from mocofast.kernels.batch_norm.cpu.library import DTYPES
 from mocofast.kernels.batch_norm.reference import Branch, batch_norm_relu_reference
-from mocofast.kernels.cpp import BuildError
+from mocofast.kernels.comparison import Fault
 
 _SHAPE, _GROUP_SIZE = (6, 77, 5, 3), 3  # Whole vectors of channels, and a remainder.
 _TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
@@ -22,7 +22,7 @@ def why_cpp_cannot_run(dtype: torch.dtype) -> str | None:
     for shortcut in ("no", "an identity", "a projection"):
         try:
             found = _results(cpp_batch_norm_relu, shortcut, dtype)
-        except BuildError as error:
+        except Fault as error:
             return str(error)
         wanted = _results(batch_norm_relu_reference, shortcut, torch.float64)
         for ours, theirs in zip(found, wanted, strict=True):

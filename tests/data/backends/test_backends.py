@@ -246,7 +246,7 @@ def test_self_check_sees_a_fault_in_the_images_that_pillow_decoded(open_loader, 
         return groups
 
     loader.backend.decode_views = darken_them
-    assert "views differ" in self_check.find_fault(loader, GROUPS)
+    assert "average pixel is off by" in self_check.find_fault(loader, GROUPS)
 
 
 @pytest.mark.parametrize("open_loader", ["nvjpeg"], indirect=True)

@@ -62,9 +62,9 @@ def swapped_statistics(backbone, **_):
         (no_compiler, "RuntimeError: No working C++ compiler was found"),
         (failing_backward, "RuntimeError: No working"),
         (zeroed_gradient, "gradient of backbone.conv_stem.weight"),
-        (lost_last_image, "features"),
-        (wrong_keys, "features is nan"),
-        (swapped_statistics, "statistics of BatchNorm layer 1 "),
+        (lost_last_image, "output is off by"),
+        (wrong_keys, "output is off by nan"),
+        (swapped_statistics, "state of BatchNorm layer 1 "),
     ],
 )
 def test_one_that_fails_or_is_wrong_is_replaced(monkeypatch, compiler, named, precision):

@@ -75,4 +75,4 @@ def test_a_wrong_build_is_not_used(right, wrong, tmp_path, monkeypatch, afresh):
     monkeypatch.setattr(views, "_SOURCE", source)
     monkeypatch.setattr(cpp, "_FLAGS", [*cpp._FLAGS, "-O0"])
     chosen = choose_loader(DataConfig(), torch.device("cpu"))
-    assert not chosen.in_cpp and "FAILED its self-check" in chosen.notes[0]
+    assert not chosen.in_cpp and "levels of 255, where 1 is allowed" in chosen.notes[0]

@@ -27,8 +27,9 @@ from mocofast.kernels.check_cases import (
     updates,
     views,
 )
+from mocofast.kernels.comparison import compare
 from mocofast.kernels.convolution import weight_gradient
-from mocofast.kernels.self_check import compare, find_faults, measure_gaps
+from mocofast.kernels.self_check import find_faults, measure_gaps
 from tests.engine.steps import ALONE
 from tests.kernels.planted import layers, others
 from tests.kernels.planted.layers import Fault
