@@ -1,4 +1,4 @@
-"""Each Triton kernel against plain torch, on this card and this version of Triton."""
+"""Each kernel against plain torch, as this compiler built it for this device."""
 
 import os
 import shutil
@@ -8,7 +8,9 @@ from pathlib import Path
 
 import torch
 
+from mocofast.kernels.batch_norm.cpu.library import DTYPES
 from mocofast.kernels.check_cases import Case, Noise
+from mocofast.kernels.check_cases.batch_norm import CppBatchNormCase
 from mocofast.kernels.comparison import Gap, Tensors, compare, first_fault
 from mocofast.kernels.dispatch import INTERPRETED
 
@@ -22,6 +24,26 @@ def find_faults(cases: Iterable[Case], device: torch.device) -> dict[str, str]:
             hint = why_triton_cannot_build()
             faults[case.kernel] = f"{fault} ({hint})" if hint else fault
     return faults
+
+
+@torch.enable_grad()
+def why_cpp_cannot_run(dtype: torch.dtype) -> str | None:
+    """Check the C++ BatchNorm layer. This also builds its library, unless that is in the cache."""
+    if dtype not in DTYPES:
+        return "it takes only bf16 and fp32"
+    noise = Noise(torch.device("cpu"))
+    for shortcut in ("none", "identity", "projection"):
+        case = CppBatchNormCase(
+            shape=(6, 77, 5, 3),  # Whole vectors of channels, and a remainder.
+            dtype=dtype,
+            group_size=3,
+            shortcut=shortcut,
+            pool=False,
+            consumers=1 if shortcut == "none" else 2,
+        )
+        if fault := first_fault(measure_gaps, case, noise):
+            return fault
+    return None
 
 
 def measure_gaps(case: Case, noise: Noise) -> list[Gap]:

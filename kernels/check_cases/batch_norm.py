@@ -1,7 +1,7 @@
 """One BatchNorm layer, with its shortcut, ReLU and pool."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from mocofast.kernels.batch_norm.reference import EPSILON, Branch, max_pool
 from mocofast.kernels.batch_norm.tiles import DEFAULT_TILES
 from mocofast.kernels.check_cases.case import FP32_TOLERANCE, TOLERANCE, Case, Noise
 from mocofast.kernels.comparison import Expected, Tensors, norm
+
+_CPP_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 
 
 class _Twins:
@@ -34,6 +36,7 @@ class BatchNormCase(Case):
     """`consumers` is the number of gradients that come back, and 0 in the key encoder."""
 
     kernel = "batch_norm"
+    in_cpp: ClassVar[bool] = False
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -90,7 +93,8 @@ class BatchNormCase(Case):
         with torch.set_grad_enabled(self.consumers > 0):
             y, moments = batch_norm_relu(
                 Branch(x, scale, shift), self.group_size, shortcut, self.pool,
-                in_triton=True, tiles=self.tiles, known_sums=self._known_sums(x.detach()),
+                in_triton=not self.in_cpp, in_cpp=self.in_cpp, tiles=self.tiles,
+                known_sums=self._known_sums(x.detach()),
                 peers=_Twins() if self.synchronised else None,
             )  # fmt: skip
         outputs = {"output": y.main.detach()}
@@ -159,3 +163,13 @@ class BatchNormCase(Case):
             for name, grad in zip(leaves, found, strict=True):
                 results[f"{name}'s gradient"] = grad.to(self.dtype) if grad.ndim == 4 else grad
         return results
+
+
+class CppBatchNormCase(BatchNormCase):
+    """The same layer in C++. Its check is so small that every output can be held more tightly."""
+
+    in_cpp = True
+
+    def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
+        expected, most = super().expect(inputs, outputs), _CPP_TOLERANCE[self.dtype]
+        return {name: Expected(e.values, min(e.tolerance, most)) for name, e in expected.items()}

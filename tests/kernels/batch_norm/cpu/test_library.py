@@ -5,7 +5,7 @@ import torch
 
 from mocofast.kernels import cpp
 from mocofast.kernels.batch_norm.cpu import library
-from mocofast.kernels.batch_norm.cpu.self_check import why_cpp_cannot_run
+from mocofast.kernels.self_check import why_cpp_cannot_run
 
 
 @pytest.fixture(autouse=True)
@@ -71,4 +71,4 @@ def test_what_stops_a_build_is_named(variable, value, reason, monkeypatch):
 def test_the_self_check_finds_a_wrong_build(right, wrong, tmp_path, monkeypatch):
     monkeypatch.setattr(cpp, "_FLAGS", [*cpp._FLAGS, "-O0"])  # It builds sooner.
     use_source(library.SOURCE.read_text().replace(right, wrong), tmp_path, monkeypatch)
-    assert "FAILED its self-check" in why_cpp_cannot_run(torch.bfloat16)
+    assert "is off by" in why_cpp_cannot_run(torch.bfloat16)
