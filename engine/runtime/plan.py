@@ -21,10 +21,9 @@ from mocofast.engine.runtime.choices import (
 )
 from mocofast.engine.runtime.hardware import Hardware, describe_device, tune_process
 from mocofast.engine.runtime.passes import query_pass
-from mocofast.kernels.batch_norm.cpu.self_check import why_cpp_cannot_run
 from mocofast.kernels.check_cases import OPTIMIZER_CASES, Case, ColorCase, CropCase
 from mocofast.kernels.dispatch import INTERPRETED, runs_on
-from mocofast.kernels.self_check import find_faults
+from mocofast.kernels.self_check import find_faults, why_cpp_cannot_run
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
