@@ -375,5 +375,6 @@ def test_bands_and_groups_go_through_their_kernels_and_the_graph(tmp_path):
         kernels = {"train.kernels": "triton", "train.cuda_graph": True}
         mocofast.pretrain(tiny(data, tmp_path / "run", keys | kernels))
     modules = {each.kernel.fn.__module__.rpartition(".")[2] for each in launches}
-    assert {"crop", "color_bands", "info_nce"} <= modules
+    assert {"crop", "color", "info_nce"} <= modules
+    assert {each.constants["RGB"] for each in launches if "RGB" in each.constants} == {False}
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "plain"), rel=0.01)
