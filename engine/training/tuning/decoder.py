@@ -4,7 +4,6 @@ The decoder competes with the step for the GPU, and with the other ranks for the
 trains on all ranks at once, and the run's state is put back afterwards.
 """
 
-import logging
 import math
 import time
 from collections.abc import Iterator
@@ -31,10 +30,8 @@ from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.resume import require_one_batch
 from mocofast.engine.training.settings import config_as_in_pretrain
 from mocofast.engine.training.tuning.loader_store import DecoderSearch, LoaderStore
-from mocofast.engine.training.tuning.search import TrialFailed, Verdict
+from mocofast.engine.training.tuning.search import Contest, TrialFailed, Verdict
 from mocofast.kernels.dispatch import INTERPRETED
-
-log = logging.getLogger(__name__)
 
 START_UP_BUDGET_S = 15
 _LEAST_GAIN = 1.02
@@ -98,12 +95,12 @@ def _with_decoder(loader: Loader, decoder: DecoderSettings) -> Loader:
     return changed
 
 
-class DecoderTuner:
+class DecoderTuner(Contest[DecoderSettings]):
     """It changes one setting at a time, and keeps each change that makes all ranks faster."""
 
     def __init__(self, loader: Loader, phases: Phases, store: LoaderStore) -> None:
+        super().__init__(phases.loader_runtime.ranks, _LEAST_GAIN)
         self._loader, self._phases, self._store = loader, phases, store
-        self._ranks = phases.loader_runtime.ranks
         # Every trial decodes the same files from memory, so that none gains from the page cache.
         plans = list(map(phases.sampler(loader.source.groups).plan, range(_BATCHES)))
         self._groups = plans[0].groups
@@ -122,7 +119,6 @@ class DecoderTuner:
             ("only_the_crops", False),
             *(("threads", count) for count in reversed(threads)),
         ]
-        self.verdicts: list[Verdict] = []
 
     def search(self, earlier: DecoderSearch | None, deadline: float = math.inf) -> DecoderSearch:
         """Go on from an `earlier` search until the deadline, and cache the result."""
@@ -136,7 +132,7 @@ class DecoderTuner:
 
     def _search(self, start: DecoderSearch, deadline: float) -> DecoderSearch:
         try:
-            best, best_ms = start.best, self._ms(start.best)
+            self.best, self.best_ms = start.best, self._ms(start.best)
         except TrialFailed as failure:
             self._note(Verdict("decoder", start.best.describe(), "dropped", reason=str(failure)))
             # The loader has passed its self-check with its own settings.
@@ -146,34 +142,14 @@ class DecoderTuner:
         for number in range(start.tried, len(self.candidates)):
             # One candidate is always tried, so that later starts get on.
             if len(self.verdicts) > reported and self._ranks.any(time.monotonic() > deadline):
-                return DecoderSearch(best, number)
+                return DecoderSearch(self.best, number)
             name, value = self.candidates[number]
-            changed = replace(best, **{name: value})  # type: ignore[arg-type]
-            if changed == best:
-                continue
-            try:
-                ms = self._ms(changed)
-                if best_ms / ms >= _LEAST_GAIN:
-                    # The machine itself may have become faster, so the best gets a second turn.
-                    best_ms = min(best_ms, self._ms(best))
-            except TrialFailed as failure:
-                self._note(Verdict(f"decoder's {name}", value, "dropped", reason=str(failure)))
-                continue
-            has_won = best_ms / ms >= _LEAST_GAIN
-            outcome = "won" if has_won else "lost"
-            self._note(Verdict(f"decoder's {name}", value, outcome, ms, best_ms / ms))
-            if has_won:
-                best, best_ms = changed, ms
-        return DecoderSearch(best, len(self.candidates))
-
-    def _note(self, verdict: Verdict) -> None:
-        self.verdicts.append(verdict)
-        if self._ranks.leads:
-            level = logging.WARNING if verdict.outcome == "dropped" else logging.INFO
-            log.log(level, f"tuning: {verdict}")
+            changed = replace(self.best, **{name: value})  # type: ignore[arg-type]
+            if changed != self.best:
+                self._challenge(f"decoder's {name}", value, changed)
+        return DecoderSearch(self.best, len(self.candidates))
 
     def _ms(self, decoder: DecoderSettings) -> float:
-        """Return the slowest rank's time for a step that these settings feed."""
         settings = replace(self._loader.settings, decoder=decoder, resolution=None)
         loader = Loader(self._loader.source, settings)
         self._require_no_failure(find_fault(loader, self._groups))

@@ -3,17 +3,21 @@
 import logging
 import math
 import time
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from mocofast.base.console import track
 from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.runtime.choices import STOCK_TORCH, Choices
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.tuning.candidates import Candidate, fallbacks
 from mocofast.engine.training.tuning.trial import Trials
 
 log = logging.getLogger(__name__)
+Settings = TypeVar("Settings")
 
 _LEAST_GAIN = 1.005
 
@@ -38,19 +42,52 @@ class TrialFailed(Exception):
     """On at least one rank. All ranks raise it together."""
 
 
-@dataclass
-class Search:
+class Contest(ABC, Generic[Settings]):
+    """The fastest settings so far, and the verdict on each challenger."""
+
+    best: Settings
+    best_ms: float
+
+    def __init__(self, ranks: Ranks, least_gain: float) -> None:
+        self._ranks, self._least_gain = ranks, least_gain
+        self.verdicts: list[Verdict] = []
+
+    @abstractmethod
+    def _ms(self, settings: Settings) -> float:
+        """Return the slowest rank's time for a step, since the others would wait for it."""
+
+    def _challenge(self, choice: str, value: object, changed: Settings) -> None:
+        """Time the settings that have this `value` for that `choice`, and keep them if they win."""
+        try:
+            ms = self._ms(changed)
+            if self.best_ms / ms >= self._least_gain:
+                # The machine itself may have become faster, so the best gets a second turn.
+                self.best_ms = min(self.best_ms, self._ms(self.best))
+        except TrialFailed as failure:
+            self._note(Verdict(choice, value, "dropped", reason=str(failure)))
+            return
+        speedup = self.best_ms / ms
+        has_won = speedup >= self._least_gain
+        self._note(Verdict(choice, value, "won" if has_won else "lost", ms, speedup))
+        if has_won:
+            self.best, self.best_ms = changed, ms
+
+    def _note(self, verdict: Verdict) -> None:
+        self.verdicts.append(verdict)
+        if self._ranks.leads:
+            level = logging.WARNING if verdict.outcome == "dropped" else logging.INFO
+            log.log(level, f"tuning: {verdict}")
+
+
+class Search(Contest[Choices]):
     """It starts from the choices of `runtime`, or from plainer ones if those fail, as `note` says.
 
     It raises `TrialFailed` if even stock torch's step does: then a trial can show nothing.
     """
 
-    config: Config
-    runtime: Runtime
-    verdicts: list[Verdict] = field(default_factory=list)
-    note: str = ""
-
-    def __post_init__(self) -> None:
+    def __init__(self, config: Config, runtime: Runtime) -> None:
+        super().__init__(runtime.ranks, _LEAST_GAIN)
+        self.config, self.runtime, self.note = config, runtime, ""
         self._trials = Trials(self.config, self.runtime)
         self.best, self.best_ms = self._first_right_step()
         self.first_ms = self.best_ms
@@ -85,31 +122,11 @@ class Search:
             if done and ranks.any(now + longest > deadline):
                 return candidates[done:]
             if candidate.can_matter(self.best):
-                verdict = self._judge(candidate)
-                self.verdicts.append(verdict)
-                if ranks.leads:
-                    level = logging.WARNING if verdict.outcome == "dropped" else logging.INFO
-                    log.log(level, f"tuning: {verdict}")
+                self._challenge(*candidate, candidate.applied_to(self.best))
             longest = max(longest, time.monotonic() - now)
         return []
 
-    def _judge(self, candidate: Candidate) -> Verdict:
-        choices = candidate.applied_to(self.best)
-        try:
-            ms = self._ms(choices)
-            if self.best_ms / ms >= _LEAST_GAIN:
-                # The device itself may have become faster, so the best gets a second turn.
-                self.best_ms = min(self.best_ms, self._ms(self.best))
-        except TrialFailed as failure:
-            return Verdict(*candidate, outcome="dropped", reason=str(failure))
-        speedup = self.best_ms / ms
-        if speedup < _LEAST_GAIN:
-            return Verdict(*candidate, outcome="lost", ms=ms, speedup=speedup)
-        self.best, self.best_ms = choices, ms
-        return Verdict(*candidate, outcome="won", ms=ms, speedup=speedup)
-
     def _ms(self, choices: Choices) -> float:
-        """The slowest rank's, since the others would wait for it."""
         own: float | str
         try:
             own = 1000 * self._trials.seconds(choices)
