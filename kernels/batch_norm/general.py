@@ -37,7 +37,7 @@ def spelled_out(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     """As arithmetic in fp32, which `torch.compile` fuses."""
-    pixels = _widened(x.movedim(1, -1))
+    pixels = widened(x.movedim(1, -1))
     rows = pixels.reshape(groups, -1, x.shape[1])
     variance, mean = torch.var_mean(rows, dim=1, correction=0, keepdim=True)
     y = _normalized(rows, mean, (variance + epsilon).rsqrt(), weight, bias)
@@ -49,7 +49,7 @@ def _synchronised(
 ) -> tuple[Tensor, Tensor]:
     pixels = x.movedim(1, -1)
     rows = pixels.reshape(groups, -1, x.shape[1])
-    variance, mean = torch.var_mean(_widened(rows.detach()), dim=1, correction=0, keepdim=True)
+    variance, mean = torch.var_mean(widened(rows.detach()), dim=1, correction=0, keepdim=True)
     # In float64, so that one exchange is enough although the two squares nearly cancel.
     own = torch.stack([mean.double(), variance.double() + mean.double().square()])
     common_mean, mean_square = peers.mean(own).unbind()
@@ -77,12 +77,12 @@ class _NormalizeOverRanks(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(rows, mean, rstd, weight)
         ctx.peers = peers
-        return _normalized(_widened(rows), mean, rstd, weight, bias).to(rows.dtype)
+        return _normalized(widened(rows), mean, rstd, weight, bias).to(rows.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, mean, rstd, weight = ctx.saved_tensors
-        dy, normal = _widened(grad), (_widened(rows) - mean) * rstd
+        dy, normal = widened(grad), (widened(rows) - mean) * rstd
         sums = torch.stack([dy.sum(1, keepdim=True), (dy * normal).sum(1, keepdim=True)])
         mean_dy, mean_product = ctx.peers.mean(sums / rows.shape[1]).unbind()
         scale = rstd if weight is None else rstd * weight
@@ -91,7 +91,8 @@ class _NormalizeOverRanks(torch.autograd.Function):
         return dx, None, None, grad_weight, grad_bias, None
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
+    """Return `x` in fp32 at least, in which sums are taken, also on tensor cores."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

@@ -29,6 +29,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mocofast.kernels.batch_norm.general import widened
 from mocofast.kernels.batch_norm.reference import EPSILON
 
 
@@ -82,8 +83,8 @@ Halved = tuple[int, int] | None
 
 def outer_products(left: Tensor, right: Tensor | None = None) -> Sums:
     """With no `right`, it is `left` again."""
-    left = _widened(left)
-    products = left.mT @ (left if right is None else _widened(right))
+    left = widened(left)
+    products = left.mT @ (left if right is None else widened(right))
     return Sums(products[:, None], left.sum(1, keepdim=True))
 
 
@@ -165,9 +166,9 @@ def multiply(terms: Sequence[Term]) -> Tensor:
 
 
 def _total(terms: Sequence[Term], addend: Tensor | None) -> Tensor:
-    total = None if addend is None else _widened(addend)
+    total = None if addend is None else widened(addend)
     for rows, matrix, affine in terms:
-        term = _widened(rows) @ _widened(matrix)
+        term = widened(rows) @ widened(matrix)
         if affine is not None:
             term = torch.addcmul(affine[:, 1:], term, affine[:, :1], out=term)
         total = term if total is None else term.add_(total)
@@ -181,8 +182,3 @@ def _every_second_pixel(rows: Tensor, size: tuple[int, int]) -> Tensor:
 
 def _row_times(row: Tensor, matrix: Tensor) -> Tensor:
     return (row[:, :, None] * matrix).sum(1)
-
-
-def _widened(x: Tensor) -> Tensor:
-    """Tensor cores multiply 16-bit numbers exactly, and add in fp32. So does this."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))

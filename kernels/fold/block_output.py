@@ -119,10 +119,6 @@ def multiply_twice_kernel(
     store_pair(sums_ptr, slot, next_n, NEXT, tl.sum(stored, 0), tl.sum(stored * stored, 0))
 
 
-def _tile_shape(inner: int, next_width: int) -> TileShape:
-    return TileShape(64, 64, inner, warps=4, stages=2)
-
-
 @operator()
 def _multiply_twice(
     a: Tensor,
@@ -138,7 +134,7 @@ def _multiply_twice(
     """The fields of an `Output`. Those that nothing will read are empty."""
     (groups, rows, k), (next_width, n) = a.shape, next_weight.shape
     x_k = 0 if x_weight is None else x.shape[2]
-    shape = _tile_shape(k + x_k, next_width)
+    shape = TileShape(64, 64, k + x_k, warps=4, stages=2)
     block_r = block(rows, shape.rows, 1024)
     row_blocks = triton.cdiv(rows, block_r)
     y = a.new_empty((groups if training or not halved else 0, rows, n))
