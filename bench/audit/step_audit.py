@@ -25,12 +25,12 @@ from mocofast.engine.runtime.plan import plan_runtime, require_divisible
 from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.engine.training.settings import config_as_in_pretrain
 from mocofast.engine.training.step import TrainStep
-from mocofast.kernels.check_cases import Noise
 from mocofast.kernels.color import apply_color
 from mocofast.kernels.color_reference import PROGRAM_LENGTH
 from mocofast.kernels.crop import crop_and_resize
 from mocofast.kernels.ema import launch_ema
 from mocofast.kernels.launch import Launch, observe_launches
+from mocofast.kernels.warm_up import launches_of
 
 _IMAGENET_SAMPLES = 1_281_167  # Only a memory bank's size depends on it.
 _NOTABLE_SHARE = 0.01  # Of the bytes that a step moves.
@@ -101,11 +101,8 @@ def _ema_launches(config: Config) -> list[Launch]:
 def unchecked_variants(config: Config, world_size: int, variants: Iterable[Variant]) -> list[str]:
     """Those of the `variants` that the start-up check of the same config does not run."""
     runtime = plan_runtime(config, Ranks(_META, size=world_size), H100)
-    checked: list[Launch] = []
-    with observe_launches(checked.append):
-        for case in training_cases(config, runtime):
-            if case.kernel in runtime.kernels:
-                case.run(case.make_inputs(Noise(_META)))
+    cases = training_cases(config, runtime)
+    checked = launches_of(case for case in cases if case.kernel in runtime.kernels)
     return sorted(map(str, set(variants) - variants_of(checked).keys()))
 
 
