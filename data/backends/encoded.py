@@ -113,7 +113,7 @@ class EncodedBackend(Backend[EncodedBatch]):
         sizes = np.array([file.size for file in files])
         # The crops lie on the reduced image's grid, as they do in the backends that reduce it.
         resolution = self.settings.resolution
-        factors = resolution.factors(sizes)[:, None] if resolution else np.ones((1, 1), np.int64)
+        factors = np.array([[resolution.factor(*file.size) if resolution else 1] for file in files])
         boxes = plan.crops.boxes(slice(None), sizes // factors)
         boxes[..., :4] *= factors[..., None]
         boxes[~is_jpeg] = _stacked_boxes(plan.groups)
