@@ -18,10 +18,10 @@ from mocofast.bench.audit.trace import Trace, tracing
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.inputs import view_groups
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime, require_divisible
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.engine.training.settings import config_as_in_pretrain
 from mocofast.engine.training.step import TrainStep

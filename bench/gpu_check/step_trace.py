@@ -11,7 +11,7 @@ import torch
 
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks, local_device
-from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.tuner import tuned_runtime

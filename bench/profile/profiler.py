@@ -37,8 +37,8 @@ from mocofast.engine.inputs import (
     view_groups,
     with_measured_bands,
 )
-from mocofast.engine.methods.batch import Batch
 from mocofast.engine.runtime.plan import Runtime, loader_runtime, require_divisible
+from mocofast.engine.training.batch import Batch
 from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.settings import run_config
 

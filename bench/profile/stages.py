@@ -24,8 +24,8 @@ from mocofast.data.sampling.sampler import Plan
 from mocofast.data.transfer import upload
 from mocofast.data.unusable import load_all
 from mocofast.engine.config import Config
-from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import Batch, BatchMaker
 
 DATA_STAGES = ("reading", "decoding", "augmentation", "transform", "transfer")
 _RUNS_AT_ONCE = 2

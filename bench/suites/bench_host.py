@@ -23,7 +23,7 @@ from mocofast.data.transfer import upload
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.inputs import make_loader
-from mocofast.engine.methods.batch import BatchMaker
+from mocofast.engine.training.batch import BatchMaker
 
 
 def _python_seconds() -> float:

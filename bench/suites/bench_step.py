@@ -23,8 +23,8 @@ from mocofast.data.source import Source
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.inputs import make_loader
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.step import TrainStep

@@ -6,10 +6,10 @@ import torch
 
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.shuffle import gather_in_order
-from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.mechanism import Contrast, Mechanism
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import Batch
 
 
 class EndToEnd(Mechanism):

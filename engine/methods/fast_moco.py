@@ -12,8 +12,8 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.moco_v3 import MocoV3
+from mocofast.engine.training.batch import Batch
 
 
 class FastMoco(MocoV3):

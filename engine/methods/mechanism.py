@@ -16,9 +16,9 @@ from mocofast.base.errors import UsageError
 from mocofast.data.cache.room import memory_of
 from mocofast.engine.config import Config
 from mocofast.engine.flat_encoder import FlatEncoder
-from mocofast.engine.methods.batch import Batch
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import Batch
 from mocofast.kernels.info_nce import GroupIds, in_one_group, info_nce_with_top1
 
 _SHARE_OF_MEMORY = 0.25  # A checkpoint holds two more copies for a moment.

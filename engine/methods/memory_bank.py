@@ -8,7 +8,6 @@ from torch import Tensor
 
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.shuffle import gather_in_order
-from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.mechanism import (
     Contrast,
     Mechanism,
@@ -18,6 +17,7 @@ from mocofast.engine.methods.mechanism import (
 )
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import Batch
 
 _PRIME = 2**31 - 1
 

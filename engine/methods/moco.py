@@ -20,7 +20,6 @@ from torch import Tensor
 
 from mocofast.data.labels.groups import ALONE
 from mocofast.engine.config import Config
-from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.mechanism import (
     Contrast,
     random_unit_vectors,
@@ -30,6 +29,7 @@ from mocofast.engine.methods.mechanism import (
 from mocofast.engine.methods.momentum import MomentumMechanism
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import Batch
 
 
 class Moco(MomentumMechanism):

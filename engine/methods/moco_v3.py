@@ -11,11 +11,11 @@ shuffle-BN. The rest of the step is as in `moco.py`.
 from collections.abc import Iterator
 
 from mocofast.engine.config import Config
-from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.mechanism import Contrast
 from mocofast.engine.methods.momentum import MomentumMechanism
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import Batch
 
 
 class MocoV3(MomentumMechanism):

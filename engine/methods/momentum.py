@@ -9,10 +9,10 @@ from torch import Tensor
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.shuffle import gather_in_order
 from mocofast.engine.flat_encoder import FlatEncoder
-from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.mechanism import Mechanism
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import Batch
 from mocofast.kernels.side_stream import SideStream
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from mocofast.base.errors import UsageError
-from mocofast.engine.methods.batch import Batch, BatchMaker
+from mocofast.engine.training.batch import Batch, BatchMaker
 from mocofast.engine.training.step import TrainStep
 
 _WARM_UP_CALLS = 3

@@ -13,8 +13,8 @@ from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.growth import Phase
 from mocofast.engine.inputs import make_sampler
-from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import Batch, BatchMaker
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.store import ChoiceStore

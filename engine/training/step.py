@@ -8,7 +8,6 @@ from torch import Tensor
 
 from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
-from mocofast.engine.methods.batch import Batch
 from mocofast.engine.methods.end_to_end import EndToEnd
 from mocofast.engine.methods.fast_moco import FastMoco
 from mocofast.engine.methods.mechanism import Contrast, Mechanism
@@ -21,6 +20,7 @@ from mocofast.engine.optim.gradients import GradientSum
 from mocofast.engine.optim.loss_scale import LossScale
 from mocofast.engine.optim.optimizer import Optimizer
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import Batch
 
 MECHANISMS: dict[str, type[Mechanism]] = {
     "moco": Moco,

@@ -3,9 +3,9 @@
 import torch
 
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.hardware import Hardware
 from mocofast.engine.runtime.plan import Runtime, plan_runtime, with_choices
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.step import TrainStep
 from tests.support import tiny

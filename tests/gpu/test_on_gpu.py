@@ -9,8 +9,8 @@ from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.cuda_graph import captured
 from mocofast.engine.training.step import TrainStep
 from mocofast.kernels import dispatch, ema_update_, queue_info_nce

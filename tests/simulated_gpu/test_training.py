@@ -26,11 +26,11 @@ from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.inputs import make_loader
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.methods.moco import Moco
 from mocofast.engine.models.resnet import ARCHITECTURES
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import Runtime, plan_runtime
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.cuda_graph import captured
 from mocofast.engine.training.loop import Loop
 from mocofast.engine.training.tuning.store import ChoiceStore

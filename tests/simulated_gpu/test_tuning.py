@@ -10,11 +10,11 @@ import torch
 import mocofast
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.flat_encoder import FlatEncoder
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.optim.gradients import GradientSum
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training import startup_check
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.engine.training.step import TrainStep

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.methods.batch import Batch, BatchMaker
 from mocofast.engine.runtime.choices import STOCK_TORCH, Choices
 from mocofast.engine.runtime.plan import Runtime, with_choices
+from mocofast.engine.training.batch import Batch, BatchMaker
 from mocofast.engine.training.cuda_graph import step_runner
 from mocofast.engine.training.kernel_calls import training_cases
 from mocofast.engine.training.step import TrainStep

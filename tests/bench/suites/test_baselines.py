@@ -19,9 +19,9 @@ from mocofast.bench.suites.baselines import (
 from mocofast.bench.suites.bench_fold import make_block
 from mocofast.bench.suites.v3_baseline import StockV3Step
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.step import TrainStep
 from tests.engine.training.transcription import their_name
 from tests.plain_muon import PlainMuon

@@ -50,7 +50,9 @@ def test_a_method_states_the_work_that_torch_counts(changes):
 
 def test_the_memory_bank_moves_no_images_between_the_ranks(monkeypatch):
     moved = []
-    monkeypatch.setattr("mocofast.engine.methods.batch.shuffle", lambda x, *_: moved.append(x) or x)
+    monkeypatch.setattr(
+        "mocofast.engine.training.batch.shuffle", lambda x, *_: moved.append(x) or x
+    )
     for mechanism, shuffles in ("memory_bank", 0), ("moco", 1):
         _, make_batch, views = build({"moco.mechanism": mechanism})
         make_batch(views, 0)

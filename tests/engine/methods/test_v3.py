@@ -41,7 +41,7 @@ def test_a_resume_after_a_kill_is_exact(images, tmp_path, changes, size):
         return Forked.ranks([command] * size, f"{SHALLOW_VIT}\n{prelude}")
 
     hang_in_step_4 = (
-        "import time; from mocofast.engine.methods.batch import BatchMaker as B\n"
+        "import time; from mocofast.engine.training.batch import BatchMaker as B\n"
         "B.__call__ = lambda s, v, n, call=B.__call__: time.sleep(999) if n == 3 else call(s, v, n)"
     )
     ranks = launch("killed", hang_in_step_4)

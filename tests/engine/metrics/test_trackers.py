@@ -82,7 +82,7 @@ def test_each_tracker_holds_each_step_once_after_a_kill_and_a_resume(images, tmp
     )
     # It hangs in step 6, so the trackers know a step that the last checkpoint does not.
     hang = (
-        "import time; from mocofast.engine.methods.batch import BatchMaker as B\n"
+        "import time; from mocofast.engine.training.batch import BatchMaker as B\n"
         "B.__call__ = lambda s, v, n, call=B.__call__: time.sleep(999) if n == 5 else call(s, v, n)"
     )
     first = Forked(["pretrain", *flags(images, run, changes)], hang, **local)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from mocofast.engine.distributed.ranks import join_ranks
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.step import TrainStep
 from mocofast.kernels.batch_norm.general import grouped_batch_norm
 from tests.engine.steps import build

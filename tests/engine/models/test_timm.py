@@ -10,12 +10,12 @@ from timm.models import _registry
 from torch import nn
 
 import mocofast
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.models.admission import require_trainable
 from mocofast.engine.models.pretraining_layers import HashedDropout, PassContext
 from mocofast.engine.runtime.choices import Choices
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import plan_runtime
+from mocofast.engine.training.batch import BatchMaker
 from tests.engine.steps import ALONE, build
 from tests.forked import Forked
 from tests.support import V3, assert_same_tensors, cli, flags, losses, newest, tiny

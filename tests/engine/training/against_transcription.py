@@ -7,8 +7,8 @@ from mocofast.data.loader import Views
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.distributed.shuffle import key_permutation, shuffle
 from mocofast.engine.evaluation.sync_batch_norm import synchronize_batch_norm
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.step import TrainStep
 from tests.engine.training.transcription import Transcription
 from tests.support import tiny

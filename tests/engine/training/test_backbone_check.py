@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mocofast.engine.distributed.ranks import join_ranks
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.runtime.choices import Choices
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.step import TrainStep
 from tests.engine.steps import ALONE, checked_with
 from tests.forked import Forked

@@ -16,9 +16,9 @@ from torch import nn
 from mocofast import Config
 from mocofast.data.loader import Views
 from mocofast.engine.distributed.ranks import join_ranks
-from mocofast.engine.methods.batch import BatchMaker
 from mocofast.engine.models import vit
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.step import TrainStep
 
 BATCH, SIZE, HIDDEN, DIM, STEPS_PER_EPOCH, EPOCHS = 8, 32, 48, 16, 2, 3
