@@ -1,4 +1,4 @@
-"""The config of a run. It imports no torch, so that `--help` is instant."""
+"""The config of a run. Importing it needs no torch, so that `--help` is instant."""
 
 import re
 from collections.abc import Mapping
@@ -16,7 +16,10 @@ from mocofast.base.urls import public_location
 from mocofast.data.config import AugmentConfig, DataConfig
 from mocofast.engine.fitting import ONLY_FOR_RESNETS, Dataset, Values, fit
 from mocofast.engine.growth import Growth, SizeSchedule, require_valid, shares_of_compute
-from mocofast.engine.traits import TRAITS, Traits
+from mocofast.engine.methods.registry import BUILT_IN, method_named
+
+if TYPE_CHECKING:
+    from mocofast.engine.methods.method import Method
 
 PRESETS = (
     "v1",
@@ -40,7 +43,6 @@ _OTHER_ARCH = re.compile(r"(timm/|transformers/|python:).*|import:[\w.]+:[\w.]+"
 DATASET_KEYS = ("data.path", "data.root", "monitor.train", "monitor.val")
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Features = Literal["pooled", "head"]
-MechanismName = Literal["moco", "v3", "v3_shuffled", "fast_moco", "end_to_end", "memory_bank"]
 _LONGEST_STORED_KEY = 512
 # What runs did before these keys existed, where that is not the default of today.
 BEFORE_THE_KEY = {"data.tiff_channels": "first"}
@@ -146,7 +148,9 @@ class ModelConfig(Section):
 class MocoConfig(Section):
     section = "moco"
 
-    mechanism: MechanismName = option("moco", "where keys and negatives come from")
+    mechanism: str = option(
+        "moco", f"the method: {', '.join(BUILT_IN)}, or import:MODULE:CLASS for your own"
+    )
     queue_size: int = option(65536, "K, the number of negatives", low=1, high=2**24)
     momentum: float = option(0.999, "m, the key encoder's momentum", low=0, high=1)
     momentum_schedule: Literal["constant", "cosine"] = option(
@@ -168,24 +172,28 @@ class MocoConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.traits.has_stored_negatives and self.dim > _LONGEST_STORED_KEY:
+        if self.stores_negatives and self.dim > _LONGEST_STORED_KEY:
             raise UsageError(
-                f"moco.dim is {self.dim}. With a {self.traits.negatives}, use a number between 1 "
+                f"moco.dim is {self.dim}. With a {self.method.negatives}, use a number between 1 "
                 f"and {_LONGEST_STORED_KEY}."
             )
 
     @property
-    def traits(self) -> Traits:
-        return TRAITS[self.mechanism]
+    def method(self) -> type["Method"]:
+        return method_named(self.mechanism)
 
     @property
     def views(self) -> int:
-        """How many of an image's two views serve as queries."""
-        return 2 if self.symmetric or self.traits.is_always_symmetric else 1
+        """How many of an image's full-size views serve as queries."""
+        return self.method.paired_views(self.symmetric)
+
+    @property
+    def stores_negatives(self) -> bool:
+        return self.method.negatives in ("queue", "bank")
 
     @property
     def shuffles(self) -> bool:
-        return self.shuffle_bn and self.traits.keys != "bank" and not self.traits.synchronises_bn
+        return self.shuffle_bn and bool(self.method.keys_from) and not self.method.synchronises_bn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -376,7 +384,7 @@ class Config:
                 f"moco.bn_group_size ({moco.bn_group_size}), so it would change BatchNorm's "
                 "statistics. Change one of them."
             )
-        if moco.traits.negatives == "queue" and moco.queue_size < moco.views * batch:
+        if moco.method.negatives == "queue" and moco.queue_size < moco.views * batch:
             raise UsageError(
                 f"moco.queue_size ({moco.queue_size}) is smaller than the {moco.views * batch} "
                 "keys of one step. Raise it, or lower train.batch_size."
@@ -388,23 +396,16 @@ class Config:
                     f"augment.{key} is {values}. Give a list of one number, or of one for each of "
                     f"the {self.data.channels} data.channels."
                 )
-        if self.data.group_column and moco.traits.keys == "bank":
+        moco.method(self).check()
+        if self.data.image_size % (cut := moco.method.patches_a_side):
             raise UsageError(
-                "A memory bank's key is the image's own stored vector, so it cannot take "
-                "data.group_column. Use another moco.mechanism."
+                f"{moco.mechanism} cuts each side of a view into {cut}. Use a data.image_size that "
+                f"is a multiple of {cut}."
             )
-        if self.model.head == "none" and moco.traits.heads != "v3":
-            raise UsageError(
-                f"model.head=none is for v3 and v3_shuffled. Use mlp with {moco.mechanism}."
-            )
-        if self.data.image_size % moco.traits.patches_a_side:
-            raise UsageError(f"{moco.mechanism} cuts views in half. Use an even data.image_size.")
+        if self.data.group_column and [crops.count for crops in moco.method.views.values()] != [2]:
+            raise UsageError(f"data.group_column needs two views, and {moco.mechanism} has others.")
         if bool(self.monitor.train) != bool(self.monitor.val):
             raise UsageError("The kNN monitor needs both monitor.train and monitor.val.")
-
-    @property
-    def has_predictor(self) -> bool:
-        return self.moco.traits.has_own_heads and self.model.head != "none"
 
     @property
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -424,9 +425,16 @@ class Config:
 
     @property
     def backbone_sizes(self) -> list[int]:
-        """Those, and any patches'."""
-        cuts = 1, self.moco.traits.patches_a_side
-        return sorted({size // cut for size in self.view_sizes for cut in cuts})
+        """Every input size that the backbone sees, including small crops and patches."""
+        sides = [side for size in self.view_sizes for side in self.crop_sizes(size)]
+        return sorted(
+            {side // cut for side in sides for cut in (1, self.moco.method.patches_a_side)}
+        )
+
+    def crop_sizes(self, view_size: int) -> list[int]:
+        """Return the pixels per side of each of the method's crops, at one of `view_sizes`."""
+        _, *others = self.moco.method.views.values()
+        return [view_size, *(max(8, 2 * round(crops.size * view_size / 2)) for crops in others)]
 
     def at_size(self, size: int) -> "Config":
         """For the step of one of the `view_sizes`."""

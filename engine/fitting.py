@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mocofast.engine.traits import TRAITS
+from mocofast.engine.methods.registry import method_named
 
 Values = dict[str, Any]
 
@@ -66,13 +66,12 @@ def fit(preset: Values, named: Mapping[str, Any], name: str, dataset: Dataset | 
 
 def _keys_an_image(values: Values) -> int:
     """How many enter the queue."""
-    if TRAITS[values["moco.mechanism"]].negatives != "queue":
-        return 0
-    return 2 if values["moco.symmetric"] else 1
+    method = method_named(values["moco.mechanism"])
+    return method.paired_views(values["moco.symmetric"]) if method.negatives == "queue" else 0
 
 
 def _shuffles_groups(values: Values) -> bool:
-    return not TRAITS[values["moco.mechanism"]].synchronises_bn
+    return not method_named(values["moco.mechanism"]).synchronises_bn
 
 
 def _batch(values: Values, named: Mapping[str, Any], images: int | None) -> int:
@@ -103,7 +102,7 @@ def _group(values: Values, preset: Values, images: int | None) -> int:
 def _queue(values: Values, images: int | None) -> int:
     """At most half of the images, or an image's own old keys would often be its negatives."""
     queue: int = values["moco.queue_size"]
-    if images and TRAITS[values["moco.mechanism"]].has_stored_negatives:
+    if images and method_named(values["moco.mechanism"]).negatives in ("queue", "bank"):
         queue = min(queue, 2 ** max(0, images.bit_length() - 2))
     return max(queue, _keys_an_image(values) * int(values["train.batch_size"]))
 

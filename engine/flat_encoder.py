@@ -36,6 +36,7 @@ class FlatEncoder:
         if not trained:
             self._encoder.predictor = nn.Sequential()
         self._runtime, self._is_fused = runtime, config.model.is_fused
+        self._unit_length = config.moco.method.unit_length
         self._normalize = Normalize(
             config.augment.mean,
             config.augment.std,
@@ -105,8 +106,8 @@ class FlatEncoder:
             self._buffers |= dict(zip(moving, views, strict=True))
 
     def __call__(self, pixels: Tensor, seeds: Tensor) -> Tensor:
-        """uint8 `[N, H, W, channels]` to unit vectors `[N, C]`. `seeds` are of their dropout."""
-        return self.project(self.features(pixels, seeds))
+        """uint8 `[N, H, W, channels]` to vectors `[N, C]`. `seeds` are of their dropout."""
+        return self.finished(self.project(self.features(pixels, seeds))[1])
 
     def features(self, pixels: Tensor, seeds: Tensor) -> Tensor:
         """The first half of a pass: the backbone's output."""
@@ -118,15 +119,21 @@ class FlatEncoder:
             features, self._fused_moments = self._fused_pass(images)
         return features
 
-    def project(self, features: Tensor) -> Tensor:
-        """The second half: the heads, with as many BN groups as the backbone had."""
+    def project(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the head's and the predictor's outputs, in the backbone's BatchNorm groups."""
         with self._runtime.autocast():
-            output = self._encoder.predictor(self._encoder.head(features))
+            projections = self._encoder.head(features)
+            predictions = self._encoder.predictor(projections)
         moments = [*self._fused_moments, *(norm.moments for norm in self._swapped_norms)]
         self._fused_moments = []
         statistics = torch.cat(moments, dim=2).mean(0).flatten() if moments else self.weights[:0]
         self.statistics_of_passes.append(statistics)
-        return F.normalize(output.to(self.weights.dtype), dim=1)
+        return projections, predictions
+
+    def finished(self, outputs: Tensor) -> Tensor:
+        """Return a head's outputs as a loss takes them: in fp32, and by default of unit length."""
+        outputs = outputs.to(self.weights.dtype)
+        return F.normalize(outputs, dim=-1) if self._unit_length else outputs
 
     def _plain_pass(self, images: Tensor) -> Tensor:
         def one_part(images: Tensor, seeds: Tensor) -> Tensor:

@@ -75,8 +75,13 @@ def cache_notes(source: Source, config: Config, ranks: Ranks) -> list[str]:
 
 def view_groups(config: Config) -> tuple[ViewGroup, ...]:
     """What a step of pretraining takes of each image."""
-    recipe = suited_to(config.data.channels, config.augment)
-    return (ViewGroup(size=config.view_size, recipe=recipe),)
+    recipe, groups = suited_to(config.data.channels, config.augment), []
+    entries = config.moco.method.views.items()
+    for (name, crops), size in zip(entries, config.crop_sizes(config.view_size), strict=True):
+        least, most = crops.area or (recipe.min_area, 1.0)
+        own = replace(recipe, min_area=least)
+        groups.append(ViewGroup(name=name, count=crops.count, size=size, recipe=own, max_area=most))
+    return tuple(groups)
 
 
 def check_transform(config: Config) -> None:

@@ -10,13 +10,20 @@ if TYPE_CHECKING:
     from mocofast.bench.profile.any_loader import profile_loader
     from mocofast.engine.config import Config
     from mocofast.engine.evaluation.jobs import evaluate
+    from mocofast.engine.methods.method import Crops, Method, Queue
+    from mocofast.engine.training.method_step import Step, Update
     from mocofast.engine.training.trainer import pretrain
     from mocofast.engine.weights.loading import load_backbone
 
 __version__ = "0.1.0"
 __all__ = [
     "Config",
+    "Crops",
+    "Method",
+    "Queue",
+    "Step",
     "TrainingError",
+    "Update",
     "UsageError",
     "benchmark",
     "evaluate",
@@ -28,6 +35,8 @@ __all__ = [
 # Lazy, so that `--help` is instant and TRITON_INTERPRET can be set before Triton is imported.
 _HOMES = {
     "Config": "mocofast.engine.config",
+    **dict.fromkeys(("Crops", "Method", "Queue"), "mocofast.engine.methods.method"),
+    **dict.fromkeys(("Step", "Update"), "mocofast.engine.training.method_step"),
     "benchmark": "mocofast.bench.callables",
     "evaluate": "mocofast.engine.evaluation.jobs",
     "load_backbone": "mocofast.engine.weights.loading",

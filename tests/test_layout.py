@@ -50,7 +50,7 @@ def test_an_import_against_the_layers_fails_the_linter(tmp_path, file, line, com
                 "engine.config",
                 "engine.fitting",
                 "engine.growth",
-                "engine.traits",
+                "engine.methods",
                 "data.config",
                 "base.",
             ),

@@ -54,10 +54,9 @@ def shuffle(images: Tensor, permutation: Ints, ranks: Ranks) -> Tensor:
     return take(incoming, slots_by_arrival.argsort())
 
 
-def gather_in_order(vectors: Tensor, views: int, order: Tensor | slice, ranks: Ranks) -> Tensor:
-    """Each rank's `[views * n, C]` to the global batch's `[views, N, C]`, with rows in `order`."""
-    by_sample = vectors.unflatten(0, (views, -1)).transpose(0, 1)
-    gathered: Tensor = _GatherRows.apply(by_sample, ranks)
+def gather_in_order(vectors: Tensor, order: Tensor | slice, ranks: Ranks) -> Tensor:
+    """Turn each rank's `[views, n, C]` into the global `[views, N, C]`, with rows in `order`."""
+    gathered: Tensor = _GatherRows.apply(vectors.transpose(0, 1), ranks)
     return gathered[order].transpose(0, 1)
 
 

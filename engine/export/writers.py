@@ -122,8 +122,8 @@ def _targets(format: str, out: Path, guard: Callable[..., Output]) -> dict[str, 
 def _require_supported(config: Config, format: str) -> None:
     model = config.model
     is_standard = model.stem == "imagenet" and model.width == 1
-    is_authors_vit = model.arch in TIMM_FORMS and config.has_predictor
-    has_authors_heads = config.moco.traits.heads != "fast_moco" and model.head != "none"
+    layout = None if model.head == "none" else config.moco.method.authors_layout
+    is_authors_vit, has_authors_heads = model.arch in TIMM_FORMS and layout == "v3", bool(layout)
     supported = {
         "torchvision": is_standard and model.resnet,
         "timm": is_standard and model.is_timms,
@@ -213,7 +213,7 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
 
 
 def _write_moco(pretrained: Pretrained, path: Path, _: Path) -> Model:
-    is_v3 = pretrained.config.has_predictor
+    is_v3 = pretrained.config.moco.method.authors_layout == "v3"
     content = to_authors_v3_layout(pretrained) if is_v3 else to_authors_layout(pretrained)
     with marked_file(path, "weights", "zip") as file:
         torch.save(content | {ENTRY: input_settings(pretrained.config)}, file)

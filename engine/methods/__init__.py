@@ -1,1 +1,4 @@
-"""Where keys and negatives come from: MoCo, and the two mechanisms that the paper compares."""
+"""The pretraining methods, each in one file, and `Method`, which a user's own also extends.
+
+They are plain PyTorch, and use nothing that a user's method could not use.
+"""

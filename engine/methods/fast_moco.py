@@ -10,30 +10,29 @@ The keys are the other view's, from whole images, as in `moco_v3.py`.
 from itertools import combinations
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mocofast.engine.methods.moco_v3 import MocoV3
-from mocofast.engine.training.batch import Batch
+from mocofast.engine.methods.contrastive import Contrastive
+from mocofast.engine.methods.moco_v3 import MocoV3, mlp
 
 
 class FastMoco(MocoV3):
+    patches_a_side = 2
+    authors_layout = None
+
+    def check(self) -> None:
+        Contrastive.check(self)  # Unlike v3, it needs its heads.
+
+    def heads(self, width: int) -> tuple[nn.Module, nn.Module]:
+        dim, hidden = self.config.moco.dim, self.config.model.head_width or width
+        projector = mlp([width, hidden, hidden, dim], nn.BatchNorm1d(dim), bias=True)
+        return projector, mlp([dim, max(1, hidden // 4), dim], None, bias=True)
+
+    def join_patches(self, features: Tensor) -> Tensor:
+        pairs = combinations(features.unbind(1), 2)
+        return torch.stack([first + second for first, second in pairs], dim=1) / 2
+
     @property
     def loss_factor(self) -> float:
-        """The step sums the two views' losses."""
+        """InfoNCE is summed over the two views."""
         return 1 / 2
-
-    def encode_queries(self, batch: Batch, images: slice) -> Tensor:
-        """`[2 * n * 6, C]`. An image's rows stay together, and so in one BN group."""
-        views, seeds = self.part(batch.queries, images), self.part(batch.dropout_seeds[0], images)
-        own_seeds = seeds[:, None] ^ (torch.arange(4, device=seeds.device) << 30)
-        features = self.query_encoder.features(_quarters(views), own_seeds.flatten())
-        pairs = combinations(features.view(len(views), 4, -1).unbind(1), 2)
-        means = torch.stack([first + second for first, second in pairs], dim=1) / 2
-        return self.query_encoder.project(means.flatten(0, 1))
-
-
-def _quarters(views: Tensor) -> Tensor:
-    """`[n, H, W, channels]` to `[n * 4, H / 2, W / 2, channels]`."""
-    count, size, _, channels = views.shape
-    halves = views.view(count, 2, size // 2, 2, size // 2, channels)
-    return halves.transpose(2, 3).flatten(0, 2)

@@ -9,15 +9,20 @@ from dataclasses import dataclass
 
 from mocofast.engine.metrics.meters import Sums
 
-NO_SPREAD, LOW_SPREAD, _HEALTHY_SPREAD = 1e-7, 1e-3, 1e-2
-NEAR_CHANCE = 0.99
+NO_SPREAD, _LOW_SPREAD, _HEALTHY_SPREAD = 1e-7, 1e-3, 1e-2
+_NEAR_CHANCE = 0.99
 _BLOWN_UP = 10
 _LEARNING_SPREAD, _LEARNING_LOSS = 0.1, 0.9
 
 
+def is_stuck(loss: float, spread: float, chance_loss: float | None) -> bool:
+    """Whether the queries are bunched together, or the loss is at the method's chance."""
+    return spread < _LOW_SPREAD or (chance_loss is not None and loss > _NEAR_CHANCE * chance_loss)
+
+
 @dataclass
 class CollapseWatch:
-    chance_loss: float
+    chance_loss: float | None
     healthy_norm: float  # Of all the weights, when the run was last seen healthy.
     is_healthy: bool = True
     has_blown_up: bool = False
@@ -26,12 +31,13 @@ class CollapseWatch:
     def review(self, step: Sums, weights_norm: float) -> None:
         """`step` holds the scores of one step alone."""
         # A step's scores are older than its update, so they speak for the weights last reviewed.
-        learns = step.spread > _LEARNING_SPREAD and step.loss < _LEARNING_LOSS * self.chance_loss
+        is_low = self.chance_loss is None or step.loss < _LEARNING_LOSS * self.chance_loss
+        learns = step.spread > _LEARNING_SPREAD and is_low
         has_recovered = self.has_blown_up and learns
         self.has_blown_up = weights_norm > _BLOWN_UP * self.healthy_norm and not has_recovered
         if step.good_steps:
-            is_stuck = step.spread < LOW_SPREAD or step.loss > NEAR_CHANCE * self.chance_loss
-            has_collapsed = step.spread < NO_SPREAD or (self.has_blown_up and is_stuck)
+            stuck = is_stuck(step.loss, step.spread, self.chance_loss)
+            has_collapsed = step.spread < NO_SPREAD or (self.has_blown_up and stuck)
             self.is_healthy = step.spread > _HEALTHY_SPREAD and not self.has_blown_up
         else:
             has_collapsed = self.has_blown_up

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mocofast.engine.config import Config
 from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.runtime.passes import work_in_passes
 
 # Dense 16-bit TFLOP/s with fp32 sums, as NVIDIA states them. The first name that fits counts.
 _PEAK_TFLOPS = {
@@ -42,8 +43,8 @@ def peak_memory_gb(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
-def seconds_per_image_at_peak(config: Config, passes: int, device: torch.device) -> float | None:
-    """For so many passes of the plain network, with no added work. None for unknown cards."""
+def seconds_per_image_at_peak(config: Config, device: torch.device) -> float | None:
+    """For the step's passes of the plain network, with no added work. None for unknown cards."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     tflops = next((peak for card, peak in _PEAK_TFLOPS.items() if card in name), None)
     if tflops is None:
@@ -56,4 +57,4 @@ def seconds_per_image_at_peak(config: Config, passes: int, device: torch.device)
         encoder.head(
             encoder.backbone(torch.empty(1, config.data.channels, size, size, device=where))
         )
-    return passes * int(counter.get_total_flops()) / (tflops * 1e12)
+    return work_in_passes(config) * int(counter.get_total_flops()) / (tflops * 1e12)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from mocofast.engine.config import Config
-from mocofast.engine.metrics.collapse import LOW_SPREAD, NEAR_CHANCE, NO_SPREAD
+from mocofast.engine.metrics.collapse import NO_SPREAD, is_stuck
 from mocofast.engine.metrics.json_lines import Row
 
 _LEAKING_TOP1 = 99.0
@@ -14,7 +14,7 @@ _STARVED_SHARE = 0.2
 def config_warnings(config: Config, samples: int) -> Iterator[str]:
     """Of values that the user named, or that a stored run has. A preset's own would follow."""
     moco, optim, batch = config.moco, config.optim, config.train.batch_size
-    if moco.traits.has_stored_negatives and moco.queue_size > samples:
+    if moco.stores_negatives and moco.queue_size > samples:
         yield (
             f"moco.queue_size ({moco.queue_size}) exceeds the {samples} images, so an image's own "
             "old keys become its negatives. In a new run, leave it out, and it follows the dataset."
@@ -31,7 +31,7 @@ class HealthCheck:
     def __init__(self, config: Config, total_steps: int, on_gpu: bool) -> None:
         self._config, self._on_gpu = config, on_gpu
         # Until the random keys have left the queue, the task is trivially easy.
-        stored_keys = config.moco.queue_size if config.moco.traits.has_stored_negatives else 0
+        stored_keys = config.moco.queue_size if config.moco.stores_negatives else 0
         self._queue_full_at = 2 * stored_keys // config.train.batch_size
         self._should_learn_by = max(self._queue_full_at, total_steps // 10, 200)
         self._rows = 0
@@ -45,7 +45,7 @@ class HealthCheck:
         return list(new.values())
 
     def _findings(self, row: Row, first_accuracy: float | None) -> Iterator[tuple[str, str]]:
-        traits, init = self._config.moco.traits, self._config.model.init
+        method, init = self._config.moco.method, self._config.model.init
         if init and first_accuracy and row.get("knn_top1", math.inf) < first_accuracy:
             yield "worse", (
                 f"kNN accuracy is {row['knn_top1']:.2f}%, below the {first_accuracy:.2f}% of "
@@ -66,17 +66,18 @@ class HealthCheck:
             return
         # A healthy run also starts near chance, with its queries bunched together.
         # A bank's keys are an epoch old, which keeps its loss above chance for several epochs.
-        at_chance = traits.keys != "bank" and row["loss"] > NEAR_CHANCE * row["chance_loss"]
-        stuck = row["spread"] < LOW_SPREAD or at_chance
+        chance = None if method.negatives == "bank" else row["chance_loss"]
+        stuck = is_stuck(row["loss"], row["spread"], chance)
         if row["spread"] < NO_SPREAD or (stuck and row["step"] > self._should_learn_by):
+            at_chance = f", where chance is {row['chance_loss']:.2f}" if row["chance_loss"] else ""
             yield "collapse", (
                 f"Possible collapse: the queries' spread is {row['spread']:.1e} and the loss "
-                f"{row['loss']:.2f}, where chance is {row['chance_loss']:.2f}. Look at the images "
+                f"{row['loss']:.2f}{at_chance}. Look at the images "
                 "with `mocofast data preview`, lower optim.lr, or raise moco.momentum."
             )  # fmt: skip
-        # In v3, a good encoder does tell an image from the rest of a small batch.
-        can_leak = not traits.has_own_heads and row["step"] > self._queue_full_at
-        if can_leak and row["top1"] > _LEAKING_TOP1:
+        # With a momentum encoder, a good one does tell an image from the rest of a small batch.
+        is_easy = method.negatives == "batch" and method.keys_from == "momentum encoder"
+        if not is_easy and row["step"] > self._queue_full_at and (row["top1"] or 0) > _LEAKING_TOP1:
             yield "leak", (
                 f"Pretext accuracy is {row['top1']:.1f}%, the signature of a leak through "
                 "BatchNorm. Keep moco.shuffle_bn true, with at least two BN groups in a batch."

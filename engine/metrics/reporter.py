@@ -10,7 +10,7 @@ from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.metrics.gauges import peak_memory_gb, seconds_per_image_at_peak
 from mocofast.engine.metrics.health import HealthCheck
 from mocofast.engine.metrics.json_lines import Row
-from mocofast.engine.metrics.meters import Sums
+from mocofast.engine.metrics.meters import Meters
 from mocofast.engine.metrics.run_log import RunLog
 from mocofast.engine.metrics.throughput import Throughput
 from mocofast.engine.optim.schedule import learning_rate
@@ -27,19 +27,20 @@ class MetricsReporter:
         *,
         steps_per_epoch: int,
         steps_done: int,
-        chance_loss: float,
-        passes: int,
         ranks: Ranks,
     ) -> None:
         self._config, self._run_log, self._bar = config, run_log, bar
-        self._steps_per_epoch, self._chance_loss = steps_per_epoch, chance_loss
+        self._steps_per_epoch, self._chance_loss = (
+            steps_per_epoch,
+            config.moco.method(config).chance_loss,
+        )
         self._total_steps = steps_per_epoch * config.train.epochs
         self._task = bar.add_task("", total=self._total_steps, completed=steps_done)
         self._health = HealthCheck(config, self._total_steps, ranks.device.type == "cuda")
         self._ranks = ranks
         self._sizes = config.size_schedule(steps_per_epoch)
         self._seconds_per_image_at_peak = {
-            size: seconds_per_image_at_peak(config.at_size(size), passes, ranks.device)
+            size: seconds_per_image_at_peak(config.at_size(size), ranks.device)
             for size, _, _ in self._sizes.phases
         }
 
@@ -64,8 +65,9 @@ class MetricsReporter:
             f"kNN accuracy on {row['images']:,} images at step {row['step']}: {row['top1']:.1f}%"
         )
 
-    def report(self, step: int, sums: Sums, throughput: Throughput, readings: Row) -> None:
+    def report(self, step: int, meters: Meters, throughput: Throughput, readings: Row) -> None:
         """`step` counts from 1. `readings` are of that step alone."""
+        sums = meters.read()
 
         def mean(total: float) -> float | None:
             return total / sums.good_steps if sums.good_steps else None
@@ -77,7 +79,8 @@ class MetricsReporter:
             "image_size": self._sizes.phase_of(step - 1).size,
             "loss": mean(sums.loss),
             "chance_loss": self._chance_loss,
-            "top1": mean(100 * sums.top1),
+            **{f"loss/{name}": mean(total) for name, total in meters.read_losses().items()},
+            "top1": mean(100 * sums.top1) if meters.has_top1 else None,
             "spread": mean(sums.spread),
             "lr": learning_rate(self._config, step - 1, self._steps_per_epoch),
             "images_per_s": throughput.steps_per_s * self._config.train.batch_size,

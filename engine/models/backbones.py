@@ -26,7 +26,7 @@ def make_backbone(config: Config) -> nn.Module:
     if model.resnet:
         starts_as_identity = model.zero_init_residual
         if starts_as_identity is None:  # Both v3 and timm start so.
-            starts_as_identity = config.moco.traits.has_own_heads or model.arch != model.resnet
+            starts_as_identity = config.moco.method.starts_as_identity or model.arch != model.resnet
         return ResNet(model.resnet, model.stem, starts_as_identity, config.data.channels)
     if model.is_own:
         return build_own(model.arch, config.train.seed)

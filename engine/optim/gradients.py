@@ -28,7 +28,7 @@ class _Bucket:
 
 
 class GradientSum:
-    """One fp32 buffer: the gradients in the weights' layout, then `extra` numbers to average."""
+    """One fp32 buffer: the gradients in the weights' layout, then room for `extra` means."""
 
     def __init__(self, encoder: FlatEncoder, extra: int, ranks: Ranks) -> None:
         self._ranks, self._stream = ranks, encoder.gradient_stream
@@ -88,11 +88,12 @@ class GradientSum:
 
     def finish(self, extras: list[Tensor]) -> tuple[Tensor, ...]:
         """Complete the sum, and return the ranks' mean of each extra vector."""
-        torch.cat(extras, out=self._extra).div_(self._ranks.size)
+        lengths = [len(extra) for extra in extras]
+        means = torch.cat(extras, out=self._extra[: sum(lengths)]).div_(self._ranks.size)
         self._send(self._last)
         while self._in_flight:
             self._in_flight.pop().wait()  # On a GPU the stream waits, not the host.
-        return tuple(self._extra.split([len(extra) for extra in extras]))
+        return tuple(means.split(lengths))
 
     def _require_every_gradient(self) -> None:
         """One missing gradient would hold back its whole bucket, and no one would notice."""

@@ -9,7 +9,7 @@ import torch
 
 from mocofast.engine.config import Config
 from mocofast.engine.models.stem import StemLayout
-from mocofast.engine.runtime.passes import Pass, backbone_passes, query_pass
+from mocofast.engine.runtime.passes import Pass, backbone_passes
 from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
 
 STAGES = (1, 2, 3, 4)
@@ -67,15 +67,16 @@ def side_streams(config: Config, ranks: int, cuda_graph: bool) -> list[str]:
     if not cuda_graph or config.groups_span(ranks):  # Its collectives must stay in one order.
         return []
     usable = {
-        "key_stream": config.moco.traits.has_key_encoder,
-        "gradient_stream": config.model.is_fused,
+        "key_stream": config.moco.method.keys_from == "momentum encoder",
+        # With several passes, autograd would sum a weight's gradients while they are computed.
+        "gradient_stream": config.model.is_fused and len(config.moco.method.views) == 1,
     }
     return [name for name in usable if usable[name]]
 
 
 def expected_folds(config: Config, ranks: int, dtype: torch.dtype, can_fold: bool) -> list[int]:
     """The stages that we expect an H100 to fold. The tuner starts there."""
-    stages, queries = foldable_stages(config, ranks), query_pass(config, ranks)
+    stages, queries = foldable_stages(config, ranks), backbone_passes(config, ranks)[0]
     if config.train.fold == "always":
         return stages
     return [s for s in stages if can_fold and _fold_should_pay(config, queries, s, dtype)]

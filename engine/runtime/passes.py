@@ -1,4 +1,4 @@
-"""The shapes in which a step calls its backbones."""
+"""The shapes in which a step calls its backbones. They follow from what the method declares."""
 
 from typing import NamedTuple
 
@@ -14,19 +14,24 @@ class Pass(NamedTuple):
     is_trained: bool
 
 
-def query_pass(config: Config, ranks: int) -> Pass:
-    views, traits = _key_pass(config, ranks), config.moco.traits
-    patches = traits.patches_a_side**2
-    images = views.images * patches * (2 if traits.trains_keys else 1)  # The keys go along.
-    return Pass(images, views.size // traits.patches_a_side, views.group_size * patches, True)
-
-
-def _key_pass(config: Config, ranks: int) -> Pass:
-    images = config.moco.views * config.images_at_a_time(ranks)
-    return Pass(images, config.view_size, config.images_in_a_group(ranks), False)
-
-
 def backbone_passes(config: Config, ranks: int) -> list[Pass]:
-    """The query encoder's, and any key encoder's."""
-    keys = [_key_pass(config, ranks)] if config.moco.traits.has_key_encoder else []
-    return [query_pass(config, ranks), *keys]
+    """Return the query encoder's pass for each entry of the views, and then any key encoder's."""
+    method, views = config.moco.method, config.moco.views
+    images, group = config.images_at_a_time(ranks), config.images_in_a_group(ranks)
+    counts = [crops.count for crops in method.views.values()]
+    counts[0] = views * (2 if method.keys_from == "query encoder" else 1)  # The keys go along.
+    cut = method.patches_a_side
+    passes = [
+        Pass(count * images * cut**2, size // cut, group * cut**2, is_trained=True)
+        for count, size in zip(counts, config.crop_sizes(config.view_size), strict=True)
+    ]
+    if method.keys_from == "momentum encoder":
+        passes.append(Pass(views * images, config.view_size, group, is_trained=False))
+    return passes
+
+
+def work_in_passes(config: Config) -> float:
+    """Return an image's work in forward passes of one whole view. A backward pass counts as two."""
+    passes = backbone_passes(config, 1)
+    pixels = sum(each.images * each.size**2 * (3 if each.is_trained else 1) for each in passes)
+    return pixels / (config.images_at_a_time(1) * config.view_size**2)

@@ -20,7 +20,7 @@ from mocofast.engine.runtime.choices import (
     side_streams,
 )
 from mocofast.engine.runtime.hardware import Hardware, describe_device, tune_process
-from mocofast.engine.runtime.passes import query_pass
+from mocofast.engine.runtime.passes import backbone_passes
 from mocofast.kernels.check_cases import OPTIMIZER_CASES, Case, ColorCase, CropCase
 from mocofast.kernels.dispatch import INTERPRETED, runs_on
 from mocofast.kernels.self_check import find_faults, why_cpp_cannot_run
@@ -79,9 +79,9 @@ class Runtime:
 def require_runnable(config: Config, ranks: Ranks, hardware: Hardware) -> None:
     require_divisible(config, ranks.size)
     is_in_parts = config.images_at_a_time(ranks.size) < config.train.batch_size // ranks.size
-    if is_in_parts and config.moco.traits.trains_keys:
+    if is_in_parts and config.moco.method.needs_whole_batch:
         raise UsageError(
-            f"In {config.moco.mechanism}, each loss reaches the keys of the whole batch, so "
+            f"In {config.moco.mechanism}, each loss depends on the whole batch, so "
             "micro-batches would change the gradient. Unset train.micro_batch_size."
         )
     if config.optim.impl == "apex" and (reason := why_no_apex(hardware)):
@@ -98,7 +98,7 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
     uses = {
         "batch_norm": config.model.is_fused,
         "fold": bool(foldable),
-        "info_nce": config.moco.traits.has_stored_negatives,
+        "info_nce": config.moco.stores_negatives,
     }
     needed = frozenset({"crop", "color", config.optim.name, *filter(uses.get, uses)})
     if config.train.fold == "always" and len(foldable) < len(STAGES):
@@ -173,7 +173,9 @@ def require_divisible(config: Config, ranks: int) -> None:
 def choose_dtype(config: AnyConfig, hardware: Hardware, notes: list[str]) -> torch.dtype:
     precision = config.train.precision
     # oneDNN leaves parts of a strided 16-bit convolution's gradient unset on a 1 x 1 input.
-    size = query_pass(config, 1).size if isinstance(config, Config) else config.data.image_size
+    size = config.data.image_size
+    if isinstance(config, Config):
+        size = min(each.size for each in backbone_passes(config, 1))
     shrinks_to_a_point = config.model.stem == "imagenet" and size <= 16
     if not hardware.is_gpu and shrinks_to_a_point and precision != "fp32":
         problem = "At 16 px and below, torch's 16-bit CPU convolutions give wrong gradients."

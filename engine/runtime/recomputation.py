@@ -14,7 +14,7 @@ from mocofast.data.cache.room import memory_of
 from mocofast.engine.config import Config
 from mocofast.engine.models.backbones import make_backbone
 from mocofast.engine.models.pretraining_layers import BATCH_NORMS
-from mocofast.engine.runtime.passes import query_pass
+from mocofast.engine.runtime.passes import backbone_passes
 from mocofast.engine.runtime.plan import Runtime
 
 # Of the device's memory: what a whole pass may keep, and else what a part keeps.
@@ -32,7 +32,7 @@ def with_recomputation(runtime: Runtime, config: Config) -> Runtime:
     memory = memory_of(runtime.device)
     if runtime.device.type == "cpu":
         memory //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    images, size, _, _ = query_pass(config, runtime.ranks.size)
+    images, size, _, _ = backbone_passes(config, runtime.ranks.size)[0]
     each = _values_kept(backbone, config.data.channels, size) * runtime.dtype.itemsize
     if images * each <= _WHOLE_SHARE[runtime.device.type] * memory:
         return runtime

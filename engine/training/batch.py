@@ -29,6 +29,12 @@ class Batch(NamedTuple):
     rates: Tensor  # The fields of `schedule.Rates`.
     dropout_seeds: Tensor  # [2, views * n]: of each query, and of each key
     group_ids: Tensor  # [n], or [0] with no `data.group_column`. Negative if an image is alone.
+    other_views: tuple[
+        Tensor, ...
+    ] = ()  # The method's further entries, each laid out as `queries`.
+
+    def tensors(self) -> list[Tensor]:
+        return [*self[:-1], *self.other_views]
 
 
 def _view_by_view(pixels: Tensor) -> Tensor:
@@ -45,8 +51,8 @@ class BatchMaker:
 
     def __call__(self, views: Views, step: int) -> Batch:
         moco, train, device = self._config.moco, self._config.train, self._ranks.device
-        pixels = views.pixels  # [n, 2, H, W, channels]
-        keys = pixels.flip(1) if moco.views == 2 else pixels[:, 1:]
+        pixels = views.pixels  # [n, views, H, W, channels]
+        keys = pixels.flip(1) if moco.views > 1 else pixels[:, -1:]
         permutation = np.arange(train.batch_size)
         if moco.shuffles:
             permutation = key_permutation(train.batch_size, train.seed, step)
@@ -61,6 +67,7 @@ class BatchMaker:
             rates=upload(np.array(rates(self._config, step, self._steps_per_epoch)), device),
             dropout_seeds=upload(self._dropout_seeds(step), device),
             group_ids=self._group_ids(views),
+            other_views=tuple(map(_view_by_view, list(views.groups.values())[1:])),
         )
 
     def _group_ids(self, views: Views) -> Tensor:
@@ -80,12 +87,12 @@ class BatchMaker:
         """For warming up and for timing. By default, of the run's last size."""
         count = self._config.train.batch_size // self._ranks.size
         size, device = size or self._config.view_size, self._ranks.device
-        shape = count, 2, size, size, self._config.data.channels
-        pixels = torch.randint(256, shape, dtype=torch.uint8, device=device)
+        entries, groups = self._config.moco.method.views.items(), {}
+        for (name, crops), side in zip(entries, self._config.crop_sizes(size), strict=True):
+            shape = count, crops.count, side, side, self._config.data.channels
+            groups[name] = torch.randint(256, shape, dtype=torch.uint8, device=device)
         ids = np.arange(count) + self._ranks.rank * count
-        return Views(
-            {"whole": pixels}, ids, [], ids // 2 if self._config.data.group_column else None
-        )
+        return Views(groups, ids, [], ids // 2 if self._config.data.group_column else None)
 
     def stream(self, views: Iterable[Views], first: int) -> Iterator[tuple[Batch, list[Unusable]]]:
         """The batch of each step from `first` on, and the unusable files that it met."""
@@ -109,7 +116,7 @@ class BatchMaker:
             loaded.record_stream(side)
             with torch.cuda.stream(side):
                 following = self(loaded, step)
-            for tensor in following:
+            for tensor in following.tensors():
                 tensor.record_stream(main)
             if current is not None:
                 yield current

@@ -67,7 +67,7 @@ def step_runner(step: TrainStep, make_batch: BatchMaker) -> Iterator[Callable[[B
         del before_warm_up
 
         def run_step(batch: Batch) -> None:
-            for buffer, tensor in zip(inputs, batch, strict=True):
+            for buffer, tensor in zip(inputs.tensors(), batch.tensors(), strict=True):
                 buffer.copy_(tensor)
             replay()
 

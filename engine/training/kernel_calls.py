@@ -35,26 +35,22 @@ def training_cases(config: Config, runtime: Runtime) -> list[Case]:
     cases.append(CropCase(config.data.image_size, False, channels))  # For the kNN measurements.
     for shapes in passes:
         cases += _layer_cases(config, runtime, shapes)
-    if moco.traits.has_stored_negatives:
-        queries, has_groups = passes[0].images, bool(config.data.group_column)
-        cases += [
-            InfoNceCase(
-                queries=queries,
-                negatives=moco.queue_size,
-                dim=moco.dim,
-                dtype=dtype,
-                has_groups=has_groups,
-            )
-        ]
-    # v3's predictor is a span with no key encoder.
-    spans = {
-        moco.traits.has_key_encoder,
-        moco.traits.has_key_encoder and not config.has_predictor,
-    }
+    for shapes in passes:
+        if moco.stores_negatives and shapes.is_trained:
+            sizes = {"queries": shapes.images, "negatives": moco.queue_size, "dim": moco.dim}
+            cases += [InfoNceCase(**sizes, dtype=dtype, has_groups=bool(config.data.group_column))]
+    # A predictor is a span of the weights that no key encoder follows.
+    has_key_encoder = not passes[-1].is_trained
+    spans = {has_key_encoder, has_key_encoder and not _has_predictor(config)}
     for has_key, finite in product(sorted(spans), (True, False)):
         case = OPTIMIZER_CASES[config.optim.name]
         cases += [case(dtype=dtype, has_key_encoder=has_key, finite=finite)]
     return list(dict.fromkeys(cases))
+
+
+def _has_predictor(config: Config) -> bool:
+    with torch.device("meta"):
+        return config.moco.method(config).heads(width=8)[1] is not None
 
 
 def _layer_cases(config: Config, runtime: Runtime, shapes: Pass) -> list[Case]:

@@ -63,7 +63,7 @@ class Loop:
         self._unusable = UnusableTally(self.loader.source, self.config.data.max_unusable)
         self._throughput = ThroughputMeter(self.ranks.device)
         norm = self.history.healthy_norm or self._weights_norm()
-        self._collapse = CollapseWatch(self.step.mechanism.chance_loss, norm)
+        self._collapse = CollapseWatch(self.step.method.chance_loss, norm)
 
     @property
     def step(self) -> TrainStep:
@@ -303,7 +303,7 @@ class Loop:
                 "effective_rank": effective_rank(step.latest_keys),
             }
             throughput = throughput or self._throughput.read()
-            self.reporter.report(done, step.meters.read(), throughput, readings | extra)
+            self.reporter.report(done, step.meters, throughput, readings | extra)
         # The other rows leave the sums alone, so that a stop or the monitor changes no later row.
         if done % self.config.train.log_every == 0:
             self.step.meters.reset()
@@ -339,7 +339,7 @@ class Loop:
         return message
 
     def _weights_norm(self) -> float:
-        return float(self.step.mechanism.encoders["query"].weights.norm())
+        return float(self.step.encoders["query"].weights.norm())
 
     def _at_epoch_multiple(self, done: int, epochs: int | None) -> bool:
         return epochs is not None and done % (epochs * self.phases.steps_per_epoch) == 0

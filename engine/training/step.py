@@ -1,35 +1,25 @@
 """One training step. It never waits for the host, so it can be replayed as a CUDA graph."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
-from mocofast.engine.methods.end_to_end import EndToEnd
-from mocofast.engine.methods.fast_moco import FastMoco
-from mocofast.engine.methods.mechanism import Contrast, Mechanism
-from mocofast.engine.methods.memory_bank import MemoryBank
-from mocofast.engine.methods.moco import Moco
-from mocofast.engine.methods.moco_v3 import MocoV3
-from mocofast.engine.metrics.meters import Meters, Scores
+from mocofast.engine.metrics.meters import MOST_LOSSES, Meters, Scores
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.optim.gradients import GradientSum
 from mocofast.engine.optim.loss_scale import LossScale
 from mocofast.engine.optim.optimizer import Optimizer
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.batch import Batch
+from mocofast.engine.training.method_step import Update
+from mocofast.engine.training.networks import Networks
 
-MECHANISMS: dict[str, type[Mechanism]] = {
-    "moco": Moco,
-    "v3": MocoV3,
-    "v3_shuffled": MocoV3,
-    "fast_moco": FastMoco,
-    "end_to_end": EndToEnd,
-    "memory_bank": MemoryBank,
-}
 _BN_MOMENTUM = 0.1
 
 
@@ -43,13 +33,14 @@ class TrainStep:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(config.train.seed)
             encoder = encoder or Encoder(config)
-            self.mechanism = MECHANISMS[config.moco.mechanism](encoder, config, runtime, samples)
-        self._encoders = self.mechanism.encoders
-        query, key = self._encoders["query"], self._encoders.get("key")
+            self.networks = Networks(encoder, config, runtime, samples)
+        self.method, self.encoders = self.networks.method, self.networks.encoders
+        query, key = self.encoders["query"], self.encoders.get("key")
 
         # The scores and BatchNorm's statistics cross the ranks along with the gradients.
-        statistics = sum(len(encoder.running_statistics) for encoder in self._encoders.values())
-        self._gradients = GradientSum(query, len(Scores._fields) + statistics, runtime.ranks)
+        statistics = sum(len(encoder.running_statistics) for encoder in self.encoders.values())
+        extra = len(Scores._fields) + MOST_LOSSES + statistics
+        self._gradients = GradientSum(query, extra, runtime.ranks)
         self._optimizer = Optimizer(config.optim, runtime, query, key, self._gradients.grad)
         self.loss_scale = LossScale(dynamic=runtime.dtype == torch.float16, device=runtime.device)
         self.meters = Meters(query.weights.dtype, runtime.device)
@@ -58,29 +49,42 @@ class TrainStep:
         self.is_updating = False  # If an error leaves it true, the state is half of a step's.
 
     def __call__(self, batch: Batch) -> None:
-        mechanism, parts = self.mechanism, []
-        count = len(mechanism.micro_batches)
-        # The symmetric loss is the sum over both views, of a mean over all ranks' micro-batches.
-        weight = mechanism.views / (count * self.runtime.ranks.size)
-        for number, part in enumerate(mechanism.contrast(batch), start=1):
-            scaled = part.loss * (weight * self.loss_scale.value.to(part.loss.dtype))
+        whole, totals, named = Update(self.networks, batch), [], []
+        count = len(whole.parts)
+        weight = 1 / (count * self.runtime.ranks.size)  # For the mean over all micro-batches.
+        for number, part in enumerate(whole.parts, start=1):
+            losses = self.method.losses(part)
+            named.append(self.meters.named_losses(losses))
+            totals.append(total := reduce(torch.add, losses.values()))
+            scaled = total * (weight * self.loss_scale.value.to(total.dtype))
             self._gradients.accumulate(scaled, is_first=number == 1, is_last=number == count)
-            parts.append(part)
-        self._apply(batch, parts)
+        with torch.no_grad():
+            self.method.update(whole)
+            self._apply(batch, whole, self._scores(whole, totals, named))
 
-    @torch.no_grad()
-    def _apply(self, batch: Batch, parts: list[Contrast]) -> None:
+    def _scores(self, whole: Update, totals: list[Tensor], named: list[list[Tensor]]) -> Tensor:
+        """Return this rank's `Scores`, followed by the named losses."""
+
+        def mean(of_parts: Sequence[Tensor]) -> Tensor:
+            return of_parts[0] if len(of_parts) == 1 else torch.stack(list(of_parts)).mean()
+
+        loss, q = mean(totals), whole.own_queries.flatten(0, 1)
+        hits = [part.top1 for part in whole.parts if part.top1 is not None]
+        self.meters.has_top1 = bool(hits)
+        self.latest_keys = (whole.all_keys() if self.method.keys_from else q).detach()
+        spread = (q if self.method.unit_length else F.normalize(q)).var(0).sum()
+        scores = Scores(loss, mean(hits) if hits else torch.zeros_like(loss), spread)
+        return torch.stack([*scores, *map(mean, zip(*named, strict=True))])
+
+    def _apply(self, batch: Batch, whole: Update, own_scores: Tensor) -> None:
         """Everything after the backward passes: all of it takes effect, or none of it."""
-        encoders, contrast = self._encoders.values(), self.mechanism.combine(batch, parts)
-        loss = contrast.loss * self.mechanism.views
-        own_scores = torch.stack(Scores(loss, contrast.top1, spread=contrast.q.var(0).sum()))
+        encoders = self.encoders.values()
         own_statistics = [encoder.take_statistics() for encoder in encoders]
         scores, *statistics = self._gradients.finish([own_scores, *own_statistics])
 
         # The buffer is now the same on all ranks, so they all decide alike.
         finite = self._gradients.buffer.sum().isfinite()
         self.grad_norm = torch.linalg.vector_norm(self._gradients.grad) / self.loss_scale.value
-        self.latest_keys = contrast.new_keys.detach()
         divisor = self.loss_scale.value
         if self._max_grad_norm:
             # Clipping needs no pass of its own, since the optimizer divides anyway.
@@ -91,17 +95,19 @@ class TrainStep:
         for encoder, new in zip(encoders, statistics, strict=True):
             running = encoder.running_statistics
             running.lerp_(torch.where(finite, new, running), _BN_MOMENTUM)
-        self.mechanism.commit(contrast, finite)
+        whole.commit(finite)
         self.loss_scale.update(finite)
         self.meters.add(scores, finite)
         self.is_updating = False
 
     def tensors(self) -> dict[str, Tensor]:
         """Live views of all that a checkpoint holds. Their names are in docs/formats.md."""
-        groups = {role: encoder.tensors() for role, encoder in self._encoders.items()}
+        groups = {role: encoder.tensors() for role, encoder in self.encoders.items()}
         named = {f"{role}.{name}": t for role, group in groups.items() for name, t in group.items()}
-        named |= self._optimizer.tensors() | self.mechanism.tensors() | self.loss_scale.tensors()
-        return named | {"meters": self.meters.tensor}
+        named |= self._optimizer.tensors() | self.loss_scale.tensors() | self.meters.tensors()
+        if taken := named.keys() & self.networks.state.keys():
+            raise UsageError(f"Checkpoints already have a `{min(taken)}`. Rename that attribute.")
+        return named | self.networks.state
 
     def snapshot(self) -> dict[str, Tensor]:
         """Copies of `tensors()`, on the host."""
@@ -113,6 +119,7 @@ class TrainStep:
     def restore(self, saved: Mapping[str, Tensor], allow_missing: bool = False) -> None:
         """Copy in place, as a captured graph needs. What is missing, if allowed, stays as it is."""
         live = self.tensors()
+        saved = {"loss_meters": torch.zeros(MOST_LOSSES), **saved}  # Earlier releases stored none.
         problems = {
             "unknown": [name for name in saved if name not in live],
             "missing": [name for name in live if name not in saved and not allow_missing],
@@ -132,11 +139,11 @@ class TrainStep:
     def copy_from_leader(self) -> None:
         """One seed can draw slightly different numbers on different processors."""
         if self.runtime.ranks.connected:
-            weights = [encoder.weights for encoder in self._encoders.values()]
-            for tensor in (*weights, *self.mechanism.tensors().values()):
+            weights = [encoder.weights for encoder in self.encoders.values()]
+            for tensor in (*weights, *self.networks.state.values()):
                 dist.broadcast(tensor, src=0)
             self._refresh_copies()
 
     def _refresh_copies(self) -> None:
-        for encoder in self._encoders.values():
+        for encoder in self.encoders.values():
             encoder.refresh_copy()

@@ -24,6 +24,7 @@ from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.inputs import cache_notes, check_transform, fitted_to, with_measured_bands
+from mocofast.engine.methods.method import Method
 from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import OnMetrics, RunLog
@@ -57,13 +58,15 @@ def pretrain(
     *,
     backbone: nn.Module | None = None,
     dataset: Any = None,
+    method: type[Method] | None = None,
     transform: Callable[[torch.Tensor], torch.Tensor] | None = None,
 ) -> Outcome:
     """Train into the folder `config.out`, continuing from its newest checkpoint if it has one.
 
     Rank 0 calls `on_metrics` with each row. With `extend`, `train.epochs` may have grown.
     A `backbone` takes the place of `model.arch`, and is copied. A `dataset` takes that of
-    `data.path`, and a `transform` that of `augment.transform`. A resume needs each again.
+    `data.path`, a `method` that of `moco.mechanism`, and a `transform` that of
+    `augment.transform`. A resume needs each of them again.
     """
     if backbone is not None and "model.arch" in config.named and not config.model.is_own:
         raise UsageError(f"There is a backbone, and model.arch is {config.model.arch}. Give one.")
@@ -75,10 +78,11 @@ def pretrain(
         log_to_console(),
         stop_requests() as should_stop,
         own_backbone(config.named.get("model.arch"), backbone) as arch,
+        trusting(config.named.get("moco.mechanism"), method) as mechanism,
         trusting(config.augment.transform, transform) as transform_name,
     ):
-        config = config.override({"augment.transform": transform_name} if transform_name else {})
-        config = config.override({"model.arch": arch} if arch else {})
+        own = {"model.arch": arch, "moco.mechanism": mechanism, "augment.transform": transform_name}
+        config = config.override({key: name for key, name in own.items() if name})
         outcome = pretrain_until_signalled(config, should_stop, on_metrics, extend, dataset)
         for line in outcome.verdict:
             log.info(line)
@@ -190,7 +194,8 @@ def _train(
         setup["classes"] = source.labels.describe()
         if source.groups:
             setup["groups"] = source.groups.describe()
-        setup["loss"] = f"{phases.step.mechanism.chance_loss:.2f} at chance"
+        if (chance_loss := phases.step.method.chance_loss) is not None:
+            setup["loss"] = f"{chance_loss:.2f} at chance"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"
         announce(
             setup, [*phases.notes, *loader.settings.notes, *cache_notes(source, config, ranks)]
@@ -205,8 +210,6 @@ def _train(
         resources.enter_context(progress_bar(shown=ranks.leads)),
         steps_per_epoch=steps_per_epoch,
         steps_done=done,
-        chance_loss=phases.step.mechanism.chance_loss,
-        passes=phases.step.mechanism.passes,
         ranks=ranks,
     )
     writer = CheckpointWriter(folder, train.keep_checkpoints)

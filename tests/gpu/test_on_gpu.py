@@ -48,9 +48,9 @@ def test_the_kernels_step_follows_plain_torch_and_never_waits(dtype):
     def update(dtype, optimizer, kernels=()):
         step = TrainStep(config, Runtime(ranks, dtype, frozenset(kernels), optimizer), 100)
         step.tensors()["loss_scale"].fill_(16)
-        before = step.mechanism.query_encoder.weights.clone()
+        before = step.encoders["query"].weights.clone()
         step(batch)
-        return step, step.mechanism.query_encoder.weights.double() - before
+        return step, step.encoders["query"].weights.double() - before
 
     exact, plain = update(torch.float64, "torch")[1], update(dtype, "torch")[1]
     step, fused = update(dtype, "fused", dispatch.KERNELS)

@@ -40,6 +40,7 @@ def _cuda_api(timeline, graphs, capability, gpus):
         "reset_peak_memory_stats": lambda: None,
         "memory_allocated": allocated,
         "max_memory_allocated": allocated,
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
         "memory_reserved": allocated,
         "mem_get_info": lambda device=None: (card.total_memory, card.total_memory),
         "Stream": partial(Stream, timeline),

@@ -26,13 +26,13 @@ from mocofast.data.loader import Loader
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.inputs import make_loader
-from mocofast.engine.methods.moco import Moco
 from mocofast.engine.models.resnet import ARCHITECTURES
 from mocofast.engine.runtime.hardware import H100
 from mocofast.engine.runtime.plan import Runtime, plan_runtime
 from mocofast.engine.training.batch import BatchMaker
 from mocofast.engine.training.cuda_graph import captured
 from mocofast.engine.training.loop import Loop
+from mocofast.engine.training.method_step import Update
 from mocofast.engine.training.tuning.store import ChoiceStore
 from mocofast.kernels import queue_info_nce
 from mocofast.kernels.launch import observe_launches
@@ -238,8 +238,8 @@ def test_a_graph_waits_for_earlier_work_and_is_not_reset_in_flight():
 
 @pytest.mark.parametrize("asked", [True, None])
 def test_a_failed_capture_stops_the_run_and_names_the_remedy(images, tmp_path, monkeypatch, asked):
-    commit = Moco.commit
-    monkeypatch.setattr(Moco, "commit", lambda *args: args[-1].item() and commit(*args))
+    commit = Update.commit
+    monkeypatch.setattr(Update, "commit", lambda *args: args[-1].item() and commit(*args))
     monkeypatch.setattr("mocofast.engine.runtime.plan.INTERPRETED", False)
     config = tiny(images, tmp_path, GRAPH | {"train.cuda_graph": asked, "train.stop_at_step": 1})
     with simulated_gpu():

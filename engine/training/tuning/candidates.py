@@ -52,7 +52,7 @@ def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
     # A trial runs on one rank, so it cannot judge a change to layers that cross the ranks.
     is_local = not config.groups_span(ranks)
     operations = ["batch_norm"] if config.model.is_fused and is_local else []
-    if config.moco.traits.has_stored_negatives:
+    if config.moco.stores_negatives:
         operations.append("info_nce")
     if free_kernels:
         found += [Candidate(name, "torch") for name in operations if name in runtime.kernels]

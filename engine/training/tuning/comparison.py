@@ -42,7 +42,7 @@ class Results(NamedTuple):
     def of(cls, step: TrainStep) -> "Results":
         """After a first step with no weight decay, a first moment is a multiple of the gradient."""
         statistics = {"loss": torch.tensor(step.meters.read().loss)}
-        for role, encoder in step.mechanism.encoders.items():
+        for role, encoder in step.encoders.items():
             if len(running := encoder.running_statistics):
                 statistics[f"{role} encoder's BatchNorm state"] = running.to("cpu", copy=True)
         gradients = {

@@ -73,7 +73,7 @@ class Trials:
     def _plain_results(self) -> Results:
         """Of an eager step in the same precision, with torch's operations and nothing folded."""
         config = self._config
-        if not config.moco.traits.trains_keys:
+        if not config.moco.method.needs_whole_batch:
             # This step keeps more for its backward pass than the run's, which may fill the card.
             images = max(config.images_in_a_group(1), config.images_at_a_time(1) // 2)
             config = config.override({"train.micro_batch_size": images})
@@ -89,12 +89,11 @@ class Trials:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             views = self._make_batch.random_views()
-            count, _, size, _, channels = views.pixels.shape
-            patches = F.interpolate(255 * torch.rand(2 * count, channels, 3, 3), size=size)
-        pixels = patches.to(torch.uint8).permute(0, 2, 3, 1).reshape(views.pixels.shape)
-        batch = self._make_batch(
-            views._replace(groups={"whole": pixels.to(self._runtime.device)}), 0
-        )
+            for pixels in views.groups.values():
+                count, each, size, _, channels = pixels.shape
+                patches = F.interpolate(255 * torch.rand(count * each, channels, 3, 3), size=size)
+                pixels.copy_(patches.to(torch.uint8).permute(0, 2, 3, 1).reshape(pixels.shape))
+        batch = self._make_batch(views, 0)
         return batch._replace(rates=torch.full_like(batch.rates, 1e-3))
 
 
@@ -109,7 +108,7 @@ def _well_conditioned_step(config: Config, runtime: Runtime) -> TrainStep:
     weights = [name for name in tensors if name.startswith(("query.", "key."))]
     scales = [name for name in weights if name.endswith(f".{last_norm}.weight")]
     state = {name: torch.full_like(tensors[name], 0.05) for name in scales}
-    for encoder in step.mechanism.encoders.values():
+    for encoder in step.encoders.values():
         encoder.running_statistics.zero_()  # So that they come to show the batch's alone.
     state["loss_scale"] = torch.full_like(tensors["loss_scale"], 256)  # Too small to overflow.
     step.restore(state, allow_missing=True)

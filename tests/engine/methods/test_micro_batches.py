@@ -34,7 +34,7 @@ def test_in_float64_they_give_the_whole_batchs_steps(changes):
         step.meters.tensor[1] = (
             0  # A key may be among the negatives, and rounding then picks top-1.
         )
-        return step.tensors(), len(step.mechanism.micro_batches)
+        return step.tensors(), len(step.networks.micro_batches)
 
     (whole, one), (parts, three) = results(None), results(8)  # 8 does not divide 12, but 4 does.
     assert (one, three) == (1, 3)

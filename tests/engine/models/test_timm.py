@@ -55,7 +55,7 @@ def test_a_family_trains_resumes_evaluates_and_goes_back_to_timm(
 
 def test_its_batch_norm_takes_each_group_as_timms_own_would():
     step, make_batch, views = build({"model.arch": "timm/mobilenetv3_small_050"}, torch.float64)
-    encoder, batch = step.mechanism.query_encoder, make_batch(views, 0)
+    encoder, batch = step.encoders["query"], make_batch(views, 0)
     plain = timm.create_model("mobilenetv3_small_050", num_classes=0).double()
     weights = {n.removeprefix("backbone."): t for n, t in encoder.tensors().items()}
     plain.load_state_dict(weights, strict=False)

@@ -38,7 +38,7 @@ def test_mixed_precision_keeps_fp32_weights_and_follows_fp32(dtype):
     lengths = (state["query.head.2.bias"].norm() for state in (moved, wanted))
     torch.testing.assert_close(*lengths, rtol=0.2, atol=0)
     assert moved["key.head.2.weight"].dtype == torch.float32 and moved["key.head.2.weight"].any()
-    for encoder in step.mechanism.encoders.values():
+    for encoder in step.encoders.values():
         assert torch.equal(encoder.copy, encoder.weights.to(dtype))
 
 
@@ -72,6 +72,6 @@ def test_schedules():
 def test_a_parameter_without_a_gradient_is_an_error(name):
     step, make_batch, views = build()
     step(make_batch(views, 0))
-    step.mechanism.query_encoder._encoder.get_parameter(name).requires_grad_(False)
+    step.encoders["query"]._encoder.get_parameter(name).requires_grad_(False)
     with pytest.raises(TrainingError, match=f"1 of .* no gradient, such as {name}"):
         step(make_batch(views, 1))

@@ -33,7 +33,7 @@ def compare(ranks, changes, steps):
         step.meters.reset()
         step(batch)
         banked = config.moco.mechanism == "memory_bank"
-        rows = step.mechanism.sample_rows(batch.step) if banked else None
+        rows = step.method.sample_rows(batch.step) if banked else None
         groups = [f"clip {group}" if group >= 0 else None for group in group_ids]
         loss = plain.step(pixels, ids, key_permutation(8, config.train.seed, number), rows, groups)
         assert abs(step.meters.read().loss - loss) < 1e-7, (number, step.meters.read().loss, loss)

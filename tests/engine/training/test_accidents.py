@@ -172,7 +172,9 @@ def test_the_leader_saves_when_another_rank_is_killed(images, tmp_path):
 
 def test_half_of_an_update_is_never_saved(images, tmp_path, monkeypatch):
     def fail_from_now_on(row):
-        monkeypatch.setattr("mocofast.engine.methods.moco.Moco.commit", lambda *args: 1 / 0)
+        monkeypatch.setattr(
+            "mocofast.engine.training.method_step.Update.commit", lambda *args: 1 / 0
+        )
 
     with pytest.raises(ZeroDivisionError):
         mocofast.pretrain(tiny(images, tmp_path), on_metrics=fail_from_now_on)

@@ -121,13 +121,10 @@ def test_constant_images_are_a_collapse(tmp_path, capsys, monkeypatch):
 def test_repeated_non_finite_steps_stop_the_run_and_reach_no_checkpoint(
     images, tmp_path, monkeypatch
 ):
-    contrast = Moco.contrast
+    def poisoned(self, step, healthy=Moco.losses):
+        return {"loss": healthy(self, step)["info_nce"] * (torch.nan if step.number >= 1 else 1)}
 
-    def poisoned(self, batch):
-        for result in contrast(self, batch):
-            yield result._replace(loss=result.loss * (torch.nan if batch.step >= 1 else 1))
-
-    monkeypatch.setattr(Moco, "contrast", poisoned)
+    monkeypatch.setattr(Moco, "losses", poisoned)
     config = tiny(images, tmp_path, {"train.max_bad_steps": 3, "train.checkpoint_every": 3})
     with pytest.raises(mocofast.TrainingError, match="last 3 steps, up to step 4"):
         mocofast.pretrain(config)

@@ -22,9 +22,9 @@ def test_a_non_finite_step_changes_nothing(mechanism, fault):
     step(make_batch(views, 0))
     before = step.snapshot()
     if fault == "gradient":
-        hook = step.mechanism.query_encoder.parameters[5].register_hook(lambda g: g + torch.inf)
+        hook = step.encoders["query"].parameters[5].register_hook(lambda g: g + torch.inf)
     else:
-        layer = step.mechanism.encoders[fault]._encoder.backbone.layer2[0].conv1
+        layer = step.encoders[fault]._encoder.backbone.layer2[0].conv1
         hook = layer.register_forward_hook(lambda module, inputs, output: output * torch.nan)
     step(make_batch(views, 1))
     before["meters"][4] += 1

@@ -3,7 +3,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from mocofast import UsageError
+from mocofast.engine.runtime.passes import work_in_passes
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.training.method_step import Update
 from mocofast.engine.training.step import TrainStep
 from tests.engine.steps import ALONE, build
 from tests.engine.training.against_transcription import compare
@@ -43,9 +45,9 @@ def test_a_method_states_the_work_that_torch_counts(changes):
     with FlopCounterMode(display=False) as whole:
         step(batch)
     with FlopCounterMode(display=False) as forward, torch.no_grad():
-        step.mechanism.query_encoder(batch.queries[:16], batch.dropout_seeds[0, :16])
+        step.encoders["query"](batch.queries[:16], batch.dropout_seeds[0, :16])
     counted = whole.get_total_flops() / forward.get_total_flops()
-    assert step.mechanism.passes == pytest.approx(counted, rel=0.02)
+    assert work_in_passes(step.networks.config) == pytest.approx(counted, rel=0.02)
 
 
 def test_the_memory_bank_moves_no_images_between_the_ranks(monkeypatch):
@@ -65,8 +67,8 @@ def test_which_samples_share_a_keys_statistics(shuffle_bn):
     step, make_batch, views = build({"moco.shuffle_bn": shuffle_bn, "train.batch_size": 32})
 
     def outputs():
-        (contrast,) = step.mechanism.contrast(make_batch(views, 0))
-        return contrast.q.detach(), contrast.new_keys
+        whole = Update(step.networks, make_batch(views, 0))
+        return whole.own_queries[0].detach(), whole.all_keys()[0]
 
     before = outputs()
     views.pixels[0] = 0
@@ -81,11 +83,11 @@ def test_which_samples_share_a_keys_statistics(shuffle_bn):
 
 def test_the_queue_wraps_when_the_batch_does_not_divide_it():
     step, make_batch, views = build({"train.batch_size": 96, "moco.queue_size": 4096})
-    queue, before = step.mechanism.queue, step.mechanism.queue.clone()
-    step.mechanism.oldest.fill_(42 * 96)
+    queue, before = step.method.queue.keys, step.method.queue.keys.clone()
+    step.method.queue.oldest.fill_(42 * 96)
     step(make_batch(views, 0))
     assert (queue != before).any(1).nonzero().flatten().tolist() == [*range(32), *range(4032, 4096)]
-    assert step.mechanism.oldest == 32
+    assert step.method.queue.oldest == 32
 
 
 def test_a_bank_that_will_not_fit_is_refused_with_its_size():
@@ -95,6 +97,6 @@ def test_a_bank_that_will_not_fit_is_refused_with_its_size():
 
 def test_the_banks_negatives_are_uniform_and_change_with_the_step():
     step, _, _ = build({"moco.mechanism": "memory_bank", "moco.queue_size": 10_000})
-    first, second = (step.mechanism.sample_rows(torch.tensor(n)) for n in (7, 8))
+    first, second = (step.method.sample_rows(torch.tensor(n)) for n in (7, 8))
     assert ((first.bincount() - 100) ** 2 / 100).sum() < 148  # 99 degrees of freedom, p = 0.001
     assert (first == second).float().mean() < 0.02

@@ -1,0 +1,48 @@
+"""From `moco.mechanism` to a method's class. It imports no torch until a class is asked for."""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+from mocofast.base import own_code
+from mocofast.base.errors import UsageError
+
+if TYPE_CHECKING:
+    from mocofast.engine.methods.method import Method
+
+BUILT_IN = {
+    "moco": "moco:Moco",
+    "v3": "moco_v3:MocoV3",
+    "v3_shuffled": "moco_v3:ShuffledMocoV3",
+    "fast_moco": "fast_moco:FastMoco",
+    "end_to_end": "end_to_end:EndToEnd",
+    "memory_bank": "memory_bank:MemoryBank",
+}
+
+
+def method_named(name: str) -> type["Method"]:
+    """A user's method that nobody has vouched for gets a stand-in, so that its backbone opens."""
+    if own_code.is_own(name) and not own_code.is_trusted(name):
+        from mocofast.engine.methods.method import Unavailable
+
+        return Unavailable
+    return required_method(name)
+
+
+def required_method(name: str) -> type["Method"]:
+    """Return the method's real class, or say how to make it available."""
+    from mocofast.engine.methods.method import Method
+
+    if name in BUILT_IN:
+        found = resolve_name(f"{__package__}.{BUILT_IN[name]}")
+    elif own_code.is_own(name):
+        found = own_code.trusted(name, "--moco.mechanism", "method")
+    else:
+        choices = ", ".join(BUILT_IN)
+        raise UsageError(
+            f"moco.mechanism is {name!r}. Choose import:MODULE:CLASS, or one of: {choices}."
+        )
+    if not (isinstance(found, type) and issubclass(found, Method)):
+        raise UsageError(f"{name} is no subclass of mocofast.Method. Give the class itself.")
+    if problem := found.problem_of_declaration():
+        raise UsageError(f"{found.__name__} cannot run: {problem}.")
+    return found

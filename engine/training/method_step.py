@@ -1,0 +1,243 @@
+"""What a method's `losses` and `update` are given of a step.
+
+Shapes: n images on this rank, or in one of its micro-batches; N on all ranks; vectors of length C.
+"""
+
+import math
+from functools import cached_property
+from weakref import proxy
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mocofast.base.errors import UsageError
+from mocofast.engine.distributed.shuffle import gather_in_order
+from mocofast.engine.methods.method import Queue
+from mocofast.engine.training.batch import Batch
+from mocofast.engine.training.networks import Networks
+from mocofast.kernels.info_nce import in_one_group
+
+
+class Update:
+    """The whole batch of all ranks, so that a method's state stays the same on each of them.
+
+    Its writes take effect together with the optimizer's, and only if the step was finite.
+    """
+
+    def __init__(self, networks: Networks, batch: Batch) -> None:
+        self._networks, self._batch, self._ranks = networks, batch, networks.runtime.ranks
+        self._writes: list[tuple[Tensor, Tensor, Tensor | None]] = []
+        self.number = batch.step  # It counts from 0.
+        # The reference back is weak, so that a step's images are freed as soon as it ends.
+        self.parts = [
+            Step(networks, batch, images, proxy(self)) for images in networks.micro_batches
+        ]
+        # The keys come first, so that their activations are freed before the queries' pile up.
+        if encoder := networks.encoders.get("key"):
+            with torch.no_grad(), networks.key_stream.fork(batch.keys, batch.dropout_seeds):
+                inputs = batch.keys, batch.dropout_seeds[1]
+                keys = [encoder(*map(part.rows_of, inputs)) for part in self.parts]
+                self._shuffled_keys = _joined(
+                    [part.by_view(k) for part, k in zip(self.parts, keys, strict=True)]
+                )
+
+    def all_keys(self) -> Tensor:
+        """Return the keys `[views, N, C]`, in the images' order."""
+        return self._all_keys
+
+    def all_queries(self) -> Tensor:
+        """Return the queries `[views, N, C]` of the first entry of the method's views."""
+        return gather_in_order(self.own_queries, slice(None), self._ranks)
+
+    def all_ids(self) -> Tensor:
+        """Return each image's number in the dataset."""
+        return self._ranks.gather(self._batch.ids)
+
+    def write(self, state: Tensor, values: Tensor, rows: Tensor | None = None) -> None:
+        """Do `state[rows] = values`. Without `rows`, the whole tensor is replaced."""
+        if not any(state is each for each in self._networks.state.values()):
+            raise UsageError("`write` takes a whole tensor that `setup` has made an attribute.")
+        self._writes.append((state, values, rows))
+
+    def enqueue(self, queue: Queue, keys: Tensor) -> None:
+        """Put the keys `[views, N, C]` in the place of the queue's oldest ones."""
+        keys, size = keys.flatten(0, -2), len(queue.keys)
+        if len(keys) > size:
+            raise UsageError(f"A queue of {size} cannot take the {len(keys)} keys of one step.")
+        rows = (queue.oldest + torch.arange(len(keys), device=keys.device)) % size
+        self.write(queue.keys, keys, rows)
+        if queue.groups is not None and (ids := self.all_group_ids) is not None:
+            self.write(queue.groups, ids.repeat(len(keys) // len(ids)), rows)
+        self.write(queue.oldest, (queue.oldest + len(keys)) % size)
+
+    def commit(self, finite: Tensor) -> None:
+        """For the engine: apply the writes, with no wait for the device to tell `finite`."""
+        for state, values, rows in self._writes:
+            if rows is None:
+                state.copy_(torch.where(finite, values, state))
+            else:
+                state.index_copy_(0, rows, torch.where(finite, values.to(state.dtype), state[rows]))
+
+    @cached_property
+    def own_queries(self) -> Tensor:
+        return _joined([part.queries() for part in self.parts])
+
+    @cached_property
+    def all_group_ids(self) -> Tensor | None:
+        return self._ranks.gather(self._batch.group_ids) if len(self._batch.group_ids) else None
+
+    @cached_property
+    def _all_keys(self) -> Tensor:
+        networks = self._networks
+        if networks.method.keys_from is None:
+            raise UsageError("There are no keys. Set the method's `keys_from`.")
+        if encoder := networks.encoders.get("key"):
+            shuffled = self._shuffled_keys
+            networks.key_stream.join(shuffled, *encoder.statistics_of_passes)
+        else:
+            shuffled = self.parts[0].outputs(None)["keys"]
+        return gather_in_order(shuffled, self._batch.unshuffle, self._ranks)
+
+
+class Step:
+    """This rank's images, or one micro-batch of them.
+
+    `views` names an entry of the method's views, and is the first by default. Each entry passes
+    through the query encoder once, when it is first asked for.
+    """
+
+    def __init__(self, networks: Networks, batch: Batch, images: slice, whole: Update) -> None:
+        self._networks, self._batch, self._images, self._whole = networks, batch, images, whole
+        self._config, self._ranks = networks.config, networks.runtime.ranks
+        self._outputs: dict[int, dict[str, Tensor]] = {}
+        self.number = batch.step  # It counts from 0.
+        self.ids = batch.ids[images]  # Each image's number in the dataset.
+        self.top1: Tensor | None = None  # The share of queries whose own key scored highest.
+
+    def queries(self, views: str | None = None) -> Tensor:
+        """Return the query encoder's output `[views, n, C]`, after any predictor."""
+        return self.outputs(views)["queries"]
+
+    def projections(self, views: str | None = None) -> Tensor:
+        """Return the projection head's output `[views, n, C]`, before the predictor."""
+        return self._networks.encoders["query"].finished(self.outputs(views)["projections"])
+
+    def features(self, views: str | None = None) -> Tensor:
+        """Return the backbone's pooled features `[views, n, width]`."""
+        return self.outputs(views)["features"].to(self._networks.runtime.weights_dtype)
+
+    def keys(self) -> Tensor:
+        """Return the keys `[views, n, C]`. Of two views, each is the other one's key."""
+        return self.all_keys()[:, self._ranks.share(self._config.train.batch_size)][:, self._images]
+
+    def all_keys(self) -> Tensor:
+        """Return the keys `[views, N, C]` of the whole batch, in the same order of views."""
+        return self._whole.all_keys()
+
+    def frozen(self, network: nn.Module, views: str | None = None) -> Tensor:
+        """Return what a frozen network makes of the queries' images: `[views, n, ...]`."""
+        pixels, _ = self._inputs(self._place_of(views))
+        with torch.no_grad(), self._networks.runtime.autocast():
+            output: Tensor = network(self._networks.normalize(pixels))
+        return self.by_view(output.to(self._networks.runtime.weights_dtype))
+
+    def gather(self, vectors: Tensor) -> Tensor:
+        """Turn `[views, n, C]` into all ranks' `[views, N, C]`. Gradients flow back through it."""
+        if not self._networks.method.needs_whole_batch:
+            raise UsageError("`gather` rules out micro-batches. Set `needs_whole_batch = True`.")
+        return gather_in_order(vectors, slice(None), self._ranks)
+
+    def info_nce(self, q: Tensor, k: Tensor, negatives: Queue | Tensor) -> Tensor:
+        """Return InfoNCE at `moco.temperature`: the mean over the images, summed over q's views.
+
+        `k` is each query's positive, and is broadcast to `q`. Only `q` gets a gradient.
+        """
+        runtime, views, groups = self._networks.runtime, len(q), None
+        if isinstance(negatives, Queue):
+            if negatives.groups is not None:  # A key is no negative for its own group's queries.
+                groups = self._batch.group_ids[self._images].repeat(views), negatives.groups
+            negatives = negatives.keys
+        rows = q.flatten(0, 1), k.expand_as(q).flatten(0, 1), negatives.to(runtime.dtype)
+        in_triton, temperature = "info_nce" in runtime.kernels, self._config.moco.temperature
+        return self._scored(*self._networks.info_nce(*rows, temperature, in_triton, groups), views)
+
+    def info_nce_in_batch(self, q: Tensor) -> Tensor:
+        """Return the same loss, with the other images' keys of the same view as the negatives."""
+        logits = (q @ self.all_keys().mT).flatten(0, 1) / self._config.moco.temperature
+        positions = self._networks.positions[self._images, None]
+        # With patches, an image has several queries in each view.
+        own_keys = positions.expand(len(q), -1, q.shape[1] // len(positions)).flatten()
+        if (ids := self._whole.all_group_ids) is not None:  # A query's group has no negatives.
+            same_group = in_one_group(ids[own_keys], ids)
+            logits = logits.masked_fill(same_group.scatter(1, own_keys[:, None], False), -math.inf)
+        top1 = (logits.argmax(1) == own_keys).to(q.dtype).mean()
+        return self._scored(F.cross_entropy(logits, own_keys), top1, len(q))
+
+    def _scored(self, mean_loss: Tensor, top1: Tensor, views: int) -> Tensor:
+        self.top1 = top1 if self.top1 is None else self.top1
+        return mean_loss if views == 1 else views * mean_loss
+
+    def outputs(self, views: str | None) -> dict[str, Tensor]:
+        if (place := self._place_of(views)) not in self._outputs:
+            self._outputs[place] = self._encode(place)
+        return self._outputs[place]
+
+    def _encode(self, place: int) -> dict[str, Tensor]:
+        method, encoder = self._networks.method, self._networks.encoders["query"]
+        (pixels, seeds), cut = self._inputs(place), method.patches_a_side
+        count = len(pixels) // len(self.ids)
+        has_keys = method.keys_from == "query encoder" and place == 0
+        if has_keys:  # One pass serves both, since no BatchNorm group spans the two halves.
+            pixels, seeds = (
+                torch.cat([pixels, self._batch.keys]),
+                self._batch.dropout_seeds.flatten(),
+            )
+        if cut == 1:
+            features = encoder.features(pixels, seeds)
+        else:  # An image's patches stay together, and so in one BatchNorm group.
+            seeds = seeds[:, None] ^ (torch.arange(cut**2, device=seeds.device) << 30)
+            features = encoder.features(_patches(pixels, cut), seeds.flatten())
+            features = method.join_patches(features.unflatten(0, (-1, cut**2))).flatten(0, 1)
+        projections, predictions = encoder.project(features)
+        rows = {"features": features, "projections": projections}
+        rows["queries"] = encoder.finished(predictions)
+        if has_keys:
+            queries, keys = rows["queries"].chunk(2)
+            rows = {name: each.chunk(2)[0] for name, each in rows.items()}
+            rows |= {"queries": queries, "keys": keys}
+        return {name: each.unflatten(0, (count, -1)) for name, each in rows.items()}
+
+    def _inputs(self, place: int) -> tuple[Tensor, Tensor]:
+        """Return an entry's uint8 views `[views * n, H, W, channels]`, and their dropout seeds."""
+        seeds = self.rows_of(self._batch.dropout_seeds[0])
+        if place == 0:
+            return self.rows_of(self._batch.queries), seeds
+        pixels = self.rows_of(self._batch.other_views[place - 1])
+        numbers = torch.arange(len(pixels) // len(self.ids), device=seeds.device)
+        return pixels, (seeds[: len(self.ids)] ^ (place << 24 | numbers << 16)[:, None]).flatten()
+
+    def _place_of(self, views: str | None) -> int:
+        names = list(self._networks.method.views)
+        if views is not None and views not in names:
+            raise UsageError(f"The method has no views {views!r}. It has: {', '.join(names)}.")
+        return names.index(views or names[0])
+
+    def rows_of(self, rows: Tensor) -> Tensor:
+        """Return this micro-batch's rows of the rank's `[views * n, ...]`."""
+        return torch.unflatten(rows, 0, (-1, len(self._batch.ids)))[:, self._images].flatten(0, 1)
+
+    def by_view(self, rows: Tensor) -> Tensor:
+        return torch.unflatten(rows, 0, (-1, len(self.ids)))
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    """Return the rank's `[views, n, C]` from those of its micro-batches."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+def _patches(views: Tensor, cut: int) -> Tensor:
+    """Turn `[n, H, W, channels]` into `[n * cut^2, H / cut, W / cut, channels]`."""
+    count, size, _, channels = views.shape
+    pieces = views.view(count, cut, size // cut, cut, size // cut, channels)
+    return pieces.transpose(2, 3).flatten(0, 2)
