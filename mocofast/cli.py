@@ -110,6 +110,7 @@ def _run(name: str, command: Command, words: list[str]) -> int:
         log_to_console(),
         _exit_on_termination(),
         _trusting(arguments),
+        trusting(arguments.config.named.get("moco.mechanism") if "preset" in arguments else None),
     ):
         result = command.run(arguments)
     if os.environ.get("RANK", "0") == "0":

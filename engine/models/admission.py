@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
+from mocofast.engine.methods.registry import required_method
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.models.fixed_input import outputs_agree
 from mocofast.engine.models.pretraining_layers import BATCH_NORMS, PassContext, swap_layers
@@ -17,6 +18,7 @@ _IMAGES = 2
 
 def require_trainable(config: Config) -> None:
     """Our own ResNets need no trial."""
+    required_method(config.moco.mechanism)
     if config.model.resnet:
         return
     with torch.random.fork_rng(devices=[]):

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from mocofast.base.own_code import is_own
 from mocofast.data.labels.groups import Groups
 from mocofast.data.sampling.sampler import Sampler
 from mocofast.engine.config import Config
@@ -16,6 +17,7 @@ from mocofast.engine.inputs import make_sampler
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.batch import Batch, BatchMaker
 from mocofast.engine.training.cuda_graph import step_runner
+from mocofast.engine.training.method_check import require_rules_kept
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.store import ChoiceStore
 from mocofast.engine.training.tuning.tuner import START_UP_BUDGET_S, tuned_runtime
@@ -30,6 +32,8 @@ class Phases(ExitStack):
 
     def __init__(self, config: Config, ranks: Ranks, samples: int, done: int = 0) -> None:
         super().__init__()
+        if is_own(config.moco.mechanism):
+            require_rules_kept(config, ranks.device, samples)
         self._config, self._ranks, self._samples = config, ranks, samples
         self.steps_per_epoch = samples // config.train.batch_size
         self.schedule = config.size_schedule(self.steps_per_epoch)
