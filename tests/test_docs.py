@@ -10,7 +10,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from tests.support import CHECKOUT, cli, newest, picture
+from tests.support import CHECKOUT, cli, newest, picture, rows
 
 PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 BRIEFLY = "--train.stop_at_step=1", "--data.workers=0", "--data.image_size=32"
@@ -45,6 +45,12 @@ def folder(images, tmp_path, monkeypatch):
 def test_a_backbone(folder):
     run("A backbone")
     assert (folder / "runs/tiny/finished").exists() and (folder / "tiny.pt").exists()
+
+
+def test_a_first_method(folder):
+    ((_, code),) = examples("methods.md", "A first method")
+    exec(code, {"__name__": "__main__"})
+    assert rows(folder / "runs/crops")[-1]["loss/small"] > 0
 
 
 def test_a_dataset(folder, capsys):
