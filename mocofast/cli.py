@@ -86,7 +86,8 @@ def _trusting(arguments: Namespace) -> Iterator[None]:
     named = arguments.config.named if "preset" in arguments else {}
     arch = arguments.get("arch") or named.get("model.arch", "")
     with ExitStack() as stack:
-        stack.enter_context(trusting(named.get("augment.transform")))
+        for key in "moco.mechanism", "augment.transform":
+            stack.enter_context(trusting(named.get(key)))
         if arch.startswith("import:"):
             from mocofast.engine.models.own import own_backbone
 
@@ -110,7 +111,6 @@ def _run(name: str, command: Command, words: list[str]) -> int:
         log_to_console(),
         _exit_on_termination(),
         _trusting(arguments),
-        trusting(arguments.config.named.get("moco.mechanism") if "preset" in arguments else None),
     ):
         result = command.run(arguments)
     if os.environ.get("RANK", "0") == "0":
