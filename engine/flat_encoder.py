@@ -174,6 +174,10 @@ class FlatEncoder:
         passes, self.statistics_of_passes = self.statistics_of_passes, []
         return torch.stack(passes).mean(0) if len(passes) > 1 else passes[0]
 
+    def parameter(self, name: str) -> Tensor:
+        """Return the parameter that the passes compute with, in fp32."""
+        return self._encoder.get_parameter(name).to(self.weights.dtype)
+
     def span(self, start: int, end: int) -> tuple[Tensor, Tensor | None]:
         """Of `weights` and of `copy`."""
         return self.weights[start:end], None if self.copy is None else self.copy[start:end]

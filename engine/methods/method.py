@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from mocofast.engine.training.method_step import Step, Update
 
 AuthorsLayout = Literal["v2", "v3"] | None
+Heads = nn.Module | tuple[nn.Module, nn.Module | None]
 
 
 @dataclass(frozen=True)
@@ -65,18 +67,18 @@ class Method:
     def check(self) -> None:
         """Raise `UsageError` if the config does not suit this method."""
 
-    def heads(self, width: int) -> tuple[nn.Module, nn.Module | None]:
-        """Return the projection head on `width` features, and a predictor on top of it or None.
+    def heads(self, width: int) -> Heads:
+        """Return the projection head on `width` features, or the pair of it and a predictor.
 
         A momentum encoder follows the backbone and the projection head, and has no predictor.
         """
         model, dim = self.config.model, self.config.moco.dim
         hidden = model.head_width or width
         if model.head == "none":
-            return nn.Sequential(nn.BatchNorm1d(width, affine=False)), None
+            return nn.Sequential(nn.BatchNorm1d(width, affine=False))
         if model.head == "linear":
-            return nn.Sequential(nn.Linear(width, dim)), None
-        return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, dim)), None
+            return nn.Sequential(nn.Linear(width, dim))
+        return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, dim))
 
     def setup(self, images: int) -> None:
         """Make the method's state on the CPU, for a dataset of so many images.
@@ -116,8 +118,15 @@ class Method:
         areas = [crops.area for crops in entries if crops.area]
         if any(not 0.001 <= least <= most <= 1 for least, most in areas):
             return "an `area` must be two shares of the image, the smaller one first"
-        if entries[0].size != 1 or any(c.count < 1 or not 0 < c.size <= 1 for c in entries):
-            return "each entry of its `views` needs a count, and a size up to 1. The first has 1"
+        for name, crops in cls.views.items():
+            if crops.count < 1 or not 0 < crops.size <= 1:
+                return f"its views {name!r} need a count, and a size that is a share up to 1"
+        if entries[0].size != 1:
+            return "the first entry of its `views` must have the full size, 1"
+        for name in set(dir(cls)) - set(dir(Method)):
+            for meant in get_close_matches(name, dir(Method), n=1, cutoff=0.9):
+                if getattr(cls, meant) is getattr(Method, meant):
+                    return f"it has `{name}`, where the engine looks for `{meant}`. Rename it"
         if cls.keys_from not in (None, "momentum encoder", "query encoder"):
             return 'its `keys_from` must be "momentum encoder", "query encoder" or None'
         if cls.negatives not in (None, "queue", "bank", "batch"):
@@ -132,7 +141,7 @@ class Method:
 class Unavailable(Method):
     """It stands in for a user's method that only a stored config names."""
 
-    def heads(self, width: int) -> tuple[nn.Module, nn.Module | None]:
+    def heads(self, width: int) -> Heads:
         raise UsageError(
             f"The heads of {self.config.moco.mechanism} exist only while it trains. Use the "
             "backbone's pooled features."

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from mocofast.engine.methods.contrastive import Contrastive
-from mocofast.engine.methods.method import AuthorsLayout
+from mocofast.engine.methods.method import AuthorsLayout, Heads
 
 if TYPE_CHECKING:
     from mocofast.engine.training.method_step import Step
@@ -28,7 +28,7 @@ class MocoV3(Contrastive):
     def check(self) -> None:
         """With no heads, the loss takes the standardised features themselves."""
 
-    def heads(self, width: int) -> tuple[nn.Module, nn.Module | None]:
+    def heads(self, width: int) -> Heads:
         model, dim = self.config.model, self.config.moco.dim
         if model.head == "none":
             return super().heads(width)

@@ -33,14 +33,14 @@ def required_method(name: str) -> type["Method"]:
     from mocofast.engine.methods.method import Method
 
     if name in BUILT_IN:
-        found = resolve_name(f"{__package__}.{BUILT_IN[name]}")
-    elif own_code.is_own(name):
-        found = own_code.trusted(name, "--moco.mechanism", "method")
-    else:
+        ours: type[Method] = resolve_name(f"{__package__}.{BUILT_IN[name]}")
+        return ours
+    if not own_code.is_own(name):
         choices = ", ".join(BUILT_IN)
         raise UsageError(
             f"moco.mechanism is {name!r}. Choose import:MODULE:CLASS, or one of: {choices}."
         )
+    found = own_code.trusted(name, "--moco.mechanism", "method")
     if not (isinstance(found, type) and issubclass(found, Method)):
         raise UsageError(f"{name} is no subclass of mocofast.Method. Give the class itself.")
     if problem := found.problem_of_declaration():

@@ -79,7 +79,7 @@ class MetricsReporter:
             "image_size": self._sizes.phase_of(step - 1).size,
             "loss": mean(sums.loss),
             "chance_loss": self._chance_loss,
-            **{f"loss/{name}": mean(total) for name, total in meters.read_losses().items()},
+            **{name: mean(total) for name, total in meters.read_named().items()},
             "top1": mean(100 * sums.top1) if meters.has_top1 else None,
             "spread": mean(sums.spread),
             "lr": learning_rate(self._config, step - 1, self._steps_per_epoch),

@@ -11,5 +11,10 @@ class Encoder(nn.Module):
         super().__init__()
         self.backbone = make_backbone(config)
         self.features = feature_width(self.backbone, config)
-        self.head, predictor = config.moco.method(config).heads(self.features)
+        self.head, predictor = make_heads(config, self.features)
         self.predictor = nn.Sequential() if predictor is None else predictor
+
+
+def make_heads(config: Config, width: int) -> tuple[nn.Module, nn.Module | None]:
+    heads = config.moco.method(config).heads(width)
+    return (heads, None) if isinstance(heads, nn.Module) else heads

@@ -10,6 +10,7 @@ from torchvision.models.resnet import Bottleneck
 
 from mocofast.engine.config import Config
 from mocofast.engine.inputs import view_groups
+from mocofast.engine.models.encoder import make_heads
 from mocofast.engine.models.resnet import ResNet, shortcut_stride
 from mocofast.engine.runtime.passes import Pass, backbone_passes
 from mocofast.engine.runtime.plan import Runtime
@@ -50,7 +51,7 @@ def training_cases(config: Config, runtime: Runtime) -> list[Case]:
 
 def _has_predictor(config: Config) -> bool:
     with torch.device("meta"):
-        return config.moco.method(config).heads(width=8)[1] is not None
+        return make_heads(config, width=8)[1] is not None
 
 
 def _layer_cases(config: Config, runtime: Runtime, shapes: Pass) -> list[Case]:

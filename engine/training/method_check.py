@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.methods.method import Queue
 from mocofast.engine.models.backbones import feature_width, make_backbone
 from mocofast.engine.models.own import own_backbone
 from mocofast.engine.runtime.plan import Runtime
@@ -65,6 +66,7 @@ class _Watcher(TorchFunctionMode):
 
     def __init__(self, config: Config) -> None:
         self._config, self._lines = config, list[tuple[str, int]]()  # The innermost call is last.
+        self._name, self._has_refused = config.moco.method.__name__, False
         classes = config.moco.method.__mro__
         self._modules = {c.__module__ for c in classes if not c.__module__.startswith("mocofast.")}
 
@@ -77,9 +79,9 @@ class _Watcher(TorchFunctionMode):
             sys.settrace(self._follow)
             with self:
                 self._step(batch)
-        except _Broken:
-            raise
         except Exception as error:  # The user's code may raise anything.
+            if self._has_refused:
+                raise
             self._lines, entry = [], error.__traceback__
             while entry:
                 if self._is_the_methods(entry.tb_frame):
@@ -88,6 +90,9 @@ class _Watcher(TorchFunctionMode):
             self._refuse(f"fails: {type(error).__name__}: {error}".rstrip("."))
         finally:
             sys.settrace(tracer)
+        for name, queue in vars(self._step.method).items():
+            if isinstance(queue, Queue) and not queue.oldest._version:
+                self._refuse(f"never fills `{name}`. Call `step.enqueue` in `update`")
 
     def _is_the_methods(self, frame: FrameType) -> bool:
         return frame.f_globals.get("__name__") in self._modules
@@ -128,13 +133,11 @@ class _Watcher(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _refuse(self, problem: str) -> NoReturn:
-        name = self._config.moco.method.__name__
+        name, self._has_refused = self._name, True
         if not self._lines:
-            raise _Broken(f"A trial step of {name} {problem}.")
+            raise UsageError(f"A trial step of {name} {problem}.")
         file, line = self._lines[-1]
         code = linecache.getline(file, line).strip()
-        raise _Broken(f"{file}, line {line}, in a step of {name}:", f"  {code}", f"It {problem}.")
-
-
-class _Broken(UsageError):
-    """A rule of the step."""
+        raise UsageError(
+            f"{file}, line {line}, in a step of {name}:", f"  {code}", f"It {problem}."
+        )

@@ -46,9 +46,13 @@ class Update:
         """Return the keys `[views, N, C]`, in the images' order."""
         return self._all_keys
 
-    def all_queries(self) -> Tensor:
-        """Return the queries `[views, N, C]` of the first entry of the method's views."""
-        return gather_in_order(self.own_queries, slice(None), self._ranks)
+    def all_queries(self, views: str | None = None) -> Tensor:
+        """Return all ranks' `Step.queries`, as `[views, N, C]`."""
+        return self._gathered([part.queries(views) for part in self.parts])
+
+    def all_projections(self, views: str | None = None) -> Tensor:
+        """Return all ranks' `Step.projections`, as `[views, N, C]`."""
+        return self._gathered([part.projections(views) for part in self.parts])
 
     def all_ids(self) -> Tensor:
         """Return each image's number in the dataset."""
@@ -57,7 +61,10 @@ class Update:
     def write(self, state: Tensor, values: Tensor, rows: Tensor | None = None) -> None:
         """Do `state[rows] = values`. Without `rows`, the whole tensor is replaced."""
         if not any(state is each for each in self._networks.state.values()):
-            raise UsageError("`write` takes a whole tensor that `setup` has made an attribute.")
+            raise UsageError(
+                "Only the state can be written: a whole tensor or Queue that `setup` has given an "
+                "attribute of its own, outside any list or dict."
+            )
         self._writes.append((state, values, rows))
 
     def enqueue(self, queue: Queue, keys: Tensor) -> None:
@@ -78,6 +85,9 @@ class Update:
                 state.copy_(torch.where(finite, values, state))
             else:
                 state.index_copy_(0, rows, torch.where(finite, values.to(state.dtype), state[rows]))
+
+    def _gathered(self, parts: list[Tensor]) -> Tensor:
+        return gather_in_order(_joined(parts), slice(None), self._ranks)
 
     @cached_property
     def own_queries(self) -> Tensor:
@@ -113,6 +123,7 @@ class Step:
         self._outputs: dict[int, dict[str, Tensor]] = {}
         self.number = batch.step  # It counts from 0.
         self.ids = batch.ids[images]  # Each image's number in the dataset.
+        self.logged: dict[str, Tensor] = {}
         self.top1: Tensor | None = None  # The share of queries whose own key scored highest.
 
     def queries(self, views: str | None = None) -> Tensor:
@@ -129,7 +140,7 @@ class Step:
 
     def keys(self) -> Tensor:
         """Return the keys `[views, n, C]`. Of two views, each is the other one's key."""
-        return self.all_keys()[:, self._ranks.share(self._config.train.batch_size)][:, self._images]
+        return self.own_rows(self.all_keys())
 
     def all_keys(self) -> Tensor:
         """Return the keys `[views, N, C]` of the whole batch, in the same order of views."""
@@ -147,6 +158,18 @@ class Step:
         if not self._networks.method.needs_whole_batch:
             raise UsageError("`gather` rules out micro-batches. Set `needs_whole_batch = True`.")
         return gather_in_order(vectors, slice(None), self._ranks)
+
+    def own_rows(self, vectors: Tensor) -> Tensor:
+        """Return this step's `[views, n, ...]` of the whole batch's `[views, N, ...]`."""
+        return vectors[:, self._ranks.share(self._config.train.batch_size)][:, self._images]
+
+    def parameter(self, name: str) -> Tensor:
+        """Return a parameter of the heads, such as "head.prototypes", with its gradient."""
+        return self._networks.encoders["query"].parameter(name)
+
+    def log(self, name: str, value: Tensor) -> None:
+        """Add a scalar to the metrics, without making it a part of the loss."""
+        self.logged[name] = value.detach().to(self._networks.runtime.weights_dtype)
 
     def info_nce(self, q: Tensor, k: Tensor, negatives: Queue | Tensor) -> Tensor:
         """Return InfoNCE at `moco.temperature`: the mean over the images, summed over q's views.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config
-from mocofast.engine.metrics.meters import MOST_LOSSES, Meters, Scores
+from mocofast.engine.metrics.meters import MOST_NAMED, Meters, Scores
 from mocofast.engine.models.encoder import Encoder
 from mocofast.engine.optim.gradients import GradientSum
 from mocofast.engine.optim.loss_scale import LossScale
@@ -39,7 +39,7 @@ class TrainStep:
 
         # The scores and BatchNorm's statistics cross the ranks along with the gradients.
         statistics = sum(len(encoder.running_statistics) for encoder in self.encoders.values())
-        extra = len(Scores._fields) + MOST_LOSSES + statistics
+        extra = len(Scores._fields) + MOST_NAMED + statistics
         self._gradients = GradientSum(query, extra, runtime.ranks)
         self._optimizer = Optimizer(config.optim, runtime, query, key, self._gradients.grad)
         self.loss_scale = LossScale(dynamic=runtime.dtype == torch.float16, device=runtime.device)
@@ -54,7 +54,7 @@ class TrainStep:
         weight = 1 / (count * self.runtime.ranks.size)  # For the mean over all micro-batches.
         for number, part in enumerate(whole.parts, start=1):
             losses = self.method.losses(part)
-            named.append(self.meters.named_losses(losses))
+            named.append(self.meters.named(losses, part.logged))
             totals.append(total := reduce(torch.add, losses.values()))
             scaled = total * (weight * self.loss_scale.value.to(total.dtype))
             self._gradients.accumulate(scaled, is_first=number == 1, is_last=number == count)
@@ -63,7 +63,7 @@ class TrainStep:
             self._apply(batch, whole, self._scores(whole, totals, named))
 
     def _scores(self, whole: Update, totals: list[Tensor], named: list[list[Tensor]]) -> Tensor:
-        """Return this rank's `Scores`, followed by the named losses."""
+        """Return this rank's `Scores`, followed by its named losses and logged values."""
 
         def mean(of_parts: Sequence[Tensor]) -> Tensor:
             return of_parts[0] if len(of_parts) == 1 else torch.stack(list(of_parts)).mean()
@@ -119,7 +119,7 @@ class TrainStep:
     def restore(self, saved: Mapping[str, Tensor], allow_missing: bool = False) -> None:
         """Copy in place, as a captured graph needs. What is missing, if allowed, stays as it is."""
         live = self.tensors()
-        saved = {"loss_meters": torch.zeros(MOST_LOSSES), **saved}  # Earlier releases stored none.
+        saved = {"named_meters": torch.zeros(MOST_NAMED), **saved}  # Earlier releases stored none.
         problems = {
             "unknown": [name for name in saved if name not in live],
             "missing": [name for name in live if name not in saved and not allow_missing],

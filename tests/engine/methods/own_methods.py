@@ -18,7 +18,7 @@ class MultiCrop(mocofast.Method):
 
     def heads(self, width):
         layers = nn.Linear(width, 32), nn.BatchNorm1d(32), nn.Dropout(0.2), nn.ReLU()
-        return nn.Sequential(*layers, nn.Linear(32, self.config.moco.dim)), None
+        return nn.Sequential(*layers, nn.Linear(32, self.config.moco.dim))
 
     def setup(self, images):
         self.queue = mocofast.Queue(self.config.moco.queue_size, self.config.moco.dim)
@@ -41,14 +41,33 @@ class MultiCrop(mocofast.Method):
 
 
 class Decorrelated(mocofast.Method):
-    """No keys, vectors of any length, and a loss on the whole batch's statistics."""
+    """No keys, vectors of any length, prototypes, and losses on the whole batch's statistics."""
 
     unit_length, needs_whole_batch = False, True
 
+    def heads(self, width):
+        head = nn.Linear(width, 16)
+        head.prototypes = nn.Parameter(torch.randn(16, 5))
+        return head
+
+    def setup(self, images):
+        self.recent = mocofast.Queue(64, 16)
+
     def losses(self, step):
-        first, second = step.gather(step.projections())
+        first, second = both = step.gather(step.projections())
         covariance = (first - first.mean(0)).T @ (second - second.mean(0)) / len(first)
-        return {"twins": F.mse_loss(covariance, torch.eye(len(covariance), device=first.device))}
+        prototypes = step.parameter("head.prototypes")
+        balanced = step.own_rows((both @ prototypes).softmax(1)).detach()
+        step.log("length", step.projections().norm(dim=-1).mean())
+        return {
+            "twins": (covariance - torch.eye(16, device=first.device)).square().mean(),
+            "swapped": -(
+                balanced.flip(0) * (step.projections() @ prototypes).log_softmax(-1)
+            ).mean(),
+        }
+
+    def update(self, step):
+        step.enqueue(self.recent, step.all_projections())
 
 
 class RuleBreaker(mocofast.Method):

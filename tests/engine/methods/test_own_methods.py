@@ -192,11 +192,35 @@ def test_a_broken_rule_is_named_with_its_line_before_any_training(
     assert not losses(tmp_path) and not stored_steps(tmp_path)
 
 
+def test_a_logged_value_is_in_the_metrics_and_not_in_the_loss(images, tmp_path):
+    config = tiny(images, tmp_path, {"train.stop_at_step": 1})
+    mocofast.pretrain(config, method=own_methods.Decorrelated)
+    (row,) = rows(tmp_path)
+    assert row["loss"] == pytest.approx(row["loss/twins"] + row["loss/swapped"])
+    assert (
+        row["metric/length"] > 0 and newest(tmp_path)["tensors"]["velocity.head.prototypes"].any()
+    )
+
+
+def unused_queue(self, images):
+    self.queue = mocofast.Queue(8, 8)
+
+
 @pytest.mark.parametrize(
     ("attributes", "words"),
     [
         ({"views": [mocofast.Crops()]}, "dict of names"),
-        ({"views": {"small": mocofast.Crops(size=0.5)}}, "The first has 1"),
+        ({"views": {"small": mocofast.Crops(size=0.5)}}, "the full size"),
+        ({"views": {"all": mocofast.Crops(size=16)}}, "'all' need .* a share"),
+        ({"unit_lenght": False}, "looks for `unit_length`"),
+        (
+            {"losses": byol.Byol.losses, "keys_from": "momentum encoder", "setup": unused_queue},
+            "never fills `queue`",
+        ),
+        (
+            {"losses": lambda self, step: {"each": step.queries().sum(-1)}},
+            "loss/each must be a scalar",
+        ),
         ({"views": {"all": mocofast.Crops(area=(0.9, 0.2))}}, "the smaller one first"),
         ({"keys_from": "momentum"}, "keys_from"),
         ({}, "needs a method `losses"),
