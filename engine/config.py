@@ -330,25 +330,25 @@ class Origin:
     preset: str = ""  # Empty if none was asked for.
     has_file: bool = False
     named: Mapping[str, Any] = field(default_factory=dict)
+    derived: Mapping[str, Any] = field(default_factory=dict)  # See `Config.derive`.
     dataset: Dataset | None = None  # Once it is known.
+    created_with: Mapping[str, Any] = field(default_factory=dict)  # Empty means the defaults.
 
     def preset_values(self) -> Values:
         """Of all keys, less what does not apply to the backbone."""
         values = _DEFAULTS | _read_preset(self.preset or "v2")
-        given = values | dict(self.named)
+        given = {**values, **self.derived, **self.named}
         backbone = ModelConfig(arch=given["model.arch"], drop_path=given["model.drop_path"])
         if not backbone.resnet and backbone.arch != "auto":
             values |= {key: _DEFAULTS[key] for key in ONLY_FOR_RESNETS}
         return values
 
-    def values(self) -> Values:
-        preset = self.preset_values()
-        _sections(preset | dict(self.named))  # A value is checked before a rule computes with it.
-        return fit(preset, self.named, self.preset, self.dataset)
-
     def config(self) -> "Config":
-        values = self.values()
-        return Config(out=values["out"], origin=self, **_sections(values))
+        preset, settled = self.preset_values(), {**self.derived, **self.named}
+        _sections(preset | settled)  # A value is checked before a rule computes with it.
+        values = fit(preset, settled, self.preset, self.dataset)
+        origin = replace(self, created_with=values)
+        return Config(out=values["out"], origin=origin, **_sections(values))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -482,6 +482,14 @@ class Config:
         """
         return replace(self.origin, named=self.named | _checked(values)).config()
 
+    def derive(self, values: Values) -> "Config":
+        """Return a copy with values that the start has found, such as the weights' architecture.
+
+        Like named keys, they follow no rule. But a key does not become `named` by this.
+        """
+        named = {key: values.get(key, value) for key, value in self.named.items()}
+        return replace(self.origin, named=named, derived={**self.origin.derived, **values}).config()
+
     def fitted(self, images: int, is_remote_shards: bool = False) -> "Config":
         """With the values that a new run takes on a dataset of that size."""
         dataset = Dataset(images, is_remote_shards)
@@ -505,15 +513,19 @@ class Config:
     @property
     def named(self) -> Values:
         """The keys that the user set. A change made with `dataclasses.replace` counts too."""
-        derived = self.origin.values()
-        own = flatten(asdict(self)).items()
-        return {k: value for k, value in own if k in self.origin.named or value != derived[k]}
+        created, own = self.origin.created_with or _DEFAULTS, flatten(asdict(self)).items()
+        return {k: value for k, value in own if k in self.origin.named or value != created[k]}
+
+    @property
+    def settled(self) -> Values:
+        """The keys that no rule changes any more: the named ones and the derived ones."""
+        return {**self.origin.derived, **self.named}
 
     def followed(self) -> dict[str, tuple[Any, Any]]:
         """For each key that followed the dataset or another key: the preset's value, and ours."""
-        preset, named = _DEFAULTS | _read_preset(self.preset_name or "v2"), self.named
+        preset, settled = _DEFAULTS | _read_preset(self.preset_name or "v2"), self.settled
         own = flatten(asdict(self)).items()
-        return {k: (preset[k], value) for k, value in own if k not in named and value != preset[k]}
+        return {k: (preset[k], now) for k, now in own if k not in settled and now != preset[k]}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -81,6 +81,25 @@ def test_a_key_stays_named_however_the_config_is_passed_on():
     assert Config().override(asdict(Config())).fitted(300) == Config()
 
 
+def test_a_derived_value_is_kept_but_is_not_named():
+    asked = Config.preset("adapt").override({"train.seed": 3, "model.arch": "auto"})
+    found = {"model.arch": "resnet18", "data.channels": 1, "augment.mean": (0.3,)}
+    config = asked.derive(found).fitted(300).override({"train.epochs": 2})
+    assert config.named == {"train.seed": 3, "model.arch": "resnet18", "train.epochs": 2}
+    assert flatten(asdict(config)).items() >= found.items()
+    assert not found.keys() & config.followed().keys()
+    assert config.override({"augment.mean": (0.4,)}).augment.mean == (0.4,)
+    changed = replace(config, augment=replace(config.augment, mean=(0.4,)))
+    assert changed.fitted(400).named["augment.mean"] == (0.4,)
+
+
+def test_what_is_named_does_not_depend_on_what_the_rules_would_give_now(monkeypatch):
+    config = Config().override({"train.seed": 3}).fitted(300)
+    monkeypatch.setattr("mocofast.engine.fitting._STEPS_AN_EPOCH", 2)
+    assert Config().fitted(300).train.batch_size != config.train.batch_size
+    assert config.named == {"train.seed": 3}
+
+
 @pytest.mark.parametrize(("name", "key"), [("v3-cpu", "zero_init_residual"), ("cifar10", "stem")])
 def test_a_presets_key_that_does_not_apply_is_dropped(name, key):
     preset = Config.preset(name)
