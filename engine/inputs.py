@@ -50,12 +50,12 @@ def with_measured_bands(source: Source, config: Config, ranks: Ranks) -> Config:
     def measure() -> dict[str, Any]:
         data = with_measured_range(source, config.data)
         values: dict[str, Any] = {"data.value_range": data.value_range}
-        if unstated := [key for key in BAND_KEYS[1:] if key not in config.named]:
+        if unstated := [key for key in BAND_KEYS[1:] if key not in config.settled]:
             statistics = dict(zip(BAND_KEYS[1:], mean_and_std(source, data), strict=True))
             values |= {key: statistics[key] for key in unstated}
         return values
 
-    return config if config.data.channels == 3 else config.override(ranks.on_leader(measure))
+    return config if config.data.channels == 3 else config.derive(ranks.on_leader(measure))
 
 
 def cache_notes(source: Source, config: Config, ranks: Ranks) -> list[str]:

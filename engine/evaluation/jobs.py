@@ -124,7 +124,7 @@ class Evaluation:
                 new = with_measured_bands(
                     open_source(dataset, data), Config().override(bands), ranks
                 )
-                theirs = theirs.override({key: new.named[key] for key in BAND_KEYS})
+                theirs = theirs.override({key: new.settled[key] for key in BAND_KEYS})
             elif data.channels != 3:
                 theirs = with_measured_bands(open_source(dataset, data), theirs, ranks)
             pretrained = replace(pretrained, config=theirs)
