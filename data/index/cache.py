@@ -39,11 +39,11 @@ _MOST_WORKERS, _BYTES_FOR_A_WORKER = 64, 1 << 24  # Less is listed sooner than a
 
 
 def open_index(
-    path: str | Path, config: DataConfig | None = None, pinned: Path | None = None
+    path: str | Path | Place, config: DataConfig | None = None, pinned: Path | None = None
 ) -> Index:
     """Open a dataset with the config's root, label column and cache, or a run's `pinned` index."""
     config = config or DataConfig()
-    place = locate(path, config)
+    place = path if isinstance(path, Place) else locate(path, config)
     file = pinned or Path(place.location, kinds.PACKED_INDEX)
     if not pinned and (place.kind != "pack" or is_url(place.location)):
         file = _cached(place)
@@ -69,7 +69,8 @@ def _cached(place: Place) -> Path:
                 shutil.copyfileobj(remote, local)
         else:
             listing = Listing(place, scratch)
-            new_index(records_of(find_contents(listing), listing), listing, file).save()
+            index = new_index(records_of(find_contents(listing), listing), listing, file)
+            index.save(listing.shard_versions)
     return file
 
 
@@ -131,15 +132,14 @@ def records_of(contents: Contents, listing: Listing) -> Iterator[Record]:
         raise _needs_packing(place, "its images are in parquet or Arrow files")
     else:
         listing.shards += contents.names
-        paths = list(map(place.path, listing.shards))
-        stamps = list(map_in_threads(place.store.version, paths, READS_AT_ONCE))
-        for watched in zip(paths, stamps, strict=True):
+        listing.shard_versions = versions = place.versions(listing.shards)
+        for watched in zip(map(place.path, listing.shards), versions, strict=True):
             listing.watched.append(watched)
         # All cores, since a job's other ranks only wait.
-        workers = min(_MOST_WORKERS, len(os.sched_getaffinity(0)), len(paths))
-        workers = min(workers, sum(stamp.size for stamp in stamps) // _BYTES_FOR_A_WORKER)
+        workers = min(_MOST_WORKERS, len(os.sched_getaffinity(0)), len(versions))
+        workers = min(workers, sum(version.size for version in versions) // _BYTES_FOR_A_WORKER)
         shards = map_in_processes(
-            partial(_list_shard, listing), range(len(paths)), workers if workers > 1 else 0
+            partial(_list_shard, listing), range(len(versions)), workers if workers > 1 else 0
         )
         with closing(shards):
             yield from with_metadata(_drained(shards, listing), contents.tables, listing)
@@ -156,7 +156,7 @@ def _drained(
 def _list_shard(of_all: Listing, number: int) -> tuple[Spill[Record], Findings]:
     listing, name = Listing(of_all.place, of_all.scratch), of_all.shards[number]
     path = listing.place.path(name)
-    with whole(path, "tar"), listing.store.open(path) as stream:
+    with whole(path, "tar"), listing.store.open(path, of_all.shard_versions[number]) as stream:
         is_named_so = kinds.is_archive(name) and kinds.suffix_of(name) != ".tar"
         if is_named_so or kinds.format_of(stream.peek()) not in ("tar", None):
             raise _needs_packing(listing.place, f"{name} is compressed")

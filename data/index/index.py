@@ -26,12 +26,12 @@ from mocofast.data.labels.labels import (
     group_fields,
     is_label_name,
 )
-from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import PACKED_INDEX
 from mocofast.data.readers.records import Place, Record
 from mocofast.data.readers.tar import is_header_of
 from mocofast.data.sampling.order import RUN_LENGTH
-from mocofast.data.source import READS_AT_ONCE, Fingerprint, Runs, Source
+from mocofast.data.source import Fingerprint, Runs, Source
+from mocofast.data.store.clients import Version
 from mocofast.data.store.store import Piece
 
 _LARGEST_PIECE, _REMEMBERED_RUNS = 1 << 25, 1 << 14
@@ -168,9 +168,8 @@ class Index(Source):
                 extents.append([shard, offset - BLOCKSIZE, offset + size])
         return [self.place.store.prefetch(self.shards[shard], *ends) for shard, *ends in extents]
 
-    def save(self) -> None:
-        """Write the index once its files are finished, with their stamps and a few digests."""
-        versions = list(map_in_threads(self.place.store.version, self.shards, READS_AT_ONCE))
+    def save(self, versions: list[Version]) -> None:
+        """Write the index, with the `versions` of its finished shards and a few digests."""
         self.stored["shard_tags"] = [version.tag for version in versions]
         self.stored["shard_stamps"] = [[size, time or tag] for size, time, tag in versions]
         self.stored |= {"probes": self.probe_digests(), "label_column": self.label_column}

@@ -96,7 +96,7 @@ class Pack:
                 if not os.path.exists(shard):
                     draft.replace(shard)
             index.stored |= {"source": str(self.out), "notes": [], "ignored": {}}
-            index.save()
+            index.save(packed.place.versions(packed.shards))
             shards.replace(self.out)
         return Packed(index, self._unusable, dict(listing.ignored.most_common()))
 
@@ -148,9 +148,9 @@ class Pack:
         parts: list[Part]
         if contents.kind == "parquet":
             require_one_dataset(place, list(contents.names))
-            parts = [Parquet(place, names, self.image_column) for names in groups]
+            parts = [Parquet(place, files, self.image_column) for files in groups]
         else:
-            parts = [Archives(place, names) for names in groups]
+            parts = [Archives(place, files) for files in groups]
         items = chain.from_iterable(
             part.items(Listing(place, listing.scratch), 0) for part in parts
         )

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import NamedTuple
 
 from mocofast.data.images.errors import UnusableImage, require_bytes
@@ -16,6 +16,7 @@ from mocofast.data.readers.samples import Member, samples
 from mocofast.data.readers.tar import Entry
 from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.spill import batched
+from mocofast.data.store.clients import Version
 
 PART_BYTES = 1 << 28  # Smaller files share a part, and so their shards.
 
@@ -63,10 +64,10 @@ class Samples(Part):
 @dataclass
 class Files(Part, ABC):
     place: Place
-    names: list[str]
+    files: list[tuple[str, Version]]  # Each one's name and version.
 
     def identity(self) -> object:
-        return [(name, self.place.store.version(self.place.path(name))) for name in self.names]
+        return self.files
 
 
 @dataclass
@@ -74,17 +75,16 @@ class Parquet(Files):
     image_column: str
 
     def items(self, listing: Listing, skip: int) -> Iterator[Item]:
-        rows = (
-            row for each in self.names for row in parquet_rows(self.place, each, self.image_column)
-        )
-        for (name, fields, _), content in islice(rows, skip, None):
+        files = (parquet_rows(self.place, *file, self.image_column) for file in self.files)
+        for (name, fields, _), content in islice(chain.from_iterable(files), skip, None):
             yield Item(Member(name, (), dict(fields)), content, self.place.path(name))
 
 
 class Archives(Files):
     def items(self, listing: Listing, skip: int) -> Iterator[Item]:
-        for name, path in zip(self.names, map(self.place.path, self.names), strict=True):
-            with whole(path, "tar or zip"), self.place.store.open(path) as stream:
+        for name, version in self.files:
+            path = self.place.path(name)
+            with whole(path, "tar or zip"), self.place.store.open(path, version) as stream:
                 for member, entry in archive_members(stream, (name,), listing):
                     if (skip := skip - 1) < 0:
                         inner = "/".join([path, *member.archives[1:]])
@@ -105,11 +105,11 @@ def _content(entry: Entry, archive: str) -> bytes | UnusableImage:
         return entry.open().read()
 
 
-def grouped(place: Place, names: list[str]) -> Iterator[list[str]]:
+def grouped(place: Place, names: list[str]) -> Iterator[list[tuple[str, Version]]]:
+    """Yield the files of each part, with their versions."""
     group, size = [], 0
-    versions = map_in_threads(place.store.version, map(place.path, names), READS_AT_ONCE)
-    for name, version in zip(names, versions, strict=True):
-        group.append(name)
+    for name, version in zip(names, place.versions(names), strict=True):
+        group.append((name, version))
         size += version.size
         if size >= PART_BYTES or name is names[-1]:
             yield group

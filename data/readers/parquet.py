@@ -13,17 +13,20 @@ from mocofast.data.labels.labels import field_named, is_label_name, label_text, 
 from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import folder_of, format_of, require, splits_among
 from mocofast.data.readers.records import Place, Record, whole
+from mocofast.data.store.clients import Version
 
 _ROWS_AT_ONCE, _BUFFER_BYTES, _FILES_AT_ONCE = 32, 1 << 20, 16
 _IMAGE_NAMES = ("image", "img", "jpg", "jpeg", "png", "webp")
 _BULKY = re.compile("binary|struct|list.*(float|double)")  # Types of columns that hold no label.
 
 
-def parquet_rows(place: Place, name: str, image: str) -> Iterator[tuple[Record, bytes]]:
+def parquet_rows(
+    place: Place, name: str, version: Version, image: str
+) -> Iterator[tuple[Record, bytes]]:
     """`image` is the user's choice of column, if any."""
     where = place.path(name)
     partitions = {key: unquote(value) for key, value in re.findall(r"([^/]+)=([^/]+)/", name)}
-    with whole(where, "parquet"), place.store.open(where) as stream:
+    with whole(where, "parquet"), place.store.open(where, version) as stream:
         schema, read_batches = _open(stream)
         image, classes = _image_column(schema, image, where), _class_names(schema)
         others = [column.name for column in schema if not _BULKY.search(str(column.type))]

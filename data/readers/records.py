@@ -12,6 +12,8 @@ from typing import Literal, NamedTuple
 from mocofast.base.errors import UsageError
 from mocofast.base.files import NO_ROOM
 from mocofast.base.urls import is_url
+from mocofast.data.parallel.workers import map_in_threads
+from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.spill import Spill
 from mocofast.data.store.clients import Version
 from mocofast.data.store.store import Store
@@ -40,6 +42,9 @@ class Place:
     def path(self, name: str) -> str:
         return name if is_url(name) else os.path.join(self.root, name)
 
+    def versions(self, names: list[str]) -> list[Version]:
+        return list(map_in_threads(self.store.version, map(self.path, names), READS_AT_ONCE))
+
 
 class Ignored(Counter[str]):
     """How many files of each kind were left out. Most kinds are suffixes."""
@@ -55,6 +60,7 @@ class Listing:
         self.place, self.store, self.scratch = place, place.store, scratch
         self.started_ns, self.ignored = time.time_ns(), Ignored()
         self.shards: list[str] = []
+        self.shard_versions: list[Version] = []  # As they were before the shards were read.
         self.notes: list[str] = []
         self.doubt = ""  # Why labels that lie beside the images could not be read.
         self.watched = Spill[tuple[str, Version]](scratch)

@@ -148,9 +148,13 @@ class Store:
     def glob(self, pattern: str) -> list[str]:
         return sorted(self.insist(pattern, lambda client: client.glob(pattern)))
 
-    def open(self, path: str) -> io.BufferedReader:
-        """Open a file that continues where it was whenever its connection drops."""
-        return io.BufferedReader(_Reconnecting(self, path), _BUFFER_BYTES)
+    def open(self, path: str, version: Version | None = None) -> io.BufferedReader:
+        """Open a file that continues where it was whenever its connection drops.
+
+        A read fails unless the file still has that `version`, or by default its present one.
+        """
+        file = _Reconnecting(self, path, version or self.version(path))
+        return io.BufferedReader(file, _BUFFER_BYTES)
 
     def read(
         self, path: str, start: int = 0, size: int | None = None, pieces: Sequence[Piece] = ()
@@ -209,9 +213,9 @@ def _cause_of(error: Exception) -> str:
 
 
 class _Reconnecting(io.RawIOBase):
-    def __init__(self, store: Store, path: str) -> None:
+    def __init__(self, store: Store, path: str, version: Version) -> None:
         self._file: IO[bytes] | None = None
-        self._store, self._path, self._version = store, path, store.version(path)
+        self._store, self._path, self._version = store, path, version
         self._seen = store.sighting(path, self._version)
         self._position = self._file_position = 0
 
