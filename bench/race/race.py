@@ -22,13 +22,12 @@ from mocofast.data.index.cache import open_index
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import DATASET_KEYS, OPTIONS, Config, flatten
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
-from mocofast.engine.inputs import fitted_to
 from mocofast.engine.metrics.json_lines import read_rows
 from mocofast.engine.runtime.hardware import Hardware, describe_device
 from mocofast.engine.runtime.plan import DTYPES, choose_dtype
 from mocofast.engine.training.loop import Diverged
 from mocofast.engine.training.resume import require_one_batch
-from mocofast.engine.training.startup_check import settled_config
+from mocofast.engine.training.settings import Request
 from mocofast.engine.training.trainer import pretrain_until_signalled
 
 log = logging.getLogger(__name__)
@@ -90,7 +89,7 @@ class Race:
                 )
 
     def _course(self, ranks: Ranks) -> dict[str, Any]:
-        values = flatten(settled_config(self.candidate, ranks).stored())
+        values = flatten(_as_new_run(self.candidate, ranks).draft.stored())
         named = self.candidate.named.keys() - {"out", "train.epochs", "train.seed"}
         of_recipe = sorted(key for key in named if OPTIONS[key].metadata["recipe"])
         keys = *DATASET_KEYS, "data.label_column", "model.init", *_SHARED_KEYS, *of_recipe
@@ -135,12 +134,12 @@ class Race:
         # The monitor's images score each run once it has ended, and so cost it no time.
         common = {key: record.course[key] for key in _SHARED_KEYS} | _NO_MONITOR
         recipes = {name: self.candidate.with_preset(name).override(common) for name in self.recipes}
-        for name, config in recipes.items():
-            fitted = fitted_to(source, settled_config(config, ranks))
-            require_one_batch(source, fitted)
+        resolved = {name: _as_new_run(config, ranks).resolve() for name, config in recipes.items()}
+        for name, config in resolved.items():
+            require_one_batch(source, config)
             if name not in record.seconds_an_epoch:
                 log.info(f"Timing {name}.")
-                record.seconds_an_epoch[name] = seconds_an_epoch(fitted, source, ranks)
+                record.seconds_an_epoch[name] = seconds_an_epoch(config, source, ranks)
                 save()
 
         scorer = Scorer(self.candidate, source, ranks, should_stop)
@@ -161,7 +160,7 @@ class Race:
             epochs = max(1, round(60 * budget / record.seconds_an_epoch[recipe]))
             name = f"{recipe}-{budget:g}min-lr{lr_scale:g}-seed{seed}{suffix}"
             entry = Finish(recipe, budget, lr_scale, seed, epochs, minutes=0)
-            config = _entered(recipes[recipe], len(source), entry, folder / name)
+            config = _entered(recipes[recipe], resolved[recipe], entry, folder / name)
             finish = record.standing.get(name) or self._train(config, entry, ranks, should_stop)
             if _is_finished(folder / name, ranks):
                 finish = self._scored(finish, folder / name, record, scorer)
@@ -198,6 +197,11 @@ class Race:
         return scorer.with_linear(finish, str(run)) if has_linear else finish
 
 
+def _as_new_run(recipe: Config, ranks: Ranks) -> Request:
+    """A race's runs lie in folders of their own, so a run in `out` itself plays no part."""
+    return Request(recipe.override({"out": Path(recipe.out, recipe.preset_name)}), ranks)
+
+
 def _is_finished(run: Path, ranks: Ranks) -> bool:
     return ranks.on_leader(RunFolder(run).finished.exists)
 
@@ -207,10 +211,9 @@ def _lock(folder: Path, held_by: ExitStack) -> None:
     held_by.enter_context(locked(folder / ".lock", busy))
 
 
-def _entered(recipe: Config, images: int, entry: Finish, out: Path) -> Config:
+def _entered(recipe: Config, resolved: Config, entry: Finish, out: Path) -> Config:
     """The warm-up keeps its share of the run, or it would fill a short one."""
-    fitted = recipe.fitted(images)
-    optim, share = fitted.optim, entry.epochs / fitted.train.epochs
+    optim, share = resolved.optim, entry.epochs / resolved.train.epochs
     changes = {
         "optim.lr": optim.lr * entry.lr_scale,
         "optim.scale_lr": optim.scale_lr,

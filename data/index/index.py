@@ -175,8 +175,18 @@ class Index(Source):
         self.stored |= {"probes": self.probe_digests(), "label_column": self.label_column}
         formats.save(self.stored, self.file)
 
-    def pin(self, target: Path) -> None:
-        """Give a run this index for good. No index changes once it is written, so it is shared."""
+    def pin(self, target: Path) -> "Index":
+        """Give a run this index for good, and return it as the run must read it.
+
+        That is from the run's own file, since on NFS a cached one may be deleted under its reader.
+        """
+        self._share_as(target)
+        if target.samefile(self.file):
+            return self
+        return Index(formats.load(target), self.place, target, self.label_column)
+
+    def _share_as(self, target: Path) -> None:
+        """No index changes once it is written, so a link serves wherever there can be one."""
         link = target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
         link.unlink(missing_ok=True)
         for twin in chain([self.file], self._pinned_by_other_runs(target)):

@@ -8,7 +8,6 @@ from typing import Any
 
 from mocofast.base.errors import UsageError
 from mocofast.base.urls import public_location
-from mocofast.data.band_statistics import with_measured_range
 from mocofast.data.dataset import FROM_PYTHON
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.changes import changed_images
@@ -26,10 +25,10 @@ from mocofast.engine.checkpoint.files import (
 )
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import BEFORE_THE_KEY, OPTIONS, Config, flatten
-from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.fitting import FOLLOWERS
 from mocofast.engine.inputs import BAND_KEYS
-from mocofast.engine.weights.initial import describe_init
+from mocofast.engine.training.settings import Request
+from mocofast.engine.weights.initial import load_init
 from mocofast.engine.weights.module_checks import require_same_module
 
 _REMEDY = "Restore that to continue the run, or use another --out (--model.init keeps its weights)."
@@ -58,48 +57,56 @@ class History:
 
 
 def open_run(
-    config: Config,
-    asked: Config,
-    folder: RunFolder,
-    ranks: Ranks,
-    extend: bool,
-    given: Source | None,
-) -> tuple[Source, dict[str, Any] | None]:
-    """The run's index, and the content of the checkpoint to continue from, if there is one.
+    request: Request, folder: RunFolder, extend: bool
+) -> tuple[Config, Source, dict[str, Any] | None]:
+    """Return the run's final config, its dataset, and the checkpoint to continue from, if any."""
+    ranks = request.ranks
+    # Rank 0 keeps what it has opened. The other ranks open the same files once it has checked them.
+    source: Source | None = request.given
+    content: dict[str, Any] | None = None
 
-    `config` is what the user `asked` for, completed from the run. A `given` dataset needs no index.
-    """
-    on_leader: Checkpoint | None = None
+    def find_checkpoint() -> Path | None:
+        nonlocal source, content
+        if (checkpoint := read_newest(folder.checkpoints)) is None:
+            _refuse_foreign_weights(folder)
+            _refuse_lost_checkpoints(folder)
+            return None
+        source, content = _continued(request, folder, checkpoint, extend), checkpoint.content
+        return checkpoint.path
 
-    def prepare() -> Path | None:
-        nonlocal on_leader  # Only its path goes to the other ranks, which read it themselves.
-        on_leader = _prepare_folder(config, asked, folder, extend, given)
-        return on_leader.path if on_leader else None
+    def admit_dataset() -> None:
+        nonlocal source
+        check_dataset(request.source, config.data)
+        require_one_batch(request.source, config)
+        _require_negatives(request.source)
+        if source is None:
+            source = request.index.pin(folder.index)
 
-    path = ranks.on_leader(prepare)
-    content = on_leader.content if on_leader else None
-    if path and not ranks.leads:
-        content = read_checkpoint(path, verify=False)
+    if path := ranks.on_leader(find_checkpoint):
+        content = content or read_checkpoint(path, verify=False)
+        config = with_growth_kept(request.draft, content)
+    else:
+        config = request.resolve()
+        ranks.on_leader(admit_dataset)
 
-    if given is not None:
-        ranks.require_agreement({"digest": given.fingerprint["names_digest"]}, "the dataset")
-        if content:
-            _keep_groups_of_run(given, content["dataset"], config)
-        return given, content
-    ranks.require_agreement({"sees index.pt": folder.index.exists()}, "the shared run folder")
-    place = public_location(config.data.path)
-    ranks.require_agreement({"exists": os.path.exists(place)}, "the dataset")
-    index = open_index(config.data.path, config.data, pinned=folder.index)
-    digests = {f"digest of sampled file {n}": d for n, d in enumerate(index.probe_digests())}
-    ranks.require_agreement(digests, f"the dataset at {place}")
+    if request.given is None:
+        ranks.require_agreement({"sees index.pt": folder.index.exists()}, "the shared run folder")
+        place = public_location(config.data.path)
+        ranks.require_agreement({"exists": os.path.exists(place)}, "the dataset")
+        source = source or open_index(request.place, config.data, pinned=folder.index)
+        digests = {f"digest of sampled file {n}": d for n, d in enumerate(source.probe_digests())}
+        ranks.require_agreement(digests, f"the dataset at {place}")
+    else:
+        source = request.given
+        ranks.require_agreement({"digest": source.fingerprint["names_digest"]}, "the dataset")
     if content:
-        _keep_groups_of_run(index, content["dataset"], config)
-    return index, content
+        _keep_groups_of_run(source, content["dataset"], config)
+    return config, source, content
 
 
 def with_growth_kept(config: Config, content: dict[str, Any]) -> Config:
     """Keep the steps at which a stored run's views grow, even if it now has more epochs."""
-    return config.override({"train.growth_epochs": _growth_epochs(config, content)})
+    return config.derive({"train.growth_epochs": _growth_epochs(config, content)})
 
 
 def _growth_epochs(config: Config, content: dict[str, Any]) -> int | None:
@@ -124,37 +131,24 @@ def _keep_groups_of_run(source: Source, then: Fingerprint, config: Config) -> No
         )
 
 
-def _prepare_folder(
-    config: Config, asked: Config, folder: RunFolder, extend: bool, given: Source | None
-) -> Checkpoint | None:
-    """Check that the run may continue, or else store the index that a new run keeps."""
-    checkpoint = read_newest(folder.checkpoints)
-    if checkpoint is None:
-        _refuse_foreign_weights(folder)
-        _refuse_lost_checkpoints(folder)
-        source = given or open_index(config.data.path, config.data)
-        check_dataset(source, with_measured_range(source, config.data))
-        require_one_batch(source, config.fitted(len(source)))
-        _require_negatives(source)
-        if isinstance(source, Index):
-            source.pin(folder.index)
+def _continued(request: Request, folder: RunFolder, checkpoint: Checkpoint, extend: bool) -> Source:
+    """Check that the run may continue from this checkpoint, and return its dataset."""
+    config, stored = request.draft, folder.stored_config()
+    # A job that extended the run may have been killed before its first checkpoint.
+    is_extended = stored is not None and stored.train.epochs == config.train.epochs
+    _check_recipe(config, request.asked, checkpoint, may_be_longer=extend or is_extended)
+    require_same_module(config.model.arch, checkpoint.content, config.out)
+    if request.asked.model.init:
+        _check_init(config, checkpoint.content)
+    then = checkpoint.content["dataset"]
+    if request.given or then["source"].startswith(FROM_PYTHON):
+        source = _same_from_python(config, request.given, then)
     else:
-        # A job that extended the run may have been killed before its first checkpoint.
-        stored = folder.stored_config()
-        is_extended = stored is not None and stored.train.epochs == config.train.epochs
-        _check_recipe(config, asked, checkpoint, may_be_longer=extend or is_extended)
-        require_same_module(config.model.arch, checkpoint.content, config.out)
-        if asked.model.init:
-            _check_init(config, checkpoint.content)
-        then = checkpoint.content["dataset"]
-        if given or then["source"].startswith(FROM_PYTHON):
-            source = _same_from_python(config, given, then)
-        else:
-            source = _same_dataset(config, folder, then)
-        # A run that has trained on these images may go on, flat as they may be.
-        check_dataset(source, config.data, refuse_flat=False)
-        set_aside(folder.checkpoints, step_of(checkpoint.path), ".damaged")
-    return checkpoint
+        source = _same_dataset(request, folder, then)
+    # A run that has trained on these images may go on, flat as they may be.
+    check_dataset(source, config.data, refuse_flat=False)
+    set_aside(folder.checkpoints, step_of(checkpoint.path), ".damaged")
+    return source
 
 
 def _require_negatives(source: Source) -> None:
@@ -237,7 +231,7 @@ def _check_init(config: Config, content: dict[str, Any]) -> None:
     if config.model.init == then.model.init:
         is_same = _digest_if_readable(config) in (digest, "")
     else:
-        is_same = describe_init(config)[1] == digest
+        is_same = load_init(config).digest() == digest
     if not is_same:
         raise UsageError(
             f"{config.out} did not start from the weights that are now in {config.model.init}, "
@@ -248,7 +242,7 @@ def _check_init(config: Config, content: dict[str, Any]) -> None:
 
 def _digest_if_readable(config: Config) -> str:
     try:
-        return describe_init(config)[1] if config.model.init else ""
+        return load_init(config).digest() if config.model.init else ""
     except UsageError:
         return ""
 
@@ -271,11 +265,11 @@ def _same_from_python(config: Config, given: Source | None, then: Fingerprint) -
     return given
 
 
-def _same_dataset(config: Config, folder: RunFolder, then: Fingerprint) -> Index:
+def _same_dataset(request: Request, folder: RunFolder, then: Fingerprint) -> Index:
     """At its old path a dataset may gain and lose files. At a new path it must list the same."""
-    path, data = config.data.path, config.data
-    pinned = open_index(path, data, pinned=folder.index) if folder.index.exists() else None
-    index = pinned if pinned and not pinned.has_moved else open_index(path, data)
+    config, file = request.draft, folder.index
+    pinned = open_index(request.place, config.data, pinned=file) if file.exists() else None
+    index = pinned if pinned and not pinned.has_moved else request.index
     is_other = index.fingerprint["names_digest"] != then["names_digest"]
     if is_other and pinned and _listed_by_old_rules(pinned, then):
         index = pinned
@@ -298,9 +292,7 @@ def _same_dataset(config: Config, folder: RunFolder, then: Fingerprint) -> Index
             _REMEDY,
         )
     _keep_groups_of_run(index, then, config)  # Before an index with other groups is pinned.
-    if index is not pinned:
-        index.pin(folder.index)
-    return index
+    return index if index is pinned else index.pin(file)
 
 
 def _listed_by_old_rules(pinned: Index, then: Fingerprint) -> bool:

@@ -1,34 +1,119 @@
-"""From the config that was asked for to the one that runs: a stored run's, or a new one's."""
+"""From the config that the user asked for to the one that runs.
+
+Every command that runs or shows a part of pretraining resolves its config here, in two stages.
+The draft needs no dataset, so a mistake in it is named before one is listed.
+"""
 
 import logging
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cache, cached_property, partial
+from typing import Any
+
+from torch import Tensor
 
 from mocofast.base.console import announce
+from mocofast.data.dataset import DatasetSource
 from mocofast.data.index.cache import open_index
+from mocofast.data.index.index import Index
+from mocofast.data.readers.contents import locate
+from mocofast.data.readers.records import Place
+from mocofast.data.source import Source
 from mocofast.engine.checkpoint.files import read_newest
 from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.engine.config import Config
+from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.inputs import fitted_to
-from mocofast.engine.training.startup_check import settled_config
-from mocofast.engine.weights.initial import describe_init
+from mocofast.engine.fitting import Values
+from mocofast.engine.inputs import fitted_to, with_measured_bands
+from mocofast.engine.models.admission import require_trainable
+from mocofast.engine.training.monitor import MOST_IMAGES
+from mocofast.engine.weights.initial import (
+    initial_weights,
+    lacks_head,
+    load_init,
+    with_arch_of_weights,
+)
 
 log = logging.getLogger(__name__)
 
+_OF_EACH_RANK = "data.workers"  # Nodes may differ in their cores. All other keys are the same.
 
-def run_config(asked: Config, ranks: Ranks, has_dataset: bool = False) -> Config:
-    """It is yet to be `fitted` to the dataset, which changes nothing in a stored run's."""
-    config = ranks.on_leader(lambda: _of_stored_run(asked, has_dataset) or _of_new_run(asked))
-    if "data.workers" in asked.named:  # Nodes may differ in their cores.
-        config = config.override({"data.workers": asked.data.workers})
-    return settled_config(config, ranks)
+
+class Request:
+    """What the user `asked` for, with the weights and the dataset that it names, each opened once.
+
+    The `draft` is the stored run's config or else the preset's, with the user's keys and the
+    backbone of the weights. `resolve` fits it to the dataset. Every rank must make both calls.
+    """
+
+    def __init__(
+        self, asked: Config, ranks: Ranks, dataset: Any = None, runs_model: bool = True
+    ) -> None:
+        """A `dataset` from Python takes the place of `data.path`."""
+        ranks.require_agreement(flatten(asdict(asked)) | {_OF_EACH_RANK: None}, "the config")
+        self.asked, self.ranks = asked, ranks
+        self.draft = self._from_leader(partial(self._draft, dataset is not None, runs_model))
+        self.given = None
+        if dataset is not None:
+            self.given = DatasetSource(dataset, self.draft.data, MOST_IMAGES)
+
+    @cached_property
+    def place(self) -> Place:
+        return locate(self.draft.data.path, self.draft.data)
+
+    @cached_property
+    def index(self) -> Index:
+        """The images that are at `data.path` now."""
+        return open_index(self.place, self.draft.data)
+
+    @property
+    def source(self) -> Source:
+        return self.index if self.given is None else self.given
+
+    def resolve(self, kept: Values | None = None) -> Config:
+        """Return a new run's final config. The `kept` values do not follow the dataset."""
+
+        def final() -> Config:
+            fitted = fitted_to(self.source, self.draft.derive(kept or {}))
+            return with_measured_bands(self.source, fitted, Ranks(self.ranks.device))
+
+        return self._from_leader(final)
+
+    def take_weights(
+        self, config: Config, live: dict[str, Tensor]
+    ) -> tuple[dict[str, Tensor], str]:
+        """Return what `model.init` has for the `live` tensors, and its digest. Then free it."""
+
+        def take() -> tuple[dict[str, Tensor], str]:
+            weights = self._weights()
+            self._weights.cache_clear()
+            return initial_weights(weights, config, live), weights.digest()
+
+        return self.ranks.on_leader(take)
+
+    def _from_leader(self, work: Callable[[], Config]) -> Config:
+        config, named = self.ranks.on_leader(work), self.asked.named
+        return config.override({key: named[key] for key in named.keys() & {_OF_EACH_RANK}})
+
+    def _draft(self, has_dataset: bool, runs_model: bool) -> Config:
+        stored = _of_stored_run(self.asked, has_dataset)
+        config = stored or self.asked
+        init = config.model.init
+        self._weights = cache(partial(load_init, config))  # Only rank 0 has them.
+        has_recipe = stored or config.preset_name or config.origin.has_file
+        if init and not has_recipe and lacks_head(self._weights(), config):
+            config = _adapting(config)
+        if init or runs_model:
+            config = with_arch_of_weights(config, self._weights)
+        if runs_model:
+            require_trainable(config)
+        return config
 
 
 def config_as_in_pretrain(asked: Config, ranks: Ranks) -> Config:
     """For the commands that time a run's step. They need no dataset, but may be given one."""
-    config = run_config(asked, ranks)
-    if not config.data.path:
-        return config
-    return ranks.on_leader(lambda: fitted_to(open_index(config.data.path, config.data), config))
+    request = Request(asked, ranks)
+    return request.resolve() if request.draft.data.path else request.draft
 
 
 def show_followed(config: Config) -> None:
@@ -55,13 +140,9 @@ def _of_stored_run(asked: Config, has_dataset: bool) -> Config | None:
     return stored.override(named)
 
 
-def _of_new_run(asked: Config) -> Config:
-    init = asked.model.init
-    if asked.preset_name or asked.origin.has_file or not init:
-        return asked
-    is_headless, _ = describe_init(asked)
-    adapting = asked.with_preset("adapt")
-    if not is_headless or adapting == asked:
+def _adapting(asked: Config) -> Config:
+    adapting, init = asked.with_preset("adapt"), asked.model.init
+    if adapting == asked:  # The user has named every key in which the presets differ.
         return asked
     log.info(f"{init} has no head for the default recipe, so this run takes --preset adapt.")
     return adapting

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.models.admission import require_trainable
 from mocofast.engine.runtime.hardware import Hardware, tune_process
 from mocofast.engine.runtime.plan import (
     Runtime,
@@ -15,22 +14,7 @@ from mocofast.engine.runtime.plan import (
 from mocofast.engine.runtime.recomputation import with_recomputation
 from mocofast.engine.training.backbone_check import with_checked_backbone
 from mocofast.engine.training.kernel_calls import training_cases
-from mocofast.engine.weights.initial import with_arch_of_weights
 from mocofast.kernels.warm_up import compile_ahead
-
-
-def settled_config(config: Config, ranks: Ranks) -> Config:
-    """With a real name in place of `model.arch=auto`, and a backbone that can be trained."""
-
-    def settle() -> Config:
-        settled = with_arch_of_weights(config)
-        require_trainable(settled)
-        return settled
-
-    settled = ranks.on_leader(settle)
-    if "data.workers" in config.named:  # Nodes may differ in their cores.
-        return settled.override({"data.workers": config.data.workers})
-    return settled
 
 
 def checked_runtime(config: Config, ranks: Ranks, planned: Runtime | None = None) -> Runtime:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -16,14 +15,12 @@ from mocofast.base.outputs import local_path
 from mocofast.base.own_code import trusting
 from mocofast.base.signals import ShouldStop, stop_requests
 from mocofast.data.backends.choice import validate_backend
-from mocofast.data.dataset import DatasetSource
-from mocofast.data.readers.contents import locate
 from mocofast.data.source import Source
 from mocofast.engine.checkpoint.files import CheckpointWriter
 from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.engine.config import Config, flatten
-from mocofast.engine.distributed.ranks import Ranks, join_ranks
-from mocofast.engine.inputs import cache_notes, check_transform, fitted_to, with_measured_bands
+from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import join_ranks
+from mocofast.engine.inputs import cache_notes, check_transform
 from mocofast.engine.methods.method import Method
 from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
@@ -33,15 +30,14 @@ from mocofast.engine.models.own import own_backbone
 from mocofast.engine.runtime.hardware import Hardware
 from mocofast.engine.runtime.plan import choose_dtype, require_runnable
 from mocofast.engine.training.loop import Loop
-from mocofast.engine.training.monitor import MOST_IMAGES, KnnMonitor, KnnSample
+from mocofast.engine.training.monitor import KnnMonitor, KnnSample
 from mocofast.engine.training.outcome import Outcome, measured, unmeasured
 from mocofast.engine.training.phases import Phases
-from mocofast.engine.training.resume import History, open_run, with_growth_kept
-from mocofast.engine.training.settings import run_config, show_followed
+from mocofast.engine.training.resume import History, open_run
+from mocofast.engine.training.settings import Request, show_followed
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.decoder import tuned_loader
 from mocofast.engine.training.tuning.loader_store import LoaderStore
-from mocofast.engine.weights.initial import describe_init, initial_weights
 
 log = logging.getLogger(__name__)
 
@@ -101,16 +97,12 @@ def pretrain_until_signalled(
     folder = RunFolder(local_path(asked.out))
     run_log = RunLog(folder, on_metrics)  # Its clock starts here.
     with join_ranks(asked.train.timeout_s) as ranks, ExitStack() as resources:
-        config = _checked_input(asked, ranks, has_dataset=dataset is not None)
-        given = None if dataset is None else DatasetSource(dataset, config.data, MOST_IMAGES)
+        request = Request(asked, ranks, dataset)
+        _check_draft(request)
         ranks.on_leader(partial(folder.lock, resources))
-        source, checkpoint = open_run(config, asked, folder, ranks, extend, given)
-        if checkpoint:
-            config = with_growth_kept(config, checkpoint)
-        else:
-            config = with_measured_bands(source, fitted_to(source, config), ranks)
+        config, source, checkpoint = open_run(request, folder, extend)
         try:
-            outcome = _train(config, ranks, should_stop, resources, run_log, source, checkpoint)
+            outcome = _train(config, request, should_stop, resources, run_log, source, checkpoint)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
                 f"Out of memory with {config.images_at_a_time(ranks.size)} images at a time. More "
@@ -121,13 +113,11 @@ def pretrain_until_signalled(
         return outcome
 
 
-def _checked_input(asked: Config, ranks: Ranks, has_dataset: bool) -> Config:
+def _check_draft(request: Request) -> None:
     """What can be refused at once, before kernels compile or a file is written."""
-    shared = asked.override({"data.workers": None})  # Nodes may differ in their cores.
-    ranks.require_agreement(flatten(asdict(shared)), "the config")
-    config = run_config(asked, ranks, has_dataset)
-    if not has_dataset and (config.data.path or not RunFolder(config.out).is_a_run()):
-        ranks.on_leader(lambda: locate(config.data.path, config.data).kind)
+    config, ranks = request.draft, request.ranks
+    if request.given is None and (config.data.path or not RunFolder(config.out).is_a_run()):
+        ranks.on_leader(lambda: request.place.kind)
     validate_backend(config.data, ranks.device)
     check_transform(config)
     require_installed(config.log.to)
@@ -135,33 +125,33 @@ def _checked_input(asked: Config, ranks: Ranks, has_dataset: bool) -> Config:
     require_runnable(config, ranks, hardware)
     dtype = choose_dtype(config, hardware, notes=[])
     ranks.require_agreement({"precision": str(dtype)}, "their hardware")
-    return config
 
 
-def _restore(step: TrainStep, config: Config, checkpoint: dict[str, Any] | None) -> History:
+def _restore(
+    step: TrainStep, config: Config, request: Request, checkpoint: dict[str, Any] | None
+) -> History:
     """Give the step the state that this job starts from."""
     step.copy_from_leader()
     if checkpoint:
         step.restore(checkpoint.pop("tensors"))  # Popped, so that their memory is freed.
         return History.of(checkpoint)
-    history, ranks = History(config.preset_name), step.runtime.ranks
+    history = History(config.preset_name)
     if config.model.init:
-        weights = ranks.on_leader(partial(initial_weights, config, step.tensors()))
+        weights, history.init_digest = request.take_weights(config, step.tensors())
         step.restore(weights, allow_missing=True)
-        _, history.init_digest = ranks.on_leader(partial(describe_init, config))
     return history
 
 
 def _train(
     config: Config,
-    ranks: Ranks,
+    request: Request,
     should_stop: ShouldStop,
     resources: ExitStack,
     run_log: RunLog,
     source: Source,
     checkpoint: dict[str, Any] | None,
 ) -> Outcome:
-    folder, train = RunFolder(config.out), config.train
+    folder, train, ranks = RunFolder(config.out), config.train, request.ranks
     steps_per_epoch = len(source) // train.batch_size
     done = checkpoint["step"] if checkpoint else 0
     total = steps_per_epoch * train.epochs
@@ -169,7 +159,7 @@ def _train(
 
     # Only now, so that a mistake in the dataset or the folder is named before minutes of compiling.
     phases = resources.enter_context(Phases(config, ranks, len(source), done))
-    history, runtime = _restore(phases.step, config, checkpoint), phases.loader_runtime
+    history, runtime = _restore(phases.step, config, request, checkpoint), phases.loader_runtime
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
     phases.start()  # First, so that the loader sees how much of a GPU's memory is left.
     loader, config = tuned_loader(source, config, phases, is_new=not checkpoint)

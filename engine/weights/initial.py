@@ -1,7 +1,7 @@
 """What a new run takes from `model.init`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,7 +26,13 @@ from mocofast.engine.weights.pretrained import (
 log = logging.getLogger(__name__)
 
 
-def with_arch_of_weights(config: Config) -> Config:
+def load_init(config: Config) -> Pretrained:
+    """A preset's arch does not tell what a file holds: ViTs of 6 and 12 heads look alike."""
+    arch = config.model.arch if "model.arch" in config.named else None
+    return load_pretrained(config.model.init, arch, config.data.image_size)
+
+
+def with_arch_of_weights(config: Config, load: Callable[[], Pretrained]) -> Config:
     """The backbone and the normalisation are those of the weights, unless the user named them."""
     arch, init = config.model.arch, config.model.init
     folder = RunFolder(config.out)
@@ -36,14 +42,14 @@ def with_arch_of_weights(config: Config) -> Config:
             return config
         return _following(config, folder.stored_config() or load_pretrained(config.out).config)
     if init:
-        return _following(config, _load_init(config).config)
+        return _following(config, load().config)
     if arch == "auto":
         raise UsageError(
             "model.arch is auto, so the run needs weights to start from. Set --model.init, "
             "such as hf-hub:timm/resnet50.a1_in1k."
         )
     if config.model.is_transformers:
-        return config.override({"model.arch": completed_arch(arch)})
+        return config.derive({"model.arch": completed_arch(arch)})
     if config.out and (name := TimmName.of(arch)).tag:
         raise UsageError(
             f"model.arch loads no weights, so {arch} would start from random ones. Add "
@@ -53,21 +59,19 @@ def with_arch_of_weights(config: Config) -> Config:
     return config
 
 
-def describe_init(config: Config) -> tuple[bool, str]:
-    """Whether `model.init` lacks a head that this config could take, and its weights' digest."""
-    source = _load_init(config)
-    theirs = _heads(source.weights())
-    if not theirs:
-        return True, source.digest()
+def lacks_head(source: Pretrained, config: Config) -> bool:
+    """Return whether the weights have no head that this config could take."""
+    if not (theirs := _heads(source.weights())):
+        return True
     config = _following(config, source.config)
-    ours = _heads(build_unfilled(partial(Encoder, config), config).state_dict())
-    return ours != theirs, source.digest()
+    return theirs != _heads(build_unfilled(partial(Encoder, config), config).state_dict())
 
 
-def initial_weights(config: Config, live: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def initial_weights(
+    source: Pretrained, config: Config, live: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
     """Its query encoder, as the start of each encoder in `live`. Other heads are left out."""
     init, size = config.model.init, config.data.image_size
-    source = load_pretrained(init, config.model.arch, size)
     if (stem := source.config.model.stem) != config.model.stem:
         raise UsageError(f"{init} has the {stem} stem. Leave out --model.stem.")
     log.info(source.account or f"Took the query encoder of {init}.")
@@ -78,12 +82,6 @@ def initial_weights(config: Config, live: Mapping[str, Tensor]) -> dict[str, Ten
         weights = {name: t for name, t in weights.items() if name.startswith("backbone.")}
     named = {f"{role}.{name}": t for role in ("query", "key") for name, t in weights.items()}
     return {name: t for name, t in named.items() if name in live or name.startswith("query.")}
-
-
-def _load_init(config: Config) -> Pretrained:
-    """A preset's arch does not tell what a file holds: ViTs of 6 and 12 heads look alike."""
-    arch = config.model.arch if "model.arch" in config.named else None
-    return load_pretrained(config.model.init, arch, config.data.image_size)
 
 
 def _following(config: Config, theirs: Config) -> Config:
@@ -104,7 +102,7 @@ def _following(config: Config, theirs: Config) -> Config:
         values["model.arch"] = theirs.model.arch
     elif TimmName.of(arch) != stored and names_the_network(arch, theirs.model.arch):
         values["model.arch"] = str(replace(TimmName.of(arch), arguments=stored.arguments))
-    return config.override(values)
+    return config.derive(values)
 
 
 def _heads(weights: Mapping[str, Tensor]) -> Shapes:

@@ -113,7 +113,7 @@ def test_a_run_that_was_extended_without_growth_epochs_continues_as_it_was(
 ):
     first = Config.preset("fast").override(small_run(images, tmp_path))
     with monkeypatch.context() as before:
-        before.setattr("mocofast.engine.training.trainer.with_growth_kept", lambda c, _: c)
+        before.setattr("mocofast.engine.training.resume.with_growth_kept", lambda c, _: c)
         mocofast.pretrain(first)
         mocofast.pretrain(first.override({"train.epochs": 3, "train.stop_at_step": 7}), extend=True)
     cli("pretrain", "--out", tmp_path, "--train.stop_at_step=9")

@@ -14,8 +14,10 @@ from torch import nn
 import mocofast
 from mocofast import Config, UsageError
 from mocofast.engine.checkpoint import files
-from mocofast.engine.weights.initial import describe_init, with_arch_of_weights
+from mocofast.engine.training.settings import Request
+from mocofast.engine.weights.initial import lacks_head, load_init
 from mocofast.engine.weights.loading import load_at_size
+from tests.engine.steps import ALONE
 from tests.engine.weights.owners import PROBE, assert_features, prefixed, varied
 from tests.support import cli, newest, tiny
 
@@ -238,7 +240,7 @@ def test_a_tag_brings_its_normalisation(file, name):
     arch, theirs = f"timm/{name}{SMALL}", timm.get_pretrained_cfg(name)
     for config in (
         load_at_size(file, arch, None).config,
-        with_arch_of_weights(Config().override({"model.arch": arch, "model.init": file})),
+        Request(Config().override({"model.arch": arch, "model.init": file}), ALONE).draft,
     ):
         assert (config.augment.mean, config.augment.std) == (theirs.mean, theirs.std)
         assert config.augment.mean != Config().augment.mean
@@ -249,7 +251,7 @@ def test_a_tag_brings_its_normalisation(file, name):
 def test_weights_that_state_no_normalisation_leave_a_presets_own(file):
     torch.save(resnet().state_dict(), file)
     asked = Config.preset("cifar10").override({"model.init": file})
-    settled = with_arch_of_weights(asked)
+    settled = Request(asked, ALONE).draft
     assert settled.augment == asked.augment != Config().augment
     assert (asked.model.stem, settled.model.stem) == ("cifar", "imagenet")
 
@@ -258,7 +260,7 @@ def test_a_presets_arch_is_no_guess_at_a_files(file):
     """DeiT-S has the tensors of MoCo v3's ViT-S, and half its heads."""
     torch.save(timm.create_model("vit_small_patch16_224", depth=1).state_dict(), file)
     with pytest.raises(UsageError, match=r"with --model\.arch"):
-        with_arch_of_weights(Config.preset("v3-vit-s").override({"model.init": file}))
+        Request(Config.preset("v3-vit-s").override({"model.init": file}), ALONE)
 
 
 def test_an_arch_that_the_weights_contradict_is_refused(file):
@@ -270,7 +272,8 @@ def test_an_arch_that_the_weights_contradict_is_refused(file):
 def test_the_digest_is_of_the_weights_and_not_of_their_file(tmp_path):
     def described(name, content, key=""):
         (save_file if name.endswith("tensors") else torch.save)(content, tmp_path / name)
-        return describe_init(Config().override({"model.init": f"{tmp_path / name}{key}"}))
+        config = Config().override({"model.init": f"{tmp_path / name}{key}"})
+        return lacks_head(load_init(config), config), load_init(config).digest()
 
     state = resnet().state_dict()
     other = state | {"layer4.0.bn2.running_var": state["layer4.0.bn2.running_var"] + 1e-6}
