@@ -23,24 +23,16 @@ from mocofast.bench.profile.stages import Seconds, Stages, slowest_data_stage
 from mocofast.bench.profile.stragglers import compare_ranks
 from mocofast.bench.profile.trials import LEAST_GAIN, Remedy
 from mocofast.data.backends.choice import backends_by_speed, why_unavailable, workers_beside_a_gpu
-from mocofast.data.index.cache import open_index
 from mocofast.data.index.index import Index
 from mocofast.data.loader import Loader
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.growth import Phase
-from mocofast.engine.inputs import (
-    check_transform,
-    fitted_to,
-    make_loader,
-    open_loader,
-    view_groups,
-    with_measured_bands,
-)
+from mocofast.engine.inputs import check_transform, fitted_to, make_loader, open_loader, view_groups
 from mocofast.engine.runtime.plan import Runtime, loader_runtime, require_divisible
 from mocofast.engine.training.batch import Batch
 from mocofast.engine.training.phases import Phases
-from mocofast.engine.training.settings import run_config
+from mocofast.engine.training.settings import Request
 
 log = logging.getLogger(__name__)
 
@@ -216,33 +208,29 @@ def profile(
     if step_ms is not None and not 0 < step_ms < math.inf:
         raise UsageError("--step_ms must be a number above 0.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
-        asked = run_config(config, ranks)
-        ranks.on_leader(lambda: len(open_index(asked.data.path, asked.data)))  # It fills the cache.
-        index, batch = open_index(asked.data.path, asked.data), asked.train.batch_size
-        config, smaller_batch = fitted_to(index, asked), None
-        if config.train.batch_size < batch:
-            smaller_batch = config.train.batch_size
-        if smaller_batch or len(index) < batch:
-            config = fitted_to(index, _with_step_kept(asked))
-        config, phases = with_measured_bands(index, config, ranks), None
+        request = Request(config, ranks)
+        ranks.on_leader(lambda: len(request.index))  # It fills the cache.
+        index, draft = request.index, request.draft
+        batch, fitted_batch = draft.train.batch_size, fitted_to(index, draft).train.batch_size
+        smaller_batch = fitted_batch if fitted_batch < batch else None
+        is_a_sample = smaller_batch or len(index) < batch
+        config, phases = request.resolve(_step_sizes(draft) if is_a_sample else {}), None
         check_transform(config)
         if step_ms is None:
             phases = stack.enter_context(Phases(config, ranks, max(len(index), batch)))
         elif config.data.workers is None and ranks.device.type != "cuda":
-            config = config.override({"data.workers": workers_beside_a_gpu()})
+            config = config.derive({"data.workers": workers_beside_a_gpu()})
         require_divisible(config, ranks.size)
         return _Profile(config, ranks, index, rounds, step_ms, smaller_batch, phases).run(trace)
 
 
-def _with_step_kept(config: Config) -> Config:
-    """Name the sizes of the step, so that a small sample of a dataset does not shrink them."""
-    return config.override(
-        {
-            "train.batch_size": config.train.batch_size,
-            "moco.bn_group_size": config.moco.bn_group_size,
-            "moco.queue_size": config.moco.queue_size,
-        }
-    )
+def _step_sizes(config: Config) -> dict[str, int]:
+    """Return the values that a small sample of a dataset must not shrink."""
+    return {
+        "train.batch_size": config.train.batch_size,
+        "moco.bn_group_size": config.moco.bn_group_size,
+        "moco.queue_size": config.moco.queue_size,
+    }
 
 
 def _shortfall(seconds: Seconds) -> float:

@@ -150,25 +150,19 @@ def _preview(arguments: Namespace) -> Result:
     interpret_if_asked(config)
     from mocofast.base.console import announce
     from mocofast.data.band_statistics import measure_range
-    from mocofast.data.index.cache import open_index
     from mocofast.data.survey import check_dataset
     from mocofast.data.tools.preview import preview_sheet
     from mocofast.engine.distributed.ranks import Ranks, local_device
-    from mocofast.engine.inputs import (
-        check_transform,
-        fitted_to,
-        make_loader,
-        make_sampler,
-        with_measured_bands,
-    )
+    from mocofast.engine.inputs import check_transform, make_loader, make_sampler
     from mocofast.engine.runtime.plan import loader_runtime
+    from mocofast.engine.training.settings import Request
 
-    index, ranks = open_index(config.data.path, config.data), Ranks(local_device())
+    request = Request(config, Ranks(local_device()), runs_model=False)
+    index, ranks = request.index, request.ranks
     output.protect(index.files())
     # Flat images are what one looks for in a preview, so they get a note and are not refused.
-    measured, fault = measure_range(index, config.data)
-    config = fitted_to(index, config).override({"data.value_range": measured.value_range})
-    config = with_measured_bands(index, config, ranks)
+    measured, fault = measure_range(index, request.draft.data)
+    config = request.resolve(kept={"data.value_range": measured.value_range})
     check_dataset(index, config.data, refuse_flat=False, range_fault=fault)
     check_transform(config)
     shown_images = min(_PREVIEWED, len(index))
