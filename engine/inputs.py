@@ -11,6 +11,7 @@ from mocofast.data.band_statistics import mean_and_std, with_measured_range
 from mocofast.data.cache.shared import SharedImages
 from mocofast.data.config import BackendName, DataConfig
 from mocofast.data.dataset import DatasetSource
+from mocofast.data.images.reduced import OVERSAMPLING
 from mocofast.data.index.cache import open_index
 from mocofast.data.labels.groups import Groups
 from mocofast.data.loader import Loader
@@ -29,6 +30,8 @@ from mocofast.engine.runtime.plan import Runtime
 Images = Any  # A path or a URL, or a dataset from Python.
 BAND_KEYS = "data.value_range", "augment.mean", "augment.std"
 _CACHING_BACKENDS: tuple[BackendName, ...] = ("memory", "cpu")  # The faster on a GPU comes first.
+_LARGEST_SMALL_IMAGE = 128  # Pixels per side.
+_SMALL_IMAGES_MARGIN = 1.5  # Their size is estimated from a sample.
 _WINDOWS_CACHED = 2.3  # The current one and the next, and room to evict in.
 
 
@@ -141,20 +144,16 @@ def open_loader(
     runtime: Runtime,
     step_bytes: int = 0,
     began_with: BackendName | None = None,
-) -> tuple[Loader, Config]:
+) -> Loader:
     """Return pretraining's loader, which decodes each image only once if they all fit in memory.
 
-    The config is returned too, since a preset's `memory` backend gives way to `auto` if there is no
-    room. `step_bytes` is the GPU memory of the run's largest step. `began_with` is the backend of
-    the run's earlier starts: a GPU's backends round differently, so a resume keeps it.
+    `step_bytes` is the GPU memory of the run's largest step. `began_with` is the backend of the
+    run's earlier starts: a GPU's backends round differently, so a resume keeps it.
     """
     groups, ranks = view_groups(config), runtime.ranks
     settings = _settings(config.data, runtime, groups)
     room = Room.measure(source, settings, ranks, config.data.memory_gb, step_bytes)
-    if settings.backend == "memory" and not room.fits("memory"):
-        if "data.backend" not in config.named:
-            config = config.override({"data.backend": "auto"})
-            return open_loader(source, config, runtime, step_bytes, began_with)
+    if settings.backend == "memory":
         room.require_enough_for_memory_backend(source, runtime.device)
 
     backend, is_reduced = settings.backend, settings.resolution is not None
@@ -166,7 +165,29 @@ def open_loader(
     cache = open_cache(len(source), room.capacity(backend), ranks) if keeps_images else None
     loader = _first_right_loader(source, config.data, runtime, groups, backend, cache)
     loader.cache_summary = room.describe(loader)
-    return loader, config
+    return loader
+
+
+def keeping_small_images(
+    loader: Loader, config: DataConfig, runtime: Runtime, others: list[Loader]
+) -> Loader:
+    """Return a loader of centre crops that decodes each image once, if the images are small.
+
+    They must fit beside what the `others` keep. Otherwise `loader` itself is returned.
+    """
+    source, ranks = loader.source, runtime.ranks
+    if not (_is_left_to_us(config) or config.backend == "cpu"):
+        return loader
+    room = Room.measure(source, loader.settings, ranks, config.memory_gb)
+    # Larger images are reduced as they are decoded, which the cache would not reproduce.
+    side = min(_LARGEST_SMALL_IMAGE, 2 * OVERSAMPLING * config.image_size)
+    is_small = room.needed <= len(source) * config.channels * side**2
+    taken = max(ranks.gather_objects(sum(each.cache.capacity for each in others if each.cache)))
+    capacity = int(_SMALL_IMAGES_MARGIN * room.needed)
+    if not is_small or taken + capacity > room.on_host:
+        return loader
+    cache = open_cache(len(source), capacity, ranks)
+    return _first_right_loader(source, config, runtime, (), "cpu", cache)
 
 
 def _settings(

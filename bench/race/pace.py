@@ -19,7 +19,7 @@ def seconds_an_epoch(config: Config, source: Source, ranks: Ranks) -> float:
     """The mean over a whole run, and the same on all ranks."""
     with Phases(config, ranks, len(source)) as phases:
         phases.start()
-        loader, _ = open_loader(source, config, phases.loader_runtime, phases.largest_step_bytes)
+        loader = open_loader(source, config, phases.loader_runtime, phases.largest_step_bytes)
         seconds = 0.0
         for phase in phases.schedule.phases:
             phases.change_to(phase)

@@ -23,6 +23,7 @@ from mocofast.engine.evaluation.knn import evaluate_knn, leave_relatives_out
 from mocofast.engine.evaluation.labelled_pair import LabelledPair
 from mocofast.engine.evaluation.related import Relations, content_key, families_of_each_class
 from mocofast.engine.hits import Hits, marks_of
+from mocofast.engine.inputs import keeping_small_images
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.weights.pretrained import Pretrained
 
@@ -41,6 +42,13 @@ class KnnMonitor:
         self._sets = LabelledPair.open(monitor.train, monitor.val, config, runtime)
         self._sets.require_unrelated_neighbours()
         self.checksum = zlib.crc32(monitor.features.encode(), self._sets.checksum)
+
+    def keep_small_images(self, training: Loader) -> None:
+        """Decode the sets only once, if they fit in the memory that the `training` images leave."""
+        loaders = [training]
+        for each in self._sets.train, self._sets.val:
+            each.loader = keeping_small_images(each.loader, each.config.data, each.runtime, loaders)
+            loaders.append(each.loader)
 
     def measure(self, weights: Pretrained, should_stop: ShouldStop) -> Hits:
         """Raises `Stopped` if any rank should stop before it is done."""

@@ -162,7 +162,9 @@ def _train(
     history, runtime = _restore(phases.step, config, request, checkpoint), phases.loader_runtime
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
     phases.start()  # First, so that the loader sees how much of a GPU's memory is left.
-    loader, config = tuned_loader(source, config, phases, is_new=not checkpoint)
+    loader = tuned_loader(source, config, phases, is_new=not checkpoint)
+    if monitor:
+        monitor.keep_small_images(loader)
     sample = KnnSample(loader, config, runtime)
 
     if ranks.leads:

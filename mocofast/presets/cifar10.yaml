@@ -1,5 +1,5 @@
 # The authors' CIFAR-10 demo.
-data: {image_size: 32, backend: memory}
+data: {image_size: 32}
 augment:
   min_area: 0.08
   blur_p: 0.0

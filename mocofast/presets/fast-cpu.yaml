@@ -1,5 +1,5 @@
 # `fast` for small images, such as CIFAR-10's, on a CPU.
-data: {image_size: 32, backend: memory}
+data: {image_size: 32}
 augment: {blur_p: 0.0}
 # So small a network learns sooner if the loss acts on its features directly.
 model: {arch: resnet8, stem: cifar, head: none, zero_init_residual: false}

@@ -1,5 +1,5 @@
 # MoCo v3 from scratch on small images, such as CIFAR-10's, for two CPU cores.
-data: {image_size: 32, backend: memory}
+data: {image_size: 32}
 augment: {blur_p: 0.0}
 # At 32 px the strided shortcuts keep only the top left corner, so the blocks must start switched on.
 model: {arch: resnet18, head_width: 512, zero_init_residual: false}

@@ -110,7 +110,7 @@ def test_a_presets_key_that_does_not_apply_is_dropped(name, key):
         other.override({f"model.{key}": getattr(preset.model, key)})
 
 
-def test_a_presets_memory_backend_gives_way_to_a_large_dataset(images, tmp_path, monkeypatch):
+def test_a_preset_for_small_images_also_runs_where_they_do_not_fit(images, tmp_path, monkeypatch):
     monkeypatch.setattr("mocofast.data.cache.room.memory_limit", lambda: 1000)
     words = "pretrain", "--preset=v3-cpu", f"--data.path={images}", "--train.stop_at_step=0", *SMALL
     assert main([*words, f"--out={tmp_path}/named", "--data.backend=memory"]) == 2

@@ -12,6 +12,7 @@ import mocofast
 from mocofast.cli import main
 from mocofast.data.backends.backend import Backend
 from mocofast.data.cache.shared import SharedImages
+from mocofast.engine.training.monitor import KnnMonitor
 from tests.forked import Forked
 from tests.support import (
     assert_same_tensors,
@@ -117,3 +118,25 @@ def test_two_ranks_share_one_cache_and_continue_one_ranks_run(photos, tmp_path):
     assert [rank.status() for rank in ranks] == [0, 0], ranks[0].output
     assert Counter((tmp_path / "added").read_text().split()) == {str(n): 1 for n in range(48)}
     assert_same_training(tmp_path / "two", tmp_path / "one", tmp_path / "start")
+
+
+@pytest.mark.parametrize(
+    ("keys", "kept"),
+    [({}, 137), ({"data.memory_gb": 0.0017}, 0), ({"data.image_size": 16}, 0)],
+    ids=["small images", "the training images take the room", "reduced as they are decoded"],
+)
+def test_the_monitor_decodes_small_images_once(
+    images, val_images, tmp_path, monkeypatch, keys, kept
+):
+    def measure(*args, real=KnnMonitor.measure):
+        decoded.clear()
+        hits = real(*args)
+        decoded_by_measurement.append(len(decoded))
+        return hits
+
+    decoded, decoded_by_measurement, decode = [], [], Backend.decode
+    monkeypatch.setattr(Backend, "decode", lambda *args: decoded.append(1) or decode(*args))
+    monkeypatch.setattr(KnnMonitor, "measure", measure)
+    sets = {"monitor.train": images, "monitor.val": val_images, "train.stop_at_step": 1}
+    mocofast.pretrain(tiny(images, tmp_path, sets | keys))
+    assert decoded_by_measurement == [137, 137 - kept]
