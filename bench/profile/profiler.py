@@ -59,7 +59,7 @@ class _Profile:
         config, ranks, index, phases = self.config, self.ranks, self.index, self.phases
         self.runtime = phases.loader_runtime if phases else loader_runtime(config, ranks)
         step_bytes = phases.largest_step_bytes if phases else 0
-        self._of_the_run, _ = open_loader(index, config, self.runtime, step_bytes)
+        self._of_the_run = open_loader(index, config, self.runtime, step_bytes)
         # The stages are timed with no cache, as a first epoch meets them.
         chosen = Loader(index, self._of_the_run.settings)
         if ranks.leads:

@@ -74,7 +74,7 @@ def _our_loader(meter: Meter, images: Source, config: Config, backend: str) -> L
     """A loader that is timed on its cache has every image in it by now."""
     if backend not in (_FILLING, _CACHED, "memory"):
         return make_loader(images, config.data, meter.runtime, view_groups(config))
-    loader, _ = open_loader(images, config, meter.runtime)
+    loader = open_loader(images, config, meter.runtime)
     if loader.cache is None:
         pytest.skip(f"the cache holds {loader.cache_summary}")
     if backend != _FILLING:

@@ -42,10 +42,8 @@ FIRST_GUESS = DecoderSettings(hardware_share=0.99, threads=6, only_the_crops=Tru
 _OTHER_SHARES = 0.65, 0.35, 0.12
 
 
-def tuned_loader(
-    source: Source, config: Config, phases: Phases, is_new: bool
-) -> tuple[Loader, Config]:
-    """Return the run's loader and config, as `open_loader` does. `phases` must have started.
+def tuned_loader(source: Source, config: Config, phases: Phases, is_new: bool) -> Loader:
+    """Return the run's loader. `phases` must have started.
 
     A resume decodes as the run began. One that has no record of that takes DALI's defaults.
     """
@@ -53,18 +51,18 @@ def tuned_loader(
     store, ranks = LoaderStore(config, runtime), runtime.ranks
     kept = None if is_new else ranks.on_leader(store.of_run)
     began_with = kept.backend if kept else None
-    loader, config = open_loader(source, config, runtime, phases.largest_step_bytes, began_with)
+    loader = open_loader(source, config, runtime, phases.largest_step_bytes, began_with)
     if kept:
-        return _with_decoder(loader, kept.decoder), config
+        return _with_decoder(loader, kept.decoder)
     if not is_new or ranks.any(loader.settings.backend != "dali"):
-        return loader, config
+        return loader
     # A CPU's step takes too long for a short search, and the interpreter's speed means nothing.
     can_search = ranks.device.type == "cuda" and not INTERPRETED
     tuner = DecoderTuner(loader, phases, store)
     found = ranks.on_leader(lambda: store.cached_search(tuner.image_pixels))
     if can_search and (found is None or found.tried < len(tuner.candidates)):
         found = tuner.search(found, deadline=time.monotonic() + START_UP_BUDGET_S)
-    return (_with_decoder(loader, found.best) if found else loader), config
+    return _with_decoder(loader, found.best) if found else loader
 
 
 def tune_decoder(config: Config) -> dict[str, Any] | None:
@@ -76,7 +74,7 @@ def tune_decoder(config: Config) -> dict[str, Any] | None:
         with Phases(config, ranks, len(source)) as phases:
             phases.start()
             runtime = phases.loader_runtime
-            loader, config = open_loader(source, config, runtime, phases.largest_step_bytes)
+            loader = open_loader(source, config, runtime, phases.largest_step_bytes)
             if ranks.leads:
                 setup = {"loader": loader.settings.describe(), "cache": loader.cache_summary}
                 announce(setup, loader.settings.notes)
