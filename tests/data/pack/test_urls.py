@@ -5,6 +5,8 @@ import socket
 
 import pytest
 
+from mocofast.data.index.cache import open_index
+from mocofast.data.store.clients import Local
 from tests.data.readers.test_archives import zip_of
 from tests.data.readers.test_parquet import write
 from tests.data.servers import s3_server
@@ -174,3 +176,16 @@ def test_a_continued_pack_takes_the_new_bytes_of_a_loose_file_behind_a_url(web, 
     assert "12 of 24 files" in refusal(capsys, *words)
     write_files(served, by_class(12) | {"0001.jpg": photo(99)})
     assert cli(*words)["unusable"] == [] and contents(tmp_path / "out")[1][0] == photo(99)
+
+
+@pytest.mark.parametrize("command", ["index", "pack"])
+def test_a_shards_version_is_taken_once_and_checked_once(tmp_path, monkeypatch, command):
+    """On remote storage each of these is a request."""
+    asked, real = [], Local.version
+    shards = write_files(tmp_path / "shards", SHARDS)
+    monkeypatch.setattr(Local, "version", lambda self, path: asked.append(path) or real(self, path))
+    if command == "pack":
+        pack(shards, tmp_path / "packed", "--workers=0")
+    else:
+        open_index(shards)
+    assert {asked.count(str(shards / name)) for name in SHARDS} == {2}
