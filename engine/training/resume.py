@@ -62,7 +62,7 @@ def open_run(
     """Return the run's final config, its dataset, and the checkpoint to continue from, if any."""
     ranks = request.ranks
     # Rank 0 keeps what it has opened. The other ranks open the same files once it has checked them.
-    source: Source | None = request.given
+    source: Source | None = None
     content: dict[str, Any] | None = None
 
     def find_checkpoint() -> Path | None:
@@ -76,11 +76,12 @@ def open_run(
 
     def admit_dataset() -> None:
         nonlocal source
-        check_dataset(request.source, config.data)
-        require_one_batch(request.source, config)
-        _require_negatives(request.source)
-        if source is None:
-            source = request.index.pin(folder.index)
+        source = request.given or request.index
+        check_dataset(source, config.data)
+        require_one_batch(source, config)
+        _require_negatives(source)
+        if isinstance(source, Index):
+            source = source.pin(folder.index)
 
     if path := ranks.on_leader(find_checkpoint):
         content = content or read_checkpoint(path, verify=False)

@@ -10,15 +10,12 @@ from dataclasses import asdict
 from functools import cache, cached_property, partial
 from typing import Any
 
-from torch import Tensor
-
 from mocofast.base.console import announce
 from mocofast.data.dataset import DatasetSource
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.index import Index
 from mocofast.data.readers.contents import locate
 from mocofast.data.readers.records import Place
-from mocofast.data.source import Source
 from mocofast.engine.checkpoint.files import read_newest
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
@@ -27,16 +24,12 @@ from mocofast.engine.fitting import Values
 from mocofast.engine.inputs import fitted_to, with_measured_bands
 from mocofast.engine.models.admission import require_trainable
 from mocofast.engine.training.monitor import MOST_IMAGES
-from mocofast.engine.weights.initial import (
-    initial_weights,
-    lacks_head,
-    load_init,
-    with_arch_of_weights,
-)
+from mocofast.engine.weights.initial import lacks_head, load_init, with_arch_of_weights
+from mocofast.engine.weights.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
-_OF_EACH_RANK = "data.workers"  # Nodes may differ in their cores. All other keys are the same.
+_WORKERS = "data.workers"  # Nodes may differ in their cores. All other keys are the same.
 
 
 class Request:
@@ -50,12 +43,11 @@ class Request:
         self, asked: Config, ranks: Ranks, dataset: Any = None, runs_model: bool = True
     ) -> None:
         """A `dataset` from Python takes the place of `data.path`."""
-        ranks.require_agreement(flatten(asdict(asked)) | {_OF_EACH_RANK: None}, "the config")
+        ranks.require_agreement(flatten(asdict(asked)) | {_WORKERS: None}, "the config")
         self.asked, self.ranks = asked, ranks
         self.draft = self._from_leader(partial(self._draft, dataset is not None, runs_model))
-        self.given = None
-        if dataset is not None:
-            self.given = DatasetSource(dataset, self.draft.data, MOST_IMAGES)
+        data = self.draft.data
+        self.given = None if dataset is None else DatasetSource(dataset, data, MOST_IMAGES)
 
     @cached_property
     def place(self) -> Place:
@@ -66,40 +58,30 @@ class Request:
         """The images that are at `data.path` now."""
         return open_index(self.place, self.draft.data)
 
-    @property
-    def source(self) -> Source:
-        return self.index if self.given is None else self.given
-
     def resolve(self, kept: Values | None = None) -> Config:
         """Return a new run's final config. The `kept` values do not follow the dataset."""
 
         def final() -> Config:
-            fitted = fitted_to(self.source, self.draft.derive(kept or {}))
-            return with_measured_bands(self.source, fitted, Ranks(self.ranks.device))
+            source, alone = self.given or self.index, Ranks(self.ranks.device)
+            fitted = fitted_to(source, self.draft.derive(kept or {}))
+            return with_measured_bands(source, fitted, alone)
 
         return self._from_leader(final)
 
-    def take_weights(
-        self, config: Config, live: dict[str, Tensor]
-    ) -> tuple[dict[str, Tensor], str]:
-        """Return what `model.init` has for the `live` tensors, and its digest. Then free it."""
-
-        def take() -> tuple[dict[str, Tensor], str]:
-            weights = self._weights()
-            self._weights.cache_clear()
-            return initial_weights(weights, config, live), weights.digest()
-
-        return self.ranks.on_leader(take)
+    def take_weights(self) -> Pretrained:
+        """Hand over `model.init`, so that its memory can be freed. Only rank 0 has it."""
+        weights = self._weights()
+        self._weights.cache_clear()
+        return weights
 
     def _from_leader(self, work: Callable[[], Config]) -> Config:
         config, named = self.ranks.on_leader(work), self.asked.named
-        return config.override({key: named[key] for key in named.keys() & {_OF_EACH_RANK}})
+        return config.override({_WORKERS: named[_WORKERS]}) if _WORKERS in named else config
 
     def _draft(self, has_dataset: bool, runs_model: bool) -> Config:
         stored = _of_stored_run(self.asked, has_dataset)
         config = stored or self.asked
-        init = config.model.init
-        self._weights = cache(partial(load_init, config))  # Only rank 0 has them.
+        init, self._weights = config.model.init, cache(partial(load_init, config))
         has_recipe = stored or config.preset_name or config.origin.has_file
         if init and not has_recipe and lacks_head(self._weights(), config):
             config = _adapting(config)

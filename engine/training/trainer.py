@@ -38,6 +38,7 @@ from mocofast.engine.training.settings import Request, show_followed
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.decoder import tuned_loader
 from mocofast.engine.training.tuning.loader_store import LoaderStore
+from mocofast.engine.weights.initial import initial_weights
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +138,9 @@ def _restore(
         return History.of(checkpoint)
     history = History(config.preset_name)
     if config.model.init:
-        weights, history.init_digest = request.take_weights(config, step.tensors())
+        weights, history.init_digest = request.ranks.on_leader(
+            lambda: initial_weights(request.take_weights(), config, step.tensors())
+        )
         step.restore(weights, allow_missing=True)
     return history
 

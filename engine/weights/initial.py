@@ -69,8 +69,11 @@ def lacks_head(source: Pretrained, config: Config) -> bool:
 
 def initial_weights(
     source: Pretrained, config: Config, live: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """Its query encoder, as the start of each encoder in `live`. Other heads are left out."""
+) -> tuple[dict[str, Tensor], str]:
+    """Return the query encoder as the start of each encoder in `live`, and the source's digest.
+
+    A head that does not fit is left out.
+    """
     init, size = config.model.init, config.data.image_size
     if (stem := source.config.model.stem) != config.model.stem:
         raise UsageError(f"{init} has the {stem} stem. Leave out --model.stem.")
@@ -81,7 +84,8 @@ def initial_weights(
         log.info(f"{init} has {'another' if _heads(weights) else 'no'} head. A new one is drawn.")
         weights = {name: t for name, t in weights.items() if name.startswith("backbone.")}
     named = {f"{role}.{name}": t for role in ("query", "key") for name, t in weights.items()}
-    return {name: t for name, t in named.items() if name in live or name.startswith("query.")}
+    taken = {name: t for name, t in named.items() if name in live or name.startswith("query.")}
+    return taken, source.digest()
 
 
 def _following(config: Config, theirs: Config) -> Config:
