@@ -6,6 +6,7 @@ import re
 import pytest
 
 import mocofast
+from mocofast.engine.training.monitor import KnnMonitor
 from mocofast.engine.training.tuning import decoder
 from tests.simulated_gpu.device import simulated_gpu
 from tests.support import assert_same_tensors, newest, tiny
@@ -104,3 +105,16 @@ def test_real_trials_drop_a_wrong_decoder_and_leave_no_trace_in_the_run(
     monkeypatch.setattr(decoder, "INTERPRETED", True)
     start("untuned", 2, UNCACHED)
     assert_same_tensors(*(newest(tmp_path / run)["tensors"] for run in ("tuned", "untuned")))
+
+
+def test_the_monitor_keeps_small_images_on_the_host(start, val_images, monkeypatch):
+    def measure(monitor, *args, real=KnnMonitor.measure):
+        loaders.extend(each.loader for each in (monitor._sets.train, monitor._sets.val))
+        return real(monitor, *args)
+
+    loaders = []
+    monkeypatch.setattr(KnnMonitor, "measure", measure)
+    sets = {"monitor.train": val_images, "monitor.val": val_images}
+    start("run", 0, SMALL | sets | {"data.image_size": 32})
+    kept = [(each.settings.backend, each.cache.bytes_used) for each in loaders]
+    assert kept == [("cpu", 37 * 40 * 56 * 3)] * 2
