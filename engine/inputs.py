@@ -176,7 +176,7 @@ def keeping_small_images(
     They must fit beside what the `others` keep. Otherwise `loader` itself is returned.
     """
     source, ranks = loader.source, runtime.ranks
-    if not (_is_left_to_us(config) or config.backend == "cpu"):
+    if config.backend not in ("auto", "cpu"):
         return loader
     room = Room.measure(source, loader.settings, ranks, config.memory_gb)
     # Larger images are reduced as they are decoded, which the cache would not reproduce.
