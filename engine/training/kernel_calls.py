@@ -22,6 +22,7 @@ from mocofast.kernels.check_cases import (
     CropCase,
     FoldCase,
     InfoNceCase,
+    MuonPackingCase,
 )
 
 _KNOWN_SPLITS = 200  # More than the merging kernel adds up at once.
@@ -46,6 +47,8 @@ def training_cases(config: Config, runtime: Runtime) -> list[Case]:
     for has_key, finite in product(sorted(spans), (True, False)):
         case = OPTIMIZER_CASES[config.optim.name]
         cases += [case(dtype=dtype, has_key_encoder=has_key, finite=finite)]
+    if config.optim.name == "muon":
+        cases.append(MuonPackingCase(dtype))
     return list(dict.fromkeys(cases))
 
 

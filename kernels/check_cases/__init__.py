@@ -8,7 +8,7 @@ from mocofast.kernels.check_cases.batch_norm import BatchNormCase
 from mocofast.kernels.check_cases.case import Case, Noise, untuned_convolutions
 from mocofast.kernels.check_cases.fold import FoldCase
 from mocofast.kernels.check_cases.loss import InfoNceCase
-from mocofast.kernels.check_cases.updates import OPTIMIZER_CASES, EmaCase
+from mocofast.kernels.check_cases.updates import OPTIMIZER_CASES, EmaCase, MuonPackingCase
 from mocofast.kernels.check_cases.views import ColorCase, CropCase
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "EmaCase",
     "FoldCase",
     "InfoNceCase",
+    "MuonPackingCase",
     "Noise",
     "untuned_convolutions",
 ]

@@ -12,6 +12,7 @@ from mocofast.kernels.ema import ema_update_
 from mocofast.kernels.optim.adamw import AdamState, adamw_reference_, adamw_step_
 from mocofast.kernels.optim.buffers import Buffers, Rule, Scalars
 from mocofast.kernels.optim.lars import LarsState, lars_reference_, lars_step_
+from mocofast.kernels.optim.matrix_batches import MatrixBatches, pack, unpack_
 from mocofast.kernels.optim.muon import MuonState, muon_reference_, muon_step_
 from mocofast.kernels.optim.sgd import sgd_reference_, sgd_step_
 
@@ -121,6 +122,41 @@ class MuonCase(_OptimizerCase):
         # In fp32. In 16 bits, the products' rounding would hide an error of the kernels.
         muon = MuonState.for_shapes(state["velocity"], _SHAPES, 0.03, torch.float32)
         (muon_step_ if in_triton else muon_reference_)(buffers, scalars, muon, _RULE)
+
+
+@dataclass(frozen=True)
+class MuonPackingCase(Case):
+    """Muon's matrices into their batches and back, in the 16 bits that `MuonCase` leaves out."""
+
+    kernel = "muon"
+    shapes: ClassVar = {"tall": (200, 70), "wide": (3, 576)}
+
+    dtype: torch.dtype
+
+    def make_inputs(self, noise: Noise) -> Tensors:
+        return {name: noise(*shape) for name, shape in self.shapes.items()}
+
+    def run(self, inputs: Tensors) -> Tensors:
+        tall, wide = inputs["tall"], inputs["wide"]
+        starts = {self.shapes["tall"]: [0], self.shapes["wide"]: [tall.numel()]}
+        batches = MatrixBatches.of(starts, tall.device)
+        directions = torch.cat([tall.flatten(), wide.flatten()])
+        packed = pack(directions, batches, self.dtype)
+        unpack_(directions, packed, batches)
+        return {
+            "tall": directions[: tall.numel()].view_as(tall),
+            "wide": directions[tall.numel() :].view_as(wide),
+            "sum of squares": packed.float().square().sum(),  # The padding must add nothing.
+        }
+
+    def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
+        tall, wide = inputs["tall"], inputs["wide"]
+        values = {
+            "tall": tall / tall.norm() * (tall.shape[0] / tall.shape[1]) ** 0.5,
+            "wide": wide / wide.norm(),
+            "sum of squares": tall.new_full((), 2),
+        }
+        return {name: Expected(tensor, TOLERANCE[self.dtype]) for name, tensor in values.items()}
 
 
 OPTIMIZER_CASES: dict[str, type[SgdCase | LarsCase | AdamwCase | MuonCase]] = {

@@ -79,11 +79,22 @@ def orthogonalise_in_batches_(
     """Replace each matrix M of the flat `directions` by sqrt(max(1, rows / columns)) U V^T."""
     if not batches.spans:
         return
-    norms = torch.stack(torch._foreach_norm([directions[span] for span in batches.spans]))
+    packed = pack(directions, batches, dtype)
     sizes = [count * rows * columns for count, rows, columns in batches.shapes]
-    packed = _muon_pack(directions, norms, batches.matrices, batches.tiles, dtype)
     for batch, shape in zip(packed.split(sizes), batches.shapes, strict=True):
         iterate_(batch.view(shape))
+    unpack_(directions, packed, batches)
+
+
+def pack(directions: Tensor, batches: MatrixBatches, dtype: torch.dtype) -> Tensor:
+    """Return the batches' flat buffer, in which each matrix has a norm of 1."""
+    norms = torch.stack(torch._foreach_norm([directions[span] for span in batches.spans]))
+    packed: Tensor = _muon_pack(directions, norms, batches.matrices, batches.tiles, dtype)
+    return packed
+
+
+def unpack_(directions: Tensor, packed: Tensor, batches: MatrixBatches) -> None:
+    """Write each matrix back, and scale a tall one by sqrt(rows / columns)."""
     _muon_unpack(directions, packed, batches.matrices, batches.tiles)
 
 

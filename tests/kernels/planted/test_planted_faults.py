@@ -20,6 +20,7 @@ from mocofast.kernels.check_cases import (
     OPTIMIZER_CASES,
     BatchNormCase,
     FoldCase,
+    MuonPackingCase,
     Noise,
     batch_norm,
     fold,
@@ -132,7 +133,9 @@ def is_trained(case):
 
 
 # A key encoder's layer is checked as the forward half of a query encoder's is.
-@pytest.mark.parametrize("case", list(filter(is_trained, CASES)), ids=name_of)
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if is_trained(c) and not isinstance(c, MuonPackingCase)], ids=name_of
+)
 def test_every_planted_fault_is_caught(monkeypatch, case):
     def run(fault):
         monkeypatch.setattr(module, name, partial(formula, Fault(fault)))
@@ -172,6 +175,20 @@ def test_the_real_kernels_pass(device, case, monkeypatch, bf16_rounds_as_on_a_gp
     gaps = measure_gaps(case, Noise(device))
     print(f"{name_of(case)}: {max(gaps, key=lambda gap: gap.size / (gap.limit or 1e-30))}")
     assert [str(gap) for gap in gaps if not gap.is_allowed] == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda x: x.roll(1), lambda x: 1.05 * x, lambda x: x.masked_fill(x == 0, 0.01)],
+    ids=["shifted", "scaled", "padded with another value"],
+)
+def test_faults_in_muons_16_bit_batches_are_caught(
+    device, monkeypatch, bf16_rounds_as_on_a_gpu, dtype, spoil
+):
+    assert find_faults([MuonPackingCase(dtype)], device) == {}
+    monkeypatch.setattr(updates, "pack", lambda *args, real=updates.pack: spoil(real(*args)))
+    assert "is off by" in find_faults([MuonPackingCase(dtype)], device)["muon"]
 
 
 def test_a_correct_folds_gradients_fit_fp16_at_a_whole_batch(monkeypatch):
