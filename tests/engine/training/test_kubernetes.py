@@ -61,7 +61,8 @@ def test_the_job_is_restarted_or_failed_by_the_status_of_its_ranks(rank_0, rank_
 def test_a_typo_fails_the_job_and_a_signal_restarts_it():
     typo = launch(*COMMAND[OURS - 3 : OURS], "--train.batchsize=1024", start=start)
     assert "train.batchsize" in finish(typo, 2)[1]
-    waiting = launch("--no-python", "sh", "-c", "echo ready; sleep 600", start=start)
+    # torchrun leaves its ranks behind if the signal comes while it starts them, so they wait a bit.
+    waiting = launch("--no-python", "sh", "-c", "sleep 2; echo ready; sleep 30", start=start)
     assert waiting.stdout.readline() == "ready\n"
     waiting.send_signal(signal.SIGTERM)
     finish(waiting, 75)
