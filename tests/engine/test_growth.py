@@ -162,5 +162,6 @@ def test_a_model_of_one_size_only_is_refused_at_the_start(images, tmp_path):
 def test_the_profile_times_each_size(images, monkeypatch):
     keys = {"train.growth": "[[0.5,0.5]]", "data.memory_gb": 0, "train.epochs": 5}
     found = cli("profile", *flags(images, "", keys), "--rounds=1")
-    together = {s["image_size"]: s["ms"] for s in found["stages"] if s["stage"] == "together"}
+    stages = [each for each in found["stages"] if each["backend"] == found["backend"]]
+    together = {s["image_size"]: s["ms"] for s in stages if s["stage"] == "together"}
     assert found["projected_hours"] == pytest.approx((24 * together[16] + 6 * together[32]) / 3.6e6)
