@@ -103,7 +103,7 @@ def test_a_run_with_other_heads_exports_its_backbone_but_not_as_mocos_authors_wo
 
 
 def test_patches_need_an_even_size():
-    with pytest.raises(mocofast.UsageError, match=r"even data\.image_size"):
+    with pytest.raises(mocofast.UsageError, match=r"image_size that is a multiple of 2"):
         Config.preset("fast-moco").override({"data.image_size": 33})
 
 

@@ -311,5 +311,5 @@ def test_the_effective_rank_counts_directions():
 def test_an_h100_at_its_peak_would_take_30000_images_a_second(monkeypatch):
     """8.3 TFLOP for 256 images, at 989 TFLOP/s."""
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA H100 80GB HBM3")
-    seconds = gauges.seconds_per_image_at_peak(mocofast.Config(), 4, torch.device("cuda"))
+    seconds = gauges.seconds_per_image_at_peak(mocofast.Config(), torch.device("cuda"))
     assert seconds == pytest.approx(8.33e12 / 256 / 989e12, rel=0.02)
