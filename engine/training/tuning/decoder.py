@@ -18,7 +18,6 @@ import torch
 from mocofast.base import outages
 from mocofast.base.console import announce
 from mocofast.data.backends.choice import DecoderSettings
-from mocofast.data.index.cache import open_index
 from mocofast.data.loader import Loader, Views
 from mocofast.data.parallel.workers import available_cores
 from mocofast.data.self_check import find_fault
@@ -28,7 +27,7 @@ from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.inputs import open_loader
 from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.resume import require_one_batch
-from mocofast.engine.training.settings import config_as_in_pretrain
+from mocofast.engine.training.settings import Request
 from mocofast.engine.training.tuning.loader_store import DecoderSearch, LoaderStore
 from mocofast.engine.training.tuning.search import Contest, TrialFailed, Verdict
 from mocofast.kernels.dispatch import INTERPRETED
@@ -68,8 +67,8 @@ def tuned_loader(source: Source, config: Config, phases: Phases, is_new: bool) -
 def tune_decoder(config: Config) -> dict[str, Any] | None:
     """Search afresh with no time limit, for `mocofast tune`. Returns None if DALI would not run."""
     with join_ranks(config.train.timeout_s) as ranks:
-        config = config_as_in_pretrain(config, ranks)
-        source = open_index(config.data.path, config.data)
+        request = Request(config, ranks)
+        config, source = request.resolve(), request.index
         require_one_batch(source, config)
         with Phases(config, ranks, len(source)) as phases:
             phases.start()

@@ -188,3 +188,10 @@ def test_a_backbone_outside_the_fused_pass_is_tried_compiled_and_not():
     config = mocofast.Config().override({"model.arch": "timm/test_vit"})
     offered = candidates(config, plan_runtime(config, ALONE, H100), wide=True)
     assert "backbone" in dict(offered) and "batch_norm" not in dict(offered)
+
+
+def test_tune_with_a_dataset_times_dalis_settings_too(images):
+    pytest.importorskip("nvidia.dali")
+    found = cli("tune", "--quick", *flags(images, "", SMALL | {"data.backend": "dali"}))
+    outcomes = {each["choice"]: each["outcome"] for each in found["decoder"]["candidates"]}
+    assert outcomes["decoder's only_the_crops"] in ("won", "lost")
