@@ -1,7 +1,6 @@
 """Scoring a race's runs from their weights, so that all can be scored again in one way."""
 
 import math
-import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +14,7 @@ from mocofast.engine.evaluation.jobs import Evaluation
 from mocofast.engine.hits import Hits
 from mocofast.engine.inputs import make_loader
 from mocofast.engine.runtime.plan import loader_runtime
-from mocofast.engine.training.monitor import KnnSample
+from mocofast.engine.training.monitor import KnnSample, monitor_checksum
 from mocofast.engine.weights.loading import load_pretrained
 
 
@@ -53,11 +52,11 @@ class Scorer:
         monitor = self.candidate.monitor
         hits = self._job(run).knn(monitor.train, monitor.val, monitor.features).hits
         assert hits is not None
-        return replace(hits, checksum=zlib.crc32(monitor.features.encode(), hits.checksum))
+        return replace(hits, checksum=monitor_checksum(monitor.features, hits.checksum))
 
     def _on_sample(self, run: str) -> Hits:
         weights = load_pretrained(run)
-        # The run's `memory` backend would decode the whole dataset for the sake of a sample.
+        # The run's `memory` backend would need room for the whole dataset, for only a sample.
         loading = {"data.backend": "auto", "data.workers": self.candidate.data.workers}
         config = weights.config.override(loading)
         runtime = loader_runtime(config, self.ranks)

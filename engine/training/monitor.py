@@ -33,6 +33,11 @@ _MOST_MEASUREMENTS = 10
 _TRAINED_PER_MEASURED = 5
 
 
+def monitor_checksum(features: str, of_the_sets: int) -> int:
+    """Two accuracies are comparable only if they are of the same sets and kind of features."""
+    return zlib.crc32(features.encode(), of_the_sets)
+
+
 class KnnMonitor:
     """kNN on the labelled sets that the user named."""
 
@@ -41,7 +46,7 @@ class KnnMonitor:
         self._features = monitor.features
         self._sets = LabelledPair.open(monitor.train, monitor.val, config, runtime)
         self._sets.require_unrelated_neighbours()
-        self.checksum = zlib.crc32(monitor.features.encode(), self._sets.checksum)
+        self.checksum = monitor_checksum(monitor.features, self._sets.checksum)
 
     def keep_small_images(self, training: Loader) -> None:
         """Decode the sets only once, if they fit in the memory that the `training` images leave."""
