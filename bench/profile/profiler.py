@@ -73,7 +73,8 @@ class _Profile:
 
     def run(self, trace: Output | None) -> dict[str, Any]:
         batch = self.config.train.batch_size
-        schedule = self.config.size_schedule(max(1, len(self.index) // batch))
+        steps_per_epoch = max(1, len(self.index) // batch)
+        schedule = self.config.size_schedule(steps_per_epoch)
         own = {phase: self._time(self._stages(phase)) for phase in schedule.phases}
         of_ranks = self.ranks.gather_objects(own)
         timings = {phase: _slowest([each[phase] for each in of_ranks]) for phase in own}
@@ -89,7 +90,7 @@ class _Profile:
             found |= compare_ranks(self.runtime, own[worst][backend]["loader"])
         if trace:
             self._trace(stages, trace)
-        steps_per_epoch, whole_run = max(1, len(self.index) // batch), 0.0
+        whole_run = 0.0
         for phase, seconds in ((phase, timings[phase][backend]) for phase in timings):
             decoded = len(range(phase.steps.start, min(phase.steps.stop, steps_per_epoch)))
             later = seconds.get(_CACHED, seconds["together"])

@@ -42,7 +42,7 @@ def training_cases(config: Config, runtime: Runtime) -> list[Case]:
             sizes = {"queries": shapes.images, "negatives": moco.queue_size, "dim": moco.dim}
             cases += [InfoNceCase(**sizes, dtype=dtype, has_groups=bool(config.data.group_column))]
     # A predictor is a span of the weights that no key encoder follows.
-    has_key_encoder = not passes[-1].is_trained
+    has_key_encoder = moco.method.keys_from == "momentum encoder"
     spans = {has_key_encoder, has_key_encoder and not _has_predictor(config)}
     for has_key, finite in product(sorted(spans), (True, False)):
         case = OPTIMIZER_CASES[config.optim.name]
