@@ -111,7 +111,8 @@ def open_cache(images: int, capacity: int, ranks: Ranks) -> SharedImages | None:
     if address and cache is None:
         with suppress(OSError):
             cache = SharedImages.open(address)
-    ranks.gather_objects(None)  # An address holds only while the cache's maker keeps it.
+    # This is a barrier: the first rank must keep the cache open until the others have joined it.
+    ranks.gather_objects(None)
     return cache
 
 

@@ -173,7 +173,7 @@ def keeping_small_images(
 ) -> Loader:
     """Return a loader of centre crops that decodes each image once, if the images are small.
 
-    They must fit beside what the `others` keep. Otherwise `loader` itself is returned.
+    If the images are large, or do not fit beside the caches of the `others`, return `loader`.
     """
     source, ranks = loader.source, runtime.ranks
     if config.backend not in ("auto", "cpu"):
@@ -219,7 +219,7 @@ def _first_right_loader(
         settings = replace(settings, notes=tuple(dict.fromkeys(notes + settings.notes)))
         loader = checked = Loader(source, settings, cache)
         if backend not in _CACHING_BACKENDS:
-            # These crop from whole images, so a reduced one would be no fair reference for them.
+            # DALI and nvJPEG crop from whole images, so their reference must not reduce them.
             checked = Loader(source, replace(settings, resolution=None))
         if runtime.device.type != "cuda" or not (fault := find_fault(checked, checked_groups)):
             return loader

@@ -29,9 +29,8 @@ class Batch(NamedTuple):
     rates: Tensor  # The fields of `schedule.Rates`.
     dropout_seeds: Tensor  # [2, views * n]: of each query, and of each key
     group_ids: Tensor  # [n], or [0] with no `data.group_column`. Negative if an image is alone.
-    other_views: tuple[
-        Tensor, ...
-    ] = ()  # The method's further entries, each laid out as `queries`.
+    # The views of the method's further entries, such as small crops, each laid out as `queries`.
+    other_views: tuple[Tensor, ...] = ()
 
     def tensors(self) -> list[Tensor]:
         return [*self[:-1], *self.other_views]

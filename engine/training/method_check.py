@@ -45,7 +45,7 @@ _FORBIDDEN = {
 
 
 def require_rules_kept(config: Config, device: torch.device, samples: int) -> None:
-    """A few images and a trivial backbone are enough, so the trial takes no time."""
+    """Run one step of the method, on a few images and a trivial backbone so that it is quick."""
     with torch.random.fork_rng(devices=[]):
         width = feature_width(make_backbone(config), config)
         pool = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * config.data.channels, width)
