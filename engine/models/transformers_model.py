@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from mocofast.base.errors import UsageError
+from mocofast.engine.models.feature_maps import STAGES
 from mocofast.engine.models.timm_name import name_and_arguments
 from mocofast.engine.models.transformers_families import FAMILIES, Family, supported_family
 
@@ -126,10 +127,27 @@ class TransformersBackbone(nn.Module):
             raise UsageError(f"transformers cannot build {arch}: {error}") from error
 
     def forward(self, images: Tensor) -> Tensor:
+        return self._pooled(self._outputs(images))
+
+    def forward_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the pooled features, and the last stages' maps or a ViT's final patch tokens."""
+        outputs = self._outputs(images, output_hidden_states=True)
+        states = getattr(outputs, "reshaped_hidden_states", None) or outputs.hidden_states
+        # The last state of each resolution is the output of a stage.
+        maps = list({each.shape[2:]: each for each in states if each.ndim == 4}.values())
+        if not maps:  # The class token and any registers come before the patches.
+            rows, columns = (side // self.model.config.patch_size for side in images.shape[2:])
+            patches = outputs.last_hidden_state[:, -rows * columns :]
+            maps = [patches.unflatten(1, (rows, columns)).permute(0, 3, 1, 2)]
+        return self._pooled(outputs), maps[-STAGES:]
+
+    def _outputs(self, images: Tensor, **options: bool) -> Any:
         inputs = {"pixel_values": images.flip(1) if self.takes_bgr else images}
         if self.model.config.model_type == "vit_mae":
             inputs["noise"] = self._patch_numbers(images)
-        outputs = self.model(**inputs, **self._options)
+        return self.model(**inputs, **self._options, **options)
+
+    def _pooled(self, outputs: Any) -> Tensor:
         pooled: Tensor | None = getattr(outputs, "pooler_output", None)
         tokens: Tensor = outputs.last_hidden_state
         if self._averages_tokens:

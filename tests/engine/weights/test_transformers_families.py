@@ -12,6 +12,7 @@ import mocofast
 from mocofast import Config, UsageError
 from mocofast.cli import main
 from mocofast.engine.models.admission import require_trainable
+from mocofast.engine.models.feature_maps import features_and_maps, map_widths
 from mocofast.engine.models.transformers_families import FAMILIES
 from mocofast.engine.models.transformers_model import library
 from mocofast.engine.weights.loading import load_pretrained
@@ -266,3 +267,17 @@ def test_a_run_from_before_the_list_of_families_keeps_its_first_token(
 def test_the_manual_lists_the_families():
     manual = (CHECKOUT / "docs/weights.md").read_text()
     assert [family for family in FAMILIES if f"`{family}`" not in manual] == []
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_each_family_gives_feature_maps_that_lie_as_the_image_does(family, tmp_path):
+    backbone = mocofast.load_backbone(saved(family, tmp_path)[0])
+    assert 1 <= len(map_widths(backbone, family, 3, SIZE)) <= 3
+    images = torch.randn(1, 3, SIZE, 2 * SIZE)
+    changed = images.clone()
+    changed[..., :16, -16:] += 3  # The top right corner.
+    before, after = (features_and_maps(backbone, each)[1][0][0] for each in (images, changed))
+    moved = (after - before).norm(dim=0)
+    row, column = divmod(int(moved.argmax()), moved.shape[1])
+    assert row <= moved.shape[0] // 2 and column >= moved.shape[1] // 2
