@@ -20,6 +20,7 @@ from mocofast.data.parallel.workers import map_in_threads
 Runs = Sequence[tuple[int, int]]  # As in a `Plan`.
 
 READS_AT_ONCE = 32
+NO_STAMP = 0
 _PROBES, _SLOW_READ_S = 16, 0.0005
 
 
@@ -63,6 +64,13 @@ class Source(ABC):
     @property
     def how_to_list_unusable(self) -> str:
         return f"List them with `mocofast data scan {self.location}`."
+
+    def stamps(self, samples: Sequence[int]) -> list[int]:
+        """Return a number for each sample that changes whenever its file does, without reading it.
+
+        It is `NO_STAMP` where only the content can tell.
+        """
+        return [NO_STAMP] * len(samples)
 
     def reader(self, samples: Sequence[int], runs: Runs) -> Callable[[int], bytes]:
         """What reads these samples soonest."""

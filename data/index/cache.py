@@ -30,11 +30,10 @@ from mocofast.data.readers.table import table_records
 from mocofast.data.readers.tar import Entry
 from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.spill import Spill, batched
-from mocofast.data.store.clients import tag_of
+from mocofast.data.store.clients import COARSEST_CLOCK_NS, tag_of
 
 # Raise the number when the readers list the same files differently, so that caches are rebuilt.
 _RULES = 2, kinds.IMAGE_SUFFIXES
-_COARSEST_CLOCK_NS = 2_000_000_000
 _MOST_WORKERS, _BYTES_FOR_A_WORKER = 64, 1 << 24  # Less is listed sooner than a process starts.
 
 
@@ -82,7 +81,7 @@ def _is_fresh(file: Path, place: Place) -> bool:
         if stored["shards"] and "checksums" not in stored:  # An earlier release listed it.
             return False
         # A change just before the listing could share its time stamp with one just after.
-        settled = stored["listed_at"] - _COARSEST_CLOCK_NS
+        settled = stored["listed_at"] - COARSEST_CLOCK_NS
 
         def are_unchanged(rows: list[formats.Row]) -> bool:
             stamps = ((place.store.stamp(path), then) for path, then in rows)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -26,15 +27,18 @@ from mocofast.data.labels.labels import (
     group_fields,
     is_label_name,
 )
+from mocofast.data.parallel.workers import map_in_threads
 from mocofast.data.readers.kinds import PACKED_INDEX
 from mocofast.data.readers.records import Place, Record
 from mocofast.data.readers.tar import is_header_of
 from mocofast.data.sampling.order import RUN_LENGTH
-from mocofast.data.source import Fingerprint, Runs, Source
-from mocofast.data.store.clients import Version
+from mocofast.data.source import NO_STAMP, READS_AT_ONCE, Fingerprint, Runs, Source
+from mocofast.data.spill import batched
+from mocofast.data.store.clients import COARSEST_CLOCK_NS, Version, tag_of
 from mocofast.data.store.store import Piece
 
 _LARGEST_PIECE, _REMEMBERED_RUNS = 1 << 25, 1 << 14
+_STAMPS_FOR_A_THREAD = 64
 _MANY_OF_A_RUN = RUN_LENGTH // 16
 
 
@@ -138,6 +142,20 @@ class Index(Source):
         if self.checksums is not None and checksum(content) != int(self.checksums[sample]):
             raise ShardRewritten
         return content
+
+    def stamps(self, samples: Sequence[int]) -> list[int]:
+        settled = time.time_ns() - COARSEST_CLOCK_NS
+
+        def stamp_of(file: str) -> int:
+            version = self.place.store.stamp(file)
+            # A file that was written just now could be written again under the same time.
+            return tag_of(*version) if version.modified_ns <= settled else NO_STAMP
+
+        files = list(map(self.file_of, samples))
+        parts = list(batched(dict.fromkeys(files), _STAMPS_FOR_A_THREAD))
+        stamps = map_in_threads(lambda part: list(map(stamp_of, part)), parts, READS_AT_ONCE)
+        of_file = dict(zip(chain.from_iterable(parts), chain.from_iterable(stamps), strict=True))
+        return [of_file[file] for file in files]
 
     def reader(self, samples: Sequence[int], runs: Runs) -> Callable[[int], bytes]:
         """A run comes whole if it is planned, the batch has many of it, or all can be kept."""

@@ -13,6 +13,7 @@ from typing import IO, NamedTuple
 from mocofast.data.images.errors import UnreadableFile, UnusableImage, require_bytes
 
 FOLDER, UNKNOWN_SIZE = -1, 1 << 62  # As a version's size.
+COARSEST_CLOCK_NS = 2_000_000_000  # Some file systems keep a file's time only this exactly.
 LARGE_READ = 1 << 23
 CONNECTIONS = 64  # The most that a process keeps open to one server.
 _OPEN_SHARDS = 256
