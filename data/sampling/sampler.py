@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mocofast.data.config import AugmentConfig
 from mocofast.data.labels.groups import Groups
 from mocofast.data.randomness import Ints, Purpose, uniform
 from mocofast.data.sampling.augment import (
@@ -133,7 +134,9 @@ def _view_by_view(plan: Plan, files: Ints) -> Plan:
     return Plan(files.ravel(), (single,), crops, programs, turns, plan.runs, seeds=seeds)
 
 
-def centre_crop_plan(ids: range | Ints, share: float, size: int) -> Plan:
+def centre_crop_plan(ids: range | Ints, share: float, size: int, bicubic: bool = False) -> Plan:
     """One unaugmented view of each of these samples."""
     no_programs = np.zeros((len(ids), 1, PROGRAM_LENGTH), np.float32)
-    return Plan(np.array(ids), (ViewGroup(count=1, size=size),), CentreCrops(share), no_programs)
+    recipe = AugmentConfig(interpolation="bicubic" if bicubic else "bilinear")
+    group = ViewGroup(count=1, size=size, recipe=recipe)
+    return Plan(np.array(ids), (group,), CentreCrops(share), no_programs)
