@@ -27,6 +27,8 @@ PRESETS = (
     "v3",
     "v3-vit-s",
     "adapt",
+    "distill",
+    "distill-dense",
     "cifar10",
     "cifar10-cpu",
     "v3-cpu",
@@ -81,6 +83,27 @@ class ModelConfig(Section):
     freeze_bn: bool = option(False, "the backbone's BatchNorm keeps its stored statistics")
     init: str = option(
         "", "start a new run from these weights: a run, FILE, FILE:KEY or hf-hub:NAME", recipe=False
+    )
+    teacher: str = option(
+        "",
+        "the frozen network that the backbone learns to imitate: weights in any form that "
+        "model.init takes, or import:MODULE:FUNCTION. With no --preset, it selects `distill`",
+        recipe=False,
+    )
+    teacher_arch: str = option(
+        "", "the teacher's model.arch, if its file is a plain state dict", recipe=False
+    )
+    teacher_size: int | None = option(
+        None,
+        "the resolution at which the teacher sees an image; by default its own, at most 224",
+        low=8,
+        high=2048,
+    )
+    teacher_cache: str = option(
+        "",
+        "the folder that keeps the teacher's features for later runs; by default, one in "
+        "~/.cache/mocofast",
+        recipe=False,
     )
 
     def __post_init__(self) -> None:
@@ -159,9 +182,13 @@ class MocoConfig(Section):
     temperature: float = option(0.2, "T, the softmax temperature", low=0.001)
     dim: int = option(
         128,
-        f"C, the length of a query or key. With a queue or a bank, at most {_LONGEST_STORED_KEY}",
+        f"C, the length of a query or key. With a queue or a bank, at most {_LONGEST_STORED_KEY}. "
+        "With a teacher, it is the length of the teacher's features",
         low=1,
         high=8192,
+    )
+    patch_dim: int | None = option(
+        None, "the length of the teacher's patch features. A new dense run finds it", low=1
     )
     symmetric: bool = option(False, "also swap the two views' roles, and sum both losses")
     bn_group_size: int = option(
@@ -186,6 +213,11 @@ class MocoConfig(Section):
     def views(self) -> int:
         """How many of an image's full-size views serve as queries."""
         return self.method.paired_views(self.symmetric)
+
+    @property
+    def pairs_views(self) -> bool:
+        """Whether an image has exactly two views, so that one can show a related image."""
+        return [crops.count for crops in self.method.views.values()] == [2]
 
     @property
     def stores_negatives(self) -> bool:
@@ -402,7 +434,7 @@ class Config:
                 f"{moco.mechanism} cuts each side of a view into {cut}. Use a data.image_size that "
                 f"is a multiple of {cut}."
             )
-        if self.data.group_column and [crops.count for crops in moco.method.views.values()] != [2]:
+        if self.data.group_column and not (moco.pairs_views or moco.method.teacher):
             raise UsageError(f"data.group_column needs two views, and {moco.mechanism} has others.")
         if bool(self.monitor.train) != bool(self.monitor.val):
             raise UsageError("The kNN monitor needs both monitor.train and monitor.val.")

@@ -86,7 +86,7 @@ def _trusting(arguments: Namespace) -> Iterator[None]:
     named = arguments.config.named if "preset" in arguments else {}
     arch = arguments.get("arch") or named.get("model.arch", "")
     with ExitStack() as stack:
-        for key in "moco.mechanism", "augment.transform":
+        for key in "moco.mechanism", "augment.transform", "model.teacher", "model.teacher_arch":
             stack.enter_context(trusting(named.get(key)))
         if arch.startswith("import:"):
             from mocofast.engine.models.own import own_backbone

@@ -54,6 +54,10 @@ class Method:
     symmetric: bool | None = True
     # Where InfoNCE's negatives are. A queue's or a bank's number is `moco.queue_size`.
     negatives: Literal["queue", "bank", "batch"] | None = None
+    # Where `Step.targets` come from, if the method learns from `model.teacher`. A "cached" teacher
+    # has seen each whole image once, before the first step. A "live" one sees every query's view.
+    teacher: Literal["cached", "live"] | None = None
+    dense: bool = False  # Whether it asks for `Step.patch_queries`. That needs a live teacher.
     needs_whole_batch: bool = False  # Whether its loss rules out micro-batches, as `gather` does.
     unit_length: bool = True  # Whether the heads' outputs are normalised.
     synchronises_bn: bool = False  # Whether BatchNorm spans the whole batch, with no shuffle.
@@ -131,6 +135,10 @@ class Method:
             return 'its `keys_from` must be "momentum encoder", "query encoder" or None'
         if cls.negatives not in (None, "queue", "bank", "batch"):
             return 'its `negatives` must be "queue", "bank", "batch" or None'
+        if cls.teacher not in (None, "cached", "live"):
+            return 'its `teacher` must be "cached", "live" or None'
+        if cls.dense and (cls.teacher != "live" or cls.keys_from or cls.patches_a_side > 1):
+            return 'a `dense` method needs `teacher = "live"`, no keys and no `patches_a_side`'
         if cls.keys_from == "query encoder" and not cls.needs_whole_batch:
             return (
                 "keys that train reach every loss of the batch, so set `needs_whole_batch = True`"

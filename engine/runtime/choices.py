@@ -32,12 +32,13 @@ class Choices:
     info_nce: Implementation = "ours"
     optimizer: Implementation = "ours"
     backbone: Literal["torch", "compiled"] = "torch"  # One that does not take the fused pass.
+    teacher: Literal["torch", "compiled"] = "torch"  # One that runs in the step.
     batch_norm_tiles: str = batch_norm_tiles.DEFAULT_TILES
 
     def __post_init__(self) -> None:
         """They may have been read from a file."""
         implementations = {self.batch_norm, self.info_nce, self.optimizer, self.backbone}
-        known = implementations <= set(get_args(Implementation))
+        known = implementations | {self.teacher} <= set(get_args(Implementation))
         known &= self.stem in get_args(StemLayout)
         if not (known and self.batch_norm_tiles in batch_norm_tiles.TILE_SHAPES):
             raise ValueError(f"no such choices: {self}")
@@ -84,6 +85,7 @@ def expected_folds(config: Config, ranks: int, dtype: torch.dtype, can_fold: boo
 
 def foldable_stages(config: Config, ranks: int) -> list[int]:
     can_fold = config.model.is_fused and config.model.has_bottlenecks
+    can_fold &= not config.moco.method.dense  # A folded stage does not store its feature map.
     if config.train.fold == "never" or not can_fold or config.groups_span(ranks):
         return []
     passes = backbone_passes(config, ranks)
