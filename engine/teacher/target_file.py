@@ -1,0 +1,111 @@
+"""The memory-mapped file of a teacher's features, with one record for each image of a dataset.
+
+Each record has a checksum of its own. So a kill or a power cut loses only the records that were
+being written, and the file needs no separate account of how far it has been filled.
+"""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mocofast.base.files import PARTIAL_SUFFIX, atomic_write, naming_a_full_disk
+from mocofast.data.randomness import Ints
+
+Records = NDArray[np.void]
+
+
+def record_type(width: int) -> np.dtype[Any]:
+    """Return the fields of a record. docs/formats.md describes them."""
+    fields = [("checksum", "<u4"), ("seconds", "<f4"), ("stamp", "<i8"), ("pixels", "<i8")]
+    return np.dtype([*fields, ("features", "<f4", (width,))])
+
+
+class TargetFile:
+    """A `.npy` file of records. The extra last one has the teacher's output for a fixed input."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._records = np.load(path, mmap_mode="r", allow_pickle=False)
+
+    @classmethod
+    def find(cls, path: Path, images: int, width: int) -> "TargetFile | None":
+        """Return None if the file is missing, cut short, or of another shape."""
+        with suppress(FileNotFoundError, ValueError, EOFError):
+            found = cls(path)
+            if (found._records.shape, found._records.dtype) == ((images + 1,), record_type(width)):
+                return found
+        return None
+
+    @classmethod
+    def create(cls, path: Path, images: int, fixed_output: NDArray[np.float32]) -> "TargetFile":
+        """Reserve all of its space, so that a full disk is noticed before the teacher has run."""
+        last = np.zeros(1, record_type(len(fixed_output)))
+        last["features"] = fixed_output
+        header = {"descr": last.dtype.descr, "fortran_order": False, "shape": (images + 1,)}
+        with atomic_write(path) as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            os.posix_fallocate(file.fileno(), file.tell(), (images + 1) * last.itemsize)
+            file.seek(images * last.itemsize, os.SEEK_CUR)
+            file.write(last.tobytes())
+        return cls(path)
+
+    @property
+    def fixed_output(self) -> NDArray[np.float32]:
+        return np.array(self._records["features"][-1])
+
+    @property
+    def seconds(self) -> float:
+        """The time that the teacher's passes took for these features, loading included."""
+        return float(self._records["seconds"].sum(dtype=np.float64))
+
+    def features(self, ids: Ints) -> NDArray[np.float32]:
+        return np.asarray(self._records["features"][ids])
+
+    def read(self, ids: Ints) -> Records:
+        """Return copies of the records. One that is unwritten or damaged is all zeros."""
+        records: Records = np.asarray(self._records[ids])
+        records[records["checksum"] != _checksums(records)] = 0
+        return records
+
+    def write(self, ids: Ints, records: Records) -> None:
+        """Write the records of the ascending `ids`. No run that shares this file is affected."""
+        if self.path.stat().st_nlink > 1:
+            self._copy_to(self.path)
+            self._records = TargetFile(self.path)._records
+        records["checksum"] = _checksums(records)
+        starts = np.flatnonzero(np.diff(ids, prepend=-2) != 1)
+        # A write through the memory map would end the process with SIGBUS on a full disk.
+        with naming_a_full_disk(self.path), self.path.open("r+b") as file:
+            for first, run in zip(ids[starts], np.split(records, starts[1:]), strict=True):
+                file.seek(self._records.offset + int(first) * records.itemsize)
+                file.write(run.tobytes())
+
+    def share_as(self, path: Path) -> None:
+        """Give a run its own name for the file, or its own copy on another file system."""
+        with self.path.open("rb") as file:
+            os.fsync(file.fileno())
+        link = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+        link.unlink(missing_ok=True)
+        try:
+            os.link(self.path, link)
+        except OSError:
+            return self._copy_to(path)
+        link.replace(path)
+        link.unlink(missing_ok=True)  # `replace` leaves it if both were one file already.
+
+    def _copy_to(self, path: Path) -> None:
+        with self.path.open("rb") as original, atomic_write(path) as copy:
+            shutil.copyfileobj(original, copy)
+
+
+def _checksums(records: Records) -> NDArray[np.uint32]:
+    """A weighted sum of each record's other words, plus 1 so that zeros do not pass."""
+    words = records.view(np.uint32).reshape(len(records), records.itemsize // 4)[:, 1:]
+    weights = np.arange(1, 2 * words.shape[1], 2, dtype=np.uint32) * np.uint32(0x9E3779B1)
+    sums: NDArray[np.uint32] = words @ weights + np.uint32(1)
+    return sums
