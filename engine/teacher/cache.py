@@ -1,0 +1,78 @@
+"""Where a teacher's features are kept: in a cache for later runs, and in the run's own folder."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import torch
+
+from mocofast.base.errors import UsageError
+from mocofast.base.files import PARTIAL_SUFFIX, cache_folder, locked
+from mocofast.base.outputs import local_path
+from mocofast.base.signals import ShouldStop, Stopped
+from mocofast.data.source import Source
+from mocofast.engine.config import Config
+from mocofast.engine.models.fixed_input import outputs_agree
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.teacher.loading import teacher_of
+from mocofast.engine.teacher.target_file import TargetFile
+from mocofast.engine.teacher.teacher_pass import on_leader
+
+log = logging.getLogger(__name__)
+
+_FORMAT = 1  # Raise it when the same teacher and images would give other records.
+_SECONDS_BETWEEN_ATTEMPTS = 0.5
+
+
+@contextmanager
+def cached_targets(
+    source: Source, config: Config, runtime: Runtime, should_stop: ShouldStop
+) -> Iterator[TargetFile | None]:
+    """Yield the file for this teacher and dataset, on rank 0. Other jobs wait for it meanwhile."""
+    file: TargetFile | None = None
+
+    def take() -> None:
+        nonlocal file
+        path = _path(source, config, runtime)
+        _lock(path, held, should_stop)
+        file = _opened(path, len(source), teacher_of(config).output)
+
+    with ExitStack() as held:
+        on_leader(runtime.ranks, take)
+        yield file
+
+
+def _lock(path: Path, held: ExitStack, should_stop: ShouldStop) -> None:
+    message = f"Waiting for another job, which is filling {path}."
+    for attempt in count():
+        with suppress(UsageError):
+            return held.enter_context(locked(path.with_suffix(".lock"), if_busy=message))
+        if attempt == 0:
+            log.info(message)
+        if should_stop():
+            raise Stopped
+        time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
+
+
+def _opened(path: Path, images: int, output: torch.Tensor) -> TargetFile:
+    """A file whose teacher gave another `output` came from other code, and is replaced."""
+    for leftover in path.parent.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
+        leftover.unlink()
+    found = TargetFile.find(path, images, len(output))
+    if found and outputs_agree(output, torch.from_numpy(found.fixed_output)):
+        return found
+    return TargetFile.create(path, images, output.numpy())
+
+
+def _path(source: Source, config: Config, runtime: Runtime) -> Path:
+    """The name depends on everything that decides the features, apart from the images' content."""
+    teacher, data, named = teacher_of(config), config.data, config.model.teacher_cache
+    decoding = data.channels, data.value_range, data.tiff_channels
+    network = teacher.digest, teacher.size, teacher.normalisation(config), runtime.dtype
+    identity = repr((_FORMAT, source.fingerprint["names_digest"], decoding, network))
+    folder = local_path(named, "--model.teacher_cache") if named else cache_folder() / "targets"
+    return folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.npy"
