@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from mocofast.engine.config import Config
 from mocofast.engine.flat_layout import Slot, lay_out
 from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.models.feature_maps import features_and_maps, on_one_grid
 from mocofast.engine.models.grouped_norm import GroupedNorm
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.models.pretraining_layers import PassContext, swap_layers
@@ -63,11 +65,13 @@ class FlatEncoder:
 
         self._take_over_buffers(config.model.freeze_bn)
         self._swapped_norms = swap_layers(self._encoder, self._context, config.model)
-        self._backbone = self._encoder.backbone.__call__
+        self._is_dense = config.moco.method.dense
+        backbone = self._encoder.backbone
+        self._backbone: Any = partial(features_and_maps, backbone) if self._is_dense else backbone
         if runtime.choices.backbone == "compiled":
             # Each size of a growing run is compiled for both encoders. The default limit is 8.
             torch._dynamo.config.recompile_limit = _MOST_COMPILATIONS
-            self._backbone = torch.compile(self._encoder.backbone, dynamic=False)
+            self._backbone = torch.compile(self._backbone, dynamic=False)
         self._fused_moments: list[Tensor] = []
         self.statistics_of_passes: list[Tensor] = []
 
@@ -107,17 +111,17 @@ class FlatEncoder:
 
     def __call__(self, pixels: Tensor, seeds: Tensor) -> Tensor:
         """uint8 `[N, H, W, channels]` to vectors `[N, C]`. `seeds` are of their dropout."""
-        return self.finished(self.project(self.features(pixels, seeds))[1])
+        return self.finished(self.project(self.features(pixels, seeds)[0])[1])
 
-    def features(self, pixels: Tensor, seeds: Tensor) -> Tensor:
-        """The first half of a pass: the backbone's output."""
+    def features(self, pixels: Tensor, seeds: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the backbone's pooled features, and for a dense method its feature maps."""
         images = self._normalize(pixels)
         self._context.groups, self._context.seeds = len(images) // self._group_size, seeds
         with self._runtime.autocast():
             if not self._is_fused:
                 return self._plain_pass(images)
-            features, self._fused_moments = self._fused_pass(images)
-        return features
+            features, maps, self._fused_moments = self._fused_pass(images)
+        return features, maps if self._is_dense else []
 
     def project(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the head's and the predictor's outputs, in the backbone's BatchNorm groups."""
@@ -130,24 +134,29 @@ class FlatEncoder:
         self.statistics_of_passes.append(statistics)
         return projections, predictions
 
+    def project_patches(self, maps: list[Tensor], grid: torch.Size) -> Tensor:
+        """Return the patch head's finished output for each cell: `[N, rows, columns, C]`."""
+        with self._runtime.autocast():
+            return self.finished(self._encoder.patch_head(on_one_grid(maps, grid)))
+
     def finished(self, outputs: Tensor) -> Tensor:
         """Return a head's outputs as a loss takes them: in fp32, and by default of unit length."""
         outputs = outputs.to(self.weights.dtype)
         return F.normalize(outputs, dim=-1) if self._unit_length else outputs
 
-    def _plain_pass(self, images: Tensor) -> Tensor:
-        def one_part(images: Tensor, seeds: Tensor) -> Tensor:
+    def _plain_pass(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        def one_part(images: Tensor, seeds: Tensor) -> tuple[Tensor, list[Tensor]]:
             self._context.seeds = seeds  # The backward pass comes here again.
-            features: Tensor = self._backbone(images)
-            return features
+            return self._backbone(images) if self._is_dense else (self._backbone(images), [])
 
         size, seeds = self._runtime.recomputed_views, self._context.seeds
         if size is None:
             return one_part(images, seeds)
         recomputed = partial(checkpoint, one_part, use_reentrant=False, preserve_rng_state=False)
-        return torch.cat(list(map(recomputed, images.split(size), seeds.split(size))))
+        features, maps = zip(*map(recomputed, images.split(size), seeds.split(size)), strict=True)
+        return torch.cat(features), [torch.cat(parts) for parts in zip(*maps, strict=True)]
 
-    def _fused_pass(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def _fused_pass(self, images: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         choices, backbone = self._runtime.choices, self._encoder.backbone
         assert isinstance(backbone, ResNet)
         norm = GroupedNorm(
@@ -160,14 +169,15 @@ class FlatEncoder:
             folded_stages=choices.folded_stages,
             gradient_stream=self.gradient_stream,
         )
-        return backbone.forward_fused(images, norm), norm.moments
+        return *backbone.forward_fused(images, norm), norm.moments
 
     def unfused_backbone(self, images: Tensor, seeds: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """For the start-up check: the backbone alone, and its BatchNorm layers' moments."""
+        """For the start-up check: all of the backbone's outputs, and its BatchNorm moments."""
         self._context.groups, self._context.seeds = len(images) // self._group_size, seeds
         with self._runtime.autocast():
-            features = self._plain_pass(images)
-        return features, [norm.moments for norm in self._swapped_norms if len(norm.moments)]
+            features, maps = self._plain_pass(images)
+        outputs = torch.cat([features, *(each.flatten(1) for each in maps)], dim=1)
+        return outputs, [norm.moments for norm in self._swapped_norms if len(norm.moments)]
 
     def take_statistics(self) -> Tensor:
         """BatchNorm's, as `running_statistics` has them: the mean over this step's groups."""

@@ -1,6 +1,6 @@
 """Where each parameter lies in an encoder's flat buffers.
 
-    | predictor | head | backbone | frozen parameters |
+    | predictor | head | patch head | backbone | frozen parameters |
 
 Within each part they lie in the order in which their gradients arrive, with the small vectors last.
 """
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from mocofast.kernels.optim.rows import ROW
 
 _ALIGNMENT = ROW  # Elements. It also keeps every view fit for 128-bit loads.
-_PARTS = ("predictor", "head", "backbone")
+_PARTS = ("predictor", "head", "patch_head", "backbone")
 
 
 class Slot(NamedTuple):

@@ -44,10 +44,13 @@ def peak_memory_gb(device: torch.device) -> float:
 
 
 def seconds_per_image_at_peak(config: Config, device: torch.device) -> float | None:
-    """For the step's passes of the plain network, with no added work. None for unknown cards."""
+    """For the step's passes of the plain network, with no added work.
+
+    It is None for an unknown card, and for a live teacher, whose work it does not count.
+    """
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     tflops = next((peak for card, peak in _PEAK_TFLOPS.items() if card in name), None)
-    if tflops is None:
+    if tflops is None or config.moco.method.teacher == "live":
         return None
     # Another's code may read its tensors' values.
     size, where = config.view_size, "meta" if config.model.is_timms else "cpu"

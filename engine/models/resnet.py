@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
+from mocofast.engine.models.feature_maps import STAGES
 from mocofast.engine.models.stem import convolve_stem
 
 
@@ -89,6 +90,7 @@ class ResNet(nn.Module):
             channels = planes * block.expansion
         self.layer1, self.layer2, self.layer3, self.layer4 = stages
         self.num_features = channels
+        self.map_widths = [channels >> n for n in reversed(range(STAGES))]  # Of `forward_maps`.
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
@@ -101,8 +103,18 @@ class ResNet(nn.Module):
         feature_map: Tensor = self.layer4(self.layer3(self.layer2(self.layer1(x))))
         return feature_map.mean((2, 3))
 
-    def forward_fused(self, images: Tensor, fused_norm: FusedNorm) -> Tensor:
-        """The same network for pretraining, with each BatchNorm and what follows it fused."""
+    def forward_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the pooled features, and the outputs of the last three stages."""
+        maps = [self.maxpool(self.relu(self.bn1(self.conv1(images))))]
+        for stage in filter(len, (self.layer1, self.layer2, self.layer3, self.layer4)):
+            maps.append(stage(maps[-1]))
+        return maps[-1].mean((2, 3)), maps[-STAGES:]
+
+    def forward_fused(self, images: Tensor, fused_norm: FusedNorm) -> tuple[Tensor, list[Tensor]]:
+        """Compute `forward_maps` for pretraining, with each BatchNorm and what follows it fused.
+
+        A folded stage never stores its whole output, so it has no map in the result.
+        """
         x, skip = fused_norm(convolve_stem(images, self.conv1), self.bn1, pool=self.pools)
         stages = self.layer1, self.layer2, self.layer3, self.layer4
         blocks: list[tuple[int, BasicBlock | Bottleneck]] = [
@@ -112,6 +124,7 @@ class ResNet(nn.Module):
         first_block, *next_blocks = (block for _, block in blocks)
         convolve = fused_norm.convolve
         x, known_sums = convolve(x, first_block.conv1), None
+        maps: dict[int, Tensor] = {}  # By stage.
         for (stage, block), next_block in zip(blocks, [*next_blocks, None], strict=True):
             x, _ = fused_norm(x, block.bn1, known_sums=known_sums)
             last_conv, last_norm = block.conv2, block.bn2
@@ -126,8 +139,10 @@ class ResNet(nn.Module):
                 projection, shortcut_norm = block.downsample
                 shortcut = convolve(skip, projection, shortcut_stride(skip, x))
             x, skip = fused_norm(convolve(x, last_conv), last_norm, shortcut, shortcut_norm)
+            maps[stage] = x
             x, known_sums = x if next_block is None else convolve(x, next_block.conv1), None
-        return x.permute(0, 2, 3, 1).mean((1, 2))  # So that its gradient is channels-last too.
+        features = x.permute(0, 2, 3, 1).mean((1, 2))  # So that its gradient is channels-last too.
+        return features, list(maps.values())[-STAGES:]
 
 
 def _make_stage(

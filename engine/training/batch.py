@@ -16,19 +16,21 @@ from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.distributed.shuffle import key_permutation, shuffle
 from mocofast.engine.optim.schedule import rates
+from mocofast.engine.teacher.target_file import TargetFile
 
 
 class Batch(NamedTuple):
     """With the symmetric loss, both views' images are in `queries` and, swapped, in `keys`."""
 
     queries: Tensor  # uint8 [views * n, H, W, channels]
-    keys: Tensor  # the same shape, shuffled over all ranks
+    keys: Tensor  # The same shape, shuffled over all ranks. It is empty if there are no keys.
     unshuffle: Tensor  # [N]: where each sample's key went
     ids: Tensor  # [n]
     step: Tensor
     rates: Tensor  # The fields of `schedule.Rates`.
     dropout_seeds: Tensor  # [2, views * n]: of each query, and of each key
     group_ids: Tensor  # [n], or [0] with no `data.group_column`. Negative if an image is alone.
+    targets: Tensor  # [n, C]: a cached teacher's features. It is empty if there is none.
     # The views of the method's further entries, such as small crops, each laid out as `queries`.
     other_views: tuple[Tensor, ...] = ()
 
@@ -47,11 +49,15 @@ class BatchMaker:
     def __init__(self, config: Config, ranks: Ranks, steps_per_epoch: int) -> None:
         self._config, self._ranks, self._steps_per_epoch = config, ranks, steps_per_epoch
         self._no_groups = torch.empty(0, dtype=torch.int32, device=ranks.device)
+        self._no_targets = torch.empty(0, device=ranks.device)
+        self.targets: TargetFile | None = None  # A run sets it. Trials and timings need none.
 
     def __call__(self, views: Views, step: int) -> Batch:
         moco, train, device = self._config.moco, self._config.train, self._ranks.device
         pixels = views.pixels  # [n, views, H, W, channels]
-        keys = pixels.flip(1) if moco.views > 1 else pixels[:, -1:]
+        keys = pixels[:, :0]
+        if moco.method.keys_from:
+            keys = pixels.flip(1) if moco.views > 1 else pixels[:, -1:]
         permutation = np.arange(train.batch_size)
         if moco.shuffles:
             permutation = key_permutation(train.batch_size, train.seed, step)
@@ -66,6 +72,7 @@ class BatchMaker:
             rates=upload(np.array(rates(self._config, step, self._steps_per_epoch)), device),
             dropout_seeds=upload(self._dropout_seeds(step), device),
             group_ids=self._group_ids(views),
+            targets=self._targets(views),
             other_views=tuple(map(_view_by_view, list(views.groups.values())[1:])),
         )
 
@@ -73,6 +80,18 @@ class BatchMaker:
         if views.group_ids is None:
             return self._no_groups
         return upload(views.group_ids.astype(np.int32), self._ranks.device)
+
+    def _targets(self, views: Views) -> Tensor:
+        moco = self._config.moco
+        if moco.method.teacher != "cached":
+            return self._no_targets
+        if self.targets is None:
+            places = np.ix_(views.ids + 1, np.arange(1, moco.dim + 1))
+            return upload(np.sin(places[0] * places[1], dtype=np.float32), self._ranks.device)
+        features = self.targets.features(views.ids)
+        # Another image stands in for an unusable one, and must not learn that one's target.
+        features[np.isin(views.ids, [each.sample for each in views.unusable])] = 0
+        return upload(features, self._ranks.device)
 
     def _dropout_seeds(self, step: int) -> Ints:
         """32 bits that depend on a view's place in the global batch, and not on the ranks."""

@@ -35,6 +35,8 @@ def training_cases(config: Config, runtime: Runtime) -> list[Case]:
     for group in view_groups(config):
         cases += [ColorCase(group.size, channels), CropCase(group.size, group.is_bicubic, channels)]
     cases.append(CropCase(config.data.image_size, False, channels))  # For the kNN measurements.
+    if teacher_size := config.model.teacher_size:
+        cases.append(CropCase(teacher_size, True, channels))
     for shapes in passes:
         cases += _layer_cases(config, runtime, shapes)
     for shapes in passes:

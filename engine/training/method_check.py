@@ -49,7 +49,7 @@ def require_rules_kept(config: Config, device: torch.device, samples: int) -> No
     with torch.random.fork_rng(devices=[]):
         width = feature_width(make_backbone(config), config)
         pool = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * config.data.channels, width)
-        with own_backbone(None, nn.Sequential(*pool)) as arch:
+        with own_backbone(None, _TrivialBackbone(*pool)) as arch:
             plain = {
                 "arch": arch,
                 "stem": "imagenet",
@@ -59,6 +59,11 @@ def require_rules_kept(config: Config, device: torch.device, samples: int) -> No
             sizes = {"batch_size": _IMAGES, "micro_batch_size": None}
             small = config.override({"model": plain, "train": sizes, "moco.bn_group_size": _IMAGES})
             _Watcher(small).run_a_step(Ranks(device), samples)
+
+
+class _TrivialBackbone(nn.Sequential):
+    def forward_maps(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        return self(images), [images]
 
 
 class _Watcher(TorchFunctionMode):

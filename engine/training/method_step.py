@@ -54,6 +54,14 @@ class Update:
         """Return all ranks' `Step.projections`, as `[views, N, C]`."""
         return self._gathered([part.projections(views) for part in self.parts])
 
+    def all_targets(self, views: str | None = None) -> Tensor:
+        """Return all ranks' `Step.targets`, as `[views, N, C]`."""
+        return self._gathered([part.targets(views) for part in self.parts])
+
+    def all_mean_patch_targets(self, views: str | None = None) -> Tensor:
+        """Return the mean over each view of all ranks' `Step.patch_targets`: `[views, N, C]`."""
+        return self._gathered([part.patch_targets(views).mean((2, 3)) for part in self.parts])
+
     def all_ids(self) -> Tensor:
         """Return each image's number in the dataset."""
         return self._ranks.gather(self._batch.ids)
@@ -121,6 +129,8 @@ class Step:
         self._networks, self._batch, self._images, self._whole = networks, batch, images, whole
         self._config, self._ranks = networks.config, networks.runtime.ranks
         self._outputs: dict[int, dict[str, Tensor]] = {}
+        self._maps: dict[int, list[Tensor]] = {}
+        self._teacher_outputs: dict[int, list[Tensor]] = {}
         self.number = batch.step  # It counts from 0.
         self.ids = batch.ids[images]  # Each image's number in the dataset.
         self.logged: dict[str, Tensor] = {}
@@ -145,6 +155,35 @@ class Step:
     def all_keys(self) -> Tensor:
         """Return the keys `[views, N, C]` of the whole batch, in the same order of views."""
         return self._whole.all_keys()
+
+    def targets(self, views: str | None = None) -> Tensor:
+        """Return the teacher's pooled features `[views, n, C]`.
+
+        A cached teacher gives `[1, n, C]`, of the whole images, with zeros for an unusable one.
+        """
+        if self._networks.method.teacher == "cached":
+            return self._batch.targets[None, self._images].to(self._networks.runtime.weights_dtype)
+        return self._of_live_teacher(views)[0]
+
+    def patch_targets(self, views: str | None = None) -> Tensor:
+        """Return the teacher's last feature map, as `[views, n, rows, columns, C]`."""
+        if not self._networks.method.dense:
+            raise UsageError("There are no patch features. Set the method's `dense = True`.")
+        return self._of_live_teacher(views)[1]
+
+    def patch_queries(self, views: str | None = None) -> Tensor:
+        """Return a linear head's prediction of `patch_targets`, from the student's feature maps."""
+        grid, encoder = self.patch_targets(views).shape[2:4], self._networks.encoders["query"]
+        self.outputs(views)
+        return self.by_view(encoder.project_patches(self._maps[self._place_of(views)], grid))
+
+    def _of_live_teacher(self, views: str | None) -> list[Tensor]:
+        if (teacher := self._networks.teacher) is None:
+            raise UsageError("There are no targets. Set the method's `teacher`.")
+        if (place := self._place_of(views)) not in self._teacher_outputs:
+            pixels, _ = self._inputs(place)
+            self._teacher_outputs[place] = list(map(self.by_view, teacher(pixels)))
+        return self._teacher_outputs[place]
 
     def frozen(self, network: nn.Module, views: str | None = None) -> Tensor:
         """Return what a frozen network makes of the queries' images: `[views, n, ...]`."""
@@ -217,10 +256,10 @@ class Step:
                 self._batch.dropout_seeds.flatten(),
             )
         if cut == 1:
-            features = encoder.features(pixels, seeds)
+            features, self._maps[place] = encoder.features(pixels, seeds)
         else:  # An image's patches stay together, and so in one BatchNorm group.
             seeds = seeds[:, None] ^ (torch.arange(cut**2, device=seeds.device) << 30)
-            features = encoder.features(_patches(pixels, cut), seeds.flatten())
+            features, _ = encoder.features(_patches(pixels, cut), seeds.flatten())
             features = method.join_patches(features.unflatten(0, (-1, cut**2))).flatten(0, 1)
         projections, predictions = encoder.project(features)
         rows = {"features": features, "projections": projections}

@@ -10,8 +10,10 @@ from mocofast.engine.config import Config
 from mocofast.engine.flat_encoder import FlatEncoder
 from mocofast.engine.methods.method import Queue
 from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.models.frozen import frozen_copy
 from mocofast.engine.models.normalize import Normalize
 from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.teacher.network import TeacherNetwork
 from mocofast.kernels.info_nce import info_nce_with_top1
 from mocofast.kernels.side_stream import SideStream
 
@@ -27,6 +29,11 @@ class Networks:
             self.encoders["key"] = FlatEncoder(encoder, config, runtime, trained=False)
         self.key_stream = SideStream(enabled=runtime.choices.key_stream)
         self.normalize = Normalize(*config.normalisation, runtime.dtype, runtime.device)
+        self.teacher = None
+        if self.method.teacher == "live":
+            self.teacher = TeacherNetwork(config, runtime, gives_patches=self.method.dense)
+            if runtime.choices.teacher == "compiled":
+                self.teacher.compile()
         self.info_nce = info_nce_with_top1
         if runtime.choices.info_nce == "compiled":
             self.info_nce = torch.compile(info_nce_with_top1, fullgraph=True, dynamic=False)
@@ -47,12 +54,7 @@ class Networks:
     def _move_to_device(self, name: str, value: object) -> None:
         device = self.runtime.device
         if isinstance(value, nn.Module):
-            # `Module.to` would swap the tensors in place, which the audit's fake ones refuse.
-            for module in value.eval().modules():
-                for key, tensor in list(module.named_parameters(recurse=False)):
-                    setattr(module, key, nn.Parameter(self._on_device(tensor), requires_grad=False))
-                for key, buffer in list(module.named_buffers(recurse=False)):
-                    setattr(module, key, self._on_device(buffer))
+            setattr(self.method, name, frozen_copy(value, device, self.runtime.weights_dtype))
         elif isinstance(value, Tensor):
             if value.requires_grad:
                 raise UsageError(f"`{name}` would not be trained. Make it a part of the heads.")

@@ -66,6 +66,8 @@ def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
         found += [Candidate("batch_norm_tiles", name) for name in others]
     if free_kernels:
         found += [Candidate(name, "compiled") for name in operations]
+    if free_kernels and config.moco.method.teacher == "live":
+        found.append(Candidate("teacher", "compiled"))
     if free_kernels and not config.model.is_fused:
         is_compiled = runtime.choices.backbone == "compiled"
         found.append(Candidate("backbone", "torch" if is_compiled else "compiled"))

@@ -26,7 +26,7 @@ _SETTING_KEYS = (
     *("optim.name", "optim.impl", "train.kernels", "train.fold"),
 )
 # These count only with another value, so that a stored run still finds its choices.
-_LATER_KEYS = {"data.channels": 3, "data.group_column": ""}
+_LATER_KEYS = {"data.channels": 3, "data.group_column": "", "model.teacher_size": None}
 
 
 class Stored(NamedTuple):

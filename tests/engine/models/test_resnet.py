@@ -15,7 +15,7 @@ from tests.support import shallow_resnet50, tiny
 
 
 def fused_pass(encoder, images, norm):
-    output = encoder.head(encoder.backbone.forward_fused(images, norm))
+    output = encoder.head(encoder.backbone.forward_fused(images, norm)[0])
     return output, torch.cat(norm.moments, dim=2).mean(0)
 
 
