@@ -30,6 +30,8 @@ class RunFolder:
         self.unusable = self.path / "unusable.jsonl"
         self.knn = self.path / "knn.jsonl"
         self.monitor = self.path / "monitor.jsonl"
+        self.teacher = self.path / "teacher.jsonl"
+        self.targets = self.path / "targets.npy"
         self.start = self.path / "start.pt"
         self.finished = self.path / "finished"
         # It tells a run that has yet to save from one whose checkpoints were taken away.
@@ -54,8 +56,9 @@ class RunFolder:
         return None
 
     def lock(self, held_by: ExitStack) -> None:
-        logs = self.metrics, self.knn, self.monitor, self.warnings, self.unusable
-        written = self.config, self.index, self.choices, self.loader, self.start, *logs
+        logs = self.metrics, self.knn, self.monitor, self.teacher, self.warnings, self.unusable
+        state = self.index, self.start, self.targets
+        written = self.config, self.choices, self.loader, *state, *logs
         if any(file.exists() for file in written) and not self.is_a_run():
             raise UsageError(
                 f"{self.path} has files that a run would overwrite. Use another --out."

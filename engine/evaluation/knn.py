@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from mocofast.base.signals import ShouldStop
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.evaluation.accuracy import GUESSES, NO_GUESS, Accuracy
+from mocofast.engine.evaluation.features import Outputs
 from mocofast.engine.evaluation.labelled_pair import LabelledPair
 from mocofast.engine.evaluation.related import Relations
 
@@ -104,7 +105,15 @@ def evaluate_knn(
     train, val, ranks = sets.train, sets.val, sets.train.runtime.ranks
     model = model.to(ranks.device).to(memory_format=torch.channels_last)
     known = train.run(model, "kNN: training features", should_stop)
-    queries, ids = val.run(model, "kNN: validation features", should_stop).gathered(ranks)
+    asked = val.run(model, "kNN: validation features", should_stop).gathered(ranks)
+    return knn_accuracy(known, asked, sets, k)
+
+
+def knn_accuracy(
+    known: Outputs, asked: Outputs, sets: LabelledPair, k: int | None = None
+) -> Accuracy:
+    """Each rank passes its own share of the `known` features, and all of the `asked` ones."""
+    train, val, ranks, (queries, ids) = sets.train, sets.val, sets.train.runtime.ranks, asked
     k = min(k or choose_k(train.labels(train.samples)), len(train))
     relations = (train.relations(known.ids), val.relations(ids)) if sets.overlap else None
     guesses = knn_guesses(known.values, train.labels(known.ids), queries, ranks, k, relations)

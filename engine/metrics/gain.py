@@ -50,6 +50,22 @@ def describe_gain(rows: Sequence[Row], with_verdict: bool = True) -> str:
     return f"{figures} {verdict}: {change:+.1f} ± {margin:.1f} points, with 95% confidence."
 
 
+def describe_teacher(row: Row) -> str:
+    return f"The teacher's kNN accuracy on {_images(row)}: {_figure(row)}."
+
+
+def teacher_warning(rows: Sequence[Row]) -> str | None:
+    """Judge by the last row, whose `change` is the teacher's lead over the student's start."""
+    row = rows[-1]
+    if row["change"] is None or row["change"] > row["change_margin"]:
+        return None
+    return (
+        f"The teacher is no better than the student's start: its lead in kNN accuracy is "
+        f"{row['change']:+.1f} ± {row['change_margin']:.1f} points. Distilling it is unlikely to "
+        "help. Try a larger model.teacher_size, another teacher, or a preset that needs none."
+    )
+
+
 def _images(row: Row) -> str:
     """Only the monitor's rows have `held_out`."""
     kinds = {None: "of the run's images", True: "held-out images", False: "images of monitor.val"}

@@ -28,6 +28,7 @@ class RunLog:
         self.monitor_rows: list[Row] = []
         self._monitored_in_metrics: list[Row] = []  # From before the run had a monitor.jsonl.
         self.knn_rows: list[Row] = []  # Of the sample of the run's own images.
+        self.teacher_rows: list[Row] = []  # On the same images as either of those.
         self.ending: Ending = "failed"
 
     @property
@@ -48,6 +49,7 @@ class RunLog:
 
         self.knn_rows = _measurements_until(step, folder.knn)
         self.monitor_rows = _measurements_until(step, folder.monitor)
+        self.teacher_rows = _measurements_until(step, folder.teacher)
         steps = {row["step"] for row in self.monitor_rows}
         self._monitored_in_metrics = [
             {"step": row["step"], "top1": row["knn_top1"]}
@@ -81,6 +83,12 @@ class RunLog:
             del row["hits"]
         self.monitor_rows.append(row)
         self._append(self._folder.monitor, row)
+
+    def add_teacher(self, hits: Hits, of_student: list[Row]) -> None:
+        row = knn_row(0, hits, of_student)
+        row |= {"held_out": hits.held_out} if of_student is self.monitor_rows else {}
+        self.teacher_rows.append(row)
+        self._append(self._folder.teacher, row)
 
     @property
     def monitored_start(self) -> float | None:

@@ -26,6 +26,7 @@ from mocofast.engine.training.monitor import KnnMonitor, KnnSample
 from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.resume import History
 from mocofast.engine.training.step import TrainStep
+from mocofast.engine.training.teaching import Teaching
 from mocofast.engine.training.watchdog import finishes_soon, stop_watching, watch_for_hang
 from mocofast.engine.weights.module_checks import output_to_store
 from mocofast.engine.weights.pretrained import Pretrained
@@ -55,6 +56,7 @@ class Loop:
     reporter: MetricsReporter
     monitor: KnnMonitor | None
     sample: KnnSample | None
+    teaching: Teaching | None
     history: History
     writer: CheckpointWriter
     should_stop: ShouldStop  # The stop signals that this process has received so far.
@@ -75,6 +77,11 @@ class Loop:
         self._last = last
         try:
             self._measure_start()
+            if self.teaching and done < last:
+                stop_watching()
+                targets = self.teaching.prepare(done, self.sample, self.monitor)
+                self.phases.make_batch.targets = targets
+                self._throughput.restart()
             while self._train_at_one_size():
                 self._grow()
             self.finish_saving()

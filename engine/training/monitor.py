@@ -44,20 +44,20 @@ class KnnMonitor:
     def __init__(self, config: Config, runtime: Runtime) -> None:
         monitor = config.monitor
         self._features = monitor.features
-        self._sets = LabelledPair.open(monitor.train, monitor.val, config, runtime)
-        self._sets.require_unrelated_neighbours()
-        self.checksum = monitor_checksum(monitor.features, self._sets.checksum)
+        self.sets = LabelledPair.open(monitor.train, monitor.val, config, runtime)
+        self.sets.require_unrelated_neighbours()
+        self.checksum = monitor_checksum(monitor.features, self.sets.checksum)
 
     def keep_small_images(self, training: Loader) -> None:
         """Decode the sets only once, if they fit in the memory that the `training` images leave."""
         loaders = [training]
-        for each in self._sets.train, self._sets.val:
+        for each in self.sets.train, self.sets.val:
             each.loader = keeping_small_images(each.loader, each.config.data, each.runtime, loaders)
             loaders.append(each.loader)
 
     def measure(self, weights: Pretrained, should_stop: ShouldStop) -> Hits:
         """Raises `Stopped` if any rank should stop before it is done."""
-        hits = evaluate_knn(weights.features(self._features), self._sets, should_stop).hits
+        hits = evaluate_knn(weights.features(self._features), self.sets, should_stop).hits
         assert hits is not None
         return replace(hits, checksum=self.checksum)
 
@@ -125,6 +125,12 @@ class KnnSample(ImageSet):
         features, ids = self.run(backbone, "kNN sample", should_stop).gathered(ranks)
         for of_a_rank in ranks.gather_objects(dict(self._content_of_sample)):
             self._content_of_sample |= of_a_rank
+        return self.score(features, ids)
+
+    def score(self, features: torch.Tensor, ids: torch.Tensor) -> Hits | None:
+        """Classify the images `ids` by any network's features. `measure` must have run."""
+        were_usable = torch.tensor([sample in self._content_of_sample for sample in ids.tolist()])
+        features, ids = features[were_usable.bool()], ids[were_usable.bool()]
         contents = np.array([self._content_of_sample[sample] for sample in ids.tolist()], np.int64)
         relations, labels = Relations.of(contents, self.only(ids).group_keys()), self.labels(ids)
         has_two = families_of_each_class(labels, relations.family, len(self.classes)) > 1

@@ -9,7 +9,7 @@ from mocofast.data.source import Source
 from mocofast.engine.checkpoint.files import list_checkpoints, step_of
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
-from mocofast.engine.metrics.gain import best_row, comparable, describe_gain
+from mocofast.engine.metrics.gain import best_row, comparable, describe_gain, describe_teacher
 from mocofast.engine.metrics.run_log import RunLog
 
 
@@ -30,12 +30,18 @@ class Outcome:
     knn_margin: float | None = None
     verdict: tuple[str, ...] = ()  # The same in words, line by line.
     knn_by: Literal["monitor", "sample"] | None = None
+    knn_teacher: float | None = None  # Of `model.teacher`, on the same images.
 
 
 def measured(ended: Outcome, run_log: RunLog, folder: RunFolder, by_monitor: bool) -> Outcome:
     """The monitor's images give the verdict if the run has them, and otherwise its own do."""
     own = comparable(run_log.knn_rows)
     rows = comparable(run_log.monitor_rows) if by_monitor else own
+    of_teacher = [
+        row for row in run_log.teacher_rows if rows and row["sample"] == rows[-1]["sample"]
+    ]
+    if of_teacher:
+        ended = replace(ended, knn_teacher=of_teacher[-1]["top1"])
     if rows:
         before = rows[0]["top1"] if rows[0]["step"] == 0 else None
         ended = replace(ended, knn_before=before, knn_by="monitor" if by_monitor else "sample")
@@ -45,6 +51,7 @@ def measured(ended: Outcome, run_log: RunLog, folder: RunFolder, by_monitor: boo
     last, best, verdict = rows[-1], best_row(rows), [describe_gain(rows)]
     if ended.knn_before is None:
         verdict.append("There is no verdict, because step 0 was not measured in the same way.")
+    verdict += map(describe_teacher, of_teacher[-1:])
     for path in list_checkpoints(folder.checkpoints):
         if step_of(path) == best["step"] != ended.step:
             verdict.append(f"{path} measured {best['top1']:.1f}%, and is kept.")

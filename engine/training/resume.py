@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from mocofast.base.errors import UsageError
 from mocofast.base.urls import public_location
 from mocofast.data.dataset import FROM_PYTHON
@@ -27,6 +29,8 @@ from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import BEFORE_THE_KEY, OPTIONS, Config, flatten
 from mocofast.engine.fitting import FOLLOWERS
 from mocofast.engine.inputs import BAND_KEYS
+from mocofast.engine.models.fixed_input import outputs_agree
+from mocofast.engine.teacher.loading import teacher_of
 from mocofast.engine.training.settings import Request
 from mocofast.engine.weights.initial import load_init
 from mocofast.engine.weights.module_checks import require_same_module
@@ -35,6 +39,7 @@ _REMEDY = "Restore that to continue the run, or use another --out (--model.init 
 
 _LARGEST_GROUP = 0.9  # As a share of the dataset.
 _FROM_WEIGHTS = ("model.arch", "model.stem", "data.channels", "augment.mean", "augment.std")
+_FROM_TEACHER = ("model.teacher_size", "moco.dim", "moco.patch_dim")
 
 
 @dataclass
@@ -46,6 +51,8 @@ class History:
     finished_steps: list[int] = field(default_factory=list)  # Where it was extended.
     healthy_step: int | None = None  # The newest checkpoint with no sign of a collapse.
     healthy_norm: float | None = None  # See `CollapseWatch`.
+    teacher_digest: str = ""
+    teacher_output: list[float] = field(default_factory=list)  # For a fixed input.
 
     @classmethod
     def of(cls, content: dict[str, Any]) -> "History":
@@ -79,7 +86,8 @@ def open_run(
         source = request.given or request.index
         check_dataset(source, config.data)
         require_one_batch(source, config)
-        _require_negatives(source)
+        if config.moco.pairs_views:
+            _require_negatives(source)
         if isinstance(source, Index):
             source = source.pin(folder.index)
 
@@ -141,6 +149,8 @@ def _continued(request: Request, folder: RunFolder, checkpoint: Checkpoint, exte
     require_same_module(config.model.arch, checkpoint.content, config.out)
     if request.asked.model.init:
         _check_init(config, checkpoint.content)
+    if config.moco.method.teacher:
+        _check_teacher(config, checkpoint.content)
     then = checkpoint.content["dataset"]
     if request.given or then["source"].startswith(FROM_PYTHON):
         source = _same_from_python(config, request.given, then)
@@ -205,6 +215,7 @@ def _check_recipe(
     if asked.preset_name not in ("", History.of(checkpoint.content).preset):
         # Another preset asks for all of its values, save those that would have followed.
         taken = (*FOLLOWERS, *BEFORE_THE_KEY, *(_FROM_WEIGHTS if then["model.init"] else ()))
+        taken += _FROM_TEACHER if then["model.teacher"] else ()
         taken += BAND_KEYS if then["data.channels"] != 3 else ()
         now |= {key: value for key, value in flatten(asdict(asked)).items() if key not in taken}
     if "value_range" not in checkpoint.content["config"]["data"]:
@@ -238,6 +249,29 @@ def _check_init(config: Config, content: dict[str, Any]) -> None:
             f"{config.out} did not start from the weights that are now in {config.model.init}, "
             f"but from {then.model.init or 'random ones'}. Leave --model.init out to continue "
             "the run, or use another --out."
+        )
+
+
+def _check_teacher(config: Config, content: dict[str, Any]) -> None:
+    """A cached teacher may be gone by now, since the run has its features. It may not differ."""
+    try:
+        teacher_of(config)
+    except UsageError:
+        is_as_before = config.model.teacher == content["config"]["model"]["teacher"]
+        if config.moco.method.teacher == "cached" and is_as_before:
+            return
+        raise
+    require_same_teacher(config, History.of(content))
+
+
+def require_same_teacher(config: Config, history: History) -> None:
+    teacher = teacher_of(config)
+    gives_the_same = outputs_agree(torch.tensor(history.teacher_output), teacher.output)
+    if teacher.digest != history.teacher_digest or not gives_the_same:
+        raise UsageError(
+            f"{config.out} has another teacher: {config.model.teacher} is not the network that "
+            "the run began with.",
+            _REMEDY,
         )
 
 

@@ -11,6 +11,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from mocofast.base.console import announce
+from mocofast.base.errors import UsageError
 from mocofast.data.dataset import DatasetSource
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.index import Index
@@ -22,7 +23,9 @@ from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.fitting import Values
 from mocofast.engine.inputs import fitted_to, with_measured_bands
+from mocofast.engine.methods.registry import required_method
 from mocofast.engine.models.admission import require_trainable
+from mocofast.engine.teacher.loading import forget_teacher, with_sizes_of_teacher
 from mocofast.engine.training.monitor import MOST_IMAGES
 from mocofast.engine.weights.initial import lacks_head, load_init, with_arch_of_weights
 from mocofast.engine.weights.pretrained import Pretrained
@@ -45,6 +48,7 @@ class Request:
         """A `dataset` from Python takes the place of `data.path`."""
         ranks.require_agreement(flatten(asdict(asked)) | {_WORKERS: None}, "the config")
         self.asked, self.ranks = asked, ranks
+        forget_teacher()
         self.draft = self._from_leader(partial(self._draft, dataset is not None, runs_model))
         data = self.draft.data
         self.given = None if dataset is None else DatasetSource(dataset, data, MOST_IMAGES)
@@ -83,10 +87,14 @@ class Request:
         config = stored or self.asked
         init, self._weights = config.model.init, cache(partial(load_init, config))
         has_recipe = stored or config.preset_name or config.origin.has_file
-        if init and not has_recipe and lacks_head(self._weights(), config):
+        if config.model.teacher and not (stored or config.preset_name):
+            config = config.with_preset("distill")
+        elif init and not has_recipe and lacks_head(self._weights(), config):
             config = _adapting(config)
         if init or runs_model:
             config = with_arch_of_weights(config, self._weights)
+        if runs_model and not stored:
+            config = _with_teacher(config)
         if runs_model:
             require_trainable(config)
         return config
@@ -120,6 +128,22 @@ def _of_stored_run(asked: Config, has_dataset: bool) -> Config | None:
     # No resume can undo where the run came from.
     named = {key: value for key, value in asked.named.items() if key != "model.init" or value}
     return stored.override(named)
+
+
+def _with_teacher(config: Config) -> Config:
+    mechanism, teacher = config.moco.mechanism, config.model.teacher
+    needs_one = required_method(mechanism).teacher is not None
+    if needs_one and not teacher:
+        raise UsageError(
+            f"The method {mechanism} learns from a teacher. Set --model.teacher, such as "
+            "hf-hub:facebook/dinov2-small."
+        )
+    if teacher and not needs_one:
+        raise UsageError(
+            f"The method {mechanism} would not use model.teacher. Use --preset distill or "
+            "--preset distill-dense, or leave the teacher out."
+        )
+    return with_sizes_of_teacher(config) if teacher else config
 
 
 def _adapting(asked: Config) -> Config:

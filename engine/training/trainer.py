@@ -29,6 +29,7 @@ from mocofast.engine.metrics.trackers.choice import require_installed
 from mocofast.engine.models.own import own_backbone
 from mocofast.engine.runtime.hardware import Hardware
 from mocofast.engine.runtime.plan import choose_dtype, require_runnable
+from mocofast.engine.teacher.loading import builder_of, forget_teacher, teacher_of
 from mocofast.engine.training.loop import Loop
 from mocofast.engine.training.monitor import KnnMonitor, KnnSample
 from mocofast.engine.training.outcome import Outcome, measured, unmeasured
@@ -36,6 +37,7 @@ from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.resume import History, open_run
 from mocofast.engine.training.settings import Request, show_followed
 from mocofast.engine.training.step import TrainStep
+from mocofast.engine.training.teaching import Teaching
 from mocofast.engine.training.tuning.decoder import tuned_loader
 from mocofast.engine.training.tuning.loader_store import LoaderStore
 from mocofast.engine.weights.initial import initial_weights
@@ -57,13 +59,14 @@ def pretrain(
     dataset: Any = None,
     method: type[Method] | None = None,
     transform: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    teacher: nn.Module | None = None,
 ) -> Outcome:
     """Train into the folder `config.out`, continuing from its newest checkpoint if it has one.
 
     Rank 0 calls `on_metrics` with each row. With `extend`, `train.epochs` may have grown.
     A `backbone` takes the place of `model.arch`, and is copied. A `dataset` takes that of
-    `data.path`, a `method` that of `moco.mechanism`, and a `transform` that of
-    `augment.transform`. A resume needs each of them again.
+    `data.path`, a `method` that of `moco.mechanism`, a `transform` that of `augment.transform`,
+    and a `teacher` that of `model.teacher`. A resume needs each of them again.
     """
     if backbone is not None and "model.arch" in config.named and not config.model.is_own:
         raise UsageError(f"There is a backbone, and model.arch is {config.model.arch}. Give one.")
@@ -71,14 +74,24 @@ def pretrain(
         raise UsageError("There is a dataset, and a data.path. Give one of them.")
     if transform is not None and config.augment.transform.startswith("import:"):
         raise UsageError("There is a transform, and an augment.transform. Give one of them.")
+    if (
+        teacher is not None
+        and config.model.teacher
+        and not config.model.teacher.startswith("python:")
+    ):
+        raise UsageError("There is a teacher, and a model.teacher. Give one of them.")
+    named, build_teacher = config.named, None if teacher is None else builder_of(teacher)
     with (
         log_to_console(),
         stop_requests() as should_stop,
-        own_backbone(config.named.get("model.arch"), backbone) as arch,
-        trusting(config.named.get("moco.mechanism"), method) as mechanism,
+        own_backbone(named.get("model.arch"), backbone) as arch,
+        trusting(named.get("moco.mechanism"), method) as mechanism,
         trusting(config.augment.transform, transform) as transform_name,
+        trusting(named.get("model.teacher"), build_teacher) as teacher_name,
+        trusting(named.get("model.teacher_arch")),
     ):
         own = {"model.arch": arch, "moco.mechanism": mechanism, "augment.transform": transform_name}
+        own["model.teacher"] = teacher_name
         config = config.override({key: name for key, name in own.items() if name})
         outcome = pretrain_until_signalled(config, should_stop, on_metrics, extend, dataset)
         for line in outcome.verdict:
@@ -98,6 +111,7 @@ def pretrain_until_signalled(
     folder = RunFolder(local_path(asked.out))
     run_log = RunLog(folder, on_metrics)  # Its clock starts here.
     with join_ranks(asked.train.timeout_s) as ranks, ExitStack() as resources:
+        resources.callback(forget_teacher)
         request = Request(asked, ranks, dataset)
         _check_draft(request)
         ranks.on_leader(partial(folder.lock, resources))
@@ -137,6 +151,10 @@ def _restore(
         step.restore(checkpoint.pop("tensors"))  # Popped, so that their memory is freed.
         return History.of(checkpoint)
     history = History(config.preset_name)
+    if config.model.teacher:
+        history.teacher_digest, history.teacher_output = request.ranks.on_leader(
+            lambda: (teacher_of(config).digest, teacher_of(config).output.tolist())
+        )
     if config.model.init:
         weights, history.init_digest = request.ranks.on_leader(
             lambda: initial_weights(request.take_weights(), config, step.tensors())
@@ -186,6 +204,11 @@ def _train(
             setup["bands"] = (
                 f"{config.data.channels}, with the ranges and normalisation in {folder.config}"
             )
+        if config.model.teacher:
+            when = (
+                "in every step" if config.moco.method.teacher == "live" else "once for each image"
+            )
+            setup["teacher"] = f"{config.model.teacher} at {config.model.teacher_size} px, {when}"
         setup["classes"] = source.labels.describe()
         if source.groups:
             setup["groups"] = source.groups.describe()
@@ -207,6 +230,14 @@ def _train(
         steps_done=done,
         ranks=ranks,
     )
+    teaching = Teaching(
+        config=config,
+        source=source,
+        runtime=runtime,
+        run_log=run_log,
+        history=history,
+        should_stop=should_stop,
+    )
     writer = CheckpointWriter(folder, train.keep_checkpoints)
     loop = Loop(
         config=config,
@@ -217,6 +248,7 @@ def _train(
         reporter=reporter,
         monitor=monitor,
         sample=sample if sample.can_be_scored else None,
+        teaching=teaching if config.moco.method.teacher else None,
         history=history,
         writer=resources.enter_context(closing(writer)),
         should_stop=should_stop,

@@ -18,6 +18,7 @@ _CHECKPOINT = re.compile(r"step-\d+(-\w+)?\.(pt|collapsed|damaged)")
 _RECORDS = {
     *("index.pt", "start.pt", "config.yaml", "choices.json", "loader.json"),
     *("metrics.jsonl", "knn.jsonl", "monitor.jsonl", "warnings.jsonl", "unusable.jsonl"),
+    *("targets.npy", "teacher.jsonl"),
 }
 _PACKED_INDEX = "mocofast-index.pt"
 _MODEL_FILES = "config.json", "preprocessor_config.json", "model.safetensors", "pytorch_model.bin"
