@@ -16,6 +16,9 @@ BUILT_IN = {
     "fast_moco": "fast_moco:FastMoco",
     "end_to_end": "end_to_end:EndToEnd",
     "memory_bank": "memory_bank:MemoryBank",
+    "distill": "distill:Distill",
+    "distill_live": "distill:LiveDistill",
+    "distill_dense": "distill:DenseDistill",
 }
 
 
