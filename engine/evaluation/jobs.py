@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +24,13 @@ from mocofast.engine.evaluation.classifier import ClassifierRecipe, trained_clas
 from mocofast.engine.evaluation.features import ImageSet, Outputs, relate
 from mocofast.engine.evaluation.knn import evaluate_knn
 from mocofast.engine.evaluation.labelled_pair import LabelledPair
+from mocofast.engine.evaluation.masked_images import MaskedImages, images_in
+from mocofast.engine.evaluation.segmentation import (
+    PixelFeatures,
+    SegmentationProbe,
+    SegmentationScore,
+)
+from mocofast.engine.evaluation.segmentation_sheet import draw_predictions
 from mocofast.engine.evaluation.similar import draw_sheet, find_neighbours
 from mocofast.engine.inputs import BAND_KEYS, Images, open_source, with_measured_bands
 from mocofast.engine.models.own import own_backbone
@@ -38,7 +46,7 @@ def evaluate(
     checkpoint: str | Path,
     train: Images,
     val: Images,
-    protocol: Literal["knn", "linear", "finetune"] = "knn",
+    protocol: Literal["knn", "linear", "finetune", "segment"] = "knn",
     *,
     backbone: nn.Module | None = None,
     **options: Any,
@@ -48,14 +56,15 @@ def evaluate(
     `train` and `val` may also be datasets. A `backbone` is the module that the weights are for.
     After a stop signal it is `{"interrupted": True}`, and the same call continues.
     """
-    protocols: dict[str, Callable[..., Accuracy]] = {
+    protocols: dict[str, Callable[..., Accuracy | SegmentationScore]] = {
         "knn": Evaluation.knn,
         "linear": Evaluation.linear,
         "finetune": Evaluation.finetune,
+        "segment": Evaluation.segment,
     }
     if protocol not in protocols:
         raise UsageError(f"There is no protocol {protocol!r}. Choose from: {', '.join(protocols)}.")
-    options.setdefault("precision", "fp32" if protocol == "knn" else "auto")
+    options.setdefault("precision", "fp32" if protocol in ("knn", "segment") else "auto")
     shared = {f.name: options.pop(f.name) for f in fields(Evaluation) if f.name in options}
     try:
         with log_to_console(), own_backbone(shared.pop("arch", None), backbone) as arch:
@@ -191,6 +200,28 @@ class Evaluation:
                 if output and runtime.ranks.leads:
                     _save_classifier(model, config, output, score)
             return score
+
+    def segment(self, train: str | Path, val: str | Path) -> SegmentationScore:
+        """Train and score a linear probe for segmentation. Rank 0 does all of the work."""
+        if not all(isinstance(each, str | Path) for each in (train, val)):
+            raise UsageError("`segment` takes two folders, each with `images/` and `masks/`.")
+        if self.out and not str(self.out).lower().endswith(".png"):
+            raise UsageError("Set --out to the .png file that the picture goes to.")
+        output = self._output("a picture") if self.out else None
+
+        def score() -> SegmentationScore:
+            features = PixelFeatures(pretrained, runtime, self.image_size)
+            known, asked = (MaskedImages(str(each), config.data) for each in (train, val))
+            if output:
+                output.protect(chain(known.files(), asked.files()))
+            probe = SegmentationProbe(features, known.without_copies_of(asked), self.seed)
+            if output:
+                with output.write("png") as file:
+                    draw_predictions(probe, asked).save(file, "PNG")
+            return probe.score(asked)
+
+        with self._open(images_in(str(train))) as (pretrained, config, runtime):
+            return runtime.ranks.on_leader(score)
 
     def embed(self, data: str) -> tuple[int, int]:
         """Write features, paths, any labels and groups to an .npz file. Returns their shape."""

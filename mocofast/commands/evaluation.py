@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from mocofast.engine.evaluation.jobs import Evaluation
 
 
-def _declare_loading(parser: Parser, precision: Precision) -> None:
+def _declare_backbone(parser: Parser, precision: Precision) -> None:
     add_weights(parser)
-    parser.add_argument("--batch_size", type=int, default=256, help="over all ranks")
     # Errors that pretraining shares name these by their config keys, so both spellings work.
     parser.add_argument(
         "--precision",
@@ -27,14 +26,6 @@ def _declare_loading(parser: Parser, precision: Precision) -> None:
         help="of the backbone",
     )
     parser.add_argument(
-        "--backend", "--data.backend", type=BackendName, default="auto", help="as data.backend"
-    )
-    color = OPTIONS["data.color"]
-    parser.add_argument(
-        "--color", "--data.color", type=color.type, default=color.default, help="as data.color"
-    )
-    parser.add_argument("--workers", "--data.workers", type=int | None, help="as data.workers")
-    parser.add_argument(
         "--channels",
         "--data.channels",
         type=int | None,
@@ -42,6 +33,19 @@ def _declare_loading(parser: Parser, precision: Precision) -> None:
     )
     parser.add_value_range("by default, as in pretraining")
     parser.add_max_unusable()
+
+
+def _declare_loading(parser: Parser, precision: Precision) -> None:
+    _declare_backbone(parser, precision)
+    parser.add_argument("--batch_size", type=int, default=256, help="over all ranks")
+    parser.add_argument(
+        "--backend", "--data.backend", type=BackendName, default="auto", help="as data.backend"
+    )
+    color = OPTIONS["data.color"]
+    parser.add_argument(
+        "--color", "--data.color", type=color.type, default=color.default, help="as data.color"
+    )
+    parser.add_argument("--workers", "--data.workers", type=int | None, help="as data.workers")
     parser.add_dataset_keys()
     parser.add_argument(
         "--group_column",
@@ -99,6 +103,24 @@ def _eval(protocol: Literal["knn", "linear", "finetune"], arguments: Namespace) 
     return STOPPED if values == STOPPED.values else Result(values, Accuracy(**values).describe())
 
 
+def _declare_segment(parser: Parser) -> None:
+    _declare_backbone(parser, "fp32")
+    layout = "a folder with `images/` and `masks/`, whose files have equal stems"
+    parser.add_argument("--train", type=str, required=True, help=f"to learn from: {layout}")
+    parser.add_argument("--val", type=str, required=True, help=f"to score on: {layout}")
+    parser.add_argument("--seed", type=int, default=0, help="of the probe's training")
+    parser.add_argument(
+        "--out", type=str, default="", help="a .png of some images, masks and predictions"
+    )
+    add_overwrite(parser)
+
+
+def _segment(arguments: Namespace) -> Result:
+    score = _evaluation(arguments).segment(arguments.train, arguments.val)
+    written = [f"Wrote {arguments.out}."] if arguments.out else []
+    return Result(score.as_dict(), [*score.describe(), *written])
+
+
 def _evaluation(arguments: Namespace) -> "Evaluation":
     from mocofast.engine.evaluation.jobs import Evaluation
 
@@ -148,6 +170,12 @@ COMMANDS = [
         "accuracy after training the whole backbone",
         _declare_finetune,
         partial(_eval, "finetune"),
+    ),
+    Command(
+        "eval segment",
+        "mIoU of a linear classifier for each pixel, on the frozen backbone",
+        _declare_segment,
+        _segment,
     ),
     Command(
         "embed",
