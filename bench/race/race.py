@@ -18,6 +18,7 @@ from mocofast.bench.race.record import Record
 from mocofast.bench.race.report import write_report
 from mocofast.bench.race.scoring import Scorer
 from mocofast.bench.race.standings import Finish
+from mocofast.bench.race.teachers import seconds_of_teacher_pass, with_teacher_if_used
 from mocofast.data.index.cache import open_index
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import DATASET_KEYS, OPTIONS, Config, flatten
@@ -25,6 +26,7 @@ from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.metrics.json_lines import read_rows
 from mocofast.engine.runtime.hardware import Hardware, describe_device
 from mocofast.engine.runtime.plan import DTYPES, choose_dtype
+from mocofast.engine.teacher.loading import teacher_of
 from mocofast.engine.training.loop import Diverged
 from mocofast.engine.training.resume import require_one_batch
 from mocofast.engine.training.settings import Request
@@ -61,6 +63,9 @@ class Race:
             )
         if self.linear and not self.candidate.monitor.val:
             raise UsageError("--linear needs labelled images: set monitor.train and monitor.val.")
+        methods = (self.candidate.with_preset(name).moco.method for name in self.recipes)
+        if self.candidate.model.teacher and not any(method.teacher for method in methods):
+            raise UsageError("None of the --recipes uses model.teacher. Add distill to them.")
         for seed in self.seeds:
             self.candidate.override({"train.seed": seed})  # It is refused now if it is no seed.
 
@@ -89,18 +94,23 @@ class Race:
                 )
 
     def _course(self, ranks: Ranks) -> dict[str, Any]:
-        values = flatten(_as_new_run(self.candidate, ranks).draft.stored())
+        candidate = with_teacher_if_used(self.candidate)
+        values = flatten(_as_new_run(candidate, ranks).draft.stored())
+        values["model.teacher_size"] = self.candidate.model.teacher_size
         named = self.candidate.named.keys() - {"out", "train.epochs", "train.seed"}
         of_recipe = sorted(key for key in named if OPTIONS[key].metadata["recipe"])
         keys = *DATASET_KEYS, "data.label_column", "model.init", *_SHARED_KEYS, *of_recipe
         device = f"{ranks.size} x {describe_device(ranks.device)}"
-        return {"device": device, **{key: values[key] for key in keys}}
+        course = {"device": device, **{key: values[key] for key in keys}}
+        if self.candidate.model.teacher:
+            course["teacher"] = ranks.on_leader(lambda: teacher_of(self.candidate).digest[:16])
+        return course
 
     def _budgets(self, record: Record) -> list[float]:
         if self.minutes or "train.epochs" not in self.candidate.named:
             return sorted(self.minutes or _DEFAULT_MINUTES)
-        slowest = max(record.seconds_an_epoch[name] for name in self.recipes)
-        longest = slowest * self.candidate.train.epochs / 60
+        epochs = self.candidate.train.epochs
+        longest = max(record.seconds_of(name, epochs) for name in self.recipes) / 60
         return [float(f"{longest / times:.3g}") for times in (9, 3, 1)]
 
     def _open_record(
@@ -134,6 +144,7 @@ class Race:
         # The monitor's images score each run once it has ended, and so cost it no time.
         common = {key: record.course[key] for key in _SHARED_KEYS} | _NO_MONITOR
         recipes = {name: self.candidate.with_preset(name).override(common) for name in self.recipes}
+        recipes = {name: with_teacher_if_used(config) for name, config in recipes.items()}
         resolved = {name: _as_new_run(config, ranks).resolve() for name, config in recipes.items()}
         for name, config in resolved.items():
             require_one_batch(source, config)
@@ -141,11 +152,17 @@ class Race:
                 log.info(f"Timing {name}.")
                 record.seconds_an_epoch[name] = seconds_an_epoch(config, source, ranks)
                 save()
+            if config.model.teacher:
+                seconds = seconds_of_teacher_pass(config, source, ranks, should_stop)
+                record.teacher_seconds[name] = seconds
+                save()
 
         scorer = Scorer(self.candidate, source, ranks, should_stop)
         start = {"train.epochs": 1, "train.seed": 0, "train.stop_at_step": 0, "log.to": ()}
         start_folder = folder / f"{self.candidate.preset_name}-untrained{suffix}"
-        untrained = self.candidate.override(common | start | {"out": start_folder})
+        untrained = with_teacher_if_used(self.candidate).override(
+            common | start | {"out": start_folder}
+        )
         record.untrained = self._untrained(untrained, record, scorer)
         save()
         for name, finish in record.finishes.items():
@@ -157,9 +174,10 @@ class Race:
         # The shortest first, so that there soon is something to look at.
         settings = product(self._budgets(record), self.seeds, self.lr_scales, recipes)
         for budget, seed, lr_scale, recipe in settings:
-            epochs = max(1, round(60 * budget / record.seconds_an_epoch[recipe]))
+            of_teacher = record.seconds_of(recipe, epochs=0)
+            epochs = max(1, round((60 * budget - of_teacher) / record.seconds_an_epoch[recipe]))
             name = f"{recipe}-{budget:g}min-lr{lr_scale:g}-seed{seed}{suffix}"
-            entry = Finish(recipe, budget, lr_scale, seed, epochs, minutes=0)
+            entry = Finish(recipe, budget, lr_scale, seed, epochs, minutes=of_teacher / 60)
             config = _entered(recipes[recipe], resolved[recipe], entry, folder / name)
             finish = record.standing.get(name) or self._train(config, entry, ranks, should_stop)
             if _is_finished(folder / name, ranks):
@@ -188,7 +206,7 @@ class Race:
         except Diverged as failure:  # That is a result, where rates are tried.
             log.warning(f"{config.out}: {failure}")
         last_row = ranks.on_leader(lambda: read_rows(RunFolder(config.out).metrics, "step")[-1])
-        return entry._replace(minutes=last_row["seconds"] / 60)
+        return entry._replace(minutes=entry.minutes + last_row["seconds"] / 60)
 
     def _scored(self, finish: Finish, run: Path, record: Record, scorer: Scorer) -> Finish:
         has_linear = self.linear or finish.linear is not None

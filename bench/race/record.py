@@ -14,9 +14,15 @@ from mocofast.bench.race.standings import Finish
 class Record:
     course: dict[str, Any]  # What all of its runs must share, to be compared.
     seconds_an_epoch: dict[str, float] = field(default_factory=dict)  # By recipe.
+    # By recipe, for those with a cached teacher. Each of their runs is charged with all of it.
+    teacher_seconds: dict[str, float] = field(default_factory=dict)
     finishes: dict[str, Finish] = field(default_factory=dict)  # By the name of the run's folder.
     precision: str = ""  # That all of its runs train in.
     untrained: Finish | None = None  # The scores of the starting weights, from the latest call.
+
+    def seconds_of(self, recipe: str, epochs: int) -> float:
+        """Return the projected time of a run, with its teacher's pass."""
+        return self.teacher_seconds.get(recipe, 0.0) + epochs * self.seconds_an_epoch[recipe]
 
     def counts(self, finish: Finish) -> bool:
         """Whether a run has diverged, or was scored just as the untrained network last was."""

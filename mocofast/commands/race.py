@@ -23,7 +23,8 @@ def _declare(parser: Parser) -> None:
         "--recipes",
         nargs="+",
         choices=PRESETS,
-        help="the presets to run; by default --preset, and v2 and v3 or their forms for a CPU",
+        help="the presets to run; by default --preset, and v2 and v3 or their forms for a CPU. "
+        "With a teacher, the default rival is `adapt` if there is a model.init, and else `fast`",
     )
     parser.add_argument(
         "--minutes",
@@ -49,10 +50,14 @@ def _race(arguments: Namespace) -> Result:
     from mocofast.bench.race.race import Race
     from mocofast.bench.race.standings import METRICS, Finish, Metric, describe, leads
 
-    candidate = arguments.preset or ("fast" if torch.cuda.is_available() else "fast-cpu")
+    model, fastest = arguments.config.model, "fast" if torch.cuda.is_available() else "fast-cpu"
+    candidate = arguments.preset or ("distill" if model.teacher else fastest)
+    rivals = _RIVALS[candidate.endswith("-cpu")]
+    if model.teacher:
+        rivals = ["adapt" if model.init else fastest]
     race = Race(
         candidate=arguments.config.with_preset(candidate),
-        recipes=arguments.recipes or [candidate, *_RIVALS[candidate.endswith("-cpu")]],
+        recipes=arguments.recipes or list(dict.fromkeys([candidate, *rivals])),
         minutes=arguments.minutes or [],
         lr_scales=arguments.lr_scales,
         seeds=arguments.seeds or [arguments.config.train.seed],
