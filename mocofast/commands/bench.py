@@ -19,7 +19,7 @@ from mocofast.bench.sweep import KEYS, parse_sweep
 from mocofast.commands.command import Command, Result, add_overwrite, figure, guarded_output, table
 from mocofast.data.config import DataConfig
 
-SUITES = ("kernels", "fold", "data", "host", "shuffle", "step", "cpu")
+SUITES = ("kernels", "fold", "data", "host", "shuffle", "step", "teacher", "cpu")
 
 
 def _declare_bench(parser: Parser) -> None:
