@@ -109,6 +109,7 @@ def make_sampler(
     if not groups:
         assert isinstance(config, Config)
         groups = view_groups(config)
+        partners = partners if config.moco.pairs_views else None
     return Sampler(
         count=samples,
         batch_size=batch_size or config.train.batch_size,

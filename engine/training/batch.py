@@ -110,7 +110,8 @@ class BatchMaker:
             shape = count, crops.count, side, side, self._config.data.channels
             groups[name] = torch.randint(256, shape, dtype=torch.uint8, device=device)
         ids = np.arange(count) + self._ranks.rank * count
-        return Views(groups, ids, [], ids // 2 if self._config.data.group_column else None)
+        has_partners = self._config.data.group_column and self._config.moco.pairs_views
+        return Views(groups, ids, [], ids // 2 if has_partners else None)
 
     def stream(self, views: Iterable[Views], first: int) -> Iterator[tuple[Batch, list[Unusable]]]:
         """The batch of each step from `first` on, and the unusable files that it met."""

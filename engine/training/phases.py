@@ -57,7 +57,6 @@ class Phases(ExitStack):
 
     def sampler(self, partners: Groups | None = None) -> Sampler:
         config = self._config.at_size(self.current.size)
-        partners = partners if config.moco.pairs_views else None
         return make_sampler(config, self._samples, self._ranks, partners=partners)
 
     @property

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mocofast.engine.teacher import teacher_pass
-from tests.engine.teacher.teachers import assert_features, distil, targets
+from tests.engine.teacher.teachers import assert_features, distil, files_of, targets
 from tests.simulated_gpu.device import simulated_gpu
 from tests.simulated_gpu.test_training import GRAPH
 from tests.support import assert_same_tensors, losses, newest
@@ -33,6 +33,14 @@ def test_a_graph_gives_the_eager_steps_and_the_cpus_losses(images, tmp_path, pre
     )
     if preset == "distill":
         assert_features(targets(tmp_path / "graph/run"), targets(tmp_path / "cpu/run"))
+
+
+def test_a_graph_takes_a_dataset_with_groups(images, tmp_path):
+    lines = (f"{file},{number // 2}" for number, file in enumerate(files_of(images)))
+    (tmp_path / "list.csv").write_text("\n".join(["path,patient", *lines]))
+    changes = GRAPH | {"data.group_column": "patient", "train.growth": [], "data.backend": "cpu"}
+    with simulated_gpu():
+        assert distil(tmp_path / "list.csv", tmp_path / "run", changes)["step"] == 6
 
 
 @pytest.mark.slow
