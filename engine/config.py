@@ -249,7 +249,7 @@ class OptimConfig(Section):
     )
     constant_predictor_lr: bool = option(False, "the predictor keeps the peak rate throughout")
     max_grad_norm: float | None = option(None, "clip the whole gradient to this norm", low=1e-6)
-    head_only_epochs: int = option(0, "epochs before the backbone starts to train", low=0)
+    head_only_epochs: float = option(0, "epochs before the backbone starts to train", low=0)
     momentum: float = option(0.9, "the momentum, or AdamW's first beta", low=0.001, high=1)
     weight_decay: float = option(1e-4, "the weight decay. LARS and Muon exempt the vectors", low=0)
     impl: Literal["auto", "fused", "torch", "apex"] = option(
@@ -276,17 +276,17 @@ class TrainConfig(Section):
     micro_batch_size: int | None = option(
         None, "images on a device at a time, to save memory", low=2, recipe=False
     )
-    epochs: int = option(200, "passes over the data", low=1)
+    epochs: int | float = option(200, "passes over the data, which may be a fraction", low=1e-9)
     growth: Growth = option(
         (),
         "pairs `[side, until]`: views have that share of data.image_size until that share of the "
         "run's compute is spent. Then they have the whole",
     )
-    growth_epochs: int | None = option(
+    growth_epochs: int | float | None = option(
         None,
         "the epochs over which train.growth is laid out; by default, all. --extend sets it, so "
         "that the views keep their size",
-        low=1,
+        low=1e-9,
     )
     seed: int = option(
         0, "the seed of weights, order, augmentation and shuffle", low=0, high=2**31 - 1
@@ -324,6 +324,9 @@ class TrainConfig(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_valid(self.growth)
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return max(1, round(steps_per_epoch * self.epochs))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -475,8 +478,8 @@ class Config:
         return self.override({"train.growth": [(size / self.data.image_size, 1.0)]})
 
     def size_schedule(self, steps_per_epoch: int) -> SizeSchedule:
-        total_steps = steps_per_epoch * self.train.epochs
-        growth_steps = steps_per_epoch * (self.train.growth_epochs or self.train.epochs)
+        total_steps = self.train.total_steps(steps_per_epoch)
+        growth_steps = round(steps_per_epoch * (self.train.growth_epochs or self.train.epochs))
         return SizeSchedule(self.train.growth, self.data.image_size, total_steps, growth_steps)
 
     def images_in_a_group(self, ranks: int) -> int:

@@ -56,12 +56,17 @@ def fit(preset: Values, named: Mapping[str, Any], name: str, dataset: Dataset | 
         epochs = max(values["train.epochs"], math.ceil(_ADAPT_STEPS / steps_per_epoch))
         follow({"train.epochs": epochs})
         head_only = math.ceil(_ADAPT_HEAD_STEPS / steps_per_epoch)
-        follow({"optim.head_only_epochs": min(head_only, values["train.epochs"] // 2)})
+        follow({"optim.head_only_epochs": min(head_only, _half(values["train.epochs"]))})
     if not {"optim.lr", "optim.scale_lr"} & named.keys():
         follow(_rate(values))
     if values["optim.warmup_epochs"] >= values["train.epochs"]:  # It would never end.
-        follow({"optim.warmup_epochs": values["train.epochs"] // 2})
+        follow({"optim.warmup_epochs": _half(values["train.epochs"])})
     return values
+
+
+def _half(epochs: float) -> float:
+    """Return half of a run. A run of whole epochs gets whole epochs."""
+    return epochs // 2 if isinstance(epochs, int) else epochs / 2
 
 
 def _keys_an_image(values: Values) -> int:

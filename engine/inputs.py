@@ -1,5 +1,6 @@
 """The one place where samplers and loaders are built, for training and for every other command."""
 
+import math
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -118,7 +119,7 @@ def make_sampler(
         seed=config.train.seed,
         order=config.data.order,
         streams=config.data.streams,
-        epochs=config.train.epochs,
+        epochs=math.ceil(config.train.epochs),
         rank=ranks.rank,
         ranks=ranks.size,
     )

@@ -32,7 +32,7 @@ class MetricsReporter:
         self._config, self._run_log, self._bar = config, run_log, bar
         self._steps_per_epoch = steps_per_epoch
         self._chance_loss = config.moco.method(config).chance_loss
-        self._total_steps = steps_per_epoch * config.train.epochs
+        self._total_steps = config.train.total_steps(steps_per_epoch)
         self._task = bar.add_task("", total=self._total_steps, completed=steps_done)
         self._health = HealthCheck(config, self._total_steps, ranks.device.type == "cuda")
         self._ranks = ranks

@@ -15,7 +15,7 @@ class Rates(NamedTuple):
 
 def rates(config: Config, step: int, steps_per_epoch: int) -> Rates:
     optim, lr = config.optim, learning_rate(config, step, steps_per_epoch)
-    backbone_trains = step >= optim.head_only_epochs * steps_per_epoch
+    backbone_trains = step >= round(optim.head_only_epochs * steps_per_epoch)
     key_rate = 1 - config.moco.momentum
     if config.moco.momentum_schedule == "cosine":
         sizes = config.size_schedule(steps_per_epoch)
@@ -34,7 +34,7 @@ def _half_cosine(progress: float) -> float:
     return 0.5 * (1 + math.cos(math.pi * progress))
 
 
-def decay(schedule: str, epoch: int, epochs: int) -> float:
+def decay(schedule: str, epoch: int, epochs: float) -> float:
     """The schedules of v1 and v2, which change once an epoch. Epochs count from 0."""
     if schedule == "cosine":
         return _half_cosine(epoch / epochs)

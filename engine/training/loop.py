@@ -165,7 +165,7 @@ class Loop:
         milestone = self._at_epoch_multiple(done, train.milestone_every)
         monitored = self.monitor is not None and (
             self._at_epoch_multiple(done, self.config.monitor.every)
-            or self._at_epoch_multiple(done, train.epochs)
+            or done == train.total_steps(self.phases.steps_per_epoch)
         )
         ends_a_size = done == self.phases.current.steps.stop
         logs = stopping or ends_a_size or monitored or done % train.log_every == 0

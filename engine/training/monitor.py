@@ -99,7 +99,7 @@ class KnnSample(ImageSet):
         self._content_of_sample: dict[int, int] = {}
         if isinstance(source, DatasetSource) and runtime.ranks.leads:  # An index has said so.
             show_notes(source.labels.doubt)
-        total_steps = len(source) // train.batch_size * train.epochs
+        total_steps = train.total_steps(len(source) // train.batch_size)
         affordable = _TRAINED_PER_MEASURED * len(samples) / train.batch_size
         steps = max(1, total_steps / _MOST_MEASUREMENTS, affordable)
         self._every = train.checkpoint_every * math.ceil(steps / train.checkpoint_every)

@@ -56,9 +56,9 @@ class History:
 
     @classmethod
     def of(cls, content: dict[str, Any]) -> "History":
-        step, train = content["step"], content["config"]["train"]
+        step, train = content["step"], Config.of_stored_run(content["config"]).train
         history = cls(**content.get("history", {"healthy_step": step}))
-        if step == content["dataset"]["samples"] // train["batch_size"] * train["epochs"]:
+        if step == train.total_steps(content["dataset"]["samples"] // train.batch_size):
             history.finished_steps.append(step)
         return history
 
@@ -118,7 +118,7 @@ def with_growth_kept(config: Config, content: dict[str, Any]) -> Config:
     return config.derive({"train.growth_epochs": _growth_epochs(config, content)})
 
 
-def _growth_epochs(config: Config, content: dict[str, Any]) -> int | None:
+def _growth_epochs(config: Config, content: dict[str, Any]) -> float | None:
     then = Config.of_stored_run(content["config"]).train
     is_extended = bool(then.growth) and config.train.epochs > then.epochs
     return then.growth_epochs or (then.epochs if is_extended else None)

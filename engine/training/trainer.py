@@ -175,7 +175,7 @@ def _train(
     folder, train, ranks = RunFolder(config.out), config.train, request.ranks
     steps_per_epoch = len(source) // train.batch_size
     done = checkpoint["step"] if checkpoint else 0
-    total = steps_per_epoch * train.epochs
+    total = train.total_steps(steps_per_epoch)
     last = total if train.stop_at_step is None else min(total, train.stop_at_step)
 
     # Only now, so that a mistake in the dataset or the folder is named before minutes of compiling.

@@ -8,6 +8,8 @@ from mocofast.base.errors import UsageError
 
 T = TypeVar("T")
 
+_NUMBERS = int, float, int | float, int | None, float | None, int | float | None
+
 
 def option(
     default: T, help: str, *, low: float = -math.inf, high: float = math.inf, recipe: bool = True
@@ -31,7 +33,7 @@ class Section:
             if get_origin(spec.type) is Literal and value not in get_args(spec.type):
                 choices = ", ".join(get_args(spec.type))
                 raise UsageError(f"{key} is {value!r}. Choose one of: {choices}.")
-            if isinstance(value, str) and spec.type in (int, float, int | None, float | None):
+            if isinstance(value, str) and spec.type in _NUMBERS:
                 raise UsageError(f"{key} is the text {value!r}. Give a number, such as 0.001.")
             low, high = spec.metadata["low"], spec.metadata["high"]
             for number in value if isinstance(value, tuple) else (value,):
