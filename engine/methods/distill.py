@@ -2,10 +2,11 @@
 
 t = normalise(teacher(image) - centre)       the centre is the teacher's mean over the dataset
 s = normalise(linear(student(view)))
-loss = 1 - s.t
+loss = 1 - s.t + 0.1 KL(softmax(t.queue / T), softmax(s.queue / T))
 
 Much of a teacher's output is the same for all images of one dataset. Without the centre, the
-student would earn most of its reward by predicting that constant part.
+student would earn most of its reward by predicting that constant part. The queue holds other
+images' t, so the KL divergence asks the student to find the same neighbours as the teacher does.
 """
 
 from collections.abc import Mapping
@@ -16,11 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mocofast.base.errors import UsageError
-from mocofast.engine.methods.method import Crops, Method
+from mocofast.engine.methods.method import Crops, Method, Queue
 
 if TYPE_CHECKING:
     from mocofast.engine.training.method_step import Step, Update
 
+_KL_WEIGHT = 0.1
 # The centre is the mean of at most this many images, since fp32 could not add one more to it.
 _MOST_AVERAGED = 2**20
 
@@ -34,14 +36,26 @@ class Distill(Method):
             raise UsageError("Distillation needs a head. Use --model.head linear or mlp.")
 
     def setup(self, images: int) -> None:
-        self.centre, self.averaged = torch.zeros(self.config.moco.dim), torch.zeros(())
+        moco = self.config.moco
+        self.centre, self.averaged = torch.zeros(moco.dim), torch.zeros(())
+        size = max(self.config.train.batch_size, min(moco.queue_size, images // 2))
+        self.queue = Queue(size, moco.dim)
 
     def losses(self, step: "Step") -> dict[str, Tensor]:
-        return {"cosine": cosine_loss(step.queries(), step.targets(), self.centre)}
+        s, t = step.queries(), _directions(step.targets(), self.centre)
+        queue = self.queue.keys.to(s.dtype).T / self.config.moco.temperature
+        of_student, of_teacher = (F.log_softmax(each @ queue, dim=-1) for each in (s, t))
+        divergence = F.kl_div(of_student, of_teacher, reduction="none", log_target=True).sum(-1)
+        return {
+            "cosine": 1 - (s * t).sum(-1).mean(),
+            "kl": _KL_WEIGHT * (divergence * _has_target(t)).mean(),
+        }
 
     def update(self, step: "Update") -> None:
-        self._move_centre(step, self.centre, step.all_targets())
-        count = self.averaged + _has_target(step.all_targets()).sum()
+        targets = step.all_targets()
+        step.enqueue(self.queue, _directions(targets, self.centre))
+        self._move_centre(step, self.centre, targets)
+        count = self.averaged + _has_target(targets).sum()
         step.write(self.averaged, count.clamp_max(_MOST_AVERAGED))
 
     def _move_centre(self, step: "Update", centre: Tensor, targets: Tensor) -> None:
@@ -49,10 +63,6 @@ class Distill(Method):
         count = _has_target(targets).sum()
         excess = targets.flatten(0, -2).sum(0) - count * centre
         step.write(centre, centre + excess / (self.averaged + count).clamp_min(1))
-
-    @property
-    def chance_loss(self) -> float:
-        return 1.0
 
 
 class LiveDistill(Distill):
@@ -71,22 +81,17 @@ class DenseDistill(LiveDistill):
         self.patch_centre = torch.zeros(self.config.moco.patch_dim or 0)
 
     def losses(self, step: "Step") -> dict[str, Tensor]:
-        of_patches = cosine_loss(step.patch_queries(), step.patch_targets(), self.patch_centre)
-        return super().losses(step) | {"patches": of_patches}
+        s, t = step.patch_queries(), _directions(step.patch_targets(), self.patch_centre)
+        return super().losses(step) | {"patches": 1 - (s * t).sum(-1).mean()}
 
     def update(self, step: "Update") -> None:
         super().update(step)
         self._move_centre(step, self.patch_centre, step.all_mean_patch_targets())
 
-    @property
-    def chance_loss(self) -> float:
-        return 2.0
 
-
-def cosine_loss(queries: Tensor, targets: Tensor, centre: Tensor) -> Tensor:
-    """`queries` have unit length. An image with no target adds nothing to the gradient."""
-    directions = F.normalize(targets - centre, dim=-1)
-    return 1 - ((queries * directions).sum(-1) * _has_target(targets)).mean()
+def _directions(targets: Tensor, centre: Tensor) -> Tensor:
+    """Return the centred targets at unit length. Zeros stay zeros, and so give no gradient."""
+    return F.normalize(targets - centre, dim=-1) * _has_target(targets)[..., None]
 
 
 def _has_target(targets: Tensor) -> Tensor:
