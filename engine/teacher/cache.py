@@ -14,6 +14,7 @@ from mocofast.base.errors import UsageError
 from mocofast.base.files import PARTIAL_SUFFIX, cache_folder, locked
 from mocofast.base.outputs import local_path
 from mocofast.base.signals import ShouldStop, Stopped
+from mocofast.data.randomness import Ints
 from mocofast.data.source import Source
 from mocofast.engine.config import Config
 from mocofast.engine.models.fixed_input import outputs_agree
@@ -44,6 +45,14 @@ def cached_targets(
     with ExitStack() as held:
         on_leader(runtime.ranks, take)
         yield file
+
+
+def count_uncached(
+    source: Source, config: Config, runtime: Runtime, ids: Ints | None = None
+) -> int:
+    """Return how many of the images `ids`, or of all, the teacher has not seen yet."""
+    file = TargetFile.find(_path(source, config, runtime), len(source), config.moco.dim)
+    return (len(source) if ids is None else len(ids)) - (file.count_filled(ids) if file else 0)
 
 
 def _lock(path: Path, held: ExitStack, should_stop: ShouldStop) -> None:

@@ -63,6 +63,10 @@ class TargetFile:
         """The time that the teacher's passes took for these features, loading included."""
         return float(self._records["seconds"].sum(dtype=np.float64))
 
+    def count_filled(self, ids: Ints | None = None) -> int:
+        """Return how many of the images `ids`, or of all, have features."""
+        return int(np.count_nonzero(self._records["pixels"][slice(None) if ids is None else ids]))
+
     def features(self, ids: Ints) -> NDArray[np.float32]:
         return np.asarray(self._records["features"][ids])
 

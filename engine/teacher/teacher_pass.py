@@ -6,11 +6,11 @@ again, and the teacher runs only if the pixels differ from those that it saw.
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import islice
+from itertools import count, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -79,6 +79,7 @@ class TeacherPass:
         self._source, self._config, self._runtime = source, config, runtime
         self._should_stop, self._check_teacher = should_stop, check_teacher
         self._ranks, self._size = runtime.ranks, config.model.teacher_size or 0
+        self._plan_of = partial(centre_crop_plan, share=1.0, size=self._size, bicubic=True)
         self._tally = UnusableTally(source, config.data.max_unusable)
         self.batch_size = images_at_a_time_on_a_cpu(self._size)
         if runtime.device.type == "cuda":
@@ -106,9 +107,8 @@ class TeacherPass:
         starts = np.flatnonzero(np.diff(doubts.places // self.batch_size)) + 1
         batches = np.split(np.arange(len(doubts.places)), starts)
         own = batches[ranks.rank :: ranks.size]
-        plan_of = partial(centre_crop_plan, share=1.0, size=self._size, bicubic=True)
         steps = (ids[doubts.places[rows]] for rows in own)
-        with closing(self._loader.stream(plan_of, steps, self._should_stop)) as views:
+        with closing(self.loader.stream(self._plan_of, steps, self._should_stop)) as views:
             work = (
                 (loaded, _Doubts(*(column[rows] for column in doubts)))
                 for loaded, rows in zip(views, own, strict=True)
@@ -116,6 +116,15 @@ class TeacherPass:
             rounds = self._rounds(file, work, len(batches))
             for _ in track(rounds, "teacher's pass", len(doubts.places), ranks.leads, size=int):
                 pass
+
+    def trial_batches(self) -> Generator[None, None, None]:
+        """Load and compute one more batch at each `next`, and store nothing. It is for timing."""
+        slots = np.arange(self.batch_size)
+        steps = ((start + slots) % len(self._source) for start in count(0, self.batch_size))
+        with closing(self.loader.stream(self._plan_of, steps)) as batches:
+            for views in batches:
+                self._start(views, _Doubts(slots, 0 * slots, 0 * slots))
+                yield
 
     def _doubts(self, file: TargetFile | None, ids: Ints, retries_unusable: bool) -> _Doubts:
         assert file is not None
@@ -133,10 +142,10 @@ class TeacherPass:
         self, file: TargetFile | None, work: Iterator[tuple[Views, _Doubts]], batches: int
     ) -> Iterator[int]:
         """Yield the number of images that all ranks have finished in each round."""
-        ranks, count = self._ranks, _BATCHES_A_ROUND[self._runtime.device.type]
+        ranks, a_round = self._ranks, _BATCHES_A_ROUND[self._runtime.device.type]
         started = time.perf_counter()
-        for _ in range(0, batches, count * ranks.size):
-            rounds = ranks.gather_objects(self._round(islice(work, count)))
+        for _ in range(0, batches, a_round * ranks.size):
+            rounds = ranks.gather_objects(self._round(islice(work, a_round)))
             seconds, started = time.perf_counter() - started, time.perf_counter()
             on_leader(ranks, partial(self._store, file, rounds, seconds))
             self._tally.add(each for of_a_rank in rounds for each in of_a_rank.unusable)
@@ -198,7 +207,7 @@ class TeacherPass:
             file.write(ids[differs], new[differs])
 
     @cached_property
-    def _loader(self) -> Loader:
+    def loader(self) -> Loader:
         data = replace(self._config.data, image_size=self._size)
         # The `memory` backend would keep images that this pass reads only once.
         data = replace(data, backend="auto") if data.backend == "memory" else data

@@ -84,6 +84,15 @@ def labelled_sample(labels: Labels, groups: Groups | None = None) -> Ints:
     return np.sort(drawn) if len(np.unique(labels[drawn])) > 1 else drawn[:0]
 
 
+def steps_between_measurements(config: Config, images: int, sample_images: int) -> int:
+    """Return how often a run measures its own sample. That is always at a checkpoint."""
+    train = config.train
+    total_steps = train.total_steps(images // train.batch_size)
+    affordable = _TRAINED_PER_MEASURED * sample_images / train.batch_size
+    steps = max(1, total_steps / _MOST_MEASUREMENTS, affordable)
+    return train.checkpoint_every * math.ceil(steps / train.checkpoint_every)
+
+
 class KnnSample(ImageSet):
     """kNN on some of the run's own images, each classified by those that are not its relatives.
 
@@ -91,7 +100,7 @@ class KnnSample(ImageSet):
     """
 
     def __init__(self, loader: Loader, config: Config, runtime: Runtime) -> None:
-        source, train = loader.source, config.train
+        source = loader.source
         samples = labelled_sample(source.labels, source.groups)
         super().__init__(loader, config, runtime, torch.from_numpy(samples))
         self.groups = source.groups
@@ -99,10 +108,7 @@ class KnnSample(ImageSet):
         self._content_of_sample: dict[int, int] = {}
         if isinstance(source, DatasetSource) and runtime.ranks.leads:  # An index has said so.
             show_notes(source.labels.doubt)
-        total_steps = train.total_steps(len(source) // train.batch_size)
-        affordable = _TRAINED_PER_MEASURED * len(samples) / train.batch_size
-        steps = max(1, total_steps / _MOST_MEASUREMENTS, affordable)
-        self._every = train.checkpoint_every * math.ceil(steps / train.checkpoint_every)
+        self._every = steps_between_measurements(config, len(source), len(samples))
 
     def is_due(self, done: int) -> bool:
         """At the start, and at some of the checkpoints."""

@@ -96,7 +96,7 @@ def test_another_student_and_a_moved_dataset_reuse_them(own_images, tmp_path, ca
     monkeypatch.setattr(teacher_pass.TeacherPass, "network", None)  # Any use of it would fail.
     other = {"model.arch": "resnet18", "data.image_size": 24, "train.seed": 3}
     with monkeypatch.context() as patch:
-        patch.setattr(teacher_pass.TeacherPass, "_loader", None)
+        patch.setattr(teacher_pass.TeacherPass, "loader", None)
         distil(own_images, tmp_path / "second", ONE_STEP | other)
     assert (tmp_path / "second/targets.npy").samefile(tmp_path / "first/targets.npy")
     distil(shutil.copytree(own_images, tmp_path / "moved"), tmp_path / "third", ONE_STEP)

@@ -1,0 +1,168 @@
+"""How fast a run's work goes on this machine, measured on a few real steps at each view size."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count, cycle
+
+import torch
+
+from mocofast.data.index.cache import open_index
+from mocofast.data.loader import Loader
+from mocofast.data.source import Source
+from mocofast.engine.config import Config
+from mocofast.engine.distributed.ranks import Ranks
+from mocofast.engine.image_cache import Room
+from mocofast.engine.inputs import open_loader
+from mocofast.engine.metrics.gauges import peak_memory_gb
+from mocofast.engine.runtime.passes import work_in_passes
+from mocofast.engine.runtime.plan import Runtime
+from mocofast.engine.teacher.cache import count_uncached
+from mocofast.engine.teacher.teacher_pass import TeacherPass
+from mocofast.engine.training.monitor import labelled_sample, steps_between_measurements
+from mocofast.engine.training.phases import Phases
+
+_SECONDS_A_TIMING = 2.0
+_STEPS_WITH_EVERY_SIZE = 1000  # A much shorter run may skip one of the view sizes.
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The seconds that each kind of work takes. All ranks have the slowest rank's figures."""
+
+    images: int
+    step_by_size: dict[int, float]  # With the images already decoded, if the loader keeps them.
+    decoding: float  # What decoding adds to each step of the first epoch.
+    set_up: float  # Building and checking the step, at all of its sizes.
+    teacher: float  # The teacher's pass over the images that its cache lacks.
+    sample_images: int  # Those of the run's own kNN measurement.
+    monitor_images: int
+    peak_memory_gb: float  # Of one rank, with the decoded images.
+
+    @classmethod
+    def measure(
+        cls, config: Config, source: Source, ranks: Ranks, with_teacher_pass: bool = True
+    ) -> "Pace":
+        sample = labelled_sample(source.labels, source.groups)
+        paths = filter(None, (config.monitor.train, config.monitor.val))
+        monitored = [open_index(path, config.data) for path in paths]
+        epochs = _STEPS_WITH_EVERY_SIZE / (len(source) // config.train.batch_size)
+        long_run = config.derive({"train.epochs": epochs, "train.growth_epochs": None})
+        started, step_by_size, cold = time.perf_counter(), {}, 0.0
+        with Phases(long_run, ranks, len(source)) as phases:
+            phases.start()
+            runtime = phases.loader_runtime
+            loader = open_loader(source, config, runtime, phases.largest_step_bytes)
+            set_up = time.perf_counter() - started
+            for phase in phases.schedule.phases:
+                if phase != phases.current:
+                    set_up += _seconds(partial(phases.change_to, phase), 1, ranks)
+                if loader.cache and not step_by_size:
+                    cold = _seconds_a_step(phases, loader, count(), phases.steps_per_epoch - 2)
+                # Repeated batches come from the cache, as all do after the first epoch.
+                steps = cycle(range(2)) if loader.cache else count()
+                step_by_size[phase.size] = _seconds_a_step(phases, loader, steps)
+            memory = peak_memory_gb(ranks.device) + _unfilled_cache_gb(loader, config, ranks)
+        teacher = 0.0
+        if config.moco.method.teacher and with_teacher_pass:
+            own = None if config.moco.method.teacher == "cached" else sample
+            others = (each for each in monitored if each.fingerprint != source.fingerprint)
+            images = ranks.on_leader(
+                lambda: (
+                    count_uncached(source, config, runtime, own)
+                    + sum(count_uncached(each, config, runtime) for each in others)
+                )
+            )
+            teacher = images and images * _teachers_seconds_an_image(source, config, runtime)
+        return cls(
+            images=len(source),
+            step_by_size=step_by_size,
+            decoding=max(0, cold - next(iter(step_by_size.values()))),
+            set_up=max(ranks.gather_objects(set_up)),
+            teacher=teacher,
+            sample_images=len(sample),
+            monitor_images=sum(map(len, monitored)),
+            peak_memory_gb=max(ranks.gather_objects(memory)),
+        )
+
+    def seconds_of_steps(self, config: Config, done: int = 0) -> float:
+        """Return the time of the steps that follow the first `done`, with their loading."""
+        steps_per_epoch = self.images // config.train.batch_size
+        left = {
+            size: len(range(max(done, steps.start), steps.stop))
+            for size, _, steps in config.size_schedule(steps_per_epoch).phases
+        }
+        decoding = self.decoding * min(steps_per_epoch, sum(left.values()))
+        return decoding + sum(self.step_by_size[size] * steps for size, steps in left.items())
+
+    def seconds_of_knn(self, config: Config, done: int = 0) -> float:
+        """Return the time of the kNN measurements. It is projected from the step's passes."""
+        train, steps_per_epoch = config.train, self.images // config.train.batch_size
+        left = train.total_steps(steps_per_epoch) - done
+        of_sample = steps_between_measurements(config, self.images, self.sample_images)
+        of_monitor = config.monitor.every * steps_per_epoch
+        images = self.sample_images * (math.ceil(left / of_sample) + (done == 0))
+        images += self.monitor_images * (math.ceil(left / of_monitor) + (done == 0))
+        a_pass = self.step_by_size[config.view_size] / train.batch_size / work_in_passes(config)
+        return images * a_pass
+
+    def seconds_of_run(self, config: Config, done: int = 0) -> float:
+        """Return the time from the moment that the run's dataset is open to its end."""
+        training = self.seconds_of_steps(config, done) + self.seconds_of_knn(config, done)
+        return self.set_up + self.teacher + training
+
+
+def _seconds_a_step(
+    phases: Phases, loader: Loader, steps: Iterable[int], most: float = math.inf
+) -> float:
+    sampler = replace(phases.sampler(loader.source.groups), epochs=None)
+    with closing(loader.stream(sampler.plan, steps)) as views:
+        batches, ranks = phases.make_batch.stream(views, first=0), phases.step.runtime.ranks
+        return _seconds_a_call(lambda: phases.run_step(next(batches)[0]), loader, ranks, most)
+
+
+def _teachers_seconds_an_image(source: Source, config: Config, runtime: Runtime) -> float:
+    teacher_pass, ranks = TeacherPass(source, config, runtime, lambda: False), runtime.ranks
+    with closing(teacher_pass.trial_batches()) as batches:
+        seconds = _seconds_a_call(lambda: next(batches), teacher_pass.loader, ranks)
+    return seconds / teacher_pass.batch_size / ranks.size
+
+
+def _seconds_a_call(
+    work: Callable[[], object], loader: Loader, ranks: Ranks, most: float = math.inf
+) -> float:
+    """Time `work`, which takes one batch from the `loader`, for a while or `most` times."""
+    work()
+    first = _seconds(work, 1, ranks)
+    calls = int(min(most, _SECONDS_A_TIMING / first))
+    if calls < 2:
+        return first
+    # These use up what the workers have loaded ahead, which would hide a slow loader.
+    ahead = min(calls // 2, 4 * max(ranks.gather_objects(loader.settings.workers)))
+    _seconds(work, ahead, ranks)
+    return _seconds(work, calls - ahead, ranks) / (calls - ahead)
+
+
+def _seconds(work: Callable[[], object], calls: int, ranks: Ranks) -> float:
+    """Return the slowest rank's time for so many calls."""
+
+    def now() -> float:
+        if ranks.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    start = now()
+    for _ in range(calls):
+        work()
+    return max(ranks.gather_objects(now() - start))
+
+
+def _unfilled_cache_gb(loader: Loader, config: Config, ranks: Ranks) -> float:
+    """The host's cache takes its memory only as it fills. A GPU's has taken all of it at once."""
+    if ranks.device.type == "cuda" or not loader.cache:
+        return 0.0
+    needed = Room.measure(loader.source, loader.settings, ranks, config.data.memory_gb).needed
+    return max(0, min(needed, loader.cache.capacity) - loader.cache.bytes_used) / 1e9
