@@ -277,6 +277,13 @@ class TrainConfig(Section):
         None, "images on a device at a time, to save memory", low=2, recipe=False
     )
     epochs: int | float = option(200, "passes over the data, which may be a fraction", low=1e-9)
+    minutes: float | None = option(
+        None,
+        "a budget of time, in place of train.epochs. The first start times a few steps, and sets "
+        "the length so that the whole job, with any teacher's pass, takes about this long",
+        low=0.01,
+        high=10**6,
+    )
     growth: Growth = option(
         (),
         "pairs `[side, until]`: views have that share of data.image_size until that share of the "

@@ -64,6 +64,21 @@ def fit(preset: Values, named: Mapping[str, Any], name: str, dataset: Dataset | 
     return values
 
 
+def values_for_length(values: Values, epochs: float, steps_per_epoch: int) -> Values:
+    """Return the keys that change when a fitted run gets another number of epochs.
+
+    The warm-up and the training of the heads alone keep their shares, or they would fill a short
+    run. The heads still get the steps that they need, up to half of the run.
+    """
+    share, head_only = epochs / values["train.epochs"], values["optim.head_only_epochs"]
+    head_only = min(head_only, max(head_only * share, _ADAPT_HEAD_STEPS / steps_per_epoch))
+    return {
+        "train.epochs": epochs,
+        "optim.warmup_epochs": values["optim.warmup_epochs"] * share,
+        "optim.head_only_epochs": min(head_only, epochs / 2),
+    }
+
+
 def _half(epochs: float) -> float:
     """Return half of a run. A run of whole epochs gets whole epochs."""
     return epochs // 2 if isinstance(epochs, int) else epochs / 2

@@ -76,6 +76,11 @@ class Parser(ArgumentParser):
         files = arguments.config or []
         for file in files:
             values |= read_config_file(Path(file))
+        # A run's own file has both, and its epochs are those that the minutes came to.
+        if "train.epochs" in values | flags:
+            values.pop("train.minutes", None)
+        if flags.get("train.minutes"):
+            values.pop("train.epochs", None)
         values |= {key: value for key, value in flags.items() if key in ("out", *OPTIONS)}
         return (
             Origin(preset=flags.get("preset", ""), has_file=bool(files)).config().override(values)

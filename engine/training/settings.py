@@ -12,6 +12,7 @@ from typing import Any
 
 from mocofast.base.console import announce
 from mocofast.base.errors import UsageError
+from mocofast.data.backends.choice import validate_backend
 from mocofast.data.dataset import DatasetSource
 from mocofast.data.index.cache import open_index
 from mocofast.data.index.index import Index
@@ -22,9 +23,12 @@ from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.fitting import Values
-from mocofast.engine.inputs import fitted_to, with_measured_bands
+from mocofast.engine.inputs import check_transform, fitted_to, with_measured_bands
 from mocofast.engine.methods.registry import required_method
+from mocofast.engine.metrics.trackers.choice import require_installed
 from mocofast.engine.models.admission import require_trainable
+from mocofast.engine.runtime.hardware import Hardware
+from mocofast.engine.runtime.plan import choose_dtype, require_runnable
 from mocofast.engine.teacher.loading import forget_teacher, with_sizes_of_teacher
 from mocofast.engine.training.monitor import MOST_IMAGES
 from mocofast.engine.weights.initial import lacks_head, load_init, with_arch_of_weights
@@ -85,6 +89,10 @@ class Request:
     def _draft(self, has_dataset: bool, runs_model: bool) -> Config:
         stored = _of_stored_run(self.asked, has_dataset)
         config = stored or self.asked
+        if not stored and config.train.minutes and "train.epochs" in config.named:
+            raise UsageError(
+                "Give a run's length as train.minutes or as train.epochs, not as both."
+            )
         init, self._weights = config.model.init, cache(partial(load_init, config))
         has_recipe = stored or config.preset_name or config.origin.has_file
         if config.model.teacher and not (stored or config.preset_name):
@@ -98,6 +106,20 @@ class Request:
         if runs_model:
             require_trainable(config)
         return config
+
+
+def check_draft(request: Request) -> None:
+    """Refuse what cannot work, before any kernel compiles or any file is written."""
+    config, ranks = request.draft, request.ranks
+    if request.given is None and (config.data.path or not RunFolder(config.out).is_a_run()):
+        ranks.on_leader(lambda: request.place.kind)
+    validate_backend(config.data, ranks.device)
+    check_transform(config)
+    require_installed(config.log.to)
+    hardware = Hardware.of(ranks.device)
+    require_runnable(config, ranks, hardware)
+    dtype = choose_dtype(config, hardware, notes=[])
+    ranks.require_agreement({"precision": str(dtype)}, "their hardware")
 
 
 def config_as_in_pretrain(asked: Config, ranks: Ranks) -> Config:

@@ -1,6 +1,7 @@
 """`pretrain`: checks the input, assembles a run's parts, and hands them to the loop."""
 
 import logging
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
@@ -14,28 +15,25 @@ from mocofast.base.errors import TrainingError, UsageError
 from mocofast.base.outputs import local_path
 from mocofast.base.own_code import trusting
 from mocofast.base.signals import ShouldStop, stop_requests
-from mocofast.data.backends.choice import validate_backend
 from mocofast.data.source import Source
 from mocofast.engine.checkpoint.files import CheckpointWriter
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import join_ranks
-from mocofast.engine.inputs import cache_notes, check_transform
+from mocofast.engine.inputs import cache_notes
 from mocofast.engine.methods.method import Method
 from mocofast.engine.metrics.health import config_warnings
 from mocofast.engine.metrics.reporter import MetricsReporter
 from mocofast.engine.metrics.run_log import OnMetrics, RunLog
-from mocofast.engine.metrics.trackers.choice import require_installed
 from mocofast.engine.models.own import own_backbone
-from mocofast.engine.runtime.hardware import Hardware
-from mocofast.engine.runtime.plan import choose_dtype, require_runnable
 from mocofast.engine.teacher.loading import builder_of, forget_teacher, teacher_of
 from mocofast.engine.training.loop import Loop
 from mocofast.engine.training.monitor import KnnMonitor, KnnSample
 from mocofast.engine.training.outcome import Outcome, measured, unmeasured
 from mocofast.engine.training.phases import Phases
+from mocofast.engine.training.planning.budget import fitted_to_budget
 from mocofast.engine.training.resume import History, open_run
-from mocofast.engine.training.settings import Request, show_followed
+from mocofast.engine.training.settings import Request, check_draft, show_followed
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.teaching import Teaching
 from mocofast.engine.training.tuning.decoder import tuned_loader
@@ -105,7 +103,10 @@ def pretrain_until_signalled(
     on_metrics: OnMetrics | None = None,
     extend: bool = False,
     dataset: Any = None,
+    started: float | None = None,
 ) -> Outcome:
+    """Run one job. Its `train.minutes` count from `started`, by `perf_counter`, or from now."""
+    started = started or time.perf_counter()
     if not asked.out:
         raise UsageError("No run folder was given. Set --out.")
     folder = RunFolder(local_path(asked.out))
@@ -113,10 +114,12 @@ def pretrain_until_signalled(
     with join_ranks(asked.train.timeout_s) as ranks, ExitStack() as resources:
         resources.callback(forget_teacher)
         request = Request(asked, ranks, dataset)
-        _check_draft(request)
+        check_draft(request)
         ranks.on_leader(partial(folder.lock, resources))
         config, source, checkpoint = open_run(request, folder, extend)
         try:
+            if config.train.minutes and not checkpoint:
+                config = fitted_to_budget(config, source, ranks, started)
             outcome = _train(config, request, should_stop, resources, run_log, source, checkpoint)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
@@ -126,20 +129,6 @@ def pretrain_until_signalled(
             ) from error
         run_log.ending = "interrupted" if outcome.interrupted else "finished"
         return outcome
-
-
-def _check_draft(request: Request) -> None:
-    """What can be refused at once, before kernels compile or a file is written."""
-    config, ranks = request.draft, request.ranks
-    if request.given is None and (config.data.path or not RunFolder(config.out).is_a_run()):
-        ranks.on_leader(lambda: request.place.kind)
-    validate_backend(config.data, ranks.device)
-    check_transform(config)
-    require_installed(config.log.to)
-    hardware = Hardware.of(ranks.device)
-    require_runnable(config, ranks, hardware)
-    dtype = choose_dtype(config, hardware, notes=[])
-    ranks.require_agreement({"precision": str(dtype)}, "their hardware")
 
 
 def _restore(
@@ -200,6 +189,9 @@ def _train(
         setup["loader"] = loader.settings.describe()
         setup["cache"] = loader.cache_summary
         setup["data"] = f"{len(source):,} images, {steps_per_epoch:,} steps an epoch"
+        if train.minutes:
+            length = f"{total:,} steps, or {train.epochs:.3g} epochs"
+            setup["length"] = f"{length}, fitted to {train.minutes:g} minutes"
         if config.data.channels != 3:
             setup["bands"] = (
                 f"{config.data.channels}, with the ranges and normalisation in {folder.config}"
