@@ -7,8 +7,8 @@ from typing import Literal, get_args, get_origin
 _WIDTH, _NAME_WIDTH = 80, 28
 # What most people need, ahead of the sections.
 _FIRST = (
-    *("--preset", "--data.path", "--out", "--train.epochs", "--train.batch_size"),
-    *("--model.arch", "--model.init"),
+    *("--preset", "--data.path", "--out", "--model.teacher", "--model.init", "--model.arch"),
+    *("--train.minutes", "--train.epochs", "--train.batch_size", "--dry_run"),
 )
 
 

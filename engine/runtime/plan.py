@@ -157,13 +157,18 @@ def with_cpp_batch_norm(runtime: Runtime, config: Config) -> Runtime:
     return replace(runtime, cpp_batch_norm=True)
 
 
-def require_divisible(config: Config, ranks: int) -> None:
+def rank_counts(config: Config) -> list[int]:
+    """Return every number of ranks that can share the batch."""
     batch, group = config.train.batch_size, config.moco.bn_group_size
     # Each rank gets whole groups, or else two images or more of the only group.
     least_share = 2 if group == batch else group
     shares = (share for share in range(batch, least_share - 1, -1) if batch % share == 0)
-    valid = [batch // share for share in shares if group == batch or share % group == 0]
-    if ranks not in valid:
+    return [batch // share for share in shares if group == batch or share % group == 0]
+
+
+def require_divisible(config: Config, ranks: int) -> None:
+    batch, group = config.train.batch_size, config.moco.bn_group_size
+    if ranks not in (valid := rank_counts(config)):
         raise UsageError(
             f"{ranks} ranks cannot share a batch of {batch} in BN groups of {group}. Use "
             f"{', '.join(map(str, valid))} ranks, or change train.batch_size or moco.bn_group_size."

@@ -1,14 +1,17 @@
 """pretrain, demo, ablate and doctor."""
 
+import time
 from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
 
+import yaml
 from jsonargparse import Namespace
 
 from mocofast.arguments import Parser
 from mocofast.base.outputs import local_path
 from mocofast.base.signals import stop_requests
+from mocofast.base.terminal import duration
 from mocofast.commands.command import (
     CONTINUE_ME,
     STOPPED,
@@ -20,25 +23,55 @@ from mocofast.commands.command import (
     table,
 )
 from mocofast.engine.checkpoint.run_folder import RunFolder
+from mocofast.engine.config import Config
 
 
 def _declare_pretrain(parser: Parser) -> None:
     parser.add_pretrain_options(out="the run folder. Given alone, it continues that run")
     parser.add_argument("--extend", action="store_true", help="let a run's train.epochs grow")
+    parser.add_argument(
+        "--dry_run",
+        action="store_true",
+        help="print the final settings and the projected time and memory, and do not train",
+    )
 
 
 def _pretrain(arguments: Namespace) -> Result:
-    config = arguments.config
+    config, started = arguments.config, time.perf_counter()  # Importing torch takes seconds.
     stored = RunFolder(config.out).stored_config() if config.out else None
     interpret_if_asked(stored if stored and "train.kernels" not in config.named else config)
+    if arguments.dry_run:
+        return _dry_run(config, started)
     from mocofast.engine.training.trainer import pretrain_until_signalled
 
     with stop_requests() as should_stop:
-        outcome = pretrain_until_signalled(config, should_stop, extend=arguments.extend)
+        outcome = pretrain_until_signalled(
+            config, should_stop, extend=arguments.extend, started=started
+        )
     text = f"Step {outcome.step} of {outcome.total_steps} is saved in {config.out}."
     if outcome.interrupted:
         return Result(asdict(outcome), [f"{text} The same command continues."], CONTINUE_ME)
     return Result(asdict(outcome), [text, *outcome.verdict])
+
+
+def _dry_run(asked: Config, started: float) -> Result:
+    from mocofast.engine.training.planning.dry_run import dry_run
+
+    plan = dry_run(asked, started)
+    settings, train = plan.config.stored(), plan.config.train
+    of_teacher = f", of which the teacher's pass takes {duration(plan.teacher_seconds)}"
+    done = f", of which {plan.steps_done:,} are done" if plan.steps_done else ""
+    summary = {
+        "length": f"{plan.total_steps:,} steps of {train.batch_size} images, or "
+        f"{train.epochs:.3g} epochs{done}",
+        "time": f"about {duration(plan.seconds)} on {plan.device}"
+        + (of_teacher if plan.teacher_seconds else ""),
+        "memory": f"about {plan.peak_memory_gb:.1f} GB for each rank",
+        "ranks": f"{', '.join(map(str, plan.rank_counts))} can share the batch",
+    }
+    text = yaml.safe_dump(settings, allow_unicode=True, sort_keys=False, default_flow_style=None)
+    lines = [*text.splitlines(), "", *table(summary.items()).splitlines(), "Nothing was trained."]
+    return Result(vars(plan) | {"config": settings}, lines)
 
 
 def _demo(arguments: Namespace) -> Result:
