@@ -3,7 +3,7 @@
 import logging
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -13,13 +13,13 @@ from mocofast.base.errors import UsageError
 from mocofast.base.files import locked
 from mocofast.base.outputs import Output, local_path
 from mocofast.base.signals import ShouldStop, Stopped, stop_requests
-from mocofast.bench.race.pace import seconds_an_epoch
 from mocofast.bench.race.record import Record
 from mocofast.bench.race.report import write_report
 from mocofast.bench.race.scoring import Scorer
 from mocofast.bench.race.standings import Finish
 from mocofast.bench.race.teachers import seconds_of_teacher_pass, with_teacher_if_used
 from mocofast.data.index.cache import open_index
+from mocofast.data.source import Source
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import DATASET_KEYS, OPTIONS, Config, flatten
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
@@ -28,6 +28,8 @@ from mocofast.engine.runtime.hardware import Hardware, describe_device
 from mocofast.engine.runtime.plan import DTYPES, choose_dtype
 from mocofast.engine.teacher.loading import teacher_of
 from mocofast.engine.training.loop import Diverged
+from mocofast.engine.training.planning.budget import with_length
+from mocofast.engine.training.planning.pace import Pace
 from mocofast.engine.training.resume import require_one_batch
 from mocofast.engine.training.settings import Request
 from mocofast.engine.training.trainer import pretrain_until_signalled
@@ -36,6 +38,10 @@ log = logging.getLogger(__name__)
 
 # Every recipe takes these from the candidate, so that all train one network on the same pixels.
 _SHARED_KEYS = ("model.arch", "model.stem", "data.image_size")
+_OF_AN_ENTRY = (
+    *("optim.lr", "optim.scale_lr", "train.epochs"),
+    *("optim.warmup_epochs", "optim.head_only_epochs"),
+)
 _NO_MONITOR = {"monitor.train": "", "monitor.val": ""}
 _DEFAULT_MINUTES = (2, 6, 18)
 
@@ -57,6 +63,8 @@ class Race:
             raise UsageError("--minutes and --lr_scales must be positive numbers.")
         if self.minutes and "train.epochs" in self.candidate.named:
             raise UsageError("Give a race's length as --minutes or as train.epochs, not as both.")
+        if self.candidate.train.minutes:
+            raise UsageError("A race takes its budgets as --minutes, not as train.minutes.")
         if self.candidate.train.stop_at_step is not None:
             raise UsageError(
                 "A race's runs go to their ends. Use --minutes for train.stop_at_step."
@@ -174,11 +182,15 @@ class Race:
         # The shortest first, so that there soon is something to look at.
         settings = product(self._budgets(record), self.seeds, self.lr_scales, recipes)
         for budget, seed, lr_scale, recipe in settings:
-            of_teacher = record.seconds_of(recipe, epochs=0)
-            epochs = max(1, round((60 * budget - of_teacher) / record.seconds_an_epoch[recipe]))
             name = f"{recipe}-{budget:g}min-lr{lr_scale:g}-seed{seed}{suffix}"
+            of_teacher = record.seconds_of(recipe, epochs=0)
+            steps_per_epoch = len(source) // resolved[recipe].train.batch_size
+            steps = steps_per_epoch * (60 * budget - of_teacher) / record.seconds_an_epoch[recipe]
+            epochs = max(1, round(steps)) / steps_per_epoch
             entry = Finish(recipe, budget, lr_scale, seed, epochs, minutes=of_teacher / 60)
-            config = _entered(recipes[recipe], resolved[recipe], entry, folder / name)
+            fitted = with_length(resolved[recipe], epochs, steps_per_epoch)
+            config = _entered(recipes[recipe], fitted, entry, folder / name, ranks)
+            entry = entry._replace(epochs=config.train.epochs)
             finish = record.standing.get(name) or self._train(config, entry, ranks, should_stop)
             if _is_finished(folder / name, ranks):
                 finish = self._scored(finish, folder / name, record, scorer)
@@ -229,14 +241,17 @@ def _lock(folder: Path, held_by: ExitStack) -> None:
     held_by.enter_context(locked(folder / ".lock", busy))
 
 
-def _entered(recipe: Config, resolved: Config, entry: Finish, out: Path) -> Config:
-    """The warm-up keeps its share of the run, or it would fill a short one."""
-    optim, share = resolved.optim, entry.epochs / resolved.train.epochs
-    changes = {
-        "optim.lr": optim.lr * entry.lr_scale,
-        "optim.scale_lr": optim.scale_lr,
-        "optim.warmup_epochs": optim.warmup_epochs * share,
-    }
-    return recipe.override(
-        changes | {"train.epochs": entry.epochs, "train.seed": entry.seed, "out": out}
+def seconds_an_epoch(config: Config, source: Source, ranks: Ranks) -> float:
+    """Return the mean over a whole run of the preset's length."""
+    pace = Pace.measure(config, source, ranks, with_teacher_pass=False)
+    return pace.seconds_of_steps(config) / config.train.epochs
+
+
+def _entered(recipe: Config, fitted: Config, entry: Finish, out: Path, ranks: Ranks) -> Config:
+    """Return the config of one run. A run that has already begun keeps its own length."""
+    fitted = ranks.on_leader(RunFolder(out).stored_config) or fitted.override(
+        {"optim.lr": fitted.optim.lr * entry.lr_scale, "optim.scale_lr": fitted.optim.scale_lr}
     )
+    values = flatten(asdict(fitted))
+    kept = {key: values[key] for key in _OF_AN_ENTRY}
+    return recipe.override(kept | {"train.seed": entry.seed, "out": out})

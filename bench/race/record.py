@@ -20,7 +20,7 @@ class Record:
     precision: str = ""  # That all of its runs train in.
     untrained: Finish | None = None  # The scores of the starting weights, from the latest call.
 
-    def seconds_of(self, recipe: str, epochs: int) -> float:
+    def seconds_of(self, recipe: str, epochs: float) -> float:
         """Return the projected time of a run, with its teacher's pass."""
         return self.teacher_seconds.get(recipe, 0.0) + epochs * self.seconds_an_epoch[recipe]
 

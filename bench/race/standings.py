@@ -19,7 +19,7 @@ class Finish(NamedTuple):
     budget: float  # In minutes.
     lr_scale: float
     seed: int
-    epochs: int
+    epochs: float
     minutes: float
     knn: float | None = None
     linear: float | None = None

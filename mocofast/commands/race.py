@@ -75,7 +75,12 @@ def _race(arguments: Namespace) -> Result:
     finishes = list(record.standing.values())
     found = {metric: leads(finishes, candidate, metric) for metric in METRICS}
     rows = [
-        (name, run.epochs, f"{run.minutes:.2f}", *(score(run, metric) for metric in METRICS))
+        (
+            name,
+            f"{run.epochs:.3g}",
+            f"{run.minutes:.2f}",
+            *(score(run, metric) for metric in METRICS),
+        )
         for name, run in ({"untrained": record.untrained} | record.standing).items()
         if run
     ]

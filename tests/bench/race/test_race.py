@@ -67,7 +67,7 @@ def test_a_stopped_race_continues_and_a_later_call_adds_to_it(images, tmp_path, 
 
 def test_named_epochs_set_the_longest_budget(images, tmp_path, paced):
     runs = cli(*words(images, tmp_path, "--recipes=v3-cpu", "--train.epochs=3"))["runs"].values()
-    assert [(run["budget"], run["epochs"]) for run in runs] == [(0.333, 1), (1, 1), (3, 3)]
+    assert [(run["budget"], run["epochs"]) for run in runs] == [(0.333, 1 / 3), (1, 1), (3, 3)]
 
 
 def test_a_rate_that_diverges_is_a_result(images, tmp_path, paced):
