@@ -20,6 +20,7 @@ from mocofast.engine.models.vit import TIMM_FORMS
 from mocofast.engine.weights import hub, timm_folder
 from mocofast.engine.weights.authors_layout import from_authors_layout
 from mocofast.engine.weights.authors_v3_layout import from_authors_v3_layout
+from mocofast.engine.weights.classifier_file import read_classifier
 from mocofast.engine.weights.module_checks import require_repeatable, require_same_module
 from mocofast.engine.weights.networks import Source
 from mocofast.engine.weights.pretrained import Pretrained, with_prefix_removed
@@ -72,6 +73,9 @@ def load_pretrained(
         pretrained = timm_folder.from_timm_folder(source, arch)
     elif "format_version" in content and "tensors" in content:
         pretrained = _from_our_checkpoint(content, source)
+    elif saved := read_classifier(content, source.file):
+        backbone = _from_other_file(content, source, arch or saved[0], image_size)
+        pretrained = replace(backbone, classifier=saved[1], account="")
     else:
         pretrained = _from_other_file(content, source, arch, image_size)
     if is_own:

@@ -14,6 +14,7 @@ from mocofast.base.errors import UsageError
 from mocofast.engine.config import Config, Features
 from mocofast.engine.models.backbones import make_backbone, timm_form
 from mocofast.engine.models.encoder import Encoder
+from mocofast.engine.weights.classifier_file import ClassifierLayer
 
 Module = TypeVar("Module", bound=nn.Module)
 Shapes = dict[str, torch.Size]
@@ -25,6 +26,7 @@ class Pretrained:
     tensors: Mapping[str, Tensor]  # Under a checkpoint's names. There may be only a backbone.
     epochs_done: int = 0
     account: str = ""  # What was taken from another program's file.
+    classifier: ClassifierLayer | None = None  # Only a saved classifier has one.
     file: Path | None = None  # That they were read from.
 
     def weights(self, role: str = "query") -> dict[str, Tensor]:
@@ -41,6 +43,12 @@ class Pretrained:
     def backbone(self) -> nn.Module:
         """On the CPU, in fp32 and in eval mode."""
         return _filled(self._build(make_backbone), self.weights("query.backbone"))
+
+    def with_classifier(self) -> nn.Module:
+        """Return the backbone, followed by the saved classifier's layer if there is one."""
+        if self.classifier is None:
+            return self.backbone()
+        return nn.Sequential(self.backbone(), self.classifier.module()).eval()
 
     def encoder(self, role: str = "query") -> Encoder:
         if not self.weights(f"{role}.head"):
