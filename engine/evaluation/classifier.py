@@ -123,7 +123,8 @@ def trained_classifier(
             fit.run(batches, should_stop)
         head = 0 if recipe.lr else _best_head(model, search, cache, should_stop)
         model.eval().keep_only(head)
-        guesses, ids = val.run(model.guess, "validation", should_stop).gathered(ranks)
+        # `predict` and the exports compute in fp32, and must give the accuracy that is reported.
+        guesses, ids = val.in_fp32().run(model.guess, "validation", should_stop).gathered(ranks)
     except Stopped:
         if resume_file.failure:
             raise TrainingError(f"Stopped, but not saved. {resume_file.failure}") from None

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from copy import copy
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple, Self
 
@@ -23,7 +24,7 @@ from mocofast.data.randomness import Ints
 from mocofast.data.sampling.sampler import centre_crop_plan
 from mocofast.data.source import Source
 from mocofast.data.survey import check_dataset
-from mocofast.data.unusable import UnusableTally
+from mocofast.data.unusable import Unusable, UnusableTally
 from mocofast.engine.config import AnyConfig
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.evaluation.related import Relations, content_key
@@ -68,6 +69,7 @@ class ImageSet:
             config.augment.mean, config.augment.std, runtime.dtype, runtime.device
         )
         self._tally = UnusableTally(self.source, config.data.max_unusable)
+        self.unusable: list[Unusable] = []  # The files that have been left out so far.
 
     @classmethod
     def open(
@@ -102,9 +104,17 @@ class ImageSet:
         part.samples = samples
         return part
 
+    def in_fp32(self) -> Self:
+        """Return the same images, for a model that computes in fp32."""
+        exact, augment = copy(self), self.config.augment
+        exact.runtime = replace(self.runtime, dtype=torch.float32)
+        exact.normalize = Normalize(augment.mean, augment.std, torch.float32, self.runtime.device)
+        return exact
+
     def usable_rows(self, views: Views) -> NDArray[np.bool_]:
         """Rows that show their own image. A stand-in would be counted under the wrong label."""
-        for _, path, reason in self._tally.add(views.unusable):
+        self.unusable += (new := self._tally.add(views.unusable))
+        for _, path, reason in new:
             log.warning(f"{path} is unusable ({reason}), and is left out.")
         self._tally.refuse_too_many()
         return ~np.isin(views.ids, [each.sample for each in views.unusable])
@@ -175,15 +185,26 @@ class ImageSet:
         capacity, filled = math.ceil(len(self) / self.runtime.ranks.size), 0
         values = torch.empty(capacity, example.shape[1], dtype=dtype)
         ids = torch.empty(capacity, dtype=torch.int64)
+        for batch in self.batches(model, description, should_stop):
+            rows = slice(filled, filled := filled + len(batch.ids))
+            values[rows], ids[rows] = batch
+        return Outputs(values[:filled], ids[:filled])
+
+    @torch.no_grad()
+    def batches(
+        self,
+        model: Callable[[Tensor], Tensor],
+        description: str,
+        should_stop: ShouldStop | None = None,
+    ) -> Iterator[Outputs]:
+        """Yield what `run` returns, one batch at a time."""
         for views in self._centre_crops(description, should_stop):
             usable = self.usable_rows(views)
             with self.runtime.autocast():
                 output = model(self.normalize(views.pixels[:, 0]))
-            end = filled + int(usable.sum())
-            values[filled:end] = output.cpu()[torch.from_numpy(usable)]
-            ids[filled:end] = torch.from_numpy(views.ids[usable])
-            filled = end
-        return Outputs(values[:filled], ids[:filled])
+            yield Outputs(
+                output.cpu()[torch.from_numpy(usable)], torch.from_numpy(views.ids[usable])
+            )
 
 
 def relate(*sets: ImageSet) -> None:
