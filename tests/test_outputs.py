@@ -134,7 +134,9 @@ def test_every_command_that_writes_is_tried_here():
         for flag, help in options_of(name).items()
         if (flag == "--out" and help != "ignored") or (help or "").startswith("write ")
     }
-    assert writing == {(command_of(each), each.flag) for each in writers("", "", "", "")}
+    # These need other inputs, and their own tests try their outputs.
+    elsewhere = {("eval segment", "--out"), ("predict", "--out")}
+    assert writing - elsewhere == {(command_of(e), e.flag) for e in writers("", "", "", "")}
 
 
 @each_writer

@@ -17,14 +17,16 @@ from mocofast.base.marks import Kind
 from mocofast.base.outputs import Output
 from mocofast.base.signals import Stopped, stop_requests
 from mocofast.data.config import BackendName, ColorChoice, DataConfig, Ranges
+from mocofast.data.readers.kinds import is_image
 from mocofast.engine.config import Config, Features, InferenceConfig, Precision, TrainConfig
-from mocofast.engine.distributed.ranks import join_ranks
+from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.evaluation.accuracy import Accuracy
-from mocofast.engine.evaluation.classifier import ClassifierRecipe, trained_classifier
+from mocofast.engine.evaluation.classifier import Classifier, ClassifierRecipe, trained_classifier
 from mocofast.engine.evaluation.features import ImageSet, Outputs, relate
 from mocofast.engine.evaluation.knn import evaluate_knn
 from mocofast.engine.evaluation.labelled_pair import LabelledPair
 from mocofast.engine.evaluation.masked_images import MaskedImages, images_in
+from mocofast.engine.evaluation.predictions import Predictions, write_predictions
 from mocofast.engine.evaluation.segmentation import (
     PixelFeatures,
     SegmentationProbe,
@@ -35,7 +37,7 @@ from mocofast.engine.evaluation.similar import draw_sheet, find_neighbours
 from mocofast.engine.inputs import BAND_KEYS, Images, open_source, with_measured_bands
 from mocofast.engine.models.own import own_backbone
 from mocofast.engine.runtime.plan import Runtime, loader_runtime
-from mocofast.engine.weights.input_settings import with_input_settings
+from mocofast.engine.weights.classifier_file import ClassifierLayer, classifier_state
 from mocofast.engine.weights.loading import load_at_size
 from mocofast.engine.weights.pretrained import Pretrained
 
@@ -198,7 +200,7 @@ class Evaluation:
                 trained_classifier(backbone, sets, recipe, should_stop) as (score, model),
             ):
                 if output and runtime.ranks.leads:
-                    _save_classifier(model, config, output, score)
+                    _save_classifier(model, sets.train.classes, config, output, score)
             return score
 
     def segment(self, train: str | Path, val: str | Path) -> SegmentationScore:
@@ -222,6 +224,31 @@ class Evaluation:
 
         with self._open(images_in(str(train))) as (pretrained, config, runtime):
             return runtime.ranks.on_leader(score)
+
+    def predict(self, data: str) -> Predictions:
+        """Write each image's class to a CSV file. Rank 0 does all of the work."""
+        output = self._output("predictions", data)
+        is_one_image = is_image(data) and Path(data).is_file()
+
+        def label() -> Predictions:
+            if pretrained.classifier is None:
+                raise UsageError(
+                    f"{self.checkpoint} is no classifier with class names. Save one with "
+                    "`mocofast eval linear --out` or `mocofast eval finetune --out`."
+                )
+            alone = replace(runtime, ranks=Ranks(runtime.device))
+            images = ImageSet.open(
+                [Path(data).read_bytes()] if is_one_image else data, config, alone
+            )
+            _protect(output, images)
+            path_of = (lambda _: data) if is_one_image else images.source.path
+            classifier, classes = pretrained.with_classifier(), pretrained.classifier.classes
+            with output.write("plain") as file:
+                return write_predictions(classifier, classes, images, path_of, file)
+
+        job = replace(self, max_unusable=1.0, group_column="")  # No unusable file stops it.
+        with job._open(data) as (pretrained, config, runtime):
+            return runtime.ranks.on_leader(label)
 
     def embed(self, data: str) -> tuple[int, int]:
         """Write features, paths, any labels and groups to an .npz file. Returns their shape."""
@@ -304,13 +331,13 @@ def _protect(output: Output, *sets: ImageSet) -> None:
 
 
 def _save_classifier(
-    model: nn.Module, config: InferenceConfig, output: Output, score: Accuracy
+    model: Classifier, classes: list[str], config: InferenceConfig, output: Output, score: Accuracy
 ) -> None:
-    """The backbone and `fc` as one state dict, under torchvision's names."""
-    state = {name.removeprefix("backbone."): t.cpu() for name, t in model.state_dict().items()}
+    layer = ClassifierLayer(model.fc.weight.detach(), model.fc.bias.detach(), list(classes))
+    state = classifier_state(model.backbone.state_dict(), layer, config)
     try:
         with output.write("zip") as file:
-            torch.save(with_input_settings(state, config), file)
+            torch.save(state, file)
     except OSError as error:
         raise TrainingError(
             f"The result is {score.describe()}.",

@@ -11,9 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-Kind = Literal["weights", "features", "settings", "a picture", "a report", "timings"]
-# "placed" is for a file whose writer has put `blank_mark` near its start.
-Container = Literal["zip", "gzip", "png", "pickle", "onnx", "html", "yaml", "json", "placed"]
+Kind = Literal["weights", "features", "settings", "a picture", "a report", "timings", "predictions"]
+# "placed" is for a file whose writer has put `blank_mark` near its start. A "plain" file gets none.
+Container = Literal[
+    "zip", "gzip", "png", "pickle", "onnx", "html", "yaml", "json", "placed", "plain"
+]
 
 _MARK = re.compile(rb"mocofast output: ([a-z ]+), crc32 ([0-9a-f]{8})")
 _REACH = 1024  # From either end of the file.
@@ -34,6 +36,8 @@ def marked_file(path: Path, kind: Kind, container: Container) -> Iterator[Binary
 
 def add_mark(file: BinaryIO, kind: Kind, container: Container) -> None:
     """`file` is complete, and open for reading and writing."""
+    if container == "plain":
+        return
     blank = blank_mark(kind).encode()
     text_chunk = b"tEXtComment\0" + blank
     # What the file ends with, and what takes the place of that.

@@ -87,6 +87,8 @@ class Output:
             cause = (
                 f"holds {found}" if found else "was not written by mocofast, or was changed since"
             )
+            if self._kind == "predictions":  # Their columns leave no room for a mark.
+                cause = "exists, and may hold your corrections"
             raise UsageError(
                 f"{self._name} {cause}. Name a new file, or replace it with --overwrite."
             )

@@ -1,4 +1,4 @@
-"""eval, embed and similar."""
+"""The commands eval, predict, embed and similar."""
 
 from dataclasses import fields
 from functools import partial
@@ -141,6 +141,18 @@ def _embed(arguments: Namespace) -> Result:
     return Result({"images": images, "width": width, "out": arguments.out}, [text])
 
 
+def _declare_predict(parser: Parser) -> None:
+    _declare_images(parser, "a .csv file, with the columns path, class and probability")
+
+
+def _predict(arguments: Namespace) -> Result:
+    found = _evaluation(arguments).predict(arguments.data)
+    lines = [f"Wrote the classes of {found.images:,} images to {arguments.out}."]
+    if found.unusable:
+        lines.append(f"{len(found.unusable):,} unusable files, named above, have no row.")
+    return Result(found._asdict() | {"out": arguments.out}, lines)
+
+
 def _declare_similar(parser: Parser) -> None:
     _declare_images(parser, "a .png file")
     parser.add_argument("--before", type=str, default="", help="other weights, to compare with")
@@ -177,6 +189,7 @@ COMMANDS = [
         _declare_segment,
         _segment,
     ),
+    Command("predict", "label new images with a saved classifier", _declare_predict, _predict),
     Command(
         "embed",
         "write the backbone's pooled features",
