@@ -1,4 +1,4 @@
-"""ONNX: normalised `images` `[N, C, H, W]`, of any batch size, to pooled `features`."""
+"""ONNX: normalised `images` `[N, C, H, W]`, of any batch size, to `features` or to `logits`."""
 
 import json
 import warnings
@@ -14,7 +14,7 @@ from mocofast.base.marks import add_mark
 from mocofast.engine.weights.input_settings import input_settings
 from mocofast.engine.weights.pretrained import Pretrained
 
-INPUT, OUTPUT = "images", "features"
+INPUT = "images"
 
 
 def write_onnx(pretrained: Pretrained, path: Path, _: Path) -> Callable[[Tensor], Tensor]:
@@ -25,22 +25,26 @@ def write_onnx(pretrained: Pretrained, path: Path, _: Path) -> Callable[[Tensor]
     import onnxruntime
 
     config, size = pretrained.config, pretrained.config.data.image_size
+    output = "logits" if pretrained.classifier else "features"
     with warnings.catch_warnings(action="ignore"):  # They are about torch's own internals.
         program = torch.onnx.export(
-            pretrained.backbone(),
+            pretrained.with_classifier(),
             (
                 torch.zeros(3, config.data.channels, size, size),
             ),  # The check has another batch size.
             input_names=[INPUT],
-            output_names=[OUTPUT],
+            output_names=[output],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             verbose=False,
         )
     assert program is not None
     for key, value in input_settings(config).items():
         program.model.metadata_props[key.partition(".")[2]] = json.dumps(value)
+    if pretrained.classifier:
+        program.model.metadata_props["classes"] = json.dumps(pretrained.classifier.classes)
+    program.model.metadata_props["centre_crop"] = json.dumps(config.data.centre_crop_share)
     program.save(path)
     with path.open("r+b") as file:
         add_mark(file, "weights", "onnx")
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
-    return lambda images: torch.from_numpy(session.run([OUTPUT], {INPUT: images.numpy()})[0])
+    return lambda images: torch.from_numpy(session.run([output], {INPUT: images.numpy()})[0])

@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from mocofast.engine.models.backbones import feature_width, timm_form
 from mocofast.engine.models.vit import TIMM_FORMS
 from mocofast.engine.weights.authors_layout import to_authors_layout
 from mocofast.engine.weights.authors_v3_layout import to_authors_v3_layout
+from mocofast.engine.weights.classifier_file import ClassifierLayer
 from mocofast.engine.weights.hub import DESCRIPTION, PREPROCESSING, WEIGHTS
 from mocofast.engine.weights.input_settings import ENTRY, input_settings, with_input_settings
 from mocofast.engine.weights.loading import load_at_size
@@ -37,6 +39,7 @@ from mocofast.engine.weights.pretrained import Pretrained, with_prefix_removed
 # It returns what computes features from those files alone.
 Model = Callable[[Tensor], Tensor]
 _TOLERANCE = 1e-4
+_FORMATS_WITH_A_CLASSIFIER = "onnx", "timm"  # The others get only a saved classifier's backbone.
 _FOLDERS = {"timm": [DESCRIPTION], "transformers": [DESCRIPTION, PREPROCESSING]}
 
 
@@ -44,6 +47,7 @@ class Exported(NamedTuple):
     files: list[Path]
     feature_error: float  # The largest, relative to the largest feature.
     input_settings: dict[str, Any]
+    classes: list[str]  # Of a classifier's logits. A backbone has none.
 
 
 def export(
@@ -59,6 +63,8 @@ def export(
     targets = _targets(format, final, guard)
     pretrained = load_at_size(checkpoint, arch, image_size)
     _require_supported(pretrained.config, format)
+    if format not in _FORMATS_WITH_A_CLASSIFIER:
+        pretrained = replace(pretrained, classifier=None)
     size = 64 if pretrained.config.model.resnet and format != "onnx" else None
     size = size or pretrained.config.data.image_size
     folder = final if format in _FOLDERS else final.parent
@@ -67,7 +73,7 @@ def export(
         exported = _WRITERS[format](pretrained, staged, final)
         shape = 2, pretrained.config.data.channels, size, size
         images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-        expected = pretrained.backbone()(images)
+        expected = pretrained.with_classifier()(images)
         error = ((exported(images) - expected).abs().max() / expected.abs().max()).item()
         if not error <= _TOLERANCE:
             raise TrainingError(
@@ -83,7 +89,8 @@ def export(
                 os.fsync(written.fileno())
         for file, target in landing.items():
             shutil.move(file, target)
-    return Exported(list(landing.values()), error, input_settings(pretrained.config))
+    classes = pretrained.classifier.classes if pretrained.classifier else []
+    return Exported(list(landing.values()), error, input_settings(pretrained.config), classes)
 
 
 @contextmanager
@@ -188,9 +195,14 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
     config, backbone = pretrained.config, pretrained.backbone()
     name, arguments = timm_form(config.override({"model.drop_path": None}))
     registered = timm.get_pretrained_cfg(name)
+    weights, layer = backbone.state_dict(), pretrained.classifier
+    classes = layer.classes if layer else []
+    if layer:
+        weights |= _as_timms_head(layer, name, arguments, weights)
     description = {
         "architecture": name,
-        "num_classes": 0,
+        "num_classes": len(classes),
+        **({"label_names": classes} if classes else {}),
         "num_features": feature_width(backbone, config),
         "model_args": arguments,
         "pretrained_cfg": {
@@ -199,7 +211,7 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
             "crop_pct": config.data.centre_crop_share,
             "mean": config.normalisation[0],
             "std": config.normalisation[1],
-            "num_classes": 0,
+            "num_classes": len(classes),
             "first_conv": getattr(registered, "first_conv", None),
             "classifier": getattr(registered, "classifier", None),
         },
@@ -207,9 +219,24 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
     }
     with marked_file(folder / "config.json", "settings", "json") as file:
         file.write(json.dumps(description, indent=2).encode())
-    write_safetensors(backbone.state_dict(), config, folder / "model.safetensors")
+    write_safetensors(weights, config, folder / "model.safetensors")
     model: Model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     return model
+
+
+def _as_timms_head(
+    layer: ClassifierLayer, name: str, arguments: dict[str, Any], backbone: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """Return the layer under timm's names. A distilled model has two heads, which it averages."""
+    import timm
+
+    with torch.random.fork_rng(devices=[]):
+        model = timm.create_model(name, num_classes=len(layer.classes), **arguments)
+    return {
+        key: (layer.bias if key.endswith("bias") else layer.weight).reshape(theirs.shape)
+        for key, theirs in model.state_dict().items()
+        if key not in backbone
+    }
 
 
 def _write_moco(pretrained: Pretrained, path: Path, _: Path) -> Model:

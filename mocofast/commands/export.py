@@ -20,15 +20,17 @@ def _export(arguments: Namespace) -> Result:
     from mocofast.engine.export.writers import export
 
     names = "format", "out", "checkpoint", "arch", "image_size", "overwrite"
-    paths, error, settings = export(**{name: arguments[name] for name in names})
+    paths, error, settings, classes = export(**{name: arguments[name] for name in names})
     files = [str(path) for path in paths]
     values = {key.partition(".")[2]: value for key, value in settings.items()}
     bands = {1: "grey", 3: "RGB"}.get(values["channels"], f"{values['channels']} bands")
     lines = [
-        f"Wrote {', '.join(files)}. Read back, its features are within {error:.0e} of ours.",
+        f"Wrote {', '.join(files)}. Read back, its outputs are within {error:.0e} of ours.",
         f"It takes {bands} from 0 to 1, normalised with mean {values['mean']} and std "
         f"{values['std']}. It is for images of {values['image_size']} px.",
     ]
+    if classes:
+        lines.append(f"It gives the logits of {len(classes):,} classes, whose names it holds.")
     if values["value_range"] and isinstance(values["value_range"][0], tuple):
         lines.append(f"In deep images, each band's 0 and 1 are {values['value_range']}.")
     elif values["value_range"]:
@@ -40,7 +42,7 @@ def _export(arguments: Namespace) -> Result:
             f"Detectron2 cannot read {bands} itself. Give it a dataset mapper that returns them "
             "in their order, from 0 to 255."
         )
-    return Result({"files": files, "feature_error": error, **values}, lines)
+    return Result({"files": files, "feature_error": error, "classes": classes, **values}, lines)
 
 
 def _declare_report(parser: Parser) -> None:
