@@ -5,13 +5,16 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
 import mocofast
 from mocofast.bench.race import race
 from mocofast.cli import main
+from mocofast.engine.teacher.target_file import TargetFile
 from mocofast.engine.training.loop import Loop
+from tests.engine.teacher import teachers
 from tests.support import MOCOFAST, cli, rows, run_ranks
 
 SMALL = "--data.image_size=16", "--data.workers=0", "--train.batch_size=32", "--log.to=[]"
@@ -147,3 +150,25 @@ def test_two_ranks_time_and_run_the_same_race(images, tmp_path):
     record = json.loads((tmp_path / "race.json").read_text())
     assert json.loads(output)["runs"] == record["finishes"] != {}
     assert record["seconds_an_epoch"]["fast-cpu"] > 0 and record["course"]["device"][:3] == "2 x"
+
+
+def test_a_teachers_pass_runs_once_and_every_run_of_its_recipe_is_charged(
+    images, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(race, "seconds_an_epoch", lambda *_: 30)
+    monkeypatch.setattr(TargetFile, "seconds", 30.0)
+    teacher = (
+        f"--model.teacher={teachers.PATCHES}",
+        "--model.teacher_size=24",
+        "--model.arch=resnet8",
+    )
+    runs = cli(*words(images, tmp_path, *teacher, "--minutes=1", "--seeds", "0", "1"))["runs"]
+    epochs = [(run["recipe"], run["epochs"]) for run in runs.values()]
+    assert epochs == 2 * [("distill", 1), ("fast-cpu", 2)]
+    for name, run in runs.items():
+        of_teacher = 30 * (run["recipe"] == "distill")
+        assert 60 * run["minutes"] == pytest.approx(
+            of_teacher + rows(tmp_path / name)[-1]["seconds"]
+        )
+    (cached,) = tmp_path.glob("targets/*.npy")
+    assert cached.stat().st_nlink == 3 and np.load(cached)["seconds"][:-1].min() > 0
