@@ -1,7 +1,8 @@
-"""`block_output` of `algebra.py` in Triton.
+"""The Triton code for a folded bottleneck's output and the next block's first convolution.
 
-Where a block is narrow enough, one kernel computes its output and multiplies that by the next
-convolution's weight while it is still in the registers. So the wide tensor is not read again.
+It implements `block_output` of `algebra.py`. If the block is narrow enough, one kernel computes the
+output and multiplies it by the next convolution's weight while it is still in the registers, so the
+wide output is not read again.
 """
 
 from collections.abc import Sequence
@@ -41,7 +42,10 @@ def _normalized(
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tensor:
-    """The columns `n` of `(rows @ weight') * scale + shift`."""
+    """Return output channels `n` of a 1 x 1 convolution and its BatchNorm, for a tile of `rows`.
+
+    The result is `(rows @ weight.T) * scale + shift`, with the BN group's scale and shift.
+    """
     weight = load_block(weight_ptr, n, tl.arange(0, rows.shape[1]), N, K)
     scale, shift = load_pair(affine_ptr, group, n[None, :], N)
     zeros = tl.zeros([rows.shape[0], n.shape[0]], tl.float32)
@@ -76,13 +80,15 @@ def multiply_twice_kernel(
     BLOCK_NEXT: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """For one block of rows, and each block of the N columns in turn:
+    """Compute a bottleneck's output y and the next block's first 1 x 1 convolution, in one pass.
 
-    y = relu(bn(a weight') + shortcut)      the shortcut is x, or bn(x x_weight')
-    following += y next_weight'
+    A program takes one block of rows (pixels), and each block of y's N columns in turn:
 
-    `skip` receives every second pixel of y, `gate` a bit for each y > 0, and `sums` the block's
-    sum(following) and sum(following^2), after it is rounded.
+        y = relu(bn(a @ weight.T) + shortcut)      the shortcut is x, or bn(x @ x_weight.T)
+        following += y @ next_weight.T
+
+    `skip` receives every second pixel of y, and `gate` a bit that is set where y > 0. `sums`
+    receives the block's sum(following) and sum(following^2), taken after `following` is rounded.
     """
     group, first_row = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK_R
     start, remaining = group * rows + first_row, rows - first_row
@@ -131,7 +137,11 @@ def _multiply_twice(
     halved: list[int],
     training: bool,
 ) -> list[Tensor]:
-    """The fields of an `Output`. Those that nothing will read are empty."""
+    """Launch the kernel that computes a bottleneck's output and the next convolution together.
+
+    Return the fields of an `Output` as a list: y, skip, gate, following and following_sums. Those
+    that nothing will read are empty tensors.
+    """
     (groups, rows, k), (next_width, n) = a.shape, next_weight.shape
     x_k = 0 if x_weight is None else x.shape[2]
     shape = TileShape(64, 64, k + x_k, warps=4, stages=2)

@@ -1,8 +1,8 @@
-"""The folded ReLU's gate: one bit for each y > 0, in the order in which tensor cores hold a row.
+"""The bit mask (gate) that the fold's ReLU saves for the backward pass: a bit is set where y > 0.
 
-Four threads share a row of a product. Of each eight columns, each holds two. So a thread packs its
-own 16 of 64 columns into a word, and never needs another thread's values.
-The gate is int16 `[groups, columns / 64, rows, 4]`.
+The bits are in the order in which tensor cores hold a row of a product. Four threads share a row,
+and each holds two of every eight columns. So a thread packs its own 16 of 64 columns into one word,
+and never needs another thread's values. The gate is int16 `[groups, columns / 64, rows, 4]`.
 """
 
 import torch
@@ -25,7 +25,10 @@ def _words_at(
     COLUMNS: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Addresses and mask of a tile's words, `[rows, BLOCK_C / 64, 4]`."""
+    """Return the addresses of the 16-bit words that hold one tile's ReLU bits, and a bounds mask.
+
+    Both have the shape `[tile's rows, BLOCK_C / 64, 4]`.
+    """
     PLANES: tl.constexpr = (COLUMNS + 63) // 64
     plane = first_column // 64 + tl.arange(0, BLOCK_C // 64)[None, :, None]
     at = (plane * rows + row[:, None, None]) * 4 + tl.arange(0, 4)[None, None, :]
@@ -72,7 +75,10 @@ def load_gate(
 
 @triton.jit
 def through_gate(words: tl.tensor, grad: tl.tensor) -> tl.tensor:
-    """`grad` where the ReLU's output was positive, and 0 elsewhere."""
+    """Return a tile of `grad`, zeroed wherever the ReLU's output was not positive.
+
+    `words` holds the tile's packed ReLU bits, as `load_gate` returns them.
+    """
     BLOCK_R: tl.constexpr = grad.shape[0]
     BLOCK_C: tl.constexpr = grad.shape[1]
     spread = tl.broadcast_to(words[:, :, None, :, None], [BLOCK_R, BLOCK_C // 64, 8, 4, 2])

@@ -1,4 +1,7 @@
-"""`gradients` of `algebra.py` in Triton: three launches in place of thirty small ones."""
+"""Triton kernels for the small matrices in the backward pass of a folded convolution and BatchNorm.
+
+They compute `gradients` of `algebra.py` in three launches, where torch needs thirty small ones.
+"""
 
 import torch
 import triton
@@ -41,12 +44,15 @@ def weight_gradients_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_PARTS: tl.constexpr,
 ) -> None:
-    """For a few whole rows of W, in each group, with `ga` and `g_sum` added up over their splits:
+    """Compute the gradients of a 1 x 1 convolution's weight W and of its BatchNorm's parameters.
 
-    dbeta = g_sum       M = ga - dbeta mu'      dgamma = r rowsum(M * W)
-    e = s r dgamma / rows       dw = s M - rows e (W S)       times_g = s W
+    A program takes a few whole rows of W, in every BN group. `ga` (g'a) and `g_sum` (colsum(g)) are
+    first added up over their splits. In the notation of `algebra.py`:
 
-    `dw` and `dgamma` receive the sums over the groups, and `beta_grad` that of `beta_parts`.
+        dbeta = g_sum       M = ga - dbeta mu'      dgamma = r rowsum(M * W)
+        e = s r dgamma / rows       dw = s M - rows e (W S)       times_g = s W
+
+    `dw` and `dgamma` receive the sums over the BN groups, and `beta_grad` the sum of `beta_parts`.
     Tiles are `[groups, rows of W, K]`.
     """
     channel, column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
@@ -101,7 +107,10 @@ def weighted_gram_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """One tile of a group's wew = W' (e W), over one of SPLITS parts of the rows of W."""
+    """Compute one tile of `wew = W.T @ diag(e) @ W`, for the weight W and one BN group's vector e.
+
+    Each program sums over one of SPLITS parts of the rows of W, and writes a partial result.
+    """
     slot = tl.program_id(2).to(tl.int64)
     group, split = slot // SPLITS, tl.program_id(2) % SPLITS
     i = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)
@@ -131,10 +140,14 @@ def input_terms_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """For one group and a block of columns, with `largest` the largest size in a column of wew:
+    """Compute the matrix, scale and shift that give the gradient of a folded convolution's input.
 
-    times_a = wew / largest
-    affine = -largest, largest (mu' times_a) - (dbeta' times_g) / rows
+    That gradient is `(a @ times_a) * scale + shift + g @ times_g`, as in `algebra.py`. A program
+    takes one BN group and a block of columns. With `largest` the largest magnitude in each column
+    of `wew`, it writes `times_a`, and the scale and shift as `affine`:
+
+        times_a = wew / largest
+        affine = -largest, largest (mu' times_a) - (dbeta' times_g) / rows
     """
     group = tl.program_id(1).to(tl.int64)
     i, k = tl.arange(0, WHOLE_K), tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)

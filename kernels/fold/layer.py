@@ -1,10 +1,12 @@
-"""The end of a bottleneck with its BatchNorms folded, and the start of the next block.
+"""The layer that ends a ResNet bottleneck, with each BatchNorm folded into its 1 x 1 convolution.
+
+It also computes the first convolution of the next block:
 
     y = relu(bn(conv3(a)) + shortcut)      the shortcut is a tensor, or bn(projection(x))
     following = next block's conv1(y)
 
-That next convolution belongs here for the backward pass's sake. Its input's gradient is one of
-the two that reach `y`, so one kernel computes it, adds the other, and goes back through the ReLU.
+That next convolution is included to speed up the backward pass. Its input's gradient is one of the
+two that reach `y`, so one kernel computes it, adds the other, and applies the ReLU's mask.
 """
 
 from collections.abc import Callable
@@ -25,7 +27,7 @@ from mocofast.kernels.side_stream import IN_TURN, SideStream
 
 
 class ConvBranch(NamedTuple):
-    """A 1 x 1 convolution's input and weight, with the scale and shift of its BatchNorm."""
+    """A 1 x 1 convolution's input, weight and stride, with its BatchNorm's gamma and beta."""
 
     x: Tensor  # [n, K, H, W]
     weight: Tensor  # [N, K, 1, 1], in the dtype of `x`
@@ -35,9 +37,12 @@ class ConvBranch(NamedTuple):
 
 
 class Folded(NamedTuple):
-    y: Tensor  # Or, if it was to be halved, its every second pixel.
+    """The results of `folded_block_end`: a bottleneck's output, and the next convolution's."""
+
+    y: Tensor  # The block's output, or with `halve` only every second pixel in each direction.
     following: Tensor | None  # The next convolution's output.
-    following_sums: Tensor | None  # Its `known_sums`, for `batch_norm_relu`.
+    # Partial sums of `following` and its squares, which `batch_norm_relu` takes as `known_sums`.
+    following_sums: Tensor | None
     moments: list[Tensor]  # The mean and unbiased variance `[groups, 2, N]` of each branch.
 
 
@@ -74,10 +79,14 @@ def folded_block_end(
     halve: bool = False,
     side_stream: SideStream = IN_TURN,
 ) -> Folded:
-    """Statistics are taken over each `group_size` consecutive samples.
+    """Compute the end of a ResNet bottleneck, with each BatchNorm folded into its convolution.
+
+    The result holds y = relu(bn(conv(branch.x)) + shortcut) and, given `next_weight`, the next
+    block's first 1 x 1 convolution of y. Statistics are taken over each BN group of `group_size`
+    consecutive samples.
 
     If the next block has a stride of 2, its shortcut reads only every second pixel of y. With
-    `halve`, those are all that is returned. `next_weight`'s gradient is computed on `side_stream`.
+    `halve`, only those pixels are returned. `next_weight`'s gradient is computed on `side_stream`.
     """
     identity, inputs = None, [*_strided(branch)]
     if isinstance(shortcut, ConvBranch):
@@ -93,13 +102,19 @@ def folded_block_end(
 
 
 def _strided(branch: ConvBranch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The same branch with a stride of 1, and its weight as a matrix."""
+    """Return a branch's x, weight, gamma and beta, in a form that needs no stride.
+
+    `x` is subsampled by the branch's stride, and the 1 x 1 weight is flattened to a matrix.
+    """
     x = branch.x if branch.stride == 1 else _Subsample.apply(branch.x, branch.stride)
     return x, branch.weight.flatten(1), branch.gamma, branch.beta
 
 
 class _Subsample(torch.autograd.Function):
-    """`x[:, :, ::stride, ::stride]`. Autograd's own gradient for it is not channels-last."""
+    """An autograd function for `x[:, :, ::stride, ::stride]` whose gradient is channels-last.
+
+    Autograd's own gradient for that slice does not have the channels-last layout.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, stride: int) -> Tensor:
@@ -115,12 +130,16 @@ class _Subsample(torch.autograd.Function):
 
 
 def _as_rows(x: Tensor, groups: int) -> Tensor:
-    """`[n, C, H, W]` to `[groups, rows, C]`, which channels-last memory already is."""
+    """Reshape `[n, C, H, W]` to `[groups, rows, C]`, with one row for each pixel of a BN group.
+
+    A channels-last tensor already has that layout, so it is not copied.
+    """
     return x.permute(0, 2, 3, 1).contiguous().view(groups, -1, x.shape[1])
 
 
 def _as_images(rows: Tensor, size: tuple[int, ...]) -> Tensor:
-    # Not a view to autograd, which would forbid a later layer to work in place.
+    # `_unsafe_view` hides the view from autograd, which would otherwise forbid a later layer to
+    # work in place.
     images: Tensor = torch.ops.aten._unsafe_view(rows, (-1, *size, rows.shape[2]))
     return images.permute(0, 3, 1, 2)
 
@@ -130,7 +149,11 @@ def _in_parts(values: Any, length: int) -> list[Any]:
 
 
 class _Fold(torch.autograd.Function):
-    """`inputs` are x, weight, gamma and beta: of the main branch, and then of any projection."""
+    """The autograd function for a bottleneck's end, with BatchNorm folded into the convolution.
+
+    `inputs` are the main branch's x, weight, gamma and beta, followed by the same four for the
+    projection shortcut if there is one.
+    """
 
     @staticmethod
     def forward(
@@ -179,7 +202,8 @@ class _Fold(torch.autograd.Function):
             of_following, _as_rows(skip_grad, setting.groups), gate, size if setting.halve else None
         )
         if following_grad is not None:
-            # There is nothing to fuse here. Beside it, the small kernels below fill no GPU.
+            # This gradient has nothing to be fused with, so torch computes it. It starts here so
+            # that it overlaps the small kernels below, which do not fill the GPU.
             next_weight_grad = weight_gradient(following_grad, y, next_weight, setting.side_stream)
 
         input_grads = []

@@ -1,6 +1,7 @@
-"""Large rows times small matrices, in Triton, with the work before and after a ReLU as epilogues.
+"""The fold's Triton kernel for multiplying large activations by small matrices.
 
-It computes `multiply` and `output_gradient` of `algebra.py`, and the halves of `block_output`.
+The work around the ReLU, forward and backward, is fused into the kernel as epilogues. It implements
+`multiply` and `output_gradient` of `algebra.py`, and each of the two products in `block_output`.
 """
 
 from collections.abc import Sequence
@@ -55,7 +56,10 @@ def _add_term(
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """total + rows @ matrix, for one tile. `matrix` is its values if one block holds them all."""
+    """Return `total` plus one tile of the product of the activations at `rows_at` with `matrix`.
+
+    If INNER <= BLOCK_K, `matrix` is the block of values, already loaded. Otherwise it is a pointer.
+    """
     if INNER <= BLOCK_K:
         left = load_block(rows_at, row, tl.arange(0, BLOCK_K), rows, INNER)
         total = add_product(total, left, matrix)
@@ -96,17 +100,20 @@ def multiply_kernel(
     STAGES: tl.constexpr,
     ROW_STAGES: tl.constexpr,
 ) -> None:
-    """y = term + other term + addend, where a term is `(rows @ matrix) * scale + shift`.
+    """Compute a sum of up to two matrix products and an addend, followed by a fused epilogue.
 
-    `y` is `[groups, rows, COLUMNS]`, and any part of the sum may be absent. A program takes
-    `steps` blocks of rows in turn, so it loads its small operands once, and adds its sums up once.
+        y = term + other term + addend, where a term is (rows @ matrix) * scale + shift
+
+    `y` is `[groups, rows, COLUMNS]`, and any part of the sum may be absent. A program takes `steps`
+    blocks of rows in turn, so it loads its small operands once, and reduces its sums once. `gate`
+    is the ReLU's bit mask.
 
     | EPILOGUE   | y is then                   | also written                                     |
     | "relu"     | put through a ReLU          | its `gate`; every second pixel of y, to `skip`   |
-    | "gradient" | put back through the `gate` | `sums`: sum(y), before y is rounded              |
+    | "gradient" | masked by the `gate`        | `sums`: sum(y), before y is rounded              |
     | "moments"  | left as it is               | `sums`: sum(y) and sum(y^2), after y is rounded  |
 
-    With a HEIGHT and a WIDTH, the addend of a gradient has only every second pixel.
+    If HEIGHT and WIDTH are not 0, the "gradient" epilogue's addend holds only every second pixel.
     """
     group, split, first_column = locate(COLUMNS, BLOCK_C)
     column, k = first_column + tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_K)
@@ -120,7 +127,7 @@ def multiply_kernel(
             other_matrix = _load_matrix(other_matrix, k, column, OTHER_INNER, COLUMNS, TRANSPOSED)
     zeros = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
     sums, squares = zeros, zeros
-    # Offsets count from this program's first row, so 32 bits hold them.
+    # Offsets are relative to this program's first row, so they fit in 32 bits.
     first_row = split * steps * BLOCK_R
     start, remaining = group * rows + first_row, rows - first_row
 
@@ -128,7 +135,7 @@ def multiply_kernel(
         row = step * BLOCK_R + tl.arange(0, BLOCK_R)
         if HEIGHT:
             place, places = subsampled(first_row + row, HEIGHT, WIDTH, rows)
-        # Asked for first, so that they arrive during the products.
+        # The gate and the addend are loaded first, so that they arrive while the products run.
         if EPILOGUE == "gradient":
             words = load_gate(
                 gate_ptr, group, first_row + row, first_column, rows, COLUMNS, BLOCK_C
@@ -149,7 +156,7 @@ def multiply_kernel(
             scale, shift = load_pair(affine_ptr, group, column[None, :], COLUMNS)
             y = y * scale + shift
         if other_rows_ptr is not None:
-            # With no scale of its own, it needs no registers of its own.
+            # If the second term has no scale, it accumulates into y and needs no extra registers.
             other = _add_term(
                 y if other_affine_ptr is None else zeros, other_rows_ptr + start * OTHER_INNER,
                 other_matrix, row, column, remaining, OTHER_INNER, COLUMNS, TRANSPOSED, BLOCK_K,
@@ -173,7 +180,8 @@ def multiply_kernel(
         store_block(y_ptr + start * COLUMNS, row, column, remaining, COLUMNS, y)
         if skip_ptr is not None:
             store_block(skip_ptr + group * places * COLUMNS, place, column, places, COLUMNS, y)
-        if EPILOGUE == "moments":  # Rows past the end are zeros, since this form has no shift.
+        # Rows past the end are zeros, since this epilogue has no shift, so the sums need no mask.
+        if EPILOGUE == "moments":
             sums += y.to(tl.float32)
             squares += y.to(tl.float32) * y.to(tl.float32)
 
@@ -185,11 +193,13 @@ def multiply_kernel(
 
 
 def _tile_shape(epilogue: str, inners: list[int], columns: int, dtype: torch.dtype) -> TileShape:
-    if dtype == torch.float32:  # It takes twice the shared memory, and registers for its parts.
+    # fp32 takes twice the shared memory, and extra registers for its TF32 parts.
+    if dtype == torch.float32:
         return TileShape(64, 64, 32, warps=4, stages=3)
     if sum(inners) <= 128:  # The matrix stays in shared memory, and the rows stream past it.
         return TileShape(64, 64, 128, warps=4, stages=3, steps=16)
-    # The rest are the largest tiles that leave two blocks on an SM, and do not spill on sm_80.
+    # The remaining shapes are the largest tiles that fit two blocks on a multiprocessor, and do not
+    # spill registers on sm_80.
     if epilogue in ("relu", "gradient"):  # An addend, or a second term's product, needs registers.
         return TileShape(128, 64, 32 if all(inners) else 64, warps=8, stages=3 + all(inners))
     if not all(inners) or columns <= 64:
@@ -213,7 +223,12 @@ def _multiply(
     epilogue: str,
     keep_gate: bool,
 ) -> list[Tensor]:
-    """y, skip, gate and sums. Those that this form does not write are empty."""
+    """Launch `multiply_kernel`, which adds up to two matrix products and `addend`.
+
+    Return `[y, skip, gate, sums]`: the result, every second pixel of it, the ReLU's bit mask, and
+    the result's partial column sums. Outputs that the `epilogue` and options do not write are
+    empty.
+    """
     if rows is not None and matrix is not None:
         y = rows.new_empty((*rows.shape[:2], matrix.shape[-1]))
     else:
@@ -250,7 +265,11 @@ def _multiply(
 
 
 def new_skip(like: Tensor, shape: Sequence[int], halved: Sequence[int]) -> Tensor:
-    """For every second pixel of `[groups, rows, columns]`. Unless it is `halved`, it is empty."""
+    """Allocate a tensor for every second pixel, in y and x, of an activation of the given `shape`.
+
+    `shape` is `[groups, rows, columns]`, with a row for each pixel. `halved` is the images' height
+    and width before subsampling. If `halved` is empty, so is the returned tensor.
+    """
     if not halved:
         return like.new_empty(0)
     (groups, rows, columns), (height, width) = shape, halved
@@ -259,7 +278,10 @@ def new_skip(like: Tensor, shape: Sequence[int], halved: Sequence[int]) -> Tenso
 
 
 def unless_empty(tensor: Tensor) -> Tensor | None:
-    """An operator cannot return None."""
+    """Return `tensor`, or None if it has no elements.
+
+    A torch operator cannot return None, so an empty tensor stands for an absent output.
+    """
     return tensor if tensor.numel() else None
 
 
@@ -267,7 +289,11 @@ _Operands = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def _two(terms: Sequence[Term]) -> tuple[*_Operands, *_Operands]:
-    """Their matrices are either both dense, or both transposes of dense ones."""
+    """Flatten up to two terms into six kernel arguments, with None for the parts of a missing term.
+
+    Each term gives its rows, matrix and affine. The two matrices must either both be contiguous, or
+    both be transposes of contiguous matrices.
+    """
     padded: list[_Operands] = [*terms, (None, None, None), (None, None, None)]
     first, other = padded[:2]
     return *first, *other
@@ -278,7 +304,10 @@ def multiply(terms: Sequence[Term]) -> Tensor:
 
 
 def multiply_and_sum(term: Term) -> tuple[Tensor, Tensor]:
-    """Also the `known_sums` for the BatchNorm that follows."""
+    """Return the matrix product `term`, and partial per-channel sums of it and of its squares.
+
+    The BatchNorm that follows takes those sums as its `known_sums`, which saves it a pass.
+    """
     y, *_, sums = _multiply(*_two([term]), None, None, [], "moments", False)
     return y, sums
 
@@ -286,7 +315,11 @@ def multiply_and_sum(term: Term) -> tuple[Tensor, Tensor]:
 def multiply_with_relu(
     terms: Sequence[Term], addend: Tensor | None, halved: Halved, keep_gate: bool
 ) -> list[Tensor]:
-    """y, skip and gate."""
+    """Compute y = relu(sum of the matrix products `terms` + addend), and return `[y, skip, gate]`.
+
+    `skip` is every second pixel of y, and is empty unless `halved` is given. `gate` is the ReLU's
+    bit mask, and is empty unless `keep_gate`.
+    """
     return _multiply(*_two(terms), addend, None, [*(halved or ())], "relu", keep_gate)[:3]
 
 

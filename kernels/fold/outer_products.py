@@ -1,4 +1,7 @@
-"""`outer_products` of `algebra.py` in Triton: a product that sums over a group's many rows."""
+"""The Triton kernel for `left.T @ right`, a product that sums over all pixels of a BN group.
+
+It implements `outer_products` of `algebra.py`, which also returns the column sums of `left`.
+"""
 
 import torch
 import triton
@@ -9,10 +12,10 @@ from mocofast.kernels.fold.algebra import Sums
 from mocofast.kernels.fold.tiles import TileShape, add_product, block, load_block, store_block
 from mocofast.kernels.launch import MULTIPROCESSORS, launch, loop_bound, operator, tile
 
-# Tensor cores round their running sum toward zero, so its error grows with its length.
+# Tensor cores round their running sum toward zero, so a sum's error grows with its length.
 _MOST_ROWS_IN_A_SUM = 4096
 _PROGRAMS_WANTED = 2 * MULTIPROCESSORS
-_SUM_COLUMNS = tl.constexpr(16)  # The narrowest product that tensor cores compute.
+_SUM_COLUMNS = tl.constexpr(16)  # The fewest columns that a product on tensor cores can have.
 
 
 @triton.jit
@@ -29,10 +32,10 @@ def outer_products_kernel(
     BLOCK_LEFT: tl.constexpr,
     BLOCK_RIGHT: tl.constexpr,
 ) -> None:
-    """products = left' right and sums = colsum(left), over one split of a group's rows.
+    """Compute `left.T @ right` and the column sums of `left`, over one split of a BN group's rows.
 
-    `left` is `[groups, rows, LEFTS]`, and `right` is `[groups, rows, RIGHTS]` or else `left`.
-    The results are `[groups, splits, LEFTS, RIGHTS]` and `[groups, splits, LEFTS]`.
+    `left` is `[groups, rows, LEFTS]`. `right` is `[groups, rows, RIGHTS]`, and defaults to `left`.
+    `products` is `[groups, splits, LEFTS, RIGHTS]`, and `sums` is `[groups, splits, LEFTS]`.
     """
     # Programs that read the same rows are neighbours, and so share them in the cache.
     right_block = tl.program_id(0) % tl.cdiv(RIGHTS, BLOCK_RIGHT)
@@ -45,7 +48,7 @@ def outer_products_kernel(
     right_at = left_at if right_ptr is None else right_ptr + (group * rows + first_row) * RIGHTS
 
     products = tl.zeros([BLOCK_LEFT, BLOCK_RIGHT], tl.float32)
-    # A product with ones gives the sums, and `left` need never leave shared memory.
+    # The column sums are computed as a product with ones, so `left` can stay in shared memory.
     sums = tl.zeros([BLOCK_LEFT, _SUM_COLUMNS], tl.float32)
     ones = tl.full([BLOCK_R, _SUM_COLUMNS], 1.0, tl.float32).to(left_ptr.dtype.element_ty)
     for step in range(steps):
@@ -59,16 +62,17 @@ def outer_products_kernel(
     products_at = products_ptr + slot * LEFTS * RIGHTS
     store_block(products_at, left_column, right_column, LEFTS, RIGHTS, products)
     if right_block == 0:
-        # All its columns are the same, and the first is stored.
+        # All columns of `sums` are equal, so only the first is stored.
         store_block(
             sums_ptr + slot * LEFTS, left_column, tl.arange(0, _SUM_COLUMNS), LEFTS, 1, sums
         )
 
 
 def _tile_shape(lefts: int, rights: int, dtype: torch.dtype) -> TileShape:
-    if dtype == torch.float32:  # It takes twice the shared memory, and three times the products.
+    if dtype == torch.float32:  # fp32 takes twice the shared memory, and three times the products.
         return TileShape(64, 64, 32, warps=4, stages=3)
-    if min(lefts, rights) > 64:  # With longer steps, the whole tile spills on sm_80.
+    # With more than 32 rows in a step, a full 128 x 128 tile spills registers on sm_80.
+    if min(lefts, rights) > 64:
         return TileShape(128, 128, 32, warps=8, stages=4)
     return TileShape(128, 128, 64, warps=8 if lefts > 64 else 4, stages=3)
 

@@ -1,4 +1,7 @@
-"""`statistics` of `algebra.py` in Triton: two launches in place of seventeen small ones."""
+"""Triton kernels that derive BatchNorm's statistics from the input of the convolution before it.
+
+They compute `statistics` of `algebra.py` in two launches, where torch needs seventeen small ones.
+"""
 
 import triton
 import triton.language as tl
@@ -27,9 +30,12 @@ def covariance_kernel(
     BLOCK_I: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """For one group and a few whole rows of S, with `aa` and `a_sum` added up over their splits:
+    """Compute a few whole rows of the covariance S of one BN group's input `a`, and its mean mu.
 
-    mu = a_sum / rows       S = aa / rows - mu mu'
+    `aa` holds partial sums of a'a, where ' transposes, and `a_sum` partial column sums of `a`. Both
+    are first added up over their splits:
+
+        mu = a_sum / rows       S = aa / rows - mu mu'
     """
     group = tl.program_id(1).to(tl.int64)
     i, k = tl.program_id(0) * BLOCK_I + tl.arange(0, BLOCK_I), tl.arange(0, BLOCK_K)
@@ -69,7 +75,12 @@ def statistics_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_INNER: tl.constexpr,
 ) -> None:
-    """For one group and a block of its N output channels: mean = W mu, var = rowsum((W S) * W)."""
+    """Compute BatchNorm's statistics for a 1 x 1 convolution's output, from those of its input.
+
+    A program takes one BN group and a block of the N output channels. With the weight W, and the
+    input's mean mu and covariance S: mean = W mu, and var = rowsum((W S) * W). It also writes
+    BatchNorm's scale and shift to `affine`, r = 1 / sqrt(var + eps), and W S.
+    """
     group = tl.program_id(1).to(tl.int64)
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     mean, variance = tl.zeros([BLOCK_N], tl.float32), tl.zeros([BLOCK_N], tl.float32)
@@ -78,7 +89,8 @@ def statistics_kernel(
         ws = tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
         for first_i in range(0, K, BLOCK_INNER):
             i = first_i + tl.arange(0, BLOCK_INNER)
-            # S is symmetric, and tensor cores take fp32 only with the summed index along memory.
+            # Tensor cores take fp32 only with the summed index contiguous in memory. S is
+            # symmetric, so its transposed block can be loaded instead.
             covariance = tl.trans(load_block(covariance_ptr + group * K * K, k, i, K, K))
             ws = add_product(ws, load_block(weight_ptr, n, i, N, K).to(tl.float32), covariance)
         w = load_block(weight_ptr, n, k, N, K).to(tl.float32)
@@ -104,7 +116,7 @@ def _statistics(
     moments, affine, r, mu, ws, covariance = (aa.new_empty((groups, *shape)) for shape in shapes)
 
     whole_row = triton.next_power_of_2(k)
-    # The narrower the input, the more splits it has.
+    # A narrower input has more splits, so more of them are loaded at once.
     block_s, block_i = tile(max(1, 1024 // whole_row), 2), tile(2, min(128, whole_row))
     launch(
         covariance_kernel, (triton.cdiv(k, block_i), groups),

@@ -1,4 +1,4 @@
-"""What the fold's matrix kernels share: tiles, their addresses, and one step of a product."""
+"""Helpers shared by the folded BatchNorm's matrix kernels: tile sizes, loads, stores, products."""
 
 from typing import NamedTuple
 
@@ -12,33 +12,49 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 class TileShape(NamedTuple):
-    """Of a product's result, and of the dimension that it sums over."""
+    """The tile sizes and launch settings of a Triton matrix product.
+
+    `rows` and `columns` are the size of the result's tile. `inner` is the block size along the
+    dimension that is summed over.
+    """
 
     rows: int
     columns: int
     inner: int
     warps: int
     stages: int
-    steps: int = 1  # The most blocks of rows that one program takes in turn.
+    steps: int = 1  # The largest number of row blocks that one program processes in turn.
 
     @property
     def options(self) -> dict[str, int]:
-        """Two blocks of eight warps fit a multiprocessor only with 128 registers a thread."""
+        """The Triton launch options for this tile: the warp count and each thread's registers.
+
+        Two blocks of eight warps fit on a multiprocessor only with at most 128 registers a thread.
+        """
         registers = 128 if self.warps == 8 else 255
-        # The smaller cards have shared memory for only one. On sm_100, 128 would make it spill.
+        # Smaller GPUs have shared memory for only one block, so the limit gains nothing there. On
+        # sm_100, a limit of 128 would make the kernel spill registers.
         unlimited = {f"maxnreg_on_sm_{arch}": 255 for arch in (86, 89, 100, 120)}
         return {"num_warps": self.warps, "maxnreg": registers, **unlimited}
 
 
 def block(size: int, on_gpu: int, interpreted: int = 512) -> int:
-    """The side of a tile along a dimension of `size`. Hopper's matrix instruction needs 64."""
+    """Return the tile length for a dimension of `size` elements.
+
+    The length is `size` rounded up to a power of two and to at least 64, which Hopper's matrix
+    instruction needs. It is then capped at `on_gpu`, or at `interpreted` under Triton's
+    interpreter.
+    """
     return min(tile(on_gpu, interpreted), max(64, triton.next_power_of_2(size)))
 
 
 @triton.jit
 def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """total + left @ right on tensor cores. Three TF32 passes keep the precision of fp32."""
-    if _INTERPRETED:  # Its bf16 product is silently wrong.
+    """Return `total + left @ right`, computed on tensor cores.
+
+    fp32 operands are multiplied in three TF32 passes, which keeps the precision of fp32.
+    """
+    if _INTERPRETED:  # The interpreter's bf16 product is silently wrong.
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, total, input_precision="tf32x3")
 
@@ -51,7 +67,10 @@ def load_block(
     rows: tl.tensor,
     columns: tl.tensor,
 ) -> tl.tensor:
-    """Those rows and columns of a dense `[rows, columns]` matrix, with zeros past its edges."""
+    """Load the block at indices `row` and `column` of a dense `[rows, columns]` matrix.
+
+    Positions past the matrix's edges read as zero.
+    """
     inside = (row[:, None] < rows) & (column[None, :] < columns)
     return tl.load(pointer + (row[:, None] * columns + column[None, :]), mask=inside, other=0.0)
 
@@ -73,9 +92,10 @@ def store_block(
 def subsampled(
     row: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, rows: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's place among every second pixel of every second line, and how many those are.
+    """Return each pixel's index after subsampling by 2 in y and x, and the number of pixels kept.
 
-    A pixel that is left out gets a place past the end.
+    `row` indexes the `rows` pixels of a flattened stack of HEIGHT x WIDTH images. A pixel that the
+    subsampling drops gets an index past the end.
     """
     HALF_HEIGHT: tl.constexpr = (HEIGHT + 1) // 2
     HALF_WIDTH: tl.constexpr = (WIDTH + 1) // 2
