@@ -1,1 +1,4 @@
-"""Grouped BatchNorm, fused with the shortcut, the ReLU and the pool. Start at `layer.py`."""
+"""BatchNorm over groups of samples, fused with a ResNet's shortcut, ReLU and max-pool.
+
+Start reading at `layer.py`.
+"""

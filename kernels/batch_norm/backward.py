@@ -1,7 +1,7 @@
-"""Grouped BatchNorm, backward: one pass for the two sums, and one for the input's gradient.
+"""Triton kernels for grouped BatchNorm's backward: one for two sums, one for the input's gradient.
 
 Activations and their gradients are `[groups, rows, channels]`, as in `tiles.py`. `moments`,
-`scales`, `sums` and `correction` come from `merge.py`.
+`scales`, `sums` and `correction` come from `merge.py`. `gate` is the ReLU's bit mask.
 """
 
 import torch
@@ -37,9 +37,10 @@ def sum_grads_kernel(
     BLOCK_C: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Over one split of a group's rows, for each channel: sum(g * (x - mean)) and sum(g).
+    """Write the partial sums for BatchNorm's backward pass, over one part of a BN group's rows.
 
-    g = (grad + second_grad) * gate, and `gated`, if there is one, receives it.
+    For each channel they are sum(g * (x - mean)) and sum(g). Here g = (grad + second_grad) * gate,
+    where `gate` is the ReLU's mask. If `gated_ptr` is given, g is also stored there.
     """
     group, split, first_channel = locate(channels, BLOCK_C)
     channel = first_channel + tl.arange(0, BLOCK_C)
@@ -73,14 +74,20 @@ def sum_grads(
     keep_gated: bool,
     tiles: str,
 ) -> tuple[Tensor, Tensor]:
-    """Partial sums for `merge_grads`, and the gated gradient."""
+    """Return the partial sums for BatchNorm's backward pass, and the gradient g before the ReLU.
+
+    g is `grad + second_grad`, masked by the ReLU's `gate`, and is returned empty unless
+    `keep_gated`. The sums of g * (x - mean) and of g are `[groups, splits, 2, C]`, for
+    `merge_grads`.
+    """
     tiling = Tiling.for_sums(x, len(moments), tiles)
     partial = moments.new_empty((tiling.groups, tiling.splits, 2, tiling.channels))
     gated = torch.empty_like(x) if keep_gated else x.new_empty(0)
     launch(
         sum_grads_kernel, tiling.grid,
         grad, second_grad, gate, x, moments, gated if keep_gated else None, partial, *tiling.sizes,
-        # A third stage of three fp32 tiles would overflow the smaller cards' shared memory.
+        # With three fp32 tiles in each pipeline stage, a third stage would overflow the shared
+        # memory of smaller GPUs.
         **tiling.constants, STAGES=3 if x.itemsize == 2 else 2,
     )  # fmt: skip
     return partial, gated
@@ -95,7 +102,10 @@ def load_gradient_terms(
     channel: tl.tensor,
     channels: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The four rows of `x_grad = (g - offset - (x - mean) * slope) * scale`."""
+    """Load one BN group's per-channel offset, mean, slope and scale, for the input's gradient.
+
+    They are the coefficients of `x_grad = (g - offset - (x - mean) * slope) * scale`.
+    """
     mean, _ = load_pair(moments_ptr, group, channel, channels)
     _, scale = load_pair(scales_ptr, group, channel, channels)
     slope, offset = load_pair(correction_ptr, group, channel, channels)
@@ -121,10 +131,12 @@ def input_grad_kernel(
     BLOCK_C: tl.constexpr,
     BACKWARDS: tl.constexpr,
 ) -> None:
-    """x_grad = (grad * gate - offset - (x - mean) * slope) * scale
+    """Compute the gradient of BatchNorm's input, where `gate` is the mask of the ReLU after it.
 
-    The first programs also add the groups' `sums` into `totals` `[2, channels]`, the gradients of
-    weight and bias, which would otherwise take a launch of their own.
+        x_grad = (grad * gate - offset - (x - mean) * slope) * scale
+
+    The first programs also add the BN groups' `sums` into `totals` `[2, channels]`, the gradients
+    of weight and bias, which would otherwise take a launch of their own.
     """
     group, split, first_channel = locate(channels, BLOCK_C, BACKWARDS)
     if (group == 0) & (split == 0):
@@ -160,7 +172,7 @@ def input_grad(
     sums: Tensor,
     tiles: str,
 ) -> tuple[Tensor, Tensor]:
-    """The gradient of `x`, and those of weight and bias `[2, C]`."""
+    """Return the gradient of BatchNorm's input `x`, and its weight and bias gradients `[2, C]`."""
     tiling = Tiling.for_elements(x, len(moments), tiles)
     x_grad, totals = torch.empty_like(x), torch.empty_like(sums[0])
     launch(

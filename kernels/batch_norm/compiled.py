@@ -1,4 +1,4 @@
-"""The BatchNorm layer as arithmetic that `torch.compile` fuses: a rival that the tuner tries."""
+"""A `torch.compile` version of the fused BatchNorm layer, as an alternative for the tuner."""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,13 +9,19 @@ from torch import Tensor
 from mocofast.kernels.batch_norm.general import spelled_out
 from mocofast.kernels.batch_norm.reference import EPSILON, Activation, Branch, max_pool
 
-_MOST_VARIANTS = 256  # One for each shape and form of layer. torch's own limit is 8.
+# Each shape and form of layer needs its own compiled variant, and torch's own limit is only 8.
+_MOST_VARIANTS = 256
 
 
 def compiled_batch_norm_relu(
     branch: Branch, group_size: int, shortcut: Branch | Tensor | None = None, pool: bool = False
 ) -> tuple[Activation, list[Tensor]]:
-    """Layer by layer, since a compiled network would hand over all its gradients at the end."""
+    """Run grouped BatchNorm, the shortcut, the ReLU and the optional pool through `torch.compile`.
+
+    Return the activation and each BatchNorm's mean and variance, as `batch_norm_relu` does. Layers
+    are compiled one by one, since a whole compiled network would deliver all its gradients only at
+    the end of the backward pass.
+    """
     with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
         y, moments = _compiled()(branch, group_size, shortcut, pool)
     return Activation(y, y), moments

@@ -1,7 +1,7 @@
-"""Grouped BatchNorm, forward: one pass for the moments, and one that applies them.
+"""Triton kernels for grouped BatchNorm's forward: one sums for the statistics, one normalises.
 
-Activations are `[groups, rows, channels]`, as in `tiles.py`. `moments` and `scales` come from
-`merge.py`.
+Activations are `[groups, rows, channels]`, as in `tiles.py`. Between the two passes, `merge.py`
+computes `moments` (mean and variance) and `scales` (1 / std, and weight / std).
 """
 
 import torch
@@ -31,9 +31,10 @@ def moments_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """Over one split of a group's rows, for each channel: sum(x - origin), sum((x - origin)^2).
+    """Write the partial sums for BatchNorm's mean and variance, over one part of a BN group's rows.
 
-    The origin is the group's first row, so nothing cancels when the mean dwarfs the spread.
+    For each channel they are sum(x - origin) and sum((x - origin)^2). The origin is the group's
+    first row, which avoids cancellation when the mean is far larger than the standard deviation.
     """
     group, split, first_channel = locate(channels, BLOCK_C)
     channel = first_channel + tl.arange(0, BLOCK_C)
@@ -53,7 +54,11 @@ def moments_kernel(
 
 @operator()
 def sum_moments(x: Tensor, groups: int, tiles: str) -> Tensor:
-    """Partial sums for `merge_moments`."""
+    """Return partial sums `[groups, splits, 2, C]` of `x` and of its squares, for each BN group.
+
+    `x` is taken relative to its group's first pixel. `merge_moments` turns the sums into
+    BatchNorm's mean and variance.
+    """
     tiling = Tiling.for_sums(x, groups, tiles)
     partial = x.new_empty((groups, tiling.splits, 2, tiling.channels), dtype=torch.float32)
     launch(moments_kernel, tiling.grid, x, partial, *tiling.sizes, **tiling.constants)
@@ -69,7 +74,7 @@ def load_affine(
     channel: tl.tensor,
     channels: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The three rows of `(x - mean) * scale + bias`."""
+    """Load one BN group's per-channel mean, scale and bias, for `y = (x - mean) * scale + bias`."""
     mean, _ = load_pair(moments_ptr, group, channel, channels)
     _, scale = load_pair(scales_ptr, group, channel, channels)
     return mean, scale, tl.load(bias_ptr + channel, mask=channel < channels, other=0.0)
@@ -94,9 +99,10 @@ def normalize_kernel(
     BLOCK_C: tl.constexpr,
     BACKWARDS: tl.constexpr,
 ) -> None:
-    """y = relu(bn(x) + shortcut), where bn(x) = (x - mean) * scale + bias.
+    """Compute y = relu(bn(x) + shortcut), where bn(x) = (x - mean) * scale + bias.
 
-    The shortcut is nothing, `other`, or `bn(other)` with the `other_*` arguments.
+    The shortcut is absent, or `other`, or `bn(other)` if the `other_*` arguments are given. If
+    `gate_ptr` is given, it receives the ReLU's bit mask.
     """
     group, split, first_channel = locate(channels, BLOCK_C, BACKWARDS)
     channel = first_channel + tl.arange(0, BLOCK_C)[None, :]
@@ -134,7 +140,11 @@ def normalize(
     keep_gate: bool,
     tiles: str,
 ) -> tuple[Tensor, Tensor]:
-    """`relu(bn(x) + other)`, and for the backward pass one bit per element: was it positive?"""
+    """Return `relu(bn(x) + other)` with the given statistics, and the ReLU's mask for backward.
+
+    The shortcut `other` is optional, and is normalised too if `other_moments` is given. The mask
+    has one bit per element, set where the result is positive. It is empty unless `keep_gate`.
+    """
     tiling = Tiling.for_elements(x, len(moments), tiles)
     y = torch.empty_like(x)
     gate = x.new_empty(x.numel() // 8 if keep_gate else 0, dtype=torch.uint8)

@@ -1,4 +1,7 @@
-"""Grouped BatchNorm alone, in torch: for any layer, and for groups that span the ranks."""
+"""BatchNorm over groups of samples in plain torch, with no ReLU or shortcut fused in.
+
+It works for any BatchNorm layer, and also for BN groups that span several ranks.
+"""
 
 from typing import Any
 
@@ -17,7 +20,11 @@ def grouped_batch_norm(
     epsilon: float,
     peers: Peers | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """On `[N, C, ...]`. Also returns each group's mean and unbiased variance, `[groups, 2, C]`."""
+    """Apply BatchNorm to `x` `[N, C, ...]`, separately in `groups` equal parts of the batch.
+
+    Return the output, and each BN group's mean and unbiased variance `[groups, 2, C]`. With
+    `peers`, the statistics also cover the matching parts on the other ranks.
+    """
     if peers:
         return _synchronised(x, weight, bias, groups, epsilon, peers)
     if torch.compiler.is_compiling():
@@ -25,8 +32,8 @@ def grouped_batch_norm(
         return y.to(x.dtype), moments
     outputs, of_groups = [], []
     wide = torch.promote_types(x.dtype, torch.float32)
-    for group in x.chunk(groups) if groups > 1 else [x]:  # One group needs no copies.
-        # With momentum 1, the "running" statistics are this group's own.
+    for group in x.chunk(groups) if groups > 1 else [x]:  # A single BN group needs no copies.
+        # With momentum 1, the "running" statistics become this BN group's own.
         mean, variance = (torch.zeros(x.shape[1], dtype=wide, device=x.device) for _ in range(2))
         outputs.append(F.batch_norm(group, mean, variance, weight, bias, True, 1.0, epsilon))
         of_groups.append(torch.stack([mean, variance]))
@@ -36,7 +43,10 @@ def grouped_batch_norm(
 def spelled_out(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """As arithmetic in fp32, which `torch.compile` fuses."""
+    """Compute grouped BatchNorm as elementary tensor arithmetic, which `torch.compile` can fuse.
+
+    Return the output in at least fp32, and each BN group's mean and unbiased variance.
+    """
     pixels = widened(x.movedim(1, -1))
     rows = pixels.reshape(groups, -1, x.shape[1])
     variance, mean = torch.var_mean(rows, dim=1, correction=0, keepdim=True)
@@ -50,7 +60,8 @@ def _synchronised(
     pixels = x.movedim(1, -1)
     rows = pixels.reshape(groups, -1, x.shape[1])
     variance, mean = torch.var_mean(widened(rows.detach()), dim=1, correction=0, keepdim=True)
-    # In float64, so that one exchange is enough although the two squares nearly cancel.
+    # The variance is E[x^2] - E[x]^2, which needs only one exchange between the ranks. The two
+    # terms nearly cancel, so they are computed in float64.
     own = torch.stack([mean.double(), variance.double() + mean.double().square()])
     common_mean, mean_square = peers.mean(own).unbind()
     variance, mean = (mean_square - common_mean.square()).to(mean.dtype), common_mean.to(mean.dtype)
@@ -59,10 +70,14 @@ def _synchronised(
 
 
 class _NormalizeOverRanks(torch.autograd.Function):
-    """It keeps the rows as they came, where autograd would keep two copies in fp32.
+    """The autograd function that applies BatchNorm with statistics shared by several ranks.
 
-    With n = (x - mean) rstd, and E the mean over a group's rows on all ranks:
-    dx = (dy - E[dy] - n E[dy n]) rstd weight. That includes what flows through the statistics.
+    It saves its input in the original dtype, where autograd would keep two copies in fp32. With n =
+    (x - mean) rstd, and E the mean over a BN group's rows on all ranks, the gradient is
+
+        dx = (dy - E[dy] - n E[dy n]) rstd weight
+
+    which includes the part that flows through the mean and the variance.
     """
 
     @staticmethod
@@ -92,7 +107,10 @@ class _NormalizeOverRanks(torch.autograd.Function):
 
 
 def widened(x: Tensor) -> Tensor:
-    """Return `x` in fp32 at least, in which sums are taken, also on tensor cores."""
+    """Return `x` cast to fp32, or as it is if it is already fp32 or float64.
+
+    Sums are taken in at least fp32, as they are on tensor cores.
+    """
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 

@@ -1,4 +1,7 @@
-"""Grouped BatchNorm fused with what follows it in a ResNet: shortcut, ReLU and max-pool."""
+"""The layer that fuses grouped BatchNorm with a ResNet's shortcut, ReLU and max-pool.
+
+`batch_norm_relu` is the entry point, and runs the Triton, C++ or reference implementation.
+"""
 
 from typing import Any, NamedTuple
 
@@ -32,14 +35,15 @@ def batch_norm_relu(
     known_sums: Tensor | None = None,
     peers: Peers | None = None,
 ) -> tuple[Activation, list[Tensor]]:
-    """`relu(bn(branch) + shortcut)`, or with `pool` the stem's `max_pool(relu(bn(branch)))`.
+    """Compute `relu(bn(branch) + shortcut)`, or the stem's `max_pool(relu(bn(branch)))` if `pool`.
 
-    Statistics are taken over each `group_size` consecutive samples. A shortcut that is a `Branch`
-    is normalised too. Also returns the mean and unbiased variance `[groups, 2, C]` of each branch.
+    Return the activation, and a list of each BatchNorm's mean and unbiased variance
+    `[groups, 2, C]`. Statistics are taken over each BN group of `group_size` consecutive samples. A
+    shortcut that is a `Branch` goes through its own BatchNorm.
 
-    If the kernel that wrote `branch.x` also summed it and its squares, those `known_sums`
-    `[groups, splits, 2, C]` save Triton a pass. With `peers`, each group also has the samples
-    in the same places on the other ranks.
+    If the kernel that wrote `branch.x` also summed it and its squares, passing those `known_sums`
+    `[groups, splits, 2, C]` saves Triton a pass. With `peers`, each BN group also includes the
+    samples at the same positions on the other ranks.
     """
     other = shortcut if isinstance(shortcut, Branch) else (shortcut, None, None)
     groups, training = len(branch.x) // group_size, torch.is_grad_enabled()
@@ -62,7 +66,11 @@ def _channels_last(x: Tensor) -> Tensor:
 
 
 class _Setting(NamedTuple):
-    """A layer's groups, and the work between each two of its passes."""
+    """The options of one Triton BatchNorm call: number of BN groups, tile shape and peer ranks.
+
+    Its methods compute the per-group coefficients that the layer's second pass needs, forward and
+    backward, and combine them across the peer ranks if there are any.
+    """
 
     groups: int
     tiles: str
@@ -77,7 +85,8 @@ class _Setting(NamedTuple):
         partial, origins = known_sums, None
         if partial is None:
             partial = sum_moments(x, self.groups, self.tiles)
-            origins = x[:: len(x) // self.groups, :, 0, 0]  # Each group's first row.
+            # The sums are relative to the first pixel of each BN group.
+            origins = x[:: len(x) // self.groups, :, 0, 0]
         moments, scales = merge_moments(partial, origins, weight, self._rows(x))
         if self.peers:
             return merge_ranks(self.peers.gather(moments[None]), weight, self._rows(x), EPSILON)
@@ -85,19 +94,28 @@ class _Setting(NamedTuple):
 
     def merge_grads(self, partial: Tensor, scales: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         if self.peers:
-            # The ranks' mean suits this rank's rows, and the later sum of gradients makes it whole.
+            # The sums are averaged over the ranks, because they are then divided by only this
+            # rank's row count. Summing the ranks' parameter gradients later restores the total.
             partial = self.peers.mean(partial.sum(1, keepdim=True))
         return merge_grads(partial, scales, self._rows(x))
 
 
 def _arrived(main_grad: Tensor | None, skip_grad: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """One gradient comes from each of an `Activation`'s two consumers, unless it was not used."""
+    """Return the gradients of a layer's two outputs in channels-last layout, with any None last.
+
+    An `Activation` has two consumers, the next convolution and the next shortcut. Each sends back a
+    gradient, unless its output was not used. At least one gradient must be present.
+    """
     grads = [_channels_last(each) for each in (main_grad, skip_grad) if each is not None]
     return grads[0], grads[1] if len(grads) == 2 else None
 
 
 class _TritonBatchNormRelu(torch.autograd.Function):
-    """`other` is the shortcut, if there is one. With a weight and a bias, it is normalised too."""
+    """The autograd function that computes `relu(bn(x) + other)` with the Triton kernels.
+
+    `other` is the optional shortcut. Given `other_weight` and `other_bias`, it goes through its own
+    BatchNorm first.
+    """
 
     @staticmethod
     def forward(
@@ -134,7 +152,9 @@ class _TritonBatchNormRelu(torch.autograd.Function):
         gate, x, moments, scales, *projected = ctx.saved_tensors
         grad, second_grad = _arrived(*grads[:2])
 
-        # A shortcut needs the gated gradient in memory; otherwise gating twice is cheaper.
+        # The gated gradient is the gradient after the ReLU's mask. A shortcut needs it in memory,
+        # and two gradients are added only once. Otherwise it is cheaper to apply the mask in both
+        # passes.
         keep_gated = ctx.has_shortcut or second_grad is not None
         partial, gated = sum_grads(grad, second_grad, gate, x, moments, keep_gated, ctx.tiles)
         if keep_gated:

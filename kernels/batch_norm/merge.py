@@ -1,7 +1,8 @@
-"""Between a layer's two passes: the programs' partial sums become the second pass's coefficients.
+"""Triton kernels that turn a BatchNorm pass's partial sums into the next pass's coefficients.
 
-Partial sums are `[groups, splits, 2, channels]`, and all results `[groups, 2, channels]`.
-`rstd` is 1 / sqrt(variance + epsilon).
+Forward, the coefficients are the statistics. Backward, they are the parameters' gradients and the
+correction to the input's gradient. Partial sums are `[groups, splits, 2, channels]`, and all
+results are `[groups, 2, channels]`. `rstd` is 1 / sqrt(variance + epsilon).
 """
 
 from typing import Any
@@ -52,10 +53,13 @@ def merge_moments_kernel(
     BLOCK_S: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """From a = sum(x - origin) and b = sum((x - origin)^2), where no `origin` means zero:
+    """Add up one BN group's partial sums, and write its mean, variance and normalising scales.
 
-    moments = origin + a / rows, (b - a * a / rows) / (rows - 1)      mean, unbiased variance
-    scales = rstd, rstd * weight
+    The sums are a = sum(x - origin) and b = sum((x - origin)^2), with an origin of zero if
+    `origin_ptr` is None. Each result is a pair, and `rstd` is 1 / sqrt(variance + epsilon):
+
+        moments = origin + a / rows, (b - a * a / rows) / (rows - 1)      mean, unbiased variance
+        scales = rstd, rstd * weight
     """
     group, _, first_channel = locate(channels, BLOCK_C)
     channel = first_channel + tl.arange(0, BLOCK_C)
@@ -84,10 +88,15 @@ def merge_grads_kernel(
     BLOCK_S: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """From a = sum(g * (x - mean)) and b = sum(g):
+    """Add up one BN group's backward partial sums, and write the terms of BatchNorm's gradients.
 
-    sums = a * rstd, b                          the group's gradients of weight and bias
-    correction = a * rstd^2 / rows, b / rows    the line in x - mean that BN takes out of g
+    The sums are a = sum(g * (x - mean)) and b = sum(g), for the output's gradient g. Each result is
+    a pair, and `rstd` is 1 / sqrt(variance + epsilon):
+
+        sums = a * rstd, b                          the group's gradients of weight and bias
+        correction = a * rstd^2 / rows, b / rows    slope and offset
+
+    The input's gradient subtracts `slope * (x - mean) + offset` from g.
     """
     group, _, first_channel = locate(channels, BLOCK_C)
     channel = first_channel + tl.arange(0, BLOCK_C)
@@ -117,11 +126,20 @@ def _merge(
 def merge_moments(
     partial: Tensor, origins: Tensor | None, weight: Tensor, rows: int
 ) -> tuple[Tensor, Tensor]:
-    """`moments` and `scales`. `origins` is a view of each group's first row."""
+    """Return each BN group's `moments` and `scales`, both `[groups, 2, C]`, from its partial sums.
+
+    `moments` is the mean and unbiased variance, and `scales` is 1 / std and weight / std. `origins`
+    is a view of each group's first row, if the sums were taken relative to it.
+    """
     return _merge(merge_moments_kernel, partial, origins, weight, rows=rows)
 
 
 @operator()
 def merge_grads(partial: Tensor, scales: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """`sums` and `correction`."""
+    """Return each BN group's `sums` and `correction`, both `[groups, 2, C]`, for the backward pass.
+
+    Both come from the `partial` sums of the output's gradient. `sums` is the group's gradients of
+    BatchNorm's weight and bias. `correction` is the slope and offset of the term
+    `slope * (x - mean) + offset`, which is subtracted on the way to the input's gradient.
+    """
     return _merge(merge_grads_kernel, partial, scales, rows=rows)

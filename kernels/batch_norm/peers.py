@@ -1,4 +1,7 @@
-"""The ranks that a BN group spans, and joining their statistics between a layer's two passes."""
+"""Support for BatchNorm groups that span several ranks, as in SyncBatchNorm.
+
+`Peers` is the interface to those ranks, and `merge_ranks` combines their means and variances.
+"""
 
 from typing import Protocol
 
@@ -11,13 +14,16 @@ from mocofast.kernels.launch import launch, operator, tile
 
 
 class Peers(Protocol):
-    """Each rank holds an equal part of every group."""
+    """The ranks that share BatchNorm statistics, with the collective operations between them.
+
+    Each rank holds an equal part of every BN group.
+    """
 
     @property
     def size(self) -> int: ...
 
     def gather(self, local: Tensor) -> Tensor:
-        """Every rank's rows, in rank order."""
+        """Return every rank's `local` tensor, concatenated along dimension 0 in rank order."""
 
     def mean(self, local: Tensor) -> Tensor: ...
 
@@ -36,12 +42,15 @@ def merge_ranks_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """From each rank's mean m and unbiased variance v over its `rows`, `[ranks, groups, 2, C]`:
+    """Combine the ranks' BatchNorm statistics into those of one whole BN group.
 
-    mean = sum(m) / ranks
-    deviations = sum((rows - 1) v + rows (m - mean)^2)
+    `gathered` `[ranks, groups, 2, C]` holds each rank's mean m and unbiased variance v over its own
+    `rows` pixels:
 
-    The results are those of `merge_moments_kernel`, for ranks * rows rows.
+        mean = sum(m) / ranks
+        deviations = sum((rows - 1) v + rows (m - mean)^2)
+
+    The results are `moments` and `scales` as in `merge_moments_kernel`, for ranks * rows pixels.
     """
     group, _, first_channel = locate(channels, BLOCK_C)
     channel = first_channel + tl.arange(0, BLOCK_C)
@@ -71,7 +80,12 @@ def merge_ranks_kernel(
 def merge_ranks(
     gathered: Tensor, weight: Tensor, rows: int, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """`moments` and `scales` of the whole groups, from each rank's `moments`."""
+    """Combine the ranks' BatchNorm statistics, and return each BN group's `moments` and `scales`.
+
+    `gathered` `[ranks, groups, 2, C]` holds each rank's mean and unbiased variance over `rows`
+    pixels. Both results are `[groups, 2, C]`: `moments` is the overall mean and unbiased variance,
+    and `scales` is 1 / std and weight / std.
+    """
     ranks, groups, _, channels = gathered.shape
     moments, scales = (gathered.new_empty((groups, 2, channels)) for _ in range(2))
     block = tile(on_gpu=32, interpreted=min(512, triton.next_power_of_2(channels)))

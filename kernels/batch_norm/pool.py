@@ -1,9 +1,10 @@
-"""The stem's BatchNorm, ReLU and 3 x 3 max-pool, with no full-size tensor in between.
+"""Triton kernels that fuse the ResNet stem's BatchNorm, ReLU and 3 x 3 max-pool.
 
-Only the input that wins a window gets a gradient. So the forward pass keeps those inputs, and the
-backward pass takes BatchNorm's sums over them, a quarter of the whole.
+No full-size tensor is stored between the three. Only the input that wins a pooling window gets a
+gradient from the pool. So the forward pass keeps those inputs, and the backward pass takes
+BatchNorm's sums over them alone, which is a quarter of the data.
 
-The sizes are constants here, since most of the instructions compute addresses.
+The image sizes are compile-time constants, since most of the instructions compute addresses.
 """
 
 import torch
@@ -28,7 +29,7 @@ def _pixel(
     WIDTH: tl.constexpr,
     BLOCK_R: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The sample, y and x of each row of a tile."""
+    """Return the sample index, y and x of each row of a tile, where a row is one pixel."""
     row = row_block * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     return group * samples + row // (HEIGHT * WIDTH), row // WIDTH % HEIGHT, row % WIDTH
 
@@ -50,10 +51,13 @@ def normalize_and_pool_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """y[i, j] = the largest of 0 and bn(x[2i + di, 2j + dj]), for di and dj in -1, 0, 1.
+    """Compute one tile of BatchNorm, ReLU and a 3 x 3 max-pool of stride 2.
 
-    `x` is `[groups * samples, HEIGHT, WIDTH, CHANNELS]`, and `y` has half its height and width.
-    `winner` tells which of the nine inputs it was, row by row, and `winning_x` holds that input.
+        y[i, j] = the largest of 0 and bn(x[2i + di, 2j + dj]), for di and dj in -1, 0, 1
+
+    `x` is `[groups * samples, HEIGHT, WIDTH, CHANNELS]`, and `y` has half its height and width. For
+    the backward pass, `gate` receives the ReLU's mask, `winner` the row-major index of the largest
+    of the nine inputs, and `winning_x` that input's value.
     """
     OUT_HEIGHT: tl.constexpr = (HEIGHT + 1) // 2
     OUT_WIDTH: tl.constexpr = (WIDTH + 1) // 2
@@ -64,8 +68,9 @@ def normalize_and_pool_kernel(
     sample, out_y, out_x = _pixel(group, row_block, samples, OUT_HEIGHT, OUT_WIDTH, BLOCK_R)
     mean, scale, bias = load_affine(moments_ptr, scales_ptr, bias_ptr, group, channel, CHANNELS)
 
-    # BatchNorm keeps the order of a channel's inputs, or with a negative scale reverses it.
-    # With a scale of zero they all tie, and the first wins, as in torch.
+    # The maximum can be found before normalising: BatchNorm keeps the order of a channel's inputs,
+    # or reverses it if the scale is negative. With a scale of zero they all tie, and the first
+    # wins, as in torch.
     sign = tl.where(scale < 0, -1.0, tl.where(scale > 0, 1.0, 0.0))
     centre = ((sample * HEIGHT + 2 * out_y) * WIDTH + 2 * out_x) * CHANNELS + channel
     best = tl.zeros([BLOCK_R, BLOCK_C], tl.float32)
@@ -91,7 +96,11 @@ def normalize_and_pool_kernel(
 def normalize_and_pool(
     x: Tensor, moments: Tensor, scales: Tensor, bias: Tensor, training: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The pooled activation, and for the backward pass its gate, winners and their inputs."""
+    """Return `max_pool(relu(bn(x)))`, followed by three tensors for the backward pass.
+
+    Those are the ReLU's bit mask, the position of each pooling window's maximum, and the value of
+    `x` there. They are empty unless `training`.
+    """
     samples, channels, height, width = x.shape
     y = x.new_empty((samples, (height + 1) // 2, (width + 1) // 2, channels)).permute(0, 3, 1, 2)
     kept = y.numel() if training else 0
@@ -122,10 +131,13 @@ def unpool_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """x_grad = (g - offset - (x - mean) * slope) * scale
+    """Compute one tile of the input's gradient, back through the max-pool and the BatchNorm.
 
-    g is the sum of the pooled gradient `gated` over the windows that this input won. Each input
-    gathers from the at most four windows that hold it, so nothing is atomic.
+        x_grad = (g - offset - (x - mean) * slope) * scale
+
+    `gated` is the pooled output's gradient after the ReLU's mask, and g is its sum over the windows
+    in which this input was the maximum. Each input gathers from the at most four windows that
+    contain it, so no atomic operation is needed.
     """
     OUT_HEIGHT: tl.constexpr = (HEIGHT + 1) // 2
     OUT_WIDTH: tl.constexpr = (WIDTH + 1) // 2
@@ -155,7 +167,11 @@ def unpool_kernel(
 def unpool(
     gated: Tensor, winners: Tensor, x: Tensor, moments: Tensor, scales: Tensor, correction: Tensor
 ) -> Tensor:
-    """The gradient of `x`, through the pool and the BatchNorm."""
+    """Return the gradient of `x`, back through the max-pool and the BatchNorm.
+
+    `gated` is the pooled output's gradient after the ReLU's mask. `winners` holds the position of
+    each pooling window's maximum.
+    """
     samples, channels, height, width = x.shape
     x_grad = torch.empty_like(x)
     tiling = Tiling.of(x, len(moments), _TILE, most_steps=1)

@@ -1,4 +1,4 @@
-"""What the BatchNorm layer takes and gives, and its reference implementation."""
+"""The input and output types of the fused BatchNorm layer, and its reference implementation."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ EPSILON = 1e-5
 
 
 class Branch(NamedTuple):
-    """A convolution's output `[N, C, H, W]`, with the scale and shift of its BatchNorm."""
+    """One BatchNorm's inputs: a convolution's output `[N, C, H, W]`, and BN's weight and bias."""
 
     x: Tensor
     weight: Tensor
@@ -20,10 +20,10 @@ class Branch(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """A result under two names: for the next convolution, and for the next shortcut.
+    """A layer's output given twice: `main` for the next convolution, `skip` for the next shortcut.
 
-    The backward kernel then gets both gradients and adds them as it reads,
-    which saves autograd's own pass over memory.
+    Both hold the same values. The backward kernel then gets their two gradients separately and adds
+    them as it reads, which saves the pass over memory in which autograd would add them.
     """
 
     main: Tensor

@@ -1,7 +1,8 @@
-"""What the BatchNorm kernels share: the tiling of `[groups, rows, channels]`.
+"""The tiling and the load and store helpers that the Triton BatchNorm kernels share.
 
-A row is one pixel of one sample. Channels-last memory already is that array, so no kernel needs
-a layout copy.
+The kernels see an activation as `[groups, rows, channels]`, where a group is a BatchNorm group and
+a row is one pixel of one sample. Channels-last memory already has that layout, so no kernel needs a
+copy. A split is the part of a group's rows that one program handles.
 """
 
 from typing import Any, NamedTuple
@@ -18,11 +19,12 @@ _PROGRAMS_WANTED = 4 * MULTIPROCESSORS
 class TileShape(NamedTuple):
     rows: int
     channels: int
-    # Whether a layer's second pass starts where its first ended, which may still be in the cache.
+    # Whether a layer's second pass goes in reverse order, so that it starts with the data that the
+    # first pass read last, which may still be in the cache.
     turns_back: bool = False
 
 
-# The first is the default. The tuner tries the others.
+# The first tile shape is the default. The tuner tries the others.
 TILE_SHAPES = {
     "64 x 64": TileShape(64, 64),
     "64 x 64, turning back": TileShape(64, 64, turns_back=True),
@@ -33,7 +35,11 @@ DEFAULT_TILES = next(iter(TILE_SHAPES))
 
 
 class Tiling(NamedTuple):
-    """A program covers one block of channels, and `steps` consecutive blocks of a group's rows."""
+    """The division of a `[groups, rows, channels]` activation among a BatchNorm kernel's programs.
+
+    Each program covers one block of channels, and `steps` consecutive blocks of one BN group's
+    rows.
+    """
 
     groups: int
     rows: int
@@ -48,7 +54,7 @@ class Tiling(NamedTuple):
         if channels % 8:
             raise ValueError(f"the ReLU gate packs 8 channels a byte, but there are {channels}")
         rows = samples // groups * height * width
-        # A layer that is narrower than the tile gets more rows in it instead.
+        # If the layer has fewer channels than the tile, the tile gets more rows instead.
         columns = min(shape.channels, max(64, triton.next_power_of_2(channels)))
         block_rows = tile(
             on_gpu=shape.rows * shape.channels // columns,
@@ -62,17 +68,23 @@ class Tiling(NamedTuple):
 
     @classmethod
     def for_sums(cls, x: Tensor, groups: int, tiles: str) -> "Tiling":
-        """Long loops, since each program ends by adding up its tile."""
+        """Return the tiling for a kernel that sums `x` over its rows.
+
+        Each program takes up to 64 tiles, to spread the cost of the reduction with which it ends.
+        """
         return cls.of(x, groups, TILE_SHAPES[tiles], most_steps=64)
 
     @classmethod
     def for_elements(cls, x: Tensor, groups: int, tiles: str) -> "Tiling":
-        """A few tiles share one load of the coefficients."""
+        """Return the tiling for an elementwise kernel over `x`.
+
+        Each program takes up to 8 tiles, which share one load of the per-channel coefficients.
+        """
         return cls.of(x, groups, TILE_SHAPES[tiles], most_steps=8)
 
     @property
     def splits(self) -> int:
-        """The programs that share a group's rows."""
+        """The number of parts into which a BN group's rows are split, one part for each program."""
         splits: int = triton.cdiv(self.rows, self.steps * self.block_rows)
         return splits
 
@@ -93,7 +105,10 @@ class Tiling(NamedTuple):
 def locate(
     channels: tl.tensor, BLOCK_C: tl.constexpr, BACKWARDS: tl.constexpr = False
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's group, split and first channel. Neighbours read adjacent memory."""
+    """Return this program's BN group, its split (part) of that group's rows, and its first channel.
+
+    Neighbouring programs read adjacent memory. BACKWARDS reverses the order of the programs.
+    """
     program, group = tl.program_id(0), tl.program_id(1)
     if BACKWARDS:
         program, group = tl.num_programs(0) - 1 - program, tl.num_programs(1) - 1 - group
@@ -111,7 +126,10 @@ def tile_at(
     BLOCK_R: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Offsets and mask of a tile. `group` is 64-bit, and so the offsets are."""
+    """Return the element offsets and the bounds mask of one tile of `[groups, rows, columns]`.
+
+    `group` must be a 64-bit integer, which makes the offsets 64-bit too.
+    """
     row = row_block * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
     column = first_column + tl.arange(0, BLOCK_C)[None, :]
     return (group * rows + row) * columns + column, (row < rows) & (column < columns)
@@ -121,7 +139,10 @@ def tile_at(
 def load_pair(
     pointer: tl.tensor, index: tl.tensor, channel: tl.tensor, channels: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Entry `index` of a `[..., 2, channels]` array."""
+    """Load and return `array[index, 0, channel]` and `array[index, 1, channel]`.
+
+    `pointer` is the address of the array, which is `[..., 2, channels]`.
+    """
     at, inside = pointer + index * 2 * channels + channel, channel < channels
     return tl.load(at, mask=inside, other=0.0), tl.load(at + channels, mask=inside, other=0.0)
 
@@ -150,7 +171,10 @@ def store_gate(
     rows: tl.tensor,
     channels: tl.tensor,
 ) -> None:
-    """A ReLU's `gate` is `[groups, rows, channels / 8]`: one bit for each y > 0."""
+    """Store one tile of the ReLU's mask for the backward pass: one bit per element, set if y > 0.
+
+    The mask, `gate`, is uint8 `[groups, rows, channels / 8]`.
+    """
     BLOCK_R: tl.constexpr = y.shape[0]
     BYTES: tl.constexpr = y.shape[1] // 8
     bits = (y > 0).to(tl.int32) << (tl.arange(0, 8 * BYTES) % 8)[None, :]
@@ -169,7 +193,10 @@ def through_gate(
     rows: tl.tensor,
     channels: tl.tensor,
 ) -> tl.tensor:
-    """`grad` where the ReLU's output was positive, and 0 elsewhere."""
+    """Return a tile of `grad`, zeroed wherever the ReLU's output was not positive.
+
+    `gate_ptr` points to the ReLU's bit mask, which the forward pass saved.
+    """
     BLOCK_R: tl.constexpr = grad.shape[0]
     BYTES: tl.constexpr = grad.shape[1] // 8
     at, inside = tile_at(group, row_block, first_channel // 8, rows, channels // 8, BLOCK_R, BYTES)

@@ -1,1 +1,4 @@
-"""The layer for a CPU: `passes.cpp`, built on first use. Start at `layer.py`."""
+"""The fused BatchNorm layer for a CPU, written in C++ and compiled on first use.
+
+Start reading at `layer.py`, which calls `passes.cpp`.
+"""

@@ -1,4 +1,4 @@
-"""The C++ passes as one operation of autograd."""
+"""The autograd wrapper around the C++ code that fuses BatchNorm, shortcut and ReLU on a CPU."""
 
 import ctypes
 from typing import Any
@@ -24,7 +24,12 @@ def cpp_batch_norm_relu(
 def _require_matching(
     x: Tensor, group_size: int, other: Tensor | None, vectors: list[Tensor | None]
 ) -> None:
-    """The C++ sees only addresses, so a mismatch would read memory that is not the tensor's."""
+    """Raise ValueError unless the tensors have the shapes, dtypes and device that the C++ expects.
+
+    All must be on the CPU. `other` must match `x`, each of `vectors` must be fp32 `[C]`, and the
+    batch must divide into whole BN groups. The C++ gets only raw addresses, so a mismatch would
+    make it read memory outside a tensor.
+    """
     found = {(t.shape, t.dtype, t.device.type) for t in (x, other, *vectors) if t is not None}
     wanted = {(x.shape, x.dtype, "cpu"), (x.shape[1:2], torch.float32, "cpu")}
     if found != wanted or len(x) % group_size:
@@ -42,7 +47,9 @@ def _call(function: str, groups: int, first: Tensor, *rest: Tensor | None) -> No
     channels = first.shape[1]
     rows = first.numel() // channels // groups
     layer = _Layer(groups, rows, channels, torch.get_num_threads(), EPSILON)
-    dense = [None if t is None else _dense(t) for t in (first, *rest)]  # Outputs already are.
+    # Output tensors are already dense, so they are not copied and the C++ writes into the
+    # originals.
+    dense = [None if t is None else _dense(t) for t in (first, *rest)]
     addresses = (None if t is None else ctypes.c_void_p(t.data_ptr()) for t in dense)
     getattr(load_library(first.dtype), function)(layer, *addresses)
 
@@ -56,7 +63,11 @@ def _new_activation(like: Tensor) -> Tensor:
 
 
 class _BatchNormRelu(torch.autograd.Function):
-    """`other` is the shortcut, if there is one. With a weight and a bias, it is normalised too."""
+    """The autograd function that computes `relu(bn(x) + other)` on a CPU, with the C++ code.
+
+    `other` is the optional shortcut. Given `other_weight` and `other_bias`, it goes through its own
+    BatchNorm first.
+    """
 
     @staticmethod
     def forward(
@@ -86,7 +97,8 @@ class _BatchNormRelu(torch.autograd.Function):
         y, x, weight, moments, *projected = ctx.saved_tensors
         grad, second_grad = grads[:2] if grads[0] is not None else (grads[1], None)
         assert grad is not None
-        # The gated gradient is a shortcut's. With none, the input's gradient is written over it.
+        # `gated` receives the gradient after the ReLU's mask, which is also the shortcut's
+        # gradient. Without a shortcut, the input's gradient overwrites it.
         gated, groups = _new_activation(y), len(moments)
         x_grad = _new_activation(x) if ctx.has_shortcut else gated
         sums = weight.new_zeros(2, len(weight))

@@ -1,8 +1,9 @@
 // Grouped BatchNorm, the shortcut and the ReLU on a CPU: two passes forward and two backward.
 //
-// An activation is [groups, rows, channels], where a row is one pixel of one sample. A group's
-// second pass follows its first at once, while the group is still in the cache. The compiler
-// vectorises the loops over channels. Only the storage is bf16: all arithmetic is fp32 or wider.
+// An activation is [groups, rows, channels], where a group is a BatchNorm group and a row is one
+// pixel of one sample. A group's second pass follows its first at once, while the group is still in
+// the cache. The compiler vectorises the loops over channels. bf16 is used only for storage: all
+// arithmetic is fp32 or wider.
 
 #include <math.h>
 #include <stdint.h>
@@ -12,7 +13,7 @@
 #include <vector>
 
 #ifdef BFLOAT16
-using Stored = uint16_t;  // The upper half of a float.
+using Stored = uint16_t;  // A bf16 number is the upper 16 bits of a float.
 
 static inline float widen(Stored value) {
     uint32_t bits = uint32_t(value) << 16;
@@ -21,11 +22,12 @@ static inline float widen(Stored value) {
     return wide;
 }
 
-// To the nearest, with ties to even.
+// Round a float to the nearest bf16 number, with ties to even.
 static inline Stored narrow(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
-    // A NaN of either sign loses its payload, or the carry could turn it into a number.
+    // A NaN of either sign has its payload cleared, or the rounding's carry could turn it into a
+    // number.
     bits = std::min<uint32_t>(std::min<int32_t>(bits, 0x7fc00000), 0xffc00000);
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
@@ -42,7 +44,8 @@ struct Layer {
 
 namespace {
 
-// Zeros that begin on a cache line, since a vector that lies across two is slow.
+// A zero-filled array of floats that begins on a cache line, since a SIMD vector that straddles two
+// lines is slow.
 class Floats {
     struct alignas(64) Line { float values[16]; };
     std::vector<Line> lines;
@@ -53,7 +56,7 @@ public:
     float &operator[](int64_t i) { return data()[i]; }
 };
 
-// Calls `visit(at)` with the offset of each of the group's rows.
+// Call `visit(at)` with the offset of each of the BN group's rows, in parallel.
 template <class Visit>
 void for_each_row(Layer layer, int64_t group, Visit visit) {
 #pragma omp parallel for num_threads(layer.threads) firstprivate(visit)
@@ -61,11 +64,13 @@ void for_each_row(Layer layer, int64_t group, Visit visit) {
         visit(row * layer.channels);
 }
 
-// Two sums over the group's rows, [2, channels]. `add(at, first, second)` adds one row to them.
-// The parts and their order depend on the shape alone, so the threads do not change the bits.
+// Return two per-channel sums over the BN group's rows, as [2, channels]. The callback
+// `add(at, first, second)` adds the row at offset `at` to both sums. How the rows are split and
+// ordered depends only on the shape, so the result is the same for any number of threads.
 template <class Add>
 std::vector<double> sum_rows(Layer layer, int64_t group, Add add) {
-    // Short enough for an fp32 sum, and otherwise about 64 parts for the threads to share.
+    // The rows are split into about 64 parts for the threads to share, unless that would make a
+    // part too long to sum accurately in fp32.
     int64_t length = layer.rows < 64 * 1024 ? layer.rows / 64 + 16 : 1024;
     int64_t parts = (layer.rows + length - 1) / length, width = 2 * layer.channels;
     Floats of_parts(parts * width);
@@ -85,12 +90,13 @@ double inverse_deviation(Layer layer, float unbiased_variance) {
     return 1 / sqrt(unbiased_variance * (layer.rows - 1.0) / layer.rows + layer.epsilon);
 }
 
-// Writes the group's `moments`, and returns weight / standard deviation.
+// Write the BN group's mean and unbiased variance to `moments`, and return each channel's
+// weight / standard deviation.
 Floats take_statistics(
     Layer layer, int64_t group, const Stored *x, const float *weight, float *moments
 ) {
     int64_t channels = layer.channels;
-    // Measured from the first row, or a large mean would drown the variance.
+    // Values are taken relative to the first row, or a large mean would swamp the variance.
     const Stored *origin = x + group * layer.rows * channels;
     auto sums = sum_rows(layer, group, [=](int64_t at, float *sum, float *of_squares) {
 #pragma omp simd
@@ -113,8 +119,9 @@ Floats take_statistics(
 
 }  // namespace
 
-// y = relu(bn(x) + other), where `other` may be null, and is normalised too if it has a weight.
-// The moments are each group's mean and unbiased variance, [groups, 2, channels].
+// Compute y = relu(bn(x) + other). The shortcut `other` may be null, and is normalised too if it
+// has a weight. The moments receive each BN group's mean and unbiased variance, as
+// [groups, 2, channels].
 extern "C" void forward(
     Layer layer, const Stored *x, const float *weight, const float *bias, float *moments,
     const Stored *other, const float *other_weight, const float *other_bias, float *other_moments,
@@ -129,7 +136,7 @@ extern "C" void forward(
 #pragma omp simd
                 for (int64_t c = 0; c < channels; c++) {
                     float sum = (widen(x[at + c]) - mean[c]) * scale[c] + bias[c] + shortcut(at, c);
-                    y[at + c] = narrow(sum < 0 ? 0 : sum);  // A NaN stays.
+                    y[at + c] = narrow(sum < 0 ? 0 : sum);  // This ReLU lets a NaN through.
                 }
             });
         };
@@ -148,7 +155,8 @@ extern "C" void forward(
     }
 }
 
-// One BatchNorm's gradients. With n = (x - mean) / deviation, and means over the group's rows:
+// Compute the gradients of one BatchNorm and the ReLU after it. With
+// n = (x - mean) / standard deviation, and means taken over the BN group's rows:
 //
 //     gated = (grad + second_grad) * (y > 0)
 //     x_grad = weight / deviation * (gated - mean(gated) - n * mean(gated * n))
