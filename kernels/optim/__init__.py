@@ -1,1 +1,5 @@
-"""The optimizers. Each also moves the key encoder and writes the 16-bit weights, in its pass."""
+"""Fused optimizer kernels: SGD, LARS, AdamW and Muon.
+
+In the pass that updates the weights, each also applies the key encoder's momentum update and writes
+the 16-bit copies of the weights.
+"""

@@ -1,4 +1,4 @@
-"""AdamW with torch's defaults, in one pass."""
+"""AdamW with torch's default beta2 and epsilon, in one pass over the flat parameter buffers."""
 
 import math
 from typing import NamedTuple
@@ -26,11 +26,14 @@ _SECOND_RATE, _EPSILON = tl.constexpr(1 - SECOND_BETA), tl.constexpr(EPSILON)
 class AdamState(NamedTuple):
     exp_avg: Tensor
     exp_avg_sq: Tensor
-    steps: Tensor  # The finite ones before this one. The caller counts them.
+    steps: Tensor  # The number of earlier steps with finite gradients. The caller counts them.
 
 
 def _bias_corrections(state: AdamState, rule: Rule) -> Tensor:
-    """1 - beta^t for both betas. `expm1` keeps the digits that the subtraction would lose."""
+    """Return Adam's two bias corrections, 1 - beta1^t and 1 - beta2^t, for the current step t.
+
+    `expm1` keeps the digits that a plain subtraction would lose.
+    """
     count = (state.steps + 1).to(state.exp_avg.dtype)
     return -torch.stack([count * math.log(beta) for beta in (rule.momentum, SECOND_BETA)]).expm1()
 
@@ -71,12 +74,15 @@ def adamw_kernel(
     weight_decay: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """On flat buffers of `count` numbers, with g = grad / loss_scale, and only if `finite`:
+    """Take one AdamW step on flat buffers of `count` numbers, then update the key encoder.
 
-    exp_avg += (1 - beta1) * (g - exp_avg)
-    exp_avg_sq += (1 - beta2) * (g * g - exp_avg_sq)
-    direction = exp_avg / corrections[0] / (sqrt(exp_avg_sq / corrections[1]) + epsilon)
-    weights -= lr * (direction + weight_decay * weights)
+        g = grad / loss_scale
+        exp_avg += (1 - beta1) * (g - exp_avg)
+        exp_avg_sq += (1 - beta2) * (g * g - exp_avg_sq)
+        direction = exp_avg / corrections[0] / (sqrt(exp_avg_sq / corrections[1]) + epsilon)
+        weights -= lr * (direction + weight_decay * weights)
+
+    Nothing changes unless the `finite` flag is set.
     """
     if tl.load(finite_ptr):
         at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)

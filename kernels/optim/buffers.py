@@ -1,4 +1,7 @@
-"""What every optimizer works on, and how each ends: the momentum update and the 16-bit copies."""
+"""The inputs that all the optimizers share, and the last stage of every optimizer step.
+
+That stage is the key encoder's momentum update, and the writing of the 16-bit weight copies.
+"""
 
 from typing import NamedTuple
 
@@ -6,14 +9,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The arguments that every optimizer's launcher writes.
+# The names of the arguments that every optimizer's launcher writes to.
 WRITTEN = ("weights", "weights_copy", "key_weights", "key_copy")
-# Neighbours in one small tensor. Their alignment must not make Triton compile a kernel anew.
+# The kernel arguments that point to the learning rate and to the key encoder's update rate. They
+# are neighbours in one small tensor, and their alignment must not make Triton recompile a kernel.
 RATES = ("lr_ptr", "key_rate_ptr")
 
 
 class Buffers(NamedTuple):
-    """Flat tensors of one length. The copies and the key encoder may be absent."""
+    """The flat, equally long tensors of an optimizer step: weights, gradients and key weights.
+
+    `weights_copy` and `key_copy` are 16-bit copies of the query and key encoders' weights, and are
+    None if there are no copies. `key_weights` is None if there is no key encoder.
+    """
 
     weights: Tensor
     grad: Tensor
@@ -23,21 +31,24 @@ class Buffers(NamedTuple):
 
 
 class Scalars(NamedTuple):
-    """What changes from step to step, on the device. Unless `finite`, an update changes nothing."""
+    """The optimizer's inputs that change from step to step, as scalar tensors on the device.
+
+    If `finite` is False, the gradients held an inf or a NaN, and the update changes nothing.
+    """
 
     lr: Tensor
-    key_rate: Tensor  # 1 - m
+    key_rate: Tensor  # 1 - m, where m is the key encoder's momentum.
     loss_scale: Tensor
     finite: Tensor
 
 
 class Rule(NamedTuple):
-    momentum: float  # For AdamW, its first beta.
+    momentum: float  # The optimizer's momentum, which for AdamW is beta1.
     weight_decay: float
 
 
 def follow_weights_(buffers: Buffers, scalars: Scalars) -> None:
-    """Move the key encoder toward the new weights, and refresh the 16-bit copies."""
+    """Apply the key encoder's momentum update, and refresh the 16-bit copies of both encoders."""
     if buffers.weights_copy is not None:
         buffers.weights_copy.copy_(buffers.weights)
     if buffers.key_weights is not None:
@@ -57,9 +68,10 @@ def store_and_follow(
     key_copy_ptr: tl.tensor,
     key_rate_ptr: tl.tensor,
 ) -> None:
-    """key += key_rate * (weights - key), which is MoCo's momentum update.
+    """Store a block of updated `weights`, and apply MoCo's momentum update to the key encoder.
 
-    The two copies receive `weights` and `key`, rounded to 16 bits.
+    The update is `key += key_rate * (weights - key)`. The two `*_copy_ptr` buffers, if given,
+    receive `weights` and `key` rounded to 16 bits.
     """
     if key_ptr is not None:
         key = tl.load(key_ptr + at, mask=inside)

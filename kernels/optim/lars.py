@@ -1,11 +1,11 @@
-"""LARS as MoCo v3 has it. One pass finds each tensor's norms, and another updates.
+"""The LARS optimizer, as MoCo v3 uses it, in two passes: each tensor's norms, then the update.
 
-For a tensor p of more than one dimension, with gradient g:
+For a parameter tensor p of more than one dimension, with gradient g:
 
     d = g + weight_decay * p
     velocity = momentum * velocity + d * 0.001 |p| / |d|      the factor is 1 if a norm is 0
 
-Other tensors take d = g, and no factor.
+Other tensors, such as biases, use d = g and a factor of 1.
 """
 
 from collections.abc import Sequence
@@ -35,9 +35,9 @@ _TRUST = tl.constexpr(TRUST)
 
 class LarsState(NamedTuple):
     velocity: Tensor
-    owners: Tensor  # [rows]: the number of each row's tensor
+    owners: Tensor  # [rows]: the index of the parameter tensor that each row belongs to
     bounds: Tensor  # [tensors + 1]: the row at which each tensor begins
-    is_adapted: Tensor  # [tensors]
+    is_adapted: Tensor  # [tensors]: whether each gets weight decay and the LARS factor
 
     @classmethod
     def for_shapes(cls, velocity: Tensor, shapes: Sequence[torch.Size]) -> "LarsState":
@@ -82,7 +82,11 @@ def lars_squares_kernel(
     weight_decay: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """squares[row] = sum(p^2), sum(d^2)"""
+    """Write two sums of squares for each row of the flat buffers, from which LARS gets its norms.
+
+    `squares[row]` is sum(p^2) and sum(d^2), where p is the weights and
+    d = grad / loss_scale + weight_decay * p.
+    """
     row, at, inside = locate(rows, ROWS)
     weights = tl.load(weights_ptr + at, mask=inside, other=0.0)
     grad = tl.load(grad_ptr + at, mask=inside, other=0.0) * (1.0 / tl.load(loss_scale_ptr))
@@ -100,7 +104,11 @@ def lars_coefficients_kernel(
     weight_decay: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """coefficients[tensor] = its factor, its weight decay"""
+    """Write one parameter tensor's LARS factor and weight decay to `coefficients[tensor]`.
+
+    The factor is the trust ratio, computed from the sums of squares of the tensor's rows. A tensor
+    that LARS does not adapt gets a factor of 1 and no weight decay.
+    """
     tensor = tl.program_id(0)
     first, end = tl.load(bounds_ptr + tensor), tl.load(bounds_ptr + tensor + 1)
     of_weights, of_direction = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
@@ -135,10 +143,13 @@ def lars_kernel(
     momentum: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """With the coefficients of each row's tensor, and only if `finite`:
+    """Take one LARS step on a block of rows of the flat buffers, then update the key encoder.
 
-    velocity = momentum * velocity + factor * (grad / loss_scale + weight_decay * weights)
-    weights -= lr * velocity
+        velocity = momentum * velocity + factor * (grad / loss_scale + weight_decay * weights)
+        weights -= lr * velocity
+
+    `factor` and `weight_decay` are the `coefficients` of the tensor that each row belongs to.
+    Nothing changes unless the `finite` flag is set.
     """
     if tl.load(finite_ptr):
         row, at, inside = locate(rows, ROWS)

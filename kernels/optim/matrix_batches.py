@@ -1,8 +1,8 @@
-"""Muon's matrices in a few batches, so that a GPU orthogonalises all of them in few launches.
+"""The packing of Muon's matrices into a few batches, to orthogonalise them in few GPU launches.
 
-A batch takes twelve matrix products, whatever its size. A ResNet-50 has over twenty shapes, so
-tall matrices are transposed, and small ones are padded with zeros to share a larger one's batch.
-Zero rows and columns stay zero in every iteration, and change nothing else.
+A batch takes twelve matrix products, whatever its size, and a ResNet-50 has over twenty matrix
+shapes. So tall matrices are transposed, and small ones are padded with zeros to share a larger
+one's batch. Zero rows and columns stay zero in every iteration, and change nothing else.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,25 +19,34 @@ from mocofast.kernels.optim.newton_schulz import LEAST_NORM, iterate_
 
 Shape = tuple[int, int]
 
-_TILE = 64  # A batch's sides are multiples of it, which also suits the tensor cores.
-# What a batch's launches are assumed to cost, as arithmetic: 12 x 3 microseconds at 550 TFLOP/s.
+# A batch's rows and columns are padded to multiples of this, which also suits the tensor cores.
+_TILE = 64
+# The assumed overhead of one batch's launches, expressed as FLOPs: 12 launches of 3 microseconds
+# each, at 550 TFLOP/s.
 FLOPS_A_BATCH = 2e10
 _LEAST_NORM = tl.constexpr(LEAST_NORM)
 
 
 class MatrixBatches(NamedTuple):
-    """The batches lie one after the other in a flat buffer."""
+    """The layout that packs Muon's matrices into a few batches of equally shaped, padded matrices.
 
-    shapes: list[tuple[int, int, int]]  # Each batch's count, rows and columns.
-    spans: list[slice]  # Of each matrix, in the optimizer's buffers.
-    # [matrices, 5]: the start in the optimizer's buffers, the rows and columns there, the start in
-    # the batches' buffer, and the batch's columns.
+    The batches lie one after another in a flat buffer.
+    """
+
+    shapes: list[tuple[int, int, int]]  # Each batch's number of matrices, rows and columns.
+    spans: list[slice]  # Where each matrix lies in the optimizer's flat buffers.
+    # [matrices, 5]: each matrix's offset in the optimizer's buffers, its rows and its columns
+    # there, its offset in the batches' buffer, and its batch's number of columns.
     matrices: Tensor
-    tiles: Tensor  # [tiles, 3]: the matrix's number, and the first row and column in its batch.
+    # [tiles, 3]: each tile's matrix index, and its first row and column in the padded matrix.
+    tiles: Tensor
 
     @classmethod
     def of(cls, starts: Mapping[Shape, Sequence[int]], device: torch.device) -> "MatrixBatches":
-        """`starts` says where the matrices of each shape begin in the optimizer's buffers."""
+        """Group the matrices into batches, and return that layout with its tables on `device`.
+
+        `starts` maps each matrix shape to the offsets of such matrices in the optimizer's buffers.
+        """
         shapes, matrices, tiles, end = [], list[tuple[int, ...]](), [], 0
         for members in _merged([[shape] * len(starts[shape]) for shape in starts]):
             rows, columns = _padded_shape(members)
@@ -54,7 +63,10 @@ class MatrixBatches(NamedTuple):
 
 
 def _merged(batches: list[list[Shape]]) -> list[list[Shape]]:
-    """Join the two batches that gain most from it, for as long as any two gain."""
+    """Return the batches of matrix shapes, merged greedily while that lowers the estimated cost.
+
+    Each round joins the two batches that save most. A merge saves launches, but adds padding.
+    """
 
     def flops(members: list[Shape]) -> float:
         rows, columns = _padded_shape(members)
@@ -76,7 +88,10 @@ def _padded_shape(members: list[Shape]) -> Shape:
 def orthogonalise_in_batches_(
     directions: Tensor, batches: MatrixBatches, dtype: torch.dtype
 ) -> None:
-    """Replace each matrix M of the flat `directions` by sqrt(max(1, rows / columns)) U V^T."""
+    """Orthogonalise each matrix in the flat buffer `directions` in place, a batch at a time.
+
+    A matrix with the SVD U S V^T becomes approximately sqrt(max(1, rows / columns)) U V^T.
+    """
     if not batches.spans:
         return
     packed = pack(directions, batches, dtype)
@@ -87,14 +102,20 @@ def orthogonalise_in_batches_(
 
 
 def pack(directions: Tensor, batches: MatrixBatches, dtype: torch.dtype) -> Tensor:
-    """Return the batches' flat buffer, in which each matrix has a norm of 1."""
+    """Copy the matrices in `directions` into a new flat buffer of zero-padded batches, in `dtype`.
+
+    Each matrix is scaled to a Frobenius norm of 1, and tall ones are transposed.
+    """
     norms = torch.stack(torch._foreach_norm([directions[span] for span in batches.spans]))
     packed: Tensor = _muon_pack(directions, norms, batches.matrices, batches.tiles, dtype)
     return packed
 
 
 def unpack_(directions: Tensor, packed: Tensor, batches: MatrixBatches) -> None:
-    """Write each matrix back, and scale a tall one by sqrt(rows / columns)."""
+    """Copy each matrix from the padded batches in `packed` back to its place in `directions`.
+
+    A tall matrix is transposed back, and scaled by sqrt(rows / columns).
+    """
     _muon_unpack(directions, packed, batches.matrices, batches.tiles)
 
 
@@ -102,9 +123,11 @@ def unpack_(directions: Tensor, packed: Tensor, batches: MatrixBatches) -> None:
 def _locate_tile(
     matrices_ptr: tl.tensor, tiles_ptr: tl.tensor, TILE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Return this program's matrix, its start and shape, and the tile's rows, columns and places.
+    """Look up which tile of which matrix this program packs or unpacks.
 
-    The tile's rows, columns and places are those in the batch.
+    Return the matrix's index, its offset in the optimizer's buffers, and its numbers of rows and
+    columns. Then come the tile's row and column indices in the padded matrix, and its elements'
+    offsets in the batches' buffer.
     """
     tile = tiles_ptr + 3 * tl.program_id(0)
     number = tl.load(tile)
@@ -125,9 +148,12 @@ def muon_pack_kernel(
     packed_ptr: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """packed = M / |M|, transposed if M has more rows than columns, and 0 outside M"""
+    """Copy one tile of a matrix M from `directions` into its padded batch in `packed`, as M / |M|.
+
+    M is transposed if it has more rows than columns. The padding around it is filled with zeros.
+    """
     number, start, rows, columns, y, x, in_batch = _locate_tile(matrices_ptr, tiles_ptr, TILE)
-    # Two branches, so that the compiler knows along which axis the loads are contiguous.
+    # There are two branches so that the compiler knows along which axis the loads are contiguous.
     if rows > columns:
         at, inside = start + x * columns + y, (x < rows) & (y < columns)
         values = tl.load(directions_ptr + at, mask=inside, other=0.0)
@@ -145,7 +171,10 @@ def muon_unpack_kernel(
     tiles_ptr: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """M = packed, or sqrt(rows / columns) times its transpose if M has more rows than columns"""
+    """Copy one tile of a matrix from its padded batch in `packed` back to `directions`.
+
+    A matrix with more rows than columns is transposed back, and scaled by sqrt(rows / columns).
+    """
     _, start, rows, columns, y, x, in_batch = _locate_tile(matrices_ptr, tiles_ptr, TILE)
     values = tl.load(packed_ptr + in_batch).to(tl.float32)
     if rows > columns:

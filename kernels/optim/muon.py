@@ -1,12 +1,16 @@
-"""Muon (Jordan et al., 2024). For each matrix W, flattened to `[out, -1]`, with gradient g:
+"""The Muon optimizer (Jordan et al., 2024), which orthogonalises each weight matrix's update.
+
+For each matrix W, flattened to `[out, -1]`, with gradient g:
 
     velocity = momentum * velocity + g
     W -= lr * (sqrt(max(1, rows / columns)) * orthogonalise(g + momentum * velocity) + decay * W)
 
-Other tensors take SGD with the same momentum, at `vector_scale` times the rate and with no decay.
+Other tensors use SGD with the same momentum, at `vector_scale` times the learning rate and with no
+weight decay.
 
-One pass writes each direction over its gradient. Matrix products then orthogonalise those in
-batches, and a second pass updates. The buffers are in rows, as in `lars.py`.
+One pass overwrites each gradient with its update direction. Matrix products then orthogonalise
+those directions in batches, and a second pass updates the weights. The flat buffers are divided
+into rows, as `rows.py` describes.
 """
 
 from collections import defaultdict
@@ -35,11 +39,12 @@ from mocofast.kernels.optim.rows import ROW, locate, tiling
 
 class MuonState(NamedTuple):
     velocity: Tensor
-    is_matrix: Tensor  # [rows]
-    starts: dict[tuple[int, int], list[int]]  # In the buffers, of the matrices of each shape.
+    is_matrix: Tensor  # [rows]: whether each row of the flat buffers belongs to a matrix
+    # For each matrix shape, the offsets in the flat buffers at which such matrices begin.
+    starts: dict[tuple[int, int], list[int]]
     vector_scale: float
-    dtype: torch.dtype  # Of the products.
-    batches: MatrixBatches  # For the Triton kernels.
+    dtype: torch.dtype  # The dtype of the matrix products that orthogonalise.
+    batches: MatrixBatches  # How the Triton path arranges the matrices in batches.
 
     @classmethod
     def for_shapes(
@@ -47,7 +52,8 @@ class MuonState(NamedTuple):
     ) -> "MuonState":
         starts, flags = defaultdict(list), list[bool]()
         for shape in shapes:
-            # A ViT's class token and its position embedding are `[1, ...]`, and map nothing.
+            # A ViT's class token and position embedding are `[1, ...]`. They are not linear maps,
+            # so they do not count as matrices.
             is_matrix = len(shape) > 1 and 1 < shape[0] < shape.numel()
             if is_matrix:
                 starts[shape[0], shape[1:].numel()].append(len(flags) * ROW)
@@ -60,7 +66,10 @@ class MuonState(NamedTuple):
 
 
 def _orthogonalise_(directions: Tensor, state: MuonState) -> None:
-    """A convolution's columns lie channels-last. Their order makes no difference to the result."""
+    """Orthogonalise and scale each matrix's update in the flat buffer `directions`, in place.
+
+    A convolution's columns are in channels-last order, which makes no difference to the result.
+    """
     for (rows, columns), starts in state.starts.items():
         matrices = [directions[at : at + rows * columns].view(rows, columns) for at in starts]
         stacked = torch.stack(matrices)
@@ -102,10 +111,13 @@ def muon_directions_kernel(
     vector_scale: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """With g = grad / loss_scale. Unless `finite`, the velocity stays and `grad` becomes zero.
+    """Update Muon's velocity, and overwrite `grad` with the direction before orthogonalisation.
 
-    velocity = momentum * velocity + g
-    grad = g + momentum * velocity in a matrix, and vector_scale * velocity elsewhere
+        g = grad / loss_scale
+        velocity = momentum * velocity + g
+        grad = g + momentum * velocity in a matrix, and vector_scale * velocity elsewhere
+
+    Unless the `finite` flag is set, the velocity stays as it is and `grad` becomes zero.
     """
     row, at, inside = locate(rows, ROWS)
     direction = tl.zeros(at.shape, tl.float32)
@@ -133,7 +145,12 @@ def muon_kernel(
     weight_decay: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    """Only if `finite`: weights -= lr * (direction + weight_decay * weights in a matrix)"""
+    """Apply Muon's finished update directions to the weights, then update the key encoder.
+
+        weights -= lr * (direction + weight_decay * weights)
+
+    Only matrices get the weight decay. Nothing changes unless the `finite` flag is set.
+    """
     if tl.load(finite_ptr):
         row, at, inside = locate(rows, ROWS)
         is_matrix = tl.load(is_matrix_ptr + row, mask=row < rows, other=0)[:, None] != 0

@@ -10,11 +10,16 @@ from torch import Tensor
 
 _ITERATIONS, _A, _B, _C = 4, 3.4445, -4.7750, 2.0315
 LEAST_NORM = 1e-7
-_BLOCK_ROWS = 128  # Of a symmetric product. Thinner blocks would save more, but multiply slowly.
+# The rows in one block of `_symmetric_product`. Thinner blocks would skip more arithmetic, but they
+# multiply slowly.
+_BLOCK_ROWS = 128
 
 
 def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return about U V^T for each of `[count, rows, columns]`, with products in `dtype`."""
+    """Return each matrix U S V^T of a `[count, rows, columns]` batch orthogonalised to about U V^T.
+
+    The matrix products are computed in `dtype`.
+    """
     if matrices.shape[1] > matrices.shape[2]:  # The Gram matrix of the shorter side is smaller.
         return orthogonalised(matrices.mT, dtype).mT
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp_min(LEAST_NORM)
@@ -24,7 +29,10 @@ def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def iterate_(matrices: Tensor) -> Tensor:
-    """Run the iterations in place, on matrices of norm 1 that have no more rows than columns."""
+    """Orthogonalise a batch of matrices in place with Newton-Schulz iterations, and return it.
+
+    Each matrix must have a Frobenius norm of 1, and no more rows than columns.
+    """
     x = matrices
     for remaining in reversed(range(_ITERATIONS)):
         gram = x @ x.mT
@@ -34,12 +42,15 @@ def iterate_(matrices: Tensor) -> Tensor:
 
 
 def _through_the_gram_matrix(matrices: Tensor, norms: Tensor) -> Tensor:
-    """Compute the same iterations with far less arithmetic, which is what limits a CPU.
+    """Return `matrices / norms` orthogonalised, by Newton-Schulz iterations on the Gram matrix.
 
-    The next Gram matrix is P G P, so the iterations need no wide matrix: X is multiplied once, by
-    the product of all P. These matrices are all symmetric and commute, so their products are
-    symmetric too. This form is not for 16 bits: G holds the squares of the singular values, and
-    rounding would make the small ones negative.
+    This gives the result of `iterate_` with far less arithmetic, which is what limits a CPU. An
+    iteration is X <- P X, where P is a polynomial of G = X X^T. The next Gram matrix is P G P, so
+    the wide matrix X is multiplied only once, by the product of all the P. These matrices are all
+    symmetric and commute, so their products are symmetric too.
+
+    Do not use this form in 16 bits: G holds the squares of the singular values, and rounding would
+    make the small ones negative.
     """
     gram = _symmetric_product(matrices, matrices.mT).div_(norms.square())
     total = None
@@ -50,12 +61,15 @@ def _through_the_gram_matrix(matrices: Tensor, norms: Tensor) -> Tensor:
         if remaining:
             gram = _symmetric_product(_symmetric_product(polynomial, gram), polynomial)
     assert total is not None
-    # A transposed input gets a transposed result, so that its caller copies nothing across.
+    # A transposed input gets a transposed result, which saves the caller a transposing copy.
     return total @ matrices if matrices.is_contiguous() else (matrices.mT @ total).mT
 
 
 def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
-    """Multiply only the blocks on and below the diagonal, and mirror the others."""
+    """Return the batched product `left @ right`, which the caller knows to be symmetric.
+
+    For large matrices, only the blocks on and below the diagonal are computed, and then mirrored.
+    """
     count, size, _ = left.shape
     if size < 2 * _BLOCK_ROWS:
         return left @ right

@@ -1,4 +1,4 @@
-"""SGD with momentum and weight decay, in one pass."""
+"""SGD with momentum and weight decay, in one pass over the flat parameter buffers."""
 
 import torch
 import triton
@@ -46,10 +46,12 @@ def sgd_kernel(
     weight_decay: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """On flat buffers of `count` numbers, and only if `finite`:
+    """Take one SGD step on flat buffers of `count` numbers, then update the key encoder.
 
-    velocity = momentum * velocity + grad / loss_scale + weight_decay * weights
-    weights -= lr * velocity
+        velocity = momentum * velocity + grad / loss_scale + weight_decay * weights
+        weights -= lr * velocity
+
+    Nothing changes unless the `finite` flag is set.
     """
     if tl.load(finite_ptr):
         at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
