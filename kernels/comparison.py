@@ -1,7 +1,7 @@
-"""The one way in which a fast path's results are compared with its reference's.
+"""Shared code for comparing a fast implementation's results with its reference's.
 
-A check runs the fast path, and measures each error as a `Gap`, which carries its own limit.
-`first_fault` runs the check, and returns the reason why the fast path must not be used.
+A check is a function that runs the fast path and returns each error as a `Gap`, which carries its
+own limit. `first_fault` runs a check, and returns the reason, if any, not to use the fast path.
 """
 
 import math
@@ -13,25 +13,29 @@ from torch import Tensor
 
 Tensors = dict[str, Tensor]
 
-# One wrong tile hardly moves a norm. So no single error may exceed this many tolerances.
+# One wrong tile hardly changes the error's norm, so the largest single error has a limit too: this
+# multiple of the tolerance.
 _WORST_TOLERANCES = 4
 
 
 class Fault(Exception):
-    """A fast path cannot be used. The message tells the user why."""
+    """An error raised when a fast implementation cannot be used. Its message tells the user why."""
 
 
 class Gap(NamedTuple):
-    """One error of one output. Its size is relative, unless the `measure` names a unit."""
+    """One measured error between an output and its reference, with the largest error allowed.
+
+    `size` is a relative error, unless `measure` names a unit.
+    """
 
     output: str
-    measure: str  # Such as "in norm" or "at its worst".
+    measure: str  # How the error was measured, such as "in norm" or "at its worst".
     size: float
     limit: float
 
     @property
     def is_allowed(self) -> bool:
-        return self.size <= self.limit  # A NaN is not.
+        return self.size <= self.limit  # A NaN fails this comparison, so it is never allowed.
 
     def __str__(self) -> str:
         return (
@@ -41,7 +45,10 @@ class Gap(NamedTuple):
 
 
 class Expected(NamedTuple):
-    """The error's norm may be `tolerance` times that of `values`, or of `least_norm` if larger."""
+    """The reference values for one output of a kernel, and how far the output may be from them.
+
+    The error's norm may be at most `tolerance * max(norm(values), least_norm)`.
+    """
 
     values: Tensor
     tolerance: float
@@ -50,11 +57,15 @@ class Expected(NamedTuple):
 
 
 def first_fault(check: Callable[..., Iterable[Gap]], *arguments: object) -> str | None:
-    """Run `check(*arguments)`. Describe its first gap that is too large, or its failure."""
+    """Run `check(*arguments)`, and return a description of what went wrong, or None if it passed.
+
+    The description is of the first error that exceeds its limit, or of the exception that the check
+    raised. An out-of-memory error is raised again instead.
+    """
     try:
         return next((str(gap) for gap in check(*arguments) if not gap.is_allowed), None)
     except torch.OutOfMemoryError:
-        raise  # The step would not fit either, and that is no fault of the fast path's.
+        raise  # The training step would not fit either, so the fast path is not to blame.
     except Fault as fault:
         return str(fault)
     except Exception as error:  # Compilers, drivers and decoders fail in many ways.
@@ -62,7 +73,7 @@ def first_fault(check: Callable[..., Iterable[Gap]], *arguments: object) -> str 
 
 
 def norm(values: Tensor) -> Tensor:
-    """Return the norm, summed in fp32 at least, with no wide copy of a 16-bit tensor."""
+    """Return the L2 norm, summed in at least fp32, without making an fp32 copy of 16-bit values."""
     wide = torch.promote_types(values.dtype, torch.float32)
     length: Tensor = torch.linalg.vector_norm(values, dtype=wide)
     return length
@@ -73,7 +84,11 @@ def relative_error(actual: Tensor, wanted: Tensor) -> float:
 
 
 def compare(outputs: Tensors, expected: dict[str, Expected], unequal: Tensors) -> list[Gap]:
-    """Return each output's gaps. `unequal` is the share of it that differed in a second run."""
+    """Return the errors of each output against its expected values: in norm, and at the worst.
+
+    `unequal` maps an output's name to the fraction of its elements that differed in a second run.
+    That fraction is reported too, with a limit of zero, if the output must be repeatable.
+    """
     found: list[tuple[str, str, Tensor, float]] = []
     for name, each in expected.items():
         in_norm, at_worst = _relative_errors(outputs[name], each)
@@ -81,7 +96,8 @@ def compare(outputs: Tensors, expected: dict[str, Expected], unequal: Tensors) -
         found.append((name, "at its worst", at_worst, _WORST_TOLERANCES * each.tolerance))
         if name in unequal and each.repeats:
             found.append((name, "between two runs", unequal[name].to(in_norm.device), 0.0))
-    sizes = torch.stack([size.float() for _, _, size, _ in found]).tolist()  # One wait for a GPU.
+    # All sizes are read in one transfer, so that the host waits for the GPU only once.
+    sizes = torch.stack([size.float() for _, _, size, _ in found]).tolist()
     return [
         Gap(name, measure, size, limit)
         for (name, measure, _, limit), size in zip(found, sizes, strict=True)
@@ -89,10 +105,11 @@ def compare(outputs: Tensors, expected: dict[str, Expected], unequal: Tensors) -
 
 
 def _relative_errors(actual: Tensor, expected: Expected) -> tuple[Tensor, Tensor]:
-    """The error's norm, and the largest error against the largest value in its own row.
+    """Return two relative errors of `actual`: the error in norm, and the worst single error.
 
-    A row runs along dimension 1, such as a pixel's channels. Rows of small values count as having
-    the whole tensor's root mean square, since they may be what is left of larger terms.
+    A single error is divided by the largest expected magnitude in its row, where a row runs along
+    dimension 1, such as one pixel's channels. That divisor is at least the whole tensor's root mean
+    square, since a row of small values may be what is left after larger terms cancel.
     """
     wanted = expected.values
     actual = actual.to(wanted.device)

@@ -1,4 +1,4 @@
-"""Each kernel against plain torch, as this compiler built it for this device."""
+"""The start-up check that each kernel, as compiled for this device, agrees with plain torch."""
 
 import os
 import shutil
@@ -16,7 +16,10 @@ from mocofast.kernels.dispatch import INTERPRETED
 
 
 def find_faults(cases: Iterable[Case], device: torch.device) -> dict[str, str]:
-    """Why each kernel that fails to compile, or that gives a wrong result, cannot be used."""
+    """Run the check cases, and return the reason for each failing kernel, keyed by its name.
+
+    A kernel fails if it does not compile or if it gives a wrong result.
+    """
     faults: dict[str, str] = {}
     noise = Noise(device)
     for case in cases:
@@ -28,13 +31,16 @@ def find_faults(cases: Iterable[Case], device: torch.device) -> dict[str, str]:
 
 @torch.enable_grad()
 def why_cpp_cannot_run(dtype: torch.dtype) -> str | None:
-    """Check the C++ BatchNorm layer. This also builds its library, unless that is in the cache."""
+    """Return why the C++ BatchNorm layer cannot be used with `dtype`, or None if it works.
+
+    The check also compiles the layer's library, unless that is already in the cache.
+    """
     if dtype not in DTYPES:
         return "it takes only bf16 and fp32"
     noise = Noise(torch.device("cpu"))
     for shortcut in ("none", "identity", "projection"):
         case = CppBatchNormCase(
-            shape=(6, 77, 5, 3),  # Whole vectors of channels, and a remainder.
+            shape=(6, 77, 5, 3),  # 77 channels fill several SIMD vectors and leave a remainder.
             dtype=dtype,
             group_size=3,
             shortcut=shortcut,
@@ -47,10 +53,11 @@ def why_cpp_cannot_run(dtype: torch.dtype) -> str | None:
 
 
 def measure_gaps(case: Case, noise: Noise) -> list[Gap]:
-    """Runs the case, and gives every error of every output beside its limit."""
+    """Run a check case, and return the errors of all its outputs, each with its allowed limit."""
     inputs = case.make_inputs(noise)
     outputs = case.run(inputs)
-    # The interpreter runs one program at a time, so it has no races to show.
+    # A second run that differs from the first reveals a race. The interpreter runs one program at a
+    # time and cannot race, so the second run is skipped there.
     unequal = {} if INTERPRETED else _unequal_shares(outputs, case.run(inputs))
     return compare(outputs, case.expect(inputs, outputs), unequal)
 
@@ -60,7 +67,10 @@ def _unequal_shares(first: Tensors, second: Tensors) -> Tensors:
 
 
 def why_triton_cannot_build() -> str | None:
-    """Triton compiles a small C extension on first use. Slim containers lack the tools."""
+    """Return a message if the C compiler or the `Python.h` that Triton needs is missing, or None.
+
+    Triton compiles a small C extension on first use, and slim containers lack the tools for it.
+    """
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(shutil.which(compiler) for compiler in compilers):
         return "Triton needs a C compiler: install gcc, or set CC"

@@ -1,7 +1,8 @@
-"""One call of each kernel, with random inputs and the result that plain fp32 torch expects.
+"""The cases for the kernels' start-up check: each is one kernel call and its expected result.
 
-Triton compiles a kernel anew for each dtype, absent argument and class of size. So a case has the
-sizes and the form of a call that a run really makes, and launches the same compiled variants.
+A case has random inputs, and computes what to expect in plain torch, in fp32 or wider. Triton
+compiles a kernel anew for each dtype, absent argument and class of size. So a case has the sizes
+and the form of a call that a run really makes, and launches the same compiled variants.
 """
 
 from mocofast.kernels.check_cases.batch_norm import BatchNormCase

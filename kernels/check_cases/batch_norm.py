@@ -1,4 +1,4 @@
-"""One BatchNorm layer, with its shortcut, ReLU and pool."""
+"""The start-up check cases for the fused BatchNorm layer, with its shortcut, ReLU and pool."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -16,7 +16,10 @@ _CPP_TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 1e-2}
 
 
 class _Twins:
-    """Ranks that all hold this rank's samples. Only the unbiased variance can tell."""
+    """A stand-in for `Peers` that simulates three ranks, all holding this rank's samples.
+
+    The results equal those of a single rank, except that the unbiased variance counts more samples.
+    """
 
     size = 3
 
@@ -33,7 +36,11 @@ def _to_grid_(values: Tensor, steps: int) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchNormCase(Case):
-    """`consumers` is the number of gradients that come back, and 0 in the key encoder."""
+    """A check of one fused BatchNorm layer against plain torch, forward and backward.
+
+    `consumers` is the number of gradients that flow back into the layer's output. It is 0 for a
+    layer of the key encoder, which has no backward pass.
+    """
 
     kernel = "batch_norm"
     in_cpp: ClassVar[bool] = False
@@ -44,7 +51,8 @@ class BatchNormCase(Case):
     shortcut: Literal["none", "identity", "projection"]
     pool: bool
     consumers: int
-    known_splits: int | None = None  # The parts in which the input's sums arrive, if they do.
+    # The number of splits in the input's precomputed `known_sums`, or None if it has no such sums.
+    known_splits: int | None = None
     tiles: str = DEFAULT_TILES
     synchronised: bool = False
 
@@ -69,12 +77,15 @@ class BatchNormCase(Case):
             inputs |= branch("shortcut ")
         x = inputs["input"]
         if self.pool:
-            # On a grid, two numbers are equal or clearly apart, so all max-pools agree.
+            # The inputs are rounded to a grid, so that any two are equal or clearly apart, and all
+            # max-pool implementations pick the same one.
             x = _to_grid_(x, 32)[:, :, ::2, ::2]
         for n in range(self.consumers):
-            # BatchNorm takes the mean and the line in x out of a gradient, so this one has both.
+            # BatchNorm's backward removes a gradient's mean and its component along x, so this
+            # gradient is given both.
             grad = activation(x.shape).add_(x, alpha=0.5)
-            # Two of these add up exactly in bf16, so that their sums can be held to fp32's error.
+            # On this grid, two gradients add up exactly in bf16, so their sums can be checked to
+            # fp32's tolerance.
             inputs[f"grad {n}"] = _to_grid_(grad, 16).clamp_(-8, 8)
         return inputs
 
@@ -108,14 +119,15 @@ class BatchNormCase(Case):
     def _known_sums(self, x: Tensor) -> Tensor | None:
         if self.known_splits is None:
             return None
-        # In float64, since an error in these would be laid at the kernel's door.
+        # The sums are taken in float64, since an error in them would be blamed on the kernel.
         groups = (group.double() for group in x.split(self.group_size))
         sums = [torch.stack([g.sum((0, 2, 3)), g.square().sum((0, 2, 3))]) for g in groups]
         shares = (torch.stack(sums)[:, None] / self.known_splits).float()
         return shares.repeat(1, self.known_splits, 1, 1)
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
-        # Group by group, or the fp32 copies would take more memory than a training step does.
+        # The reference takes one BN group at a time, or its fp32 copies would need more memory than
+        # a training step does.
         groups = []
         for start in range(0, self.shape[0], self.group_size):
             rows = slice(start, start + self.group_size)
@@ -130,7 +142,8 @@ class BatchNormCase(Case):
             elif parts[0].ndim == 1:
                 expected[name] = Expected(torch.stack(parts).sum(0), FP32_TOLERANCE)
             else:
-                # With only a few rows in a group, BatchNorm cancels nearly all of a gradient.
+                # With few pixels in a BN group, BatchNorm cancels nearly all of a gradient, so the
+                # norm that the error is measured against has a floor.
                 least = 0.25 * norm(inputs["grad 0"]) if name.endswith("gradient") else 0.0
                 expected[name] = Expected(torch.cat(parts), TOLERANCE[self.dtype], least)
         return expected
@@ -157,7 +170,8 @@ class BatchNormCase(Case):
             y = max_pool(y)
         results["output"] = y.detach().relu().to(self.dtype)
         if grads:
-            # Within rounding of zero, either side of the ReLU is right. So take the kernel's.
+            # For a value within rounding of zero, either side of the ReLU is right. So the
+            # reference uses the kernel's own mask.
             gated = torch.stack(grads).sum(0) * kernel_was_positive
             found = torch.autograd.grad(y, list(leaves.values()), gated)
             for name, grad in zip(leaves, found, strict=True):
@@ -166,7 +180,10 @@ class BatchNormCase(Case):
 
 
 class CppBatchNormCase(BatchNormCase):
-    """The same layer in C++. Its check is so small that every output can be held more tightly."""
+    """A check of the C++ version of the fused BatchNorm layer against plain torch.
+
+    Its inputs are so small that the outputs can be held to tighter tolerances than Triton's.
+    """
 
     in_cpp = True
 

@@ -1,4 +1,4 @@
-"""What a case is: its inputs, the kernel's outputs, and how far those may be off."""
+"""The base class for the kernels' check cases, with their random inputs and their tolerances."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,15 +10,18 @@ from torch import Tensor
 
 from mocofast.kernels.comparison import Expected, Tensors
 
-# The relative error of a result that is stored in, or has passed through, each dtype.
+# The relative error allowed in a result that is stored in, or has passed through, each dtype.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 FP32_TOLERANCE = TOLERANCE[torch.float32]
 
 
 class Noise:
-    """Normal numbers that are the same on any device, and quick to draw by the hundred million."""
+    """A source of normally distributed test inputs that are the same on every device.
 
-    _PERIOD = 100_003  # A prime, so that it lines up with no tensor's rows.
+    It repeats a fixed table of random numbers, so hundreds of millions are quick to draw.
+    """
+
+    _PERIOD = 100_003  # The period is a prime, so that it does not line up with any tensor's rows.
 
     def __init__(self, device: torch.device) -> None:
         table = torch.randn(2 * self._PERIOD, generator=torch.Generator().manual_seed(0))
@@ -32,9 +35,10 @@ class Noise:
         return period.repeat(count // self._PERIOD + 1)[:count].view(shape)
 
     def activation(self, shape: Sequence[int], group_size: int, dtype: torch.dtype) -> Tensor:
-        """Channels-last `[N, C, H, W]`, in which each group and channel has its own statistics.
+        """Return a random channels-last `[N, C, H, W]` activation for checking BatchNorm.
 
-        The means are about half a spread, or the terms that correct for them would leave no trace.
+        Each BN group and channel has its own mean and standard deviation. The means are about half
+        a standard deviation, or an error in the terms that correct for the mean would not show.
         """
         samples, channels, height, width = shape
         groups = samples // group_size
@@ -56,17 +60,18 @@ class Case(ABC):
 
     @abstractmethod
     def run(self, inputs: Tensors) -> Tensors:
-        """The kernel's outputs. It leaves `inputs` as they are."""
+        """Run the kernel on `inputs` without modifying them, and return its outputs by name."""
 
     @abstractmethod
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]: ...
 
 
 def untuned_convolutions() -> AbstractContextManager[None]:
-    """cuDNN with no search and no TF32, for convolutions that are checked and not timed.
+    """Return a context in which cuDNN is deterministic, with no algorithm search and no TF32.
 
-    torch keeps the first algorithm that it takes for a shape, searched for or not. It keeps the
-    deterministic ones apart, so the run's own convolutions still get their search.
+    Use it for convolutions that are checked and not timed. torch caches the first algorithm that it
+    picks for a shape, whether or not it searched. It caches the deterministic ones separately, so
+    the training run's own convolutions still get their search.
     """
     cudnn = torch.backends.cudnn
     settings: AbstractContextManager[None] = cudnn.flags(

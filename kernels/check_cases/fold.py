@@ -1,4 +1,7 @@
-"""The folded end of a bottleneck, against the unfolded formulas in float64."""
+"""The start-up check case for a bottleneck's end with BatchNorm folded into the convolution.
+
+The kernels' results are compared with a separate convolution and BatchNorm in float64.
+"""
 
 import math
 from dataclasses import dataclass
@@ -23,8 +26,8 @@ from mocofast.kernels.fold.layer import ConvBranch, folded_block_end
 class FoldCase(Case):
     kernel = "fold"
 
-    shape: tuple[int, ...]  # Of the last convolution's input.
-    width: int  # The channels of its output.
+    shape: tuple[int, ...]  # The shape of the input to the block's last convolution.
+    width: int  # The number of channels in the block's output.
     shortcut_shape: tuple[int, ...]
     projection_stride: int | None
     next_width: int | None
@@ -35,7 +38,8 @@ class FoldCase(Case):
 
     def make_inputs(self, noise: Noise) -> Tensors:
         def weight(outputs: int, inputs: int) -> Tensor:
-            # Reversed, since the noise repeats: a row would meet its twin among the inputs.
+            # The columns are reversed because the noise repeats, so a weight's row could otherwise
+            # equal one of the input's rows.
             return (noise(outputs, inputs, 1, 1).flip(1) / math.sqrt(inputs)).to(self.dtype)
 
         def branch(prefix: str, shape: tuple[int, ...]) -> Tensors:
@@ -67,21 +71,25 @@ class FoldCase(Case):
         return y[:, :, ::2, ::2].contiguous(memory_format=torch.channels_last) if self.halve else y
 
     def _grad(self, noise: Noise, inputs: Tensors, channels: int) -> Tensor:
-        """It has a mean, which the ReLU turns into a slope, so both of BatchNorm's terms matter."""
+        """Return a random gradient for an output with `channels` channels, built to expose errors.
+
+        It has a non-zero mean, which the ReLU's mask turns into a correlation with BatchNorm's
+        output. So both correction terms of BatchNorm's backward pass matter.
+        """
         samples, _, height, width = self.shape
         grad = noise.activation((samples, channels, height, width), self.group_size, self.dtype)
-        # Unless it follows the inputs, a weight's gradient is only what is left of sums that
-        # cancel, and shows their rounding a hundredfold.
+        # The gradient is correlated with the inputs. Otherwise a weight's gradient would be only
+        # what is left of sums that cancel, and would magnify their rounding a hundredfold.
         followed = [inputs["input"]]
         if stride := self.projection_stride:
             followed.append(inputs["shortcut input"][:, :, ::stride, ::stride])
         for x in followed:
             grad[:, : x.shape[1]].add_(x[:, :channels], alpha=0.5)
-        # A sum that lost its last tile would be off by less than a 16-bit result's rounding.
-        # So each group's last pixel has as large a norm as all its others.
+        # A sum that skipped its last tile would be off by less than a 16-bit result's rounding. So
+        # each BN group's last pixel is given as large a norm as all its other pixels together.
         last_pixels = grad[self.group_size - 1 :: self.group_size, :, -1, -1]
         last_pixels.mul_(math.sqrt(self.group_size * height * width))
-        return grad.div_(math.sqrt(samples * height * width))  # Its sums must fit fp16.
+        return grad.div_(math.sqrt(samples * height * width))  # The gradient's sums must fit fp16.
 
     def _leaves_and_grads(self, inputs: Tensors) -> tuple[Tensors, list[Tensor]]:
         grads = {name: tensor for name, tensor in inputs.items() if name.startswith("grad")}
@@ -105,7 +113,8 @@ class FoldCase(Case):
                 in_triton=True, halve=self.halve,
             )  # fmt: skip
         results, outputs = [found.y], {"output": found.y.detach()}
-        if self.halve and self.training:  # Only the backward pass has all of it.
+        # With `halve`, the whole output exists only as a tensor saved for the backward pass.
+        if self.halve and self.training:
             outputs["whole output"] = cast(Any, found.y.grad_fn).saved_tensors[1].detach()
         if found.following is not None and found.following_sums is not None:
             results.append(found.following)
@@ -120,7 +129,8 @@ class FoldCase(Case):
         return outputs
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
-        # Group by group, or the float64 copies would take more memory than a training step does.
+        # The reference takes one BN group at a time, or its float64 copies would need more memory
+        # than a training step does.
         groups = []
         for start in range(0, self.shape[0], self.group_size):
             rows = slice(start, start + self.group_size)
@@ -134,7 +144,8 @@ class FoldCase(Case):
             groups.append(self._expect_of_group(group, of_kernel))
 
         expected, tolerance = {}, TOLERANCE[self.dtype]
-        # With only a few rows in a group, BatchNorm cancels nearly all of a gradient.
+        # With few pixels in a BN group, BatchNorm cancels nearly all of a gradient, so the norm
+        # that the error is measured against has a floor.
         least = 0.1 * norm(inputs["grad 0"]) if self.training else 0.0
         for name in groups[0]:
             parts = [group[name] for group in groups]
@@ -142,11 +153,13 @@ class FoldCase(Case):
                 expected[name] = Expected(torch.stack(parts), FP32_TOLERANCE)
             elif name.endswith("output"):
                 expected[name] = Expected(torch.cat(parts), tolerance)
-            elif name.endswith("shift's gradient"):  # It is summed before anything is rounded.
+            elif name.endswith("shift's gradient"):  # This is summed before any rounding.
                 expected[name] = Expected(torch.stack(parts).sum(0), FP32_TOLERANCE, least)
             else:
                 whole = torch.cat(parts) if "input" in name else torch.stack(parts).sum(0)
-                is_ours = name != "next weight's gradient"  # cuDNN computes that one.
+                # cuDNN computes the next weight's gradient, so two runs need not give the same
+                # bits.
+                is_ours = name != "next weight's gradient"
                 expected[name] = Expected(whole, tolerance, least, repeats=is_ours)
         return expected
 
@@ -175,7 +188,8 @@ class FoldCase(Case):
         if self.halve and self.training:
             results["whole output"] = y.detach().to(self.dtype)
         if self.training:
-            # Within rounding of zero, either side of the ReLU is right. So take the kernel's.
+            # For a value within rounding of zero, either side of the ReLU is right. So the
+            # reference uses the kernel's own mask.
             y = total * (of_kernel["whole output" if self.halve else "output"] > 0)
         outputs = [self._halved(y)]
         if self.next_width:

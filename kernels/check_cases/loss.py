@@ -1,4 +1,4 @@
-"""The loss against the queue."""
+"""The start-up check case for the InfoNCE kernel, which computes the loss against the queue."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,9 @@ from mocofast.kernels.info_nce import GroupIds, info_nce_reference, info_nce_wit
 @dataclass(frozen=True, kw_only=True)
 class InfoNceCase(Case):
     kernel = "info_nce"
-    _TEMPERATURE = 0.05  # So low that one vector weighs about as much as a whole queue.
+    # The temperature is so low that one matching key weighs about as much as all the rest of the
+    # queue.
+    _TEMPERATURE = 0.05
     _LOGITS_AT_ONCE = 1 << 24
 
     queries: int
@@ -23,20 +25,24 @@ class InfoNceCase(Case):
     has_groups: bool = False
 
     def make_inputs(self, noise: Noise) -> Tensors:
-        # Keys in all directions would cancel, and leave no trace in the gradient.
+        # The vectors share a centre, since keys that point in all directions would cancel and leave
+        # no trace in the gradient.
         centre = 1 + noise(self.dim).abs()
         q = centre + 2 * noise(self.queries, self.dim)
-        # Reversed, since the noise repeats: a query's twin in the queue would tie with its key.
+        # The columns are reversed because the noise repeats, and an accidental copy of a query in
+        # the queue would tie with that query's positive key.
         queue = centre + 2 * noise(self.negatives, self.dim).flip(1)
         k = q.clone()
-        k[::2] = noise(*k[::2].shape)  # So that about half of the queries find their key.
-        # The others find a twin in the queue, up to its very end, or a lost tile would not show.
+        # Every second key is random, so that only about half of the queries score a top-1 hit.
+        k[::2] = noise(*k[::2].shape)
+        # The queries with a random key each get a copy (twin) in the queue. The twins reach to the
+        # queue's very end, or a tile that the kernel skipped would not show.
         twins = q[::2][: self.negatives]
         apart = self.negatives // len(twins)
         queue[self.negatives - 1 - apart * (len(twins) - 1) :: apart] = twins
         vectors = {"q": q, "k": k, "queue": queue}
         inputs = {name: F.normalize(rows).to(self.dtype) for name, rows in vectors.items()}
-        if self.has_groups:  # Every third twin is in its query's group.
+        if self.has_groups:  # Every third twin is put in its query's group of related images.
             of_queries, of_queue = (
                 torch.arange(len(t), device=noise.device).int() for t in (q, queue)
             )
@@ -57,7 +63,7 @@ class InfoNceCase(Case):
         return (inputs["query groups"][rows], inputs["queue groups"]) if self.has_groups else None
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
-        # In float64, which no setting of the caller's turns into TF32.
+        # The reference runs in float64, which none of the caller's settings can turn into TF32.
         q, k, queue = (inputs[name].double() for name in ("q", "k", "queue"))
         q.requires_grad_()
         sums, rows = q.new_zeros(2), max(1, self._LOGITS_AT_ONCE // self.negatives)

@@ -1,4 +1,4 @@
-"""Each optimizer's pass, and the momentum update alone."""
+"""The start-up check cases for the optimizer kernels and the key encoder's momentum update."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -16,7 +16,8 @@ from mocofast.kernels.optim.matrix_batches import MatrixBatches, pack, unpack_
 from mocofast.kernels.optim.muon import MuonState, muon_reference_, muon_step_
 from mocofast.kernels.optim.sgd import sgd_reference_, sgd_step_
 
-# Aligned as an encoder's weights are, and no whole number of blocks.
+# These parameter shapes are aligned as an encoder's weights are, and their total size is not a
+# whole number of kernel blocks.
 _SHAPES = [torch.Size(shape) for shape in ((4200, 64), (192,), (3, 64, 3, 3))]
 _RULE = Rule(momentum=0.9, weight_decay=0.1)
 
@@ -42,7 +43,8 @@ class _OptimizerCase(Case):
         ]
         inputs = {name: noise(sum(shape.numel() for shape in _SHAPES)) for name in names}
         if self.dtype != torch.float32:
-            # A step may be smaller than their rounding, so copies that it must write start as 0.
+            # An update may be smaller than the rounding of the 16-bit copies. So copies that the
+            # kernel must write start as 0, which makes a missing write show.
             kept = 0 if self.finite else 1
             inputs["weights_copy"] = (kept * inputs["weights"]).to(self.dtype)
             if self.has_key_encoder:
@@ -80,7 +82,11 @@ class LarsCase(_OptimizerCase):
     kernel = "lars"
 
     def make_inputs(self, noise: Noise) -> Tensors:
-        """Small enough that an error in a thousandth of the weights' norm shows."""
+        """Return random optimizer inputs, with the gradient and the velocity divided by 1000.
+
+        LARS scales an update to a thousandth of the weights' norm. An error in it would not show
+        beside a larger velocity.
+        """
         inputs = super().make_inputs(noise)
         return inputs | {name: inputs[name] / 1000 for name in ("grad", "velocity")}
 
@@ -107,26 +113,37 @@ class MuonCase(_OptimizerCase):
     kernel = "muon"
 
     def make_inputs(self, noise: Noise) -> Tensors:
-        """An orthogonal matrix's entries are small, and the weights must not drown them."""
+        """Return random optimizer inputs, with the weights and their copies divided by 64.
+
+        An orthogonalised update has small entries, and larger weights would hide an error in it.
+        """
         inputs = super().make_inputs(noise)
         return {
             name: t / 64 if name.endswith(("weights", "copy")) else t for name, t in inputs.items()
         }
 
     def _step(self, inputs: Tensors, in_triton: bool) -> Tensors:
-        """The gradient's buffer is scratch, and a skipped step leaves nothing in it."""
+        """Take one Muon step on a copy of `inputs`, and return the buffers to compare.
+
+        Muon uses the gradient's buffer as scratch space. A step that is skipped as non-finite
+        leaves nothing useful there, so that buffer is then left out.
+        """
         state = super()._step(inputs, in_triton)
         return {name: t for name, t in state.items() if self.finite or name != "grad"}
 
     def _update_(self, buffers: Buffers, scalars: Scalars, state: Tensors, in_triton: bool) -> None:
-        # In fp32. In 16 bits, the products' rounding would hide an error of the kernels.
+        # The matrix products run in fp32, since their rounding in 16 bits would hide a kernel's
+        # error.
         muon = MuonState.for_shapes(state["velocity"], _SHAPES, 0.03, torch.float32)
         (muon_step_ if in_triton else muon_reference_)(buffers, scalars, muon, _RULE)
 
 
 @dataclass(frozen=True)
 class MuonPackingCase(Case):
-    """Muon's matrices into their batches and back, in the 16 bits that `MuonCase` leaves out."""
+    """A check of the kernels that pack Muon's matrices into padded batches and unpack them.
+
+    It covers the 16-bit dtypes, which `MuonCase` does not use.
+    """
 
     kernel = "muon"
     shapes: ClassVar = {"tall": (200, 70), "wide": (3, 576)}

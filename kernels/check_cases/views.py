@@ -1,4 +1,4 @@
-"""The loader's kernels: colour and crop."""
+"""The start-up check cases for the data loader's kernels: colour augmentation and cropping."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from mocofast.kernels.crop import crop_and_resize, crop_reference
 @dataclass(frozen=True)
 class ColorCase(Case):
     kernel = "color"
-    _TOLERANCE = 4e-3  # Half a level in 255, at a mid grey.
+    _TOLERANCE = 4e-3  # This is half of one uint8 level, relative to a mid grey.
 
     size: int
     channels: int = 3
@@ -24,20 +24,23 @@ class ColorCase(Case):
         ops = [ColorOp.HUE, ColorOp.BRIGHTNESS, ColorOp.CONTRAST, ColorOp.SATURATION, ColorOp.NONE]
         blur_and_solarize = (0.0, 0), (0.8, 0), (2.0, 0), (0.0, 1), (0.8, 1)
         programs = [[*ops, 0.1, 1.2, 0.6, 1.2, 0, *last] for last in blur_and_solarize]
-        if self.channels != 3:  # No hue, and of saturation only greyscale: last, or else first.
+        # Images that are not RGB have no hue, and their only saturation is greyscale. One image
+        # gets greyscale as its last operation, and another as its first.
+        if self.channels != 3:
             for program in programs:
                 program[0] = program[3] = ColorOp.NONE
             programs[1][3], programs[1][8] = ColorOp.SATURATION, 0
             programs[3][0], programs[3][5] = ColorOp.SATURATION, 0
         images = noise.pixels(len(programs), self.size, self.size, self.channels)
-        images[0] //= 2  # Or any image's mean grey would serve for the contrast of all.
+        # One image is darker, or using the wrong image's mean grey for the contrast would not show.
+        images[0] //= 2
         return {"images": images, "programs": torch.tensor(programs, device=noise.device)}
 
     def run(self, inputs: Tensors) -> Tensors:
         return _by_view(apply_color(inputs["images"], inputs["programs"], in_triton=True))
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
-        # On the host, where the blur's convolution cannot be TF32.
+        # The reference runs on the CPU, where the blur's convolution cannot use TF32.
         views = color_reference(inputs["images"].cpu(), inputs["programs"].cpu())
         return {name: Expected(view, self._TOLERANCE) for name, view in _by_view(views).items()}
 
@@ -45,7 +48,7 @@ class ColorCase(Case):
 @dataclass(frozen=True)
 class CropCase(Case):
     kernel = "crop"
-    _TOLERANCE = 1e-2  # torch rounds to uint8 between its two passes.
+    _TOLERANCE = 1e-2  # This is loose because torch rounds to uint8 between its two passes.
 
     size: int
     bicubic: bool = False
