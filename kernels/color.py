@@ -1,8 +1,12 @@
-"""The colour programs in two passes: one for the contrast's mean, and one for all the rest.
+"""Triton kernels for the colour augmentations: jitter, greyscale, blur and solarisation.
 
-RGB's three bands go through a program together, since saturation and hue mix them. With any other
-number of bands, each goes alone: brightness and contrast scale every band alike, greyscale gives
-each the bands' mean, and there is no other saturation and no hue.
+Each image's operations are listed in its colour program, as `color_reference.py` describes. One
+pass finds the mean grey that the contrast needs, and a second pass does all the rest.
+
+The three bands (channels) of an RGB image are processed together, since saturation and hue mix
+them. With any other number of bands, each is processed separately: brightness and contrast scale
+every band alike, greyscale sets each to the bands' mean, and other saturations and hue do not
+exist.
 """
 
 import torch
@@ -27,11 +31,15 @@ _SLOTS, _LENGTH, _SIGMA, _SOLARIZE = map(tl.constexpr, (SLOTS, PROGRAM_LENGTH, S
 _NONE, _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = (tl.constexpr(int(op)) for op in ColorOp)
 _RED, _GREEN, _BLUE = map(tl.constexpr, LUMA)
 _HALO = tl.constexpr(BLUR_RADIUS)
-_PARTS = tl.constexpr(4)  # Of an image, each with its own sum for the contrast's mean.
+# The number of parts into which an image is split when it is summed for the contrast's mean.
+_PARTS = tl.constexpr(4)
 
 
 def apply_color(images: Tensor, programs: Tensor, in_triton: bool) -> Tensor:
-    """Run row `i` of `programs` on image `i` of a uint8 `[N, H, W, C]` batch."""
+    """Return a uint8 `[N, H, W, C]` batch with each image's colour augmentations applied.
+
+    Row `i` of `programs` lists the operations for image `i`, as `color_reference.py` describes.
+    """
     if in_triton:
         return _color(images.contiguous(), programs.contiguous())
     return color_reference(images, programs)
@@ -39,7 +47,7 @@ def apply_color(images: Tensor, programs: Tensor, in_triton: bool) -> Tensor:
 
 @triton.jit
 def _slot_of(program: tl.tensor, op: tl.constexpr) -> tl.tensor:
-    """The last slot with that operation, or -1."""
+    """Return the last position of `op` in an image's list of colour operations, or -1 if absent."""
     slots = tl.arange(0, 8)
     ops = tl.load(program + slots, mask=slots < _SLOTS, other=0.0)
     return tl.max(tl.where(ops == op, slots, -1))
@@ -47,7 +55,11 @@ def _slot_of(program: tl.tensor, op: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _fade(turns: tl.tensor) -> tl.tensor:
-    """0 within a sixth of a turn of a channel's own hue, rising to 1 over the next sixth."""
+    """Return how far an RGB channel is faded, from 0 to 1, at a hue `turns` away from its own.
+
+    The result is 0 within a sixth of a turn of the colour wheel, and rises to 1 over the next
+    sixth.
+    """
     return tl.clamp(6 * tl.abs(turns - tl.floor(turns + 0.5)) - 1, 0.0, 1.0)
 
 
@@ -55,7 +67,10 @@ def _fade(turns: tl.tensor) -> tl.tensor:
 def _recolored_rgb(
     at: tl.tensor, program: tl.tensor, slots: tl.tensor, mean_grey: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """These RGB pixels after a program's first `slots` operations, as in `color_reference.py`."""
+    """Load the RGB pixels at `at`, and apply the first `slots` colour operations of `program`.
+
+    Return red, green and blue in fp32. The operations are those of `color_reference.py`.
+    """
     red, green, blue = tl.load(at), tl.load(at + 1), tl.load(at + 2)
     red, green, blue = red.to(tl.float32), green.to(tl.float32), blue.to(tl.float32)
     slot = 0
@@ -71,7 +86,8 @@ def _recolored_rgb(
             green = high - chroma * _fade(hue - 1 / 3)
             blue = high - chroma * _fade(hue - 2 / 3)
         elif op != _NONE:
-            # The other three blend with black, the image's mean grey, or the pixel's own grey.
+            # Brightness blends with black, contrast with the image's mean grey, and saturation with
+            # the pixel's own grey.
             grey = _RED * red + _GREEN * green + _BLUE * blue
             anchor = tl.where(op == _SATURATION, grey, tl.where(op == _CONTRAST, mean_grey, 0.0))
             rest = (1 - amount) * anchor
@@ -86,7 +102,11 @@ def _recolored_rgb(
 def _scaled(
     band: tl.tensor, program: tl.tensor, slot: tl.tensor, end: tl.tensor, mean: tl.tensor
 ) -> tl.tensor:
-    """One band, after the brightness and the contrast among the slots from `slot` to `end`."""
+    """Return one channel's values after the brightness and contrast operations of `program`.
+
+    Only the operations at positions `slot` up to, but not including, `end` are applied. `mean` is
+    the image's mean grey, which the contrast blends with.
+    """
     while slot < end:
         op, amount = tl.load(program + slot), tl.load(program + _SLOTS + slot)
         if op != _NONE:
@@ -100,7 +120,10 @@ def _scaled(
 def _grey(
     at: tl.tensor, bands: tl.tensor, program: tl.tensor, end: tl.tensor, mean: tl.tensor
 ) -> tl.tensor:
-    """The bands' mean at each of these pixels, after the first `end` slots."""
+    """Return the grey value of the non-RGB pixels at `at`, which is the mean over their channels.
+
+    The value is the one after the first `end` colour operations of `program` have been applied.
+    """
     grey_slot = _slot_of(program, _SATURATION)
     grey_slot = tl.where((grey_slot < 0) | (grey_slot > end), end, grey_slot)
     total, band = tl.zeros(at.shape, tl.float32), 0
@@ -120,9 +143,10 @@ def grey_sum_kernel(
     RGB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """sums[image, part] = sum(grey) over a part of the pixels of `images` `[N, H, W, bands]`.
+    """Sum the grey values of one part of one image, to find the mean that contrast jitter needs.
 
-    The pixels are taken as they will be when the program reaches its contrast slot.
+    `images` is `[N, H, W, bands]`, and each program writes `sums[image, part]`. The pixels are
+    summed as they will be after the colour operations that come before the contrast.
     """
     image, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     program = programs_ptr + image * _LENGTH
@@ -144,7 +168,7 @@ def grey_sum_kernel(
 
 @triton.jit
 def _reflect(position: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """A position outside the image, mirrored at its edge."""
+    """Return `position` mirrored at the image's edges into `[0, size)`: reflection padding."""
     return tl.maximum(size - 1 - tl.abs(size - 1 - tl.abs(position)), 0)
 
 
@@ -152,9 +176,10 @@ def _reflect(position: tl.tensor, size: tl.tensor) -> tl.tensor:
 def _locate_tile(
     height: tl.tensor, width: tl.tensor, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The pixels that this program reads, those that it writes, and which of the latter it keeps.
+    """Return this program's pixel offsets to read, its offsets to write, and the mask for writing.
 
-    The tile has a halo as wide as the largest blur, which is computed but not stored.
+    The tile has a border (halo) as wide as the largest blur radius, which is computed but masked
+    out of the write.
     """
     lanes = tl.arange(0, TILE)
     y = tl.program_id(1) * (TILE - 2 * _HALO) - _HALO + lanes
@@ -167,7 +192,10 @@ def _locate_tile(
 
 @triton.jit
 def _blur_matrix(sigma: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """B[i, j] is a Gaussian of i - j."""
+    """Return the `[TILE, TILE]` matrix B that applies a 1-D Gaussian blur by matrix product.
+
+    B[i, j] is the normalised Gaussian weight of the distance i - j.
+    """
     lanes = tl.arange(0, TILE)
     reach, falloff = tl.ceil(3 * sigma), -0.5 / (sigma * sigma)
     taps = tl.abs(lanes - _HALO).to(tl.float32)
@@ -178,13 +206,16 @@ def _blur_matrix(sigma: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _store_rounded(at: tl.tensor, plane: tl.tensor, mirror: tl.tensor, inside: tl.tensor) -> None:
-    """Values above half of `mirror` are reflected there: 255 solarises, and 510 only clamps."""
+    """Round `plane` to uint8 and store it at `at`, solarising it first if `mirror` is 255.
+
+    The stored value is `min(plane, mirror - plane)`. A `mirror` of 510 only keeps it within 255.
+    """
     tl.store(at, (tl.minimum(plane, mirror - plane) + 0.5).to(tl.uint8), mask=inside)
 
 
 @triton.jit
 def _blurred(plane: tl.tensor, matrix: tl.tensor) -> tl.tensor:
-    """B @ plane @ B: along y and along x, on tensor cores."""
+    """Return `matrix @ plane @ matrix`, which blurs a tile along y and along x on tensor cores."""
     return tl.dot(tl.dot(matrix, plane).to(matrix.dtype), matrix)
 
 
@@ -201,9 +232,10 @@ def color_kernel(
     TILE: tl.constexpr,
     OPERAND: tl.constexpr,
 ) -> None:
-    """result = B @ program(images) @ B, on one tile of `[N, H, W, bands]`.
+    """Apply an image's colour operations, blur and solarisation to one tile of `[N, H, W, bands]`.
 
-    A program takes all three bands of an RGB image, and one band of any other.
+    The blur is B @ tile @ B, for a Gaussian matrix B. One Triton program handles all three bands
+    (channels) of an RGB image, or a single band of any other image.
     """
     if RGB:
         image, band, stride = tl.program_id(0).to(tl.int64), 0, 3
@@ -230,7 +262,8 @@ def color_kernel(
             plane = _blurred(plane.to(OPERAND), _blur_matrix(sigma, TILE).to(OPERAND))
         _store_rounded(target + at, plane, mirror, inside)
     elif sigma > 0:
-        # Narrow planes, each stored as soon as it is blurred, keep this within the registers.
+        # To fit in the registers, the planes are cast to 16 bits, and each is stored as soon as it
+        # is blurred.
         planes = red.to(OPERAND), green.to(OPERAND), blue.to(OPERAND)
         matrix = _blur_matrix(sigma, TILE).to(OPERAND)
         for channel in tl.static_range(3):
@@ -256,7 +289,8 @@ def _color(images: Tensor, programs: Tensor) -> Tensor:
         color_kernel, (count if is_rgb else count * bands, *tiles),
         images, programs, sums, result, height, width, bands,
         RGB=is_rgb, TILE=side, OPERAND=tl.float32 if INTERPRETED else tl.float16, num_warps=8,
-        # Two blocks then fit a multiprocessor. On other cards, so few registers would spill.
+        # With 128 registers a thread, two blocks fit on a multiprocessor of sm_90. On other GPUs,
+        # so few registers would spill.
         maxnreg_on_sm_90=128 if is_rgb else None,
     )  # fmt: skip
     return result

@@ -1,8 +1,9 @@
-"""Colour programs, and their reference implementation on uint8 `[N, H, W, C]` batches.
+"""The format of colour augmentations, and their torch reference on uint8 `[N, H, W, C]` images.
 
-An image's program is one row: `SLOTS` operations in order, their `SLOTS` amounts, a blur's sigma,
-and 1 if the result is solarised. Unless there are three channels, grey is their plain mean, and
-there is no hue.
+An image's augmentations are described by its colour program, which is one row of numbers: `SLOTS`
+operations (`ColorOp`) in the order applied, their `SLOTS` amounts, the Gaussian blur's sigma, and 1
+if the result is solarised. For images that do not have three channels, grey is the plain mean of
+the channels, and there is no hue shift.
 """
 
 import math
@@ -20,11 +21,15 @@ BLUR_RADIUS = math.ceil(3 * MAX_SIGMA)
 LUMA = (0.299, 0.587, 0.114)
 _PIXELS_IN_CACHE = 1 << 16
 
-Operation = Callable[[Tensor, Tensor], Tensor]  # Takes planes, and an amount for each image.
+# An operation takes `[N, C, H, W]` images, and one amount for each image.
+Operation = Callable[[Tensor, Tensor], Tensor]
 
 
 class ColorOp(IntEnum):
-    """Greyscale is a saturation of 0. The hue's amount is in turns of the colour wheel."""
+    """The colour jitter operations that an image's colour program can list.
+
+    Greyscale is SATURATION with an amount of 0. HUE's amount is in full turns of the colour wheel.
+    """
 
     NONE = 0
     BRIGHTNESS = 1
@@ -48,7 +53,11 @@ def color_reference(images: Tensor, programs: Tensor) -> Tensor:
 
 
 def _run_programs_(planes: Tensor, programs: Tensor) -> None:
-    """`planes` is `[N, C, H, W]`. Each operation takes all the images that have it in a slot."""
+    """Apply each image's colour augmentations in place, to float images `planes` `[N, C, H, W]`.
+
+    Row `i` of `programs` lists the operations of image `i`. At each position in that list, all the
+    images that have the same operation are processed together.
+    """
     rows = programs.tolist()
     for slot in range(SLOTS):
         for op, function in _FUNCTIONS.items():
@@ -89,14 +98,18 @@ def _saturation_(planes: Tensor, amount: Tensor) -> Tensor:
 
 
 def _hue(planes: Tensor, amount: Tensor) -> Tensor:
-    """HSV's hue, turned, with each pixel's largest and smallest channel kept."""
+    """Return the RGB images `[N, 3, H, W]` with their HSV hue rotated by `amount` full turns.
+
+    Each pixel's largest and smallest channel values stay the same.
+    """
     red, green, blue = planes.chunk(3, dim=1)
     high, low = red.maximum(green).maximum(blue), red.minimum(green).minimum(blue)
     chroma = high - low
     sixths_from_red = (chroma + green).add_(blue).sub_(red).sub_(low).div_(chroma + 1e-6)
     hue = sixths_from_red.copysign_(green - blue).div_(6).add_(amount)
     turns = hue - planes.new_tensor([0, 1 / 3, 2 / 3]).view(3, 1, 1)
-    # A channel is full within a sixth of a turn of its own hue, and fades over the next sixth.
+    # A channel is at its maximum within a sixth of a turn of its own hue, and fades to the minimum
+    # over the next sixth.
     fade = turns.sub_(turns.round()).abs_().mul_(6).sub_(1).clamp_(0, 1)
     return torch.addcmul(high, fade, chroma, value=-1)
 
@@ -114,7 +127,7 @@ def _blur(planes: Tensor, sigma: Tensor) -> Tensor:
 
 
 def _solarize(planes: Tensor, _: Tensor) -> Tensor:
-    """Values from 128 up are inverted."""
+    """Return the images solarised: each value of 128 or more becomes 255 minus that value."""
     return planes.minimum(255 - planes)
 
 

@@ -1,4 +1,4 @@
-"""Antialiased crop, resize and flip of differently sized images, in one launch.
+"""Antialiased crop, resize and flip of differently sized images, in one kernel launch.
 
 The images lie in one flat uint8 buffer. A row of `windows` describes one crop: the offset of its
 first pixel, its channel, row and column strides, its height and width, and whether to flip it.
@@ -23,7 +23,7 @@ def crop_reference(
         crop = pixels[offset:].as_strided((channels, height, width), strides)[None]
         if strides[0] == 1:
             crop = crop.contiguous(memory_format=torch.channels_last)
-        # Only CPUs resize uint8 directly, which is several times faster there.
+        # torch can resize uint8 directly only on a CPU, where that is several times faster.
         if crop.is_cpu:
             view = F.interpolate(crop, (size, size), mode=mode, antialias=True)
         else:
@@ -43,7 +43,10 @@ def crop_and_resize(
     bicubic: bool = False,
     channels: int = 3,
 ) -> Tensor:
-    """One uint8 `[size, size, channels]` view for each row of `windows`."""
+    """Cut crops out of the flat uint8 buffer `pixels`, resize them, and flip those that ask for it.
+
+    Each row of `windows` describes one crop, and gives one uint8 `[size, size, channels]` view.
+    """
     if in_triton:
         return _crop(pixels, windows.contiguous(), size, bicubic, channels)
     return crop_reference(pixels, windows, size, bicubic, channels)
@@ -53,7 +56,11 @@ def crop_and_resize(
 def _footprint(
     position: tl.tensor, extent: tl.tensor, size: tl.tensor, BICUBIC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Along one axis: each output's centre and first input, the filter's reach, the tap count."""
+    """Return which input pixels each output `position` reads, when resizing `extent` to `size`.
+
+    The results are along one axis, in input pixels: the output's centre, the first input that it
+    reads, the filter's radius, and the number of inputs (taps) to read.
+    """
     scale = extent.to(tl.float32) / size
     reach = tl.maximum(scale, 1.0) * (1 + BICUBIC)
     centre = (position + 0.5) * scale - 0.5
@@ -66,7 +73,7 @@ def _weight(
     source: tl.tensor, centre: tl.tensor, reach: tl.tensor, extent: tl.tensor, BICUBIC: tl.constexpr
 ) -> tl.tensor:
     distance = tl.abs(source - centre) / reach
-    if BICUBIC:  # Catmull and Rom's, as in Pillow.
+    if BICUBIC:  # This is the Catmull-Rom cubic, which Pillow also uses.
         d = 2 * distance
         weight = tl.where(d < 1, (1.5 * d - 2.5) * d * d + 1, ((2.5 - 0.5 * d) * d - 4) * d + 2)
     else:
@@ -76,7 +83,7 @@ def _weight(
 
 @triton.jit
 def _to_pixel(value: tl.tensor) -> tl.tensor:
-    """A cubic overshoots at sharp edges."""
+    """Round `value` to uint8, clamping it because bicubic resizing overshoots at sharp edges."""
     return tl.clamp(value + 0.5, 0.0, 255.0).to(tl.uint8)
 
 
@@ -90,11 +97,14 @@ def crop_kernel(
     CHANNELS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """result = sum(weight * source) / sum(weight), over the source pixels near each output.
+    """Crop, resize and flip one block of a view's pixels, with an antialiasing filter.
 
-    The weight is a triangle in y times one in x, each as wide as the shrinking factor, and at
-    least one pixel. A cubic is twice as wide. `windows` is `[views, 7]`, and `result` is
-    `[views, size, size, CHANNELS]`. A program takes three channels, which share their weights.
+        result = sum(weight * source) / sum(weight), over the source pixels near each output
+
+    The bilinear weight is a triangle in y times one in x. Each has the downscaling factor as its
+    radius, or one pixel if that is more. The bicubic filter is twice as wide. `windows` is
+    `[views, 7]`, and `result` is `[views, size, size, CHANNELS]`. A program handles three channels,
+    which share their weights.
     """
     view = tl.program_id(0).to(tl.int64)
     window = windows_ptr + view * 7

@@ -1,1 +1,1 @@
-"""The crop and the colour programs in C++, for the views that the host makes."""
+"""C++ versions of the crop and the colour augmentations, for views that are made on the CPU."""

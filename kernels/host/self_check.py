@@ -1,4 +1,4 @@
-"""Whether `views.cpp` builds here, and gives the views that the references give."""
+"""A check that the C++ crop and colour code compiles here and matches the torch references."""
 
 from functools import cache
 
@@ -9,7 +9,9 @@ from mocofast.kernels.comparison import Gap, first_fault
 from mocofast.kernels.crop import crop_reference
 from mocofast.kernels.host.views import color_in_cpp, crop_in_cpp
 
-_SIDE, _SIZE = 37, 19  # Odd, so that the vectorised loops have a remainder.
+# The source's and the view's pixels per side. Both are odd, so that the vectorised loops have a
+# remainder.
+_SIDE, _SIZE = 37, 19
 
 
 @cache

@@ -1,7 +1,8 @@
-// The crop of `crop.py` and the colour programs of `color_reference.py`, on a CPU.
+// CPU versions of the crop in `crop.py` and of the colour augmentations in `color_reference.py`.
 //
-// One view at a time, so that it stays in the cache from its first pass to its last. The compiler
-// vectorises the inner loops. There are no threads: the loader's workers are processes.
+// Views are processed one at a time, so that each stays in the cache from its first pass to its
+// last. The compiler vectorises the inner loops. There are no threads, because the loader's worker
+// processes already run in parallel.
 
 #include <math.h>
 #include <stdint.h>
@@ -23,10 +24,11 @@ inline float clamp(float value, float high) {
 
 inline uint8_t to_pixel(float value) { return int(clamp(value, 255) + 0.5f); }
 
-// Along one axis: each output's first input, and the weights of `taps` inputs from there on.
+// A resizing filter along one axis. For each output pixel, it holds the first input pixel to read
+// and the weights of the `taps` inputs from there on.
 //
-// They are in torch's fixed point, and each pass rounds to bytes as torch's does. So the views are
-// the same with and without a compiler, bit for bit.
+// The weights are in torch's fixed-point format, and each pass rounds to bytes as torch does. So
+// the crops equal torch's bit for bit, and do not depend on whether a compiler is available.
 struct Filter {
     int taps, shift = 0;
     Ints first, weights;
@@ -61,8 +63,11 @@ struct Filter {
         for (int64_t i = 0; i < length; i++) pixels[i] = std::clamp((sums[i] + half) >> bits, 0, 255);
     }
 
-    // A pixel's channels are taken four at a time, and each store's spare ones are overwritten.
-    // With the taps known at compile time, the compiler unrolls them.
+    // Resize one row horizontally into `sums`, and reverse it if `flip` is set.
+    //
+    // A pixel's channels are processed four at a time, and a later store overwrites any surplus
+    // ones. A non-zero FIXED gives the number of taps at compile time, so that the compiler unrolls
+    // them.
     template <int FIXED>
     void along_row(const int32_t *row, int64_t channels, bool flip, int32_t *sums) const {
         int count = FIXED ? FIXED : taps, size = first.size();
@@ -83,14 +88,15 @@ struct Filter {
 enum Op { NONE, BRIGHTNESS, CONTRAST, SATURATION, HUE };
 constexpr int SLOTS = 5, SIGMA = 2 * SLOTS, SOLARIZE = SIGMA + 1, PROGRAM_LENGTH = SOLARIZE + 1;
 
-// One view, as a plane of floats for each channel.
+// One view, stored as a plane of floats for each channel.
 struct Planes {
     int64_t height, width, channels, pixels = height * width;
     Floats values = Floats(channels * pixels), scratch = Floats(pixels), line;
 
     float *plane(int64_t channel) { return &values[channel * pixels]; }
 
-    // Into `scratch`: the luma of RGB, or else the channels' mean.
+    // Write each pixel's grey value to `scratch`: the luma for RGB, and otherwise the channels'
+    // mean.
     void take_grey() {
         const float luma[] = {0.299f, 0.587f, 0.114f};
         float *__restrict grey = scratch.data();
@@ -113,7 +119,8 @@ struct Planes {
         return total / pixels;
     }
 
-    // Toward `anchor(pixel)`, which is black, the view's mean grey, or the pixel's own grey.
+    // Set each value to amount * value + (1 - amount) * anchor(pixel). The anchor is black for
+    // brightness, the view's mean grey for contrast, and the pixel's own grey for saturation.
     template <class Anchor>
     void blend(float amount, Anchor anchor) {
         for (int64_t c = 0; c < channels; c++) {
@@ -124,7 +131,7 @@ struct Planes {
         }
     }
 
-    // HSV's hue, turned, with each pixel's largest and smallest channel kept.
+    // Rotate the HSV hue by `amount` full turns, keeping each pixel's largest and smallest values.
     void turn_hue(float amount) {
         auto fade = [](float turns) { return clamp(6 * fabsf(turns - rintf(turns)) - 1, 1); };
         float *reds = plane(0), *greens = plane(1), *blues = plane(2);
@@ -193,7 +200,9 @@ struct Planes {
     }
 };
 
-// With the channels known at compile time, the compiler vectorises their interleaving.
+// Apply a colour program to one view, reading interleaved pixels from `source` and writing them to
+// `target`. A non-zero FIXED gives the number of channels at compile time, so that the compiler
+// vectorises their interleaving.
 template <int FIXED>
 void recolor_view(Planes &view, const uint8_t *__restrict source, const float *program, uint8_t *__restrict target) {
     int64_t channels = FIXED ? FIXED : view.channels, pixels = view.pixels;
@@ -209,13 +218,15 @@ void recolor_view(Planes &view, const uint8_t *__restrict source, const float *p
 
 }  // namespace
 
-// `windows` is [views, 7], as in `crop.py`. `result` is [views, size, size, channels].
+// Crop, resize and flip one view for each row of `windows`, which is [views, 7] as in `crop.py`.
+// `result` is [views, size, size, channels].
 extern "C" void crop(
     const uint8_t *pixels, const int64_t *windows, uint8_t *result, int64_t views, int64_t size,
     int64_t channels, int64_t bicubic
 ) {
     int64_t length = size * channels;
-    Ints widened, totals(length + 4);  // Both have room for a last pixel's spare channels.
+    // Both have room for the surplus channels that `along_row` touches at the last pixel.
+    Ints widened, totals(length + 4);
     std::vector<uint8_t> narrowed;
     for (const int64_t *window = windows; window < windows + 7 * views; window += 7) {
         int64_t channel_stride = window[1], row_stride = window[2], column_stride = window[3];
@@ -250,7 +261,7 @@ extern "C" void crop(
     }
 }
 
-// `images` and `result` are [views, height, width, channels].
+// Apply each view's colour program. `images` and `result` are [views, height, width, channels].
 extern "C" void color(
     const uint8_t *images, const float *programs, uint8_t *result, int64_t views, int64_t height,
     int64_t width, int64_t channels

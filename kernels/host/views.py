@@ -1,4 +1,7 @@
-"""Calling `views.cpp`. It sees only addresses, so what it will read is checked here."""
+"""Python wrappers for the C++ crop and colour augmentations in `views.cpp`.
+
+The C++ code gets only raw addresses, so dtypes, shapes and bounds are checked here.
+"""
 
 import ctypes
 from functools import cache
@@ -30,7 +33,11 @@ def _dense(tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
 
 
 def crop_in_cpp(pixels: Tensor, windows: Tensor, size: int, bicubic: bool, channels: int) -> Tensor:
-    """As `crop_and_resize`."""
+    """Crop, resize and flip images on the CPU in C++, as `crop_and_resize` does in Triton or torch.
+
+    Each row of `windows` describes one crop of the flat uint8 buffer `pixels`. The result is uint8
+    `[len(windows), size, size, channels]`.
+    """
     pixels = _dense(pixels, torch.uint8, len(pixels))
     windows = _dense(windows, torch.int64, len(windows), 7)
     table = windows.numpy()
@@ -49,7 +56,10 @@ def crop_in_cpp(pixels: Tensor, windows: Tensor, size: int, bicubic: bool, chann
 
 
 def color_in_cpp(images: Tensor, programs: Tensor) -> Tensor:
-    """As `apply_color`."""
+    """Return uint8 `[N, H, W, C]` images with their colour augmentations applied by the C++ code.
+
+    This is the CPU version of `apply_color`: row `i` of `programs` lists image `i`'s operations.
+    """
     count, height, width, channels = images.shape
     images = _dense(images, torch.uint8, *images.shape)
     programs = _dense(programs, torch.float32, count, PROGRAM_LENGTH)
