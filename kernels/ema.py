@@ -1,4 +1,4 @@
-"""The momentum update of the key encoder, in one launch for all parameters."""
+"""The momentum (EMA) update of the key encoder, in one kernel launch for all its parameters."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
@@ -12,7 +12,8 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dens
 from mocofast.kernels.dispatch import triton_by_default
 from mocofast.kernels.launch import launch, operator, tile
 
-# A CUDA graph remembers only a table's address, so a captured table must never be freed.
+# A CUDA graph remembers only the address of a table from `_chunk_table`, so a table that a graph
+# has captured must never be freed.
 _captured_tables: dict[int, Tensor] = {}
 _recent_tables: OrderedDict[Hashable, Tensor] = OrderedDict()
 _MOST_RECENT_TABLES = 64
@@ -32,7 +33,7 @@ def ema_update_(
 ) -> None:
     """Set `key = momentum * key + (1 - momentum) * query` in place, for each pair of tensors.
 
-    Integers, such as the batch counter in a BatchNorm's `state_dict()`, are copied.
+    Integer tensors, such as the batch counter in a BatchNorm's `state_dict()`, are copied instead.
     """
     keys, queries = list(key_params), list(query_params)
     if len(keys) != len(queries):
@@ -54,9 +55,10 @@ def ema_update_(
 
 @triton.jit
 def ema_kernel(chunks: tl.tensor, rate: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """key += rate * (query - key), with rate = 1 - m, on one chunk of at most BLOCK numbers.
+    """Apply the momentum update to one chunk of at most BLOCK fp32 numbers per program.
 
-    `chunks` is `[programs, 3]`: the key's address, the query's address, and the count.
+    The update is `key += rate * (query - key)`, where `rate` is 1 - momentum. `chunks` is
+    `[programs, 3]`: each chunk's key address, query address and element count.
     """
     chunk = chunks + tl.program_id(0) * 3
     key_address, query_address, count = tl.load(chunk), tl.load(chunk + 1), tl.load(chunk + 2)
@@ -82,9 +84,10 @@ def _block() -> int:
 
 
 def _chunk_table(keys: list[Tensor], queries: list[Tensor]) -> Tensor | None:
-    """One row per program: key address, query address, element count.
+    """Return the table that divides the tensors into chunks for `ema_kernel`, using a cache.
 
-    None if the table is new and a graph is being captured, which allows no upload.
+    The table has one row per program: key address, query address, element count. Return None if it
+    is not cached and a CUDA graph is being captured, since a capture allows no upload to the GPU.
     """
     device, block = keys[0].device, _block()
     spans = tuple(
@@ -133,10 +136,13 @@ def _ema_update(keys: list[Tensor], queries: list[Tensor], momentum: float) -> N
 
 
 def _match_in_memory(key: Tensor, query: Tensor) -> bool:
-    """The kernel takes a pair as two runs of fp32 numbers, without gaps and in the same order."""
+    """Return whether the Triton kernel can treat `key` and `query` as two matching flat arrays.
+
+    Both must be non-empty fp32 tensors, stored without gaps and in the same element order.
+    """
     same_form = key.dtype == query.dtype == torch.float32 and key.stride() == query.stride()
     return same_form and key.numel() > 0 and (key.is_contiguous() or is_dense(key))
 
 
-# Fake tensors have no addresses to tabulate.
+# Fake tensors have no addresses to put in a chunk table, so the fake version does nothing.
 torch.library.register_fake("mocofast::ema_update", lambda keys, queries, momentum: None)

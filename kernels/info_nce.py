@@ -1,4 +1,4 @@
-"""The InfoNCE loss against a queue, streamed so that the N x K logits never exist."""
+"""The InfoNCE loss against a queue of keys, computed without storing the N x K logits."""
 
 from typing import Any
 
@@ -15,11 +15,16 @@ MAX_DIM = 512
 _OPERAND_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
 
-GroupIds = tuple[Tensor, Tensor]  # int32: of each query `[N]`, and of each key in the queue `[K]`.
+# The int32 ids of groups of related images: one per query `[N]`, and one per queued key `[K]`.
+GroupIds = tuple[Tensor, Tensor]
 
 
 def in_one_group(of_queries: Tensor, of_keys: Tensor) -> Tensor:
-    """`[N, K]`. An id of -1 is no group."""
+    """Return an `[N, K]` mask of the query-key pairs that are in the same group of related images.
+
+    The arguments hold each query's and each key's group id. An id of -1 means no group, and matches
+    nothing.
+    """
     return (of_queries[:, None] == of_keys) & (of_keys >= 0)
 
 
@@ -28,7 +33,8 @@ def info_nce_reference(
 ) -> tuple[Tensor, Tensor]:
     wide = torch.promote_types(queue.dtype, torch.float32)
     with torch.autocast(q.device.type, enabled=False):
-        # Autograd keeps the queue for the backward pass, and the caller may overwrite theirs.
+        # The queue is copied, because autograd keeps it for the backward pass and the caller may
+        # overwrite the original before then.
         q, k, queue = q.to(wide), k.to(wide), queue.to(wide, copy=True)
         negatives = q @ queue.T
         if groups is not None:
@@ -40,11 +46,12 @@ def info_nce_reference(
 
 
 def queue_info_nce(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> Tensor:
-    """The mean cross-entropy of `[q.k, q.queue] / temperature`, with `q.k` as the target.
+    """Return MoCo's InfoNCE loss for queries `q`, their positive keys `k` and a queue of negatives.
 
-    `q` and `k` are `[N, C]` and `queue` is `[K, C]`, all of unit rows. They are multiplied in
-    the queue's dtype and summed in fp32. Only `q` gets a gradient. The caller may overwrite the
-    queue before `backward()`.
+    The loss is the mean cross-entropy of `[q.k, q.queue] / temperature`, with `q.k` as the target.
+    `q` and `k` are `[N, C]` and `queue` is `[K, C]`, all with L2-normalised rows. They are
+    multiplied in the queue's dtype and summed in fp32. Only `q` gets a gradient. The caller may
+    overwrite the queue before `backward()`.
     """
     loss, _ = info_nce_with_top1(q, k, queue, temperature, triton_by_default("info_nce", queue))
     return loss
@@ -58,9 +65,10 @@ def info_nce_with_top1(
     in_triton: bool,
     groups: GroupIds | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and the share of queries whose own key scores highest.
+    """Return the InfoNCE loss, and the fraction of queries whose positive key scores highest.
 
-    With `groups`, the keys of a query's own group are left out of its negatives.
+    `groups` gives the ids of groups of related images, for the queries and for the queue. Keys in a
+    query's own group are then left out of its negatives.
     """
     if not (q.ndim == queue.ndim == 2 and q.shape == k.shape and q.shape[1] == queue.shape[1]):
         shapes = ", ".join(str(list(tensor.shape)) for tensor in (q, k, queue))
@@ -113,14 +121,17 @@ def info_nce_stream_kernel(
     OPERAND: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """An online softmax over one split of the queue `[K, C]`, for queries `q` `[N, C]`:
+    """Compute InfoNCE's partial softmax sums for a block of queries, over one split of the queue.
+
+    This is an online softmax. For queries `q` `[N, C]` and the keys j of `queue` `[K, C]`:
 
         logit_j = q . queue_j / T
         maximum = max_j logit_j                                  [N, splits]
         exp_sum = sum_j exp(logit_j - maximum)                   [N, splits]
         key_sum = sum_j exp(logit_j - maximum) * queue_j         [N, splits, C]
-    With groups, j skips the keys of the query's own.
-    Vectors that are too long for the registers are cut into CHUNKS, one for each program.
+
+    If group ids are given, j skips the keys in the query's own group of related images. Vectors
+    that are too long for the registers are cut into CHUNKS pieces, one for each program.
     """
     rows = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     split = tl.program_id(1).to(tl.int64)
@@ -135,7 +146,8 @@ def info_nce_stream_kernel(
     lanes = tl.arange(0, BLOCK_K)
     if q_groups_ptr is not None:
         q_groups = tl.load(q_groups_ptr + rows, mask=rows < queries, other=-1)
-        q_groups = tl.where(q_groups < 0, -2, q_groups)  # So that it matches no key's -1.
+        # A query without a group gets -2, so that it does not match the keys without one, at -1.
+        q_groups = tl.where(q_groups < 0, -2, q_groups)
     for step in range(TILES):
         first = (split * TILES + step) * BLOCK_K
         present = lanes < tl.minimum(negatives - first, BLOCK_K).to(tl.int32)
@@ -154,7 +166,8 @@ def info_nce_stream_kernel(
         logits = tl.where(present[None, :], logits * inverse_temperature, float("-inf"))
         if q_groups_ptr is not None:
             key_groups = tl.load(queue_groups_ptr + first + lanes, mask=present, other=-1)
-            # Finite, or a split with no other key would give NaN. Any real logit rescales it to 0.
+            # The masked logit is finite, or a split whose keys are all masked would give NaN. Its
+            # weight is rescaled to 0 as soon as any real logit is seen.
             logits = tl.where(q_groups[:, None] == key_groups[None, :], -1e30, logits)
         new_maximum = tl.maximum(maximum, tl.max(logits, 1))
         decay = tl.exp(maximum - new_maximum)
@@ -186,13 +199,16 @@ def info_nce_merge_kernel(
     BLOCK_S: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """Merges one query's splits, each rescaled to the overall maximum, with its own key `k`:
+    """Compute one query's InfoNCE loss, top-1 hit and gradient from the queue's partial sums.
 
-    positive = q . k / T
-    denominator = exp(positive - maximum) + exp_sum
-    loss = log(denominator) + maximum - positive             scores[0]
-    hit = whether the positive is the maximum                scores[1]
-    q_grad = (key_sum - exp_sum * k) / (T * denominator)     [N, C]
+    The sums from each split of the queue are rescaled to the overall maximum, added up, and
+    combined with the query's positive key `k`:
+
+        positive = q . k / T
+        denominator = exp(positive - maximum) + exp_sum
+        loss = log(denominator) + maximum - positive             scores[0]
+        hit = whether the positive is the maximum                scores[1]
+        q_grad = (key_sum - exp_sum * k) / (T * denominator)     [N, C]
     """
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK_C)
@@ -218,12 +234,16 @@ def info_nce_merge_kernel(
 
 
 def _tiling(queue: Tensor) -> tuple[int, int, int]:
-    """Queries, keys and columns per tile: the largest that compile without spills."""
+    """Return how many queries, keys and feature columns one tile of the InfoNCE kernel holds.
+
+    The tiles are the largest that compile without spilling registers.
+    """
     dim = int(queue.shape[1])
     columns = min(128, max(16, triton.next_power_of_2(dim)))
     vectorised = queue.stride(1) == 1 and queue.stride(0) % 16 == dim % 16 == 0
     if queue.dtype == torch.float32 or not vectorised:
-        return (32, 32, columns) if dim <= columns else (16, 16, 64)  # More registers a value.
+        # The tiles are smaller here, because each value takes more registers.
+        return (32, 32, columns) if dim <= columns else (16, 16, 64)
     return (128, 64, columns) if dim <= columns else (32, 64, columns)
 
 
@@ -236,14 +256,18 @@ def _info_nce(
     q_groups: Tensor | None,
     queue_groups: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Each query's loss and hit `[2, N]`, and the gradient of its loss `[N, C]`."""
+    """Launch the InfoNCE kernels, and return the queries' scores and gradients.
+
+    The scores `[2, N]` are each query's loss, and 1 or 0 for whether its positive key scored
+    highest. The gradients `[N, C]` are those of each query's own loss with respect to that query.
+    """
     # The tiling needs concrete sizes, also under `torch.compile`.
     queries, dim, negatives = int(q.shape[0]), int(q.shape[1]), int(queue.shape[0])
     block_n, block_k, block_c = _tiling(queue)
     chunks, padded_dim = triton.cdiv(dim, block_c), triton.next_power_of_2(dim)
     block_n, block_k = tile(on_gpu=block_n, interpreted=128), tile(on_gpu=block_k, interpreted=1024)
     row_blocks, key_blocks = triton.cdiv(queries, block_n), triton.cdiv(negatives, block_k)
-    # Enough splits to fill the GPU, and few enough that one program can merge them.
+    # The queue is cut into enough splits to fill the GPU, but few enough for one program to merge.
     to_fill = triton.cdiv(tile(on_gpu=MULTIPROCESSORS, interpreted=4), row_blocks * chunks)
     wanted_splits = min(to_fill, 16384 // padded_dim)
     tiles = triton.cdiv(key_blocks, wanted_splits)
