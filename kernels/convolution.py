@@ -1,7 +1,7 @@
-"""The library's convolution, with its weight's gradient computed on a side stream.
+"""torch's 2-D convolution, with the weight's gradient computed on a second CUDA stream.
 
-Only the optimizer waits for that gradient, so the backward pass need not. Whoever reads it must
-do so on that stream, or join the stream first.
+Only the optimizer needs that gradient, so the rest of the backward pass does not wait for it. Code
+that reads the gradient must run on that side stream, or join the stream first.
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ def weight_gradient(
 ) -> Tensor:
     with side_stream.fork(grad, x):
         weight_grad: Tensor = _backward(grad, x, weight, stride, padding, of_input=False)
-        # In any other layout than the weight's, autograd would copy it on the main stream.
+        # The gradient must have the weight's layout, or autograd would copy it on the main stream.
         return weight_grad.contiguous(memory_format=torch.channels_last)
 
 
@@ -55,6 +55,7 @@ class _Convolution(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         stride, padding = ctx.form
         x_grad = _backward(grad, x, weight, stride, padding, of_input=True)
-        # After that, so that it overlaps BatchNorm's passes, which leave the tensor cores idle.
+        # The weight's gradient starts after the input's, so that it overlaps BatchNorm's backward
+        # passes, which leave the tensor cores idle.
         weight_grad = weight_gradient(grad, x, weight, ctx.side_stream, stride, padding)
         return x_grad, weight_grad, None, None, None

@@ -1,4 +1,7 @@
-"""Compiling a C++ file for this processor, into the cache. It needs no header of torch's."""
+"""Compilation of a C++ file into a cached shared library for this CPU, loaded with ctypes.
+
+None of torch's headers are needed.
+"""
 
 import ctypes
 import hashlib
@@ -13,7 +16,7 @@ from tempfile import TemporaryDirectory
 from mocofast.base.files import cache_folder
 from mocofast.kernels.comparison import Fault
 
-# No flag may assume away a NaN.
+# NaNs must propagate, so no flag may let the compiler assume that there are none.
 _FLAGS = ["-std=c++17", "-O3", "-march=native", "-fno-trapping-math", "-fno-math-errno"]
 if platform.machine() == "x86_64":
     _FLAGS.append("-mprefer-vector-width=512")
@@ -21,8 +24,9 @@ if platform.machine() == "x86_64":
 
 def load_library(source: Path, name: str, flags: list[str]) -> ctypes.CDLL:
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS, *flags]
-    # The macros name the compiler's version and each instruction set that it may use here,
-    # so nodes with different processors can share a cache.
+    # The predefined macros give the compiler's version and each instruction set that it may use
+    # here. They are part of the cache key, so that nodes with different processors can share a
+    # cache.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     key = repr((command, sorted(macros.splitlines()), source.read_bytes()))
     file = cache_folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
@@ -39,14 +43,16 @@ def _build(command: list[str], source: Path, file: Path) -> None:
     with TemporaryDirectory(dir=file.parent) as scratch:
         built = Path(scratch, file.name)
         _run([*command, "-shared", "-fPIC", str(source), "-o", str(built)])
-        # The first rank to finish wins. A rename would take away a file that another has loaded.
+        # The first rank to finish provides the library. It uses a hard link, because a rename would
+        # replace a file that another rank has already loaded.
         with suppress(FileExistsError):
             file.hardlink_to(built)
 
 
 def _run(command: list[str]) -> str:
     try:
-        # In its own session, or a signal that asks the run to stop would change its kernels.
+        # The compiler gets its own session. Otherwise a signal that asks the run to stop would also
+        # kill the compiler, and the run would fall back to different kernels.
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", start_new_session=True
         )

@@ -1,4 +1,7 @@
-"""Where Triton can run. Each kernel's caller says whether it is to, with `in_triton`."""
+"""The names of the kernels, and the rules for which devices can run them in Triton.
+
+A kernel's caller chooses between Triton and the reference implementation by passing `in_triton`.
+"""
 
 import torch
 import triton
@@ -11,12 +14,18 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 def runs_on(kernel: str, capability: tuple[int, int]) -> bool:
-    """Before Ampere, the kernels that multiply matrices spill, or overflow the shared memory."""
+    """Return whether the named kernel can run on a GPU of this CUDA compute capability.
+
+    Before Ampere, the kernels that multiply matrices spill registers or overflow shared memory.
+    """
     return capability >= (8, 0) or kernel not in ("info_nce", "fold", "color")
 
 
 def triton_by_default(kernel: str, tensor: Tensor) -> bool:
-    """The choice that the public kernels make, in a user's own loop."""
+    """Return whether to run the named kernel in Triton, given `tensor`'s dtype and device.
+
+    The public functions decide this way, since a user's own training loop passes no `in_triton`.
+    """
     if tensor.dtype == torch.float64:
         return False
     if tensor.is_cuda:

@@ -1,4 +1,7 @@
-"""How kernels are registered with torch and launched, and how the audit watches that."""
+"""Helpers that register Triton kernels as torch operators, launch them and report launches.
+
+The audit, which counts the work in a training step, watches launches through `observe_launches`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,14 +16,17 @@ from mocofast.kernels.dispatch import INTERPRETED
 
 Launcher = TypeVar("Launcher", bound=Callable[..., Any])
 
-# An H100's count. A constant keeps the order of every sum the same on all cards.
+# The number of multiprocessors in an H100. It is a constant, and not read from the device, so that
+# every sum is added up in the same order on all GPUs.
 MULTIPROCESSORS = 132
-# By operator name. The audit calls a launcher itself, to see the launches inside an operator.
+# Maps each operator's name to its undecorated launcher. The audit calls these directly, to see the
+# launches inside an operator.
 LAUNCHERS: dict[str, Callable[..., Any]] = {}
 
-# Global, because torch's dispatcher and autograd stand between an observer and the launches.
+# The observers are global, because torch's dispatcher and autograd lie between an observer and the
+# launches, so it cannot be passed as an argument.
 _observers: list[Callable[["Launch"], None]] = []
-_wide_tiles = INTERPRETED  # Like TRITON_INTERPRET itself, it holds for the whole process.
+_wide_tiles = INTERPRETED  # Like TRITON_INTERPRET, this holds for the whole process.
 
 
 @dataclass(frozen=True)
@@ -33,10 +39,10 @@ class Launch:
 
 
 def operator(*, mutates: Sequence[str] = ()) -> Callable[[Launcher], Launcher]:
-    """Register a launcher with `torch.library`.
+    """Return a decorator that registers a kernel's launcher as a `torch.library` operator.
 
-    A launcher only allocates and launches, and `launch` skips fake tensors,
-    so it is its own shape function too.
+    `mutates` names the arguments that the kernel writes to. A launcher only allocates and launches,
+    and `launch` skips fake tensors, so the launcher also serves as its own shape function.
     """
 
     def register(launcher: Launcher) -> Launcher:
@@ -52,7 +58,11 @@ def operator(*, mutates: Sequence[str] = ()) -> Callable[[Launcher], Launcher]:
 def launch(
     kernel: Any, grid: tuple[int, ...], *args: Any, flops: int = 0, **constants: Any
 ) -> None:
-    """Launch on the device of the first argument. `flops` tells the audit of matrix products."""
+    """Launch a Triton kernel on the device of `args[0]`, and report the launch to any observers.
+
+    Nothing runs for fake or meta tensors. `flops` is the arithmetic in the kernel's matrix
+    products, which the audit counts.
+    """
     for observer in _observers:
         observer(Launch(kernel, grid, args, constants, flops))
     if not (is_fake(args[0]) or args[0].is_meta):
@@ -62,7 +72,11 @@ def launch(
 
 
 def for_architecture(constants: dict[str, Any], arch: int) -> dict[str, Any]:
-    """An option such as `maxnreg_on_sm_90` is Triton's `maxnreg` there, and dropped elsewhere."""
+    """Return the launch options `constants`, with the register limit resolved for the GPU `arch`.
+
+    An option such as `maxnreg_on_sm_90` becomes Triton's `maxnreg` if `arch` is 90, and is dropped
+    on any other architecture.
+    """
     others = {name: v for name, v in constants.items() if not name.startswith("maxnreg_on_sm_")}
     registers = constants.get(f"maxnreg_on_sm_{arch}")
     return others | {"maxnreg": registers} if registers else others
@@ -78,13 +92,17 @@ def observe_launches(observer: Callable[[Launch], None]) -> Iterator[None]:
 
 
 def loop_bound(count: int) -> Any:
-    """A kernel's argument for `range`, which Triton pipelines where it does not a `while`.
+    """Return `count` in the form that a Triton kernel can use as the bound of a `range` loop.
 
-    Triton 3.6's interpreter can loop only up to a constant.
+    Under the interpreter that is a constant, since Triton 3.6's interpreter can loop only up to a
+    constant. Kernels prefer `range` because the compiler pipelines it, unlike `while`.
     """
     return tl.constexpr(count) if INTERPRETED else count
 
 
 def tile(on_gpu: int, interpreted: int) -> int:
-    """The interpreter pays per program, so it gets fewer, larger tiles."""
+    """Return the tile size `interpreted` under Triton's interpreter, and `on_gpu` otherwise.
+
+    The interpreter's time grows with the number of programs, so it gets fewer, larger tiles.
+    """
     return interpreted if _wide_tiles else on_gpu

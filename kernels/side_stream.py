@@ -1,4 +1,4 @@
-"""Work that runs beside the main stream's, also inside a CUDA graph."""
+"""A second CUDA stream for work that overlaps the main stream's, also inside a CUDA graph."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +8,13 @@ from torch import Tensor
 
 
 class SideStream:
-    """Unless `enabled`, the work simply runs in its turn.
+    """A second CUDA stream: `fork` runs work on it, and `join` makes the current stream wait.
 
-    torch's allocator hands freed memory back to the stream that allocated it. So a tensor that
-    crosses between the streams must be recorded on the other one.
+    If `enabled` is False, there is no second stream and the work runs in order on the current one.
+
+    torch's allocator hands freed memory back to the stream that allocated it, so a tensor that
+    crosses between the streams must be recorded on the other one. Pass such tensors to `fork` and
+    `join`, which record them.
     """
 
     def __init__(self, enabled: bool) -> None:

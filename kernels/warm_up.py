@@ -1,4 +1,7 @@
-"""Compiling a run's kernels side by side. One after another, they would take most of its start."""
+"""Parallel compilation of a training run's Triton kernels, before their first use.
+
+Compiled one after another, the kernels would take most of the run's start-up time.
+"""
 
 import os
 from collections.abc import Hashable, Iterable
@@ -15,7 +18,10 @@ from mocofast.kernels.launch import Launch, for_architecture, observe_launches
 
 
 def launches_of(cases: Iterable[Case]) -> list[Launch]:
-    """Found on tensors that have shapes but no values."""
+    """Return the kernel launches that the check cases would make, without running any kernel.
+
+    The cases are run on meta tensors, which have shapes but no values.
+    """
     launches: list[Launch] = []
     noise = Noise(torch.device("meta"))
     with observe_launches(launches.append):
@@ -25,7 +31,10 @@ def launches_of(cases: Iterable[Case]) -> list[Launch]:
 
 
 def compile_ahead(cases: Iterable[Case], device: torch.device) -> None:
-    """Triton keeps what it has compiled, and its compiler releases the GIL."""
+    """Compile the Triton kernels that the cases launch, in parallel threads, before they are used.
+
+    This works because Triton caches what it has compiled, and its compiler releases the GIL.
+    """
     if INTERPRETED:
         return
     distinct = {_likeness(launch): launch for launch in launches_of(cases)}
@@ -34,7 +43,10 @@ def compile_ahead(cases: Iterable[Case], device: torch.device) -> None:
 
 
 def _likeness(launch: Launch) -> Hashable:
-    """Launches that are alike in this, Triton nearly always compiles as one."""
+    """Return a key that identifies which compiled variant of its kernel a launch needs.
+
+    Launches with equal keys nearly always share one Triton compilation.
+    """
     kinds = [
         arg.dtype if isinstance(arg, Tensor) else arg and (arg == 1, arg % 16 == 0)
         for arg in launch.args
@@ -43,10 +55,12 @@ def _likeness(launch: Launch) -> Hashable:
 
 
 def _compile(device: torch.device, launch: Launch) -> None:
-    # What fails here is compiled again at its real launch, where the self-check reports a failure.
-    # So Python 3.11's rare SystemError, when two threads parse at once, only costs a moment.
+    # Errors are ignored: a kernel that fails here is compiled again at its real launch, where the
+    # self-check reports any failure. So Python 3.11's rare SystemError, raised when two threads
+    # parse source at once, only costs a moment.
     with suppress(Exception), torch.cuda.device(device):
         major, minor = torch.cuda.get_device_capability()
         constants = for_architecture(launch.constants, 10 * major + minor)
         compiled = launch.kernel.warmup(*launch.args, grid=launch.grid, **constants)
-        compiled[launch.grid]  # This builds its launcher, which takes a C compiler as long again.
+        # Indexing builds the kernel's launcher, which takes the C compiler as long again.
+        compiled[launch.grid]
