@@ -11,7 +11,7 @@ from mocofast.base.options import Section, option
 BackendName = Literal["auto", "dali", "nvjpeg", "cpu", "memory"]
 ColorChoice = Literal["auto", "fused"]
 ValueRange = tuple[float, float]
-Ranges = ValueRange | tuple[ValueRange, ...]  # One for all bands, or one for each.
+Ranges = ValueRange | tuple[ValueRange, ...]  # One range for all channels, or one for each.
 
 
 def _is_range(value: object) -> bool:
@@ -26,62 +26,106 @@ class DataConfig(Section):
     section = "data"
 
     path: str = option(
-        "", "a folder, tar shards or a list of images: a path, a pattern or a URL", recipe=False
+        "",
+        "the training images: a folder, tar shards or a file that lists images. Give a path, a "
+        "glob pattern or a URL",
+        recipe=False,
     )
     root: str = option(
-        "", "what a list's paths are relative to; by default, its own folder", recipe=False
+        "",
+        "the folder that the paths in an image list are relative to; by default, the list's own "
+        "folder",
+        recipe=False,
     )
     label_column: str = option(
-        "", "the field that holds the class, or its level of folders, from 1", recipe=False
+        "",
+        "the column or metadata field that holds each image's class, or the level of folders that "
+        "does, counted from 1",
+        recipe=False,
     )
     group_column: str = option(
-        "", "likewise: images with the same value are each other's positives, and no negatives"
+        "",
+        "the column or level of folders that identifies related images, such as a patient ID. "
+        "Related images are used as positive pairs, never as negatives",
     )
-    cache_gb: float = option(32.0, "the most that a node keeps of remote data", low=0, recipe=False)
+    cache_gb: float = option(
+        32.0, "the size limit of each node's disk cache of remote data, in GB", low=0, recipe=False
+    )
     memory_gb: float | None = option(
         None,
-        "the most memory that a node uses to keep decoded images; by default, half of its memory. "
-        "0 keeps none",
+        "the most memory that each node uses to cache decoded images, in GB; by default, half of "
+        "its memory. 0 turns this cache off",
         low=0,
         recipe=False,
     )
     oversampling: float | None = option(
         None,
-        "images are halved for as long as the smallest crop keeps this many pixels per pixel of "
-        "its view, along each side. A new run takes 1. With null, images stay whole",
+        "how much detail is kept when large images are downscaled before cropping. An image is "
+        "halved in size for as long as its smallest crop keeps this many times the view's pixels "
+        "per side. A new run uses 1. With null, images keep their full size",
         low=0.125,
     )
-    image_size: int = option(224, "side of each view, in pixels", low=8, high=2048)
+    image_size: int = option(
+        224, "the resolution of each view, in pixels per side", low=8, high=2048
+    )
     channels: int = option(
-        3, "bands of an image. 3 is RGB and 1 is grey, as a viewer shows them", low=1, high=256
+        3,
+        "the number of channels (bands) in an image. With 3 or 1, images are converted to RGB or "
+        "grey, as a viewer would show them",
+        low=1,
+        high=256,
     )
     tiff_channels: Literal["all", "first"] = option(
-        "all", "which channels of an OME or ImageJ TIFF make a picture of 1 or 3 channels"
+        "all",
+        "whether all channels of an OME or ImageJ TIFF are used, or only the first. It applies "
+        "when data.channels is 1 or 3",
     )
-    backend: BackendName = option("auto", "what decodes the images", recipe=False)
-    color: ColorChoice = option("auto", "where jitter, greyscale and blur run", recipe=False)
+    backend: BackendName = option(
+        "auto", "the loader backend that decodes and crops the images", recipe=False
+    )
+    color: ColorChoice = option(
+        "auto",
+        "where colour jitter, greyscale and blur run. `fused` runs them as one kernel in the "
+        "training process. `auto` may move them to the loader's workers, on a CPU or with "
+        "augment.transform",
+        recipe=False,
+    )
     workers: int | None = option(
         None,
-        "loader processes per rank; by default, from the core count",
+        "the number of loader processes per rank; by default, chosen from the core count",
         low=0,
         high=512,
         recipe=False,
     )
     order: Literal["random", "shards"] = option(
         "random",
-        "how an epoch is ordered. `shards` suits storage that is remote, or slow to seek",
+        "the order in which an epoch reads the images. `shards` reads blocks of consecutive "
+        "images, which suits storage that is remote or slow to seek",
     )
     streams: int | None = option(
-        None, "how many places `shards` reads at a time. A new run fits it to the dataset", low=1
+        None,
+        "the number of blocks of consecutive images that are read side by side when data.order is "
+        "`shards`. A new run chooses it from the dataset's size",
+        low=1,
     )
-    max_pixels: int = option(100_000_000, "larger images are unusable", low=1, recipe=False)
+    max_pixels: int = option(
+        100_000_000,
+        "the most pixels that an image may have. A larger image counts as unusable",
+        low=1,
+        recipe=False,
+    )
     max_unusable: float = option(
-        0.01, "stop once more than this share of files is unusable", low=0, high=1, recipe=False
+        0.01,
+        "stop once more than this fraction of the dataset's files has proved unusable",
+        low=0,
+        high=1,
+        recipe=False,
     )
     value_range: Ranges | None = option(
         None,
-        "`[low, high]`, or one such for each band: the values of a deeper-than-8-bit image that "
-        "become black and white. Unless there are 3 channels, a new run measures it",
+        "the stored values that become black and white in images of more than 8 bits: `[low, "
+        "high]`, or one such pair for each channel. Unless data.channels is 3, a new run measures "
+        "it",
     )
 
     def __post_init__(self) -> None:
@@ -99,7 +143,10 @@ class DataConfig(Section):
 
     @property
     def centre_crop_share(self) -> float:
-        """CIFAR-size images are evaluated whole. The paper resizes to 256 and crops 224."""
+        """The fraction of an image's shorter side that evaluation's centre crop covers.
+
+        The paper resizes to 256 pixels and crops 224. CIFAR-size images are evaluated whole.
+        """
         return 1.0 if self.image_size <= 64 else 224 / 256
 
 
@@ -107,38 +154,69 @@ class DataConfig(Section):
 class AugmentConfig(Section):
     section = "augment"
 
-    min_area: float = option(0.2, "smallest share of the image in a crop", low=0.001, high=1)
-    interpolation: Literal["bilinear", "bicubic"] = option(
-        "bilinear", "how a crop is resized. Both are antialiased"
+    min_area: float = option(
+        0.2, "the smallest fraction of an image's area that a random crop covers", low=0.001, high=1
     )
-    flip_p: float = option(0.5, "chance of a horizontal flip", low=0, high=1)
-    vflip_p: float = option(0.0, "chance of a vertical flip", low=0, high=1)
-    rot90_p: float = option(0.0, "chance of one, two or three quarter turns", low=0, high=1)
-    jitter_p: float = option(0.8, "chance of colour jitter", low=0, high=1)
-    brightness: float = option(0.4, "strength of the jitter's brightness", low=0, high=1)
-    contrast: float = option(0.4, "strength of the jitter's contrast", low=0, high=1)
-    saturation: float = option(0.4, "strength of the jitter's saturation", low=0, high=1)
-    hue: float = option(0.1, "largest hue shift, in turns", low=0, high=0.5)
-    grey_p: float = option(0.2, "chance of greyscale", low=0, high=1)
-    grey_first: bool = option(False, "greyscale comes before the jitter, as in v1")
-    blur_p: float = option(0.5, "chance of a blur with sigma 0.1 to 2", low=0, high=1)
+    interpolation: Literal["bilinear", "bicubic"] = option(
+        "bilinear", "the filter that resizes a crop. Both choices are antialiased"
+    )
+    flip_p: float = option(0.5, "the probability of a horizontal flip", low=0, high=1)
+    vflip_p: float = option(0.0, "the probability of a vertical flip", low=0, high=1)
+    rot90_p: float = option(
+        0.0, "the probability of a rotation by 90, 180 or 270 degrees", low=0, high=1
+    )
+    jitter_p: float = option(0.8, "the probability of colour jitter", low=0, high=1)
+    brightness: float = option(
+        0.4, "the colour jitter scales brightness by up to this fraction, up or down", low=0, high=1
+    )
+    contrast: float = option(
+        0.4, "the colour jitter scales contrast by up to this fraction, up or down", low=0, high=1
+    )
+    saturation: float = option(
+        0.4, "the colour jitter scales saturation by up to this fraction, up or down", low=0, high=1
+    )
+    hue: float = option(
+        0.1,
+        "the colour jitter's largest hue shift, as a fraction of the colour wheel",
+        low=0,
+        high=0.5,
+    )
+    grey_p: float = option(0.2, "the probability of conversion to greyscale", low=0, high=1)
+    grey_first: bool = option(
+        False, "apply the random greyscale before the colour jitter, as MoCo v1 does"
+    )
+    blur_p: float = option(
+        0.5, "the probability of a Gaussian blur, with a sigma of 0.1 to 2", low=0, high=1
+    )
     second_blur_p: float | None = option(
-        None, "the same for the second view; by default, `blur_p`", low=0, high=1
+        None,
+        "the probability of a Gaussian blur in the second view; by default, augment.blur_p",
+        low=0,
+        high=1,
     )
     second_solarize_p: float = option(
-        0.0, "chance that the second view's values from 128 up are inverted", low=0, high=1
+        0.0,
+        "the probability that the second view is solarised, which inverts values from 128 up",
+        low=0,
+        high=1,
     )
     transform: str = option(
-        "", "import:MODULE:FUNCTION, your own augmentation of each uint8 view, applied after ours"
+        "",
+        "your own augmentation, given as import:MODULE:FUNCTION. It is applied to each uint8 view "
+        "after the built-in augmentations",
     )
     mean: tuple[float, ...] = option(
         (0.485, 0.456, 0.406),
-        "of all channels or of each, from 0 to 1. Unless there are 3, a new run measures it",
+        "the mean with which views are normalised, on a scale of 0 to 1: one value for all "
+        "channels, or one for each. Unless data.channels is 3, a new run measures it",
         low=0,
         high=1,
     )
     std: tuple[float, ...] = option(
-        (0.229, 0.224, 0.225), "the standard deviation, likewise", low=0.001
+        (0.229, 0.224, 0.225),
+        "the standard deviation with which views are normalised, on a scale of 0 to 1: one value "
+        "for all channels, or one for each. Unless data.channels is 3, a new run measures it",
+        low=0.001,
     )
 
     def __post_init__(self) -> None:
