@@ -1,1 +1,1 @@
-"""Which images, in which order, with which random parameters; decoding and augmentation."""
+"""The data pipeline: it reads datasets, samples batches, and decodes and augments their images."""

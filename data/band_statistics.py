@@ -1,4 +1,7 @@
-"""Each band's range and normalisation, measured on a fixed sample, for images that are not RGB."""
+"""Measuring each channel's value range, mean and standard deviation, for images that are not RGB.
+
+A channel is also called a band. The statistics always come from the same sample of the files.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,12 +19,15 @@ from mocofast.data.sampling.order import random_order
 from mocofast.data.source import Source
 
 _FILES, _PIXELS_OF_EACH = 128, 4096
-_FEW_LEVELS = 4  # Of 256.
+_FEW_LEVELS = 4  # A band is flattened if most pixels fall within this many of the 256 levels.
 _LEAST_STD = 0.01
 
 
 def with_measured_range(source: Source, config: DataConfig) -> DataConfig:
-    """Return the config with each band's range. Refuse one that would flatten the images."""
+    """Return the config with `value_range` set to the range measured for each channel.
+
+    Raise UsageError if mapping that range to 8 bits would leave the images with almost no contrast.
+    """
     config, fault = measure_range(source, config)
     if fault:
         raise UsageError(f"In {source.location}, {fault}")
@@ -29,16 +35,17 @@ def with_measured_range(source: Source, config: DataConfig) -> DataConfig:
 
 
 def measure_range(source: Source, config: DataConfig) -> tuple[DataConfig, str | None]:
-    """Return the config with each band's range, and what is wrong with that range, if anything.
+    """Return the config with each channel's measured `value_range`, and any problem with it.
 
-    Nothing is measured if a range is given, or if the images are RGB or have 8 bits.
+    The problem is a message for the user, or None. The config is returned unchanged if it already
+    has a range, or if the images are RGB or have only 8 bits.
     """
     if config.channels == 3 or config.value_range:
         return config, None
     samples, contrasts = [], []
     for sample, _, picture in _pictures(source, config):
         if picture.deep:
-            # A colour picture that becomes grey has one range for its three bands.
+            # A colour image that is converted to grey gets one range for all three bands.
             samples.append(picture.deep.sample(_PIXELS_OF_EACH).reshape(-1, config.channels))
             contrasts.append((measure(picture.pixels, picture.deep, None), source.path(sample)))
     if not samples:
@@ -52,7 +59,11 @@ def measure_range(source: Source, config: DataConfig) -> tuple[DataConfig, str |
 
 
 def mean_and_std(source: Source, config: DataConfig) -> tuple[tuple[float, ...], ...]:
-    """Measure each band as its range shows it, on a scale of 0 to 1. Gaps do not count."""
+    """Return the per-channel means and standard deviations of a sample of the images.
+
+    They are measured after `value_range` has been applied, on a scale of 0 to 1. Pixels that a file
+    marks as having no data are left out.
+    """
     samples = [np.full((1, config.channels), np.nan)]
     for _, data, picture in _pictures(source, config):
         step = step_for(_PIXELS_OF_EACH, picture.pixels)
@@ -66,16 +77,17 @@ def mean_and_std(source: Source, config: DataConfig) -> tuple[tuple[float, ...],
 
 
 def _by_band(samples: list[Values]) -> list[Values]:
-    """Return each band's values, from arrays of `[pixels, bands]` with NaN in their gaps."""
+    """Pool `[pixels, bands]` arrays into one array of values for each band, dropping NaNs."""
     return [band[~np.isnan(band)] for band in np.concatenate(samples).T]
 
 
 def _pictures(source: Source, config: DataConfig) -> Iterator[tuple[int, bytes, Picture]]:
+    """Yield the number, bytes and decoded image of each usable file in a fixed sample."""
     samples = random_order(np.arange(min(_FILES, len(source))), len(source), seed=0, epoch=0)
     for sample in samples.tolist():
         (data,) = source.wait_for([sample])
         if isinstance(data, bytes):
-            with suppress(UnusableImage):  # The survey of the dataset reports those.
+            with suppress(UnusableImage):  # `check_dataset` reports unusable files.
                 picture = read_picture(data, config.max_pixels, config.value_range, config.channels)
                 yield sample, data, picture
 
@@ -86,9 +98,10 @@ def _range_of(band: Values) -> ValueRange:
 
 
 def _is_flattened(band: Values, value_range: ValueRange) -> bool:
-    """Tell whether most pixels fall within a few levels, although their values differ.
+    """Return whether mapping `value_range` to 8 bits would remove most of the band's contrast.
 
-    The commonest value does not count, since an even background loses nothing.
+    That is so if most pixels fall within a few adjacent levels, although their stored values
+    differ. The commonest value is not counted, since a uniform background has no detail to lose.
     """
     values, counts = np.unique(band, return_counts=True)
     if not values.size:
@@ -102,7 +115,10 @@ def _is_flattened(band: Values, value_range: ValueRange) -> bool:
 
 
 def _flattening(bands: list[Values], ranges: tuple[ValueRange, ...]) -> str | None:
-    """Say which band these ranges flatten, and what to do about it."""
+    """Return a message that names the first band whose contrast its range would remove, or None.
+
+    The message also advises the user what to do about it.
+    """
     flattened = list(map(_is_flattened, bands, ranges))
     if not any(flattened):
         return None

@@ -1,4 +1,7 @@
-"""The user's own dataset as a `Source`: anything with a length that gives an image for an index."""
+"""An adapter that presents the user's own Python dataset, such as a torch Dataset, as a `Source`.
+
+The dataset can be any object that has a length and returns an image for each index.
+"""
 
 import hashlib
 import io
@@ -27,14 +30,16 @@ from mocofast.data.randomness import Ints
 from mocofast.data.sampling.order import random_order
 from mocofast.data.source import Fingerprint, Runs, Source
 
-FROM_PYTHON = "the dataset "  # How such a source's location starts.
+FROM_PYTHON = "the dataset "  # The prefix of every `DatasetSource.location`.
 _LABELS_CHECKED, _MOST_CLASSES_CHECKED = 64, 256
 
 
 class DatasetSource(Source):
-    """Its labels are those that the dataset returns, for `most_labels` images or for all.
+    """A `Source` that takes its images and labels from the user's own Python dataset.
 
-    An attribute `targets` spares reading them, if a sample of the items agrees with it.
+    Labels are read from the dataset's items: from at most `most_labels` of them, or else from all.
+    If the dataset has an attribute `targets` that agrees with a sample of the items, that is used
+    instead, which saves reading them.
     """
 
     def __init__(self, dataset: Any, config: DataConfig, most_labels: int | None = None) -> None:
@@ -65,7 +70,11 @@ class DatasetSource(Source):
         return "A run lists those that it meets in unusable.jsonl."
 
     def read(self, sample: int) -> bytes:
-        """Encoded bytes stay as they are, for the GPU's decoders. Pixels travel as a `.npy`."""
+        """Return a sample's image as the bytes of a file.
+
+        An image that is already encoded stays as it is, so that the GPU's decoders can take it. An
+        image given as pixels is serialised in the `.npy` format.
+        """
         try:
             return self._as_file(self._item(sample)[0])
         except (UnusableImage, UsageError):
@@ -76,13 +85,17 @@ class DatasetSource(Source):
             raise kind(f"{type(error).__name__}: {error}") from error
 
     def read_all(self, samples: Sequence[int], runs: Runs = ()) -> Iterator[bytes | UnusableImage]:
-        """In turn, since a dataset need not be safe for threads."""
+        """Yield each sample's bytes, or the error that makes it unusable.
+
+        The samples are read one at a time, since the user's dataset may not be thread-safe.
+        """
         return (self._read_unless_away(self.read, sample) for sample in samples)
 
     def _item(self, sample: int) -> tuple[Any, Any]:
-        """The image and any label.
+        """Return the dataset's item as `(image, label)`. The label is None if the item has none.
 
-        Each process has a copy, so that a file which the dataset opens on first use is its own.
+        Each process uses its own shallow copy of the dataset, so that a file which the dataset
+        opens on first use is not shared between processes.
         """
         if os.getpid() not in self._of_processes:
             self._of_processes.setdefault(os.getpid(), (copy(self._dataset), threading.Lock()))
@@ -116,7 +129,8 @@ class DatasetSource(Source):
                 f"{self.location} gives a {type(image).__name__}. Let it give a Pillow image, an "
                 "array, a tensor or encoded bytes, alone or before a label."
             )
-        if image.ndim == 1 and image.dtype == np.uint8:  # As `torchvision.io.read_file` gives it.
+        # `torchvision.io.read_file` returns an encoded file in this form.
+        if image.ndim == 1 and image.dtype == np.uint8:
             return bytes(image.tobytes())
         np.save(file := io.BytesIO(), image, allow_pickle=False)
         return file.getvalue()
@@ -139,7 +153,7 @@ class DatasetSource(Source):
         )
 
     def _column(self, name: str) -> Field | None:
-        """An attribute with a value for each image."""
+        """Return the dataset's attribute `name` if it has one value per image, or else None."""
         values: Any = getattr(self._dataset, name, None)
         if not (hasattr(values, "__len__") and len(values) == len(self)):
             return None
@@ -149,7 +163,8 @@ class DatasetSource(Source):
         if field := self._column(name):
             return field
         raise UsageError(
-            f"{key} is {name!r}, and {self.location} has no such list, of a value for each image."
+            f"{key} is {name!r}, and {self.location} has no such list. It must be an attribute "
+            "with one value for each image."
         )
 
     @cached_property
@@ -163,7 +178,7 @@ class DatasetSource(Source):
 
     @cached_property
     def named_labels(self) -> Labels | None:
-        """The `labels` under their classes' names. None if the dataset has only numbers."""
+        """The labels with their classes named, or None if the dataset only numbers its classes."""
         numbers = self.labels
         if not all(name.removeprefix("-").isdecimal() for name in numbers.classes):
             return numbers
@@ -176,12 +191,16 @@ class DatasetSource(Source):
         return np.sort(random_order(np.arange(min(count, len(self))), len(self), seed=0, epoch=0))
 
     def _returns(self, targets: Field) -> bool:
-        """Whether some items, of as many classes as is affordable, have these labels or none."""
+        """Return whether the labels in a sample of the dataset's items agree with `targets`.
+
+        The sample covers as many classes as is affordable. An item with no label counts as
+        agreeing.
+        """
         of_each_class = np.unique(targets.codes, return_index=True)[1][:_MOST_CLASSES_CHECKED]
         for sample in np.union1d(self._some_samples(_LABELS_CHECKED), of_each_class):
             try:
                 label = self._item(sample)[1]
-            except Exception:  # The loader reports such an image.
+            except Exception:  # The loader will report this image as unusable.
                 continue
             code = targets.codes[sample]
             stated = targets.values[code] if code >= 0 else ""
@@ -203,7 +222,8 @@ class DatasetSource(Source):
             found.append(_text(label))
             if found[-1] is None:
                 failures.append(f"[{sample}] has a label of the type {type(label).__name__}")
-            if len(found) == _LABELS_CHECKED and not any(found):  # The rest have none either.
+            # If none of the first items has a label, assume that the rest have none either.
+            if len(found) == _LABELS_CHECKED and not any(found):
                 break
         values, known = _as_field(found)
         codes = np.full(len(self), -1, np.int32)
@@ -225,7 +245,10 @@ class DatasetSource(Source):
 
 
 def _text(cell: Any) -> str | None:
-    """Return a label as text, which is empty for a blank, or None for a mask, boxes or the like."""
+    """Return a label as text, which is empty if the label is missing.
+
+    Return None for a value that is not a single class label, such as a mask or a list of boxes.
+    """
     if hasattr(cell, "shape") and math.prod(cell.shape) == 1:
         cell = cell.item()
     elif isinstance(cell, list | tuple) and len(cell) == 1:

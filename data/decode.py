@@ -1,4 +1,8 @@
-"""The host's reading of a file: the reference for what each image shows, and which are unusable."""
+"""Decoding image files on the CPU.
+
+This is the reference for every backend: it defines the pixels that each file gives, and which files
+are unusable.
+"""
 
 import io
 import warnings
@@ -35,24 +39,28 @@ from mocofast.data.images.reduced import Reduction, reduce_, upright_size
 from mocofast.data.images.tiff import TIFF_STARTS, read_tiff
 
 Pixels = NDArray[np.uint8]
+# Maps an image's height and width to the largest factor by which it may be downscaled.
 MayShrink = Callable[[int, int], float]
 
 _HEIC_STARTS = b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1"
 _FORMATS: tuple[str, ...] = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "AVIF", "PPM")
 _FILLED_ENDS = [filler * 64 + JPEG_END for filler in (b"\0", b"\xaa")]
 
-# `data.max_pixels` is the limit. Pillow's own can only be turned off for the whole process.
+# `data.max_pixels` replaces Pillow's size limit, which can only be turned off process-wide.
 Image.MAX_IMAGE_PIXELS = None
-# Pillow warns of each odd tag, without naming the file. They do not change the picture.
+# Pillow warns about each malformed tag, without naming the file. Such tags do not affect the
+# pixels.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
 
 
 class Picture(NamedTuple):
-    pixels: Pixels  # Upright, [H, W, channels].
-    kind: str  # Such as "JPEG RGB".
+    """A decoded 8-bit image, with details of the file that it came from."""
+
+    pixels: Pixels  # [H, W, channels], with the file's orientation tag applied.
+    kind: str  # The file's format and colour mode, such as "JPEG RGB".
     deep: Bands | None  # The stored values, if they have more than 8 bits.
-    remark: str  # What of the file was left out, if anything.
-    reduction: Reduction | None = None  # If the pixels are fewer than the file's.
+    remark: str  # Which part of the file was left out, such as further pages. Empty if none was.
+    reduction: Reduction | None = None  # How the decoder downscaled the image, if it did.
 
 
 def read_picture(
@@ -63,10 +71,11 @@ def read_picture(
     may_shrink: MayShrink | None = None,
     first_channel: bool = False,
 ) -> Picture:
-    """What a viewer shows. It passes over broken metadata and a missing end marker.
+    """Decode an image file to 8-bit pixels, as a viewer would show it, or raise `UnusableImage`.
 
-    A JPEG may come out smaller, by as much as `may_shrink` allows for its height and width.
-    `first_channel` is `data.tiff_channels=first`.
+    Broken metadata and a JPEG's missing end marker are tolerated. A JPEG may be decoded at a lower
+    resolution, by up to the factor `may_shrink(height, width)`. `first_channel` stands for
+    `data.tiff_channels=first`.
     """
     try:
         return _read(data, max_pixels, value_range, channels, may_shrink, first_channel)
@@ -77,7 +86,8 @@ def read_picture(
                     return _read(attempt, max_pixels, value_range, channels)
             with suppress(UnusableImage):
                 if attempt.startswith(JPEG_START) and not attempt.endswith(JPEG_END):
-                    # If only the end marker is missing, no filler before it changes the picture.
+                    # Decode with two different fillers before the end marker. If the results are
+                    # equal, no pixel data is missing.
                     first, second = (
                         _read(attempt + end, max_pixels, None, channels) for end in _FILLED_ENDS
                     )
@@ -87,32 +97,40 @@ def read_picture(
 
 
 def read_gaps(data: bytes, max_pixels: int, channels: int) -> Mask | None:
-    """Return where a usable file has no data, shaped as its picture's pixels. NaN counts too."""
+    """Return a mask of the pixels that a usable file marks as having no data, or that are NaN.
+
+    The mask has the shape of the decoded image. The result is None for a kind of file that cannot
+    mark such pixels.
+    """
     if not (is_dicom(data) or data.startswith((*TIFF_STARTS, NPY_START))):
         return None
     _, (content, _, turn) = _content(data, max_pixels, None, channels)
     if not isinstance(content, Bands):
         return None
     gaps = _turned(content.unmeasured().astype(np.uint8), turn).astype(bool)
-    if gaps.shape[2] != channels:  # Grey is shown as RGB, or the reverse.
+    if gaps.shape[2] != channels:  # The image is converted from grey to RGB, or the reverse.
         gaps = gaps.any(axis=2, keepdims=True).repeat(channels, axis=2)
     return gaps
 
 
 def plain_jpeg_size(data: bytes, max_pixels: int) -> tuple[int, int] | None:
-    """Height and width of a whole, upright, RGB or grey JPEG: the kind all decoders agree on."""
+    """Return the height and width of a plain JPEG, or None for any other file.
+
+    A plain JPEG is complete, is RGB or grey, and needs no EXIF rotation or flip. All decoders agree
+    on such files.
+    """
     if not (data.startswith(JPEG_START) and data.endswith(JPEG_END)):
         return None
     try:
         image = _open(data, max_pixels)
-    except Exception:  # `read_picture` gives the reason, or finds a way.
+    except Exception:  # `read_picture` will either recover the image or report why it cannot.
         return None
     plain = image.format == "JPEG" and image.mode in ("RGB", "L") and exif_turn(image) is None
     return (image.height, image.width) if plain else None
 
 
 def _open(data: bytes, max_pixels: int) -> ImageFile.ImageFile:
-    """Reads the header only."""
+    """Open an image with Pillow and check its size. Only the header is read."""
     formats = _FORMATS
     if data.startswith(_HEIC_STARTS, 4) and b"avif" not in data[:32]:
         library_for("HEIC", "pillow_heif", extra="heic").register_heif_opener()
@@ -124,6 +142,7 @@ def _open(data: bytes, max_pixels: int) -> ImageFile.ImageFile:
 
 @contextmanager
 def _errors_as_reasons(data: bytes) -> Iterator[None]:
+    """Turn any error from decoding `data` into an `UnusableImage` that gives the reason."""
     try:
         yield
     except UnusableImage:
@@ -132,7 +151,7 @@ def _errors_as_reasons(data: bytes) -> Iterator[None]:
         raise not_an_image(data) from error
     except ModuleNotFoundError as error:
         raise UnusableImage(f"it is in a format {NEEDS_AN_EXTRA} {error.name}") from error
-    except Exception as error:  # The parsers raise many kinds on damaged files.
+    except Exception as error:  # The parsers raise many kinds of error on damaged files.
         raise UnusableImage(" ".join(f"damaged: {error}".split())) from error
 
 
@@ -161,7 +180,8 @@ def _read(
             pixels, mode = _band_by_band(content, value_range, turn, channels), f"{channels} bands"
     if not isinstance(content, Bands):
         return Picture(pixels, f"{file_format} {mode}", None, remark, reduction)
-    # A DICOM's own window may rightly clip most of it, so no range is looked for.
+    # A DICOM file's own display window may clip most of its values on purpose. So its stored values
+    # are not passed on for a check of the range, unless the user has set one.
     has_range = content.is_deep and (file_format != "DICOM" or value_range)
     kind = f"{file_format} {mode} {content.colors.dtype.name}"
     return Picture(pixels, kind, content if has_range else None, remark)
@@ -174,9 +194,12 @@ def _content(
     channels: int,
     first_channel: bool = False,
 ) -> tuple[str, Content]:
-    """The file's format, and what it holds: for a viewer, or else with all of its bands."""
+    """Parse a file, and return the name of its format and its image content.
+
+    For 1 or 3 `channels`, the content is what a viewer would show. Otherwise it has all the bands.
+    """
     is_shown = channels in SHOWN_CHANNELS
-    if is_dicom(data):  # First, since some are TIFFs too.
+    if is_dicom(data):  # This test comes first, since some DICOM files are also valid TIFFs.
         return "DICOM", Content(*read_dicom(data, max_pixels, value_range is not None))
     if data.startswith(TIFF_STARTS):
         return "TIFF", read_tiff(data, max_pixels, channels, first_channel)
@@ -185,7 +208,8 @@ def _content(
         return "NPY", Content(Bands(values, type_range(values.dtype)), "")
     image = _open(data, max_pixels)
     bands = deep_bands(image, data)
-    if not isinstance(image, JpegImageFile):  # That may yet be asked to come out smaller.
+    # A JPEG is loaded later, so that it can still be decoded at a lower resolution.
+    if not isinstance(image, JpegImageFile):
         image.load()  # Reading a PNG's EXIF can load its pixels, and would hide their errors.
     if not is_shown:
         bands = (
@@ -197,8 +221,11 @@ def _content(
 
 
 def as_shown(image: Image.Image, turn: Image.Transpose | None, channels: int) -> Pixels:
-    """Upright, on white, and in RGB or in grey."""
-    image.load()  # NumPy would hide a decoder's error.
+    """Convert a Pillow image to a uint8 `[H, W, channels]` array, in RGB or in grey.
+
+    `turn` is applied to make the image upright, and transparent parts are laid over white.
+    """
+    image.load()  # Load explicitly, since the conversion to NumPy would hide a decoder's error.
     if turn is not None:
         image = image.transpose(turn)
     if image.has_transparency_data:

@@ -1,4 +1,8 @@
-"""The loader: plans in, uint8 views on the device out. It keeps no position of its own."""
+"""The data loader, which turns each batch's `Plan` into augmented uint8 views on the device.
+
+A plan names the batch's images and their random parameters, so the loader keeps no position in the
+dataset.
+"""
 
 import logging
 import threading
@@ -35,22 +39,26 @@ from mocofast.kernels.color import apply_color
 from mocofast.kernels.host.views import color_in_cpp
 
 log = logging.getLogger(__name__)
-Step = TypeVar("Step")  # Whatever names a batch: a step's number, or a range of samples.
+Step = TypeVar("Step")  # Identifies a batch: a step number, or a range of samples.
 Item = TypeVar("Item")
 PixelsByGroup = dict[str, Tensor]
 
-_GPU_THREADS = 2  # One's host work overlaps the other's decoding.
+_GPU_THREADS = 2  # With two threads, one's CPU work overlaps the other's decoding on the GPU.
 
 
 class Views(NamedTuple):
-    groups: PixelsByGroup  # By the group's name: uint8 [images, views, size, size, channels]
-    ids: Ints  # As planned, also where another image stands in for an unusable one.
+    """One loaded batch: the augmented views of its images, and their sample numbers."""
+
+    # Maps the name of each group of views to uint8 [images, views, size, size, channels].
+    groups: PixelsByGroup
+    ids: Ints  # The planned sample numbers, even where another image has replaced an unusable one.
     unusable: list[Unusable]
-    group_ids: Ints | None = None  # Under `data.group_column`.
+    # Each image's group of related images, if `data.group_column` is set.
+    group_ids: Ints | None = None
 
     @property
     def pixels(self) -> Tensor:
-        """Of the first group, which is often the only one."""
+        """The uint8 tensor of the first group of views, which is often the only group."""
         return next(iter(self.groups.values()))
 
     def record_stream(self, stream: torch.cuda.Stream) -> None:
@@ -59,7 +67,8 @@ class Views(NamedTuple):
 
 
 def _backend_class(name: str) -> type[Backend[Any]]:
-    # DALI is optional, and newer torchvisions deprecate the decoder that `nvjpeg` uses.
+    # These backends are imported lazily, because DALI is optional, and newer versions of
+    # torchvision deprecate the decoder that `nvjpeg` uses.
     if name == "dali":
         from mocofast.data.backends.dali import DaliBackend
 
@@ -75,14 +84,17 @@ class Loader:
     def __init__(
         self, source: Source, settings: LoaderSettings, cache: SharedImages | None = None
     ) -> None:
-        """With a `cache`, the `cpu` and `memory` backends decode each image only once."""
+        """Create a loader for `source` with the backend that `settings` names.
+
+        With a `cache`, the `cpu` and `memory` backends decode each image only once.
+        """
         self.source, self.settings, self.cache = source, settings, cache
         self.backend = _backend_class(settings.backend)(source, settings, cache)
-        self.cache_summary = ""  # For people: what is kept in memory, or why nothing is.
+        self.cache_summary = ""  # Tells the user what is cached in memory, or why nothing is.
         self._has_reported_the_cache = False
 
     def load(self, plan: Plan) -> Views:
-        """One batch, in the calling thread."""
+        """Load one batch in the calling thread, without workers or prefetching."""
         views = self.finish(self.backend.prepare(plan))
         return views._replace(groups=self._uploaded(views))
 
@@ -92,9 +104,10 @@ class Loader:
         steps: Iterable[Step],
         should_stop: ShouldStop | None = None,
     ) -> Generator[Views, None, None]:
-        """The batch of each step, loaded ahead. Close the generator to stop the workers.
+        """Yield the batch of each step, prefetched. Close the generator to stop the workers.
 
-        It outlasts a killed worker and a short outage. `should_stop` ends the wait for storage.
+        Loading recovers from a killed worker and from a short storage outage. The wait for the
+        storage ends early if `should_stop` returns true.
         """
         with closing(restarting(partial(self._stream, plan_of), steps, should_stop)) as batches:
             for views in batches:
@@ -112,7 +125,11 @@ class Loader:
     def _stream(
         self, plan_of: Callable[[Step], Plan], steps: Iterable[Step]
     ) -> Generator[Views, None, None]:
-        """The workers get only the step, since planning it takes about as long as a GPU's step."""
+        """Yield the batch of each step, prefetched, with no recovery from failures.
+
+        The workers are sent only the step and call `plan_of` themselves, since planning a batch
+        takes about as long as a training step on a GPU.
+        """
         if self.settings.color != "workers":
             with closing(self._prepare_ahead(plan_of, steps)) as prepared:
                 yield from self.finish_all(prepared)
@@ -126,7 +143,10 @@ class Loader:
                 yield views._replace(groups=uploaded)
 
     def finish_all(self, prepared: Iterable[Prepared[Any]]) -> Generator[Views, None, None]:
-        """Run the device's stage on each batch that the host has prepared, ahead of its use."""
+        """Yield the finished views of each batch that the backend has prepared on the CPU.
+
+        On a GPU, background threads finish the batches before they are needed.
+        """
         for batch, groups in self._run_ahead(self._crop_and_augment, prepared):
             yield self._as_views(batch, groups)
 
@@ -140,7 +160,11 @@ class Loader:
             return self.augment(cropped, prepared.plan)
 
     def _as_views(self, prepared: Prepared[Any], groups: PixelsByGroup) -> Views:
-        """The last stage. It calls the user's transform, so the loader's threads never run it."""
+        """Apply the user's transform to the augmented pixels, and package them as `Views`.
+
+        This last stage never runs in the loader's background threads, because the user's transform
+        seeds the process's global random generators.
+        """
         plan = prepared.plan
         groups = self.transform(groups, plan)
         if plan.group_ids is None:
@@ -149,7 +173,10 @@ class Loader:
         return Views(pairs, plan.ids[::2], prepared.unusable, plan.group_ids)
 
     def augment(self, cropped: Iterable[Tensor], plan: Plan) -> PixelsByGroup:
-        """Each group's colours and turns."""
+        """Apply the plan's colour changes, vertical flips and rotations to the cropped views.
+
+        `cropped` has one tensor for each group of views. The result is keyed by the group's name.
+        """
         device, groups = self.settings.views_device, {}
         for pixels, (group, place) in zip(cropped, with_places(plan.groups), strict=True):
             if plan.changes_color(place):
@@ -195,7 +222,8 @@ class Loader:
             prepared.payload = replace(prepared.payload, data=prepared.payload.data[:0])
             return prepared
 
-        # A slot for each batch that a worker may be writing, or that a thread has yet to decode.
+        # The ring needs a slot for each batch that a worker may be writing, or that a thread has
+        # yet to decode.
         ring = SharedRing(slots=ITEMS_PER_WORKER * workers + _GPU_THREADS + 1)
         results = map_in_processes(prepare_into_ring, enumerate(steps), workers)
         with closing(ring), closing(results):
@@ -207,9 +235,13 @@ class Loader:
     def _run_ahead(
         self, stage: Callable[[Item], PixelsByGroup], items: Iterable[Item]
     ) -> Generator[tuple[Item, PixelsByGroup], None, None]:
-        """Yield each item with the `stage`'s result. On a GPU, threads run it on side streams."""
+        """Yield `(item, stage(item))` for each item, in order.
+
+        On a GPU, background threads run `stage` ahead of the consumer, each on its own CUDA stream.
+        """
         if self.settings.device.type != "cuda":
-            # No thread: torch has the cores, and Triton's interpreter is not thread-safe.
+            # Threads are not used here: torch already occupies the cores, and Triton's interpreter
+            # is not thread-safe.
             yield from ((item, stage(item)) for item in items)
             return
 
@@ -219,7 +251,7 @@ class Loader:
                 thread.stream = torch.cuda.Stream()
             with torch.cuda.stream(thread.stream):
                 groups = stage(item)
-            thread.stream.synchronize()  # So that any other stream may use the views.
+            thread.stream.synchronize()  # After this wait, any other stream may use the views.
             return item, groups
 
         thread = threading.local()

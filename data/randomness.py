@@ -1,4 +1,7 @@
-"""Random numbers as pure functions of their keys, the same on any rank and any NumPy."""
+"""Stateless random numbers, computed by hashing keys such as the seed and the step.
+
+The same keys give the same numbers on every rank and with every version of NumPy.
+"""
 
 from enum import IntEnum
 
@@ -10,7 +13,10 @@ Floats = NDArray[np.float64]
 
 
 class Purpose(IntEnum):
-    """Keeps the streams apart. Stored runs depend on these values."""
+    """What a random draw is for. It is hashed with the other keys, so that uses are independent.
+
+    Do not change these values: stored runs need them to resume with the same draws.
+    """
 
     ORDER = 1
     AUGMENT = 2
@@ -25,7 +31,7 @@ class Purpose(IntEnum):
 
 
 def hash64(*keys: ArrayLike) -> NDArray[np.uint64]:
-    """Fold the keys, which broadcast, through SplitMix64's mixing function."""
+    """Hash the integer keys to uint64 with SplitMix64's mixing function. The keys broadcast."""
     state = np.zeros(1, np.uint64)
     for key in keys:
         state = (state ^ np.asarray(key).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
@@ -36,5 +42,5 @@ def hash64(*keys: ArrayLike) -> NDArray[np.uint64]:
 
 
 def uniform(*keys: ArrayLike) -> Floats:
-    """Numbers in [0, 1)."""
+    """Return uniform random numbers in [0, 1) that depend only on the keys, which broadcast."""
     return (hash64(*keys) >> np.uint64(11)).astype(np.float64) / 2**53

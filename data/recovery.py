@@ -1,4 +1,4 @@
-"""Going on after a killed worker or a storage outage. A loader simply starts again."""
+"""Recovery from a killed loader worker or a storage outage, by restarting the loader."""
 
 import logging
 from collections.abc import Callable, Generator, Iterable
@@ -22,7 +22,11 @@ def restarting(
     steps: Iterable[Step],
     should_stop: ShouldStop | None,
 ) -> Generator[Loaded, None, None]:
-    """What `load(steps)` would yield if nothing went wrong."""
+    """Yield the results of `load(steps)`, restarting it after a killed worker or a storage outage.
+
+    A restart begins at the first step that was not yet delivered, so no batch is lost or repeated.
+    The error is raised after several kills in a row, or if the outage lasts too long.
+    """
     undelivered, to_load = tee(steps)
     stream = load(to_load)
 

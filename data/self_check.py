@@ -1,4 +1,7 @@
-"""A few views from a loader against the `cpu` backend's, on the user's own images."""
+"""A start-up check that compares a loader's views with those of the reference `cpu` backend.
+
+The check runs on a few of the user's own images.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,12 +17,16 @@ from mocofast.data.sampling.views import ViewGroup, suited_to
 from mocofast.kernels.comparison import Fault, Gap, first_fault
 
 _CHECKED_IMAGES = 8
-# GPU decoders upsample chroma in their own way. A swapped channel or a missed flip is far above.
+# The limit, in levels of 255, allows for GPU decoders that upsample chroma differently. A swapped
+# channel or a missed flip gives a far larger error.
 _LARGEST_MEAN_ERROR = 4.0
 
 
 def find_fault(loader: Loader, groups: tuple[ViewGroup, ...]) -> str | None:
-    """How the loader's views differ from those of the `cpu` backend, if they do."""
+    """Describe how the loader's views differ from the `cpu` backend's, or return None.
+
+    A few of the dataset's images are loaded both ways. None means that the views agree.
+    """
     samples = len(loader.source)
     groups = tuple(_with_every_operation(group, loader.settings.channels) for group in groups)
     few = Sampler(count=samples, batch_size=min(_CHECKED_IMAGES, samples), groups=groups)
@@ -42,13 +49,17 @@ def _gaps(loader: Loader, plan: Plan, expected: Views) -> Iterator[Gap]:
 
     for ours, wanted in zip(found.groups.values(), expected.groups.values(), strict=True):
         errors = (ours.cpu().float() - wanted).abs().flatten(1).mean(1).numpy()
-        # Each kind on its own, or seven right images would hide a wrong one.
+        # JPEGs and the other files are averaged separately. Otherwise seven correct images would
+        # hide one wrong image.
         for kind in filter(np.any, (is_jpeg, ~is_jpeg)):
             error = float(errors[kind].mean())
             yield Gap("average pixel", "levels of 255", error, _LARGEST_MEAN_ERROR)
 
 
 def _with_every_operation(group: ViewGroup, channels: int) -> ViewGroup:
-    """Whatever the run's own recipe."""
+    """Return the group of views with a test recipe that uses every colour operation.
+
+    Only the interpolation is kept from the run's own augmentation recipe.
+    """
     recipe = AugmentConfig(second_solarize_p=0.5, interpolation=group.recipe.interpolation)
     return replace(group, recipe=suited_to(channels, recipe))

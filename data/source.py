@@ -1,4 +1,4 @@
-"""All that the rest may know of a dataset."""
+"""`Source`, the interface through which all other code accesses a dataset."""
 
 import hashlib
 import time
@@ -17,7 +17,7 @@ from mocofast.data.labels.groups import Groups
 from mocofast.data.labels.labels import Labels
 from mocofast.data.parallel.workers import map_in_threads
 
-Runs = Sequence[tuple[int, int]]  # As in a `Plan`.
+Runs = Sequence[tuple[int, int]]  # The (run number, epoch) pairs of `Plan.runs`.
 
 READS_AT_ONCE = 32
 NO_STAMP = 0
@@ -25,41 +25,47 @@ _PROBES, _SLOW_READ_S = 16, 0.0005
 
 
 class Fingerprint(TypedDict):
-    """What a checkpoint remembers of its dataset."""
+    """A summary that identifies a dataset. Checkpoints store it, to detect a change on resume."""
 
-    samples: int
-    source: str
+    samples: int  # The number of images.
+    source: str  # The dataset's location.
     names_digest: str
-    probes: list[str]
-    groups: NotRequired[str]  # Their digest, in a checkpoint of a run with `data.group_column`.
+    probes: list[str]  # Digests of a few evenly spaced files, with "" for an unreadable one.
+    # The digest of the groups of related images. Only runs with `data.group_column` store it.
+    groups: NotRequired[str]
 
 
 class Source(ABC):
-    location: str  # For people to read.
+    """A dataset whose image files can be read in any order, by their sample numbers."""
+
+    location: str  # Where the dataset is, as shown in messages.
     labels: Labels
     fingerprint: Fingerprint
-    groups: Groups | None  # Under `data.group_column`.
+    groups: Groups | None  # The groups of related images, if `data.group_column` is set.
     is_remote_shards = False
-    shard_bytes = 0  # If they are known.
+    shard_bytes = 0  # The total size of the tar shards, or 0 if it is unknown.
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def read(self, sample: int) -> bytes:
-        """Raises `UnusableImage` or `StorageAway`."""
+        """Return the bytes of a sample's image file.
+
+        Raise `UnusableImage` if this file cannot be used, or `StorageAway` during a storage outage.
+        """
 
     @abstractmethod
     def name(self, sample: int) -> str:
-        """It stays the same when the dataset is moved or packed."""
+        """Return a sample's name, which stays the same when the dataset is moved or packed."""
 
     @abstractmethod
     def path(self, sample: int) -> str:
-        """Where the sample is, for people to read."""
+        """Return the location of a sample's image, for use in messages."""
 
     @abstractmethod
     def files(self) -> Iterator[str]:
-        """Each file that the dataset is read from."""
+        """Yield the path of each file that the dataset is read from."""
 
     @property
     def how_to_list_unusable(self) -> str:
@@ -68,16 +74,22 @@ class Source(ABC):
     def stamps(self, samples: Sequence[int]) -> list[int]:
         """Return a number for each sample that changes whenever its file does, without reading it.
 
-        It is `NO_STAMP` where only the content can tell.
+        The number is `NO_STAMP` if a change can only be detected from the file's content.
         """
         return [NO_STAMP] * len(samples)
 
     def reader(self, samples: Sequence[int], runs: Runs) -> Callable[[int], bytes]:
-        """What reads these samples soonest."""
+        """Return the fastest function for reading these samples, one sample per call.
+
+        By default that is `read`. A subclass may fetch the `runs` of consecutive samples in bulk.
+        """
         return self.read
 
     def read_all(self, samples: Sequence[int], runs: Runs = ()) -> Iterator[bytes | UnusableImage]:
-        """In order. Threads cost more than a quick read, so they take over after a slow one."""
+        """Yield each sample's bytes in order, or the error that makes the sample unusable.
+
+        Threads cost more than a quick read, so a thread pool takes over only after a slow read.
+        """
         read, remaining = partial(self._read_unless_away, self.reader(samples, runs)), iter(samples)
         for sample in remaining:
             start, result = time.monotonic(), read(sample)
@@ -87,11 +99,18 @@ class Source(ABC):
                 yield from map_in_threads(read, remaining, READS_AT_ONCE)
 
     def wait_for(self, samples: Sequence[int]) -> list[bytes | UnusableImage]:
-        """For work outside a loader, which would wait for its storage by itself."""
+        """Read the samples as `read_all` does, but retry for a while during a storage outage.
+
+        This is for code outside a loader, since a loader waits out an outage by itself.
+        """
         return outages.retrying(lambda: list(self.read_all(samples)), outages.LISTING_S)
 
     def _read_unless_away(self, read: Callable[[int], bytes], sample: int) -> bytes | UnusableImage:
-        """An image is unusable only if it cannot be read, again and again, while others can."""
+        """Return a sample's bytes, or the error that makes it unusable.
+
+        A failed read is retried, and the image counts as unusable only if it keeps failing while
+        other files can be read. If they cannot, the storage is down, and `StorageAway` is raised.
+        """
         for attempt in (read, self.read, self.read):
             try:
                 return attempt(sample)
@@ -104,12 +123,15 @@ class Source(ABC):
         return failure
 
     def probe_digests(self) -> list[str]:
-        """Return digests of a few evenly spaced files as they are now, or "" if unreadable."""
+        """Return the current digests of a few evenly spaced files, or "" for an unreadable one."""
         digests = partial(map_in_threads, self._digest, self._probed(), _PROBES)
         return outages.retrying(lambda: list(digests()), outages.LISTING_S)
 
     def changed_probes(self) -> list[int]:
-        """Return the samples among those files whose content is not what the fingerprint says."""
+        """Return the samples whose content has changed since the fingerprint was taken.
+
+        Only the few evenly spaced files whose digests are in the fingerprint are checked.
+        """
         digests = zip(self._probed(), self.fingerprint["probes"], self.probe_digests(), strict=True)
         return [sample for sample, then, now in digests if then and now and then != now]
 

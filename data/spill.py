@@ -1,4 +1,4 @@
-"""A list, and a sort, that move to a scratch folder once they grow long."""
+"""A list and a sort that spill to files in a scratch folder, to keep their memory use bounded."""
 
 import heapq
 import pickle
@@ -21,7 +21,10 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 
 class Spill(Generic[T]):
-    """It holds no file open, so there may be many, and a worker process may return one."""
+    """An append-only list that writes its items to a scratch file in batches as it grows.
+
+    It keeps no file open, so many can exist at once, and a worker process can return one.
+    """
 
     def __init__(self, scratch: Path, items: Iterable[T] = ()) -> None:
         self._scratch = scratch
@@ -54,7 +57,7 @@ class Spill(Generic[T]):
         yield from self._newest
 
     def drain(self) -> Iterator[T]:
-        """The last pass over the items, which then frees their file."""
+        """Yield all the items one last time, and then delete their scratch file."""
         yield from self
         if self._file:
             self._file.unlink()
@@ -64,7 +67,10 @@ Row = TypeVar("Row", bound=tuple[Any, ...])
 
 
 def sorted_on_disk(rows: Iterable[Row], scratch: Path) -> Iterator[Row]:
-    """A merge sort. It reads all rows before it returns."""
+    """Return an iterator over the rows in sorted order, using an external merge sort in `scratch`.
+
+    All of `rows` is consumed before this function returns.
+    """
     runs = []
     for run in batched(rows, SORTED_AT_ONCE):
         run.sort()

@@ -1,4 +1,7 @@
-"""What a dataset's files hold: all of them for `data scan`, or a sample before a run."""
+"""Inspecting a dataset's images for problems, such as unusable files, masks or low contrast.
+
+`data scan` inspects every file. Before a run, only a sample is inspected.
+"""
 
 import logging
 import os
@@ -37,11 +40,14 @@ SAMPLED_FILES = 64
 _FEWEST_SAMPLED, _SECONDS_TO_SAMPLE, _THREADS = 16, 3.0, 4
 _SECONDS_TO_SEARCH = 3.0
 _MOST_SPLITS, _MOST_VALUES_OF_A_MASK = 4, 48
-# How Sentinel and Landsat end the name of a band's file: `_B04.tif`, `_B8A_20m.tif` or `_VV.tif`.
+# Sentinel and Landsat end the name of a single band's file with `_B04.tif`, `_B8A_20m.tif`,
+# `_VV.tif` or the like.
 _BAND_NAME = re.compile(r"(?<![^\W_])(B\d\d?|B8A|[Bb]and_?\d\d?|[VH]{2})(_\d+m)?\.\w+$")
 
 
 class Described(NamedTuple):
+    """What the inspection of one usable image found."""
+
     path: str
     kind: str
     height: int
@@ -49,13 +55,18 @@ class Described(NamedTuple):
     contrast: Contrast
     remark: str
     is_named_like_a_mask: bool
-    is_a_mask: bool  # It is named like one, and has as few values as one.
-    is_one_band: bool  # It is grey, and the other bands of its image are in files beside it.
+    is_a_mask: bool  # The file is named like a mask, and has as few distinct values as one.
+    # The file is grey, and the other bands of its image are in neighbouring files.
+    is_one_band: bool
 
 
 def describe(
     source: Source, config: DataConfig, sample: int, data: bytes | UnusableImage | None = None
 ) -> Described | Unusable:
+    """Decode one sample, and return its properties or the reason why it is unusable.
+
+    `data` is the result of reading the file, if the caller has already done that.
+    """
     try:
         if isinstance(data, UnusableImage):
             raise data
@@ -82,7 +93,7 @@ def describe(
 
 
 def _has_sibling_band(source: Source, sample: int) -> bool:
-    """Tell whether a neighbour's name differs from this sample's only in the band that it names."""
+    """Return whether the previous or next file is, by its name, another band of the same scene."""
     name = source.name(sample)
     if not _BAND_NAME.search(name):
         return False
@@ -92,13 +103,15 @@ def _has_sibling_band(source: Source, sample: int) -> bool:
 
 
 def _is_named_like_a_mask(name: str) -> bool:
-    """Such as `masks/1.png` or `1_mask.png`."""
+    """Return whether a file's name suggests a segmentation mask: `masks/1.png` or `1_mask.png`."""
     *folders, file = name.split("/")
     later_words = re.split(r"[._-]", os.path.splitext(file)[0])[1:]
     return any(map(is_annotation, [*folders[-2:], *later_words[-1:]]))
 
 
 class Survey:
+    """A tally of the inspected images, which gives the warnings and errors about a dataset."""
+
     def __init__(self, config: DataConfig) -> None:
         self.kinds, self.sizes = Counter[str](), Counter[tuple[int, int]]()
         self.contrast = ContrastTally(config.value_range)
@@ -106,7 +119,7 @@ class Survey:
         self._remarks = Counter[str]()
         self._is_rgb = config.channels == 3
         self._named_like_masks = self._masks = self._single_bands = 0
-        self._a_mask = self._a_single_band = ""  # An example's path.
+        self._a_mask = self._a_single_band = ""  # The path of one example of each, for messages.
 
     def __len__(self) -> int:
         return self.contrast.count + len(self.unusable)
@@ -129,7 +142,10 @@ class Survey:
             self._remarks[result.remark] += 1
 
     def fault(self, noun: str) -> str | None:
-        """Return why a new run must not train on these images, if there is a reason."""
+        """Return a message that says why a new run must not train on these images, or None.
+
+        `noun` is what the message calls the images, such as "sampled images".
+        """
         contrast = self.contrast
         # With one channel, the user has said that each file is a grey image.
         if self._is_rgb and (fault := self._files_of_bands(noun)):
@@ -141,7 +157,11 @@ class Survey:
         return None
 
     def notes(self, noun: str, range_fault: str | None = None) -> list[str]:
-        """Advice on the range is given only if the files are the right ones."""
+        """Return the warnings about the inspected images, which the text calls `noun`.
+
+        Advice on the value range, including `range_fault`, is left out if the files seem to be the
+        wrong ones altogether, such as masks or single bands.
+        """
         counts, masks = dict(self._remarks), self._masks_among_images(noun)
         if not masks and self._is_a_part(self._named_like_masks):
             counts["are named like masks, but are used as images"] = self._named_like_masks
@@ -150,7 +170,11 @@ class Survey:
         return [*([first] if first else self.contrast.findings(noun)), *remarks]
 
     def _is_a_part(self, count: int) -> bool:
-        """A few files with a mask's name are a coincidence, and all of them are intended."""
+        """Return whether `count` is between 10% and 90% of the inspected files.
+
+        Only such a share suggests masks that are mixed in by mistake. A few files with a mask's
+        name are a coincidence, and if nearly all files have one, the user intends it.
+        """
         return 0.1 <= count / len(self) <= 0.9
 
     def _masks_among_images(self, noun: str) -> str | None:
@@ -173,7 +197,7 @@ class Survey:
 
 
 def listing_notes(index: Index) -> list[str]:
-    """What the owner should know before any image is read."""
+    """Return the warnings that follow from the dataset's file listing, with no image read."""
     notes, classes, where = list(index.stored["notes"]), index.labels.classes, index.location
     if index.ignored:
         notes.append(f"{where} has {len(index):,} images. {describe_ignored(index.ignored)}")
@@ -190,7 +214,10 @@ def listing_notes(index: Index) -> list[str]:
 
 
 def index_notes(index: Index) -> list[str]:
-    """With those on shards that have changed since. A rewritten one is refused."""
+    """Return warnings about shards that have changed since indexing, and then the `listing_notes`.
+
+    A shard whose images have been rewritten raises an error instead.
+    """
     changes = outages.retrying(partial(check_shards, index), outages.LISTING_S)
     return [*changes, *listing_notes(index)]
 
@@ -203,9 +230,10 @@ def show_notes(notes: Iterable[str]) -> None:
 def check_dataset(
     source: Source, config: DataConfig, refuse_flat: bool = True, range_fault: str | None = None
 ) -> None:
-    """Read a sample of the files, show what is worth a note, and refuse what cannot be meant.
+    """Inspect a sample of the files, log any warnings, and raise UsageError for an unfit dataset.
 
-    `range_fault` says what is wrong with a measured range that the caller uses all the same.
+    Without `refuse_flat`, low contrast, masks and single bands only give warnings. `range_fault`
+    describes a problem with a measured value range that the caller uses anyway.
     """
     if isinstance(source, Index):
         show_notes(index_notes(source))
@@ -219,13 +247,16 @@ def check_dataset(
 
 
 def sampled(source: Source) -> list[int]:
-    """Always the same samples, from all over the dataset."""
+    """Return the sample numbers to inspect: a fixed random choice from the whole dataset."""
     positions = np.arange(min(SAMPLED_FILES, len(source)))
     return list(map(int, random_order(positions, len(source), seed=0, epoch=0)))
 
 
 def survey_files(source: Source, config: DataConfig) -> Survey:
-    """Of a sample, which must be mostly usable. Slow storage or huge images make it smaller."""
+    """Inspect a sample of the dataset's files. Raise UsageError if too many of them are unusable.
+
+    The inspection has a time limit, so slow storage or huge images make the sample smaller.
+    """
     survey, deadline = Survey(config), time.monotonic() + _SECONDS_TO_SAMPLE
     results = map_in_threads(partial(describe, source, config), sampled(source), _THREADS)
     with closing(results):
@@ -233,14 +264,16 @@ def survey_files(source: Source, config: DataConfig) -> Survey:
             survey.add(result)
             if len(survey) >= _FEWEST_SAMPLED and time.monotonic() > deadline:
                 break
-    # Beside files that hold many images each, the usable arrays are their labels.
+    # Files that each hold a stack of many images have a lower limit, because the arrays beside them
+    # that look usable are really their labels.
     stacks = sum(NEEDS_A_DATASET in each.reason for each in survey.unusable)
     if stacks > max(1 / 3, config.max_unusable) * len(survey) or is_mostly_unusable(
         len(survey.unusable), len(survey), config.max_unusable
     ):
         raise UsageError(_why_unusable(source, survey))
     needy = [each for each in survey.unusable if NEEDS_AN_EXTRA in each.reason]
-    if len(needy) > max(1, config.max_unusable * len(survey)):  # The run would stop at them later.
+    # The run would stop at these files later, so it is better to stop at the start.
+    if len(needy) > max(1, config.max_unusable * len(survey)):
         raise UsageError(f"{needy[0].path} cannot be read, like others: {needy[0].reason}")
     return survey
 
@@ -251,7 +284,8 @@ def _why_unusable(source: Source, survey: Survey) -> str:
     remedy = "" if NEEDS_A_DATASET in reason else source.how_to_list_unusable
     if SET_CHANNELS in reason:
         remedy = ""
-        # The advice would only make the other files unusable.
+        # If files differ in their number of bands, the advice to set `data.channels` would only
+        # make the other files unusable.
         others = [e for e in survey.unusable if " band" in e.reason and e.reason != reason]
         if 10 * (len(others) + survey.kinds.total()) > len(survey):
             reason = reason.partition(". ")[0]
@@ -284,7 +318,11 @@ def _why_missing(index: Index, name: str) -> str:
 
 
 def _search(name: str, root: str) -> str | None:
-    """For the file that a list's cell means. It may lack folders or a suffix, or follow an id."""
+    """Search near `root` for a missing file that an image list names, and advise on `data.root`.
+
+    The list's `name` may lack leading folders or a suffix, or have an ID before it. Return None if
+    no such file is found within the time limit.
+    """
     endings = [f"/{name[match.end() :]}" for match in re.finditer(r"^|\s+", name)]
     deadline = time.monotonic() + _SECONDS_TO_SEARCH
     for folder, _, files in chain(*map(os.walk, (root, os.path.join(root, os.pardir), os.curdir))):

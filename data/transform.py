@@ -1,4 +1,4 @@
-"""The user's own augmentation, `augment.transform`: calling it on views, with seeded randomness."""
+"""Running the user's own augmentation, `augment.transform`, on views with seeded randomness."""
 
 import random
 from collections.abc import Iterator
@@ -26,10 +26,11 @@ def transform_seeds(seed: int, step: int, slots: Ints, views: int) -> Ints:
 
 
 def apply_transform(name: str, views: Tensor, seeds: Ints) -> Tensor:
-    """Return a transformed copy of the host's uint8 `[images, views, size, size, channels]`.
+    """Return a copy of `views` with the user's transform `name` applied to each view.
 
-    It seeds the process's global generators. So call it only in a worker process or in the thread
-    that trains, and never in a loader's thread, which would share them with other code.
+    `views` is a uint8 CPU tensor `[images, views, size, size, channels]`. This function seeds the
+    process's global random generators. So call it only in a worker process or in the training
+    thread, and never in a loader's background thread, which would share them with other code.
     """
     function = trusted(name, "--augment.transform", "transform")
     results = views.clone(memory_format=torch.contiguous_format)
@@ -57,7 +58,10 @@ def apply_transform(name: str, views: Tensor, seeds: Ints) -> Tensor:
 
 
 def try_transform(name: str, size: int, channels: int) -> None:
-    """Raise UsageError if the transform fails on views of noise, or if seeds do not repeat it."""
+    """Try the user's transform on views of noise, and raise UsageError if it fails.
+
+    It is also an error if the transform gives different results for the same seeds.
+    """
     shape = _TRIAL_VIEWS, 1, size, size, channels
     views = torch.from_numpy(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8))
     seeds = transform_seeds(0, 0, np.arange(_TRIAL_VIEWS), 1)
@@ -78,7 +82,7 @@ def _describe(value: object) -> str:
 
 @contextmanager
 def _as_in_a_worker() -> Iterator[None]:
-    """Give torch one thread, and afterwards restore its threads and the global generators.
+    """Run the block with one torch thread, then restore the thread count and the global RNG states.
 
     The number of threads changes the rounding of sums, and views must not depend on it.
     """

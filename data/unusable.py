@@ -1,4 +1,4 @@
-"""Unusable files: what takes their place, and when there are too many."""
+"""Replacing images that cannot be read or decoded, and stopping a run that meets too many."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -33,14 +33,22 @@ def is_too_many(unusable: int, total: int, max_share: float) -> bool:
 
 
 def is_mostly_unusable(unusable: int, read: int, max_share: float) -> bool:
-    """The verdict on a sample, which must leave no doubt."""
+    """Return whether so many of the `read` sampled files are unusable that the dataset is refused.
+
+    A sample is small, so it must leave no doubt: either all of it is unusable, or at least ten
+    files are, and they exceed both half of it and `max_share`.
+    """
     return unusable == read or is_too_many(unusable, read, max(0.5, max_share))
 
 
 def load_all(
     source: Source, plan: Plan, load: Callable[[int, bytes], T], found: list[Unusable]
 ) -> Iterator[T]:
-    """`load` gets each row's number and its file, or that of its stand-in."""
+    """Read each of the plan's images, and yield `load(row, file_bytes)` for it.
+
+    `row` is the image's position in the plan. An unusable image is recorded in `found`, and `load`
+    gets the file of a replacement instead.
+    """
     rows = range(len(plan.ids))
     return load_rows(source, plan, rows, lambda row, _, data: load(row, data), found)
 
@@ -52,7 +60,11 @@ def load_rows(
     load: Callable[[int, int, bytes], T],
     found: list[Unusable],
 ) -> Iterator[T]:
-    """`load` gets each of these rows' number, its sample or that one's stand-in, and the file."""
+    """Read the images at these `rows` of the plan, and yield `load(row, sample, file_bytes)`.
+
+    An unusable image is recorded in `found`, and `load` gets the sample number and the file of a
+    replacement instead.
+    """
     ids = plan.ids[list(rows)].tolist()
 
     def load_row(row: int, planned: int, content: bytes | UnusableImage, sample: int) -> T:
@@ -62,7 +74,7 @@ def load_rows(
         return load(row, sample, data)
 
     for row, planned, content in zip(rows, ids, source.read_all(ids, plan.runs), strict=True):
-        # With groups, each two rows are the views of one positive pair.
+        # With groups of related images, rows 2i and 2i + 1 are the views of one positive pair.
         partner = None if plan.group_ids is None else int(plan.ids[row ^ 1])
         load_sample = partial(load_row, row, planned, content)
         yield load_or_replace(source, planned, load_sample, found, partner)
@@ -75,10 +87,12 @@ def load_or_replace(
     found: list[Unusable],
     partner: int | None = None,
 ) -> T:
-    """Load the sample, or else its stand-in, which is the same in every run. Adds to `found`.
+    """Return `load(sample)`, or load a replacement if the sample is unusable.
 
-    An unrelated stand-in would be a false positive for the sample's `partner`. So the partner
-    itself stands in, and if that is unusable too, both get the same stand-in.
+    The replacement is the same in every run, and each unusable file is appended to `found`.
+    `partner` is the other image of the sample's positive pair. An unrelated replacement would be a
+    false positive for it, so the partner itself is tried first. If that is unusable too, both get
+    the same replacement.
     """
     pair = [sample] if partner is None or partner == sample else [sample, partner]
     draws = (hash64(Purpose.REPLACEMENT, min(pair), attempt)[0] for attempt in count())
@@ -95,6 +109,8 @@ def load_or_replace(
 
 
 class UnusableTally:
+    """A record of the distinct unusable files met so far, which can stop a run at too many."""
+
     def __init__(self, source: Source, max_share: float) -> None:
         self._source, self._max_share = source, max_share
         self._seen: dict[int, Unusable] = {}
@@ -103,7 +119,7 @@ class UnusableTally:
         return list({each.sample: each for each in found if each.sample not in self._seen}.values())
 
     def add(self, found: Iterable[Unusable]) -> list[Unusable]:
-        """Returns those that are new."""
+        """Record these unusable files, and return those that had not been recorded before."""
         new = self.unseen(found)
         self._seen |= {each.sample: each for each in new}
         return new
