@@ -1,1 +1,1 @@
-"""The ways to turn files into cropped views, and the choice between them."""
+"""The loader's backends, which turn image files into cropped views, and the choice among them."""

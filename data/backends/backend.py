@@ -1,4 +1,8 @@
-"""What every backend does: turn a plan into cropped, resized and flipped views, in two stages."""
+"""The base class of the loader's backends, which turn a batch's plan into cropped views.
+
+A backend decodes, crops, resizes and flips in two stages: `prepare` runs on the CPU, and `finish`
+puts the views on the device.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -29,12 +33,16 @@ Payload = TypeVar("Payload")
 
 @dataclass
 class Prepared(Generic[Payload]):
-    """What the host's stage hands to the device's."""
+    """A half-loaded batch, which a backend's `prepare` returns and its `finish` completes.
+
+    The `payload` is specific to the backend, such as encoded files or cropped views.
+    """
 
     plan: Plan
     payload: Payload
     unusable: list[Unusable] = field(default_factory=list)
-    decoder_error: str | None = None  # Why `finish` had to decode the batch again, with Pillow.
+    # The decoder's error, if `finish` had to decode the batch again with Pillow.
+    decoder_error: str | None = None
 
 
 class Backend(ABC, Generic[Payload]):
@@ -46,13 +54,17 @@ class Backend(ABC, Generic[Payload]):
 
     @abstractmethod
     def prepare(self, plan: Plan) -> Prepared[Payload]:
-        """The host's part. It runs in a worker process, so it must not touch the GPU."""
+        """Do the CPU stage of loading a batch, such as reading its files.
+
+        This runs in a worker process, so it must not touch the GPU.
+        """
 
     @abstractmethod
     def finish(self, prepared: Prepared[Payload]) -> list[Tensor]:
-        """The device's part, in a background thread.
+        """Do the device stage of loading a batch, and return its cropped and resized views.
 
-        For each group of views, uint8 `[images, views, size, size, channels]`.
+        The result has one uint8 `[images, views, size, size, channels]` tensor for each group of
+        views. On a GPU this runs in a background thread.
         """
 
     def decode(self, data: bytes | UnusableImage, may_shrink: MayShrink | None = None) -> Picture:
@@ -72,7 +84,10 @@ class Backend(ABC, Generic[Payload]):
         return self.decode(self.source.wait_for([sample])[0]).pixels
 
     def reduced_picture(self, data: bytes | UnusableImage) -> Pixels:
-        """Decode a file to the picture that the cache would hold, and that views are cut from."""
+        """Decode a file, and downscale it as far as `settings.resolution` allows, if that is set.
+
+        The result is the image that the cache would hold, and that views are cropped from.
+        """
         resolution = self.settings.resolution
         if resolution is None:
             return self.decode(data).pixels
@@ -84,10 +99,11 @@ class Backend(ABC, Generic[Payload]):
     def load_into_cache(
         self, plan: Plan, unusable: list[Unusable], if_no_room: Callable[[int, Pixels], None]
     ) -> Ints:
-        """Decode the plan's images that the cache lacks, and return where all of them lie in it.
+        """Decode and cache the plan's uncached images, and return every image's cache location.
 
-        `if_no_room` gets the row and the picture of each image that the cache does not take. The
-        result has a height of 0 in those rows.
+        The result is `[images, 3]`: each image's offset in the cache, height and width. If the
+        cache has no room for an image, `if_no_room(row, pixels)` is called, and that row's height
+        is 0.
         """
         cache = self.cache
         assert cache is not None
@@ -105,17 +121,24 @@ class Backend(ABC, Generic[Payload]):
         return places
 
     def windows_at(self, places: Ints, plan: Plan, rows: slice | Ints) -> Ints:
-        """Return the `crop_windows` of the plan's `rows`, from each one's offset and size."""
+        """Return the crop kernel's table of crops (see `crop_windows`) for the plan's `rows`.
+
+        `places` gives the offset, height and width of each of those images in a flat pixel buffer.
+        """
         offsets, sizes = places[:, 0], places[:, 1:]
         strides = interleaved_strides(sizes, self.settings.channels)
         return crop_windows(plan.crops.boxes(rows, sizes), offsets, strides)
 
     def views_on_host(self, data: bytes, plan: Plan, row: int) -> list[Tensor]:
-        """Return each group's `[views, size, size, channels]` of the plan's image number `row`."""
+        """Decode the file of the plan's image number `row` on the CPU, and crop its views.
+
+        The result has one `[views, size, size, channels]` tensor for each group of views.
+        """
         if self.settings.resolution:
             return self.views_of_picture(self.reduced_picture(data), plan, row)
 
-        # With no fixed resolution, as in evaluation, a JPEG shrinks as far as these crops allow.
+        # With no fixed resolution, as in evaluation, a JPEG is decoded at the smallest scale that
+        # these particular crops allow.
         def boxes_in(height: int, width: int) -> Ints:
             return plan.crops.boxes(slice(row, row + 1), np.array([[height, width]]))
 
@@ -146,7 +169,11 @@ class Backend(ABC, Generic[Payload]):
         channels: int,
         in_worker: bool = False,
     ) -> list[Tensor]:
-        """From the `crop_windows` to each group's `[images, views, size, size, channels]`."""
+        """Crop, resize and flip views out of the flat `pixels` buffer, as `windows` describes.
+
+        `windows` is a table from `crop_windows`. The result has one tensor for each group of views,
+        of shape `[images, views, size, size, channels]`.
+        """
         in_triton = self.settings.runs_in_triton("crop") and not in_worker
         crop = partial(crop_and_resize, in_triton=in_triton)
         if self.settings.in_cpp and pixels.is_cpu and not in_triton:
@@ -173,12 +200,19 @@ def _views_of_reduced(
 
 
 def interleaved_strides(sizes: Ints, channels: int = 3) -> Ints:
-    """Channel, row and column strides of `[H, W, channels]` images."""
+    """Return the channel, row and column strides of contiguous `[H, W, channels]` images.
+
+    `sizes` has each image's height and width, and the result is `[images, 3]`.
+    """
     return np.array([(1, channels * width, channels) for width in sizes[:, 1].tolist()])
 
 
 def crop_windows(boxes: Ints, offsets: Ints, strides: Ints) -> Ints:
-    """The crop kernel's table `[images, views, 7]`, for images that lie so in one flat buffer."""
+    """Build the crop kernel's table `[images, views, 7]`, for images in one flat pixel buffer.
+
+    `offsets` and `strides` locate each image in the buffer, and `boxes` gives its crops. An entry
+    has the offset of the crop's first pixel, three strides, its height and width, and a flip flag.
+    """
     corners, sizes_and_flips = boxes[..., :2], boxes[..., 2:]
     strides = np.broadcast_to(strides[:, None], (*boxes.shape[:2], 3))  # [images, views, 3]
     origins = offsets[:, None, None] + (corners * strides[..., 1:]).sum(2, keepdims=True)

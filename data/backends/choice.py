@@ -1,4 +1,4 @@
-"""Settling `auto` in `data.backend`, `data.color` and `data.workers`."""
+"""Resolving the automatic defaults of `data.backend`, `data.color` and `data.workers`."""
 
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -15,7 +15,7 @@ from mocofast.data.sampling.resolution import Resolution
 from mocofast.kernels.host.self_check import why_views_cannot_run_in_cpp
 
 _MOST_WORKERS = 16
-_OLDEST_DALI = Version("2.2")  # The first whose decoder has `adjust_orientation`.
+_OLDEST_DALI = Version("2.2")  # The first version whose decoder has `adjust_orientation`.
 _INSTALL_DALI = "install mocofast[dali-cuda13] or [dali-cuda12]"
 
 # Where jitter, greyscale and blur run: in the worker processes, or as one kernel after them.
@@ -24,14 +24,17 @@ ColorPlace = Literal["workers", "fused"]
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSettings:
-    """How DALI decodes. The fastest values depend on the card, the cores and the images."""
+    """Performance settings of DALI's JPEG decoder.
 
-    hardware_share: float = 0.65  # Of the JPEGs, for a GPU's hardware decoder.
-    threads: int = 8  # In each of the loader's pipelines, if there are as many cores.
+    The fastest values depend on the GPU, the CPU cores and the images.
+    """
+
+    hardware_share: float = 0.65  # The fraction of the JPEGs that the GPU's hardware decoder gets.
+    threads: int = 8  # CPU threads in each DALI pipeline, capped at the available cores.
     only_the_crops: bool = False  # Decode only the region that an image's crops cover.
 
     def __post_init__(self) -> None:
-        """The values may have been read from a file."""
+        """Raise ValueError for a value that is out of range, since it may have come from a file."""
         if not (0 <= self.hardware_share <= 1 and self.threads in range(1, 1025)):
             raise ValueError(f"no such decoder settings: {self}")
 
@@ -49,12 +52,13 @@ class LoaderSettings:
     max_pixels: int
     value_range: Ranges | None = None
     channels: int = 3
-    first_channel: bool = False  # `data.tiff_channels`
-    resolution: Resolution | None = None  # If views are cut from reduced images.
+    first_channel: bool = False  # Whether `data.tiff_channels` is `first`.
+    # How far images are downscaled before cropping, if at all.
+    resolution: Resolution | None = None
     decoder: DecoderSettings = DecoderSettings()
-    kernels: frozenset[str] = frozenset()  # Those that run in Triton.
-    in_cpp: bool = False  # The host's crops and colours.
-    notes: tuple[str, ...] = ()  # Why anything faster was passed over.
+    kernels: frozenset[str] = frozenset()  # The names of the kernels that run in Triton.
+    in_cpp: bool = False  # Whether crops and colour changes on the CPU use the C++ kernel.
+    notes: tuple[str, ...] = ()  # Messages that tell the user why a faster path is not used.
 
     @property
     def views_device(self) -> torch.device:
@@ -62,7 +66,7 @@ class LoaderSettings:
         return torch.device("cpu") if self.color == "workers" else self.device
 
     def runs_in_triton(self, kernel: str) -> bool:
-        # With the colour, the crop is in the workers too, and Triton cannot run after a fork.
+        # If the workers change the colours, they also crop, and Triton cannot run after a fork.
         return kernel in self.kernels and self.color != "workers"
 
     def describe(self) -> str:
@@ -78,14 +82,15 @@ def choose_loader(
     cpp: bool = True,
     has_transform: bool = False,
 ) -> LoaderSettings:
-    """Return the loader's settings.
+    """Return the loader's settings for this device, with every `auto` in the config resolved.
 
-    By default the workers make the whole views on a CPU. They also do so beside a GPU if the recipe
-    `has_transform`, because the user's function runs on the host, after our colours.
+    On a CPU, the workers by default do all of the augmentation. They also do so on a GPU machine if
+    `has_transform` is set, because the user's transform runs on the CPU, after the built-in colour
+    changes.
     """
     in_workers = config.color == "auto" and (has_transform or device.type != "cuda")
     if in_workers and device.type == "cuda" and config.backend in ("auto", "memory"):
-        config = replace(config, backend="cpu")  # It keeps the decoded images on the host.
+        config = replace(config, backend="cpu")  # This backend caches decoded images on the host.
     backend, notes = _choose_backend(config, device)
     in_workers &= backend in ("cpu", "memory")
     if has_transform and not in_workers:
@@ -111,11 +116,11 @@ def choose_loader(
 
 
 def validate_backend(config: DataConfig, device: torch.device) -> None:
-    """Raises UsageError if the config asks for a backend that cannot run here."""
+    """Raise UsageError if the config asks for a backend that cannot run here."""
     wanted = config.backend
     if not _has_jpegs(config) and wanted in ("dali", "nvjpeg"):
         raise UsageError(
-            f"The {wanted} backend decodes JPEGs, and none has {config.channels} bands. "
+            f"The {wanted} backend decodes JPEGs, and no JPEG has {config.channels} bands. "
             "Use --data.backend auto."
         )
     if reason := why_unavailable(wanted, device):
@@ -138,12 +143,15 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
 
 
 def backends_by_speed(device: torch.device) -> list[BackendName]:
-    """On a CPU, `cpu` comes first because it can keep the decoded images."""
+    """Return the backends that `auto` tries on this device, fastest first.
+
+    On a CPU, `cpu` comes first because it can cache the decoded images.
+    """
     return ["dali", "nvjpeg", "cpu"] if device.type == "cuda" else ["cpu", "dali"]
 
 
 def slower_backend(backend: BackendName, device: torch.device) -> BackendName | None:
-    """The next one that is available, if there is one."""
+    """Return the next slower backend that is available as a fallback, or None if there is none."""
     usable = [name for name in backends_by_speed(device) if not why_unavailable(name, device)]
     return dict(pairwise(usable)).get(backend)
 
@@ -177,5 +185,8 @@ def _choose_workers(config: DataConfig, backend: BackendName, device: torch.devi
 
 
 def workers_beside_a_gpu() -> int:
-    """Return the count for a backend that decodes in its workers, and has the cores to itself."""
+    """Return the default worker count for a backend that decodes on the CPU while a GPU trains.
+
+    The workers then have the cores to themselves, so each core gets one, up to a limit.
+    """
     return min(_MOST_WORKERS, available_cores())

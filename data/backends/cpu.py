@@ -1,4 +1,4 @@
-"""The `cpu` backend: Pillow decodes, and the host resizes, in worker processes."""
+"""The `cpu` backend: worker processes decode with Pillow, and crop and resize on the CPU."""
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from mocofast.data.unusable import Unusable, load_all
 
 
 class CpuBackend(Backend[list[Tensor]]):
-    """The payload is the finished views."""
+    """A backend that decodes and crops in `prepare`, so that `finish` only uploads the views."""
 
     def prepare(self, plan: Plan) -> Prepared[list[Tensor]]:
         images, channels = len(plan.ids), self.settings.channels

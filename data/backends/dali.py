@@ -1,4 +1,4 @@
-"""The `dali` backend: our sampler's files and parameters, fed through the DALI pipeline."""
+"""The `dali` backend: a DALI pipeline decodes and crops the files that our sampler has chosen."""
 
 import threading
 from typing import Any, NamedTuple
@@ -29,17 +29,19 @@ class DaliBackend(EncodedBackend):
         self, source: Source, settings: LoaderSettings, cache: SharedImages | None = None
     ) -> None:
         super().__init__(source, settings, cache)
-        # With a pipeline for each thread, one's host work overlaps another's GPU work.
+        # Each thread takes a pipeline of its own, so that one thread's CPU work overlaps another's
+        # GPU work.
         self._idle: list[_Built] = []
 
     def decode_views(self, batch: EncodedBatch) -> list[Tensor]:
         built = self._take_pipeline(len(batch.boxes), batch.groups)
         outputs = built.pipeline.run(**pipeline_inputs(batch, self.settings.decoder.only_the_crops))
-        # DALI reuses a buffer once it is released, whatever torch's streams still have to read.
+        # The outputs are copied, because DALI reuses a released buffer even if torch's streams have
+        # yet to read it.
         groups = [from_dlpack(output.as_tensor()).clone() for output in outputs]
         if groups[0].is_cuda:
             torch.cuda.current_stream().synchronize()
-        self._idle.append(built)  # A pipeline that raised is dead, and is dropped.
+        self._idle.append(built)  # A pipeline that raised is unusable, and is never put back.
         return groups
 
     def _take_pipeline(self, images: int, groups: tuple[ViewGroup, ...]) -> _Built:

@@ -1,7 +1,8 @@
-"""The DALI graph, for GPU and CPU alike. It holds no state and draws no random numbers.
+"""The DALI pipeline that decodes, crops, resizes and flips images, on a GPU or on a CPU.
 
-It leaves the colours to our kernel, because DALI's `color_twist` is not the paper's jitter: it
-fixes the order, centres contrast on 128, and turns hue in YIQ.
+It holds no state and draws no random numbers. Colour changes are left to our own kernel, because
+DALI's `color_twist` is not the paper's colour jitter: it has a fixed order of operations, centres
+contrast on 128, and rotates hue in YIQ.
 """
 
 from typing import Any
@@ -15,13 +16,18 @@ from mocofast.data.backends.encoded import EncodedBatch
 from mocofast.data.sampling.views import ViewGroup, group_of_each_view, with_places
 
 Node = Any
-# The hardware decoder sets memory aside for images of this side, so that it seldom reallocates.
+# The hardware decoder preallocates for this many pixels per side, so that it seldom reallocates.
 _EXPECTED_SIDE = 1024
 
 
 def pipeline_inputs(batch: EncodedBatch, only_the_crops: bool) -> dict[str, TensorListCPU]:
-    """In DALI's own types, which it takes as they are. It looks at arrays sample by sample."""
-    arrays: dict[str, Any] = {}  # One for each argument, since slicing inside DALI is slow.
+    """Return the batch's files and crop parameters as the named inputs of `views_pipeline`.
+
+    They are given as DALI's own tensor lists, which it accepts as they are, whereas it would
+    inspect NumPy arrays sample by sample. With `only_the_crops`, the inputs also give the region of
+    each image to decode.
+    """
+    arrays: dict[str, Any] = {}  # Each argument gets its own array, since slicing in DALI is slow.
     corners = batch.boxes[..., 0:2]
     if only_the_crops:
         start, end = corners.min(1), (corners + batch.boxes[..., 2:4]).max(1)
@@ -31,7 +37,7 @@ def pipeline_inputs(batch: EncodedBatch, only_the_crops: bool) -> dict[str, Tens
         box, size = batch.boxes[:, view], group.size
         arrays[f"corner{view}"] = corners[:, view].astype(np.int32)
         arrays[f"extent{view}"] = box[:, 2:4].astype(np.int32)
-        # A negative width makes the resize flip. `fn.flip` would launch once for each image.
+        # A negative width makes the resize flip. `fn.flip` would launch a kernel for each image.
         arrays[f"size{view}"] = np.where(box[:, 4:], [size, -size], [size, size]).astype(np.float32)
     files = TensorListCPU([TensorCPU(file) for file in batch.files()], contiguous=False)
     return {"files": files} | {name: TensorListCPU(values) for name, values in arrays.items()}
@@ -39,7 +45,11 @@ def pipeline_inputs(batch: EncodedBatch, only_the_crops: bool) -> dict[str, Tens
 
 @pipeline_def(prefetch_queue_depth=1)
 def views_pipeline(groups: tuple[ViewGroup, ...], on_gpu: bool, decoder: DecoderSettings) -> Node:
-    """From the `pipeline_inputs` to uint8 `[views, size, size, 3]` for each group and file."""
+    """Define the DALI graph that decodes each file, and crops, resizes and flips its views.
+
+    Its inputs come from `pipeline_inputs`. It has one output for each group of views, which holds
+    uint8 `[views, size, size, 3]` for each file.
+    """
     # No copy is needed, since `run()` returns only when it has decoded the files.
     files = fn.external_source(name="files", dtype=types.UINT8, ndim=1, no_copy=True)
     picture = _decode(files, on_gpu, decoder)

@@ -1,4 +1,8 @@
-"""What the `dali` and `nvjpeg` backends share: sorting files, and surviving a failed batch."""
+"""The base of the `dali` and `nvjpeg` backends, which decode whole batches of encoded files.
+
+It sends plain JPEGs to the batch decoder and all other files to Pillow. If the decoder fails on a
+batch, Pillow decodes that batch again.
+"""
 
 import logging
 from abc import abstractmethod
@@ -28,28 +32,34 @@ from mocofast.kernels.color_reference import LUMA
 
 log = logging.getLogger(__name__)
 
-MOST_DECODED_BYTES = 1 << 30  # At a time, in each of the loader's threads.
+MOST_DECODED_BYTES = 1 << 30  # The most pixel data that one loader thread decodes at a time.
 _RECENT_BATCHES, _REPAIRS_TO_REPORT = 20, 3
-# DALI and nvJPEG report it as a plain RuntimeError.
+# DALI and nvJPEG raise a plain RuntimeError when memory runs out, so its text has to be matched.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate", "bad_alloc", "allocator_failure")
 
 
 @dataclass(frozen=True)
 class EncodedBatch:
-    """Each file is a plain JPEG, or a PPM of views that the host has cut already."""
+    """A batch of encoded image files and their crop boxes, ready for a batch decoder.
+
+    Each file is either a plain JPEG, or a PPM that holds views already cropped on the CPU.
+    """
 
     data: NDArray[np.uint8]  # The files' bytes, back to back.
     offsets: Ints  # [images + 1]: file i is data[offsets[i]:offsets[i + 1]]
     is_jpeg: NDArray[np.bool_]
     sizes: Ints  # [images, 2]: height and width
-    boxes: Ints  # [images, views, 5]
+    boxes: Ints  # [images, views, 5]: top, left, height, width and flip
     groups: tuple[ViewGroup, ...]
 
     def files(self) -> list[NDArray[np.uint8]]:
         return [self.data[start:end] for start, end in pairwise(self.offsets.tolist())]
 
     def parts(self, most_bytes: int) -> Iterator["EncodedBatch"]:
-        """Consecutive images that decode to at most `most_bytes`, or else a single image."""
+        """Split the batch into consecutive parts that each decode to at most `most_bytes`.
+
+        An image that is larger than that forms a part by itself.
+        """
         decoded_up_to = np.concatenate([[0], np.cumsum(3 * self.sizes.prod(1))])
         start = 0
         while start < len(self.sizes):
@@ -72,7 +82,10 @@ class _File(NamedTuple):
 
 
 def _stacked_boxes(groups: tuple[ViewGroup, ...]) -> list[list[int]]:
-    """Where an image's views lie in its PPM: one below the other."""
+    """Return the box of each view in a PPM that holds an image's views, one below the other.
+
+    A box is `[top, left, height, width, flip]`.
+    """
     sides = [view.size for view in group_of_each_view(groups)]
     return [[sum(sides[:number]), 0, side, side, 0] for number, side in enumerate(sides)]
 
@@ -80,7 +93,7 @@ def _stacked_boxes(groups: tuple[ViewGroup, ...]) -> list[list[int]]:
 def _as_ppm(groups: list[Tensor]) -> _File:
     width = max(views.shape[2] for views in groups)
     rows = torch.cat([F.pad(v.flatten(0, 1), (0, 0, 0, width - v.shape[2])) for v in groups])
-    rows = rows.expand(-1, -1, 3)  # The decoders give RGB, also of grey files.
+    rows = rows.expand(-1, -1, 3)  # The decoders return RGB even for grey files.
     header = f"P6 {width} {len(rows)} 255\n".encode()
     return _File(header + rows.numpy().tobytes(), False, (len(rows), width))
 
@@ -102,16 +115,24 @@ class EncodedBackend(Backend[EncodedBatch]):
 
     @abstractmethod
     def decode_views(self, batch: EncodedBatch) -> list[Tensor]:
-        """Raises RuntimeError if any file defeats the decoder."""
+        """Decode and crop the batch, and return one uint8 RGB tensor for each group of views.
+
+        Raise RuntimeError if the decoder fails on any file.
+        """
 
     def prepare(self, plan: Plan, on_host: Container[int] = ()) -> Prepared[EncodedBatch]:
-        """Pillow decodes the rows in `on_host`, and every file that is no plain JPEG."""
+        """Read the plan's files, and pack them with their crop boxes into an `EncodedBatch`.
+
+        Plain JPEGs stay encoded. All other files, and those at the rows in `on_host`, are decoded
+        with Pillow and cropped here, on the CPU.
+        """
         unusable: list[Unusable] = []
         files = list(load_all(self.source, plan, partial(self._as_file, plan, on_host), unusable))
 
         is_jpeg = np.array([file.is_jpeg for file in files])
         sizes = np.array([file.size for file in files])
-        # The crops lie on the reduced image's grid, as they do in the backends that reduce it.
+        # The crops are drawn on the downscaled image's pixel grid and then scaled up, so that they
+        # match those of the backends that downscale images.
         resolution = self.settings.resolution
         factors = np.array([[resolution.factor(*file.size) if resolution else 1] for file in files])
         boxes = plan.crops.boxes(slice(None), sizes // factors)
@@ -134,7 +155,8 @@ class EncodedBackend(Backend[EncodedBatch]):
         except RuntimeError as error:
             if any(words in str(error).lower() for words in _OUT_OF_MEMORY):
                 raise torch.OutOfMemoryError(str(error)) from error
-            # One file fails the whole batch. Pillow finds it; any other fault is raised again.
+            # One bad file fails the whole batch, so Pillow decodes every file to find it. An error
+            # with any other cause is raised again by the second attempt.
             repaired = self.prepare(prepared.plan, on_host=range(len(prepared.plan.ids)))
             views = self._decode_in_parts(repaired.payload)
             prepared.unusable, prepared.decoder_error = repaired.unusable, str(error)
@@ -142,7 +164,10 @@ class EncodedBackend(Backend[EncodedBatch]):
         return list(map(_as_grey, views)) if self.settings.channels == 1 else views
 
     def _decode_in_parts(self, batch: EncodedBatch) -> list[Tensor]:
-        """Decoded all at once, 256 photographs of 12 megapixels would take 9 GB."""
+        """Decode the batch in parts of limited size, and return the parts' views joined together.
+
+        Decoded all at once, 256 photographs of 12 megapixels would take 9 GB.
+        """
         parts = [self.decode_views(part) for part in batch.parts(MOST_DECODED_BYTES)]
         return [torch.cat(each) for each in zip(*parts, strict=True)] if parts[1:] else parts[0]
 

@@ -1,4 +1,4 @@
-"""The `memory` backend: the workers decode each image once, and the device keeps and crops it."""
+"""The `memory` backend: workers decode each image once, and the device caches and crops it."""
 
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -20,11 +20,14 @@ from mocofast.data.unusable import Unusable
 
 
 class Located(NamedTuple):
-    """Where a batch's images lie: in the cache, or in `overflow` if the cache had no room."""
+    """The locations of a batch's decoded images, and the crops to take from them.
+
+    Each image is in the shared cache, or in the `overflow` buffer if the cache had no room for it.
+    """
 
     is_cached: np.ndarray
     places: Ints  # [images, 3]: offset, height and width
-    windows: Ints  # The crop kernel's table.
+    windows: Ints  # The crop kernel's table, from `crop_windows`.
     overflow: Pixels
 
 

@@ -27,7 +27,7 @@ class NvjpegBackend(EncodedBackend):
         for row, file in enumerate(files):
             if batch.is_jpeg[row]:
                 picture = next(decoded)
-                strides[row] = picture.stride()  # Planar from the GPU's decoder.
+                strides[row] = picture.stride()  # The GPU's decoder returns planar channels.
                 pictures.append(picture.as_strided((int(counts[row]),), (1,)))
             else:
                 pixels_after_header = file[-counts[row] :]
@@ -35,6 +35,7 @@ class NvjpegBackend(EncodedBackend):
         windows = upload(crop_windows(batch.boxes, counts.cumsum() - counts, strides), self.device)
         groups = self.crop(torch.cat(pictures), windows, batch.groups, channels=3)
         if windows.is_cuda:
-            # The decoder's own stream would not wait before it wrote to these buffers again.
+            # Wait for the crop, since the decoder's own stream would not wait before it overwrote
+            # these buffers.
             torch.cuda.current_stream().synchronize()
         return groups

@@ -1,4 +1,4 @@
-"""A GPU's copy of the shared cache, with each image at the same offset."""
+"""A GPU's copy of the shared cache of decoded images, with each image at the same offset."""
 
 import threading
 from collections.abc import Iterator
@@ -12,22 +12,23 @@ from mocofast.data.randomness import Ints
 
 
 class DeviceMirror:
-    """An image is uploaded when a batch first needs it."""
+    """A GPU's copy of the decoded-image cache. Each image is uploaded when it is first needed."""
 
     def __init__(self, cache: SharedImages, channels: int, device: torch.device) -> None:
         self._cache, self._channels = cache, channels
         self._pixels = torch.empty(cache.capacity, dtype=torch.uint8, device=device)
-        # torch may have reused memory that is still at work on this stream.
+        # Wait, since torch may have reused memory that earlier work on this stream still uses.
         torch.cuda.current_stream().synchronize()
-        self._uploaded: set[int] = set()  # The images' offsets.
+        self._uploaded: set[int] = set()  # The offsets of the images that are on the GPU.
         self._lock = threading.Lock()
 
     @contextmanager
     def holding(self, places: Ints) -> Iterator[Tensor]:
-        """Yield the device's pixels, with the images at these offsets, heights and widths in place.
+        """Upload any of these images that the GPU lacks, and yield the GPU's whole pixel buffer.
 
-        The loader's threads have a stream each. They take turns here, and each waits for its own
-        work, so that none reads an image that another has yet to upload.
+        `places` has each image's offset, height and width. Each loader thread has its own CUDA
+        stream. So the threads hold a lock here, and each waits for its stream before it leaves, so
+        that none reads an image that another has yet to upload.
         """
         with self._lock:
             for offset, height, width in places.tolist():

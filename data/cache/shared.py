@@ -1,4 +1,4 @@
-"""Decoded images in one piece of memory, which all workers and ranks of a node fill and read."""
+"""A shared-memory cache of decoded images, which all workers and ranks of a node fill and read."""
 
 import fcntl
 import mmap
@@ -18,12 +18,12 @@ from mocofast.data.parallel.shared_ring import memory_file
 from mocofast.data.randomness import Ints
 
 _TOKEN, _USED, _IS_CLOSED, _HEADER_LENGTH = range(4)
-_BYTES_BETWEEN_CHECKS = 16 << 20  # The free memory is looked at whenever so much has been added.
+_BYTES_BETWEEN_CHECKS = 16 << 20  # Free memory is checked each time this many bytes are added.
 TABLE_BYTES_AN_IMAGE = 3 * 8
 
 
 class Address(NamedTuple):
-    """What another process on the same node needs to open the cache."""
+    """The details that another process on the same node needs to open the shared image cache."""
 
     path: str
     token: int
@@ -32,11 +32,14 @@ class Address(NamedTuple):
 
 
 class SharedImages:
-    """Images are only ever added, so one that was found can be read without a lock.
+    """An append-only cache of decoded images, shared between the processes of one node.
+
+    No image is ever removed, so the pixels of one that was found can be read without a lock.
 
     The memory is an anonymous file: a header, a table with each image's offset, height and width,
-    and the pixels. It takes room only where it was written, and it ends with its last process.
-    Workers that are forked later share it, so it outlasts them.
+    and the pixels. Only the parts that were written take up memory, and it is freed when the last
+    process that uses it ends. Workers that are forked later share it, so it survives their
+    restarts.
     """
 
     def __init__(self, file: int, images: int, capacity: int) -> None:
@@ -53,7 +56,7 @@ class SharedImages:
 
     @classmethod
     def create(cls, images: int, capacity: int) -> Self:
-        """Make an empty cache for the numbers below `images`, and `capacity` bytes of pixels."""
+        """Create an empty cache for a dataset of `images` samples and `capacity` pixel bytes."""
         with open(memory_file(), "wb") as file:
             file.truncate(_pixels_start(images) + capacity)
             cache = cls(os.dup(file.fileno()), images, capacity)
@@ -67,7 +70,7 @@ class SharedImages:
 
     @classmethod
     def open(cls, address: Address) -> Self:
-        """Join another process's cache. Raises OSError if the address does not lead to it."""
+        """Attach to another process's cache. Raise OSError if the address does not lead to it."""
         with open(address.path, "r+b", buffering=0) as file:
             if file.read(8) != np.int64(address.token).tobytes():
                 raise OSError(f"{address.path} is another file")
@@ -79,11 +82,14 @@ class SharedImages:
 
     @property
     def is_closed(self) -> bool:
-        """Whether it takes no more images, because it is full or memory has run short."""
+        """Whether the cache takes no more images, because it is full or memory has run short."""
         return bool(self._header[_IS_CLOSED])
 
     def find(self, samples: Ints) -> Ints:
-        """Return each image's offset in `pixels`, height and width. An absent one's height is 0."""
+        """Return `[samples, 3]`: each image's offset in `pixels`, its height and its width.
+
+        The height is 0 for an image that is not in the cache.
+        """
         with self._locked():
             return self._table[samples]
 
@@ -96,7 +102,7 @@ class SharedImages:
             offset = self._reserve(pixels.nbytes)
         if offset is None:
             return None
-        # The copy needs no lock, since the table names the image only once it is whole.
+        # The copy needs no lock, since the image enters the table only after it is fully written.
         os.pwrite(self._file, np.ascontiguousarray(pixels).data, self._pixels_start + offset)
         with self._locked():
             self._table[sample] = offset, height, width
@@ -113,7 +119,11 @@ class SharedImages:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """The kernel releases this kind of lock if its process is killed."""
+        """Hold the lock that excludes other processes from the cache's header and table.
+
+        It is a file lock, which the operating system releases if the process that holds it is
+        killed.
+        """
         fcntl.lockf(self._file, fcntl.LOCK_EX)
         try:
             yield
