@@ -1,4 +1,4 @@
-"""An ordered map over forked worker processes, which always end with their caller.
+"""An ordered map over forked worker processes, which always end when their parent does.
 
 torch's DataLoader is not used. It raises a dead worker's error in the middle of whatever the main
 thread is doing, waits for ever at exit for workers that ignore SIGTERM, and needs /dev/shm.
@@ -30,8 +30,8 @@ from mocofast.data.parallel.shared_ring import memory_file
 T = TypeVar("T")
 R = TypeVar("R")
 
-ITEMS_PER_WORKER = 2  # How far each worker process runs ahead.
-_LARGE_BYTES = 1 << 16  # An array of this size goes through shared memory, not through the pipe.
+ITEMS_PER_WORKER = 2  # The number of items by which each worker process runs ahead.
+_LARGE_BYTES = 1 << 16  # Arrays of this size or more go through shared memory, not the pipe.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -42,7 +42,11 @@ class WorkerKilled(TrainingError):
 def map_in_processes(
     function: Callable[[T], R], items: Iterable[T], workers: int
 ) -> Generator[R, None, None]:
-    """Workers are forked, so they share the index. Close the generator to end them."""
+    """Yield `function(item)` for each item in order, computed ahead in `workers` processes.
+
+    The workers are forked, so they share the parent's memory, such as the dataset's index. With 0
+    workers, the calling process does the work. Close the generator to end the workers.
+    """
     if not workers:
         yield from map(function, items)
         return
@@ -95,7 +99,11 @@ class _Worker:
         )
 
     def close(self) -> None:
-        """It holds nothing that could be lost, and may be stuck in a read."""
+        """Kill the worker process with SIGKILL, and wait for it to end.
+
+        It gets no chance to exit cleanly: it holds nothing that could be lost, and may be stuck in
+        a read.
+        """
         os.kill(self._pid, signal.SIGKILL)
         os.waitpid(self._pid, 0)
         self._pipe.close()
@@ -108,7 +116,7 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parent: int) -> NoR
         leave_stop_signals_to_parent()
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         torch.set_num_threads(1)
-        while os.getppid() == parent:  # It may have died before the request above.
+        while os.getppid() == parent:  # The parent may have died before `prctl` took effect.
             item = pipe.recv()
             try:
                 _send_result(pipe, (function(item), None))
@@ -116,7 +124,7 @@ def _serve(function: Callable[[Any], Any], pipe: Connection, parent: int) -> NoR
                 error.add_note(f"In a worker process:\n{traceback.format_exc()}")
                 _send_result(pipe, (None, error))
     finally:
-        os._exit(1)  # Past the parent's exit handlers and unflushed files.
+        os._exit(1)  # This skips the exit handlers and unflushed files inherited from the parent.
 
 
 class _TensorsAsArrays(pickle.Pickler):
@@ -150,7 +158,10 @@ def _send_result(pipe: Connection, result: object) -> None:
 
 
 def _map_arrays(file: int, sizes: list[int]) -> list[memoryview]:
-    """With no copy. The memory is freed with the last array that uses it."""
+    """Memory-map the file descriptor, and return its consecutive buffers of these `sizes` in bytes.
+
+    Nothing is copied. The memory is freed along with the last array that uses it.
+    """
     memory, arrays, end = memoryview(mmap.mmap(file, 0)), [], 0
     os.close(file)
     for size in sizes:

@@ -1,4 +1,4 @@
-"""Sharing work out: the cores that there are, and an ordered map over threads."""
+"""Helpers for parallel work: counting the available cores, and an ordered map over threads."""
 
 import os
 from collections import deque
@@ -13,7 +13,10 @@ R = TypeVar("R")
 
 
 def available_cores() -> int:
-    """Return this rank's share of the cores that the process may use, within any quota."""
+    """Return the number of CPU cores for this rank: its share of those that the process may use.
+
+    The process's CPU affinity and any container's quota both limit the count.
+    """
     cores = round(min(len(os.sched_getaffinity(0)), processor_quota()))
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 

@@ -1,1 +1,1 @@
-"""Which images each step takes, and with which random parameters. It reads no file."""
+"""Choosing each step's images and their random augmentation parameters. No file is read here."""

@@ -1,4 +1,7 @@
-"""From uniform draws to crop boxes and colour programs, with torchvision's distributions."""
+"""Turning uniform random numbers into crop boxes and colour augmentation parameters.
+
+The parameters have the same distributions as in torchvision's transforms.
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,16 +18,19 @@ _CROP_ATTEMPTS = 10
 MAX_ASPECT = 4 / 3
 _MIN_SIGMA = 0.1
 CROP_DRAWS = 2 * _CROP_ATTEMPTS + 3
-COLOR_DRAWS = 13  # A new one goes at the end, so that the others stay as they are.
+COLOR_DRAWS = 13  # Add any new draw at the end, so that the existing draws keep their values.
 TURN_DRAWS = 3
 
 
 @dataclass(frozen=True)
 class RandomCrops:
-    """Drawn before the images' sizes are known. `draws` is `[images, views, CROP_DRAWS]`."""
+    """The random numbers for a batch's random resized crops, drawn before image sizes are known.
+
+    `draws` is `[images, views, CROP_DRAWS]`. `boxes` turns them into crops, given the sizes.
+    """
 
     draws: Floats
-    min_area: Floats  # These three are `[views, 1]`.
+    min_area: Floats  # `min_area`, `max_area` and `flip_p` are each `[views, 1]`.
     max_area: Floats
     flip_p: Floats
 
@@ -34,13 +40,17 @@ class RandomCrops:
         return cls(draws, *np.array(limits).T[..., None])
 
     def boxes(self, rows: slice | Ints, sizes: Ints) -> Ints:
-        """`[images, views, 5]`: top, left, height, width, flip. `sizes` is `[images, 2]`."""
+        """Return the crop boxes of the images at `rows`, whose heights and widths are `sizes`.
+
+        `sizes` is `[images, 2]`. The result is `[images, views, 5]`: top, left, height, width,
+        flip.
+        """
         draws = self.draws[rows]
         area_draws, aspect_draws = np.split(draws[..., : 2 * _CROP_ATTEMPTS], 2, axis=2)
         top_draw, left_draw, flip_draw = np.split(draws[..., 2 * _CROP_ATTEMPTS :], 3, axis=2)
         full_height, full_width = sizes.T[:, :, None, None]
 
-        # torchvision tries ten areas and aspects, and takes the first that fits in the image.
+        # torchvision tries ten areas and aspect ratios, and takes the first that fits in the image.
         share = self.min_area + (self.max_area - self.min_area) * area_draws
         area = full_height * full_width * share
         aspect = np.exp(math.log(MAX_ASPECT) * (2 * aspect_draws - 1))
@@ -51,7 +61,7 @@ class RandomCrops:
         def start_and_extent(
             attempts: Floats, full: Ints, other_full: Ints, draw: Floats
         ) -> tuple[Floats, Floats]:
-            # If no attempt fits, take the largest centred crop of an allowed aspect.
+            # If no attempt fits, take the largest centred crop with an allowed aspect ratio.
             largest = np.minimum(full, np.rint(other_full * MAX_ASPECT))
             extent = np.where(any_fits, np.take_along_axis(attempts, first_fit, 2), largest)
             slack = full - extent
@@ -65,7 +75,7 @@ class RandomCrops:
 
 @dataclass(frozen=True)
 class CentreCrops:
-    """One square view that spans `share` of the shorter side."""
+    """One square centre crop for each image, spanning the fraction `share` of its shorter side."""
 
     share: float
 
@@ -76,7 +86,11 @@ class CentreCrops:
 
 
 def turns(draws: Floats, recipe: AugmentConfig) -> NDArray[np.bool_]:
-    """From `[..., TURN_DRAWS]` to the three flags of `data.turns`: a vertical flip, then a turn."""
+    """Turn uniform draws `[..., TURN_DRAWS]` into flags for a random vertical flip and rotation.
+
+    The flip comes first, and the rotation is by a multiple of 90 degrees. Both are encoded in the
+    three flags that `mocofast.data.turns.turn` takes: flip rows, flip columns, and transpose.
+    """
     flip_draw, turn_draw, quarters_draw = np.moveaxis(draws, -1, 0)
     quarters = np.where(turn_draw < recipe.rot90_p, 1 + np.floor(3 * quarters_draw), 0)
     flips_rows = (flip_draw < recipe.vflip_p) ^ (quarters >= 2)
@@ -85,7 +99,11 @@ def turns(draws: Floats, recipe: AugmentConfig) -> NDArray[np.bool_]:
 
 
 def color_programs(draws: Floats, recipe: AugmentConfig, view: int = 0) -> NDArray[np.float32]:
-    """One program of `kernels.color_reference` for each row of `COLOR_DRAWS` draws."""
+    """Turn each row of `COLOR_DRAWS` uniform draws into one view's colour augmentation parameters.
+
+    A result row is a "program" in the layout of `kernels.color_reference`: it encodes the jitter,
+    greyscale, blur and solarisation. `view=1` selects the recipe's settings for the second view.
+    """
     order_draws, amount_draws = draws[..., 0:4], draws[..., 4:8]
     jitter_draw, grey_draw, blur_draw, sigma_draw, solarize_draw = np.split(draws[..., 8:], 5, -1)
     blur_p, solarize_p = recipe.blur_p, 0.0
@@ -93,7 +111,7 @@ def color_programs(draws: Floats, recipe: AugmentConfig, view: int = 0) -> NDArr
         blur_p = blur_p if recipe.second_blur_p is None else recipe.second_blur_p
         solarize_p = recipe.second_solarize_p
 
-    # The jitter's four operations, in a random order.
+    # The colour jitter's four operations run in a random order.
     strengths = np.array([recipe.brightness, recipe.contrast, recipe.saturation, recipe.hue])
     neutral = np.array([1, 1, 1, 0])
     amounts = neutral + strengths * (2 * amount_draws - 1)

@@ -1,7 +1,8 @@
-"""How far an image can be reduced before its views lose detail.
+"""How far an image can be downscaled before the views cropped from it lose detail.
 
-The answer depends on the image's size and on the recipe, but not on the crops that a step draws.
-So one reduced copy serves every epoch, and gives the same views whether it was cached or not.
+The answer depends on the image's size and on the augmentation recipe, but not on the crops that a
+step draws. So one downscaled copy serves every epoch, and gives the same views whether it was
+cached or not.
 """
 
 import math
@@ -13,15 +14,18 @@ from mocofast.data.sampling.views import ViewGroup
 
 @dataclass(frozen=True)
 class Resolution:
-    """The smallest possible crop keeps `oversampling` times its view's pixels per side."""
+    """The rule for how far images are downscaled before their views are cropped.
+
+    The smallest possible crop must keep at least `oversampling` times its view's pixels per side.
+    """
 
     groups: tuple[ViewGroup, ...]
     oversampling: float
 
     def factor(self, height: int, width: int) -> int:
-        """Return by how much the sides of such an image are divided.
+        """Return the factor by which both sides of an image of this size are downscaled.
 
-        It is a power of two, since a JPEG decodes fastest at those scales.
+        The factor is a power of two, since a JPEG decodes fastest at those scales.
         """
         spare = math.inf
         for group in self.groups:

@@ -1,4 +1,4 @@
-"""What each step loads, as a function of the seed and the step alone."""
+"""The sampler, which computes each step's images and augmentations from the seed and the step."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,18 +28,25 @@ _SHARE_AHEAD = 0.7
 
 @dataclass(frozen=True)
 class Plan:
-    """One rank's share of a batch. `programs` is `[images, views, PROGRAM_LENGTH]`."""
+    """The images and augmentation parameters of one rank's share of a batch.
 
-    ids: Ints
+    `programs` holds each view's colour augmentation, and is `[images, views, PROGRAM_LENGTH]`.
+    """
+
+    ids: Ints  # The images' sample numbers.
     groups: tuple[ViewGroup, ...]
     crops: RandomCrops | CentreCrops
     programs: NDArray[np.float32]
-    turns: NDArray[np.bool_] | None = None  # [images, views, 3]
-    # The runs of neighbours, each with its epoch, that this batch and a later one draw on.
+    # The flags for vertical flips and rotations: [images, views, 3].
+    turns: NDArray[np.bool_] | None = None
+    # The (run number, epoch) of each run of consecutive samples that this batch or a later one
+    # reads from, so that the source can fetch those runs whole and ahead of time.
     runs: tuple[tuple[int, int], ...] = ()
-    # With these, each view has a file, and so a row, of its own: an image's, then its partner's.
+    # Each image's group of related images, if `data.group_column` is set. Each view then comes from
+    # its own file and has its own row in the plan: first an image's, then its partner's.
     group_ids: Ints | None = None
-    seeds: Ints | None = None  # [images, views, 3], if a recipe has the user's transform.
+    # The seeds for the user's transform, if there is one: [images, views, 3].
+    seeds: Ints | None = None
 
     @property
     def views(self) -> int:
@@ -52,14 +59,17 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampler:
+    """A stateless sampler that gives the `Plan` of any step, for a dataset of `count` images."""
+
     count: int
     batch_size: int
     groups: tuple[ViewGroup, ...]
     seed: int = 0
     order: str = "random"
     streams: int | None = None
-    epochs: int | None = None  # Nothing is read ahead beyond them.
-    partners: Groups | None = None  # For the second view.
+    epochs: int | None = None  # The length of the training run. Nothing is read ahead beyond it.
+    # The groups of related images from which the second view's image is drawn.
+    partners: Groups | None = None
     rank: int = 0
     ranks: int = 1
 
@@ -68,7 +78,10 @@ class Sampler:
         return self.count // self.batch_size
 
     def plan(self, step: int) -> Plan:
-        """This rank's consecutive share of the global batch. Steps count from 0."""
+        """Return the plan for this rank's contiguous slice of a step's global batch.
+
+        Steps count from 0.
+        """
         share = self.batch_size // self.ranks
         slots = np.arange(self.rank * share, (self.rank + 1) * share)
         plan = self._plan_of_images(step, slots)
@@ -81,7 +94,7 @@ class Sampler:
     def _plan_of_images(self, step: int, slots: Ints) -> Plan:
         ids, runs = self._ids(step, slots), self._runs(step, slots)
         views = group_of_each_view(self.groups)
-        # Each number depends only on its place in this grid: [images, views, draws].
+        # Each random number depends only on its place in this grid: [images, views, draws].
         grid = np.ix_(slots, np.arange(len(views)), np.arange(CROP_DRAWS + COLOR_DRAWS))
         draws = uniform(Purpose.AUGMENT, self.seed, step, *grid)
         crops = RandomCrops.of(draws[..., :CROP_DRAWS], views)
@@ -108,7 +121,8 @@ class Sampler:
     def _runs(self, step: int, slots: Ints) -> tuple[tuple[int, int], ...]:
         if not (self.order == "shards" and self.streams):
             return ()
-        # Less than a window ahead, so that the last one has been read when the next one comes.
+        # Look less than one window ahead, so that the previous window has been read by the time
+        # that the next one is fetched.
         ahead = int(_SHARE_AHEAD * window_size(self.count, self.streams) / self.batch_size)
         epochs = {each: each // self.steps_per_epoch for each in (step, step + ahead)}
         return tuple(
@@ -120,7 +134,11 @@ class Sampler:
 
 
 def _view_by_view(plan: Plan, files: Ints) -> Plan:
-    """The same views with the same draws, each from its own of the `files` `[images, views]`."""
+    """Return the plan with one row for each view, so that each view can come from its own file.
+
+    `files` is `[images, views]`, and holds each view's sample number. The random draws are
+    unchanged.
+    """
     (group,) = plan.groups
     assert isinstance(plan.crops, RandomCrops)
 
@@ -135,7 +153,10 @@ def _view_by_view(plan: Plan, files: Ints) -> Plan:
 
 
 def centre_crop_plan(ids: range | Ints, share: float, size: int, bicubic: bool = False) -> Plan:
-    """One unaugmented view of each of these samples."""
+    """Return a plan for one centre crop of each sample in `ids`, with no augmentation.
+
+    The crop spans the fraction `share` of the shorter side, and is resized to `size` x `size`.
+    """
     no_programs = np.zeros((len(ids), 1, PROGRAM_LENGTH), np.float32)
     recipe = AugmentConfig(interpolation="bicubic" if bicubic else "bilinear")
     group = ViewGroup(count=1, size=size, recipe=recipe)

@@ -1,4 +1,7 @@
-"""A group of views: those of an image that share a size and a recipe, and so one tensor."""
+"""Groups of views. A group is the views of an image that share a size and an augmentation recipe.
+
+The views of one group are loaded into one tensor.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,12 +23,12 @@ class ViewGroup:
 
 
 def suited_to(channels: int, recipe: AugmentConfig) -> AugmentConfig:
-    """Saturation and hue belong to RGB."""
+    """Return the augmentation recipe, with saturation and hue jitter off unless images are RGB."""
     return recipe if channels == 3 else replace(recipe, saturation=0.0, hue=0.0)
 
 
 def with_places(groups: Sequence[ViewGroup]) -> Iterator[tuple[ViewGroup, slice]]:
-    """Each group, and its place among all the views of an image."""
+    """Yield each group of views with the slice that it occupies among all the views of an image."""
     start = 0
     for group in groups:
         yield group, slice(start, start + group.count)

@@ -1,1 +1,1 @@
-"""The `data` commands, and generated images."""
+"""The code behind the `data scan` and `data preview` commands, and a synthetic image generator."""

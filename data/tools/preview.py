@@ -22,14 +22,14 @@ _FONT_SIZE, _LONGEST_CLASS = 11, 24
 
 class Preview(NamedTuple):
     sheet: Image.Image
-    shown: list[int]  # The samples, with a stand-in in place of each unusable one.
+    shown: list[int]  # The sample numbers shown, with a replacement for each unusable image.
     unusable: list[Unusable]
 
 
 def preview_sheet(loader: Loader, plan: Plan) -> Preview:
     views, backend, shown = loader.load(plan), loader.backend, []
     size, groups = max(group.size for group in plan.groups), views.groups.values()
-    cell = size * math.ceil(_SMALLEST_CELL / size)  # Small views grow by a whole factor.
+    cell = size * math.ceil(_SMALLEST_CELL / size)  # Small views are enlarged by a whole factor.
     views_an_image = sum(group.shape[1] for group in groups)
     width, height = cell + views_an_image * (_GAP + cell) + _MARGIN, cell + _MARGIN
     rows = math.ceil(len(views.ids) / _COLUMNS)
@@ -52,7 +52,11 @@ def preview_sheet(loader: Loader, plan: Plan) -> Preview:
 
 
 def drawable(pixels: Pixels) -> Image.Image:
-    """Of more than three bands, red shows the first third's mean, and so on. So all can be seen."""
+    """Convert `[H, W, channels]` pixels with any number of channels to an RGB image for display.
+
+    More than three channels are split into thirds, whose means become red, green and blue. So every
+    channel contributes to what is seen.
+    """
     if (bands := pixels.shape[2]) <= 3:
         return Image.fromarray(pixels[..., [0, bands // 2, -1]])
     thirds = [third.mean(2) for third in np.array_split(pixels, 3, axis=2)]
@@ -61,13 +65,19 @@ def drawable(pixels: Pixels) -> Image.Image:
 
 @cache
 def caption_font() -> ImageFont.FreeTypeFont:
-    """matplotlib brings DejaVu along. Pillow's own font has only Latin letters."""
+    """Return the font for captions: DejaVu Sans, which comes with matplotlib.
+
+    Pillow's own font is not used, because it has only Latin letters.
+    """
     folder = Path(matplotlib.get_data_path(), "fonts/ttf")
     return ImageFont.truetype(folder / "DejaVuSans.ttf", _FONT_SIZE)
 
 
 def caption(start: str, source: Source, sample: int, width: int) -> str:
-    """After `start`, the end of the path that fits, and the class."""
+    """Return a sample's caption: the prefix `start`, the file's path, and its class.
+
+    The beginning of the path is cut off as needed to fit the caption into `width` pixels.
+    """
     path, label = source.name(sample), source.labels.name(sample)[:_LONGEST_CLASS]
     label = label and f"  [{label}]"
     text = "".join(c if c.isprintable() else "?" for c in path + label)

@@ -25,7 +25,10 @@ def scan(source: Source, config: DataConfig, workers: int) -> Iterator[Described
 def summarise(
     results: Iterable[Described | Unusable], config: DataConfig, range_fault: str | None = None
 ) -> dict[str, Any]:
-    """`range_fault` says what is wrong with the config's range, if that was measured."""
+    """Return the report of `data scan`: the formats, sizes, unusable files, value range and notes.
+
+    `range_fault` describes a problem with the config's value range, if that range was measured.
+    """
     survey = Survey(config)
     for result in results:
         survey.add(result)

@@ -10,7 +10,7 @@ from PIL import Image
 from mocofast.base.errors import UsageError
 from mocofast.data.randomness import Floats
 
-# Each maps phases along x and y to a wave that is positive where the foreground shows.
+# Each pattern maps phases along x and y to a wave that is positive where the foreground shows.
 PATTERNS: dict[str, Callable[[Floats, Floats], Floats]] = {
     "rows": lambda x, y: np.sin(y),
     "columns": lambda x, y: np.sin(x),
@@ -22,9 +22,15 @@ PATTERNS: dict[str, Callable[[Floats, Floats], Floats]] = {
 
 
 def write_patterns(folder: Path, count: int, size: tuple[int, int], seed: int) -> Path:
-    """`count` images in class folders. Colours, scale and tilt are random, and say nothing."""
+    """Write `count` synthetic JPEGs into `folder`, with one class folder for each pattern.
+
+    `size` is the height and width. Colours, scale and tilt are random, and reveal nothing about the
+    class. Return `folder`.
+    """
     if others := {path.name for path in folder.glob("[!.]*")} - set(PATTERNS):
-        raise UsageError(f"{folder} holds {min(others)}, which is not ours. Use another --out.")
+        raise UsageError(
+            f"{folder} holds {min(others)}, which mocofast did not generate. Use another --out."
+        )
     rng = np.random.default_rng(seed)
     rows, columns = np.mgrid[: size[0], : size[1]] / min(size)
     for number in range(count):
