@@ -1,1 +1,5 @@
-"""Images that need more than Pillow: TIFF, DICOM, arrays, deep values and broken metadata."""
+"""Reading of images that need more than Pillow.
+
+These are TIFF, DICOM and NumPy files, images of more than 8 bits per value ("deep" images), and
+files with broken metadata.
+"""

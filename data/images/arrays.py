@@ -1,4 +1,7 @@
-"""Arrays of bands, from `.npy` files and from multi-band TIFFs: which axis holds the bands."""
+"""Reading images from `.npy` files, and finding which axis of an array holds the bands (channels).
+
+Multi-band TIFFs use the same rule for the axis.
+"""
 
 import io
 import math
@@ -15,7 +18,10 @@ _MOST_CHANNELS, _MOST_ELONGATED = 256, 8
 
 
 def read_npy(data: bytes, max_pixels: int, counts: Collection[int]) -> Values:
-    """`[H, W, bands]`, for one of these `counts` of bands. Nothing is unpickled."""
+    """Read a `.npy` file's bytes as an image of the shape `[H, W, bands]`.
+
+    The number of bands must be one of `counts`. Nothing is unpickled.
+    """
     stream = io.BytesIO(data)
     is_first_version = np.lib.format.read_magic(stream) == (1, 0)
     read_header = getattr(np.lib.format, f"read_array_header_{1 if is_first_version else 2}_0")
@@ -27,14 +33,18 @@ def read_npy(data: bytes, max_pixels: int, counts: Collection[int]) -> Values:
 def band_axis(
     shape: Sequence[int], dtype: np.dtype, max_pixels: int, counts: Collection[int]
 ) -> int:
-    """Return the axis whose length is one of `counts`: 0 or -1, or 2 for a two-axis array."""
+    """Return the axis that holds an image's bands, which is the one whose length is in `counts`.
+
+    The result is 0 or -1, or 2 for a two-axis array, whose single band has no axis yet. Raise
+    `UnusableImage` if the array is not one image, is too large, or fits on neither or both ends.
+    """
     described = " x ".join(map(str, shape))
     require_numbers(dtype)
     if len(shape) > 3:
         raise UnusableImage(
             f"an array of {described}, which is no picture. If it holds many, {NEEDS_A_DATASET}"
         )
-    # One row or one column of numbers is more likely a file of labels.
+    # A single row or column of numbers is more likely a file of labels than an image.
     if len(shape) < 2 or not math.prod(shape) or (len(shape) == 2 and 1 in shape):
         raise UnusableImage(f"an array of {described or 'one number'}, which is no picture")
     lengths = {2: 1} if len(shape) == 2 else {0: shape[0], -1: shape[-1]}
@@ -53,7 +63,11 @@ def band_axis(
 
 
 def _no_axis_fits(shape: Sequence[int], shorter_end: int, channels: int) -> UnusableImage:
-    """Take an axis for the bands only if it is the shortest, and the others make a usual image."""
+    """Return the error for an array whose first and last axes both have the wrong length for bands.
+
+    `shorter_end` is the length of the shorter of the two. The error calls it the number of bands
+    only if that axis is the array's shortest, and the other axes have a usual aspect ratio.
+    """
     *_, shorter, longer = sorted(shape)
     if len(shape) == 2 or (shorter_end < shorter and longer <= _MOST_ELONGATED * shorter):
         return wrong_bands(shorter_end, channels)
@@ -69,12 +83,16 @@ def require_numbers(dtype: np.dtype | None) -> None:
 
 
 def bands_last(values: Values, axis: int) -> Values:
+    """Return the array as `[H, W, bands]`, given its band `axis`. Booleans become 0 and 255."""
     values = np.moveaxis(np.atleast_3d(values), axis, -1)
     return values * np.uint8(255) if values.dtype == bool else values
 
 
 def wrong_bands(found: int, channels: int = 3) -> UnusableImage:
-    """The reason advises another `data.channels` only where each file is then one whole image."""
+    """Return the error for a file that has `found` bands when `channels` are expected.
+
+    The message advises another `data.channels` only if each file would then be one whole image.
+    """
     if found > _MOST_CHANNELS:
         return UnusableImage(
             f"it has {found} bands, and data.channels can be at most {_MOST_CHANNELS}. "

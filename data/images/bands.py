@@ -1,4 +1,4 @@
-"""An image's stored values, at their own depth, and how they become 8-bit levels."""
+"""An image's pixel values at the file's own bit depth, and their conversion to 8 bits."""
 
 import math
 from dataclasses import dataclass
@@ -13,37 +13,57 @@ from mocofast.data.config import Ranges, ValueRange
 Values = NDArray[Any]
 Mask = NDArray[np.bool_]
 
-SHOWN_CHANNELS = (1, 3)  # With other counts of channels, a file's bands are taken as they are.
-# Float rasters that state no nodata value mark their gaps with NaN, or with their type's extremes.
+# With 1 or 3 channels, a file is converted to the grey or RGB picture that a viewer would show.
+# With any other number of channels, its bands are taken as they are.
+SHOWN_CHANNELS = (1, 3)
+# Float rasters that state no nodata value mark missing pixels with NaN, or with the extremes of
+# their type. Values of this magnitude or more therefore count as missing.
 _LARGEST_DATA = np.float64(1e30)
 
 
 @dataclass(frozen=True)
 class Bands:
-    """`full_range` is what the file's type spans. `alpha` is `[H, W]`, in that range too."""
+    """An image's bands (channels) as the file stores them, before any conversion to 8 bits.
 
-    colors: Values  # [H, W, bands]. For `to_image`, they are 1 or 3.
+    `full_range` is the range of values that the file's type can hold. `alpha` has the shape
+    `[H, W]`, and lies in that range too.
+    """
+
+    colors: Values  # [H, W, bands]. `to_image` needs 1 or 3 bands.
     full_range: ValueRange
     alpha: Values | None = None
     white_is_zero: bool = False
-    gaps: Mask | None = None  # Shaped as `colors`: where the file says that it has no data.
+    gaps: Mask | None = None  # True where the file says that it has no data. Shaped as `colors`.
 
     @classmethod
     def of(cls, values: Values, full_range: ValueRange, has_alpha: bool = False) -> "Bands":
-        """From `[H, W]` or `[H, W, bands]`. A fourth band that is not alpha is dropped."""
+        """Build grey or RGB `Bands` from an array of the shape `[H, W]` or `[H, W, bands]`.
+
+        With `has_alpha`, the last band is the alpha. Otherwise a fourth band is dropped.
+        """
         values = np.atleast_3d(values)
         colors = values[..., : 3 if values.shape[2] >= 3 else 1]
         return cls(colors, full_range, values[..., -1] if has_alpha else None)
 
     @property
     def is_deep(self) -> bool:
+        """Whether the values are stored with more than 8 bits."""
         return self.colors.itemsize > 1
 
     def applied_range(self, value_range: Ranges | None) -> Ranges:
+        """Return the range of values that is scaled to 0..255.
+
+        That is `value_range` if it is given and the image has more than 8 bits, and otherwise the
+        image's `full_range`.
+        """
         return value_range if value_range and self.is_deep else self.full_range
 
     def unmeasured(self, step: int = 1) -> Mask:
-        """Mark what no statistic may count, in every `step`-th row and column."""
+        """Return a mask of the values that are missing data, and that statistics must leave out.
+
+        The mask covers every `step`-th row and column. Besides the gaps that the file states, it
+        marks floats that are NaN or huge.
+        """
         colors = self.colors[::step, ::step]
         marked = np.zeros(colors.shape, bool) if self.gaps is None else self.gaps[::step, ::step]
         if colors.dtype.kind == "f":
@@ -51,13 +71,16 @@ class Bands:
         return marked
 
     def sample(self, pixels: int) -> NDArray[np.float64]:
-        """Return about so many pixels from all over the image: `[pixels, bands]`, NaN in gaps."""
+        """Return about `pixels` pixels from an even grid over the image, as `[pixels, bands]`.
+
+        Missing values are NaN.
+        """
         step = step_for(pixels, self.colors)
         values = np.where(self.unmeasured(step), np.nan, self.colors[::step, ::step])
         return values.astype(np.float64).reshape(-1, self.colors.shape[2])
 
     def levels(self, value_range: Ranges | None) -> NDArray[np.uint8]:
-        """Return the colours with 8 bits. Gaps are black."""
+        """Return the colour bands scaled to 8 bits. Values that the file marks as missing are 0."""
         levels = to_levels(self.colors, self.applied_range(value_range))
         if self.white_is_zero:
             levels = 255 - levels
@@ -72,15 +95,18 @@ class Bands:
 
 
 class Content(NamedTuple):
-    """What a file holds. `remark` says what was left out, and completes "N files ..."."""
+    """The image that a file holds, with a remark on any part of the file that was left out.
+
+    `remark` is empty, or completes the sentence "N files ...", as "have several pages" does.
+    """
 
     content: Image.Image | Bands
     remark: str
-    turn: Image.Transpose | None = None  # What has yet to turn it upright.
+    turn: Image.Transpose | None = None  # The transposition still needed to make it upright.
 
 
 def step_for(pixels: int, image: Values) -> int:
-    """Return the distance between rows, and between columns, that leaves about so many pixels."""
+    """Return the stride over rows and columns that subsamples `image` to about `pixels` pixels."""
     return math.ceil(math.sqrt(image.shape[0] * image.shape[1] / pixels))
 
 
@@ -91,7 +117,7 @@ def with_alpha_as_a_band(bands: Bands) -> Bands:
 
 
 def type_range(dtype: DTypeLike) -> ValueRange:
-    """Integers span their type, and floats 0 to 1."""
+    """Return the default (black, white) values of a dtype: an integer's limits, or 0 and 1."""
     if np.issubdtype(dtype, np.floating):
         return 0, 1
     limits = np.iinfo(np.dtype(dtype).name)
@@ -99,7 +125,11 @@ def type_range(dtype: DTypeLike) -> ValueRange:
 
 
 def to_levels(values: Values, value_range: Ranges) -> NDArray[np.uint8]:
-    """The range in 256 equal steps, so that 16 bits give their high byte. NaN is black."""
+    """Convert values to 8 bits by dividing `value_range` into 256 equal steps.
+
+    Over their full range, 16-bit values thus give their high byte. Values outside the range are
+    clipped, and NaN becomes 0.
+    """
     if values.dtype == np.uint8 and value_range == (0, 255):
         return values
     low, high = np.array(value_range, np.float64).T
@@ -110,7 +140,10 @@ def to_levels(values: Values, value_range: Ranges) -> NDArray[np.uint8]:
 
 
 def deep_bands(image: ImageFile.ImageFile, data: bytes) -> Bands | None:
-    """The bands of a PNG or PPM of more than 8 bits. The image must not be loaded yet."""
+    """Return the bands of a PNG or PPM with more than 8 bits per value, or None for other images.
+
+    `data` is the file's bytes. Pillow must not have loaded the image's pixels yet.
+    """
     if image.format == "PPM":
         return _deep_ppm(image, data)
     if image.format != "PNG" or ";16" not in str(image.tile[0].args):
@@ -120,13 +153,17 @@ def deep_bands(image: ImageFile.ImageFile, data: bytes) -> Bands | None:
 
 
 def _deep_color_png(data: bytes) -> Values:
-    import imagecodecs  # Pillow keeps only the high bytes.
+    import imagecodecs  # Pillow keeps only the high byte of 16-bit colours.
 
     return np.asarray(imagecodecs.png_decode(data))
 
 
 def _deep_ppm(image: ImageFile.ImageFile, data: bytes) -> Bands | None:
-    """Its header states the value of white, to which Pillow would rescale it."""
+    """Return the unscaled bands of a PPM with more than 8 bits per value, or else None.
+
+    A PPM's header states the value of white, and Pillow would rescale the pixels by it. Where that
+    would change them, they are read from `data` directly.
+    """
     if image.mode == "F":
         return Bands.of(np.asarray(image), type_range(np.float32))
     decoder, _, offset, arguments = image.tile[0]

@@ -1,4 +1,7 @@
-"""Whether pictures come out nearly flat, and which `data.value_range` would show them."""
+"""Detecting images that have almost no contrast ("flat" ones) once converted to 8 bits.
+
+This module also works out which `data.value_range` would restore their contrast.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -11,32 +14,42 @@ from mocofast.data.config import Ranges, ValueRange
 from mocofast.data.images.bands import Bands, Values, to_levels
 
 _SAMPLED_VALUES = 1 << 18
-_OUTLIERS = 0.001  # At each end: hot and dead pixels.
-_FLAT_LEVELS = 16  # Of 256.
+_OUTLIERS = 0.001  # The share of values ignored at each end, such as hot and dead pixels.
+_FLAT_LEVELS = 16  # A picture that spans fewer of the 256 levels than this is flat.
 _FEWEST_BLANK = 10
-_TOO_WIDE = 256 // _FLAT_LEVELS  # A range that is so many times too wide leaves a picture flat.
+_TOO_WIDE = 256 // _FLAT_LEVELS  # A range this many times too wide leaves a picture flat.
 
 
 class _Limits(NamedTuple):
-    """A range ruins a picture that fills fewer levels, or that has a larger share outside it."""
+    """The thresholds at which a value range counts as ruining a picture's contrast.
+
+    A picture is ruined if it spans fewer than `levels` of the 256 levels, or if the share of its
+    values that lie outside the range is above `outside`.
+    """
 
     levels: int
     outside: float
-    margin: float  # How far outside counts, as a share of the range.
+    margin: float  # How far outside the range a value must lie to count, as a share of the range.
 
 
-# A range that the user has set may well be a window that clips most of a scan.
+# The limits are looser for a range that the user has set, since that may well be a window that
+# clips most of a medical scan on purpose.
 _BY_DEFAULT, _WHEN_SET = _Limits(64, 0.1, 0.1), _Limits(_FLAT_LEVELS, 0.9, 0)
 
 
 class Contrast(NamedTuple):
-    levels: ValueRange  # The darkest and the brightest of the 8-bit picture.
-    values: ValueRange | None = None  # The span of a deep picture's values, unless all are equal.
-    is_ruined: bool = False  # The range makes a flat picture of them.
+    levels: ValueRange  # The lowest and the highest level of the 8-bit picture.
+    # The span of the stored values, if they have more than 8 bits and are not all equal.
+    values: ValueRange | None = None
+    is_ruined: bool = False  # Whether the value range flattens or clips away the contrast.
     is_float: bool = False
 
 
 def measure(pixels: NDArray[np.uint8], deep: Bands | None, value_range: Ranges | None) -> Contrast:
+    """Measure an image's contrast, and judge whether the value range in use ruins it.
+
+    `pixels` is the 8-bit picture. `deep` holds the stored values, if they have more than 8 bits.
+    """
     levels = int(pixels.min()), int(pixels.max())
     if deep is None:
         return Contrast(levels)
@@ -45,7 +58,8 @@ def measure(pixels: NDArray[np.uint8], deep: Bands | None, value_range: Ranges |
     if not values.size or values.min() == values.max():
         return Contrast(levels)
     span, is_float = span_of(values), deep.colors.dtype.kind == "f"
-    if np.ndim(value_range or ()) > 1:  # Bands with ranges of their own have no common one to set.
+    # If each band has its own range, there is no single range to judge or to advise.
+    if np.ndim(value_range or ()) > 1:
         return Contrast(levels, span, is_float=is_float)
 
     limits = _WHEN_SET if value_range else _BY_DEFAULT
@@ -60,15 +74,16 @@ def measure(pixels: NDArray[np.uint8], deep: Bands | None, value_range: Ranges |
 def span_of(values: Values) -> ValueRange:
     """Return the lowest and the highest value, apart from a few outliers."""
     low, high = np.quantile(values, [_OUTLIERS, 1 - _OUTLIERS], method="nearest").tolist()
-    if low == high:  # A few stars on black.
+    if low == high:  # Nearly all values are equal, as with a few stars on black.
         return float(values.min()), float(values.max())
     return low, high
 
 
 def without_marks(values: Values) -> Values:
-    """Leave out a lowest or highest value that lies far from all others, such as -9999.
+    """Return the values without a minimum or maximum that lies far from all others, such as -9999.
 
-    It probably marks gaps. That is a guess, so it only serves advice, and never changes a picture.
+    Such a value probably marks missing data. That is only a guess, so the result is used for advice
+    to the user, and never changes a picture.
     """
     inner = values[(values.min() < values) & (values < values.max())] if values.size else values
     if not inner.size:
@@ -80,7 +95,7 @@ def without_marks(values: Values) -> Values:
 
 @dataclass
 class _Group:
-    """Some pictures, and the span of their values."""
+    """A running count of pictures, with the lowest and the highest value seen in any of them."""
 
     count: int = 0
     low: float = math.inf
@@ -93,14 +108,16 @@ class _Group:
 
 @dataclass
 class _NumberKind(_Group):
-    """The deep pictures of floats, or those of integers."""
+    """A tally of either the float pictures or the integer pictures of more than 8 bits."""
 
-    ruined: int = 0
-    example: str = ""
+    ruined: int = 0  # How many of them the value range ruins.
+    example: str = ""  # The path of the first one.
 
 
 @dataclass
 class ContrastTally:
+    """A summary of many images' contrast, from which the advice on `data.value_range` is made."""
+
     value_range: Ranges | None
     count: int = 0
     _deep: _Group = field(default_factory=_Group)
@@ -123,11 +140,11 @@ class ContrastTally:
             self._blank.add(contrast.levels)
 
     def mixed_scales(self) -> str | None:
-        """Say so if files of floats and files of integers need ranges that are far apart."""
+        """Return a message if float and integer files need very different ranges, else None."""
         floats, integers = kinds = self._floats, self._integers
         if not (floats.count and integers.count):
             return None
-        # With no range, each kind spans its own type, which may suit both.
+        # With no range set, floats and integers each get their default, which may suit both.
         if self.value_range is None and all(2 * kind.ruined <= kind.count for kind in kinds):
             return None
         narrower = min(kind.high - kind.low for kind in kinds)
@@ -141,12 +158,20 @@ class ContrastTally:
         )
 
     def range_to_set(self) -> ValueRange | None:
-        """What the ruined pictures' values span, or else the deep ones'."""
+        """Return the `data.value_range` to suggest, or None if no picture gives grounds for one.
+
+        It spans the values of the pictures whose contrast the current range ruins. If there are
+        none, it spans the values of all pictures of more than 8 bits.
+        """
         group = self._ruined if self._ruined.count else self._deep
         return (group.low, group.high) if group.count else None
 
     def needs_a_range(self) -> bool:
-        """Most pictures are ruined, and a range much unlike the given one would mend them."""
+        """Return whether the user must set `data.value_range`, or change it.
+
+        That is so if the current range ruins the contrast of most pictures that are not blank, and
+        if it is either unset or very different from the range that they need.
+        """
         ruined = self._ruined
         if 2 * ruined.count <= self.count - self._blank.count:
             return False
@@ -157,13 +182,14 @@ class ContrastTally:
         return 2 * overlap < max(high, ruined.high) - min(low, ruined.low)
 
     def is_blank(self) -> bool:
-        """Most pictures are nearly the same grey, which no range would change."""
+        """Return whether most pictures are nearly one and the same grey, which no range can fix."""
         blank = self._blank
         is_most = blank.count >= _FEWEST_BLANK and 2 * blank.count > self.count
         return is_most and blank.high - blank.low < _FLAT_LEVELS
 
     def findings(self, noun: str) -> list[str]:
-        if mixed := self.mixed_scales():  # No range would be good advice.
+        """Return a message for each contrast problem found. `noun` is their word for the images."""
+        if mixed := self.mixed_scales():  # No single range would help, so none is advised.
             return [mixed]
         found = []
         if ruined := self._ruined.count:
@@ -186,7 +212,10 @@ class ContrastTally:
 
 
 def as_option(value_range: ValueRange) -> str:
-    """Write a range for the command line. It has no exponent, which YAML would read as text."""
+    """Format a range as a command-line value, such as `[0,4095]`.
+
+    The numbers are written without exponents, because YAML would read those as text.
+    """
     low, high = (
         np.format_float_positional(value if value % 1 == 0 else np.float32(value), trim="-")
         for value in map(float, value_range)

@@ -1,4 +1,4 @@
-"""A DICOM's first frame as a viewer shows it: rescaled, windowed, and with its padding black."""
+"""Reading a DICOM's first frame as a viewer shows it: rescaled, windowed, with black padding."""
 
 import io
 import warnings
@@ -13,9 +13,10 @@ from mocofast.data.images.errors import UnusableImage, library_for, require_size
 
 DICOM_HEADER_BYTES = 132
 _FIRST_FRAME = "have several frames, of which only the first is used"
-_NUMBER_KINDS = ("", "Float", "DoubleFloat")  # Each has tags of its own for pixels and padding.
+# The prefixes of the tags for pixel data and padding: for integers, floats and doubles.
+_NUMBER_KINDS = ("", "Float", "DoubleFloat")
 
-# pydicom warns of each flaw that it works around, without naming the file.
+# pydicom warns of each flaw that it works around, but does not name the file, so this is noise.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"pydicom\.")
 
 
@@ -24,7 +25,11 @@ def is_dicom(data: bytes) -> bool:
 
 
 def read_dicom(data: bytes, max_pixels: int, has_own_range: bool) -> tuple[Bands, str]:
-    """Return the bands and a remark. A user's own range replaces the window, in rescaled units."""
+    """Decode a DICOM's first frame, and return its bands with a remark if it has more frames.
+
+    `has_own_range` says that the user has set `data.value_range`. The file's window is then not
+    applied, and the user's range refers to the rescaled values, such as Hounsfield units.
+    """
     pydicom = library_for("DICOM", "pydicom", extra="dicom")
     file = pydicom.dcmread(io.BytesIO(data))
     if not any(f"{kind}PixelData" in file for kind in _NUMBER_KINDS):
@@ -40,7 +45,7 @@ def read_dicom(data: bytes, max_pixels: int, has_own_range: bool) -> tuple[Bands
         return Bands.of(stored, (0, 2**file.BitsStored - 1)), remark
 
     padding = _padding(stored, file)
-    # pydicom computes a table's indices in the array's own type, where they could overflow.
+    # pydicom computes a lookup table's indices in the array's own dtype, where they could overflow.
     values = stored if stored.dtype.kind == "f" else stored.astype(np.int64)
     rescale = _of_first_frame(file, "PixelValueTransformationSequence")
     values = pydicom.pixels.apply_modality_lut(values, rescale)
@@ -64,18 +69,22 @@ def _require_decoder(syntax: Any, pydicom: Any) -> None:
 
 
 def _padding(stored: Values, file: Any) -> Mask:
-    """Mark the pixels that only fill the frame, such as those outside a CT's circle."""
+    """Return a mask of a DICOM's padding pixels, such as those outside a CT scan's circle."""
     for kind in _NUMBER_KINDS:
         if (value := file.get(f"{kind}PixelPaddingValue")) is not None:
             limit = file.get(f"{kind}PixelPaddingRangeLimit")
-            # Scanners often store a negative value as unsigned. The cast gives it its sign.
+            # Scanners often store a negative padding value as unsigned. The cast restores its sign.
             ends = np.array([value, value if limit is None else limit]).astype(stored.dtype)
             return np.asarray((ends.min() <= stored) & (stored <= ends.max()))
     return np.zeros(stored.shape, bool)
 
 
 def _of_first_frame(file: Any, name: str) -> Any:
-    """An enhanced DICOM keeps such settings in a sequence: each frame's, or one for all."""
+    """Return the DICOM dataset that holds the first frame's settings of the sequence `name`.
+
+    An enhanced DICOM keeps them in a nested sequence, either per frame or shared by all frames. For
+    any other DICOM the result is `file` itself.
+    """
     for holder in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
         if file.get(holder) and (found := file.get(holder)[0].get(name)):
             return found[0]
@@ -85,7 +94,11 @@ def _of_first_frame(file: Any, name: str) -> Any:
 def _windowed(
     values: Values, settings: Any, padding: Mask, is_little_endian: bool
 ) -> tuple[Values, ValueRange]:
-    """Return the values, and those of black and white. With no window, they are the extremes."""
+    """Return the values to display, and the (black, white) range that the DICOM's window gives.
+
+    A VOI lookup table or a sigmoid window is applied to the values, and a linear window only sets
+    the range. With no window, the range is the minimum and maximum outside the padding.
+    """
     if (tables := settings.get("VOILUTSequence")) and tables[0].get("LUTData"):
         return _looked_up(values, tables[0], is_little_endian)
     window = [settings.get(name) for name in ("WindowCenter", "WindowWidth")]
@@ -104,13 +117,17 @@ def _windowed(
 
 
 def _looked_up(values: Values, table: Any, is_little_endian: bool) -> tuple[Values, ValueRange]:
-    """Apply a VOI table. pydicom 3.0's `apply_voi` wraps its indices at 256 if that has 8 bits."""
+    """Apply a DICOM VOI lookup table, and return the new values with their (black, white) range.
+
+    pydicom 3.0's `apply_voi` is not used, because it wraps indices at 256 for an 8-bit table.
+    """
     count, first, bits = table.LUTDescriptor
     count, entries = count % 2**16 or 2**16, table.LUTData
     if isinstance(entries, bytes):  # Entries of 8 bits may have a byte each, or a word each.
         word = "<u2" if is_little_endian else ">u2"
         entries = np.frombuffer(entries, word if len(entries) >= 2 * count else "u1", count)
-    if first >= 2**15 and values.min() < 0:  # It is a negative number, stored as unsigned.
+    # The table's first input value is negative, but was stored as unsigned.
+    if first >= 2**15 and values.min() < 0:
         first -= 2**16
     shown = np.take(np.asarray(entries), np.rint(values).astype(np.int64) - first, mode="clip")
     return shown, (0, 2 ** max(bits, int(np.max(entries)).bit_length()) - 1)

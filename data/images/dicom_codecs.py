@@ -12,16 +12,20 @@ import numpy as np
 
 from mocofast.data.images.metadata import JPEG_END
 
-# Transfer syntaxes. pydicom decodes baseline JPEG with Pillow, and RLE by itself.
+# The UIDs of the transfer syntaxes that this plugin decodes. It leaves out baseline JPEG, which
+# pydicom decodes with Pillow, and RLE, which pydicom decodes by itself.
 _JPEG = [f"1.2.840.10008.1.2.4.{number}" for number in (51, 57, 70)]
 _JPEG_LS = [f"1.2.840.10008.1.2.4.{number}" for number in (80, 81)]
 _JPEG_2000 = [f"1.2.840.10008.1.2.4.{number}" for number in (90, 91, 201, 202, 203)]
 _LABEL = "imagecodecs"
-_registering = threading.Lock()  # pydicom's `add_plugin` is not safe for threads.
+_registering = threading.Lock()  # pydicom's `add_plugin` is not thread-safe.
 
 
 def add_plugin(decoder: Any) -> None:
-    """Let pydicom's decoder of one transfer syntax try this plugin, after its own."""
+    """Register the imagecodecs plugin with a pydicom decoder, if it supports that transfer syntax.
+
+    The decoder tries pydicom's own plugins first.
+    """
     with _registering:
         if is_available(decoder.UID) and _LABEL not in decoder.available_plugins:
             decoder.add_plugin(_LABEL, (__name__, decode_frame.__name__))
@@ -32,22 +36,28 @@ def is_available(syntax: str) -> bool:
 
 
 def decode_frame(encoded: bytes, runner: Any) -> bytes:
-    """Return the frame's samples, interleaved, and tell pydicom's `runner` how they are stored."""
+    """Decode one compressed DICOM frame to raw pixel bytes, with the colours interleaved.
+
+    This also sets options on pydicom's `runner`, to tell it how those bytes are laid out.
+    """
     import imagecodecs
 
-    # All three formats end with this marker. libjpeg would fill a cut frame's rest with grey.
+    # JPEG, JPEG-LS and JPEG 2000 all end with this marker. Without the check, libjpeg would fill
+    # the rest of a truncated frame with grey.
     if JPEG_END not in encoded:
         raise ValueError("the frame is truncated")
     frame: Any
     if runner.transfer_syntax in _JPEG:
-        # With equal spaces libjpeg converts nothing. pydicom does that, by the file's tags.
+        # Equal input and output colour spaces stop libjpeg from converting colours. pydicom
+        # converts them later, according to the file's tags.
         space = "RGB" if runner.samples_per_pixel == 3 else None
         frame = imagecodecs.jpeg8_decode(encoded, colorspace=space, outcolorspace=space)
     elif runner.transfer_syntax in _JPEG_LS:
         frame = imagecodecs.jpegls_decode(encoded)
     else:
         frame = imagecodecs.jpeg2k_decode(encoded)
-        if runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):  # OpenJPEG undoes those.
+        # OpenJPEG has already converted these two colour spaces to RGB.
+        if runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):
             runner.set_option("photometric_interpretation", "RGB")
     if frame.shape[:2] != (runner.rows, runner.columns):
         frame = np.moveaxis(frame, 0, -1)  # The colours came in planes.

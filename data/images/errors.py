@@ -1,20 +1,22 @@
-"""Why a file gives no picture."""
+"""The exceptions for a file that cannot be used as an image, and checks that raise them."""
 
 from importlib import import_module
 from types import ModuleType
 
-MOST_FILE_BYTES = 1_500_000_000  # Of one image. Above 100 megapixels of uncompressed float RGB.
-# Parts of reasons, by which the check before a run recognises a fault of the whole dataset.
+# The size limit of one image, in bytes. It allows 100 megapixels of uncompressed float RGB.
+MOST_FILE_BYTES = 1_500_000_000
+# Phrases used in error messages. The check before a run looks for them, to recognise a problem that
+# affects the whole dataset.
 NEEDS_AN_EXTRA = "which needs: pip install"
 NEEDS_A_DATASET = "give mocofast.pretrain a Dataset that returns one image at a time (docs/own.md)"
 
 
 class UnusableImage(Exception):
-    """The message is the reason."""
+    """Raised when a file cannot be used as an image. The exception's message says why."""
 
 
 class UnreadableFile(UnusableImage):
-    """The storage did not deliver the file, which may pass."""
+    """Raised when the storage fails to deliver a file. The failure may be temporary."""
 
 
 class ShardRewritten(UnreadableFile):
@@ -23,6 +25,7 @@ class ShardRewritten(UnreadableFile):
 
 
 def library_for(kind: str, module: str, extra: str) -> ModuleType:
+    """Import the optional `module` that files of this `kind` need, or name the extra to install."""
     try:
         return import_module(module)
     except ImportError as error:
@@ -40,7 +43,8 @@ def require_size(width: int, height: int, max_pixels: int) -> None:
         raise UnusableImage(f"{width} x {height} is over data.max_pixels ({max_pixels:,})")
 
 
-# What people's files turn out to be, by the bytes at an offset.
+# Signatures that tell the user what an undecodable file really is. Each entry is an offset, the
+# lower-cased bytes found there, and a description.
 _SIGNATURES = (
     (0, b"version https://git-lfs", "a Git LFS pointer, which `git lfs pull` replaces"),
     (0, b"/annex/objects/", "a git-annex pointer, which `git annex get` replaces"),

@@ -1,4 +1,4 @@
-"""An image's metadata, which may be broken while its picture is whole."""
+"""Reading an image's EXIF orientation, and stripping broken metadata so that it can be decoded."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from PIL import ExifTags, Image
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 PNG_START = b"\x89PNG\r\n\x1a\n"
 
-# What turns an image upright, for each EXIF orientation that is not upright.
+# The transposition that makes an image upright, for each EXIF orientation that needs one.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -19,21 +19,32 @@ TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _PNG_PICTURE_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
-_JPEG_METADATA_MARKERS = {*range(0xE0, 0xF0), 0xFE} - {0xEE}  # Adobe's 0xEE has the colour space.
+# Adobe's segment 0xEE does not count as metadata, because it states the colour space.
+_JPEG_METADATA_MARKERS = {*range(0xE0, 0xF0), 0xFE} - {0xEE}
 _JPEG_START_OF_SCAN = 0xDA
 
 
 def exif_turn(image: Image.Image) -> Image.Transpose | None:
-    """Only the orientation is read. `ImageOps.exif_transpose` also needs every other tag sound."""
+    """Return the transposition that makes the image upright by its EXIF, or None if there is none.
+
+    Only the orientation tag is read, whereas `ImageOps.exif_transpose` fails if any other tag is
+    broken. An unreadable orientation gives None.
+    """
     try:
         return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Pillow's parser raises many kinds. Viewers show such a file as it is.
+    # Pillow raises many kinds of error on broken EXIF. Viewers show such a file unrotated.
+    except Exception:
         return None
 
 
 def with_less_metadata(data: bytes) -> Iterator[bytes]:
-    """The file with only its EXIF left, and then with no metadata at all."""
-    if data.startswith(b"ftyp", 4):  # AVIF, whose decoder skips an item of an unknown type.
+    """Yield copies of an image file with metadata removed, for retrying a decode that has failed.
+
+    A JPEG or PNG comes first with only its EXIF left, and then with no metadata at all. An AVIF
+    comes once, with its EXIF disabled.
+    """
+    # An AVIF decoder skips items of an unknown type, so renaming the EXIF item disables it.
+    if data.startswith(b"ftyp", 4):
         yield re.sub(rb"(?s)(infe.{8})Exif", rb"\1skip", data, count=1)
     for keep_exif in (True, False):
         if data.startswith(JPEG_START):
@@ -60,7 +71,7 @@ def _png_chunks(data: bytes, keep_exif: bool) -> Iterator[bytes]:
     yield PNG_START
     start = len(PNG_START)
     while start < len(data):
-        # Its length, its type, its content and a checksum.
+        # A chunk has 4 bytes of length, 4 of type, its content, and 4 bytes of checksum.
         chunk = data[start : start + 12 + int.from_bytes(data[start : start + 4])]
         if chunk[4:8] in _PNG_PICTURE_CHUNKS or (keep_exif and chunk[4:8] == b"eXIf"):
             yield chunk

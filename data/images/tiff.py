@@ -1,4 +1,4 @@
-"""TIFFs: tifffile decodes the values, and the file's tags say what they mean."""
+"""Reading TIFF files: tifffile decodes the values, and this module interprets them by the tags."""
 
 import io
 import logging
@@ -34,28 +34,31 @@ _GDAL_NODATA = 42113
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6  # PhotometricInterpretation
 _PREMULTIPLIED_ALPHA, _ALPHA = 1, 2  # ExtraSamples
 _JPEG, _INTERLEAVED = 7, 1  # Compression, PlanarConfiguration
-_MOST_BANDS, _MOST_BANDS_OF_8_BIT_RGB = 4, 6  # With more, a file is not taken for a colour picture.
-_LEAST_OPAQUE = 0.1  # The share of its visible pixels in which a true alpha band is fully opaque.
+# A file with more bands than these is not treated as a colour picture.
+_MOST_BANDS, _MOST_BANDS_OF_8_BIT_RGB = 4, 6
+# A fourth band counts as alpha only if more than this share of its non-zero pixels is fully opaque.
+_LEAST_OPAQUE = 0.1
 _FIRST_PAGE = "have several pages, of which only the first is used"
 _FIRST_PLANE = "have several slices or time points, of which only the first is used"
 _FOURTH_BAND = "have a fourth band that is not alpha, and is dropped. --data.channels 4 keeps it"
 
-# Both libraries log what they then raise, and with no handler Python would print it.
+# Pillow and tifffile log errors that they also raise. With no handler, Python would print them.
 for _name in ("PIL.TiffImagePlugin", "tifffile"):
     logging.getLogger(_name).addHandler(logging.NullHandler())
 
 
 def read_tiff(data: bytes, max_pixels: int, channels: int, first_channel: bool = False) -> Content:
-    """For 1 or 3 channels, return what a viewer shows. For other counts, return every band.
+    """Decode a TIFF: as a viewer's grey or RGB picture if `channels` is 1 or 3, else every band.
 
-    With `first_channel`, a picture of 1 or 3 channels is made from the file's first page alone.
+    With `first_channel` and 1 or 3 `channels`, a TIFF that has a channel axis gives only its first
+    page.
     """
-    import tifffile  # It takes a moment to import, and most datasets do without it.
+    import tifffile  # It is slow to import, and most datasets do not need it.
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         if not file.series:
             raise UnusableImage("damaged: the TIFF has no page, as if it were cut off")
-        # Overviews, thumbnails and masks only describe another page.
+        # Overviews, thumbnails and masks are skipped, since they only describe another page.
         own = [s for s in file.series if not (s.keyframe.is_reduced or s.keyframe.is_mask)]
         series, *others = own or file.series
         page = series.keyframe
@@ -68,7 +71,8 @@ def read_tiff(data: bytes, max_pixels: int, channels: int, first_channel: bool =
             return _converted_by_pillow(data, page, is_shown, bool(others) or len(series) > 1)
 
         ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
-        if page.compression == _JPEG and max(ends) > len(data):  # libjpeg would fill it with grey.
+        # libjpeg would silently fill the missing part with grey.
+        if page.compression == _JPEG and max(ends) > len(data):
             raise UnusableImage("damaged: the TIFF is truncated")
         nodata = _stated_nodata(page)
         if nodata is not None:
@@ -87,13 +91,17 @@ def read_tiff(data: bytes, max_pixels: int, channels: int, first_channel: bool =
 
 
 def _decodes_to_grey_or_rgb(page: Any) -> bool:
-    if page.photometric == _YCBCR:  # JPEG's decoder converts that itself.
+    if page.photometric == _YCBCR:  # The JPEG decoder converts YCbCr to RGB by itself.
         return bool(page.compression == _JPEG and page.planarconfig == _INTERLEAVED)
     return page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE)
 
 
 def _converted_by_pillow(data: bytes, page: Any, is_shown: bool, has_more_pages: bool) -> Content:
-    """tifffile converts no colour space, such as CMYK, and lacks a few old compressions."""
+    """Open a TIFF with Pillow in place of tifffile, or raise `UnusableImage` if that fails too.
+
+    This fallback is needed because tifffile converts no colour spaces, such as CMYK, and lacks a
+    few old compressions. It works only if a grey or RGB picture is wanted (`is_shown`).
+    """
     space, compression = (getattr(tag, "name", tag) for tag in (page.photometric, page.compression))
     refusal = UnusableImage(
         f"a TIFF of {page.dtype} values in the colour space {space}, with the compression "
@@ -103,7 +111,8 @@ def _converted_by_pillow(data: bytes, page: Any, is_shown: bool, has_more_pages:
         image = TiffImageFile(io.BytesIO(data))
     except (SyntaxError, ValueError, OSError) as error:
         raise refusal from error
-    if not is_shown or image.mode[0] in "IF":  # Pillow would clip such deep values to 8 bits.
+    # Pillow would clip the integer and float modes I and F to 8 bits.
+    if not is_shown or image.mode[0] in "IF":
         raise refusal
     require_size(image.width, image.height, page.imagewidth * page.imagelength)
     image.info.pop("xmp", None)  # Pillow fails on an XMP tag that is stored as text.
@@ -111,10 +120,10 @@ def _converted_by_pillow(data: bytes, page: Any, is_shown: bool, has_more_pages:
 
 
 def _values(series: Any, max_pixels: int, channels: int) -> tuple[Values, str]:
-    """Return the series' first picture as `[H, W, bands]`, and a remark if it has more pictures.
+    """Return a TIFF series' first picture as `[H, W, bands]`, and a remark if there are more.
 
-    The bands are a page's samples, or else the axis that the file calls its channels. An axis
-    with no stated meaning holds the bands if its length fits, as in a `.npy` file.
+    The bands are the samples of each pixel in a page, or else the axis that the file calls its
+    channels. An axis with no stated meaning holds the bands if its length fits, as in a `.npy`.
     """
     page = series.keyframe
     kept = [(a, n) for a, n in zip(series.axes, series.shape, strict=True) if n > 1 or a in "YX"]
@@ -123,7 +132,8 @@ def _values(series: Any, max_pixels: int, channels: int) -> tuple[Values, str]:
     is_named = "Q" not in axes and "Y" in axes and "X" in axes  # tifffile's Q is an unknown axis.
     if len(shape) <= 2 or (page.samplesperpixel > 1 and (is_named or not has_more_pages)):
         return _first_page(page), _FIRST_PAGE if has_more_pages else ""
-    if any(each is None for each in series.pages):  # tifffile would fill them with zeros.
+    # tifffile would fill the missing pages with zeros.
+    if any(each is None for each in series.pages):
         if "C" in axes and channels != 1:
             raise UnusableImage(
                 "a TIFF that lacks some of the planes that it states. It is cut off, or they are "
@@ -156,14 +166,21 @@ def _first_page(page: Any) -> Values:
 
 
 def _full_range(page: Any, values: Values) -> tuple[float, float]:
-    """A file may use fewer bits than its array's type has, such as 4 or 12."""
+    """Return the range of values that a TIFF page can hold.
+
+    For unsigned integers it follows the file's bits per sample, such as 4 or 12, which may be fewer
+    than the array's dtype has.
+    """
     bits = page.bitspersample
     is_packed = page.dtype.kind == "u" and isinstance(bits, int)
     return (0, 2**bits - 1) if is_packed else type_range(values.dtype)
 
 
 def _stated_nodata(page: Any) -> Any:
-    """Return GDAL's nodata value in the page's type, or None if no pixel can have that value."""
+    """Return the value that a TIFF page's GDAL tag declares as missing data, in the page's dtype.
+
+    Return None if there is no such tag, or if no pixel of that dtype can have the value.
+    """
     text = page.tags.valueof(_GDAL_NODATA)
     try:
         stated = float(str(text).replace(",", "."))
@@ -175,14 +192,19 @@ def _stated_nodata(page: Any) -> Any:
 
 
 def _gaps(values: Values, nodata: Any, page: Any, file: Any) -> Mask | None:
-    """Find the values that are no data, by the nodata value or by GDAL's internal mask."""
+    """Return a mask of a TIFF's missing values, from GDAL's internal mask or else from `nodata`.
+
+    Return None if the file has neither.
+    """
     for mask in (series.keyframe for series in file.series):
         if mask.is_mask and mask is not page and mask.shape == values.shape[:2]:
             return np.broadcast_to(mask.asarray(maxworkers=1)[..., None] == 0, values.shape)
     if nodata is None or page.dtype == bool:
         return None
     gaps: Mask = values == nodata
-    if _is_8_bit_rgb(page):  # One saturated colour in a photograph is no gap, but all three are.
+    # In a photograph, one channel may equal the nodata value by chance, as when it saturates. So a
+    # pixel is missing only if all three do.
+    if _is_8_bit_rgb(page):
         return np.broadcast_to(gaps[..., :3].all(axis=2, keepdims=True), values.shape)
     return gaps
 
@@ -192,7 +214,10 @@ def _is_8_bit_rgb(page: Any) -> bool:
 
 
 def _as_shown(stored: Bands, page: Any) -> tuple[Bands, bool]:
-    """Return the grey or RGB bands with any alpha, and whether another band was dropped."""
+    """Interpret a TIFF's stored bands as a viewer does: as grey or RGB, with any alpha.
+
+    Return the new bands, and whether a further band was dropped.
+    """
     values, extra = stored.colors, page.extrasamples
     count = values.shape[2]
     has_alpha = count in (2, 4) and (_ALPHA in extra or _PREMULTIPLIED_ALPHA in extra)
@@ -215,12 +240,15 @@ def _as_shown(stored: Bands, page: Any) -> tuple[Bands, bool]:
 
 
 def _is_true_alpha(levels: Values) -> bool:
-    """tifffile and GDAL call any fourth band alpha, also infrared. True alpha is often opaque."""
+    """Return whether a TIFF's fourth band looks like real alpha, which is often fully opaque.
+
+    The tags cannot tell, since tifffile and GDAL write any fourth band as alpha, even infrared.
+    """
     return bool(np.count_nonzero(levels == 255) > _LEAST_OPAQUE * np.count_nonzero(levels))
 
 
 def _looked_up(bands: Bands, page: Any) -> Bands:
-    """Replace a palette's indices by its colours."""
+    """Return the bands of a palette TIFF with each index replaced by its 8-bit RGB colour."""
     # The standard's palette has 16 bits, but some writers fill it with 8-bit colours.
     palette = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
     indices = bands.colors[..., 0] // 255 if page.dtype == bool else bands.colors[..., 0]
