@@ -1,7 +1,8 @@
-"""Files behind any URL that fsspec knows: S3, Google Cloud Storage, the Hugging Face hub, others.
+"""Clients for the URLs that fsspec knows: S3, Google Cloud Storage, the Hugging Face hub and more.
 
-A read makes one attempt, and the `Store` retries it, so that a signal can end the wait for an
-outage. A listing keeps its library's retries, since only those can repeat one page of many.
+A read makes one attempt, and the `Store` retries it, so that a signal can interrupt the wait during
+an outage. A listing keeps its library's own retries, because only those can repeat a single failed
+page of a long listing.
 """
 
 import inspect
@@ -28,12 +29,15 @@ from mocofast.data.store.clients import (
 )
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-# The fields by which fsspec's file systems tell that an object was replaced.
+# The fields of fsspec's file information that change when an object is replaced.
 _STAMPS = ("ETag", "etag", "generation", "blob_id", "mtime", "modify")
 
 
 class Bucket(Client):
-    """Its library brings the credentials. Neither it nor its connections survive a fork."""
+    """A storage client that reads through fsspec, whose libraries find the credentials themselves.
+
+    Neither the client nor its connections survive a fork, so each process needs its own.
+    """
 
     def __init__(self, url: str) -> None:
         self._url, self._extra = url, _EXTRAS.get(_inner(url).partition("://")[0])
@@ -76,11 +80,15 @@ class Bucket(Client):
     def entries(self, folder: str) -> Iterator[tuple[str, bool | None]]:
         itself = self._lister._strip_protocol(_inner(folder)).strip("/")
         for entry in self._lister.ls(_inner(folder), detail=True):
-            if (name := entry["name"].strip("/")) != itself:  # A store may list the folder too.
+            # Some object stores list the folder itself among its entries.
+            if (name := entry["name"].strip("/")) != itself:
                 yield name.rpartition("/")[2], entry["type"] == "directory"
 
     def glob(self, pattern: str) -> list[str]:
-        """fsspec's own would silently leave out a folder that it fails to list."""
+        """Return the URLs that match `pattern`, and raise if a folder cannot be listed.
+
+        fsspec's own `glob` is not used, because it would silently leave out such a folder.
+        """
         root = re.split(r"[*?[]", pattern)[0].rpartition("/")[0] + "/"
         below_root = pattern.removeprefix(root)
         matches, parts = re.compile(glob_translate(below_root)).match, below_root.split("/")
@@ -101,7 +109,8 @@ class Bucket(Client):
 
 class S3(Bucket):
     def _connect_for_reading(self) -> Any:
-        # botocore and s3fs each have retries of their own.
+        # botocore and s3fs each have retries of their own. Both are turned off, since the `Store`
+        # retries.
         botocore = {"retries": {"max_attempts": 0}, "max_pool_connections": CONNECTIONS}
         files = self._connect(config_kwargs=botocore)
         files.retries = 1
@@ -110,16 +119,18 @@ class S3(Bucket):
 
 class GoogleStorage(Bucket):
     def _connect_for_reading(self) -> Any:
-        # gcsfs has no setting for its retries, which take over 30 seconds: they are a decorator.
+        # gcsfs's retries take over 30 seconds, and no setting turns them off. They are added by a
+        # decorator, so the method is unwrapped.
         files = self._connect()
         files._request = partial(inspect.unwrap(type(files)._request), files)
         return files
 
 
 class Hub(Bucket):
-    """The hub's library lists a repository and gives a file's address, which is read as any other.
+    """A storage client for the Hugging Face hub, which reads file contents over plain HTTP.
 
-    The library's own reads fetch 5 MB at least, and it never notices that a file was replaced.
+    The hub's library only lists a repository and gives each file's URL. Its own reads are avoided,
+    because they fetch at least 5 MB and never notice that a file was replaced.
     """
 
     def __init__(self, url: str) -> None:
@@ -129,7 +140,8 @@ class Hub(Bucket):
         from mocofast.data.store.web import Web
 
         self._web = Web(self._files.endpoint, build_hf_headers(token=self._files.token))
-        self._one_lookup = threading.Lock()  # Or each thread would list the file's folder.
+        # Without this lock, every thread would list the file's folder.
+        self._one_lookup = threading.Lock()
 
     def _address(self, path: str) -> str:
         with self._one_lookup:

@@ -1,4 +1,7 @@
-"""Pieces of remote files on the node's disk, which all of its workers, ranks and jobs share."""
+"""A cache of byte ranges ("pieces") of remote files, on the node's local disk.
+
+All workers, ranks and jobs on the node share it.
+"""
 
 import os
 import shutil
@@ -7,7 +10,9 @@ from contextlib import suppress
 
 from mocofast.base.files import cache_folder, locked
 
-_FULL_AFTER_EVICTING = 0.95  # The folder is then not scanned for every piece.
+# Eviction shrinks the cache to this share of its limit, so that the folder need not be scanned for
+# every new piece.
+_FULL_AFTER_EVICTING = 0.95
 
 
 class NodeCache:
@@ -21,27 +26,33 @@ class NodeCache:
         return None
 
     def fill(self, key: str, fetch: Callable[[], bytes]) -> None:
-        """Of all who ask for a piece at once, one fetches it."""
+        """Store the result of `fetch()` under `key`, unless the cache already has that piece.
+
+        If several threads or processes ask for the same piece at once, only one of them fetches it.
+        """
         file, partial = self._pieces / key, self._pieces / f"{key}.partial"
         with locked(self._home / "locks" / key[-3:]):
             if file.exists():
-                return file.touch()  # Those that were asked for longest ago go first.
+                return file.touch()  # Eviction removes the least recently requested pieces first.
             data = fetch()
             with locked(self._ledger):
                 self._make_room(len(data))
                 partial.touch()
-                os.truncate(partial, len(data))  # It counts from now on.
+                # Sizing the partial file first makes it count towards the cache's limit.
+                os.truncate(partial, len(data))
             with partial.open("r+b") as stream:
                 stream.write(data)
                 stream.flush()
                 os.fdatasync(stream)
-            with locked(self._ledger):  # A count in progress would miss it under both names.
+            # Without the lock, a concurrent scan of the folder could miss the file under both
+            # names.
+            with locked(self._ledger):
                 partial.replace(file)
 
     def _make_room(self, size: int) -> None:
         self._pieces.mkdir(exist_ok=True)
         used = int(self._ledger.read_text() or self.limit)
-        # Checkpoints may go to the same disk.
+        # Take at most half of the available space, since checkpoints may go to the same disk.
         limit = min(self.limit, (used + shutil.disk_usage(self._pieces).free) // 2)
         if used + size > limit:
             found = ((file.stat(), file) for file in self._pieces.iterdir())

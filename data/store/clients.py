@@ -1,4 +1,4 @@
-"""What the `Store` asks of each kind of storage, and the client for a mounted file system."""
+"""The `Client` interface that each kind of storage implements, and the client for local files."""
 
 import errno
 import glob
@@ -12,28 +12,31 @@ from typing import IO, NamedTuple
 
 from mocofast.data.images.errors import UnreadableFile, UnusableImage, require_bytes
 
-FOLDER, UNKNOWN_SIZE = -1, 1 << 62  # As a version's size.
-COARSEST_CLOCK_NS = 2_000_000_000  # Some file systems keep a file's time only this exactly.
+FOLDER, UNKNOWN_SIZE = -1, 1 << 62  # Special values of `Version.size`.
+COARSEST_CLOCK_NS = 2_000_000_000  # Some file systems round a file's time this coarsely.
 LARGE_READ = 1 << 23
 CONNECTIONS = 64  # The most that a process keeps open to one server.
 _OPEN_SHARDS = 256
 
 
 class Version(NamedTuple):
-    """What tells a file from a changed one."""
+    """A file's size, modification time and tag, which are compared to detect a change to it."""
 
     size: int
-    modified_ns: int  # 0 behind a URL.
+    modified_ns: int  # The modification time, or 0 for a remote file.
     tag: int  # A hash of a local file's change time and inode, or of an object's ETag.
 
     @property
     def shows_changes(self) -> bool:
-        """False if the server gave neither an ETag nor a time. The tag is then negative."""
+        """Whether a change to the file would also change this version.
+
+        It is False if the server gave neither an ETag nor a time, which a negative tag marks.
+        """
         return self.tag >= 0
 
 
 class StatusError(OSError):
-    """A web server's reply that is not a success."""
+    """Raised when a web server replies with an HTTP status that is not a success."""
 
     def __init__(self, status: int, reason: str | None) -> None:
         super().__init__(f"{status} {reason or ''}".strip())
@@ -41,15 +44,15 @@ class StatusError(OSError):
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether a server has answered that it will not give the file, so that waiting is useless."""
-    # Ours, gcsfs's, and the Azure and Hugging Face libraries' errors carry the HTTP status.
+    """Return whether the error is a server's final refusal, such as 404, which no retry can fix."""
+    # `StatusError` and the errors of gcsfs, Azure and Hugging Face carry the HTTP status.
     status = getattr(error, "status", None) or getattr(error, "code", None)
     status = status or getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(status, int):
         return 400 <= status < 500 and status not in (408, 429)
     return (
         isinstance(error, FileNotFoundError | PermissionError)
-        # S3 calls a range invalid if the object is shorter than that, or empty.
+        # S3 reports an invalid range if the object is empty, or ends before the range starts.
         or getattr(error, "errno", None) == errno.EINVAL
         or "Credentials" in type(error).__name__
         or str(error).startswith(("Forbidden:", "Bad Request:"))  # gcsfs's 403 and 400.
@@ -57,11 +60,16 @@ def is_refusal(error: Exception) -> bool:
 
 
 def version_of_object(size: int, *stamps: object) -> Version:
-    """`stamps` are what a server says of the object's state, such as its ETag. Any may be None."""
+    """Return the `Version` of a remote file, with a tag that is a hash of the `stamps`.
+
+    `stamps` are the server's change markers, such as the ETag, and any may be None. If all are
+    missing, the tag is -1.
+    """
     return Version(size, 0, tag_of(*stamps) if any(stamps) else -1)
 
 
 def tag_of(*values: object) -> int:
+    """Return a 56-bit hash of the values, which is the same in every process."""
     return int.from_bytes(hashlib.sha256(ascii(values).encode()).digest()[:7])
 
 
@@ -74,7 +82,7 @@ def skip(file: IO[bytes], count: int) -> None:
 
 
 class Client(ABC):
-    may_have_replicas = False  # If so, an unchanged file may come with another tag.
+    may_have_replicas = False  # Whether an unchanged file's tag may differ between servers.
 
     @abstractmethod
     def version(self, path: str) -> Version: ...
@@ -84,11 +92,14 @@ class Client(ABC):
 
     @abstractmethod
     def read(self, path: str, start: int, size: int | None) -> bytes:
-        """With no `size`, read a whole image. The result is short only if the file is."""
+        """Read `size` bytes from the offset `start`, or a whole image file if `size` is None.
+
+        The result is shorter than `size` only if the file ends first.
+        """
 
     @abstractmethod
     def entries(self, folder: str) -> Iterator[tuple[str, bool | None]]:
-        """Yield each name with whether it is a folder, which is None for a dangling link."""
+        """Yield `(name, is_folder)` for each entry. `is_folder` is None for a dangling link."""
 
     @abstractmethod
     def glob(self, pattern: str) -> list[str]: ...
@@ -117,7 +128,7 @@ class Local(Client):
         return Version(size, status.st_mtime_ns, tag_of(status.st_ctime_ns, status.st_ino))
 
     def open_at(self, path: str, start: int) -> IO[bytes]:
-        # Opening a named pipe would otherwise wait for ever.
+        # Without O_NONBLOCK, opening a named pipe would wait for ever.
         file = open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)  # noqa: SIM115
         if not file.seekable():
             raise UnusableImage("not a regular file")
@@ -132,7 +143,8 @@ class Local(Client):
             with self.open_at(path, 0) as file:
                 return file.read(require_bytes(os.fstat(file.fileno()).st_size))
         except OSError as error:
-            self._open_shard.cache_clear()  # They may be stale, or hide that their mount is gone.
+            # Cached file descriptors may be stale, or may hide that their mount is gone.
+            self._open_shard.cache_clear()
             if os.path.islink(path) and not os.path.exists(path):
                 raise UnreadableFile("a dangling link") from error
             raise

@@ -1,4 +1,4 @@
-"""Telling a file that was replaced from the same file on another replica of its server."""
+"""Deciding whether a file with a new ETag was replaced, or came from another server replica."""
 
 import zlib
 from collections.abc import Callable
@@ -8,10 +8,11 @@ from mocofast.data.store.clients import Version
 
 
 class Sighting:
-    """What one reader has seen of a file: its version, and the first and the latest bytes read.
+    """A record of what one reader has seen of a file, used to detect that the file was replaced.
 
-    The replicas of a web server often give one file different ETags. There, a new ETag means a
-    new file only if the size differs, or if bytes that were read before are now different.
+    It holds the file's version, and checksums from the first and the latest read. The replicas of a
+    web server often give one file different ETags. On such a server, a new ETag means a new file
+    only if the size differs, or if bytes that were read before have changed.
     """
 
     def __init__(self, version: Version, may_have_replicas: bool) -> None:
@@ -26,7 +27,11 @@ class Sighting:
             self._excerpts = [*self._excerpts[:1], latest]
 
     def is_same_file(self, now: Version, read: Callable[[int, int], bytes]) -> bool:
-        """`read(start, size)` returns the file's bytes as they are now."""
+        """Return whether the file, whose current version is `now`, is still the one seen before.
+
+        `read(start, size)` must return the file's current bytes. It is called to compare them with
+        earlier reads when only a replica may have changed the version.
+        """
         if (
             now not in self._known_versions
             and self._may_have_replicas

@@ -1,4 +1,7 @@
-"""Reads of files, local or remote. A URL's password and signed query stay in here."""
+"""The `Store`, through which all local and remote dataset files are read.
+
+It adds a URL's password and signed query to requests, so that no other code needs to hold them.
+"""
 
 import io
 import os
@@ -33,16 +36,16 @@ from mocofast.data.store.sighting import Sighting
 
 T = TypeVar("T")
 
-NOTHING = Version(0, 0, 0)
+NOTHING = Version(0, 0, 0)  # The version of a path that is missing or refused.
 _FETCHES_AT_ONCE, _SECONDS_A_VERSION_HOLDS, _BUFFER_BYTES = 8, 10, 1 << 14
 
 
 class Refused(UsageError):
-    """The storage answers, but not with this file."""
+    """Raised when the storage is reachable but does not give a file, as when it is missing."""
 
 
 class Piece(NamedTuple):
-    """Bytes that are being fetched ahead, in one read."""
+    """A byte range of a file that is being prefetched in the background, in a single read."""
 
     path: str
     start: int
@@ -51,7 +54,10 @@ class Piece(NamedTuple):
 
 
 def _remote_client(url: str) -> Client:
-    """The clients are imported here, so that local files need none of their libraries."""
+    """Create the client for a URL: `Web` for HTTP and HTTPS, and otherwise an fsspec `Bucket`.
+
+    The clients are imported here, so that reading local files needs none of their libraries.
+    """
     if url.startswith(("http://", "https://")):
         from mocofast.data.store.web import Web
 
@@ -62,7 +68,11 @@ def _remote_client(url: str) -> Client:
 
 
 class Store:
-    """Its paths are absolute, or URLs without secrets. It adds the secrets of the `given` URLs."""
+    """A reader of local and remote files, with retries and a disk cache for remote data.
+
+    Its methods take absolute paths, or URLs without a password or a signed query. It takes those
+    secrets from the URLs that the user has `given`, and adds them to its requests.
+    """
 
     def __init__(self, given: Iterable[str] = (), cache_gb: float = 0) -> None:
         self._given = {public_form(url): url for url in given if is_url(url)}
@@ -75,9 +85,11 @@ class Store:
         self.cache, self._local = NodeCache(cache_gb), Local()
         self._sightings: dict[str, Sighting] = {}
         self._changed: set[str] = set()
-        # A file whose changes would not show gets this tag, so no later start trusts what was kept.
+        # This random tag goes to files whose server gives neither an ETag nor a time. It differs at
+        # each start, so no later start trusts what was cached from such a file.
         self._own_tag = -1 - secrets.randbits(56)
-        # Each process has its own of these, since neither connections nor threads survive a fork.
+        # The clients and the thread pool are kept per process ID, since neither connections nor
+        # threads survive a fork.
         self._remote = cache(lambda url, pid: _remote_client(url))
         self._fetchers = cache(lambda pid: ThreadPoolExecutor(_FETCHES_AT_ONCE))
         self._recent_version = lru_cache(lambda path, period: self._version_now(path))
@@ -91,22 +103,33 @@ class Store:
         return self._remote(self._given.get(nearest, host), os.getpid())
 
     def _ask(self, path: str, question: Callable[[Client], T], was_there: bool = False) -> T:
-        """Raises `UnreadableFile` if the storage refuses, and `StorageAway` if it is silent."""
+        """Call `question` once with the client for `path`, and translate its errors.
+
+        Raise `UnreadableFile` if a server refuses or a local read fails, and `StorageAway` for an
+        outage. With `was_there`, the file was readable before, so a refusal counts as an outage
+        too.
+        """
         try:
             return question(self._client(path))
         except (UsageError, UnusableImage, StorageAway, MemoryError):
             raise
-        except Exception as error:  # Each client library has its own kinds.
+        except Exception as error:  # Each client library raises its own exception types.
             if getattr(error, "errno", None) in NO_ROOM:
                 raise
             cause = _cause_of(error)
-            cause = "no such file" if cause in path else cause  # fsspec gives only the path.
+            # For a missing file, fsspec's message is only the path.
+            cause = "no such file" if cause in path else cause
             if (is_refusal(error) or not is_url(path)) and not was_there:
                 raise UnreadableFile(f"cannot read: {cause}") from None
             raise StorageAway(f"Cannot read {path}: {cause}.") from None
 
     def insist(self, path: str, question: Callable[[Client], T], was_there: bool = False) -> T:
-        """Ask through an outage. For listing and packing, which cannot go on without an answer."""
+        """Call `question` with the client for `path`, and retry for a while during an outage.
+
+        Listing and packing use this, since they cannot go on without an answer. Raise `Refused` if
+        the storage refuses, and `UsageError` if the outage lasts. With `was_there`, the file was
+        readable before, so a refusal counts as an outage too.
+        """
         ask = partial(self._ask, path, question, was_there)
         try:
             return outages.retrying(ask, outages.LISTING_S)
@@ -127,8 +150,9 @@ class Store:
         return Sighting(version, self._client(path).may_have_replicas)
 
     def stamp(self, path: str) -> Version:
-        """Return a version for any path, also a missing one. The version of a pattern or of a
-        bucket's folder is a hash of the names in it.
+        """Return a version for detecting changes to any path, or `NOTHING` if the path is missing.
+
+        The version of a glob pattern, or of a folder in a bucket, is a hash of the names in it.
         """
         with suppress(Refused):
             version = self.version(path)
@@ -149,9 +173,10 @@ class Store:
         return sorted(self.insist(pattern, lambda client: client.glob(pattern)))
 
     def open(self, path: str, version: Version | None = None) -> io.BufferedReader:
-        """Open a file that continues where it was whenever its connection drops.
+        """Open a file as a stream that reconnects and resumes whenever its connection drops.
 
-        A read fails unless the file still has that `version`, or by default its present one.
+        Each time it connects, it checks that the file still has `version`, and otherwise the read
+        fails. The default is the file's version at the time of this call.
         """
         file = _Reconnecting(self, path, version or self.version(path))
         return io.BufferedReader(file, _BUFFER_BYTES)
@@ -159,10 +184,15 @@ class Store:
     def read(
         self, path: str, start: int = 0, size: int | None = None, pieces: Sequence[Piece] = ()
     ) -> bytes:
-        """Read from the one of the `pieces` that holds these bytes, or else from the storage."""
+        """Read `size` bytes from the offset `start`, or the whole file if `size` is None.
+
+        If one of the prefetched `pieces` covers these bytes, wait for it and read from the cache.
+        Otherwise read from the storage.
+        """
         for piece in pieces:
             if size and piece.path == path and piece.start <= start <= piece.end - size:
-                # It waits. After any other failure, such as a full cache, the read below decides.
+                # `exception()` waits for the prefetch, which is repeated if it met an outage. After
+                # any other failure, such as a full cache, the direct read below takes over.
                 if isinstance(piece.fetched.exception(), StorageAway):
                     self._fetch(path, piece.start, piece.end)
                 key = self._key(path, piece.start, piece.end)
@@ -174,7 +204,7 @@ class Store:
         return outages.retrying(ask, outages.HICCUP_S)
 
     def prefetch(self, path: str, start: int, end: int) -> Piece:
-        self._client(path)  # Or each thread would make one.
+        self._client(path)  # Create the client first, or each thread would create its own.
         fetched = self._fetchers(os.getpid()).submit(self._fetch, path, start, end)
         return Piece(path, start, end, fetched)
 
@@ -188,7 +218,7 @@ class Store:
             return data
 
         if not is_url(path):
-            self.read(path, start, end - start)  # Into the page cache.
+            self.read(path, start, end - start)  # This only warms the OS's page cache.
         elif 2 * (end - start) < self.cache.limit:
             if path not in self._sightings:
                 self._sightings.setdefault(path, self.sighting(path, self._version_lately(path)))
@@ -207,7 +237,10 @@ class Store:
 
 
 def _cause_of(error: Exception) -> str:
-    """Return one line, in the operating system's words if a library has only wrapped those."""
+    """Return a one-line description of the error, preferring the operating system's own message.
+
+    That message is also found if a library has wrapped the `OSError` in an error of its own.
+    """
     words = getattr(error, "strerror", None) or getattr(error.__cause__, "strerror", None)
     return " ".join(str(words or error).split()).rstrip(".") or type(error).__name__
 
@@ -241,7 +274,7 @@ class _Reconnecting(io.RawIOBase):
         return len(data)
 
     def _read(self, most: int, client: Client) -> bytes:
-        file, self._file = self._file, None  # It is kept only if it works.
+        file, self._file = self._file, None  # The stream is put back only if this read succeeds.
         gap = self._position - self._file_position
         if file is None or not (file.seekable() or 0 <= gap <= LARGE_READ):
             now = self._store.version_from(client, self._path)

@@ -1,4 +1,4 @@
-"""Files on a web server, read in ranges over urllib3's pooled connections."""
+"""The client for HTTP and HTTPS, which reads byte ranges over urllib3's pooled connections."""
 
 import io
 import os
@@ -39,23 +39,30 @@ _MOST_AT_ONCE = 1 << 25
 _WORTH_DRAINING = 1 << 16  # Reading this many bytes costs less than opening a new connection.
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d*/(\d+|\*)", re.IGNORECASE)
 _PARTIAL_CONTENT, _PAST_THE_END = 206, 416
-_TARGET = "mocofast-target"  # A header that never leaves the process: see `_Connection`.
+_TARGET = "mocofast-target"  # A header that is removed before sending: see `_Connection`.
 
 
 class Web(Client):
-    """Each method makes one attempt. The `Store` retries, so that a signal can end the wait."""
+    """A storage client that reads files from a web server with HTTP range requests.
+
+    Each method makes one attempt. The `Store` retries, so that a signal can interrupt the wait.
+    """
 
     may_have_replicas = True
 
     def __init__(self, url: str, credentials: Mapping[str, str] | None = None) -> None:
-        """`credentials` are lower-case headers that, like the URL's login, only its host gets."""
+        """Set up a client that sends the login and the query of `url` with its requests.
+
+        `credentials` are extra HTTP headers, with lower-case names. Like the login, they are not
+        passed on when a redirect leads to another server.
+        """
         self._credentials = {**(credentials or {}), **_basic_login("authorization", url)}
         self._query = quote(os.fsencode("".join(url.partition("?")[1:])), string.punctuation)
         self._pools_for = cache(partial(_pools_for, tls=ssl.create_default_context()))
         self._not_before = 0.0  # The end of the pause that the server last asked for.
 
     def version(self, path: str) -> Version:
-        # A signed URL may not allow HEAD.
+        # Request the first byte with GET, since a signed URL may not allow HEAD.
         with _Download(partial(self._get, path), 0, 1) as download:
             header = download.reply.headers.get
             return version_of_object(download.size, header("ETag") or header("Last-Modified"))
@@ -78,7 +85,10 @@ class Web(Client):
     glob = entries  # type: ignore[assignment]
 
     def _get(self, path: str, byte_range: str) -> BaseHTTPResponse:
-        """Return a successful reply whose body is yet to be read."""
+        """Send a GET request for a byte range, and return the reply with its body still unread.
+
+        Raise if the reply is not a success, or if the server's `Retry-After` pause still lasts.
+        """
         if time.monotonic() < self._not_before:
             raise self._asked_to_wait(path, "the server is busy")
         reply = self._follow_redirects(path, byte_range)
@@ -98,7 +108,10 @@ class Web(Client):
         return outage
 
     def _follow_redirects(self, path: str, byte_range: str) -> BaseHTTPResponse:
-        """urllib3 could follow them, but would send each hop through the first one's proxy."""
+        """Send a GET request for a byte range, follow any redirects, and return the final reply.
+
+        urllib3 could follow them itself, but would send every hop through the first hop's proxy.
+        """
         scheme, _, rest = path.partition("://")
         host, _, name = rest.partition("/")
         quoted = quote(os.fsencode(name), safe="%/:@!$&'()*+,;=[]")
@@ -128,10 +141,10 @@ class Web(Client):
 
 
 class _Download(io.RawIOBase):
-    """The bytes of a file from `start` to `end`, or to the file's end if that comes first.
+    """A stream of a web file's bytes from `start` to `end`, or to the file's end if that is first.
 
-    A server may send the whole file, or only a part of the range (RFC 9110, 15.3.7). Bytes before
-    the range are skipped, and missing ones are requested.
+    A server may send the whole file, or only a part of the range (RFC 9110, 15.3.7). The stream
+    skips any bytes before the range, and requests missing ones again.
     """
 
     reply: BaseHTTPResponse
@@ -141,7 +154,7 @@ class _Download(io.RawIOBase):
         self.size = self._request()
 
     def _request(self) -> int:
-        """Ask for the bytes that are still missing. Returns the size of the whole file."""
+        """Request the part of the range that is still unread, and return the whole file's size."""
         last = "" if self._end == UNKNOWN_SIZE else self._end - 1
         reply: Any = self._get(f"bytes={self._position}-{last}")
         self.reply, self._requested_from = reply, self._position
@@ -156,7 +169,7 @@ class _Download(io.RawIOBase):
         return UNKNOWN_SIZE if stated[2] == "*" else int(stated[2])
 
     def read(self, most: int = _MOST_AT_ONCE) -> bytes:
-        """Return at most `most` bytes. Only the end of the range gives none."""
+        """Return at most `most` bytes. The result is empty only at the end of the range."""
         most = min(most, min(self._end, self.size) - self._position)
         if most <= 0:
             return b""
@@ -167,7 +180,7 @@ class _Download(io.RawIOBase):
         return data
 
     def _request_the_rest(self) -> bool:
-        """Returns whether there is a rest."""
+        """Request the rest of the range after a partial reply. Return False if the file ended."""
         if self._position == self._requested_from:
             raise ConnectionError("the reply holds none of the bytes that were asked for")
         try:
@@ -187,7 +200,10 @@ class _Download(io.RawIOBase):
 
 
 def _release(reply: BaseHTTPResponse) -> None:
-    """Return the reply's connection to its pool. It stays open only if the body is read whole."""
+    """Return the reply's connection to its pool, first reading the rest of a short body.
+
+    The connection stays open for reuse only if the body was read to its end.
+    """
     if (reply.length_remaining or 0) <= _WORTH_DRAINING:
         with suppress(HTTPError):
             reply.read(_WORTH_DRAINING)
@@ -196,7 +212,10 @@ def _release(reply: BaseHTTPResponse) -> None:
 
 
 def _is_same_server(first: SplitResult, other: SplitResult) -> bool:
-    """Whether `other` may see the password of `first`. An upgrade to HTTPS counts as the same."""
+    """Return whether two URLs name the same server, so that `other` may get the login of `first`.
+
+    An upgrade from HTTP to HTTPS on the default ports counts as the same server.
+    """
     ports = {"http": 80, "https": 443}
     was, now = ((each.scheme, each.port or ports.get(each.scheme)) for each in (first, other))
     is_upgrade = (was, now) == tuple(ports.items())
@@ -209,7 +228,7 @@ def _basic_login(header: str, url: str) -> dict[str, str]:
 
 
 def _pools_for(origin: str, tls: ssl.SSLContext) -> urllib3.PoolManager:
-    """Connections to one server, through the proxy that the environment names for it."""
+    """Return the connection pools for one server, using any proxy that the environment sets."""
     scheme, _, host = origin.partition("://")
     options: dict[str, Any] = {"maxsize": CONNECTIONS, "timeout": _SILENCE_S, "ssl_context": tls}
     pools = urllib3.PoolManager(**options)
@@ -222,10 +241,11 @@ def _pools_for(origin: str, tls: ssl.SSLContext) -> urllib3.PoolManager:
 
 
 class _Connection(HTTPConnection):
-    """It takes the request's path and query from the `_TARGET` header, and sends them as they are.
+    """An HTTP connection that takes the path and query from the `_TARGET` header, and not the URL.
 
-    In a URL, urllib3 would rewrite their escapes, which breaks a signature over the exact bytes.
-    It would also quote the signature in its log and in its errors.
+    They are then sent unchanged. In a URL, urllib3 would rewrite their percent-escapes, which
+    breaks a signature over the exact bytes. It would also quote the signature in its log and in its
+    errors.
     """
 
     def request(self, method: str, url: str, *, headers: Any, **options: Any) -> None:  # type: ignore[override]
