@@ -1,1 +1,4 @@
-"""The index: a dataset's records in a stored, memory-mapped form, and its cache."""
+"""A dataset's index: the memory-mapped list of its images, their locations and their labels.
+
+This package builds, stores, caches and reads indexes.
+"""

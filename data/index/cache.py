@@ -1,4 +1,4 @@
-"""Opening a dataset: its index is a pack's own or a cached one, or else it is built."""
+"""Opening a dataset's index: a packed folder's own, a cached one, or a newly built one."""
 
 import os
 import shlex
@@ -34,13 +34,18 @@ from mocofast.data.store.clients import COARSEST_CLOCK_NS, tag_of
 
 # Raise the number when the readers list the same files differently, so that caches are rebuilt.
 _RULES = 2, kinds.IMAGE_SUFFIXES
-_MOST_WORKERS, _BYTES_FOR_A_WORKER = 64, 1 << 24  # Less is listed sooner than a process starts.
+# Listing fewer bytes than `_BYTES_FOR_A_WORKER` takes less time than starting a process.
+_MOST_WORKERS, _BYTES_FOR_A_WORKER = 64, 1 << 24
 
 
 def open_index(
     path: str | Path | Place, config: DataConfig | None = None, pinned: Path | None = None
 ) -> Index:
-    """Open a dataset with the config's root, label column and cache, or a run's `pinned` index."""
+    """Return the index of the dataset at `path`, building and caching it if necessary.
+
+    `config` gives the root, the label column and the size of the cache for remote files. `pinned`
+    is the index file that a training run has kept, and is used instead if it is given.
+    """
     config = config or DataConfig()
     place = path if isinstance(path, Place) else locate(path, config)
     file = pinned or Path(place.location, kinds.PACKED_INDEX)
@@ -52,11 +57,12 @@ def open_index(
 def _cached(place: Place) -> Path:
     packed = place.path(kinds.PACKED_INDEX)
     version = place.kind == "pack" and place.store.version(packed)
-    # A pack's index is fetched anew, always into the same file, if a change to it would not show.
+    # If the server cannot show that a pack's index has changed, the index is downloaded again each
+    # time, always into the same file.
     may_be_kept = not version or version.shows_changes
     identity = place.location, place.root, may_be_kept and version
     tag = tag_of(*identity, _RULES, place.group_column)
-    # The version is in the name, since older versions listed some datasets by other rules.
+    # The format version is in the name, since older versions listed some datasets by other rules.
     file = cache_folder() / f"{tag:x}-{formats.FORMAT_VERSION}.pt"
     if may_be_kept and _is_fresh(file, place):
         return file
@@ -74,13 +80,15 @@ def _cached(place: Place) -> Path:
 
 
 def _is_fresh(file: Path, place: Place) -> bool:
-    with suppress(OSError, UsageError, zlib.error):  # A missing or damaged one is built anew.
+    with suppress(OSError, UsageError, zlib.error):  # A missing or damaged index is rebuilt.
         stored = formats.load(file)
         if place.kind == "pack":
             return True
-        if stored["shards"] and "checksums" not in stored:  # An earlier release listed it.
+        # An earlier release built this index, without checksums.
+        if stored["shards"] and "checksums" not in stored:
             return False
-        # A change just before the listing could share its time stamp with one just after.
+        # A path modified just before the listing counts as changed, since a coarse clock could give
+        # a later change the same time stamp.
         settled = stored["listed_at"] - COARSEST_CLOCK_NS
 
         def are_unchanged(rows: list[formats.Row]) -> bool:
@@ -94,7 +102,10 @@ def _is_fresh(file: Path, place: Place) -> bool:
 
 @contextmanager
 def _building(file: Path) -> Iterator[Path]:
-    """A scratch folder for one process at a time. It is on disk, as /tmp may not be."""
+    """Lock the index `file` against other processes, and yield a scratch folder for building it.
+
+    The folder lies beside the file, on disk, since /tmp may be in memory.
+    """
     try:
         with (
             locked(file.with_suffix(".lock")),
@@ -120,7 +131,11 @@ def new_index(records: Iterator[Record], listing: Listing, file: Path, column: s
 
 
 def records_of(contents: Contents, listing: Listing) -> Iterator[Record]:
-    """Yield the records of a dataset that allows random access, and refuse any other."""
+    """Yield a record for each image of a dataset that allows random access.
+
+    That means loose images, a list or plain tars. Any other dataset raises a `UsageError` which
+    tells the user to pack it.
+    """
     place = listing.place
     if contents.kind == "images":
         yield from image_records(contents.names.drain(), contents.tables, listing)
@@ -134,7 +149,7 @@ def records_of(contents: Contents, listing: Listing) -> Iterator[Record]:
         listing.shard_versions = versions = place.versions(listing.shards)
         for watched in zip(map(place.path, listing.shards), versions, strict=True):
             listing.watched.append(watched)
-        # All cores, since a job's other ranks only wait.
+        # Use all cores, since the job's other ranks are only waiting.
         workers = min(_MOST_WORKERS, len(os.sched_getaffinity(0)), len(versions))
         workers = min(workers, sum(version.size for version in versions) // _BYTES_FOR_A_WORKER)
         shards = map_in_processes(
@@ -170,7 +185,10 @@ def _list_shard(of_all: Listing, number: int) -> tuple[Spill[Record], Findings]:
 
 
 def _located(member: Member, entry: Entry, shard: int, stream: IO[bytes]) -> Member:
-    """Give an image its place and its checksum. A file of labels needs neither."""
+    """Return an archive's member with its `span` set to its shard, offset, size and checksum.
+
+    Only images need a span, so a label file is returned unchanged.
+    """
     if member.labels is not None:
         return member
     part = checked_part(entry.size)

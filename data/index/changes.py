@@ -1,7 +1,8 @@
 """Finding the shards that have changed since a packed folder or a run indexed them.
 
-A new size, time or ETag only makes a shard suspect, since copying or touching it gives one too.
-Its content decides. Every later read is checked as well, so a sample of its images is enough here.
+A new size, time or ETag only makes a shard a suspect, since copying or touching a file changes its
+time or ETag too. The shard's content decides. Every later read is checked as well, so reading a
+sample of its images is enough here.
 """
 
 import glob
@@ -20,17 +21,21 @@ from mocofast.data.readers.kinds import PACKED_INDEX, is_archive
 from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.store.store import NOTHING
 
-# The images that all suspects share. Every start on a copy pays for them, so a copy gets few.
+# The most images that are read from all suspect shards together. Every start on a copied dataset
+# repeats these reads, so a copied or remote dataset gets fewer.
 _MOST_READS, _MOST_REMOTE_OR_COPIED_READS = 4096, 256
 _FEWEST_READS_PER_SHARD, _MOST_NAMED = 4, 5
 
 
 def check_shards(index: Index) -> list[str]:
-    """Return notes on the shards that were added, changed or lost, and refuse a rewritten one."""
+    """Compare the shards with their index, and return notes on any added, changed or lost ones.
+
+    Raise `UsageError` if a shard was truncated or its indexed images were rewritten.
+    """
     place, names = index.place, index.stored["shards"]
     missing, changed, suspects, rewritten = [], [], [], set()
     versions = map_in_threads(place.store.stamp, index.shards, READS_AT_ONCE)
-    tags = index.stored.get("shard_tags")  # They show a rewrite that has kept the file's time.
+    tags = index.stored.get("shard_tags")  # Tags reveal a rewrite that kept the file's time.
     for number, (now, (size, stamp)) in enumerate(
         zip(versions, index.stored["shard_stamps"], strict=True)
     ):
@@ -38,7 +43,9 @@ def check_shards(index: Index) -> list[str]:
         if now == NOTHING:
             missing.append(names[number])
         elif now.size < size and now.size < _end_of_images(index, number):
-            rewritten.add(number)  # A server would only refuse a read past its end.
+            # The shard is truncated. A test read would not show that, since a server simply refuses
+            # a read past the end.
+            rewritten.add(number)
         elif has_new_stamp or (tags and now.tag != tags[number]):
             may_hide_a_change = index.checksums is None and not index.has_moved
             has_changed = bool(size) and (now.size != size or may_hide_a_change)
@@ -65,18 +72,25 @@ def check_shards(index: Index) -> list[str]:
 
 
 def changed_images(before: Index, now: Index) -> int:
-    """Count the images that differ between two indexes of the same names, if both can tell."""
+    """Count the images whose checksums differ between two indexes that list the same names.
+
+    Return 0 if either index has no checksums, or if their lengths differ.
+    """
     if before.checksums is None or now.checksums is None or len(before) != len(now):
         return 0
     return int(np.count_nonzero(before.checksums != now.checksums))
 
 
 def _rewritten_among(index: Index, suspects: list[int]) -> set[int]:
-    """The likeliest suspects come first, since not all may be inspected."""
+    """Read a few images from each suspect shard, and return the numbers of the rewritten shards.
+
+    Pass the likeliest suspects first, since the limit on reads may not cover them all.
+    """
     is_costly = index.is_remote_shards or index.has_moved
     reads = _MOST_REMOTE_OR_COPIED_READS if is_costly else _MOST_READS
     inspected = suspects[: reads // _FEWEST_READS_PER_SHARD]
-    if index.is_remote_shards and index.has_moved:  # As every pack in a bucket has.
+    # Every pack in a bucket counts as moved, since it was written elsewhere.
+    if index.is_remote_shards and index.has_moved:
         reads = _FEWEST_READS_PER_SHARD * len(inspected)
     samples = [
         sample
@@ -107,7 +121,7 @@ def _end_of_images(index: Index, shard: int) -> int:
 def _is_rewritten(index: Index, sample: int) -> bool:
     try:
         index.read(sample)
-    except UnusableImage as error:  # Any other kind is reported for the image, when it is met.
+    except UnusableImage as error:  # Other errors are reported later, when the image is used.
         return isinstance(error, ShardRewritten)
     return False
 
@@ -122,9 +136,12 @@ def _refusal(index: Index, rewritten: set[int]) -> UsageError:
 
 
 def _added_to_pack(index: Index) -> list[str]:
-    """Return the archives that a pack's index does not know, if its folder may be listed."""
+    """Return the names of archives that lie in a packed folder but are not in its index.
+
+    The result is empty if the dataset is not a pack, or if its folder cannot be listed.
+    """
     if index.place.kind == "pack":
-        with suppress(UsageError):  # A web server lists nothing, and a bucket need not allow it.
+        with suppress(UsageError):  # A web server cannot list folders, and a bucket may forbid it.
             files = index.place.store.glob(os.path.join(glob.escape(index.place.path("")), "**"))
             archives = set(filter(is_archive, map(os.path.basename, files)))
             return list(archives - set(index.stored["shards"]))

@@ -1,4 +1,4 @@
-"""A dataset read through its memory-mapped index."""
+"""`Index`, the `Source` that reads a dataset's images through its memory-mapped index."""
 
 import os
 import shutil
@@ -56,7 +56,7 @@ class Index(Source):
             if self.is_version_1
             else Table(stored["samples"], stored["sample_ends"])
         )
-        # Loose files have none, and neither have the indexes of earlier releases.
+        # Loose files have no checksums, and neither do the indexes of earlier releases.
         self.checksums = stored["checksums"].numpy() if "checksums" in stored else None
         self._pieces = lru_cache(_REMEMBERED_RUNS)(lambda run, epoch, pid: self._prefetch(run))
 
@@ -67,7 +67,8 @@ class Index(Source):
     def labels(self) -> Labels:  # type: ignore[override]
         fields, groups = dict(self._fields), field_named(self.place.group_column, self._fields)
         if groups != field_named(self.label_column, fields) and not is_label_name(groups):
-            fields.pop(groups, None)  # It is no class, then.
+            # The field that identifies related images is not a candidate for the class.
+            fields.pop(groups, None)
         return choose_labels(fields, len(self), self.label_column, self.stored["doubt"])
 
     @cached_property
@@ -100,7 +101,7 @@ class Index(Source):
         return bool(self.stored["source"] != self.location)
 
     def locate(self, sample: int) -> Row:
-        """The sample's name, and its shard's number, offset and size unless it is a loose file."""
+        """Return the sample's name and `[shard number, offset, size]`, or `[]` for a loose file."""
         try:
             return self._samples[sample]
         except zlib.error as error:
@@ -148,7 +149,7 @@ class Index(Source):
 
         def stamp_of(file: str) -> int:
             version = self.place.store.stamp(file)
-            # A file that was written just now could be written again under the same time.
+            # A file that was just written could change again and keep the same time stamp.
             return tag_of(*version) if version.modified_ns <= settled else NO_STAMP
 
         files = list(map(self.file_of, samples))
@@ -158,7 +159,12 @@ class Index(Source):
         return [of_file[file] for file in files]
 
     def reader(self, samples: Sequence[int], runs: Runs) -> Callable[[int], bytes]:
-        """A run comes whole if it is planned, the batch has many of it, or all can be kept."""
+        """Return a function that reads a sample's bytes, and start prefetching for these samples.
+
+        A run is a block of `RUN_LENGTH` consecutive samples, and is prefetched whole. `runs` lists
+        those to prefetch, each with its epoch. If it is empty, a run is prefetched if many of
+        `samples` lie in it, or if the cache can hold all of the remote shards.
+        """
         if not self.shards:
             return self.read
         if not runs:
@@ -187,16 +193,20 @@ class Index(Source):
         return [self.place.store.prefetch(self.shards[shard], *ends) for shard, *ends in extents]
 
     def save(self, versions: list[Version]) -> None:
-        """Write the index, with the `versions` of its finished shards and a few digests."""
+        """Write the index file, adding the shards' `versions` and the digests of a few images.
+
+        The shards must be complete, since both are later used to detect changes.
+        """
         self.stored["shard_tags"] = [version.tag for version in versions]
         self.stored["shard_stamps"] = [[size, time or tag] for size, time, tag in versions]
         self.stored |= {"probes": self.probe_digests(), "label_column": self.label_column}
         formats.save(self.stored, self.file)
 
     def pin(self, target: Path) -> "Index":
-        """Give a run this index for good, and return it as the run must read it.
+        """Link or copy the index file to `target`, a training run's own path, so the run keeps it.
 
-        That is from the run's own file, since on NFS a cached one may be deleted under its reader.
+        Return the index that the run must read from then on. A copy is reopened from `target`,
+        because on NFS a cached file may be deleted while it is being read.
         """
         self._share_as(target)
         if target.samefile(self.file):
@@ -204,11 +214,15 @@ class Index(Source):
         return Index(formats.load(target), self.place, target, self.label_column)
 
     def _share_as(self, target: Path) -> None:
-        """No index changes once it is written, so a link serves wherever there can be one."""
+        """Make `target` a link to this index's file or to an identical one, or else a copy of it.
+
+        A link is safe because an index never changes once it is written.
+        """
         link = target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
         link.unlink(missing_ok=True)
         for twin in chain([self.file], self._pinned_by_other_runs(target)):
-            with suppress(OSError):  # It is on another file system, or belongs to someone else.
+            # The link fails if the file is on another file system, or belongs to someone else.
+            with suppress(OSError):
                 os.link(twin, link)
                 break
         else:
@@ -216,9 +230,10 @@ class Index(Source):
                 with self.file.open("rb") as original, atomic_write(target) as copy:
                     shutil.copyfileobj(original, copy)
                 return
-            link.symlink_to(self.file)  # A pack's own lasts as long as its images do.
+            link.symlink_to(self.file)  # A pack's own index lasts as long as its images do.
         link.replace(target)
-        link.unlink(missing_ok=True)  # `replace` leaves it if both were one file already.
+        # `replace` leaves the link behind if both names were already the same file.
+        link.unlink(missing_ok=True)
 
     def _pinned_by_other_runs(self, target: Path) -> Iterator[Path]:
         identity = "source", "listed_at", "names_digest"

@@ -1,4 +1,4 @@
-"""An index's stored form, which is in docs/formats.md: writing version 3, and reading all."""
+"""The index's file format: writing version 3, and reading every version. See docs/formats.md."""
 
 import hashlib
 import os
@@ -27,20 +27,21 @@ from mocofast.data.readers.records import Listing, Record
 from mocofast.data.spill import batched
 
 FORMAT_VERSION = 3
-# A field with more values is dropped. One that is neither named like a label nor the folder may
-# be a caption or an id.
+# A field with more distinct values than its limit is dropped. The folder, and fields named like a
+# label, may have `MOST_CLASSES`. Others get `MOST_OTHER_VALUES`, since they may be captions or IDs.
 MOST_CLASSES, MOST_OTHER_VALUES, MOST_FIELDS = 1_000_000, 32_000, 64
-_ROWS = 64  # In each block of a table but the last.
+_ROWS = 64  # The number of rows in each block of a table, except the last block.
 _VALUES_AT_ONCE = 1 << 20
-_ZIP_HEADER = struct.Struct("<26xHH")  # It ends in the lengths of the two fields that follow it.
+# A zip member's local header. It ends with the lengths of the name and the extra field that follow.
+_ZIP_HEADER = struct.Struct("<26xHH")
 
 Stored = dict[str, Any]
 Row = tuple[str, list[int]]
-Block = tuple[Sequence[Any], ...]  # Its names, and the numbers of each.
+Block = tuple[Sequence[Any], ...]  # The rows' names, and each row's numbers.
 
 
 class _Column:
-    """A tensor that grows in a scratch file."""
+    """An append-only 1-D array that is written to a scratch file, and later mapped as a tensor."""
 
     def __init__(self, scratch: Path, dtype: Any) -> None:
         self._file, self._dtype, self.length = scratch / uuid4().hex, np.dtype(dtype), 0
@@ -60,14 +61,21 @@ class _Column:
         return narrow
 
     def mapped(self) -> torch.Tensor:
-        """It takes memory only where it is read."""
+        """Finish writing, and return the column as a tensor that is memory-mapped from its file.
+
+        The tensor takes memory only for the parts that are read.
+        """
         self._stream.close()
         dtype = getattr(torch, self._dtype.name)
         return torch.from_file(str(self._file), shared=True, size=self.length, dtype=dtype)
 
 
 def _table(blocks: Iterable[Block], scratch: Path) -> list[torch.Tensor]:
-    """A block is its count of rows and of numbers in each, the numbers, and then the names."""
+    """Compress blocks of rows, and return two tensors: all the bytes, and each block's end offset.
+
+    Before compression, a block holds its count of rows, its count of numbers per row, the numbers,
+    and then the names.
+    """
     data, ends = _Column(scratch, np.uint8), _Column(scratch, np.int64)
     for names, numbers in blocks:
         table = np.array(numbers, "<i8")
@@ -78,7 +86,10 @@ def _table(blocks: Iterable[Block], scratch: Path) -> list[torch.Tensor]:
 
 
 class Table:
-    """Names with numbers, compressed in blocks, so that any row is quick to read."""
+    """A read-only table in which each row is a name and a list of integers.
+
+    The rows are compressed in small blocks, so that any single row is quick to read.
+    """
 
     def __init__(self, data: torch.Tensor, ends: torch.Tensor) -> None:
         self._data, self._ends = data.numpy(), ends.numpy()
@@ -115,20 +126,23 @@ class _FieldWriter:
         return len(self.numbers) - 1 <= self.limit
 
     def add(self, rows: Iterable[Mapping[str, str]], start: int) -> None:
-        while self.codes.length < start:  # The records before its first lack it.
+        # Records from before the field first appeared get -1, for no value.
+        while self.codes.length < start:
             self.codes.append(np.full(min(start - self.codes.length, _VALUES_AT_ONCE), -1))
         name, numbers = self.name, self.numbers
         self.codes.append([numbers.setdefault(row.get(name, ""), len(numbers) - 1) for row in rows])
 
 
 def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
-    """Return an index that lacks only what `Index.save` adds. Its tensors lie in scratch files.
+    """Build an index's stored dict from the records, complete except for what `Index.save` adds.
 
-    A span's fourth number, if it has one, is the image's checksum.
+    Its tensors are mapped from scratch files. If a record's span has a fourth number, that is
+    stored as the image's checksum.
     """
     digest, count = hashlib.sha256(), 0
     writers: dict[str, _FieldWriter] = {}
-    # A field of groups may have too many values to keep. Their hashes then tell them apart.
+    # The field that identifies related images may have too many values to keep. Hashes of the
+    # values are then stored instead, which is enough to tell the groups apart.
     column, hashes = listing.place.group_column, _Column(listing.scratch, np.int64)
     otherwise = FOLDER if column == "folder" else column
     checksums = _Column(listing.scratch, np.int16)
@@ -139,7 +153,7 @@ def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
             names, fields, spans = zip(*block, strict=True)
             digest.update(os.fsencode("\0" * bool(count) + "\0".join(names)))
             present = dict.fromkeys(chain.from_iterable(fields))
-            if column not in writers:  # The user may spell its name in another case.
+            if column not in writers:  # The user may spell the field's name in another case.
                 column, otherwise = field_named(column, present), field_named(otherwise, present)
             for name in present:
                 if name not in writers and (
@@ -188,9 +202,13 @@ def tabulate(records: Iterable[Record], listing: Listing) -> Stored:
 
 
 def save(stored: Stored, file: Path) -> None:
-    """As `torch.save`, which would bring every mapped tensor into memory."""
+    """Write an index in the format of `torch.save`, without loading its tensors into memory.
+
+    A plain `torch.save` would load every memory-mapped tensor, so their bytes are copied from their
+    files instead.
+    """
     with atomic_write(file) as stream:
-        with torch.serialization.skip_data():  # It leaves a hole for each tensor.
+        with torch.serialization.skip_data():  # This leaves a hole for each tensor's values.
             torch.save(stored, stream)
         stream.flush()
         tensors = [value for value in stored.values() if isinstance(value, torch.Tensor)]
@@ -202,7 +220,10 @@ def save(stored: Stored, file: Path) -> None:
 
 
 def _holes(file: str) -> Iterator[int]:
-    """Where each tensor's values start. torch stores them as `data/0` and so on, in order."""
+    """Yield the byte offset at which each tensor's values start in a file from `torch.save`.
+
+    The file is a zip, in which torch stores the tensors in order, as `data/0`, `data/1` and so on.
+    """
     with open(file, "rb") as stream, zipfile.ZipFile(stream) as archive:
         for member in archive.infolist():
             if Path(member.filename).parent.name == "data":
@@ -212,7 +233,7 @@ def _holes(file: str) -> Iterator[int]:
 
 
 def load(file: Path) -> Stored:
-    """An older version gains the keys that it lacks."""
+    """Load an index file, memory-mapped, and fill in the keys that older format versions lack."""
     try:
         stored: Stored = torch.load(file, mmap=True, weights_only=True)
     except (RuntimeError, pickle.UnpicklingError) as error:
