@@ -1,1 +1,1 @@
-"""What a dataset says about its images: their classes, and which of them belong together."""
+"""A dataset's annotations: class labels, segmentation masks and groups of related images."""

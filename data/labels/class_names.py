@@ -1,4 +1,4 @@
-"""The names behind the class numbers that a dataset from Python returns."""
+"""Finding the class names for the integer labels that a user's Python dataset returns."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,12 +10,16 @@ from mocofast.data.randomness import Ints
 
 
 def class_names(dataset: Any, numbers: Ints, samples: Ints | None = None) -> list[str] | None:
-    """Name the class `numbers` of these `samples`, or of all. None if any name is not certain."""
+    """Return the class name for each label in `numbers`, or None if any name is uncertain.
+
+    `numbers[i]` is the label of the dataset's item `samples[i]`. By default, `numbers` covers the
+    whole dataset in order.
+    """
     samples = np.arange(len(numbers)) if samples is None else samples
     if isinstance(dataset, Subset):
         inner: Any = dataset.dataset
         return class_names(inner, numbers, np.asarray(dataset.indices)[samples] % len(inner))
-    if isinstance(dataset, ConcatDataset):  # Each part numbers its classes by itself.
+    if isinstance(dataset, ConcatDataset):  # Each part has its own numbering of classes.
         starts, found = [0, *dataset.cumulative_sizes], np.empty(len(samples), object)
         for part, start, end in zip(dataset.datasets, starts, starts[1:], strict=False):
             inside = (start <= samples) & (samples < end)
@@ -31,7 +35,10 @@ def class_names(dataset: Any, numbers: Ints, samples: Ints | None = None) -> lis
 
 
 def _stated_names(dataset: Any) -> list[str]:
-    """Return torchvision's `classes`, or the names of a Hugging Face dataset's `label`."""
+    """Return a dataset's class names, in the order of their numbers, or [] if it has no sound list.
+
+    They come from torchvision's `classes`, or from a Hugging Face dataset's `label` feature.
+    """
     features, names = getattr(dataset, "features", None), getattr(dataset, "classes", None)
     if isinstance(features, Mapping) and "label" in features:
         names = getattr(features["label"], "names", None)
@@ -44,7 +51,11 @@ def _stated_names(dataset: Any) -> list[str]:
 
 
 def _are_its_targets(dataset: Any, numbers: Ints, samples: Ints) -> bool:
-    """A `target_transform` that renumbers the classes leaves their names behind."""
+    """Return whether `numbers` still use the dataset's own class numbering, so its names apply.
+
+    A `target_transform` may renumber the classes without changing the list of names. So `numbers`
+    must match the dataset's `targets`, or if it has none, there must be no such transform.
+    """
     targets = getattr(dataset, "targets", None)
     if targets is None or len(targets) != len(dataset):
         return getattr(dataset, "target_transform", None) is None

@@ -1,4 +1,7 @@
-"""Which of a dataset's fields is its class. It is inferred only if there is one candidate."""
+"""Choosing which of a dataset's fields (table columns, folder levels) holds the class labels.
+
+Unless the user names a field, it is inferred only when there is exactly one candidate.
+"""
 
 import re
 import unicodedata
@@ -10,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-FOLDER = "/"  # The field with the folders that an image lies in. An archive counts as one.
+# The name of the field that holds an image's folder path. An archive counts as a folder.
+FOLDER = "/"
 
 _STATED = ("label", "class", "category", "target", "cls")
 _LIKE_STATED = re.compile(rf"y|.*({'|'.join(_STATED)})(s|es|id|idx|index|name)?")
@@ -28,12 +32,18 @@ _COMPARED_SAMPLES, _SHOWN = 100_000, 5
 
 
 class Field(NamedTuple):
+    """One column of per-image text, stored as its distinct values and a code for each sample."""
+
     values: list[str]
-    codes: NDArray[Any]  # Each sample's place in `values`, or -1.
+    codes: NDArray[Any]  # Each sample's index in `values`, or -1 if it has no value.
 
 
 class Labels:
-    """Gives the samples' numbers among the `classes`, or -1. `doubt` says why there are none."""
+    """A dataset's class labels. `labels[samples]` gives indices into `classes`, or -1 for none.
+
+    `origin` says where the labels came from. `doubt` holds the lines of a message that explains why
+    labels are missing, if there is a problem.
+    """
 
     def __init__(self, field: Field, origin: str = "", doubt: Iterable[str] = ()) -> None:
         values = list(map(_as_it_looks, field.values))
@@ -57,23 +67,29 @@ class Labels:
         return f"{len(self.classes):,} from {self.origin}: {names}" if self.classes else "none"
 
     def spread(self) -> NDArray[np.int64]:
-        """Those of samples from all over the dataset."""
+        """Return the class numbers of up to 100,000 samples, evenly spaced over the dataset."""
         return self[np.linspace(0, len(self) - 1, min(len(self), _COMPARED_SAMPLES), dtype=int)]
 
 
 def plain(name: str) -> str:
-    """A column's name as it is compared: `File Name` and `file_name` are the same."""
+    """Normalise a column's name for comparison, so that `File Name` and `file_name` are equal."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
 def field_named(wanted: str, names: Iterable[str]) -> str:
-    """Return the name that `wanted` means, whatever its case and spacing, or else `wanted`."""
+    """Return the one of `names` that matches `wanted`, ignoring case, spaces and punctuation.
+
+    If none or several match, return `wanted` unchanged.
+    """
     alike = [name for name in names if name == wanted or plain(name) == plain(wanted) != ""]
     return alike[0] if len(alike) == 1 else wanted
 
 
 def _as_it_looks(text: str) -> str:
-    """Give one spelling to texts that look the same, such as those with a no-break space."""
+    """Normalise Unicode text so that strings that look the same are equal.
+
+    For example, a no-break space becomes a plain space.
+    """
     return text if text.isascii() else unicodedata.normalize("NFC", text.translate(_ODD_SPACES))
 
 
@@ -86,7 +102,11 @@ def may_be_label(name: str) -> bool:
 
 
 def label_text(cell: object) -> str:
-    """A blank or a NaN is no label. A blank among whole numbers makes pandas write `3.0` for 3."""
+    """Convert a table's cell to a label string, which is empty for a blank, NaN or null.
+
+    `3.0` becomes `3`, because pandas writes integers as floats in a column that has a blank. The
+    items of a list are joined with `|`.
+    """
     if isinstance(cell, list):
         return "|".join(map(label_text, cell))
     text = _as_it_looks(str(cell)).strip() if isinstance(cell, str | int | float) else ""
@@ -96,17 +116,25 @@ def label_text(cell: object) -> str:
 
 
 def merged(first: Mapping[str, str], second: Mapping[str, str]) -> dict[str, str]:
-    """Two rows on one image. A field on which they disagree holds several labels."""
+    """Merge the fields of two rows that describe the same image.
+
+    Where the rows disagree, the field becomes `a|b`, which marks it as holding several labels.
+    """
     fields = {**first, **second}
     for name in (first.keys() & second.keys()) - {FOLDER}:
-        # Two show that, however many rows there are.
+        # Two joined values are enough to show a conflict, so no further ones are added.
         differs = first[name] and second[name] not in ("", first[name]) and "|" not in first[name]
         fields[name] = f"{first[name]}|{second[name]}" if differs else first[name] or second[name]
     return fields
 
 
 def choose_labels(fields: Mapping[str, Field], samples: int, column: str, doubt: str) -> Labels:
-    """`column` is the user's choice. `doubt` is any that the listing had."""
+    """Choose the field that holds the class, and return its labels.
+
+    `column` is the field that the user named, or empty to infer one. `doubt` describes any problem
+    that listing the dataset had with labels, and stops the inference. If no field can be chosen,
+    the result has no classes, and its own `doubt` explains any problem.
+    """
 
     def none(*lines: str) -> Labels:
         return Labels(Field([], np.broadcast_to(-1, samples)), doubt=filter(None, lines))
@@ -126,7 +154,7 @@ def choose_labels(fields: Mapping[str, Field], samples: int, column: str, doubt:
     classes = known[names[0]].classes
     if not column and len(classes) > 1 and all(_SPLIT.fullmatch(name.lower()) for name in classes):
         return none(
-            f"Its images are divided into {', '.join(classes)}, which are splits and no classes. "
+            f"Its images are divided into {', '.join(classes)}, which are splits, not classes. "
             "Did you mean only one of them?"
         )
     if names[0] in columns and (cell := _with_several_labels(classes)):
@@ -138,7 +166,11 @@ def choose_labels(fields: Mapping[str, Field], samples: int, column: str, doubt:
 
 
 def group_fields(fields: Mapping[str, Field]) -> dict[str, Labels]:
-    """All that may be `data.group_column`. `a/clip1` and `b/clip1` are two groups at level 2."""
+    """Return, by name, every field and folder level that `data.group_column` may select.
+
+    A level's values include the parent folders, so at level 2, `a/clip1` and `b/clip1` are two
+    different groups of related images.
+    """
     levels = _levels(fields[FOLDER], with_parents=True) if FOLDER in fields else {}
     levels |= {"folder": levels["1"]} if levels.keys() == {"1"} else {}
     return levels | {
@@ -154,10 +186,16 @@ def _listed(candidates: Mapping[str, Labels]) -> list[str]:
 
 
 def _levels(folders: Field, with_parents: bool = False) -> dict[str, Labels]:
-    """Each level below the folders that all images share, from 1, and all of them as one name."""
+    """Return candidate labels from the images' folders, one set for each level of nesting.
+
+    The keys are "1", "2" and so on, counted below the folders that all images share. With several
+    levels, "folder" has the whole path below those. With `with_parents`, each level's names include
+    the levels above it.
+    """
     paths = [value.split("/")[:-1] for value in folders.values]
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*paths, strict=False))))
-    if len(paths) == 1 and paths[0][:1] == ["."]:  # One class folder, as a validation set may have.
+    # All images are in one class folder, as may happen in a validation set.
+    if len(paths) == 1 and paths[0][:1] == ["."]:
         shared = 1
     depth = max(map(len, paths)) - shared
     levels = {}
@@ -177,7 +215,8 @@ def _candidates(columns: Mapping[str, Labels], levels: Mapping[str, Labels]) -> 
     others = {
         name: labels
         for name, labels in columns.items()
-        if may_be_label(name) and len(labels.classes) < len(labels)  # No ids.
+        # A field with a different value for every image is an ID, and not a class.
+        if may_be_label(name) and len(labels.classes) < len(labels)
     }
     guesses = {
         name: labels
@@ -190,7 +229,8 @@ def _candidates(columns: Mapping[str, Labels], levels: Mapping[str, Labels]) -> 
         or guesses
         or {name: labels for name, labels in levels.items() if name == "1" and labels.classes}
     )
-    # Two that group the images alike, such as a class's number and its name, are one.
+    # Two candidates that partition the images alike, such as a class's number and its name, count
+    # as one.
     distinct: dict[bytes, str] = {}
     for name, labels in ranked.items():
         _, first, groups = np.unique(labels.spread(), return_index=True, return_inverse=True)
@@ -200,7 +240,12 @@ def _candidates(columns: Mapping[str, Labels], levels: Mapping[str, Labels]) -> 
 
 
 def _with_several_labels(classes: list[str]) -> str | None:
-    """`a|b`, or some cells whose parts are all classes too. `tench, Tinca tinca` is one label."""
+    """Return a class name that seems to hold several labels, or None if there is none.
+
+    Such a name contains `|`, or splits at commas, semicolons or spaces into parts that are all
+    classes too. So `tench, Tinca tinca` is one label. A split name with a space in it counts only
+    if other names split as well.
+    """
     known = set(classes)
     joined = [cell for cell in classes if {cell} != set(re.split("[,; ]+", cell)) <= known]
     barred = (cell for cell in classes if "|" in cell)

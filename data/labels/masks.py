@@ -16,12 +16,15 @@ _FORMATS = "PNG", "TIFF", "BMP", "GIF", "PPM", "WEBP", "JPEG"
 
 
 class Mask(NamedTuple):
-    classes: NDArray[np.int32]  # [H, W], upright.
+    classes: NDArray[np.int32]  # Each pixel's class number, [H, W], with EXIF orientation applied.
     colours: dict[int, Colour]  # In a palette file, the colour of each number that it uses.
 
 
 def read_mask(data: bytes, max_pixels: int) -> Mask:
-    """A palette file's numbers are its indices. Raises `UnusableImage` with the reason."""
+    """Decode a segmentation mask, or raise `UnusableImage` with the reason why it cannot be used.
+
+    In a palette image, the class numbers are the palette indices, and not the colours.
+    """
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         require_size(image.width, image.height, max_pixels)
