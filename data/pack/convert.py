@@ -1,4 +1,4 @@
-"""What `data pack` makes of each file: the same bytes, unless it is to be converted."""
+"""The optional shrinking and re-encoding of images in `data pack`, which otherwise copies bytes."""
 
 import io
 from collections.abc import Iterable
@@ -30,22 +30,29 @@ class Converter:
             )
 
     def convert(self, data: bytes) -> bytes:
-        """Raises UnusableImage."""
+        """Return the bytes to pack for an image file: the original ones, or a re-encoded image.
+
+        Raise `UnusableImage` if the file cannot be used as an image.
+        """
         if self.max_side is None and plain_jpeg_size(data, self.config.max_pixels):
-            return data  # As in training, where only the decoder would find a fault in it.
+            # Only the header was checked. As in training, damage further in shows only on decoding.
+            return data
         picture = self._read(data)
         is_large = self.max_side is not None and max(picture.pixels.shape[:2]) > self.max_side
         to_jpeg = is_large or (self.as_jpeg and not data.startswith(JPEG_START))
         if picture.deep is None:
             return self._encode(picture, to_jpeg) if to_jpeg else data
-        # With a range, all deep files become 8-bit, so that training needs none. Without one, a
-        # file that would come out flat keeps its values.
+        # With a value range, all files of more than 8 bits become 8-bit, so that training needs no
+        # range. Without one, a file that would lose its contrast in 8 bits is kept as it is.
         if self.config.value_range or (to_jpeg and not self._contrast(picture).is_ruined):
             return self._encode(picture, to_jpeg)
         return data
 
     def refuse_flat(self, files: Iterable[tuple[str, bytes]], source: str) -> None:
-        """Check a sample of the files, each with its path, before any is converted."""
+        """Raise `UsageError` if converting the dataset to 8 bits would ruin its contrast.
+
+        `files` is a sample of (path, bytes) pairs, which is checked before any file is converted.
+        """
         if self.max_side is None and self.config.value_range is None and not self.as_jpeg:
             return
         tally = ContrastTally(self.config.value_range)
@@ -64,7 +71,10 @@ class Converter:
         )
 
     def _may_shrink(self, height: int, width: int) -> float:
-        """To twice the size that is stored, as Pillow's own thumbnails do."""
+        """Return the largest factor by which the JPEG decoder may downscale an image of this size.
+
+        The decoded image keeps at least twice the stored resolution, as in Pillow's own thumbnails.
+        """
         return max(height, width) / (2 * self.max_side) if self.max_side else 1
 
     def _contrast(self, picture: Picture) -> Contrast:

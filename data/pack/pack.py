@@ -1,4 +1,4 @@
-"""`data pack`: any dataset as ordinary WebDataset-style tar shards, with their index."""
+"""The `data pack` command, which writes a dataset as WebDataset-style tar shards with an index."""
 
 import logging
 import os
@@ -54,7 +54,10 @@ class Packed(NamedTuple):
 
 @dataclass(kw_only=True)
 class Pack:
-    """The work is kept in `OUT.partial`, so `out` appears only once it is complete."""
+    """A job that packs the dataset `source` into tar shards with an index, in the folder `out`.
+
+    It works in a folder named `out` plus `.partial`, so `out` appears only once it is complete.
+    """
 
     source: str
     out: Path
@@ -81,7 +84,8 @@ class Pack:
             packed = Listing(replace(place, kind="pack", root=str(shards)), scratch)
             moves = Spill[tuple[Path, int, np.ndarray]](scratch)
             records = self._records(parts, folders, listing, packed, moves)
-            if contents.kind == "archives":  # An index of loose images has joined them already.
+            # Loose images already got their metadata when they were indexed.
+            if contents.kind == "archives":
                 records = with_metadata(records, contents.tables, listing)
             records = _then_findings(records, listing, packed)
             index = new_index(records, packed, shards / PACKED_INDEX, self._label_column)
@@ -113,7 +117,11 @@ class Pack:
 
     @contextmanager
     def _working(self) -> Iterator[tuple[Path, Path]]:
-        """Yields a folder that outlasts an interruption, and one that does not."""
+        """Lock the pack's `.partial` folder, and yield a work folder and a scratch folder in it.
+
+        The work folder survives an interruption, so that the same command can continue. The scratch
+        folder is always deleted.
+        """
         partial, config = self._partial, self._config
         settings = self.converter.max_side, config.value_range, config.max_pixels, self.shard_size
         more = self.image_column, config.channels, config.group_column, self.converter.as_jpeg
@@ -141,7 +149,9 @@ class Pack:
     def _parts(self, contents: Contents, listing: Listing) -> list[Part]:
         place = listing.place
         if self.image_column and contents.kind != "parquet":
-            raise UsageError("--image_column is for parquet files. In a table, call it `path`.")
+            raise UsageError(
+                "--image_column is for parquet files. In a table, name the image column `path`."
+            )
         if contents.kind not in ("archives", "parquet"):
             return self._parts_of_index(contents, listing)
         groups = grouped(place, list(contents.names))
@@ -192,7 +202,11 @@ class Pack:
         packed: Listing,
         moves: Spill[tuple[Path, int, np.ndarray]],
     ) -> Iterator[Record]:
-        """With their final places. `moves` gets each shard's draft, first sample and offsets."""
+        """Yield each sample's record, with its span set to its position in the finished shards.
+
+        For each shard, also append to `moves` its draft file, the number of its first sample, and
+        its images' offsets in the draft.
+        """
         sample = 0
         for part, folder in zip(parts, folders, strict=True):
             listing.add(*read_receipt(folder / "end")["findings"])
@@ -222,7 +236,10 @@ class Pack:
 
 
 def _then_findings(records: Iterator[Record], source: Listing, packed: Listing) -> Iterator[Record]:
-    """Yield the records, and then give the pack's listing what the source's has found."""
+    """Yield the records, then copy the source listing's ignored files, doubt and notes to `packed`.
+
+    Those findings are complete only after the last record has been read.
+    """
     yield from records
     packed.add(source.ignored, source.doubt)
     packed.notes = source.notes

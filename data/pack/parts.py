@@ -1,4 +1,4 @@
-"""A source in parts, which `data pack` reads side by side, each once and from its start."""
+"""Splitting a dataset into parts that `data pack` reads in parallel, each in a single pass."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -18,11 +18,16 @@ from mocofast.data.source import READS_AT_ONCE
 from mocofast.data.spill import batched
 from mocofast.data.store.clients import Version
 
-PART_BYTES = 1 << 28  # Smaller files share a part, and so their shards.
+# Files are gathered into one part, and share its shards, until they total this many bytes.
+PART_BYTES = 1 << 28
 
 
 class Item(NamedTuple):
-    """An image with its bytes, or why there are none. A file of labels has neither."""
+    """One file that `data pack` has read from its source: an image, or a file of labels.
+
+    `content` is the image's bytes, or the error that explains why there are none. It is None for a
+    file of labels.
+    """
 
     member: Member
     content: bytes | UnusableImage | None
@@ -30,21 +35,26 @@ class Item(NamedTuple):
 
 
 class Part(ABC):
+    """A portion of the source dataset that one process packs into shards of its own."""
+
     @abstractmethod
     def identity(self) -> object:
-        """It changes with whatever the part's items depend on."""
+        """Return a value that changes with the part's input, so that stale work is not reused."""
 
     @abstractmethod
     def items(self, listing: Listing, skip: int) -> Iterator[Item]: ...
 
     def records(self, members: Iterable[Member], listing: Listing) -> Iterator[Record]:
-        """Of the members that are samples."""
+        """Yield a record for each of the part's members that becomes a sample of the dataset.
+
+        By default every member does. Archives also hold label files and masks, which do not.
+        """
         return (Record(name, fields or {}, span) for name, _, fields, span in members)
 
 
 @dataclass
 class Samples(Part):
-    """Of loose images, a list, or another pack."""
+    """A part that is a range of samples from an indexed source: loose images, a list or a pack."""
 
     index: Index
     samples: range
@@ -64,7 +74,7 @@ class Samples(Part):
 @dataclass
 class Files(Part, ABC):
     place: Place
-    files: list[tuple[str, Version]]  # Each one's name and version.
+    files: list[tuple[str, Version]]  # Each file's name and version.
 
     def identity(self) -> object:
         return self.files
@@ -106,7 +116,10 @@ def _content(entry: Entry, archive: str) -> bytes | UnusableImage:
 
 
 def grouped(place: Place, names: list[str]) -> Iterator[list[tuple[str, Version]]]:
-    """Yield the files of each part, with their versions."""
+    """Split the files into consecutive lists of (name, version), one list for each part to pack.
+
+    Each list but the last totals at least `PART_BYTES`.
+    """
     group, size = [], 0
     for name, version in zip(names, place.versions(names), strict=True):
         group.append((name, version))

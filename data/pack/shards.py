@@ -1,7 +1,8 @@
-"""Shards that are written in one pass, each with a receipt, and that get their headers last.
+"""Writing a pack's tar shards in two stages: first the images, and at the end the tar headers.
 
 A sample's number, its class's number and even whether it is a mask are known only once the whole
-source has been seen. So each image is written behind room for its label and its header.
+source has been seen. So each image is first written to a "draft" shard, after a gap for its label
+and its header. Each draft has a "receipt", a JSON file that lists what the draft holds.
 """
 
 import json
@@ -35,7 +36,8 @@ from mocofast.data.readers.records import Listing
 from mocofast.data.readers.samples import Member
 from mocofast.data.store.clients import tag_of
 
-ROOM = 3 * BLOCKSIZE  # A label's header and text, and the image's header.
+# The gap before each image: a block each for its label's tar header, its label and its own header.
+ROOM = 3 * BLOCKSIZE
 
 
 def padded(size: int) -> int:
@@ -43,7 +45,11 @@ def padded(size: int) -> int:
 
 
 def read_receipt(draft: Path) -> Any:
-    """Return each item's member with its span, and for an unusable item its path and why."""
+    """Load the JSON file beside a draft shard, which lists the items that were written to it.
+
+    Each entry is a pair: the item's member with its span, and either None or, for an unusable item,
+    its path and the reason. The receipt named `end` holds a summary of the whole part instead.
+    """
     return json.loads(draft.with_suffix(".json").read_bytes())
 
 
@@ -53,7 +59,11 @@ def drafts_in(folder: Path) -> list[Path]:
 
 
 def members_in(folder: Path, problems: dict[tuple[int, ...], list[str]]) -> Iterator[Member]:
-    """A span starts with its draft's number. `problems` gets the unusable ones, by span."""
+    """Yield the members (images and label files) of all draft shards in `folder`.
+
+    Each span starts with its draft's number. Each unusable member's path and reason are also added
+    to `problems`, under its span.
+    """
     for number, draft in enumerate(drafts_in(folder)):
         for (name, archives, labels, place), problem in read_receipt(draft):
             if problem:
@@ -66,11 +76,17 @@ class DraftWriter:
     work: Path
     converter: Converter
     shard_size: int
-    threads: int  # With few parts, they share the shrinking. Pillow releases Python's lock.
+    # Threads that convert images, for when there are fewer parts than workers. Pillow releases the
+    # GIL.
+    threads: int
     shows_progress: bool
 
     def write(self, part: Part, listing: Listing) -> Path:
-        """Returns its folder of drafts. It goes on after those that an earlier attempt left."""
+        """Write a part's images as draft shards, and return the folder that holds the drafts.
+
+        If an earlier attempt was interrupted, continue after the drafts that it completed. If it
+        finished but the storage failed to deliver some images, write the part again.
+        """
         folder = self.work / f"{tag_of(part.identity()):x}"
         drafts = drafts_in(folder)
         if (folder / "end.json").exists():
@@ -91,7 +107,10 @@ class DraftWriter:
         return folder
 
     def _converted(self, item: Item) -> tuple[Item, UnusableImage | None]:
-        """An unusable file keeps its place, so that every sample keeps its number."""
+        """Return the item with its image converted, and the error if it is unusable, or else None.
+
+        An unusable file is still packed, so that every sample keeps its number.
+        """
         if isinstance(item.content, UnusableImage):
             return item._replace(content=b""), item.content
         try:
@@ -103,7 +122,10 @@ class DraftWriter:
     def _write_draft(
         self, draft: Path, results: Iterator[tuple[Item, UnusableImage | None]]
     ) -> bool:
-        """It takes images until it is full. Returns False if the storage withheld any of them."""
+        """Write up to `shard_size` images from `results` as one draft shard, with a JSON receipt.
+
+        Return False if the storage failed to deliver any of those images.
+        """
         rows, images, is_sound = [], 0, True
         with atomic_write(draft) as stream:
             for (member, content, path), error in results:
@@ -126,7 +148,12 @@ def _write_json(file: Path, value: object) -> None:
 
 
 def finish_shard(index: Index, draft: Path, first: int, offsets: NDArray[np.int64]) -> None:
-    """In place, unless the draft holds images that are no samples: then into the shard's file."""
+    """Turn a draft into a valid tar shard by writing each image's label and tar headers.
+
+    `first` is the number of the shard's first sample, and `offsets` are its images' positions in
+    the draft. The draft is changed in place, unless non-samples such as masks lie before a sample.
+    In that case the samples are copied to the shard's own file.
+    """
     samples = range(first, first + len(offsets))
     is_in_place = index.locate(samples[-1])[1][1] == offsets[-1]
     with ExitStack() as stack:
@@ -134,7 +161,8 @@ def finish_shard(index: Index, draft: Path, first: int, offsets: NDArray[np.int6
         target = source if is_in_place else stack.enter_context(open(index.file_of(first), "wb"))
         for sample, old_offset in zip(samples, offsets, strict=True):
             name, (_, offset, size) = index.locate(sample)
-            length = DICOM_HEADER_BYTES if is_in_place else padded(size)  # The longest signature.
+            # In place, only the file's signature is needed, and DICOM's is the longest.
+            length = DICOM_HEADER_BYTES if is_in_place else padded(size)
             content = os.pread(source.fileno(), length, old_offset)
             target.seek(offset - ROOM)
             target.write(_headers(sample, _suffix(content, name), size, int(index.labels[sample])))
@@ -147,14 +175,17 @@ def finish_shard(index: Index, draft: Path, first: int, offsets: NDArray[np.int6
 def _headers(sample: int, suffix: str, size: int, label: int) -> bytes:
     image, cls = tarfile.TarInfo(f"{sample:010d}{suffix}"), tarfile.TarInfo(f"{sample:010d}.cls")
     image.size, cls.size = size, len(str(label))
-    if label < 0:  # An extended header fills the room, and no reader shows it.
+    if label < 0:  # With no label, an extended header fills the gap. Tar readers do not list it.
         image.pax_headers = {"comment": "no class"}
         return image.tobuf()
     return cls.tobuf() + str(label).encode().ljust(BLOCKSIZE, b"\0") + image.tobuf()
 
 
 def _suffix(data: bytes, name: str) -> str:
-    """WebDataset picks its decoder by the suffix."""
+    """Return the file suffix for a packed image, from its first bytes or else its original name.
+
+    The suffix must be right, because WebDataset chooses its decoder by it.
+    """
     if data.startswith(PNG_START):
         return ".png"
     if data.startswith(NPY_START):
