@@ -1,1 +1,1 @@
-"""Each kind of dataset, read as a sequence of records in an order that never varies."""
+"""Readers that list each kind of dataset as one record per image, in a deterministic order."""

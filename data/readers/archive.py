@@ -1,4 +1,4 @@
-"""The images and labels of a tar, compressed or not, or of a zip, and of the archives inside it."""
+"""Listing the images and labels in a tar (compressed or not) or a zip, and in nested archives."""
 
 import bz2
 import gzip
@@ -37,12 +37,17 @@ _OPENERS: dict[str | None, Any] = {"gzip": gzip.open, "xz": lzma.open, "bzip2": 
 def archive_members(
     stream: IO[bytes], archives: tuple[str, ...], listing: Listing, nesting: int = DEEPEST_NESTING
 ) -> Iterator[tuple[Member, Entry]]:
-    """`archives` names this one, after any that it lies in. Other files are counted."""
+    """Yield each image and label file of an archive, with the entry that opens its content.
+
+    `archives` names the enclosing archives, outermost first, and ends with this one. Inner archives
+    are opened up to `nesting` levels deep. Other files are counted in `listing.ignored`.
+    """
     with ExitStack() as stack:
         for entry in _entries(stream, len(archives) > 1, listing, stack):
             name = os.path.normpath(entry.name).lstrip("/")
             if any(part.startswith(".") and part != ".." for part in name.split("/")):
-                if is_image(name) and "/._" not in f"/{name}":  # macOS adds those.
+                # macOS adds `._` files, which are not images.
+                if is_image(name) and "/._" not in f"/{name}":
                     listing.ignored.add("hidden images")
             elif is_image(name) or is_array(name):
                 yield Member(name, archives), entry
@@ -65,9 +70,9 @@ def archive_members(
 
 
 def _if_dicom(entry: Entry) -> Entry | None:
-    """Return the entry if it has DICOM's signature."""
+    """Return an entry for the same file if it has DICOM's signature, or else None."""
     stream: Any = entry.open()
-    # It stays open, since opening it again would rewind a compressed archive to its start.
+    # The stream is reused, since opening it again would rewind a compressed archive to its start.
     return (
         entry._replace(open=lambda: stream) if is_dicom(stream.peek(DICOM_HEADER_BYTES)) else None
     )
@@ -84,7 +89,7 @@ def _labels_in(name: str, entry: Entry) -> dict[str, str] | None:
 def _entries(stream: Any, is_inner: bool, listing: Listing, stack: ExitStack) -> Iterator[Entry]:
     found = format_of(stream.peek(tarfile.BLOCKSIZE))
     if found == "zip":
-        if is_inner:  # A zip is read from its end.
+        if is_inner:  # A zip is read from its end, so a nested one is first copied to a file.
             copy = stack.enter_context(tempfile.TemporaryFile(dir=listing.scratch))  # noqa: SIM115
             shutil.copyfileobj(stream, copy)
             stream = copy
@@ -99,7 +104,7 @@ def _zip_entries(archive: zipfile.ZipFile) -> Iterator[Entry]:
     for member in sorted(archive.infolist(), key=lambda member: member.header_offset):
         name = member.filename
         if not member.flag_bits & _ZIP_NAME_IS_UTF8 and name == member.orig_filename:
-            # Linux's and macOS's `zip` store a name's own bytes, which Python reads as DOS text.
+            # `zip` on Linux and macOS stores a name's raw bytes, which Python decodes as CP437.
             name = os.fsdecode(name.encode("cp437"))
         name = name.replace("\\", "/")
         if not name.endswith("/"):

@@ -1,4 +1,4 @@
-"""From a path, a pattern or a URL to the files that are its dataset."""
+"""Finding what kind of dataset a path, a pattern or a URL names, and which files belong to it."""
 
 import os
 import re
@@ -31,14 +31,15 @@ from mocofast.data.store.store import Store
 MOST_EXPANDED = 1_000_000
 _MOST_NAMED, _PROBED_FILES = 8, 64
 _WILDCARD = re.compile(r"\*|\{[^{}]*(\.\.|,)[^{}]*\}")
-_LISTS = (".txt", ".csv", ".tsv")  # Their first path may start as an archive does.
+# Files with these suffixes are always lists, even if their first bytes look like an archive's.
+_LISTS = (".txt", ".csv", ".tsv")
 _OTHER_TABLES = (".xlsx", ".xls", ".ods", ".json", ".jsonl")
 
 
 class Contents(NamedTuple):
-    kind: Kind  # "images", "archives" or "parquet", unless the place is a list or a pack.
+    kind: Kind  # "images", "archives" or "parquet"; or "list" or "pack" if the place is one.
     names: Spill[str]
-    tables: list[str]  # Of labels, beside loose images or archives.
+    tables: list[str]  # The metadata files with labels that lie beside loose images or archives.
 
 
 def locate(path: str | Path, config: DataConfig) -> Place:
@@ -67,7 +68,9 @@ def _kind_of(location: str, store: Store) -> Kind:
     if location.endswith("/") or store.version(location).size == FOLDER:
         return "folder"
     if location.lower().endswith(_OTHER_TABLES):
-        raise UsageError(f"{location} is no list of paths. Save it as CSV, with a column `path`.")
+        raise UsageError(
+            f"{location} is not a list of paths. Save it as CSV, with a column `path`."
+        )
     if location.lower().endswith(".npz"):
         raise UsageError(_why_no_npz(location, store))
     if is_image(location) or kinds.is_array(location):
@@ -83,7 +86,10 @@ def _kind_of(location: str, store: Store) -> Kind:
 
 
 def _why_no_npz(location: str, store: Store) -> str:
-    """It is a zip file, but `data pack` would take each array, also the labels, for one image."""
+    """Return the error message that explains why a `.npz` file is not accepted as a dataset.
+
+    It is a zip file, but `data pack` would treat each array as one image, even the labels.
+    """
     with whole(location, "npz"), store.open(location) as stream, ZipFile(stream) as archive:
         arrays = [name.removesuffix(kinds.ARRAY_SUFFIX) for name in archive.namelist()]
     shown = ", ".join(arrays[:_MOST_NAMED]) + (", ..." if arrays[_MOST_NAMED:] else "")
@@ -105,11 +111,13 @@ def find_contents(listing: Listing) -> Contents:
 
 
 def _matches(listing: Listing) -> Iterator[str]:
-    from braceexpand import braceexpand  # Here, so that a bare checkout trains without it.
+    # The import is local, so that a bare checkout can train without this package.
+    from braceexpand import braceexpand
 
     place, pattern = listing.place, listing.place.location
     ranges = (abs(int(a) - int(b)) for a, b in re.findall(r"\{(\d+)\.\.(\d+)\}", pattern))
-    is_vast = max(ranges, default=0) > MOST_EXPANDED  # The library would hold each whole range.
+    # Check the ranges first, since braceexpand would build each of them whole in memory.
+    is_vast = max(ranges, default=0) > MOST_EXPANDED
     expanded = [] if is_vast else list(islice(braceexpand(pattern), MOST_EXPANDED + 1))
     if is_vast or len(expanded) > MOST_EXPANDED:
         raise UsageError(f"{pattern} names over {MOST_EXPANDED:,} files. Give their folder.")
@@ -127,7 +135,10 @@ def _matches(listing: Listing) -> Iterator[str]:
 
 
 def _listed_archives(listing: Listing) -> list[str]:
-    """The lines of a list that names archives or parquet files, and not images."""
+    """Return the lines of the dataset's list file if it lists archives or parquet files, else [].
+
+    The first non-blank line decides.
+    """
     location = listing.place.location
     listing.watch(location)
     with listing.store.open(location) as stream:
@@ -139,7 +150,11 @@ def _listed_archives(listing: Listing) -> list[str]:
 
 
 def _chosen(names: Iterable[str], listing: Listing) -> Contents:
-    """The majority decides: there may be a cover picture beside shards, or a zip beside images."""
+    """Decide whether the dataset consists of images, archives or parquet, and return those files.
+
+    The most numerous kind wins, since there may be a cover picture beside shards, or a zip beside
+    images. The other files are counted in `listing.ignored`.
+    """
     images, arrays, archives, parquet, tables = (Spill[str](listing.scratch) for _ in range(5))
     unknown = Spill[str](listing.scratch)
     for name in names:
@@ -151,12 +166,13 @@ def _chosen(names: Iterable[str], listing: Listing) -> Contents:
             archives.append(name)
         elif (file := os.path.basename(name)) in kinds.METADATA_NAMES:
             tables.append(name)
-        # `datasets` keeps the results of `map` beside a saved dataset. They would repeat it.
+        # Hugging Face's `datasets` keeps the results of `map` as cache files beside a saved
+        # dataset. Reading those would duplicate its images.
         elif name.lower().endswith(kinds.PARQUET_SUFFIXES) and not re.match("cache-.*arrow", file):
             parquet.append(name)
         elif file == kinds.UNFINISHED_PACK:
             raise UsageError(
-                f"{listing.place.location} takes in {folder_of(name)}, an unfinished pack. "
+                f"{listing.place.location} includes {folder_of(name)}, an unfinished pack. "
                 "Keep the output of `mocofast data pack` outside the dataset."
             )
         elif file == kinds.PACKED_INDEX:
@@ -193,9 +209,11 @@ def _chosen(names: Iterable[str], listing: Listing) -> Contents:
 def _with_dicoms(
     images: Spill[str], unknown: Spill[str], others: int, listing: Listing
 ) -> Spill[str]:
-    """Return the images. Where there is hardly anything else, files with DICOM's signature count.
+    """Return the dataset's image files, which may be DICOMs that have no known suffix.
 
-    The few pictures beside those then belong to the viewer that came with the export.
+    If the `unknown` files far outnumber the `others` and the non-DICOM `images`, and some have
+    DICOM's signature, the result is the DICOMs alone. The few ordinary pictures are then dropped,
+    as they belong to the viewer that came with the export. Otherwise return `images` unchanged.
     """
 
     def has_signature(name: str) -> bool:
@@ -227,9 +245,11 @@ def _with_dicoms(
 
 
 def _without_strays(archives: list[str], ignored: Ignored) -> Iterator[str]:
-    """Among plain tars, a compressed archive counts only if it fills a gap in their series.
+    """Yield the archives that belong to the dataset, and count the rest in `ignored`.
 
-    Otherwise it is a copy of one of them, or something else, such as a zip of annotations.
+    A compressed archive is left out if a plain tar has the same stem, since it is then a copy.
+    Where at least half are plain tars, it is also left out unless its name fits their numbered
+    series, since it is then something else, such as a zip of annotations.
     """
     plain = {name[:-4] for name in archives if suffix_of(name) == ".tar"}
     series = {re.sub(r"\d+", "", stem) for stem in plain}

@@ -1,4 +1,4 @@
-"""The files below a folder, in an order that never varies, and the records of loose images."""
+"""Listing the files below a folder in a deterministic order, and making records of loose images."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,11 @@ from mocofast.data.readers.records import Listing, Record
 def walk(
     folder: str, listing: Listing, prefix: str = "", above: tuple[str, ...] = ()
 ) -> Iterator[str]:
-    """Each file's path below the folder. Links are followed, and a cycle of them ends."""
+    """Yield `prefix` plus the relative path of every file below `folder`, in sorted order.
+
+    Hidden files are skipped. Symbolic links are followed, except into the folders `above` this one,
+    which would be a cycle.
+    """
     if (real := os.path.realpath(folder)) in above:
         return
     listing.watch(folder)
@@ -24,7 +28,8 @@ def walk(
             yield from walk(os.path.join(folder, name), listing, f"{prefix}{name}/", (*above, real))
             continue
         if is_folder is None and not is_image(name):
-            listing.watch(os.path.join(folder, name))  # It may come back as a folder.
+            # A dangling link may later point to a folder again, so watch it.
+            listing.watch(os.path.join(folder, name))
             if "." not in name:
                 listing.ignored.add("dangling links, perhaps to folders")
                 continue

@@ -1,4 +1,4 @@
-"""What a file's name, or its first bytes, say about it."""
+"""Recognising a file's type (image, array, archive, parquet) from its name or its first bytes."""
 
 import os
 import re
@@ -49,17 +49,18 @@ def is_array(name: str) -> bool:
 
 
 def are_the_images(files: int, others: int) -> bool:
-    """Tell whether so many arrays, or DICOMs with no suffix, are the dataset.
+    """Return whether arrays, or DICOMs with no suffix, are numerous enough to be the dataset.
 
-    Beside as many pictures, arrays are features or masks, and DICOMs are the pictures' originals.
+    Their count, `files`, must be over ten times that of the `others`. Beside a similar number of
+    pictures, arrays are features or masks, and DICOMs are the pictures' originals.
     """
     return files > 10 * others
 
 
 def may_be_dicom(name: str) -> bool:
-    """Tell whether a scanner may have named this file: `IM0001`, `1.2.840.5.17` or `7.IMA`.
+    """Return whether the name is typical of a scanner's DICOM: `IM0001`, `1.2.840.5.17` or `7.IMA`.
 
-    A DICOMDIR has DICOM's signature too, but is only a table of contents.
+    A DICOMDIR is excluded. It has DICOM's signature too, but is only a table of contents.
     """
     suffix = os.path.splitext(name.lower())[1]
     is_unknown = not suffix[1:].isalpha() or suffix in (".ima", ".img", ".dic")
@@ -76,24 +77,28 @@ def suffix_of(name: str) -> str:
 
 
 def folder_of(name: str) -> str:
-    """Empty, or with a slash at its end."""
+    """Return the folder part of a path with its trailing slash, or "" if there is none."""
     return name[: name.rfind("/") + 1]
 
 
 def format_of(start: bytes) -> str | None:
-    """From a file's first 512 bytes."""
-    if start[257:262] == b"ustar":  # A plain tar starts with a name, which may be anything.
+    """Return a file's archive, compression or table format from its first 512 bytes, or None."""
+    # Test for tar first, since a tar starts with a file name, which could look like any signature.
+    if start[257:262] == b"ustar":
         return "tar"
     return next((name for mark, name in _STARTS.items() if start.startswith(mark)), None)
 
 
 def is_annotation(word: str) -> bool:
-    """Whether a part of a name, such as `mask`, marks a picture that describes another."""
+    """Return whether a word from a file name, such as `mask`, marks an annotation image."""
     return _ANNOTATION.fullmatch(word) is not None
 
 
 def splits_among(names: Iterable[str]) -> list[str]:
-    """Such as `train` and `test`, if the names fall into more than one."""
+    """Return the dataset splits, such as `train` and `test`, that occur in the file names.
+
+    The result is empty unless there are at least two.
+    """
     splits = sorted({word for name in names for word in _SPLIT.findall(name.lower())[-1:]})
     return splits if len(splits) > 1 else []
 

@@ -10,24 +10,28 @@ from mocofast.data.readers.records import Listing, Record
 from mocofast.data.readers.table import metadata_records
 from mocofast.data.spill import sorted_on_disk
 
-_ROW = -1  # In place of an image's position, so that a table's rows sort before their image.
+# A table's row has this in place of an image's position, so that it sorts before its image.
+_ROW = -1
 
 
 def with_metadata(
     records: Iterable[Record], tables: list[str], listing: Listing
 ) -> Iterator[Record]:
-    """Give each record the fields of the rows that name it. The records keep their order."""
+    """Add to each record the fields of the metadata rows that name it, keeping the order."""
     if not tables:
         return iter(records)
     folders = sorted(map(folder_of, tables), key=len, reverse=True)
 
     def name_in_table(record: Record) -> str:
-        """A table names an archive's member as if the archive were unpacked beside the table."""
+        """Return the name by which a metadata table refers to the record's image.
+
+        For an archive's member, that is its path as if the archive were unpacked beside the table.
+        """
         if not record.span:
             return record.name
         return next(filter(record.fields[FOLDER].startswith, folders), "") + record.name
 
-    # A join by sorting, since the tables may be too large for memory.
+    # Join by sorting on disk, since the tables may be too large for memory.
     rows = ((row.name, _ROW, at, row) for at, row in enumerate(_rows(tables, listing)))
     images = ((name_in_table(each), at, at, each) for at, each in enumerate(records))
     by_name = sorted_on_disk(chain(rows, images), listing.scratch)

@@ -1,4 +1,4 @@
-"""The rows of a parquet or Arrow file that has a column of images, as Hugging Face writes them."""
+"""Reading images and labels from parquet or Arrow files, such as Hugging Face's datasets."""
 
 import json
 import os
@@ -23,7 +23,10 @@ _BULKY = re.compile("binary|struct|list.*(float|double)")  # Types of columns th
 def parquet_rows(
     place: Place, name: str, version: Version, image: str
 ) -> Iterator[tuple[Record, bytes]]:
-    """`image` is the user's choice of column, if any."""
+    """Yield a record and the image's bytes for each row of a parquet or Arrow file.
+
+    `image` names the column of images. If it is empty, the column is inferred.
+    """
     where = place.path(name)
     partitions = {key: unquote(value) for key, value in re.findall(r"([^/]+)=([^/]+)/", name)}
     with whole(where, "parquet"), place.store.open(where, version) as stream:
@@ -75,20 +78,25 @@ def require_one_dataset(place: Place, names: list[str]) -> None:
 
 
 def _open(stream: Any) -> tuple[Any, Any]:
-    """The schema, and a function from names of columns to batches of rows."""
+    """Open a parquet or Arrow stream, and return its schema and a function that reads its rows.
+
+    The function takes a list of column names, and yields batches of rows with those columns.
+    """
     pyarrow, found = require("pyarrow", "parquet"), format_of(stream.peek(8))
     if found == "parquet":
-        # With a buffer it reads page by page. A row group can be the whole file.
+        # With a buffer, pyarrow reads page by page. Otherwise it reads a whole row group, which can
+        # be the whole file.
         options = {"buffer_size": _BUFFER_BYTES, "pre_buffer": False}
         file = require("pyarrow.parquet", "parquet").ParquetFile(stream, **options)
         return file.schema_arrow, lambda names: file.iter_batches(_ROWS_AT_ONCE, None, names, False)
-    stream.seek(8 if found == "arrow" else 0)  # Arrow's files are its streams, after their mark.
+    # Arrow's file format is its stream format, after a signature of 8 bytes.
+    stream.seek(8 if found == "arrow" else 0)
     reader = pyarrow.ipc.open_stream(stream)
     return reader.schema, lambda names: (batch.select(names) for batch in reader)
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
-    """Of each column for which `datasets` has them."""
+    """Return the class names of each label column, from Hugging Face's metadata in the schema."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features", {}).items()
     return {name: each["names"] for name, each in features if "names" in each}
@@ -112,7 +120,7 @@ def _image_column(schema: Any, wanted: str, where: str) -> str:
         problem = f"images in {', '.join(map(repr, candidates))}"
     raise UsageError(
         f"{where} has {problem}. Choose with --image_column, among {', '.join(schema.names)}. "
-        "It may also hold paths."
+        "The column may also hold paths."
     )
 
 

@@ -1,4 +1,4 @@
-"""What every reader yields, one image at a time, and what it learns on the way."""
+"""The types that dataset readers share, such as an image's `Record` and a dataset's `Listing`."""
 
 import os
 import time
@@ -24,20 +24,24 @@ _MOST_IGNORED_KINDS = 100
 
 
 class Record(NamedTuple):
+    """One image of a dataset, as a reader lists it."""
+
     name: str
-    fields: Mapping[str, str]  # All that may be its class. `labels.py` chooses among them.
-    span: tuple[int, ...] = ()  # Unless it is a loose file: its shard, offset, size and checksum.
+    # Every value that may be the image's class, by field name. `labels.py` chooses among them.
+    fields: Mapping[str, str]
+    span: tuple[int, ...] = ()  # The shard, offset, size and checksum. Empty for a loose file.
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a dataset is."""
+    """A dataset's location and kind, with the `Store` through which its files are read."""
 
     store: Store
     location: str
     kind: Kind
-    root: str  # What its names are relative to.
-    group_column: str = ""  # Its index keeps this field, however many values it has.
+    root: str  # The folder or URL that the dataset's file names are relative to.
+    # The field that identifies related images. The index keeps it, however many values it has.
+    group_column: str = ""
 
     def path(self, name: str) -> str:
         return name if is_url(name) else os.path.join(self.root, name)
@@ -47,26 +51,29 @@ class Place:
 
 
 class Ignored(Counter[str]):
-    """How many files of each kind were left out. Most kinds are suffixes."""
+    """Counts of the files that were left out of a dataset, by kind. Most kinds are suffixes."""
 
     def add(self, kind: str, count: int = 1) -> None:
         self[kind if kind in self or len(self) < _MOST_IGNORED_KINDS else "others"] += count
 
 
 class Listing:
-    """It is complete once all the records have been taken."""
+    """The state that readers collect while listing a dataset: shards, notes and ignored files.
+
+    It is complete only once the reader's records have all been consumed.
+    """
 
     def __init__(self, place: Place, scratch: Path) -> None:
         self.place, self.store, self.scratch = place, place.store, scratch
         self.started_ns, self.ignored = time.time_ns(), Ignored()
         self.shards: list[str] = []
-        self.shard_versions: list[Version] = []  # As they were before the shards were read.
+        self.shard_versions: list[Version] = []  # The versions from before the shards were read.
         self.notes: list[str] = []
         self.doubt = ""  # Why labels that lie beside the images could not be read.
         self.watched = Spill[tuple[str, Version]](scratch)
 
     def watch(self, path: str) -> None:
-        """A cached index is stale once this has another stamp."""
+        """Record the path's current version, so that a cached index is rebuilt if it changes."""
         self.watched.append((path, self.store.stamp(path)))
 
     def add(self, ignored: Mapping[str, int], doubt: str) -> None:
@@ -77,10 +84,14 @@ class Listing:
 
 @contextmanager
 def whole(path: str, kind: str) -> Iterator[None]:
-    """Around the reading of an archive or a parquet file, to name it if it is damaged."""
+    """Turn errors from reading an archive or parquet file into a `UsageError` that names it.
+
+    The message says that the file is damaged. A `UsageError` or a full disk passes through as it
+    is.
+    """
     try:
         yield
-    except Exception as error:  # Each format's library raises its own kinds.
+    except Exception as error:  # Each format's library raises its own exception types.
         if isinstance(error, UsageError) or getattr(error, "errno", None) in NO_ROOM:
             raise
         remedy = "Replace it or move it away."
@@ -88,6 +99,6 @@ def whole(path: str, kind: str) -> Iterator[None]:
 
 
 def describe_ignored(ignored: Mapping[str, int]) -> str:
-    """A sentence with a space after it, or nothing."""
+    """Return a sentence such as "Ignored: 20 .xml. ", with a trailing space, or "" for no files."""
     counts = ", ".join(f"{count:,} {kind}" for kind, count in Counter(ignored).most_common())
     return f"Ignored: {counts}. " if ignored else ""

@@ -1,4 +1,4 @@
-"""From an archive's files to its samples: one image each, with the labels that lie beside it."""
+"""Grouping an archive's files into samples: one image each, with the labels that lie beside it."""
 
 import re
 from collections import Counter
@@ -20,10 +20,15 @@ from mocofast.data.readers.records import Ignored, Listing, Record
 from mocofast.data.spill import sorted_on_disk
 
 _SURVEYED_SAMPLES = 10_000
-_MOST_FIELDS = 64  # Of one sample. More files with one key are numbered, as `cat.1.jpg` is.
+# The most files that one sample may have. If more share a key, they are numbered images, such as
+# `cat.1.jpg`, and not one sample's fields.
+_MOST_FIELDS = 64
 _MAIN_WORDS = ("", "image", "img", "rgb", "color", "input", "photo")
-_WORD = re.compile(r"([a-z_-]+\d?)?")  # It names a field. Numbers and hashes tell pictures apart.
-# `00012`, `train-00012`, `shard12` or `part-3-of-8`: one of a series, and no class.
+# Matches a word that names a field, such as `mask`. A number or a hash in its place distinguishes
+# separate pictures instead.
+_WORD = re.compile(r"([a-z_-]+\d?)?")
+# Matches the name of an archive that is one of a numbered series, and so is not a class name:
+# `00012`, `train-00012`, `shard12` or `part-3-of-8`.
 _SERIAL_NAME = re.compile(
     r"(?!class|label)(.*[-_. ]|shard|part|chunk|batch|data|train|val|test|images?|archive)?\d+",
     re.IGNORECASE,
@@ -31,27 +36,34 @@ _SERIAL_NAME = re.compile(
 
 
 class Member(NamedTuple):
-    """An image, or a file of `labels`."""
+    """A file found in a dataset: an image if `labels` is None, and otherwise a file of labels."""
 
     name: str
-    archives: tuple[str, ...]  # That it lies in, the outermost first.
+    archives: tuple[str, ...]  # The archives that contain the file, the outermost first.
     labels: dict[str, str] | None = None
     span: tuple[int, ...] = ()
 
 
 class _Keyed(NamedTuple):
-    """In WebDataset, a sample's files share their name up to its first dot. The rest is a field."""
+    """An archive's member with its name split by WebDataset's rule, for sorting files into samples.
+
+    A sample's files share their name up to its first dot, which gives the `key`. The rest of the
+    name is the `field`.
+    """
 
     key: tuple[tuple[str, ...], str]
-    qualifier: str  # `mask`, of the field `mask.png`.
-    is_image: bool  # So that labels sort before the images with their stem.
+    qualifier: str  # The field without its suffix, such as `mask` for `mask.png`.
+    is_image: bool  # False for a label file, which thus sorts before the image with its stem.
     position: int
     field: str
     member: Member
 
 
 def samples(members: Iterable[Member], listing: Listing) -> Iterator[Record]:
-    """In the archive's order. A sample's files need not lie together, as `tar` may scatter them."""
+    """Group an archive's files into samples, and return a record for each, in the archive's order.
+
+    A sample is an image with its labels. Its files need not be adjacent, as `tar` may scatter them.
+    """
     by_key = sorted_on_disk(map(_keyed, enumerate(members)), listing.scratch)
     surveyed = list(islice(by_key, _SURVEYED_SAMPLES))
     pictures = [f for f in surveyed if f.is_image and not is_annotation(f.qualifier)]
@@ -84,15 +96,16 @@ def _keyed(numbered: tuple[int, Member]) -> _Keyed:
 
 
 def _rank(file: _Keyed) -> tuple[bool, bool, bool, str]:
-    """The lowest is a sample's own picture."""
+    """Return a sort key that puts a sample's main picture before its masks and other images."""
     word, is_jpeg = file.qualifier, file.field.endswith(("jpg", "jpeg"))
     return is_annotation(word), word not in _MAIN_WORDS, not is_jpeg, file.field
 
 
 def _side_fields(files: list[_Keyed]) -> set[str]:
-    """The image fields that most samples have beside a better one.
+    """Return the name endings, such as `mask.png`, of the extra images that samples do not use.
 
-    Names such as `cat.1.jpg` and `st.paul.jpg` have dots too, but follow no such scheme.
+    An ending counts if most samples have it in addition to a main picture. That rule spares names
+    such as `cat.1.jpg` and `st.paul.jpg`, which have dots too but follow no such scheme.
     """
     beside_better, keys = Counter[str](), 0
     for _, group in groupby((file for file in files if file.is_image), lambda file: file.key):
@@ -110,7 +123,7 @@ def _choose(
         first_files = list(islice(group, _MOST_FIELDS))
         pictures = {file.qualifier for file in first_files if file.is_image}
         has_picture = not all(map(is_annotation, pictures))
-        # Labels are those of the picture with their own stem, or else of the whole sample.
+        # A label file applies to the picture with the same stem, or else to the whole sample.
         shared: dict[str, str] = {}
         for file in first_files:
             if file.qualifier not in pictures and _WORD.fullmatch(file.qualifier):

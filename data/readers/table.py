@@ -1,4 +1,7 @@
-"""Lists and tables: a path on each line, perhaps with labels. Also those beside loose images."""
+"""Reading list files and tables, which give an image's path on each line, perhaps with labels.
+
+This includes a `metadata.csv` or `metadata.jsonl` that lies beside the images.
+"""
 
 import json
 import os
@@ -19,7 +22,11 @@ _SURVEYED_LINES, _MOST_REQUESTS = 200, 32
 
 
 def table_records(stream: IO[bytes], file: str, folder: str, listing: Listing) -> Iterator[Record]:
-    """Its paths are relative to `folder`, which lies below the dataset's root."""
+    """Yield a record for each line of a list or table that names an image.
+
+    `file` is the table's name, for messages. The paths in it are relative to `folder`, which is
+    itself relative to the dataset's root.
+    """
     requests = iter(range(_MOST_REQUESTS))
 
     def exists(cell: str) -> bool:
@@ -69,7 +76,11 @@ def json_fields(text: str | bytes) -> dict[str, str]:
 
 
 def metadata_records(stream: IO[bytes], name: str, listing: Listing) -> Iterator[Record]:
-    """Of a `metadata.csv` or `.jsonl`. A broken one stops evaluation, but not pretraining."""
+    """Yield a record for each row of a `metadata.csv` or `metadata.jsonl`.
+
+    A broken file does not raise, but sets `listing.doubt`. That stops evaluation, which needs the
+    labels, and lets pretraining go on.
+    """
     try:
         if name.endswith(".csv"):
             yield from table_records(stream, name, folder_of(name), listing)

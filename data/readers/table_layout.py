@@ -1,4 +1,4 @@
-"""A list's delimiter, header and columns, found by which of its first cells name images."""
+"""Inferring a list file's delimiter, header and columns, by finding the cells that name images."""
 
 import re
 from collections import Counter
@@ -19,21 +19,28 @@ _IDS = re.compile(r".*([a-z](Id|ID|UID)|[ _-](?i:u?id))")  # Such as `patientId`
 
 class Layout(NamedTuple):
     delimiter: str
-    first_row: int  # Those before it are titles, and one of them may be the header.
+    first_row: int  # The first row of data. Earlier rows are titles, and one may be the header.
     has_header: bool
-    names: Row  # Of the columns. One that holds no labels has none.
-    path: int
-    suffix: str  # That the paths lack.
-    has_suffixes: bool  # If so, a cell without one is more likely a footer or a folder.
+    names: Row  # The columns' names. A column that holds no labels has an empty name.
+    path: int  # The index of the column that holds the paths.
+    suffix: str  # The file suffix to append to each path, if the paths lack theirs.
+    # Whether the paths have image suffixes. If so, a cell without one is more likely a footer or a
+    # folder.
+    has_suffixes: bool
 
 
 class FirstLines:
     def __init__(
         self, file: str, lines: list[str], is_file: Callable[[str], bool], is_local: bool
     ) -> None:
-        """Only local files can be looked up often enough to try every column with every suffix."""
+        """Take the first `lines` of a list file, and work out its delimiter.
+
+        If no cell names an image, the cells may be IDs that lack a file suffix. Every column is
+        then tried with every suffix, but only if `is_local`, as that takes too many remote
+        look-ups.
+        """
         self.file, self._lines, self._is_file = file, lines, cache(is_file)
-        self._suffix = ""  # If the cells are ids, this makes them names of files.
+        self._suffix = ""  # If the cells are IDs, the suffix that turns them into file names.
         self._choose_delimiter()
         if is_local and not any(self._is_path(cell) for row in self._rows for cell in row):
             self._suffix = self._suffix_of_ids()
@@ -44,7 +51,10 @@ class FirstLines:
         self._rows = self._split(self._delimiter)
 
     def _suffix_of_ids(self) -> str:
-        """Return the suffix that makes files of the most cells, in a few rows from all over."""
+        """Return the file suffix that turns the most cells into names of existing files, or "".
+
+        Only a few rows are tried, spread over the file's first lines.
+        """
         cells = set()
         for rows in map(self._split, DELIMITERS):
             for row in rows[:: 1 + len(rows) // _ROWS_TRIED] + rows[-1:]:
@@ -61,12 +71,17 @@ class FirstLines:
 
     def _split(self, delimiter: str) -> list[Row]:
         rows: list[Row] = []
-        with suppress(UsageError):  # The wrong delimiter, or the lines end inside a quoted cell.
+        # Parsing may fail because the delimiter is wrong, or the lines end inside a quoted cell.
+        with suppress(UsageError):
             rows.extend(split_rows(self._lines, delimiter, self.file))
         return rows
 
     def _fit(self, delimiter: str) -> tuple[int, int, bool]:
-        """Rows that name a file; failing that, rows that seem to; failing that, a header."""
+        """Score how well a delimiter fits the lines, as a tuple in which higher is better.
+
+        The tuple holds the number of rows that name an existing file, the number of rows with a
+        cell that has an image suffix, and whether the first row looks like a header.
+        """
         rows = self._split(delimiter)
         has_header = any(len(row) > 1 and _is_header(row) for row in rows[:1])
         return (
@@ -87,7 +102,7 @@ class FirstLines:
             # Nothing looks like an image. The check before the first step will say why.
             first = int(starts_with_header)
         elif self._suffix and first and starts_with_header:
-            first = 1  # An id whose file is missing is an unusable image, and no title.
+            first = 1  # An ID whose file is missing is an unusable image, and not a title.
         titles, body = rows[:first], rows[first:]
         width = max((at + 1 for row in body for at, cell in enumerate(row) if cell), default=1)
         header = self._header(titles, body, width)
@@ -98,7 +113,8 @@ class FirstLines:
             ]
         path = self._path_column(body, names, has_header=header is not None)
         before = _column(body, 0)
-        # A label is optional, so the first lines may all lack it. What comes first may be an id.
+        # With no header and at most two columns, the other column is the label, even if the first
+        # lines all lack one. A column before the path may be an ID, so it needs a repeated value.
         if not header and width <= 2 and (path == 0 or len(set(before)) < len(before)):
             names[1 - path] = "label"
         for at in range(len(names)):
@@ -117,7 +133,11 @@ class FirstLines:
         return fitting[0] if len({ending.lower() for ending in fitting}) == 1 else ""
 
     def _header(self, titles: list[Row], body: list[Row], width: int) -> Row | None:
-        """The last row that has a familiar name, or else the last that fits the columns."""
+        """Return the header among the `titles`, the rows before the data, or None if there is none.
+
+        Of the rows that fit the columns, take the last with a usual name for a path column, or else
+        for a label column, or else simply the last.
+        """
         fitting = list(filter(None, (self._as_header(row, body, width) for row in titles)))
         familiar = [row for row in fitting if any(map(is_path_name, row))]
         familiar = familiar or [row for row in fitting if any(map(is_label_name, row))]
@@ -129,14 +149,19 @@ class FirstLines:
             return header if len(header) == width else None
         if len(header) == width - 1:  # R leaves out the name of its column of row names.
             header = ["", *header]
-        # A title has nothing above the later columns. pandas leaves only the first one unnamed.
+        # A header names every later column that has data, and a title does not. The first column is
+        # exempt, since pandas leaves it unnamed.
         filled = [at for at in range(1, width) if _column(body, at)]
         return header if len(header) >= width and all(header[at] for at in filled) else None
 
     def _path_column(self, body: list[Row], names: Row, has_header: bool) -> int:
-        """The column whose files exist, or else whose cells or whose name look like paths."""
+        """Return the index of the column that holds the image paths, or raise if several may.
+
+        Prefer a column whose files exist, then one whose cells have image suffixes, then one whose
+        name suggests paths or IDs.
+        """
         places = range(len(names))
-        # The labels 0 and 1 may happen to be ids too, so each id counts once.
+        # Labels such as 0 and 1 may happen to be image IDs too, so each distinct ID counts once.
         columns = [(set if self._suffix else list)(_column(body, at)) for at in places]
         named = [at for at in places if is_path_name(names[at])]
         ids = [at for at in places if _IDS.fullmatch(names[at])]
@@ -146,7 +171,8 @@ class FirstLines:
                 break
         else:
             candidates = named or ids[:1] or [0]
-        if self._suffix:  # Row numbers may be ids as well.
+        # Row numbers may match image IDs too, so prefer a column named like paths or IDs.
+        if self._suffix:
             candidates = [at for at in candidates if at in (named or ids)] or candidates
         candidates = [at for at in candidates if plain(names[at]) == "path"] or candidates
         if len(candidates) > 1:

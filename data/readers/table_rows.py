@@ -1,4 +1,4 @@
-"""From a list file's text to rows of cells."""
+"""Reading a list file's lines, and splitting them into rows of cells."""
 
 import csv
 import io
@@ -14,9 +14,10 @@ from mocofast.data.readers.kinds import IMAGE_SUFFIXES, is_image
 Row = list[str]
 
 LONGEST_LINE = 1 << 17
-# Lines of `path label`, where both may have spaces; and lines that are a path, whatever is in it.
+# Two pseudo-delimiters. With the first, a line is `path label`, and both may contain spaces. With
+# the second, the whole line is a path, whatever characters it has.
 PATH_THEN_LABEL, _WHOLE_LINES = "path label", "path"
-# Of two that fit alike, the first wins.
+# If two delimiters fit equally well, the earlier one wins.
 DELIMITERS = (PATH_THEN_LABEL, "\t", ",", ";", "|", " ", _WHOLE_LINES)
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 _LABELLED_LINE = re.compile(rf"([^\t]*(?:{_SUFFIX})) +([^\t,;|].*)", re.IGNORECASE)
@@ -35,6 +36,7 @@ def read_lines(stream: IO[bytes], file: str) -> Iterator[str]:
 
 
 def storable(name: str, file: str) -> str:
+    """Return `name`, or raise if it is a URL with a password or query, which must not be stored."""
     if is_url(name) and public_form(name) != name:
         raise UsageError(
             f"{file} lists URLs with a password or a query, such as {name}, which an index would "
@@ -44,7 +46,7 @@ def storable(name: str, file: str) -> str:
 
 
 def split_rows(lines: Iterable[str], delimiter: str, file: str) -> Iterator[Row]:
-    """Without the blank ones."""
+    """Split the lines at `delimiter`, and yield each row of cells that is not blank."""
     if delimiter in (PATH_THEN_LABEL, _WHOLE_LINES):
         for line in filter(None, map(str.strip, lines)):
             yield [line] if delimiter == _WHOLE_LINES else _split_after_path(line)
