@@ -1,1 +1,4 @@
-"""What every layer builds on: errors, messages, files, signals and limits. It imports no torch."""
+"""Helpers that every other package uses: errors, messages, files, signals and resource limits.
+
+Nothing in this package imports torch.
+"""

@@ -29,7 +29,8 @@ T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 10.0
 
 log = logging.getLogger("mocofast")
-# One for the process, as its terminal is: rich keeps messages above a bar on the same console.
+# The whole process shares one console, because rich can keep messages above a progress bar only if
+# both are printed through the same console.
 _console = Console(
     file=cast(TextIO, Stream("stderr")), markup=False, emoji=False, highlight=False, soft_wrap=True
 )
@@ -46,7 +47,10 @@ class _ConsoleHandler(logging.Handler):
 
 @contextmanager
 def log_to_console() -> Iterator[None]:
-    """For the length of a command, unless the caller has a handler of their own."""
+    """Print the `mocofast` logger's messages on standard error for the duration of the block.
+
+    Do nothing if the caller has already given that logger a handler.
+    """
     if log.handlers:
         yield
         return
@@ -63,6 +67,7 @@ def log_to_console() -> Iterator[None]:
 
 
 def announce(setup: dict[str, str], notes: Iterable[str]) -> None:
+    """Log each entry of `setup` as an aligned line, then each note as a warning labelled "note"."""
     for name, value in setup.items():
         log.info(f"{name:<12} {value}")
     for note in notes:
@@ -70,7 +75,11 @@ def announce(setup: dict[str, str], notes: Iterable[str]) -> None:
 
 
 class _TimeLeft(TimeRemainingColumn):
-    """A task's `slowdown` says how many times as long as the recent items the later ones take."""
+    """A progress bar column that estimates the time left, allowing for slower work ahead.
+
+    A task's `slowdown` field is the time that a remaining item will take, divided by the time that
+    a recent item took.
+    """
 
     def render(self, task: Task) -> Text:
         if task.total is not None:
@@ -82,7 +91,11 @@ class _TimeLeft(TimeRemainingColumn):
 
 
 def progress_bar(shown: bool, transient: bool = False) -> Progress:
-    """Drawn only on a terminal that also gets the log."""
+    """Return a rich progress bar, which is disabled unless it can be drawn beside the log.
+
+    The bar is drawn only if `shown` is true, standard error is a terminal, and `log_to_console` is
+    printing INFO messages there. A `transient` bar is erased when it ends.
+    """
     logs_here = any(isinstance(handler, _ConsoleHandler) for handler in log.handlers)
     drawn = shown and _console.is_terminal and logs_here and log.isEnabledFor(logging.INFO)
     return Progress(
@@ -104,7 +117,11 @@ def track(
     shown: bool = True,
     size: Callable[[T], int] = lambda _: 1,
 ) -> Iterator[T]:
-    """Yields the items under a progress bar, or else logs a line every few seconds."""
+    """Yield the items while showing progress, unless `shown` is false.
+
+    Progress is a bar where one can be drawn, and otherwise a log line every few seconds. Each item
+    advances it by `size(item)`.
+    """
     with progress_bar(shown, transient=total is None) as bar:
         task, of_total = bar.add_task(description, total=total), f"/{total:,}" if total else ""
         seconds = SECONDS_BETWEEN_LINES if bar.disable else 0.1

@@ -13,7 +13,8 @@ from pathlib import Path
 _GROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _MEMORY_INFO = Path("/proc/meminfo")
-# The file with a limit, the file with the usage, and the prefix of the rows in `memory.stat`.
+# Each entry names a control group's file with a memory limit, its file with the current usage, and
+# the prefix of the rows in its `memory.stat`.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.high", "memory.current", ""),
@@ -45,7 +46,10 @@ def processor_quota() -> float:
 
 
 def _memory_limits_and_usage() -> Iterator[tuple[int, int]]:
-    """The usage leaves out cached files, which the kernel drops when it needs the room."""
+    """Yield (limit, usage) in bytes for each control-group memory limit on this process.
+
+    The usage leaves out cached files, which the kernel drops when it needs the room.
+    """
     for group in _own_groups("memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             with suppress(OSError, ValueError):  # With no limit, the file says "max".
@@ -60,7 +64,8 @@ def _own_groups(controller: str) -> Iterator[Path]:
     with suppress(OSError):
         for line in _MEMBERSHIPS.read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            # Version 2 has one tree, and names no controller. Version 1 has a tree for each.
+            # Control groups v2 have one tree, and name no controller. Version 1 has a separate tree
+            # for each controller.
             if not controllers or controller in controllers.split(","):
                 tree, path = _GROUPS / (controllers and controller), Path(group.lstrip("/"))
                 yield from (tree / each for each in (path, *path.parents))
@@ -71,5 +76,6 @@ def _words(file: Path) -> list[str]:
 
 
 def _table(file: Path) -> dict[str, int]:
+    """Parse a file whose lines each start with a name and an integer, such as `/proc/meminfo`."""
     rows = map(str.split, file.read_text().splitlines())
     return {name: int(value) for name, value, *_ in rows}

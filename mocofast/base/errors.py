@@ -4,7 +4,11 @@ from mocofast.base.terminal import printable
 
 
 class _PlainError(Exception):
-    """Each argument is one line, so a name in it can neither forge another nor leak a secret."""
+    """The base class of errors that are shown as a plain message, with one line for each argument.
+
+    Control characters are escaped and URL credentials removed, so that a file name in a message can
+    neither fake an extra line nor leak a secret.
+    """
 
     def __init__(self, *lines: str) -> None:
         super().__init__(*map(printable, lines))
@@ -14,12 +18,12 @@ class _PlainError(Exception):
 
 
 class UsageError(_PlainError):
-    """Something that the user can put right. The message names the cause and the remedy."""
+    """An error that the user can put right. The message names the cause and the remedy."""
 
 
 class TrainingError(_PlainError):
-    """A run that started well cannot go on. Its checkpoints are whole."""
+    """An error that stops a run after it has started well. The run's checkpoints stay intact."""
 
 
 class StorageAway(TrainingError):
-    """A whole dataset or run folder cannot be reached, which may pass."""
+    """An error raised when a whole dataset or run folder is unreachable, perhaps temporarily."""

@@ -1,4 +1,4 @@
-"""Files: where cached ones go, locking one, and writing one whole or not at all."""
+"""File helpers: the cache folder, file locks, scratch folders and atomic writes."""
 
 import errno
 import fcntl
@@ -21,9 +21,14 @@ def cache_folder() -> Path:
 
 @contextmanager
 def locked(file: Path, if_busy: str = "") -> Iterator[None]:
-    """It waits for any other process or thread, or else refuses with the message `if_busy`."""
+    """Hold an exclusive lock on `file` for the duration of the block.
+
+    By default, wait for any other process or thread that holds the lock. If `if_busy` is given and
+    another process holds the lock, raise `UsageError` with that message instead.
+    """
     file.parent.mkdir(parents=True, exist_ok=True)
-    # Both work over NFS and end with the process. No worker inherits a POSIX lock.
+    # Both kinds of lock work over NFS and are released when the process ends. `lockf` takes a POSIX
+    # lock, which forked workers do not inherit.
     lock = fcntl.lockf if if_busy else fcntl.flock
     with file.open("a") as stream:
         try:
@@ -38,7 +43,11 @@ def locked(file: Path, if_busy: str = "") -> Iterator[None]:
 
 @contextmanager
 def scratch_folder(path: Path) -> Iterator[Path]:
-    """Under a fixed name, so that what a killed process left is cleared away."""
+    """Create an empty folder at `path`, yield it, and delete it when the block ends.
+
+    Anything already at `path` is deleted first. With a fixed name, that clears away what a killed
+    process left behind.
+    """
     shutil.rmtree(path, ignore_errors=True)
     path.mkdir()
     try:
@@ -49,7 +58,10 @@ def scratch_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def naming_a_full_disk(path: Path) -> Iterator[None]:
-    """A failed write names no file, and torch hides it behind an error of its own."""
+    """Re-raise an out-of-space error from the block as an `OSError` that names `path`.
+
+    The error of a failed write names no file, and torch hides it behind a `RuntimeError`.
+    """
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -61,6 +73,10 @@ def naming_a_full_disk(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Yield a temporary binary file that replaces `path` only if the block succeeds.
+
+    The file is synced to disk first, so `path` is never left half written.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:

@@ -14,13 +14,19 @@ _NUMBERS = int, float, int | float, int | None, float | None, int | float | None
 def option(
     default: T, help: str, *, low: float = -math.inf, high: float = math.inf, recipe: bool = True
 ) -> T:
-    """Declare a config key. A `recipe` key changes the mathematics, so a resume must keep it."""
+    """Declare a config key: a dataclass field with a default, a help text and numeric limits.
+
+    `recipe` marks a key that changes the mathematics of training, so a resume must keep its value.
+    """
     metadata = {"help": help, "low": low, "high": high, "recipe": recipe}
     return field(default=default, metadata=metadata)
 
 
 class Section:
-    """Base of the dataclasses that hold one group of keys, such as `train.*`."""
+    """The base class of the dataclasses that each hold one config section, such as `train.*`.
+
+    It checks each value against the choices and limits of its field.
+    """
 
     section: ClassVar[str]
     __dataclass_fields__: ClassVar[dict[str, Any]]

@@ -1,4 +1,4 @@
-"""The one retry policy, for storage that is away."""
+"""The retry policy that all code uses when storage is temporarily unreachable."""
 
 import logging
 import time
@@ -10,26 +10,31 @@ from mocofast.base.errors import StorageAway
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# The seconds for which a loader's read is retried in silence, for which listing and packing are
-# retried, and for which a run waits.
+# How many seconds to keep retrying: HICCUP_S for a loader's read, which is retried silently,
+# LISTING_S for listing and packing a dataset, and OUTAGE_S for a training run.
 HICCUP_S, LISTING_S, OUTAGE_S = 1.0, 30.0, 120.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
 
 
 class AskedToWait(StorageAway):
-    """The server has said when to come back, with the header `Retry-After`."""
+    """A storage outage in which the server has said when to retry, in a `Retry-After` header."""
 
-    not_before = 0.0  # By `time.monotonic`, which all processes of a machine share.
+    # The earliest time to retry, by `time.monotonic`, which all processes of a machine share.
+    not_before = 0.0
 
 
 def retrying(
     action: Callable[[], T], seconds: float, should_stop: Callable[[], bool] | None = None
 ) -> T:
-    """Repeat `action` while it raises `StorageAway`, for `seconds` from its first failure.
+    """Return `action()`, retrying on `StorageAway` for up to `seconds` after its first failure.
 
-    No attempt is made during a pause that the server has asked for. A loader's read leaves a long
-    pause to its caller, which can notice a signal. For all others, the `seconds` start only at the
-    end of the first pause.
+    Raise `StorageAway` if the time runs out or `should_stop` returns true. No attempt is made
+    during a pause that the server has asked for. If the first failure asks for a pause, the
+    `seconds` start only when that pause ends.
+
+    A loader's read, recognised by `seconds == HICCUP_S`, is the exception. It logs no warning, and
+    it raises at once if the pause is too long, so that the waiting is left to its caller, which can
+    notice a signal.
     """
     deadline, pause, is_told = None, _FIRST_PAUSE_S, seconds != HICCUP_S
     while True:
@@ -49,7 +54,7 @@ def retrying(
 
 
 def _sleep_until(end: float, should_stop: Callable[[], bool] | None) -> bool:
-    """Returns False if a stop request has cut the sleep short."""
+    """Sleep until the monotonic time `end`. Return False if `should_stop` cut the sleep short."""
     while (left := end - time.monotonic()) > 0:
         if should_stop and should_stop():
             return False

@@ -1,6 +1,7 @@
-"""The user's code that a config names: `import:MODULE:NAME`, or `python:NAME` for an object.
+"""Finding the user's own code that a config names, and running it only if it is trusted.
 
-A config only holds the name. The code is available while the caller who passed or typed it is
+A config holds only a name: `import:MODULE:NAME` for importable code, or `python:NAME` for an object
+that was passed from Python. The code is available only while the caller who passed or typed it is
 inside `trusting`, so a name that comes from a checkpoint alone never runs anything.
 """
 
@@ -18,14 +19,17 @@ _trusted: dict[str, Callable[[], Any]] = {}
 
 
 def is_own(name: str) -> bool:
+    """Return whether `name` refers to the user's own code, and not to something built in."""
     return name.startswith(("import:", "python:"))
 
 
 @contextmanager
 def trusting(name: str | None, given: Any = None) -> Iterator[str | None]:
-    """Trust a `given` object, or else a `name` that the user typed. Yields the name for the config.
+    """Allow a piece of the user's code to run during the block, and yield its name for the config.
 
-    Any name that is no `import:` passes through.
+    A `given` Python object is trusted under the name `python:NAME`. Without one, `name` is trusted
+    if it starts with `import:`, so it must be a name that the user typed. Any other name is yielded
+    unchanged, and nothing is trusted.
     """
     before = dict(_trusted)
     if given is not None:
@@ -45,13 +49,17 @@ def is_trusted(name: str) -> bool:
 
 
 def trusted(name: str, flag: str, keyword: str) -> Any:
-    """Return the object of that name. The error says which `flag` or `keyword` would allow it."""
+    """Return the user's object that `name` refers to, if an enclosing `trusting` block allows it.
+
+    Otherwise raise a `UsageError` that tells the user to name it again with the command-line
+    `flag`, or to pass it again as the Python `keyword` argument.
+    """
     if name in _trusted:
         return _trusted[name]()
     if name.startswith("import:"):
         raise UsageError(
-            f"This needs {name}, and no code is run because a file names it. If you trust that "
-            f"code, repeat it: {flag} {name}."
+            f"This needs {name}, but code is never run just because a file names it. If you trust "
+            f"that code, repeat it: {flag} {name}."
         )
     raise UsageError(
         f"This needs {name.removeprefix('python:')}, which came from Python. Pass it again: "
@@ -60,7 +68,10 @@ def trusted(name: str, flag: str, keyword: str) -> Any:
 
 
 def imported(name: str) -> Any:
-    if os.getcwd() not in sys.path:  # As under `python -m`, but after the installed packages.
+    """Import and return the object that `import:MODULE:NAME` names, or raise `UsageError`."""
+    # Modules in the current folder can be imported, as under `python -m`, but installed packages
+    # take precedence.
+    if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         return resolve_name(name.removeprefix("import:"))

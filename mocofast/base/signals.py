@@ -1,4 +1,4 @@
-"""The signals that ask a process to stop, and handling them for a while."""
+"""Handling the signals that ask a process to stop, so that a run can save before it exits."""
 
 import logging
 import os
@@ -18,12 +18,16 @@ _STDERR = 2
 
 
 class Stopped(Exception):
-    """Work was cut short on request, on all ranks together."""
+    """An exception raised on all ranks together when a stop request has cut some work short."""
 
 
 @contextmanager
 def stop_requests() -> Iterator[ShouldStop]:
-    """Yields what tells, between two steps, whether a signal has come or the terminal has gone."""
+    """Catch stop signals during the block, and yield a function that says whether to stop.
+
+    The function is meant to be called between steps. It returns true once a stop signal has arrived
+    or the terminal has gone. A second Ctrl-C raises `KeyboardInterrupt` at once.
+    """
     received: list[int] = []
 
     def note(number: int, _: FrameType | None) -> None:
@@ -31,7 +35,7 @@ def stop_requests() -> Iterator[ShouldStop]:
             raise KeyboardInterrupt
         received.append(number)
         if log.isEnabledFor(logging.WARNING):
-            # Past the logger, since the signal may have arrived in the middle of a message.
+            # Bypass the logger, since the signal may have arrived in the middle of a message.
             message = f"\n{signal.Signals(number).name}: saving after this step.\n"
             with suppress(OSError):  # The same Ctrl-C may have ended the pipe's reader.
                 os.write(_STDERR, message.encode())
@@ -45,9 +49,14 @@ def stop_requests() -> Iterator[ShouldStop]:
 def handling(
     numbers: Iterable[int], handler: Callable[[int, FrameType | None], None]
 ) -> Iterator[None]:
-    """Under `nohup`, SIGHUP stays ignored."""
+    """Install `handler` for the signals `numbers` during the block, then restore the old handlers.
+
+    If SIGHUP is being ignored, as under `nohup`, it stays ignored. Outside the main thread, nothing
+    is installed.
+    """
     previous = {}
-    if threading.current_thread() is threading.main_thread():  # No other may handle signals.
+    # Python lets only the main thread set signal handlers.
+    if threading.current_thread() is threading.main_thread():
         for number in numbers:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 previous[number] = signal.signal(number, handler)
@@ -59,6 +68,10 @@ def handling(
 
 
 def leave_stop_signals_to_parent() -> None:
-    """Schedulers and terminals signal every process. A parent needs its own until it has saved."""
+    """Make this child process ignore the stop signals, so that its parent decides when it ends.
+
+    Schedulers and terminals signal every process of a job, but the parent needs its children until
+    it has saved a checkpoint.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

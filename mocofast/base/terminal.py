@@ -1,4 +1,4 @@
-"""Writing to a terminal or a pipe that may be gone, with text that may hold anything."""
+"""Safe console output: escaping untrusted text, and surviving a closed terminal or pipe."""
 
 import os
 import re
@@ -8,26 +8,35 @@ from typing import Literal
 
 from mocofast.base.urls import without_secrets
 
-# What ends a line, what a terminal obeys, and what turns text around. A name may hold any of them.
+# Line breaks, terminal control codes, and characters that change the direction of text. A file name
+# may hold any of them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-# Set when a write finds no reader. One for the process, as its terminal is.
+# Set when a write finds that the terminal or pipe is gone. The whole process shares this event.
 hung_up = threading.Event()
 
 
 def printable(line: str) -> str:
-    """One line, with no URL's secrets, and with escapes for controls and for bytes not in UTF-8."""
+    """Return the text as a single line that is safe to print.
+
+    URLs lose their credentials and queries. Control characters, and bytes that are not valid UTF-8,
+    are replaced by backslash escapes.
+    """
     visible = _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], without_secrets(line))
     return visible.encode(errors="backslashreplace").decode()
 
 
 def duration(seconds: float) -> str:
+    """Format a number of seconds for display, such as "45 s", "12 min" or "3.5 h"."""
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
 class Stream:
-    """A standard stream whose writes never fail. Once one would, the rest go nowhere."""
+    """A wrapper of stdout or stderr whose writes never raise `OSError`.
+
+    After a write has failed, as it does on a closed pipe, all later output is discarded.
+    """
 
     def __init__(self, name: Literal["stdout", "stderr"]) -> None:
         self._name = name
@@ -44,11 +53,15 @@ class Stream:
             discard_output(stream.fileno())
 
     def flush(self) -> None:
-        """Each write has done so."""
+        """Do nothing, since `write` has already flushed."""
 
 
 def discard_output(descriptor: int) -> None:
-    """Also for what Python itself writes later, or its exit would fail with a status of its own."""
+    """Redirect a file descriptor whose reader is gone to the null device, and set `hung_up`.
+
+    The redirection also covers what Python itself writes later. Otherwise its final flush would
+    fail and change the exit status.
+    """
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), descriptor)
     hung_up.set()
