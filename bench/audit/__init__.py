@@ -1,1 +1,1 @@
-"""Counting what a step does, and reading its kernels' machine code, with no GPU."""
+"""Counting a training step's costs, and reading its kernels' machine code, with no GPU."""

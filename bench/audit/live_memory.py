@@ -1,4 +1,4 @@
-"""Counting the bytes that tensors hold at once, on fake tensors."""
+"""Measuring the peak memory that live tensors occupy, in a way that works on fake tensors."""
 
 import weakref
 from typing import Any
@@ -9,7 +9,10 @@ from torch.utils._pytree import tree_leaves
 
 
 class LiveMemory(TorchDispatchMode):
-    """Of the tensors made under it, with no library's workspace and no allocator's slack."""
+    """A dispatch mode that tracks the current and peak bytes of the tensors created under it.
+
+    The counts, `live` and `peak`, include neither library workspaces nor the allocator's overhead.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

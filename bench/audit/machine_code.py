@@ -1,4 +1,4 @@
-"""Compiling a recorded launch ahead of time, with no GPU, and reading its machine code."""
+"""Compiling recorded Triton launches ahead of time, with no GPU, and reading the machine code."""
 
 import math
 import re
@@ -41,7 +41,10 @@ _UNSPECIALISED = ("do_not_specialize", "do_not_specialize_on_alignment")
 
 
 class Variant(NamedTuple):
-    """One compilation of a kernel. Triton specialises on None, on 1, and on multiples of 16."""
+    """One specialisation of a Triton kernel: its name, argument types, constants and alignments.
+
+    Triton compiles a kernel separately for arguments that are None, 1, or multiples of 16.
+    """
 
     name: str
     types: tuple[tuple[str, str], ...]
@@ -53,10 +56,12 @@ class Variant(NamedTuple):
         types, constants, multiples_of_16 = {}, dict(launch.constants), []
         general, of_any_alignment = (_option(launch.kernel, name) for name in _UNSPECIALISED)
         for name, value in zip(launch.kernel.arg_names, launch.args, strict=False):
-            value = value.value if isinstance(value, tl.constexpr) else value  # A `loop_bound`.
+            # `loop_bound` may have wrapped the value in a `tl.constexpr`.
+            value = value.value if isinstance(value, tl.constexpr) else value
             if isinstance(value, Tensor):
                 types[name] = f"*{_TYPE_NAMES[value.dtype]}"
-                value = value.storage_offset() * value.itemsize  # The allocator aligns the rest.
+                # The allocator aligns the storage, so only the offset decides the alignment.
+                value = value.storage_offset() * value.itemsize
             elif isinstance(value, float):
                 types[name] = "fp32"
             elif value is None or (value == 1 and name not in general):
@@ -83,13 +88,17 @@ class Variant(NamedTuple):
 
 @dataclass
 class Uses:
-    """A variant's launches. It keeps none of their tensors, whose lifetimes the audit counts."""
+    """A Triton kernel, and the sizes of all recorded launches of one of its compiled variants.
+
+    It keeps no reference to the launches' tensors, which would distort the audit's peak memory.
+    """
 
     kernel: Any
     launches: list[Work] = field(default_factory=list)
 
 
 def add_launch(variants: dict[Variant, Uses], launch: Launch) -> Variant:
+    """Record the size of `launch` in `variants`, and return the variant that it belongs to."""
     variant = Variant.of(launch)
     values = dict(zip(launch.kernel.arg_names, launch.args, strict=False))
     arguments = [values[name] for name, _ in variant.types]
@@ -100,12 +109,15 @@ def add_launch(variants: dict[Variant, Uses], launch: Launch) -> Variant:
 
 
 def _option(kernel: Any, name: str) -> list[str]:
-    """One that `triton.jit` was given. The interpreter keeps them in another place."""
+    """Return the argument names that `triton.jit` was given for the option `name`.
+
+    An example is `do_not_specialize`. Triton's interpreter keeps such options in `kernel.kwargs`.
+    """
     return list((kernel.kwargs.get(name) if INTERPRETED else getattr(kernel, name)) or ())
 
 
 class _Source(ASTSource):  # type: ignore[misc]
-    """These two methods parse a kernel's Python, which only one thread at a time may do.
+    """A Triton `ASTSource` that lets only one thread at a time parse a kernel's Python source.
 
     Python 3.11's `ast.parse` counts its depth in a variable that all threads share. If the garbage
     collector lets another thread start parsing, one of them raises a SystemError. The compiler's
@@ -136,12 +148,13 @@ def _compile(arch: int, variant: Variant, kernel: Any) -> Any:
 
 
 def _widths(sass: str, instructions: str) -> dict[int, int]:
-    """How many such instructions move each number of bits."""
+    """Count the SASS instructions that match the regex `instructions`, by the bits each moves."""
     bits = Counter(map(access_bits, re.findall(rf"\b(?:{instructions})(?:\.\w+)+", sass)))
     return dict(sorted(bits.items(), reverse=True))
 
 
 def _inspect(arch: int, variant: Variant, uses: Uses) -> dict[str, Any]:
+    """Compile one kernel variant for `arch`, and return its resource use and instruction counts."""
     compiled = _compile(arch, variant, uses.kernel)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
@@ -149,7 +162,8 @@ def _inspect(arch: int, variant: Variant, uses: Uses) -> dict[str, Any]:
         dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
         sass = subprocess.run(dump, capture_output=True, text=True, check=True).stdout
     usage = dict(re.findall(r"\b(REG|STACK):(\d+)", sass))
-    # The index type of each tile of addresses into a 16-bit array, as activations are.
+    # This pattern captures the integer width of the offsets in each tile of pointers into a 16-bit
+    # array. Activations are such arrays.
     tiles = r"tt\.addptr .* : tensor<\d+x(?!1x)\d+x!tt\.ptr<b?f16>>, tensor<[\dx]+xi(\d+)>"
     registers, shared, warps = (
         int(usage["REG"]),
@@ -171,7 +185,7 @@ def _inspect(arch: int, variant: Variant, uses: Uses) -> dict[str, Any]:
         "outputs": count.outputs(uses.launches),
         "instructions_per_output": count.per_output(uses.launches),
         "load_bits": _widths(sass, "LDG|LDGSTS"),
-        "pipelined": "LDGSTS" in sass,  # The machine's name for `cp.async`.
+        "pipelined": "LDGSTS" in sass,  # LDGSTS is the machine code for `cp.async`.
         "store_bits": _widths(sass, "STG"),
         "matrix": sorted(set(re.findall(r"\b(HGMMA|HMMA|UTC\w*MMA)\b", sass))),
         "offset_bits": sorted({int(bits) for bits in re.findall(tiles, compiled.asm["ttir"])}),
@@ -179,7 +193,7 @@ def _inspect(arch: int, variant: Variant, uses: Uses) -> dict[str, Any]:
 
 
 def variants_of(launches: Iterable[Launch]) -> dict[Variant, Uses]:
-    """Each distinct compilation."""
+    """Group the launches by the compiled kernel variant that each one needs."""
     variants: dict[Variant, Uses] = {}
     for launch in launches:
         add_launch(variants, launch)
@@ -189,7 +203,10 @@ def variants_of(launches: Iterable[Launch]) -> dict[Variant, Uses]:
 def inspect_variants(
     variants: dict[Variant, Uses], architectures: list[int]
 ) -> list[dict[str, Any]]:
-    """One entry for each variant and each architecture."""
+    """Compile every kernel variant for every GPU architecture, and return a report on each.
+
+    A report gives the registers, spills, shared memory, occupancy and instruction counts.
+    """
     if INTERPRETED:
         raise UsageError("Unset TRITON_INTERPRET: interpreted kernels cannot be compiled.")
     with ThreadPoolExecutor(available_cores()) as pool:

@@ -1,4 +1,4 @@
-"""How many blocks of a kernel one multiprocessor (SM) holds at once.
+"""Computing a kernel's occupancy: how many of its blocks one multiprocessor (SM) holds at once.
 
 With a single block, an SM idles whenever that block waits at a barrier or for memory.
 """
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Multiprocessor(NamedTuple):
+    """The most shared memory, warps and blocks that one SM of an architecture can hold."""
+
     shared_kb: int
     warps: int
     blocks: int
@@ -22,12 +24,15 @@ MULTIPROCESSORS = {
 }
 # A warp's registers all lie in one quarter of the SM's 65,536.
 _QUARTERS, _REGISTERS_A_QUARTER = 4, 16384
-_REGISTER_UNIT, _SHARED_UNIT = 256, 128  # Each is allocated in multiples of this.
-_DRIVERS_SHARED_BYTES = 1024  # For each block.
+_REGISTER_UNIT, _SHARED_UNIT = 256, 128  # Registers and shared bytes come in these multiples.
+_DRIVERS_SHARED_BYTES = 1024  # The driver reserves this much shared memory for each block.
 
 
 def blocks_per_sm(arch: int, registers: int, shared_bytes: int, warps: int) -> int:
-    """For `registers` a thread, and `shared_bytes` and `warps` a block."""
+    """Return how many blocks of a kernel fit on one multiprocessor of the architecture `arch`.
+
+    `registers` is per thread. `shared_bytes` and `warps` are per block.
+    """
     sm = MULTIPROCESSORS[arch]
     of_a_warp = _round_up(32 * registers, _REGISTER_UNIT)
     by_registers = _QUARTERS * (_REGISTERS_A_QUARTER // of_a_warp) // warps

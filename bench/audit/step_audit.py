@@ -1,4 +1,8 @@
-"""`bench audit`: the real step, run on fake tensors and a fake process group, and counted."""
+"""The `bench audit` command, which counts the costs of a training step without a GPU.
+
+It runs the real step on fake tensors and a fake process group, and counts kernel launches, memory
+traffic, FLOPs, collectives and host synchronisations.
+"""
 
 import gc
 from collections.abc import Iterable, Iterator
@@ -32,8 +36,8 @@ from mocofast.kernels.ema import launch_ema
 from mocofast.kernels.launch import Launch, observe_launches
 from mocofast.kernels.warm_up import launches_of
 
-_IMAGENET_SAMPLES = 1_281_167  # Only a memory bank's size depends on it.
-_NOTABLE_SHARE = 0.01  # Of the bytes that a step moves.
+_IMAGENET_SAMPLES = 1_281_167  # The dataset's size affects only the size of a memory bank.
+_NOTABLE_SHARE = 0.01  # A kernel matters if it moves more than this share of a step's bytes.
 _H100_BYTES_PER_S, _H100_FLOPS = 3.35e12, 989e12
 _META = torch.device("meta")
 
@@ -50,7 +54,10 @@ def _fake_ranks(size: int) -> Iterator[Ranks]:
 
 
 def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
-    """Rank 0's shuffle and its step, with the choices that we expect an H100 to make."""
+    """Run rank 0's key shuffle and training step on fake tensors, and return a trace of each.
+
+    The step uses the implementations that we expect the tuner to choose on an H100.
+    """
     require_divisible(config, world_size)
     if config.optim.impl == "apex":
         raise UsageError("apex cannot run on fake tensors. Audit another optim.impl.")
@@ -59,8 +66,8 @@ def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
     fake_tensors = FakeTensorMode(allow_non_fake_inputs=True)
     with _fake_ranks(world_size) as ranks, fake_tensors, LiveMemory() as memory:
         runtime = plan_runtime(config, ranks, H100)
-        # The compiler's kernels cannot be counted here, so its backbones are counted unfused.
-        # Streams need a card, and change no count.
+        # torch.compile's kernels cannot be counted here, so a compiled backbone is counted unfused.
+        # Side streams need a GPU and change no count, so they are turned off.
         counted = replace(
             runtime.choices, backbone="torch", key_stream=False, gradient_stream=False
         )
@@ -70,7 +77,7 @@ def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
         views = make_batch.random_views()
         with tracing() as shuffle:
             batch = make_batch(views, 0)
-        gc.collect()  # What building the step left behind.
+        gc.collect()  # Free the garbage from building the step, so that it is not in the peak.
         memory.peak = memory.live
         with tracing() as trace:
             step(batch)
@@ -79,6 +86,7 @@ def trace_step(config: Config, world_size: int) -> tuple[Trace, Trace]:
 
 
 def _loader_launches(config: Config) -> list[Launch]:
+    """Return the Triton launches with which the data loader crops and colours the views."""
     launches: list[Launch] = []
     with torch.device("meta"), observe_launches(launches.append):
         pixels, windows = torch.empty(1024, dtype=torch.uint8), torch.empty(2, 7, dtype=torch.int64)
@@ -91,7 +99,11 @@ def _loader_launches(config: Config) -> list[Launch]:
 
 
 def _ema_launches(config: Config) -> list[Launch]:
-    """Users call this kernel in their own loops. In ours, it is a part of the optimizer's."""
+    """Return the launch of the standalone momentum-update (EMA) kernel.
+
+    Users call that kernel in their own training loops. Our own step fuses the update into the
+    optimizer's kernel, so a trace of the step does not include it.
+    """
     launches: list[Launch] = []
     with observe_launches(launches.append):
         launch_ema(torch.empty(2, 3, dtype=torch.int64, device="meta"), config.moco.momentum)
@@ -99,7 +111,7 @@ def _ema_launches(config: Config) -> list[Launch]:
 
 
 def unchecked_variants(config: Config, world_size: int, variants: Iterable[Variant]) -> list[str]:
-    """Those of the `variants` that the start-up check of the same config does not run."""
+    """Return the names of the kernel `variants` that this config's start-up check does not run."""
     runtime = plan_runtime(config, Ranks(_META, size=world_size), H100)
     cases = training_cases(config, runtime)
     checked = launches_of(case for case in cases if case.kernel in runtime.kernels)
@@ -107,7 +119,10 @@ def unchecked_variants(config: Config, world_size: int, variants: Iterable[Varia
 
 
 def low_occupancy_kernels(compiled: list[dict[str, Any]], step_gb: float) -> list[str]:
-    """The variants that move a notable share of the step's bytes with one block on an SM."""
+    """Return the names of the heavily used kernel variants that fit under two blocks on an SM.
+
+    A variant is heavily used if it moves over 1% of `step_gb`, the step's whole memory traffic.
+    """
     return [
         f"{each['arch']}: {each['variant']}"
         for each in compiled
@@ -116,9 +131,11 @@ def low_occupancy_kernels(compiled: list[dict[str, Any]], step_gb: float) -> lis
 
 
 def audit(config: Config, world_size: int, architectures: list[int]) -> dict[str, Any]:
-    """The figures of the run's last image size, with each size's under `sizes`.
+    """Audit one training step at each resolution of the run, and return the report.
 
-    What must not happen is totalled over all sizes.
+    The top-level figures are those of the last resolution, and `sizes` has those of each one. The
+    faults (host synchronisations, and spilling, low-occupancy or unchecked kernels) are totalled
+    over all resolutions.
     """
     config = config_as_in_pretrain(config, Ranks(torch.device("cpu")))
     sizes = [_of_one_size(config.at_size(n), world_size, architectures) for n in config.view_sizes]
@@ -131,15 +148,17 @@ def audit(config: Config, world_size: int, architectures: list[int]) -> dict[str
 
 
 def _loader_must_deliver(config: Config, world_size: int, step: Trace) -> float:
-    """Images a second for each rank, if its step ran at the limits that NVIDIA states for an H100.
+    """Return the images per second that one rank would consume at an H100's stated peak speed.
 
-    No step does, so a loader that is this fast always keeps up.
+    No real step reaches NVIDIA's stated bandwidth and FLOP/s, so a loader that is this fast always
+    keeps up.
     """
     seconds = max(step.moved.total() / _H100_BYTES_PER_S, step.flops.total() / _H100_FLOPS)
     return config.train.batch_size / world_size / seconds
 
 
 def _of_one_size(config: Config, world_size: int, architectures: list[int]) -> dict[str, Any]:
+    """Return the audit's report for a config with one fixed image resolution."""
     shuffle, step = trace_step(config, world_size)
     trained_with = step.variants | variants_of(_loader_launches(config)) if step.variants else {}
     variants = trained_with | variants_of(_ema_launches(config)) if step.variants else {}

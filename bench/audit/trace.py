@@ -1,4 +1,7 @@
-"""Counting what code does on fake tensors: host waits, launches, bytes, FLOPs, collectives."""
+"""Counting the costs of code that runs on fake tensors.
+
+The costs are host synchronisations, kernel launches, bytes moved, FLOPs and collectives.
+"""
 
 import sys
 from collections import Counter
@@ -25,22 +28,27 @@ _FREE = {
     *("_unsafe_view", "promote_types"),
 }
 _OVERWRITES_FIRST = {"copy_", "_foreach_copy_", "fill_", "zero_"}
-# Library kernels that take two passes over these arguments.
+# These library kernels read their first arguments twice. Each value says how many arguments.
 _READ_TWICE = {"native_batch_norm": 1, "native_batch_norm_backward": 2, "convolution_backward": 1}
 
 
 @dataclass
 class Trace:
-    """Bytes assume no cache: each operand is read, and each result written, once a pass."""
+    """The costs counted while some code ran: host waits, launches, bytes, FLOPs and collectives.
+
+    The byte counts assume no cache: each pass reads every operand once and writes every result
+    once.
+    """
 
     host_waits: list[str] = field(default_factory=list)
     launches: Counter[str] = field(default_factory=Counter)
-    moved: Counter[str] = field(default_factory=Counter)
-    flops: Counter[str] = field(default_factory=Counter)  # Of convolutions and matrix products.
-    collectives: list[tuple[str, int]] = field(default_factory=list)
-    variants: dict[Variant, Uses] = field(default_factory=dict)  # Of the Triton kernels.
+    moved: Counter[str] = field(default_factory=Counter)  # Bytes read and written, by operation.
+    # Only convolutions and matrix products count.
+    flops: Counter[str] = field(default_factory=Counter)
+    collectives: list[tuple[str, int]] = field(default_factory=list)  # Each one's name and bytes.
+    variants: dict[Variant, Uses] = field(default_factory=dict)  # The Triton kernels launched.
     moved_by_variant: Counter[str] = field(default_factory=Counter)
-    received_images: int = 0
+    received_images: int = 0  # The bytes of images that the all-to-all brought from other ranks.
     peak_bytes: int = 0
 
     def count(self, name: str, moved: int, flops: int) -> None:
@@ -49,7 +57,11 @@ class Trace:
         self.flops[name] += flops
 
     def count_triton(self, launch: Launch, updated: Any) -> None:
-        """What it `updated` in place is both read and written."""
+        """Add one Triton launch to the counts.
+
+        `updated` holds the tensors that it changes in place. They count twice, as read and as
+        written.
+        """
         variant, moved = add_launch(self.variants, launch), _bytes((launch.args, updated))
         self.moved_by_variant[str(variant)] += moved
         self.count(variant.name, moved, launch.flops)
@@ -61,7 +73,10 @@ def _bytes(values: Any) -> int:
 
 
 class _HostReads(TorchFunctionMode):
-    """A fake CPU tensor's `.cpu()` never reaches the dispatcher, so it is caught up here."""
+    """A torch function mode that records calls which would make the host wait for the GPU.
+
+    It works above the dispatcher, because `.cpu()` on a fake CPU tensor never gets that far.
+    """
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -81,7 +96,11 @@ class _HostReads(TorchFunctionMode):
 
 
 def _is_blocking_transfer(_: Tensor, *args: Any, **kwargs: Any) -> bool:
-    """Here the host and the device are one, so any `.to()` that names a device may be a copy."""
+    """Return whether `Tensor.to` with these arguments could be a blocking host-device copy.
+
+    In the audit, all tensors are on the CPU. So any call that names a device counts, unless it is
+    `non_blocking` or is made by torch itself.
+    """
     if sys._getframe(2).f_globals["__name__"].startswith("torch."):
         return False  # torch's optimizers move a scalar to the device that it is already on.
     names_device = any(isinstance(v, str | torch.device) for v in (*args, *kwargs.values()))
@@ -89,12 +108,17 @@ def _is_blocking_transfer(_: Tensor, *args: Any, **kwargs: Any) -> bool:
 
 
 def _stand_in(name: str, tensor: Tensor) -> Any:
-    """Fake tensors have no values, so a read gets a made-up one and the count goes on."""
+    """Return a made-up result for a read of a fake tensor's value, such as `item` or `tolist`.
+
+    Fake tensors have no values, and the made-up one lets the traced code carry on.
+    """
     values: dict[str, Any] = {"cpu": tensor, "__bool__": True, "__float__": 1.0, "tolist": [1.0]}
     return values.get(name, 1)
 
 
 class _Operations(TorchDispatchMode):
+    """A dispatch mode that adds each torch operation, Triton launch and collective to a trace."""
+
     def __init__(self, trace: Trace) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._trace = trace
@@ -134,7 +158,10 @@ class _Operations(TorchDispatchMode):
 
 @contextmanager
 def tracing() -> Iterator[Trace]:
-    """Trace as rank 0. Enter it inside a FakeTensorMode."""
+    """Yield a `Trace` that counts the costs of the code in the block, which runs as rank 0.
+
+    Enter this context inside a `FakeTensorMode`.
+    """
     trace = Trace()
     with _HostReads(trace), _Operations(trace):
         yield trace
