@@ -1,1 +1,4 @@
-"""`profile` and `profile_loader`: where the time goes, why, and what measurably helps."""
+"""The profilers `profile` and `profile_loader`, which find a training job's bottleneck.
+
+They also find its cause, and measure which remedies help.
+"""

@@ -1,4 +1,4 @@
-"""`mocofast.profile_loader`: the same questions, of any `DataLoader` and step."""
+"""`mocofast.profile_loader`, which finds the bottleneck of any `DataLoader` and training step."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -23,11 +23,13 @@ _SAMPLES, _MOST_READERS = 32, 32
 def profile_loader(
     loader: Iterable[Any], step: Step | None = None, *, step_ms: float = 0, batches: int = 10
 ) -> dict[str, Any]:
-    """Time the loader and the step, each alone and both together, and try more workers.
+    """Find out whether a data loader keeps up with a training step, and if it does not, why.
 
-    `step` takes a batch, and really runs, many times. `step_ms` stands in for one. The result's
-    `bottleneck` is "step" if the loader keeps up. Otherwise it is "reading", "decoding",
-    "augmentation" or "collation", or "loader" if the dataset cannot be indexed.
+    The loader and the step are timed alone and together, and more workers are tried. `step` takes a
+    batch, and is really called many times. Give `step_ms` instead to simulate a step by sleeping.
+
+    The result's `bottleneck` is "step" if the loader keeps up. Otherwise it is "reading",
+    "decoding", "augmentation" or "collation", or "loader" if the dataset cannot be indexed.
     """
     if (step and step_ms) or not 0 <= step_ms < float("inf") or batches < 1:
         raise UsageError("Give a step, or a step_ms above 0, or neither; and at least one batch.")
@@ -71,7 +73,11 @@ def _endless(loader: Iterable[Any]) -> Iterator[Any]:
 
 
 def _seconds_a_batch(loader: Iterable[Any], step: Step, least: int) -> float:
-    """The warm-up outlasts what the workers can have loaded ahead."""
+    """Return the mean seconds to fetch a batch from `loader` and run `step` on it.
+
+    About `least` batches are timed, and at least two for each worker. A warm-up first uses up the
+    batches that the workers can have prefetched.
+    """
     workers, stream = max(1, getattr(loader, "num_workers", 0)), _endless(loader)
     ahead = workers * (getattr(loader, "prefetch_factor", None) or 1)
     calls = workers * max(2, least // workers)
@@ -79,7 +85,12 @@ def _seconds_a_batch(loader: Iterable[Any], step: Step, least: int) -> float:
 
 
 def _parts_of_a_batch(loader: Iterable[Any]) -> dict[str, float]:
-    """One worker's seconds. What a sample takes beyond its CPU time is a wait for storage."""
+    """Return one worker's seconds per batch in reading, decoding, augmentation and collation.
+
+    Reading is the wall time of fetching samples beyond their CPU time, which is taken to be a wait
+    for storage. The result is empty unless `loader` is a batching `DataLoader` on an indexable
+    dataset.
+    """
     if not (isinstance(loader, DataLoader) and loader.batch_size):
         return {}
     dataset: Any = loader.dataset
@@ -103,12 +114,16 @@ def _parts_of_a_batch(loader: Iterable[Any]) -> dict[str, float]:
 def _more_workers(
     loader: DataLoader[Any], step: Step, part: str, seconds: float
 ) -> Iterator[Remedy]:
+    """Try a copy of the loader with more workers, and yield that remedy if it is faster.
+
+    `part` is the slowest part of loading, and `seconds` is the present time per batch.
+    """
     readers = min(_MOST_READERS, 4 * max(1, loader.num_workers)) * (part == "reading")
     if (workers := max(available_cores(), readers)) <= loader.num_workers:
         return
     changed = copy(loader)
     changed.num_workers, changed.prefetch_factor = workers, loader.prefetch_factor or 2
-    changed._iterator = None  # Persistent workers would be the old ones.
+    changed._iterator = None  # Otherwise the copy would reuse the original's persistent workers.
     present, trial = (partial(_seconds_a_batch, each, step) for each in (loader, changed))
     if gain := measured_gain(present, trial, seconds):
         yield Remedy("too few workers", "Use more workers", f"num_workers={workers}", gain)

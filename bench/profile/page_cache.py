@@ -1,4 +1,7 @@
-"""Each trial finds the page cache as a long run would, and not as the trial before left it."""
+"""Putting the OS page cache into the state that a long run would see, before each timed trial.
+
+Otherwise a trial's speed would depend on which files the previous trial had read.
+"""
 
 import os
 from collections.abc import Iterable
@@ -23,12 +26,19 @@ DESCRIPTIONS: dict[State, str] = {
 
 
 class PageCache:
+    """A helper that warms or evicts a dataset's files in the OS page cache before each trial.
+
+    `state` is "warm" if the dataset fits in half of the memory, "cold" if it does not, and "remote"
+    if it is behind a URL.
+    """
+
     def __init__(self, index: Index, bytes_an_image: float) -> None:
         self._index, self._read = index, set[int]()
         fits = len(index) * bytes_an_image < _SHARE_OF_MEMORY * memory_of(torch.device("cpu"))
         self.state: State = "remote" if is_url(index.file_of(0)) else "warm" if fits else "cold"
 
     def prepare(self, plans: Iterable[Plan]) -> None:
+        """Read the plans' images if the state is "warm", or evict their files if it is "cold"."""
         samples = {sample for plan in plans for sample in plan.ids.tolist()}
         if self.state == "warm":
             for _ in self._index.read_all(sorted(samples - self._read)):

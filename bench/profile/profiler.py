@@ -1,4 +1,7 @@
-"""`profile`: on the user's own data, the bottleneck, its cause, and what helps."""
+"""The `profile` command, which finds the bottleneck of training on the user's own dataset.
+
+It reports the bottleneck, its cause, and the remedies that help.
+"""
 
 import logging
 import math
@@ -36,7 +39,8 @@ from mocofast.engine.training.settings import Request
 
 log = logging.getLogger(__name__)
 
-Timings = dict[str, Seconds]  # By the backend. The first is the one that the config chooses.
+# Each stage's seconds, by loader backend. The first backend is the one that the config chooses.
+Timings = dict[str, Seconds]
 
 _CACHED = "together, cached"
 _VERDICTS = {
@@ -47,20 +51,23 @@ _VERDICTS = {
 
 @dataclass
 class _Profile:
+    """One run of the `profile` command, which times each loader backend at each resolution."""
+
     config: Config
     ranks: Ranks
     index: Index
     rounds: int
     step_ms: float | None
-    smaller_batch: int | None  # What `pretrain` would take instead, on so few images.
-    phases: Phases | None  # Unless `step_ms` stands in for the model.
+    # The batch size that `pretrain` would fall back to, if images are few.
+    smaller_batch: int | None
+    phases: Phases | None  # The real training steps. None if `step_ms` stands in for the model.
 
     def __post_init__(self) -> None:
         config, ranks, index, phases = self.config, self.ranks, self.index, self.phases
         self.runtime = phases.loader_runtime if phases else loader_runtime(config, ranks)
         step_bytes = phases.largest_step_bytes if phases else 0
         self._of_the_run = open_loader(index, config, self.runtime, step_bytes)
-        # The stages are timed with no cache, as a first epoch meets them.
+        # The stages are timed without the cache of decoded images, as in a first epoch.
         chosen = Loader(index, self._of_the_run.settings)
         if ranks.leads:
             setup = (phases.describe() if phases else {}) | {"loader": chosen.settings.describe()}
@@ -140,15 +147,17 @@ class _Profile:
         return found
 
     def _verdict(self, stages: Stages, timings: Timings) -> dict[str, Any]:
+        """Return the bottleneck, its cause and the advice, after trying any promising remedies."""
         chosen, *others = self.loaders
         seconds = timings[chosen.settings.backend]
-        # The loader works beside the step, so its stages matter only if it is slower as a whole.
+        # The loader runs concurrently with the step, so its stages matter only if the whole loader
+        # is slower than the step.
         is_starved = _shortfall(seconds) > 0
         bottleneck = (
             slowest_data_stage(seconds) if is_starved else max(_VERDICTS, key=seconds.__getitem__)
         )
         cause, remedies = bottleneck, list[Remedy]()
-        # One that is faster may still hold the step up, as it does with no workers.
+        # A loader that is faster than the step can still delay it, for example with no workers.
         if is_starved or seconds["together"] > LEAST_GAIN * (seconds["step"] + seconds["shuffle"]):
             if self.ranks.leads:
                 log.info("Trying remedies.")
@@ -187,7 +196,8 @@ class _Profile:
         is_for_a_gpu = self.step_ms is not None and self.ranks.device.type != "cuda"
         if is_for_a_gpu and not self.config.augment.transform:
             notes.append(
-                "A GPU would take over the colours, and with DALI or nvJPEG the JPEGs too."
+                "A GPU would take over the colour augmentation, and with DALI or nvJPEG the JPEG "
+                "decoding too."
             )
         return notes
 
@@ -203,14 +213,18 @@ class _Profile:
 def profile(
     config: Config, rounds: int, trace: Output | None = None, step_ms: float | None = None
 ) -> dict[str, Any]:
-    """With `step_ms`, no model runs: a wait of that length stands for the step at the full size."""
+    """Time each stage of training on the config's dataset, and return a report of the bottleneck.
+
+    With `step_ms`, no model runs: a sleep of that length stands in for a step at the full
+    resolution. With `trace`, a Chrome trace of some steps is written there too.
+    """
     if rounds < 1:
         raise UsageError("--rounds must be at least 1.")
     if step_ms is not None and not 0 < step_ms < math.inf:
         raise UsageError("--step_ms must be a number above 0.")
     with join_ranks(config.train.timeout_s) as ranks, ExitStack() as stack:
         request = Request(config, ranks)
-        ranks.on_leader(lambda: len(request.index))  # It fills the cache.
+        ranks.on_leader(lambda: len(request.index))  # Rank 0 builds and caches the index for all.
         index, draft = request.index, request.draft
         batch, fitted_batch = draft.train.batch_size, fitted_to(index, draft).train.batch_size
         smaller_batch = fitted_batch if fitted_batch < batch else None
@@ -226,7 +240,10 @@ def profile(
 
 
 def _step_sizes(config: Config) -> dict[str, int]:
-    """Return the values that a small sample of a dataset must not shrink."""
+    """Return the config's batch size, BatchNorm group size and queue size, by config key.
+
+    They are held fixed when the dataset is only a small sample, which would otherwise shrink them.
+    """
     return {
         "train.batch_size": config.train.batch_size,
         "moco.bn_group_size": config.moco.bn_group_size,
@@ -235,10 +252,12 @@ def _step_sizes(config: Config) -> dict[str, int]:
 
 
 def _shortfall(seconds: Seconds) -> float:
+    """Return the seconds per batch by which the loader is slower than the step and the shuffle."""
     return seconds["loader"] - seconds["step"] - seconds["shuffle"]
 
 
 def _slowest(of_ranks: list[Timings]) -> Timings:
+    """Merge the timings of all ranks, taking the slowest rank's time for each stage."""
     return {
         backend: {stage: max(each[backend][stage] for each in of_ranks) for stage in seconds}
         for backend, seconds in of_ranks[0].items()
@@ -261,6 +280,7 @@ def _stage_rows(timings: dict[Phase, Timings], batch: int) -> list[dict[str, Any
 
 
 def _other_loaders(chosen: Loader, config: Config, runtime: Runtime) -> Iterator[Loader]:
+    """Yield a loader for each available backend other than that of `chosen`."""
     for backend in backends_by_speed(runtime.device):
         if backend != chosen.settings.backend and not why_unavailable(backend, runtime.device):
             data = replace(config.data, backend=backend, color="auto")
@@ -274,7 +294,7 @@ def _other_loaders(chosen: Loader, config: Config, runtime: Runtime) -> Iterator
 
 def _write_trace(recording: torch.profiler.profile, output: Output) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, output.path.name)  # torch compresses it if its name says so.
+        file = Path(scratch, output.path.name)  # torch compresses it if the name ends in .gz.
         recording.export_chrome_trace(str(file))
         if not file.exists():  # torch only logs its failure.
             raise UsageError(

@@ -1,4 +1,7 @@
-"""Why the loader is slow, and what helps. A remedy that can be tried is given only if it did."""
+"""Diagnosing why the data loader is slow, and finding remedies.
+
+A remedy that can be tried on the spot is recommended only if it made the trial faster.
+"""
 
 import shlex
 from collections.abc import Iterator
@@ -16,18 +19,24 @@ from mocofast.data.pack.convert import Converter
 from mocofast.data.parallel.workers import available_cores
 from mocofast.engine.inputs import fitted_to
 
-_SIDES_A_VIEW = 512 / 224  # What is stored: the smallest crops are then about a view's size.
+# The advised longer side of a stored image, as a multiple of a view's resolution. The smallest
+# crops then have about as many pixels as a view.
+_SIDES_A_VIEW = 512 / 224
 _MOST_READERS = 64
-_LONG_SHARE = 0.5  # Of the reading, if it is to count as a wait for answers.
+# The cause is latency if one-byte reads take more than this share of the time of full reads.
+_LONG_SHARE = 0.5
 
 
 @dataclass
 class Search:
-    """All ranks make it together. They decide by the slowest one's times, and so alike."""
+    """A search for the cause of a slow data loader, and for remedies that help.
+
+    All ranks must run it together. Each decides by the slowest rank's times, so they all agree.
+    """
 
     stages: Stages
     loader: Loader
-    seconds: Seconds  # The slowest rank's.
+    seconds: Seconds  # The slowest rank's time for each stage.
     faster_backends: list[Loader]
 
     def __post_init__(self) -> None:
@@ -37,10 +46,11 @@ class Search:
         self._max_side = round(_SIDES_A_VIEW * self._data.image_size)
 
     def run(self) -> tuple[str, list[Remedy]]:
-        """The cause, and the remedies."""
+        """Return the cause of the loader's slowness, and the remedies with the best one first."""
         cause = self._cause()
         found = best_first([*self._for_the_data(cause), *self._for_the_loader(cause)])
-        if cause in DATA_STAGES and found and found[0].gain:  # The files are ordinary.
+        # Nothing is unusual about the files, so the best remedy names the cause.
+        if cause in DATA_STAGES and found and found[0].gain:
             cause = found[0].cause
         return cause, found
 
@@ -57,6 +67,7 @@ class Search:
         return self._stage
 
     def _for_the_data(self, cause: str) -> Iterator[Remedy]:
+        """Yield the remedies that change the dataset, its storage, its order or the transform."""
         if cause == "storage latency":
             yield from self._fewer_requests(cause)
         elif cause == "storage bandwidth":
@@ -77,12 +88,15 @@ class Search:
     def _fewer_requests(self, cause: str) -> Iterator[Remedy]:
         if not self._index.shards:
             flags = f"{self._pack}, then --data.path OUT --data.order shards"
-            yield Remedy(cause, "Each file costs an open, so pack them", flags)
+            yield Remedy(cause, "Opening each file is slow, so pack them into shards", flags)
         elif self._data.order != "shards":
             config = fitted_to(self._index, self.stages.config.override({"data.order": "shards"}))
             if gain := self._gain(replace(self.stages, config=config), self.loader):
                 yield Remedy(
-                    cause, "In a new run, read runs of images", "--data.order shards", gain
+                    cause,
+                    "In a new run, read consecutive images together",
+                    "--data.order shards",
+                    gain,
                 )
 
     def _fewer_bytes(self, cause: str) -> Iterator[Remedy]:
@@ -93,7 +107,10 @@ class Search:
                 yield Remedy(cause, f"Train on a copy with {1 / times:.0%} of the bytes", flags)
 
     def _smaller(self) -> tuple[str, list[bytes]] | None:
-        """The command that converts the dataset, and what it makes of the sample."""
+        """Return a `data pack` command that would shrink the images, and the sample so converted.
+
+        Return None if the images are already small JPEGs, or are not 8-bit RGB.
+        """
         sample = self._sample
         max_side = self._max_side if sample.longer_side > self._max_side else None
         as_jpeg = sample.format != "JPEG"
@@ -107,6 +124,7 @@ class Search:
 
     @property
     def _pack(self) -> str:
+        """The `mocofast data pack` command line for this dataset, with no conversion options."""
         words = ["mocofast", "data", "pack", self._index.location, "--out", "OUT"]
         for key in ("root", "label_column", "group_column"):
             if value := getattr(self._data, key):
@@ -115,6 +133,7 @@ class Search:
         return shlex.join(words) + f" --channels {channels}" * (channels != 3)
 
     def _for_the_loader(self, cause: str) -> Iterator[Remedy]:
+        """Try more workers and other backends, and yield each change that is measurably faster."""
         settings = self.loader.settings
         # A worker that waits for storage needs no core.
         readers = min(_MOST_READERS, 4 * max(1, settings.workers)) * (cause == "storage latency")

@@ -1,4 +1,4 @@
-"""What kind of files the dataset has, from a few that are spread over it."""
+"""Finding a dataset's typical image format and size, from a few files spread evenly over it."""
 
 from collections import Counter
 from statistics import mean, median
@@ -16,13 +16,16 @@ _FILES = 32
 
 
 class Sample(NamedTuple):
+    """A few of a dataset's image files, and a summary of their format and size."""
+
     files: list[bytes]
-    format: str  # The commonest, such as "PNG".
-    longer_side: float  # The median.
-    is_8_bit_rgb: bool  # So a JPEG could hold it.
+    format: str  # The commonest file format, such as "PNG".
+    longer_side: float  # The median length of an image's longer side, in pixels.
+    is_8_bit_rgb: bool  # Whether the images are 8-bit RGB, so that JPEG files could hold them.
 
     @property
     def stored_bytes(self) -> float:
+        """The mean size of a sampled file, in bytes."""
         return mean(map(len, self.files))
 
 

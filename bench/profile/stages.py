@@ -1,4 +1,4 @@
-"""Timing each stage of a step alone, and all of them together."""
+"""Timing each stage of data loading and training alone, and then all of them together."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -30,13 +30,16 @@ from mocofast.engine.training.batch import Batch, BatchMaker
 DATA_STAGES = ("reading", "decoding", "augmentation", "transform", "transfer")
 _RUNS_AT_ONCE = 2
 
-Seconds = dict[str, float]  # By the stage.
+Seconds = dict[str, float]  # Seconds per batch, by the stage's name.
 Stream = Generator[Any, None, None]
 
 
 @dataclass
 class Stages:
-    """Every method returns the seconds that one batch takes on this rank. All ranks call it."""
+    """Timers for the stages of data loading and training, at one image resolution.
+
+    The timing methods return the seconds per batch on this rank. All ranks must call them together.
+    """
 
     config: Config
     runtime: Runtime
@@ -45,7 +48,7 @@ class Stages:
     cache: PageCache
     run_step: Callable[[Batch], None]
     rounds: int
-    unread: Iterator[int]  # Steps that no trial has had.
+    unread: Iterator[int]  # Step numbers whose batches no trial has read yet.
 
     def __post_init__(self) -> None:
         ranks = self.runtime.ranks
@@ -55,6 +58,7 @@ class Stages:
         self.plan_of = endless_plans(self.config, self.index, ranks)
 
     def of_model(self) -> Seconds:
+        """Return the seconds per batch of the key shuffle and of the training step, each alone."""
         batch = self.make_batch(self.views, 0)
         return {
             "shuffle": seconds_per_call(lambda: self.make_batch(self.views, 0), self.rounds),
@@ -62,6 +66,7 @@ class Stages:
         }
 
     def of_loader(self, loader: Loader) -> Seconds:
+        """Return the seconds per batch of each of the loader's stages, and of the whole loader."""
         device, workers = self.runtime.device, loader.settings.workers
         plan, reading = self.plan_of(0), self.reading(self.index, workers)
         warm = Loader(InMemory(self.index, self.sample.files), loader.settings)
@@ -70,7 +75,7 @@ class Stages:
         cropped = warm.backend.finish(warm.backend.prepare(plan))
 
         def alone(stage: Callable[[], object]) -> float:
-            """Time it where the loader runs it: in the workers, or else in this process."""
+            """Time one stage where the loader would run it: in the workers, or in this process."""
 
             def run(_: int) -> None:
                 stage()
@@ -95,6 +100,7 @@ class Stages:
         return seconds_per_call(lambda: [upload(part, device) for part in parts], self.rounds)
 
     def reading(self, index: Index, workers: int, least: int = 0) -> float:
+        """Return the seconds per batch to read the images' bytes, with no decoding."""
         plan_of = self._runs_of if self._reads_runs else self.plan_of
 
         def read(step: int) -> int:
@@ -104,6 +110,7 @@ class Stages:
         return seconds * len(self.plan_of(0).ids) / len(plan_of(0).ids)
 
     def together(self, loader: Loader, least: int = 0) -> float:
+        """Return the seconds per batch when the loader feeds the training step."""
         workers, plan_of = loader.settings.workers, self.plan_of if _reads(loader) else None
         seconds = self._drain(lambda steps: self.train(loader, steps), workers, plan_of, least)
         if self._reads_ahead(loader):
@@ -111,11 +118,15 @@ class Stages:
         return seconds
 
     def together_from_cache(self, loader: Loader) -> float:
-        """The same batch again and again stands for a later epoch, which the cache feeds."""
+        """Return the seconds per batch of training on images from the cache of decoded images.
+
+        One batch is loaded into the cache and then repeated, which stands in for a later epoch.
+        """
         loader.load(self.plan_of(0))
         return self._drain(lambda _: self.train(loader, repeat(0)), loader.settings.workers)
 
     def train(self, loader: Loader, steps: Iterator[int]) -> Stream:
+        """Train on the loader's batches for the given step numbers, and yield after each step."""
         with closing(loader.stream(self.plan_of, steps)) as views:
             batches = self.make_batch.stream(views, first=0)
             while True:
@@ -127,14 +138,18 @@ class Stages:
 
     @property
     def _reads_runs(self) -> bool:
+        """Whether the dataset is read from shards in runs of consecutive images."""
         return self.config.data.order == "shards" and bool(self.index.shards)
 
     def _reads_ahead(self, loader: Loader) -> bool:
-        """A whole window of runs. So a short trial sees no storage, which still sets a limit."""
+        """Return whether the loader prefetches many runs of consecutive images from storage.
+
+        If it does, a short trial never waits for storage, although storage still limits a long run.
+        """
         return self._reads_runs and _reads(loader)
 
     def _runs_of(self, step: int) -> Plan:
-        """As many runs as are fetched at once, each read whole."""
+        """Return a plan of whole runs of consecutive images, as many as are fetched at once."""
         ranks = self.runtime.ranks
         first = (step * ranks.size + ranks.rank) * _RUNS_AT_ONCE * RUN_LENGTH
         ids = np.arange(first, first + _RUNS_AT_ONCE * RUN_LENGTH) % len(self.index)
@@ -147,21 +162,30 @@ class Stages:
         plan_read_by: Callable[[int], Plan] | None = None,
         least: int = 0,
     ) -> float:
-        """Workers finish together, so it times whole rounds of one batch from each."""
+        """Return the mean seconds per batch of the stream that `stream_of(steps)` creates.
+
+        Workers tend to finish at the same time, so whole rounds of one batch from each are timed.
+        `plan_read_by` gives the plan that a step reads, so that the page cache can be prepared.
+        """
         ranks = self.runtime.ranks
         workers = max(1, *ranks.gather_objects(workers))  # A step needs every rank.
         warm_up, calls = ITEMS_PER_WORKER * workers, workers * max(self.rounds, least // workers)
         if plan_read_by:
             self.cache.prepare(map(plan_read_by, range(calls + 2 * warm_up)))
-        ranks.gather_objects(None)  # So that all start together, and share what they would share.
+        # This barrier starts all ranks together, so that they compete for resources as in training.
+        ranks.gather_objects(None)
         with closing(stream_of(self.unread if self.cache.state == "remote" else count())) as stream:
             return seconds_per_call(lambda: next(stream), calls, warm_up)
 
 
 def slowest_data_stage(seconds: Seconds) -> str:
-    """Only a config with the user's `augment.transform` has the stage `transform`."""
+    """Return the name of the data-loading stage that takes the longest.
+
+    The stage `transform` is in `seconds` only if the config has the user's own `augment.transform`.
+    """
     return max(DATA_STAGES, key=lambda stage: seconds.get(stage, 0))
 
 
 def _reads(loader: Loader) -> bool:
+    """Return whether the loader reads from real storage, and not from the in-memory stand-in."""
     return not isinstance(loader.source, InMemory)

@@ -1,4 +1,7 @@
-"""The user's dataset with one of its costs taken away, which shows what that one cost."""
+"""Stand-ins for the user's dataset that each remove one cost of reading it.
+
+Timing a stand-in against the real dataset shows how large that cost is.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,7 +15,10 @@ from mocofast.data.store.store import Piece
 
 
 class InMemory(Index):
-    """With no storage: a few files' bytes stand for all the samples."""
+    """A stand-in dataset that never touches storage, but serves every sample from a few files.
+
+    The files' bytes are held in memory, and are repeated to cover the whole dataset.
+    """
 
     def __init__(self, index: Index, files: Sequence[bytes]) -> None:
         super().__init__(index.stored, index.place, index.file)
@@ -26,7 +32,10 @@ class InMemory(Index):
 
 
 class FirstBytes(Index):
-    """With no need of bandwidth: the same opens and requests, each for one byte."""
+    """A stand-in dataset that reads one byte of each sample, to time the storage's latency alone.
+
+    It makes the same opens and requests as the real dataset, but needs almost no bandwidth.
+    """
 
     def __init__(self, index: Index) -> None:
         super().__init__(index.stored, index.place, index.file)
@@ -34,10 +43,10 @@ class FirstBytes(Index):
     def read(self, sample: int, pieces: Sequence[Piece] = ()) -> bytes:
         file, (_, span) = self.file_of(sample), self.locate(sample)
         if pieces:
-            pieces[0].fetched.exception()  # It waits.
+            pieces[0].fetched.exception()  # This call waits until the prefetch has finished.
         elif span or is_url(file):
             self.place.store.read(file, span[1] if span else 0, 1)
-        else:  # The store would keep the file open, as it does a shard.
+        else:  # Open the file directly, since the store would keep it open as it does a shard.
             with suppress(OSError), open(os.open(file, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as it:
                 it.read(1)
         return b""

@@ -1,4 +1,7 @@
-"""Which rank the others wait for. A step cannot tell, since its collectives even the ranks out."""
+"""Finding the slowest rank of a distributed job, which the other ranks have to wait for.
+
+Step times cannot show it, because a step's collectives make all ranks take equally long.
+"""
 
 import socket
 from statistics import median
@@ -14,7 +17,10 @@ _PARTS = {"loader_ms": "loader", "products_ms": "matrix products"}
 
 
 def compare_ranks(runtime: Runtime, loader_seconds: float) -> dict[str, Any]:
-    """Each rank's loader and device, each timed with no collective."""
+    """Return each rank's loader time and matrix-product time, and name the slowest rank.
+
+    Both are timed with no collectives, so that no rank waits for another.
+    """
     ranks, side = runtime.ranks, 4096 if runtime.device.type == "cuda" else 384
     matrix = torch.randn(side, side, device=runtime.device)
     products = min(seconds_per_call(lambda: matrix @ matrix, calls=20) for _ in range(3))

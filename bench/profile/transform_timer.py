@@ -1,4 +1,4 @@
-"""Timing the transforms inside a user's dataset, apart from its reading and decoding."""
+"""Timing the transforms inside a user's dataset, separately from its reading and decoding."""
 
 import re
 import time
@@ -13,13 +13,16 @@ _NAME_OF_A_TRANSFORM = re.compile("transform|aug", re.IGNORECASE)
 
 
 class TransformTimer:
-    """Adds up the time that the transforms of a `watched` dataset take."""
+    """A timer that adds up the wall time and CPU time spent in a dataset's transforms.
+
+    It counts the calls made through the copy of the dataset that `watched` returns.
+    """
 
     def __init__(self) -> None:
         self.calls, self.wall_seconds, self.cpu_seconds = 0, 0.0, 0.0
 
     def watched(self, dataset: Any) -> Any:
-        """Return a shallow copy whose transforms are timed. The user's dataset is not changed."""
+        """Return a shallow copy of `dataset` with timed transforms. The original is unchanged."""
         changes: dict[str, Any] = {}
         for name, value in getattr(dataset, "__dict__", {}).items():
             if callable(value) and _NAME_OF_A_TRANSFORM.search(name):
