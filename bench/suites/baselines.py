@@ -1,8 +1,9 @@
-"""The whole steps that ours is measured against, in stock PyTorch.
+"""Stock PyTorch versions of the MoCo v2 step and its parts, as baselines for the benchmarks.
 
+There are three baselines:
 paper: eager fp32 NCHW.
 eager: channels-last, autocast, fused SGD and a `_foreach` momentum update.
-tuned: that, compiled. The caller captures it as one CUDA graph.
+tuned: the eager baseline under `torch.compile`. The caller captures it as one CUDA graph.
 """
 
 from collections.abc import Callable
@@ -26,7 +27,10 @@ def queue_loss(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> Tenso
 
 
 def concatenation_free_loss(q: Tensor, k: Tensor, queue: Tensor, temperature: float) -> Tensor:
-    """The same loss in the form that suits the compiler."""
+    """Return the InfoNCE loss against the queue, without concatenating the logits.
+
+    The value equals that of `queue_loss`, but this form suits `torch.compile` better.
+    """
     positive = (q * k).float().sum(1) / temperature
     negatives = ((q @ queue.T).float() / temperature).logsumexp(1)
     return (torch.logaddexp(positive, negatives) - positive).mean()
@@ -44,7 +48,11 @@ def foreach_momentum_update(keys: list[Tensor], queries: list[Tensor], momentum:
 
 
 def stock_optimizer(name: str, parameters: list[Tensor], tuned: bool) -> Callable[[], object]:
-    """torch's, fused if `tuned`. It has no LARS, so that is made of its multi-tensor operations."""
+    """Return a function that takes one step of a stock torch optimizer, fused if `tuned`.
+
+    `name` is "sgd", "adamw", "muon" or "lars". torch has no LARS, so that one is built from torch's
+    multi-tensor operations.
+    """
     fused = tuned or None
     if name == "adamw":
         capturable = tuned and parameters[0].is_cuda
@@ -75,7 +83,10 @@ def stock_optimizer(name: str, parameters: list[Tensor], tuned: bool) -> Callabl
 
 
 def _stock_muon(parameters: list[Tensor], fused: bool | None) -> Callable[[], object]:
-    """torch's takes only matrices, so it gets flat views of the convolutions' weights."""
+    """Return a function that steps torch's Muon on the weight matrices, and SGD on the vectors.
+
+    torch's Muon takes only matrices, so it is given flattened views of the convolutions' weights.
+    """
     matrices = []
     for parameter in parameters:
         if parameter.ndim > 1 and parameter.grad is not None:
@@ -87,7 +98,10 @@ def _stock_muon(parameters: list[Tensor], fused: bool | None) -> Callable[[], ob
 
 
 def _muon_in_fp32(parameters: list[Tensor], fused: bool | None) -> Callable[[], object]:
-    """torch's multiplies in bf16, which this device would have to emulate."""
+    """Return a function that takes a Muon step written out in fp32, with SGD on the vectors.
+
+    It is for devices without fast bf16, which would have to emulate torch's bf16 Muon.
+    """
     velocities = {p: torch.zeros_like(p.flatten(1)) for p in parameters if p.ndim > 1}
     sgd = torch.optim.SGD([p for p in parameters if p.ndim == 1], 0.15, 0.9, fused=fused)
 
@@ -108,7 +122,11 @@ def _muon_in_fp32(parameters: list[Tensor], fused: bool | None) -> Callable[[], 
 
 
 class GroupedNorm(nn.BatchNorm2d):
-    """BatchNorm over `groups` parts of the batch, in the fastest stock form for each layout."""
+    """A stock-torch BatchNorm that normalises each of `groups` parts of the batch separately.
+
+    It uses the fastest stock form for each layout: `fold` is true for NCHW, and false for
+    channels-last under `torch.compile`.
+    """
 
     running_mean: Tensor
     running_var: Tensor
@@ -123,7 +141,10 @@ class GroupedNorm(nn.BatchNorm2d):
         return self._folded(x) if self.fold else self._spelled_out(x)
 
     def _folded(self, x: Tensor) -> Tensor:
-        """In NCHW, neighbouring samples can pose as more channels without a copy."""
+        """Normalise all BatchNorm groups in one call, by viewing them as extra channels.
+
+        In the NCHW layout, consecutive samples can be viewed as more channels without a copy.
+        """
         stored = self.running_mean, self.running_var, self.weight, self.bias
         mean, variance, weight, bias = (values.repeat(self.groups) for values in stored)
         y = F.batch_norm(x.view(-1, len(mean), *x.shape[2:]), mean, variance, weight, bias, True)
@@ -134,7 +155,7 @@ class GroupedNorm(nn.BatchNorm2d):
         return unfolded
 
     def _spelled_out(self, x: Tensor) -> Tensor:
-        """Arithmetic that the compiler fuses, on channels-last memory."""
+        """Normalise a channels-last `x` with plain arithmetic that `torch.compile` can fuse."""
         rows = x.permute(0, 2, 3, 1).reshape(self.groups, -1, x.shape[1]).float()
         variance, mean = torch.var_mean(rows, dim=1, correction=0, keepdim=True)
         unbiased = variance.detach() * rows.shape[1] / (rows.shape[1] - 1)
@@ -145,7 +166,10 @@ class GroupedNorm(nn.BatchNorm2d):
 
 
 class ChunkedNorm(nn.BatchNorm2d):
-    """With no compiler, channels-last groups are fastest as one library call each."""
+    """A BatchNorm that splits the batch into `groups` chunks and normalises each in its own call.
+
+    Without `torch.compile`, this is the fastest stock form for channels-last tensors.
+    """
 
     def __init__(self, channels: int, groups: int) -> None:
         super().__init__(channels)
@@ -163,7 +187,7 @@ def norm_for(contender: str, channels: int, groups: int) -> nn.BatchNorm2d:
 
 
 def group_size(batch: int, wanted: int = 32) -> int:
-    """The whole batch, unless groups of the wanted size divide it."""
+    """Return the BatchNorm group size: `wanted` if it divides `batch`, or else `batch`."""
     return batch if batch % wanted else wanted
 
 
@@ -177,7 +201,11 @@ def stock_encoder(config: Config, groups: int = 1, fold: bool = True) -> nn.Modu
 
 
 class StockStep:
-    """MoCo v2 on random, already normalised images. The tuned one is the eager one, compiled."""
+    """A MoCo v2 training step in stock PyTorch, on random images that are already normalised.
+
+    `as_in_paper` gives the "paper" baseline. Otherwise it is the "eager" baseline, or the "tuned"
+    one if `compile` is given. `groups` is the number of BatchNorm groups.
+    """
 
     def __init__(
         self,
@@ -209,7 +237,7 @@ class StockStep:
         self.order = torch.randperm(shape[0], device=device)
         queue = F.normalize(torch.randn(self._moco.queue_size, self._moco.dim))
         self.queue = queue.to(device, dtype)
-        self._rows = torch.arange(shape[0], device=device)  # Where the next keys go.
+        self._rows = torch.arange(shape[0], device=device)  # The queue's rows for the next keys.
         self._loss_and_keys = compile(self._forward) if compile else self._forward
 
     def _forward(self) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
-"""Whole `fast-cpu` runs on a quiet machine and beside one busy process, each in its own process.
+"""Benchmarks of CPU thread handling, using whole `fast-cpu` training runs.
 
-To see a container's quota of processor time too, run this suite inside that container.
+Each run has its own process, and is timed both on a quiet machine and beside one busy process. To
+see the effect of a container's CPU quota too, run this suite inside that container.
 """
 
 import math
@@ -43,7 +44,10 @@ def _one_busy_process() -> Iterator[None]:
 
 
 def _seconds_a_step(contender: str, images: Path, run: Path, epochs: int, batch: int) -> float:
-    """Return the mean over all of a run's sizes, by its own metrics. Start-up does not count."""
+    """Run one `fast-cpu` pretraining job in a subprocess, and return its mean seconds per step.
+
+    The mean comes from the run's own metrics. It covers all resolutions, and leaves out start-up.
+    """
     program, variables = _CONTENDERS[contender]
     inherited = {name: value for name, value in os.environ.items() if "_NUM_THREADS" not in name}
     keys = {"data.path": images, "out": run, "train.epochs": epochs, "train.batch_size": batch}
@@ -59,7 +63,10 @@ def _seconds_a_step(contender: str, images: Path, run: Path, epochs: int, batch:
 
 @pytest.mark.parametrize("machine", ["quiet", "busy"])
 def bench_threads(meter: Meter, machine: str, tmp_path: Path) -> None:
-    """The contenders take turns, since a machine drifts by more than they may differ."""
+    """Time `fast-cpu` runs with our thread handling, with one thread, and with torch's default.
+
+    The three take turns, since the machine's speed can drift by more than they differ.
+    """
     if meter.on_gpu or meter.quick:
         pytest.skip("it is for a CPU, and takes some minutes")
     batch = Config.preset("fast-cpu").train.batch_size

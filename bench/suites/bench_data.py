@@ -1,4 +1,7 @@
-"""Each loader backend beside the paper's PIL pipeline and lightly's, with v2's augmentation."""
+"""Benchmarks of each data loader backend against the paper's PIL pipeline and lightly's loader.
+
+All of them apply MoCo v2's augmentation.
+"""
 
 import io
 import os
@@ -31,13 +34,16 @@ from mocofast.engine.inputs import make_loader, open_loader, view_groups
 
 _BASELINES = ("paper", "lightly")
 _PHONE_SIZE, _PHONE_PHOTOGRAPHS, _QUARTER_TURN = (4000, 3000), 8, 6
-# The `cpu` backend alone is what a dataset gets that does not fit in memory.
+# Plain `cpu` has no cache of decoded images, as for a dataset that does not fit in memory.
 _FILLING, _CACHED = "cpu, filling its cache", "cpu, from its cache"
 _ON_THE_HOST = "cpu", _FILLING, _CACHED
 
 
 class PillowPipeline:
-    """It stops at uint8, as ours does, which spares it the paper's float conversion."""
+    """The baseline loader: MoCo v2's augmentation with Pillow and torchvision, as in the paper.
+
+    It returns uint8 views, as our loader does, so it is spared the paper's conversion to float.
+    """
 
     def __init__(self, source: Source, size: int) -> None:
         self._source = source
@@ -71,7 +77,7 @@ def _config(meter: Meter, backend: str) -> Config:
 
 
 def _our_loader(meter: Meter, images: Source, config: Config, backend: str) -> Loader:
-    """A loader that is timed on its cache has every image in it by now."""
+    """Return our loader for `backend`. For a warm-cache benchmark, fill its image cache first."""
     if backend not in (_FILLING, _CACHED, "memory"):
         return make_loader(images, config.data, meter.runtime, view_groups(config))
     loader = open_loader(images, config, meter.runtime)
@@ -90,7 +96,10 @@ def _contender(backend: str) -> str:
 
 @pytest.fixture(scope="session")
 def phone_photographs(images: Source, tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """Some of the images enlarged to 12 megapixels, `upright`, and `rotated` by their EXIF."""
+    """Return a folder with some of the images enlarged to 12 megapixels, like phone photographs.
+
+    Its subfolder `upright` has plain copies, and `rotated` has copies with an EXIF rotation.
+    """
     folder, turned = tmp_path_factory.mktemp("phone"), Image.Exif()
     turned[ExifTags.Base.Orientation] = _QUARTER_TURN
     for number in range(_PHONE_PHOTOGRAPHS):
@@ -131,7 +140,7 @@ def bench_one_core_12_megapixels(
 
 
 def _first_epochs(loader: Loader, plans: Iterator[Plan], config: Config) -> Iterator[Views]:
-    """Each epoch gets an empty cache."""
+    """Yield batches without end, with an empty image cache for each epoch, as in a first epoch."""
     source, cache = loader.source, loader.cache
     assert cache is not None
     while True:
@@ -140,7 +149,10 @@ def _first_epochs(loader: Loader, plans: Iterator[Plan], config: Config) -> Iter
 
 
 def _time_one_core(meter: Meter, images: Source, backend: str, batches: int, variant: str) -> None:
-    """Confined to one core, images a second are images per CPU-second."""
+    """Time one loader with no workers, and record the result. It is skipped on a GPU machine.
+
+    The caller confines the process to one core, so images per second are images per CPU-second.
+    """
     if meter.on_gpu:
         pytest.skip("on a GPU machine the cores do only a part of the work")
     config = _config(meter, backend)
@@ -174,7 +186,7 @@ def bench_all_cores(meter: Meter, images: Source, backend: str) -> None:
         config = config.override({} if backend in ("dali", "nvjpeg") else {"data.workers": cores})
         loader = _our_loader(meter, images, config, backend)
         stream = (views.pixels for views in loader.stream(plan_of, count()))
-    # Workers finish together, so a round takes one batch from each, or two.
+    # Workers tend to finish at the same time, so a round takes one or two batches from each.
     batches = cores * meter.size(gpu=1, cpu=2, quick=1)
     case = Case("loader", f"{cores} cores", images=config.train.batch_size)
     with closing(stream):

@@ -1,4 +1,7 @@
-"""The folded end of a bottleneck at each stage's shape, beside the unfolded and the stock."""
+"""Benchmarks of the fold: our fused form of the end of a ResNet bottleneck block.
+
+At each ResNet stage's shape, it is compared with our unfolded kernels and with stock PyTorch.
+"""
 
 from collections.abc import Callable
 
@@ -14,14 +17,19 @@ from mocofast.kernels.batch_norm.layer import batch_norm_relu
 from mocofast.kernels.batch_norm.reference import Branch
 from mocofast.kernels.fold.layer import ConvBranch, folded_block_end
 
-# From conv3's input and weight, the shortcut and the next conv1's weight, to the two outputs.
+# A block takes conv3's input, conv3's weight, the shortcut and the next conv1's weight. It returns
+# its own output and the activation after the next conv1.
 Block = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def make_block(
     meter: Meter, contender: str, norm: torch.nn.BatchNorm2d, next_norm: torch.nn.BatchNorm2d
 ) -> Block:
-    """conv3, BN, the shortcut's add and ReLU, and then the next block's conv1, BN and ReLU."""
+    """Return the contender's implementation of a bottleneck block's end and the next one's start.
+
+    It computes conv3, BatchNorm, the shortcut's addition and ReLU, and then the next block's conv1,
+    BatchNorm and ReLU.
+    """
     kernels = meter.runtime.kernels
 
     def our_norm(
@@ -64,7 +72,7 @@ def make_block(
     quick=[(32, 1, 7)],
 )
 def bench_folded_block(meter: Meter, contender: str) -> None:
-    """Forward and backward."""
+    """Time the forward and backward pass of a bottleneck block's end and the next one's start."""
     batch, stage = meter.sizes["N"], meter.sizes["stage"]
     narrow, wide, side = 32 << stage, 128 << stage, meter.sizes["H"] or 112 >> stage
     groups = batch // group_size(batch)
@@ -86,7 +94,8 @@ def bench_folded_block(meter: Meter, contender: str) -> None:
         leaves = [*inputs, *(parameter for norm in norms for parameter in norm.parameters())]
         return Passes(lambda: block(*inputs), leaves, grads)
 
-    # Each of the four activations and of their gradients crosses once, and six products remain.
+    # For the roofline, each of the four activations and their gradients is read or written once,
+    # and six matrix products are needed.
     rows = batch * side * side
     size, flops = 4 * rows * (wide + narrow) * meter.dtype.itemsize, 12 * rows * wide * narrow
     name = f"stage {stage}, {batch}x{wide}x{side}x{side}"

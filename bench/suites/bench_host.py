@@ -1,7 +1,7 @@
-"""The training process's own CPU time for each batch. If it passes a GPU's step, the GPU waits.
+"""A benchmark of the CPU time that the training process itself spends on each batch.
 
-It is the time of Python's threads, which share one lock. The workers, DALI's own threads and the
-device all run beside them.
+If that time exceeds a GPU's step, the GPU has to wait. Only Python's threads are counted, since
+they share the GIL. The workers, DALI's own threads and the device all run in parallel with them.
 """
 
 import threading
@@ -27,13 +27,14 @@ from mocofast.engine.training.batch import BatchMaker
 
 
 def _python_seconds() -> float:
+    """Return the total CPU time that this process's live Python threads have used."""
     clocks = (time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if t.ident)
     return sum(map(time.clock_gettime, clocks))
 
 
 def _seconds_per_batch(batches: Iterator[object], rounds: int, per_round: int) -> list[float]:
     readings = []
-    for _ in range(1 + rounds):  # The first one starts the workers.
+    for _ in range(1 + rounds):  # The first round only starts the workers.
         for _ in islice(batches, per_round):
             pass
         readings.append(_python_seconds())
@@ -42,7 +43,10 @@ def _seconds_per_batch(batches: Iterator[object], rounds: int, per_round: int) -
 
 @pytest.fixture
 def one_torch_thread() -> Iterator[None]:
-    """As under torchrun. With more, the main thread would spin while it waits for the others."""
+    """Limit torch to one CPU thread during the benchmark, as torchrun does.
+
+    With more, the main thread would spin while it waits for the others, which counts as CPU time.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -53,14 +57,17 @@ def one_torch_thread() -> Iterator[None]:
 @pytest.mark.parametrize("contender", ["ours", "paper"])
 @at_sizes("N", gpu=[(32,), (256,)], quick=[(32,)])
 def bench_host(meter: Meter, images: Source, contender: str) -> None:
-    """From a step's number to its shuffled batch. The paper's process only receives pixels."""
+    """Measure the training process's CPU time to turn a step number into a shuffled batch.
+
+    In the "paper" baseline, that process only receives finished pixels from its workers.
+    """
     batch = meter.sizes["N"]
     config = Config().override({"train.batch_size": batch})
     if not meter.on_gpu:
         if reason := why_unavailable("dali", meter.device):
             pytest.skip(reason)
-        # DALI gets whole files and the graph that it has on a GPU. The views are tiny and keep
-        # their colours, which leaves out the work on pixels that the GPU would do.
+        # On a CPU, DALI gets whole files and the same pipeline as on a GPU. The views are tiny and
+        # have no colour augmentation, which leaves out the work on pixels that the GPU would do.
         data = {"backend": "dali", "image_size": 8}
         config = config.override(
             {"data": data, "augment": {"jitter_p": 0, "grey_p": 0, "blur_p": 0}}

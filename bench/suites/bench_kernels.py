@@ -1,4 +1,7 @@
-"""The momentum update, the loss, a BN block and the optimizer, each beside its baselines."""
+"""Benchmarks of our kernels against stock PyTorch baselines.
+
+They cover the momentum update, the InfoNCE loss, a BatchNorm block and the optimizers.
+"""
 
 import math
 from collections.abc import Callable
@@ -34,7 +37,11 @@ def _shapes_of(arch: str) -> list[torch.Size]:
 
 
 def _model(meter: Meter) -> tuple[str, list[torch.Size], int]:
-    """A ResNet's parameters, or as many as were asked for: in matrices, then in a vector."""
+    """Return a label, the parameter shapes and the parameter count of the model to benchmark.
+
+    By default the model is a ResNet. If `params` is swept, it has that many parameters, in equal
+    matrices followed by one vector for the remainder.
+    """
     if count := meter.sizes["params"]:
         matrices, rest = divmod(count, _MATRIX.numel())
         return f"params={count}", [_MATRIX] * matrices + [torch.Size([rest])] * (rest > 0), count
@@ -61,6 +68,10 @@ def bench_momentum_update(meter: Meter, contender: str) -> None:
 
 
 def _our_update(meter: Meter, name: str, with_key: bool) -> Work:
+    """Return a function that runs one step of our optimizer `name` on random buffers.
+
+    `with_key` includes the fused momentum update of the key encoder.
+    """
     shapes = _model(meter)[1]
     length = sum(math.ceil(shape.numel() / ROW) * ROW for shape in shapes)
     weights, grad, key, *moments = torch.rand(3 + len(MOMENTS[name]), length, device=meter.device)
@@ -82,7 +93,7 @@ def _our_update(meter: Meter, name: str, with_key: bool) -> Work:
 
 @at_sizes("params", gpu=[()])
 def bench_momentum_update_in_training(meter: Meter) -> None:
-    """Training fuses it into the optimizer's pass. This is the time that it adds there."""
+    """Measure the time that the momentum update adds when it is fused into the SGD step."""
     arch, _, _ = _model(meter)
     calls, device = meter.size(gpu=20, cpu=3, quick=1), meter.device
     with (
@@ -132,7 +143,7 @@ def bench_loss(meter: Meter, contender: str) -> None:
     quick=[(64, 256, 7), (64, 2048, 7)],
 )
 def bench_batch_norm(meter: Meter, contender: str) -> None:
-    """BN, the shortcut's add and ReLU, forward and backward."""
+    """Time the forward and backward pass of BatchNorm, the shortcut's addition and ReLU."""
     batch, channels, side = (meter.sizes[key] for key in "NCH")
     paper, group = contender == "paper", baselines.group_size(batch)
     groups = 1 if "whole" in contender else batch // group
@@ -161,7 +172,8 @@ def bench_batch_norm(meter: Meter, contender: str) -> None:
         inputs = x.requires_grad_(), shortcut.requires_grad_(), norm.weight, norm.bias
         return Passes(partial(block, x, shortcut), inputs, [grad])
 
-    # Forward: x twice, the shortcut, y. Backward: x and the gradient twice, and two gradients out.
+    # The forward pass reads x twice and the shortcut once, and writes y. The backward pass reads x
+    # and the gradient twice each, and writes two gradients.
     size = 10 * batch * channels * side * side * meter.dtype.itemsize
     meter.kernel(Case("BN block", f"{batch}x{channels}x{side}x{side}", size), contender, build)
 
@@ -170,7 +182,10 @@ def bench_batch_norm(meter: Meter, contender: str) -> None:
 @pytest.mark.parametrize("name", MOMENTS)
 @at_sizes("params dtype", gpu=[()])
 def bench_optimizer(meter: Meter, contender: str, name: str) -> None:
-    """With the momentum update. In mixed precision, also both encoders' 16-bit weights."""
+    """Time one optimizer step together with the key encoder's momentum update.
+
+    In mixed precision, the time also includes writing both encoders' 16-bit weights.
+    """
     arch, shapes, count = _model(meter)
     mixed, device = meter.dtype != torch.float32, meter.device
 

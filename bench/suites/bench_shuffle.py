@@ -1,4 +1,4 @@
-"""Shuffle-BN's exchange of key images. Run it under `torchrun` to cross ranks."""
+"""A benchmark of Shuffle-BN's exchange of key images. Run it under `torchrun` to use many ranks."""
 
 import pytest
 import torch
@@ -11,7 +11,10 @@ from mocofast.engine.distributed.shuffle import key_permutation, shuffle
 @pytest.mark.parametrize("contender", ["ours", "eager", "paper"])
 @at_sizes("N H", gpu=[(32, 224)], quick=[(32, 64)])
 def bench_shuffle(meter: Meter, contender: str) -> None:
-    """Both baselines all-gather the whole batch: the paper's in fp32, the eager one in uint8."""
+    """Time our shuffle of the key images between ranks, or a baseline's.
+
+    Both baselines all-gather the whole batch: "paper" in fp32, and "eager" in uint8.
+    """
     ranks, count, side = meter.runtime.ranks, meter.sizes["N"], meter.sizes["H"]
     dtype = torch.float32 if contender == "paper" else torch.uint8
     images = torch.randint(256, (count, side, side, 3), device=meter.device).to(dtype)

@@ -1,4 +1,7 @@
-"""The whole step on device-resident images, and the whole job from files."""
+"""Benchmarks of the whole training step, and of the whole job.
+
+The step runs on images that are already on the device. The job also loads them from files.
+"""
 
 import math
 from collections.abc import Iterator
@@ -30,7 +33,8 @@ from mocofast.engine.training.startup_check import checked_runtime
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.tuning.tuner import tuned_runtime
 
-# Counted for v2: an image's FLOP, and its bytes if all BN were inside the convolutions.
+# The FLOPs and bytes per image of a `v2` step, for the roofline. The bytes assume that all
+# BatchNorm is fused into the convolutions.
 _V2_FLOPS, _V2_BYTES = 8.32e12 / 256, 64e9 / 256
 _FOLDS = {
     "ours": "auto",
@@ -42,12 +46,13 @@ _AUTOTUNED = "tuned, whole-batch BN, max-autotune"
 
 
 def step_setting(meter: Meter, component: str) -> tuple[Config, Runtime, Case]:
+    """Return the config, the single-rank runtime and the `Case` for a ResNet step benchmark."""
     batch, side = meter.sizes["N"], meter.sizes["H"]
     keys = {
         "model.arch": "resnet18" if meter.quick else "resnet50",
         "train.batch_size": batch,
         "data.image_size": side,
-        # On a CPU a batch of 32 still has two groups, so that grouping is paid for.
+        # On a CPU, a batch of 32 has two BatchNorm groups, so that their cost is measured.
         "moco.bn_group_size": group_size(batch, 32 if meter.on_gpu else 16),
         "train.precision": precision_of(meter.sizes),
     }
@@ -59,7 +64,10 @@ def step_setting(meter: Meter, component: str) -> tuple[Config, Runtime, Case]:
 
 
 def _our_runtime(meter: Meter, config: Config, tuned: bool = True) -> Runtime:
-    """As a run gets it once the tuner is done, or else with the choices that it starts from."""
+    """Return the runtime for our step, with the tuner's final choices as in a real run.
+
+    If `tuned` is false, return it with the default choices that the tuner starts from.
+    """
     if meter.strict:
         config = config.override({"train.kernels": "triton", "train.cuda_graph": True})
     ranks = Ranks(meter.device)
@@ -67,7 +75,10 @@ def _our_runtime(meter: Meter, config: Config, tuned: bool = True) -> Runtime:
 
 
 def _our_step(config: Config, runtime: Runtime) -> Work:
-    """Like the baselines', it shuffles its keys on the device, always in the same order."""
+    """Return a function that runs our training step on a fixed random batch.
+
+    Like the baselines, it shuffles the key images on the device, always in the same order.
+    """
     step = TrainStep(config, runtime, config.train.batch_size)
     make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
     batch = make_batch(make_batch.random_views(), 0)
@@ -111,7 +122,7 @@ def bench_step(request: pytest.FixtureRequest, meter: Meter, contender: str) -> 
 
 def _time_step(meter: Meter, case: Case, contender: str, work: Work, **facts: Any) -> None:
     if meter.on_gpu:
-        work()  # So that the memory's peak is not that of compiling and autotuning.
+        work()  # Warm up first, so that compiling and autotuning do not set the peak memory.
     memory = meter.memory(work)
     with meter.graph_unless_eager(contender, work) as timed:
         meter.time(case, contender, timed, calls=1, **memory, **facts)
@@ -120,7 +131,7 @@ def _time_step(meter: Meter, case: Case, contender: str, work: Work, **facts: An
 @pytest.mark.parametrize("contender", ["ours", "eager", "tuned", "paper"])
 @at_sizes("N H dtype", gpu=[(128, 224)], cpu=[(16, 224)], quick=[(4, 32)])
 def bench_vit(meter: Meter, contender: str) -> None:
-    """One rank's share of `v3-vit-s`, as on the authors' 32 GPUs."""
+    """Time a MoCo v3 ViT-S step, by default on one rank's share of the authors' 32-GPU batch."""
     batch, size = meter.sizes["N"], meter.sizes["H"]
     constant_rates = {"optim.warmup_epochs": 0, "optim.scale_lr": False}
     sizes = {"train.batch_size": batch, "data.image_size": size}
@@ -142,7 +153,7 @@ _job_sizes = at_sizes("N H dtype", gpu=[(256, 224)], cpu=[(32, 224)], quick=[(32
 
 @contextmanager
 def _our_job(meter: Meter, config: Config, images: Source) -> Iterator[tuple[Work, Loader]]:
-    """Yields what trains on the next batch from the files."""
+    """Yield a function that loads the next batch from `images` and trains on it, and its loader."""
     data, runtime = config.data, _our_runtime(meter, config)
     if meter.strict:  # A backend that is asked for by name is never replaced by a slower one.
         data = replace(data, backend=choose_loader(data, meter.device).backend)
@@ -158,13 +169,16 @@ def _our_job(meter: Meter, config: Config, images: Source) -> Iterator[tuple[Wor
 @pytest.mark.parametrize("contender", ["ours", "eager"])
 @_job_sizes
 def bench_job(meter: Meter, contender: str, images: Source) -> None:
-    """Ours loads and augments real files too. The baseline gets its images for free."""
+    """Time our whole training job, including loading and augmenting real files.
+
+    The baseline is a stock step on images that are already on the device, so it pays no loading.
+    """
     config, runtime, case = step_setting(meter, "job from files")
     if contender != "ours":
         meter.time(case, contender, _stock_step(meter, config, runtime, contender))
         return
     with _our_job(meter, config, images) as (step, loader):
-        # A round outlasts what the workers can have loaded ahead.
+        # A round takes more batches than the workers can have prefetched.
         steps = 2 * loader.settings.workers if meter.on_gpu else 1
         described = loader.settings.describe()
         meter.time(case, contender, each_in_turn([step] * steps), steps, loader=described)
@@ -172,13 +186,17 @@ def bench_job(meter: Meter, contender: str, images: Source) -> None:
 
 @_job_sizes
 def bench_job_beside_lightly(meter: Meter, images: Source) -> None:
-    """Their rounds alternate, since a machine drifts by more than the two may differ."""
+    """Time our whole training job and lightly's, both loading real files.
+
+    Their rounds alternate, since the machine's speed can drift by more than the two differ.
+    """
     config, _, case = step_setting(meter, "job from files")
     case = replace(case, name=f"{case.name}, beside lightly", variant="beside lightly")
     workers = choose_loader(replace(config.data, backend="cpu"), meter.device).workers
-    # On a CPU, the compiler would slow it.
+    # On a CPU, torch.compile would slow lightly's step down.
     theirs = LightlyStep(config, meter.runtime, meter.compile if meter.on_gpu else lambda f: f)
-    # A loader works ahead during the other's round, so a round must far outlast that.
+    # Each loader prefetches during the other job's round, so a round must take far more batches
+    # than can be prefetched.
     steps, their_seconds = 20 * workers if meter.on_gpu else 1, []
     with (
         closing(lightly_batches(images, config, workers, meter.device)) as batches,

@@ -1,4 +1,4 @@
-"""The loader on slow and on remote storage, beside itself on the local disk."""
+"""Benchmarks of the data loader on slow and remote storage, compared with a local disk."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,10 @@ _MOST_IMAGES, _SHARD_SIZE, _CACHED_SHARE = 20_000, 1000, 0.3
 
 
 class _OneAtATime(Index):
-    """A `stat` and an `open` for each image in turn, as a plain `Dataset` might do."""
+    """A baseline index that reads its images one after another, as a plain `Dataset` might.
+
+    Each image costs a `stat` and an `open`.
+    """
 
     def read_all(self, samples: Sequence[int], runs: Runs = ()) -> Iterator[bytes]:
         for file in map(self.file_of, samples):
@@ -39,7 +42,10 @@ class _OneAtATime(Index):
 def copies(
     request: pytest.FixtureRequest, images: Source, tmp_path_factory: pytest.TempPathFactory
 ) -> Path:
-    """A folder with the images, repeated if they are few, as `loose` files and `packed`."""
+    """Return a folder with two copies of the dataset: files in `loose`, and shards in `packed`.
+
+    The images are repeated if there are few.
+    """
     folder = tmp_path_factory.mktemp("storage")
     least = 128 if request.config.getoption("--quick") else 2048
     (folder / "loose").mkdir()
@@ -90,7 +96,10 @@ def bench_slow_mount(meter: Meter, copies: Path, form: str, contender: str) -> N
 
 @pytest.mark.parametrize("contender", ["ours", "one at a time"])
 def bench_slow_reads(meter: Meter, copies: Path, contender: str) -> None:
-    """Without the decoding, which on a GPU is no work of the workers."""
+    """Time reading loose files from a slow mount, without decoding them.
+
+    That is the workers' whole job when a GPU does the decoding.
+    """
     config, index = _config(meter), open_index(copies / "loose")
     if contender != "ours":
         index = _OneAtATime(index.stored, index.place, index.file)
@@ -110,14 +119,18 @@ def bench_remote(
     tmp_path: Path,
     monkeypatch: pytest.MonkeyPatch,
 ) -> None:
-    """One whole epoch from an empty cache, in two halves."""
+    """Time one epoch of loading shards from a slow local S3 or HTTP server, or from the disk.
+
+    The epoch starts with an empty download cache, and each of its halves is timed as one round.
+    """
     for module in ("s3fs", "moto", "flask_cors") if kind == "S3" else ("werkzeug", "urllib3"):
         pytest.importorskip(module)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     size = sum(file.stat().st_size for file in copies.glob("packed/*.tar"))
     server = SlowServer(_REQUEST_S)
     serving = server.as_s3 if kind == "S3" else server.as_web
-    # A small dataset has few windows, and the cache must hold two.
+    # The download cache must hold two windows of the epoch's order. A small dataset has few
+    # windows, so the cache gets a larger share of it.
     share = max(_CACHED_SHARE, _CACHED_SHARE * _MOST_IMAGES / len(os.listdir(copies / "loose")))
     keys = {"data.order": "shards", "data.cache_gb": share * size / 1e9, "train.epochs": 1}
     with ExitStack() as stack:

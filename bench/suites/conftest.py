@@ -1,4 +1,7 @@
-"""The fixtures of the `bench_*.py` files. `mocofast bench` runs them under pytest-benchmark."""
+"""The pytest options, hooks and fixtures of the benchmark suites, the `bench_*.py` files.
+
+`mocofast bench` runs those suites under pytest-benchmark.
+"""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -27,12 +30,13 @@ _REVISITED, _VISITS = ("bench_kernels", "bench_fold", "bench_shuffle"), 5
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--quick", action="store_true", help="small shapes, and no torch.compile")
     parser.addoption("--images", default="", help="a dataset for the loaders")
-    parser.addoption("--measurements", type=Path, help="a file that gets a line for each one")
-    parser.addoption("--no-fallback", action="store_true", help="fail where a fast path does")
+    parser.addoption("--measurements", type=Path, help="a file that gets one line per measurement")
+    parser.addoption("--no-fallback", action="store_true", help="fail if a fast path is unusable")
     parser.addoption("--sweep", action="append", default=[], help="KEY=A,B")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Parametrise each benchmark by its sizes, and by its visits, which are repeated timings."""
     option, mark = metafunc.config.getoption, metafunc.definition.get_closest_marker("sizes")
     setting = "quick" if option("--quick") else "gpu" if torch.cuda.is_available() else "cpu"
     cases: list[Sizes] = mark.kwargs[setting] if mark else [{}]
@@ -40,7 +44,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         cases = swept(cases[0], sweep) or [{}]
     names = ["-".join(f"{key}{value}" for key, value in c.items() if value) for c in cases]
     metafunc.parametrize("sizes", cases, ids=names)
-    # A CPU's speed drifts for seconds at a time, and one visit's spread would not show that.
+    # A CPU's speed drifts for seconds at a time, which the spread of one timing would not show. So
+    # on a CPU, some suites are timed several times.
     is_revisited = (
         metafunc.function.__module__.endswith(_REVISITED) and not torch.cuda.is_available()
     )
@@ -48,7 +53,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Function]) -> None:
-    """A sweep leaves out what lacks its sizes. Only ours is visited again, after the rest."""
+    """Drop the benchmarks that should not run, and put repeated timings after all first ones.
+
+    A sweep drops the benchmarks that lack a swept size. Only our own code is timed repeatedly, so
+    the baselines' repeats are dropped too.
+    """
 
     def is_wanted(params: dict[str, Any]) -> bool:
         is_ours = params.get("contender", "ours") == "ours"
@@ -61,13 +70,13 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Func
 
 @pytest.fixture(scope="session")
 def runtime_in(request: pytest.FixtureRequest) -> Iterator[Callable[[str], Runtime]]:
-    """By the precision."""
+    """Yield a function that returns the `Runtime` for a precision, with its kernels checked."""
     if INTERPRETED:
         pytest.exit("TRITON_INTERPRET is set, and the interpreter's speed means nothing.")
 
     @cache
     def checked(precision: str) -> Runtime:
-        # The kernels are checked at the sizes of one rank of the paper's eight.
+        # The kernels are checked at 32 images per rank, as on each of the paper's eight GPUs.
         keys: dict[str, Any] = {"train.batch_size": 32 * ranks.size, "train.precision": precision}
         if request.config.getoption("--no-fallback"):
             keys |= {"train.kernels": "triton", "train.cuda_graph": True}
@@ -81,7 +90,7 @@ def runtime_in(request: pytest.FixtureRequest) -> Iterator[Callable[[str], Runti
 
 @pytest.fixture(scope="session")
 def images(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Index:
-    """The user's dataset, or generated JPEGs of ImageNet's usual size."""
+    """Return the index of the user's dataset, or of generated JPEGs of ImageNet's usual size."""
     given = request.config.getoption("--images")
     folder: Path = given or write_patterns(tmp_path_factory.mktemp("images"), 48, (375, 500), 0)
     return open_index(folder)

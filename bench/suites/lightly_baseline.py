@@ -1,4 +1,7 @@
-"""lightly's own MoCo v2, set up as fast as it allows. It is timed only if it is installed."""
+"""A MoCo v2 baseline built from the lightly library, set up to be as fast as lightly allows.
+
+Its benchmarks are skipped unless lightly is installed.
+"""
 
 import io
 from collections.abc import Callable, Generator
@@ -22,7 +25,10 @@ def _lightly(module: str) -> Any:
 
 
 class _Pairs(Dataset[list[Tensor]]):
-    """It leaves the normalisation to the device, and turns no photograph upright."""
+    """A dataset that returns two views of each image, made by lightly's MoCo v2 transform.
+
+    It leaves the normalisation to the device, and ignores the EXIF orientation.
+    """
 
     def __init__(self, source: Source, size: int) -> None:
         self._source = source
@@ -38,7 +44,10 @@ class _Pairs(Dataset[list[Tensor]]):
 def lightly_batches(
     source: Source, config: Config, workers: int, device: torch.device
 ) -> Generator[list[Tensor], None, None]:
-    """Without end, so that no epoch's start costs it time."""
+    """Return an endless stream of batches from lightly's transform, as two views on `device`.
+
+    Sampling is with replacement, so that the baseline loses no time in starting new epochs.
+    """
     pairs = _Pairs(source, config.data.image_size)
     loader = DataLoader(
         pairs,
@@ -51,7 +60,11 @@ def lightly_batches(
 
 
 class LightlyStep:
-    """Channels-last, autocast, fused SGD and whole-batch BN, so with no shuffle."""
+    """A MoCo v2 training step built from lightly's head, loss and momentum update.
+
+    It uses channels-last, autocast and fused SGD. BatchNorm spans the whole batch, so the keys are
+    not shuffled.
+    """
 
     def __init__(self, config: Config, runtime: Runtime, compile: Callable[[Any], Any]) -> None:
         self._moco, self._runtime, device = config.moco, runtime, runtime.device

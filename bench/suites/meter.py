@@ -1,4 +1,7 @@
-"""One measurement: warm-up, rotated inputs, a graph where it belongs, memory and roofline."""
+"""The `Meter`, with which the benchmark suites take and record each measurement.
+
+It handles warm-up, cold caches, CUDA graph capture, peak memory and the roofline.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -36,9 +39,11 @@ def at_sizes(
     cpu: Sequence[tuple[Any, ...]] = (),
     quick: Sequence[tuple[Any, ...]] = (),
 ) -> pytest.MarkDecorator:
-    """A benchmark's `meter.sizes` on each kind of run. A sweep varies the first of them.
+    """Return a pytest mark that sets the sizes at which a benchmark runs, seen as `meter.sizes`.
 
-    A key with no value, such as `dtype`, is None unless it is swept.
+    `keys` names the sizes, separated by spaces. Each tuple is one case, for a run on a GPU, on a
+    CPU or with `--quick`. A sweep varies the first case. A key that a tuple gives no value for,
+    such as `dtype`, is None unless it is swept.
     """
 
     def named(rows: Sequence[tuple[Any, ...]]) -> list[Sizes]:
@@ -52,7 +57,10 @@ def at_sizes(
 
 @dataclass(frozen=True)
 class Passes:
-    """A forward pass, and what its backward pass takes."""
+    """A callable that runs a forward pass, and then the backward pass with respect to `inputs`.
+
+    Keeping `forward` separate lets a sweep also time the forward pass alone.
+    """
 
     forward: Callable[[], Tensor | Sequence[Tensor]]
     inputs: Sequence[Tensor]
@@ -64,25 +72,33 @@ class Passes:
 
 @dataclass(frozen=True)
 class Case:
-    """`min_bytes` and `flops` are the least that any implementation needs, for the roofline."""
+    """The description of one benchmark case, which all its contenders share.
+
+    `min_bytes` and `flops` are the least memory traffic and arithmetic that any implementation
+    needs. They give the roofline.
+    """
 
     component: str
     name: str
     min_bytes: float = 0
     flops: float = 0
-    images: int = 0
-    variant: str = ""  # What, besides its sizes, tells it from the component's other cases.
+    images: int = 0  # The images processed in one call, or 0 if images per second make no sense.
+    # What distinguishes this case from the component's others, besides its sizes.
+    variant: str = ""
 
 
 @dataclass
 class Meter:
+    """A fixture that times a benchmark's work, and appends the result to the measurements file."""
+
     benchmark: Any  # pytest-benchmark's fixture
     runtime: Runtime
-    measurements: Path  # Each one is appended at once, so a run that is cut short keeps it.
+    # The file of results. Each is appended at once, so a run that is cut short keeps it.
+    measurements: Path
     quick: bool
-    strict: bool  # Whether a slower path than the device's best is a failure.
+    strict: bool  # Whether falling back from the device's fastest path counts as a failure.
     sizes: Sizes
-    swept: Sizes  # Those that the user asked for.
+    swept: Sizes  # The part of `sizes` that the user set with `--sweep`.
     _compiler_skipped: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -90,18 +106,24 @@ class Meter:
         self.on_gpu = self.device.type == "cuda"
 
     def size(self, gpu: int, cpu: int, quick: int) -> int:
+        """Return `quick` in a `--quick` run, or else `gpu` or `cpu`, according to the device."""
         if self.quick:
             return quick
         return gpu if self.on_gpu else cpu
 
     def compile(self, function: Function, mode: str = "default") -> Function:
+        """Return `function` under `torch.compile`, or unchanged in a quick run."""
         if self.quick:
             self._compiler_skipped = True
             return function
         return cast(Function, torch.compile(function, dynamic=False, mode=mode))
 
     def kernel(self, case: Case, contender: str, build: Callable[[], Work]) -> None:
-        """`build` makes fresh inputs. Ours and the tuned one are timed as a CUDA graph."""
+        """Time one contender's kernel with a cold cache, and record its time and memory use.
+
+        Each call of `build` must create fresh inputs and return the work to time on them. On a GPU,
+        the work is replayed as a CUDA graph, except for the "paper" and "eager" baselines.
+        """
         works = [build() for _ in range(copies_past_cache(case.min_bytes, self.device))]
         forwards = [work.forward for work in works if self.swept and isinstance(work, Passes)]
         each_in_turn(works)()
@@ -110,7 +132,7 @@ class Meter:
         of_flush: list[float] = []
 
         def flush() -> None:
-            if not self.on_gpu:  # There, the inputs rotate.
+            if not self.on_gpu:  # On a GPU, cycling through the inputs keeps the cache cold.
                 of_flush.append(seconds_per_call(lambda: flush_cache(self.device), 1, warm_up=0))
 
         def before_a_round() -> None:
@@ -126,11 +148,11 @@ class Meter:
                 forward = graphs.enter_context(graph)
             seconds = self.rounds(case, both, len(works), before_a_round)
         if forwards:
-            of_forward = of_forward[-len(seconds) :]  # Less the warm-up's.
+            of_forward = of_forward[-len(seconds) :]  # Drop the warm-up rounds.
             rest = [whole - first for whole, first in zip(seconds, of_forward, strict=True)]
             facts["forward_ms"] = median_and_iqr(of_forward)[0]
             facts["backward_ms"] = max(0, median_and_iqr(rest)[0])
-        if of_flush and not case.flops:  # It shows how fast the memory was just then.
+        if of_flush and not case.flops:  # The flush's time shows how fast the memory was.
             facts["flush_ms"] = median_and_iqr(of_flush)[0]
         self.record(case, contender, seconds, **facts)
 
@@ -139,7 +161,10 @@ class Meter:
         return nullcontext(work) if is_eager else as_graph(work, self.device)
 
     def memory(self, work: Work) -> dict[str, float]:
-        """A GPU's peak during one call, in all and above what was held before."""
+        """Run `work` once, and return its peak GPU memory in MB. On a CPU, return an empty dict.
+
+        `peak_mb` is the total, and `extra_mb` is the part above what was allocated before the call.
+        """
         if not self.on_gpu:
             return {}
         held = torch.cuda.memory_allocated()
@@ -149,16 +174,26 @@ class Meter:
         return {"peak_mb": peak / 1e6, "extra_mb": (peak - held) / 1e6}
 
     def time(self, case: Case, contender: str, work: Work, calls: int = 1, **facts: Any) -> None:
-        """One round runs `work` once, which makes `calls` calls."""
+        """Time `work` over several rounds, and record the time per call with the extra `facts`.
+
+        Each round runs `work` once. `calls` is how many calls of the measured operation that makes.
+        """
         self.record(case, contender, self.rounds(case, work, calls), **facts)
 
     def rounds(self, case: Case, work: Work, calls: int, before: Work | None = None) -> list[float]:
+        """Run `work` once per round, and return each round's seconds divided by `calls`.
+
+        `before` runs before each round, and is not timed.
+        """
         rounds = self.size(gpu=9 if case.images else 25, cpu=9, quick=3)
         self.benchmark.pedantic(work, setup=before, rounds=rounds, warmup_rounds=self.size(2, 1, 1))
         return [seconds / calls for seconds in self.benchmark.stats.stats.data]
 
     def record(self, case: Case, contender: str, seconds: list[float], **facts: Any) -> None:
-        """`seconds` has the time of one call in each round."""
+        """Append one measurement to the results file: its median time, its spread and the `facts`.
+
+        `seconds` holds the time of one call in each round.
+        """
         ms, iqr_ms = median_and_iqr(seconds)
         if case.min_bytes:
             bandwidth, flops = ceilings(self.device, self.dtype)
@@ -190,7 +225,7 @@ def each_in_turn(works: Sequence[Work]) -> Work:
 
 
 def _extra_bytes_on_cpu(work: Work) -> int:
-    """The peak of what torch's allocator hands out during one call."""
+    """Run `work` once, and return the peak extra bytes taken from torch's CPU allocator."""
     with torch.autograd.profiler.profile(profile_memory=True) as recording:
         work()
     assert recording.kineto_results is not None

@@ -1,4 +1,7 @@
-"""MoCo v3's step with a ViT in stock PyTorch and timm: paper, eager or tuned, as in `baselines`."""
+"""A MoCo v3 training step with a ViT, in stock PyTorch and timm, as a baseline for benchmarks.
+
+It comes in the forms "paper", "eager" and "tuned", like the MoCo v2 step in `baselines.py`.
+"""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -15,7 +18,10 @@ from mocofast.engine.runtime.plan import Runtime
 
 
 class StockV3Step:
-    """On random, already normalised images. The modules are torch's and timm's own."""
+    """A MoCo v3 training step built from torch's and timm's own modules, used as a baseline.
+
+    It runs on random images that are already normalised.
+    """
 
     def __init__(
         self,
