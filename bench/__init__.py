@@ -1,1 +1,1 @@
-"""Benchmarks beside their baselines, the audit of a step, and the bottleneck profiler."""
+"""Performance tools: benchmarks against baselines, an audit of a step's costs, and a profiler."""

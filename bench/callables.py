@@ -1,4 +1,4 @@
-"""`mocofast.benchmark`: the user's own callables, timed as our kernels are."""
+"""`mocofast.benchmark`, which times the user's own callables the way our kernels are timed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,11 +20,14 @@ def benchmark(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> list[dict[str, Any]]:
-    """Time callables that take no arguments. Each gets a row: `name`, `ms`, `iqr_ms`, `speedup`.
+    """Time several named callables that take no arguments, and return one row for each.
 
-    Every round calls each one once, so that a drift of the machine reaches all alike. With a GPU,
-    the times are from events on its current stream. `speedup` is against the first callable.
-    With `check`, each result must first be close to the first's, by `torch.testing.assert_close`.
+    A row has `name`, the median time `ms`, its interquartile range `iqr_ms`, and the `speedup` over
+    the first callable. Every round calls each callable once, so that a drift in the machine's speed
+    affects all alike. With a GPU, the times come from events on its current stream.
+
+    `cold_cache` flushes the processor's cache before each call. `check` first requires every
+    callable's result to be close to the first callable's, by `torch.testing.assert_close`.
     """
     if not (
         isinstance(callables, Mapping) and callables and all(map(callable, callables.values()))
@@ -50,7 +53,7 @@ def _require_agreement(
 ) -> None:
     if (rtol is None) != (atol is None):
         raise UsageError("Give both rtol and atol, or neither.")
-    # Copied, since the next callable may write to the same tensor.
+    # The results are cloned, since the next callable may write to the same tensor.
     results = {
         name: tree_map_only(torch.Tensor, torch.clone, work()) for name, work in callables.items()
     }

@@ -1,4 +1,4 @@
-"""Horizontal bar charts for `bench` and `profile`."""
+"""Horizontal bar charts for the `bench` and `profile` commands."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,11 @@ def write_bars(
     unit: str,
     line: float | None = None,
 ) -> None:
-    """Each bar is a label, a value, and whether it stands out. `line` marks a value to beat."""
+    """Draw a horizontal bar chart, and write it to `output` as a PNG.
+
+    Each bar is (label, value, whether to highlight it). `line` draws a vertical line at a reference
+    value.
+    """
     labels, values, marked = zip(*bars, strict=True)
     figure = Figure(figsize=(10, 1.3 + 0.28 * len(bars)), layout="constrained")
     axes = figure.subplots()

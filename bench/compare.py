@@ -1,4 +1,7 @@
-"""`bench compare`: our times in two result folders, and which moved beyond their spread."""
+"""The `bench compare` command, which compares mocofast's timings in two sets of results.
+
+It reports which benchmark cases became faster or slower by more than the measurement noise.
+"""
 
 import json
 from pathlib import Path
@@ -11,15 +14,22 @@ _RESULT_FILES = ("bench.json", "gpu-check.json")
 
 
 class Time(NamedTuple):
+    """The timing of one benchmark case: its median and its interquartile range."""
+
     ms: float
     iqr_ms: float
-    flush_ms: float  # Of a plain pass over memory between its rounds, or 0.
+    # The time of the cache flush between rounds, which shows the memory's speed. 0 if not measured.
+    flush_ms: float
 
 
-Times = dict[tuple[str, str], Time]
+Times = dict[tuple[str, str], Time]  # By (component, case name).
 
 
 def compare(first: Path, second: Path) -> dict[str, Any]:
+    """Compare two benchmark results, and return a row for each case with its times and speed-up.
+
+    The keys `a` and `b` give the device, commit and date of each result.
+    """
     (a_stamp, a), (b_stamp, b) = _read(first), _read(second)
     rows = []
     for case in a | b:
@@ -35,7 +45,10 @@ def compare(first: Path, second: Path) -> dict[str, Any]:
 
 
 def regressions(rows: list[dict[str, Any]], fail_below: float) -> list[dict[str, Any]]:
-    """The cases that have moved, to under that share of their speed."""
+    """Return the comparison's rows in which B is slower than A beyond the noise and the threshold.
+
+    A row counts if B's speed, corrected for the machine's drift, is below `fail_below` times A's.
+    """
     if not 0 < fail_below <= 1:
         raise UsageError("--fail_below is a share of A's speed: above 0, and at most 1.")
     if not any(row["a_ms"] is not None and row["b_ms"] is not None for row in rows):
@@ -45,9 +58,14 @@ def regressions(rows: list[dict[str, Any]], fail_below: float) -> list[dict[str,
 
 
 def _judge(a: Time, b: Time) -> dict[str, Any]:
-    """A shared machine's memory can be far slower in one run. That much of a change is not ours."""
+    """Return the speed-up of `b` over `a`, and whether the change is larger than the noise.
+
+    On a shared machine, memory can be far slower in one run than in another. `own_speedup` and
+    `moved` ("faster", "slower" or None) leave out as much of the change as that drift explains.
+    """
     drift = b.flush_ms / a.flush_ms if a.flush_ms and b.flush_ms else 1
-    expected = median([a.ms, a.ms * drift, b.ms])  # The nearest to B that the drift explains.
+    # Of the times that A's code could take given the drift, this is the nearest to B's.
+    expected = median([a.ms, a.ms * drift, b.ms])
     moved = None
     if abs(b.ms - expected) > a.iqr_ms + b.iqr_ms:
         moved = "faster" if b.ms < expected else "slower"
@@ -57,6 +75,7 @@ def _judge(a: Time, b: Time) -> dict[str, Any]:
 
 
 def _read(folder: Path) -> tuple[dict[str, Any], Times]:
+    """Return the device, commit and date of a benchmark result, and the timing of each case."""
     file = next((f for f in (folder, *map(folder.joinpath, _RESULT_FILES)) if f.is_file()), None)
     if file is None:
         raise UsageError(

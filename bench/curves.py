@@ -1,4 +1,4 @@
-"""A sweep's picture: time, bandwidth and memory against size, with the roofline."""
+"""Plots of a benchmark sweep: time, bandwidth and memory against size, with the roofline."""
 
 from collections import defaultdict
 from typing import Any
@@ -11,7 +11,7 @@ from mocofast.base.outputs import Output
 from mocofast.bench.sweep import KEYS
 
 Row = dict[str, Any]
-Series = dict[str, dict[int, Row]]  # By contender and size.
+Series = dict[str, dict[int, Row]]  # Result rows, by contender and then by size.
 
 _PANELS = {"ms": "ms", "gb_per_s": "GB/s, of the least bytes needed", "extra_mb": "extra MB"}
 _MEASURES = (*_PANELS, "forward_ms", "iqr_ms")
@@ -26,7 +26,10 @@ def write_curves(output: Output, rows: list[Row], key: str, title: str) -> None:
 
 
 def draw_curves(rows: list[Row], key: str, title: str) -> Figure:
-    """A row of panels for each benchmark, and for each value of the other swept keys."""
+    """Return a figure that plots time, bandwidth and extra memory against the swept size `key`.
+
+    It has one row of panels for each benchmark and each combination of the other swept sizes.
+    """
     groups: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         others = [f"{name}={value}" for name, value in row["sweep"].items() if name != key]
@@ -45,6 +48,7 @@ def draw_curves(rows: list[Row], key: str, title: str) -> Figure:
 
 
 def _series(rows: list[Row], key: str) -> Series:
+    """Regroup result rows into one curve for each contender, each baseline and the roofline."""
     series: Series = defaultdict(dict)
     for row in rows:
         size = row["sweep"][key]
@@ -101,7 +105,10 @@ def _known(points: dict[int, Row], measure: str) -> dict[int, float]:
 
 
 def _draw_spread(axes: Axes, points: dict[int, Row], measure: str, color: str) -> None:
-    """The bandwidth comes from the time, so it has the same relative spread."""
+    """Draw an error bar as long as the interquartile range on each point of a curve.
+
+    Bandwidth is computed from the time, so its bars use the time's relative spread.
+    """
     if known := _known(points, measure):
         shares = ((points[size].get("iqr_ms") or 0) / (points[size]["ms"] or 1) for size in known)
         halves = [value * share / 2 for value, share in zip(known.values(), shares, strict=True)]
@@ -111,7 +118,7 @@ def _draw_spread(axes: Axes, points: dict[int, Row], measure: str, color: str) -
 
 
 def _ring_beyond_roofline(axes: Axes, series: Series, measure: str) -> None:
-    """Mark every point that is faster than should be possible, ours or a baseline's."""
+    """Circle every plotted point, ours or a baseline's, that is faster than the roofline allows."""
     least_ms = _known(series.get("roofline", {}), "ms")
     beyond = [
         (size, value)

@@ -1,4 +1,7 @@
-"""Plans for timing, which never run out, even on a dataset smaller than a batch."""
+"""An endless supply of batch plans for timing, even on a dataset smaller than one batch.
+
+A plan names a batch's images and their random augmentation parameters.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +14,10 @@ from mocofast.engine.inputs import make_sampler
 
 
 def endless_plans(config: Config, source: Source, ranks: Ranks) -> Callable[[int], Plan]:
-    """From any step's number to its plan."""
+    """Return a function that gives the plan of this rank's batch for any step number.
+
+    There is no last epoch. If the dataset is smaller than a batch, its images are repeated.
+    """
     samples, batch = len(source), config.train.batch_size
     partners = source.groups if samples >= batch else None
     sampler = make_sampler(config, max(samples, batch), ranks, partners=partners)

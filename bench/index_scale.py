@@ -1,9 +1,10 @@
-"""Memory and time to index many names, and to take a run's first step on them.
+"""Measure the memory and time needed to index millions of images and take a first training step.
 
     python -m mocofast.bench.index_scale --kind shards --millions 1 10
 
-The datasets are links to one folder, or one tar, of a thousand small JPEGs with random names.
-So they take no room, and every name is listed, but the storage is never the limit.
+Each dataset is made of links to one folder, or one tar, of a thousand small JPEGs with random
+names. So it takes almost no disk space, and storage is never the bottleneck, yet every name has to
+be listed.
 """
 
 import argparse
@@ -33,6 +34,10 @@ _ONE_SMALL_STEP = {
 
 
 def write_dataset(scratch: Path, kind: str, names: int) -> Path:
+    """Build a dataset of `names` images out of symbolic links under `scratch`, and return its path.
+
+    `kind` is "folder", "list" or "shards".
+    """
     rng, originals, data = random.Random(0), scratch / "originals", scratch / "data"
     originals.mkdir()
     data.mkdir()
@@ -60,14 +65,20 @@ def write_dataset(scratch: Path, kind: str, names: int) -> Path:
 
 
 def _usage() -> tuple[float, float, float]:
-    """Seconds, CPU-seconds with the workers', and the largest peak of any one process in MB."""
+    """Return the wall clock, the CPU time so far, and the peak memory of any one process.
+
+    Both times are in seconds, and the memory is in MB. The last two include child processes.
+    """
     both = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
     cpu_seconds = sum(usage.ru_utime + usage.ru_stime for usage in both)
     return time.perf_counter(), cpu_seconds, max(usage.ru_maxrss for usage in both) * 1024 / 1e6
 
 
 def measure(source: Path, scratch: Path) -> dict[str, float]:
-    """In a process of its own, since a peak cannot be reset."""
+    """Index `source` and train one step on it. Return the time and peak memory of both stages.
+
+    Call this in a fresh process, since a process's peak memory cannot be reset.
+    """
     os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
     logging.getLogger("mocofast").setLevel(logging.ERROR)
     config = mocofast.Config().override({**_ONE_SMALL_STEP, "data.path": source})

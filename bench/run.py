@@ -1,4 +1,7 @@
-"""`mocofast bench`: run the suites under pytest-benchmark, and pair ours with each baseline."""
+"""The `mocofast bench` command, which runs the benchmark suites under pytest-benchmark.
+
+It then pairs each measurement of mocofast's code with each baseline of the same case.
+"""
 
 import csv
 import io
@@ -31,7 +34,8 @@ _FACTS = (
     *("images_a_request", "requests_a_connection", "share_fetched", "share_cached"),
 )
 
-# The user's own pytest settings stay out, and nothing is written beside an installed package.
+# These options ignore the user's own pytest settings, and keep pytest from writing files beside an
+# installed package.
 _PYTEST_OPTIONS = (
     f"--config-file={os.devnull}",
     "-pno:cacheprovider",
@@ -42,7 +46,7 @@ _PYTEST_OPTIONS = (
     "--benchmark-quiet",
     "--quiet",
     "--tb=short",
-    "-rsf",  # The reasons for skips, and the failures.
+    "-rsf",  # Report the failures and the reasons for skips.
     "--disable-warnings",
 )
 
@@ -74,13 +78,16 @@ def pytest_arguments(
 def run_benchmarks(
     suites: list[str], quick: bool, select: str, images: str, sweeps: Sequence[str]
 ) -> dict[str, Any]:
-    """`complete` is false if any benchmark failed. The others' rows are still there."""
+    """Run the benchmark suites, and return a report with the result rows and the machine's details.
+
+    If any benchmark failed, the report's `complete` is false, but it still has the other rows.
+    """
     if INTERPRETED:
         raise UsageError("Unset TRITON_INTERPRET: the interpreter's speed means nothing.")
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "measurements.jsonl")
         if images:
-            locate(images, DataConfig())  # A mistake is named before pytest starts.
+            locate(images, DataConfig())  # Report a wrong path before pytest starts.
         status = pytest.main(pytest_arguments(suites, file, quick, select, images, sweeps))
         measurements = read_rows(file)
     if not measurements and status != pytest.ExitCode.TESTS_FAILED:
@@ -99,7 +106,10 @@ def run_benchmarks(
 
 
 def pair_with_baselines(measurements: list[Row]) -> list[Row]:
-    """One row for each of ours and each of its baselines, the fastest baseline first."""
+    """Return a result row for each pair of our measurement and a baseline of the same case.
+
+    The fastest baseline comes first. A measurement of ours with no baseline gets one row alone.
+    """
     cases: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for each in measurements:
         cases[each["component"], each["name"]][each["contender"]].append(each)
@@ -113,7 +123,10 @@ def pair_with_baselines(measurements: list[Row]) -> list[Row]:
 
 
 def _pooled(visits: list[Row]) -> Row:
-    """The median visit, with the spread of all their rounds."""
+    """Merge repeated measurements of the same case and contender into one.
+
+    Return the one with the median time, with its interquartile range taken over all their rounds.
+    """
     middle = sorted(visits, key=itemgetter("ms"))[len(visits) // 2]
     if len(visits) == 1:
         return middle
@@ -140,7 +153,11 @@ def _row(ours: Row, baseline: Row) -> Row:
 
 
 def as_csv(rows: list[Row]) -> bytes:
-    """Each swept size has a column. The last cell is for the file's mark."""
+    """Return the result rows as CSV, with one column for each swept size.
+
+    A final `mark` column, filled only in the last row, holds the placeholder for the checksum that
+    identifies the file as mocofast's output.
+    """
     flat = [row.get("sweep", {}) | {k: v for k, v in row.items() if k != "sweep"} for row in rows]
     flat = [*flat[:-1], (flat or [{}])[-1] | {"mark": blank_mark("timings")}]
     text = io.StringIO()

@@ -1,4 +1,4 @@
-"""Stand-ins for storage that is slow to answer: a mount, and servers on loopback."""
+"""Simulated high-latency storage for benchmarks: a slow mount, and local HTTP and S3 servers."""
 
 import builtins
 import multiprocessing
@@ -15,7 +15,10 @@ from unittest.mock import patch
 
 @contextmanager
 def slow_mount(folder: Path, seconds: float) -> Iterator[None]:
-    """Each `open` and `stat` of a path in the folder takes that much longer, also after a fork."""
+    """Delay each `open` and `stat` of a path under `folder` by `seconds`, during the block.
+
+    The delay also applies in processes that are forked inside the block.
+    """
 
     def delayed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(path: Any, *args: Any, **options: Any) -> Any:
@@ -32,7 +35,10 @@ def slow_mount(folder: Path, seconds: float) -> Iterator[None]:
 
 
 class SlowServer:
-    """A server in a process of its own. It counts its connections, requests and sent bytes."""
+    """A local HTTP or S3 server that delays each request by `seconds`.
+
+    It runs in its own process, and counts its connections, requests and sent bytes.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds, self._context = seconds, multiprocessing.get_context("fork")
@@ -42,7 +48,7 @@ class SlowServer:
 
     @contextmanager
     def as_web(self, folder: Path) -> Iterator[str]:
-        """Yields the URL of the folder."""
+        """Serve `folder` over HTTP for the duration of the block, and yield its URL."""
         from werkzeug.utils import send_from_directory
 
         def files(request: dict[str, Any], start_response: Any) -> Any:
@@ -54,7 +60,10 @@ class SlowServer:
 
     @contextmanager
     def as_s3(self, folder: Path) -> Iterator[str]:
-        """Yields the URL of a copy of the folder. Meanwhile, S3 clients reach only this server."""
+        """Serve a copy of `folder` from a mock S3 server during the block, and yield its URL.
+
+        Inside the block, S3 clients are configured to reach only this server.
+        """
         import fsspec
         from moto.server import create_backend_app
 
@@ -87,7 +96,10 @@ class _Server(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """It runs a WSGI application. werkzeug's own server would close each connection after a use."""
+    """An HTTP request handler that runs a WSGI application after a delay, and counts the traffic.
+
+    It keeps connections alive, whereas werkzeug's own server would close each after one request.
+    """
 
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 

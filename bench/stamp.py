@@ -1,4 +1,4 @@
-"""Where and on what a result was measured."""
+"""The details recorded with a benchmark result: device, cores, versions, commit and date."""
 
 import os
 import platform
@@ -18,11 +18,15 @@ _DALI_PACKAGES = ("nvidia-dali-cuda130", "nvidia-dali-cuda120")
 
 
 def _version(*names: str) -> str | None:
+    """Return the version of the first of these packages that is installed, or None."""
     return next((d.version for name in names for d in metadata.distributions(name=name)), None)
 
 
 def _commit() -> str | None:
-    """A copy of the tree without `.git` can name its commit in MOCOFAST_COMMIT."""
+    """Return the git commit of the running code, or None if it is unknown.
+
+    A copy of the tree without `.git` can name its commit in the variable MOCOFAST_COMMIT.
+    """
     checkout = Path(__file__).resolve().parents[1]
     if (checkout / ".git").exists() and shutil.which("git"):
         describe = ["git", "-C", str(checkout), "describe", "--always", "--dirty"]

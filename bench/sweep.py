@@ -1,4 +1,7 @@
-"""`--sweep KEY=A,B`: the sizes at which the user wants the benchmarks. It imports no torch."""
+"""The `--sweep KEY=A,B` option, which runs the benchmarks at sizes that the user chooses.
+
+This module does not import torch.
+"""
 
 from collections.abc import Iterable, Mapping
 from itertools import product
@@ -6,8 +9,8 @@ from typing import Any
 
 from mocofast.base.errors import UsageError
 
-Sizes = dict[str, Any]
-Sweep = dict[str, list[Any]]
+Sizes = dict[str, Any]  # The sizes of one benchmark case, such as {"N": 256, "K": 65536}.
+Sweep = dict[str, list[Any]]  # The values to try for each swept key.
 
 KEYS = {
     "N": "images, or queries",
@@ -46,13 +49,17 @@ def _value(key: str, text: str) -> int | str:
 
 
 def precision_of(sizes: Sizes) -> str:
-    """As `train.precision` has it."""
+    """Return the `dtype` in `sizes` as a value of `train.precision`, such as "bf16" or "auto"."""
     dtype = sizes.get("dtype") or "auto"
     return _PRECISIONS.get(dtype, dtype)
 
 
 def swept(first_default: Mapping[str, Any], sweep: Sweep) -> list[Sizes]:
-    """Every combination, or none if the benchmark lacks one of the keys."""
+    """Return a benchmark's sizes for every combination of the swept values.
+
+    Sizes that are not swept come from `first_default`, the benchmark's first default case. If that
+    lacks one of the swept keys, the list is empty.
+    """
     if not sweep.keys() <= first_default.keys():
         return []
     return [

@@ -1,4 +1,4 @@
-"""Timing on the device's own clock, and the ceilings that a roofline is drawn from."""
+"""Timing work on a GPU or a CPU, and measuring the peak bandwidth and FLOP/s for a roofline."""
 
 import statistics
 import time
@@ -15,7 +15,11 @@ Work = Callable[[], object]
 
 
 class _DeviceClock:
-    """Seconds on the GPU's timeline. Summing short spans keeps their fp32 milliseconds exact."""
+    """A clock that returns elapsed seconds on the GPU's timeline, measured with CUDA events.
+
+    Events report milliseconds in fp32, which is imprecise over a long span. So the clock adds up
+    the short spans between its readings.
+    """
 
     def __init__(self) -> None:
         self._seconds, self._last = 0.0, self._now()
@@ -35,12 +39,18 @@ class _DeviceClock:
 
 @cache
 def _chosen_clock() -> Callable[[], float]:
-    """One for the process, since pytest-benchmark takes its timer by name and with no arguments."""
+    """Return the process's clock: the GPU's if there is one, and otherwise `time.perf_counter`.
+
+    The clock is global because pytest-benchmark imports its timer by name and passes no arguments.
+    """
     return _DeviceClock() if torch.cuda.is_available() else time.perf_counter
 
 
 def clock() -> float:
-    """pytest-benchmark's timer. It waits for the work that is queued on the current stream."""
+    """Return the time in seconds, after waiting for any work queued on the current CUDA stream.
+
+    pytest-benchmark uses this function as its timer.
+    """
     return _chosen_clock()()
 
 
@@ -56,7 +66,11 @@ def seconds_per_call(work: Work, calls: int, warm_up: int = 1) -> float:
 def timed_in_turn(
     works: Sequence[Work], rounds: int, device: torch.device, cold_cache: bool
 ) -> list[list[float]]:
-    """Each work's seconds in each round. Every round starts with another one."""
+    """Time each callable once per round, and return the seconds as `[callable][round]`.
+
+    The order rotates, so each round starts with the next callable. `cold_cache` flushes the
+    processor's cache before each call.
+    """
     spans: list[list[Callable[[], float]]] = [[] for _ in works]
     for first in range(rounds):
         for turn in range(len(works)):
@@ -68,7 +82,11 @@ def timed_in_turn(
 
 
 def _span(work: Work, device: torch.device) -> Callable[[], float]:
-    """A GPU's time is read later, so that the work is queued while the flush still runs."""
+    """Run `work` once, and return a function that gives the seconds that it took.
+
+    On a GPU, nothing waits until that function is called. So the work can be queued while the cache
+    flush before it is still running.
+    """
     if device.type != "cuda":
         seconds = seconds_per_call(work, calls=1, warm_up=0)
         return lambda: seconds
@@ -85,12 +103,13 @@ def _span(work: Work, device: torch.device) -> Callable[[], float]:
 
 
 def median_and_iqr(seconds: Sequence[float]) -> tuple[float, float]:
-    """In milliseconds."""
+    """Return the median and the interquartile range of `seconds`, both in milliseconds."""
     first_quartile, median, third_quartile = statistics.quantiles(seconds, method="inclusive")
     return 1000 * median, 1000 * (third_quartile - first_quartile)
 
 
 def flush_cache(device: torch.device) -> None:
+    """Evict the GPU's L2 cache or the CPU's caches, by updating a buffer that is twice as large."""
     _larger_than_the_cache(device).add_(1)
 
 
@@ -106,11 +125,15 @@ def _larger_than_the_cache(device: torch.device) -> torch.Tensor:
 
 
 def as_graph(work: Work, device: torch.device) -> AbstractContextManager[Work]:
+    """Return a context that yields `work` as a CUDA graph's replay on a GPU, or else unchanged."""
     return captured(work) if device.type == "cuda" else nullcontext(work)
 
 
 def copies_past_cache(bytes_per_copy: float, device: torch.device) -> int:
-    """How many sets of inputs to take in turn, so that none is still in the GPU's L2 cache."""
+    """Return how many sets of inputs to cycle through, so that none stays in the GPU's L2 cache.
+
+    On a CPU, return 1.
+    """
     if device.type != "cuda":
         return 1
     cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
@@ -119,10 +142,11 @@ def copies_past_cache(bytes_per_copy: float, device: torch.device) -> int:
 
 @cache
 def ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """The best measured bandwidth in bytes/s, and matrix FLOP/s."""
+    """Measure the device's best memory bandwidth in bytes/s, and its best matrix-product FLOP/s."""
     size, side = (1 << 30, 8192) if device.type == "cuda" else (1 << 26, 512)
     source, target = torch.zeros(2, size // 4, device=device)
-    # A CPU reads what a copy overwrites, so there an update in place moves more.
+    # A CPU also reads the memory that a copy overwrites, so there an in-place update shows a higher
+    # bandwidth than a copy. The keys count each operation's passes over memory.
     streams = {2: partial(target.copy_, source), 3: partial(target.add_, source)}
     bandwidth = max(passes * size / _best(work) for passes, work in streams.items())
     # A device with no instructions for the dtype is faster in fp32.

@@ -1,1 +1,4 @@
-"""Everything that needs a GPU, in one command: `python -m mocofast.bench.gpu_check`."""
+"""The GPU check, which runs all tests and benchmarks that need a real GPU.
+
+Start it with `python -m mocofast.bench.gpu_check`.
+"""

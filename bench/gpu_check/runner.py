@@ -1,7 +1,8 @@
-"""Everything that needs a GPU, from a bare checkout: `python -m mocofast.bench.gpu_check`.
+"""Run all tests and benchmarks that need a real GPU: `python -m mocofast.bench.gpu_check`.
 
-Each part is a process of its own with a time limit, so one failure hides no other. Logs and
-measurements go to the disk as they come, so a part that runs out of time keeps what it had.
+The check works from a checkout, with no installation. Each part runs in its own process with a time
+limit, so one failure hides no other. Logs and measurements are written to disk as they come, so a
+part that runs out of time keeps what it has measured.
 """
 
 import argparse
@@ -38,6 +39,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 def run_part(part: Part, out: Path, deadline: float = math.inf) -> dict[str, Any]:
+    """Run one part's commands, logging to `out`, and return its status, duration and findings."""
     started = time.monotonic()
     deadline = min(deadline, started + part.limit_s)
     if deadline <= started:
@@ -67,7 +69,10 @@ def _run_command(command: list[str], log: int, deadline: float) -> str:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Nothing may stay on the card. torchrun's ranks are in groups of their own."""
+    """Kill a process and all its descendants, so that none of them stays on the GPU.
+
+    Killing the process group is not enough, because torchrun gives each rank its own process group.
+    """
     descendants = _descendants(process.pid)
     os.killpg(process.pid, signal.SIGKILL)
     for pid in descendants:
@@ -78,17 +83,20 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 def _descendants(pid: int) -> list[int]:
     children: list[int] = []
     for thread in Path(f"/proc/{pid}/task").glob("*"):
-        with suppress(OSError):  # It has just ended.
+        with suppress(OSError):  # The thread may have just ended.
             children += map(int, (thread / "children").read_text().split())
     return children + [each for child in children for each in _descendants(child)]
 
 
 def run_parts(parts: list[Part], report: dict[str, Any], out: Path, deadline: float) -> bool:
-    """Brings `gpu-check.json` up to date after each part. True if all of them passed."""
+    """Run the parts of the GPU check in order, and return whether all of them passed.
+
+    After each part, update `report` and write it to `gpu-check.json` in `out`.
+    """
     spare_s = 0.0
-    # Neighbours that time nothing run side by side.
+    # Consecutive parts that measure no times run concurrently.
     for _, group in groupby(parts, key=lambda part: part.timed and part.name):
-        # What one part leaves of its time goes to the next, up to that one's own limit.
+        # Time that one part leaves unused goes to the next, and can at most double its limit.
         together = [replace(p, limit_s=p.limit_s + min(spare_s, p.limit_s)) for p in group]
         started = time.monotonic()
         with ThreadPoolExecutor(len(together)) as pool:
@@ -105,7 +113,11 @@ def run_parts(parts: list[Part], report: dict[str, Any], out: Path, deadline: fl
 
 
 def _open_report(out: Path, heading: dict[str, Any]) -> dict[str, Any]:
-    """Earlier results of the same code on the same card are kept, so the rounds may run apart."""
+    """Return a report that starts with `heading`, keeping any matching earlier results in `out`.
+
+    Earlier parts are kept if their heading is the same, which includes the commit, the GPU and the
+    date. So the check's two rounds can be run by separate commands.
+    """
     path = out / "gpu-check.json"
     earlier = json.loads(path.read_bytes()) if path.exists() else {}
     same = all(earlier.get(key) == value for key, value in heading.items())
@@ -113,6 +125,7 @@ def _open_report(out: Path, heading: dict[str, Any]) -> dict[str, Any]:
 
 
 def _at_least_one_batch(images: Path, scratch: Path) -> Path:
+    """Return `images`, or a list file that repeats them if they are too few to fill one batch."""
     index, batch = open_index(images), Config().train.batch_size
     if len(index) >= batch:
         return images
@@ -128,7 +141,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", help="by default, both rounds")
+    add("parts", nargs="*", help="the parts to run; by default, those of both rounds")
     add("--round", type=int, choices=(1, 2), help="1: ours and eager baselines; 2: compiled ones")
     add("--out", type=absolute, default="runs/gpu-check", help="the folder for the results")
     add("--budget", type=float, default=math.inf, help="seconds for all parts together")
@@ -147,7 +160,8 @@ def _choose_parts(arguments: argparse.Namespace, setting: Setting) -> list[Part]
         parts = [known[name] for name in arguments.parts]
     else:
         parts = rounds.get(arguments.round, rounds[1] + rounds[2])
-    if arguments.parts or arguments.toy:  # The parts' own limits suit a whole run on a GPU.
+    # The parts' own time limits are meant for a whole run on a GPU, so they are raised here.
+    if arguments.parts or arguments.toy:
         parts = [replace(part, limit_s=max(part.limit_s, 600)) for part in parts]
     return parts
 

@@ -1,4 +1,4 @@
-"""A profiler trace of the `v2` step, and its time by kernel: a part of the GPU check.
+"""The part of the GPU check that profiles the `v2` training step, and lists its time by kernel.
 
 python -m mocofast.bench.gpu_check.step_trace FOLDER [CONFIG_AS_JSON]
 """
@@ -20,6 +20,7 @@ _STEPS = 3
 
 
 def trace_step(config: Config, folder: Path) -> None:
+    """Profile a few training steps, and write the trace and each kernel's time to `folder`."""
     runtime = tuned_runtime(config, Ranks(local_device()), budget_s=0)
     step = TrainStep(config, runtime, config.train.batch_size)
     make_batch = BatchMaker(config, runtime.ranks, steps_per_epoch=1)
@@ -29,7 +30,7 @@ def trace_step(config: Config, folder: Path) -> None:
         with torch.profiler.profile() as profiler:
             for _ in range(_STEPS):
                 run_step(batch)
-            step.meters.read()  # Waits for the last step.
+            step.meters.read()  # Reading the metrics waits for the last step to finish.
 
     clock = "self_device_time_total" if runtime.device.type == "cuda" else "self_cpu_time_total"
     table = profiler.key_averages().table(sort_by=clock, row_limit=-1, max_name_column_width=110)
