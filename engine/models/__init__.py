@@ -1,1 +1,1 @@
-"""The networks: backbone, projection head and their input's normalisation."""
+"""The networks: backbones, projection heads, and the normalisation of their input images."""

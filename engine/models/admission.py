@@ -1,4 +1,4 @@
-"""A trial pass through another's backbone, so that what cannot work is refused at the start."""
+"""Checking with a trial pass that a third-party backbone can be pretrained, before a run starts."""
 
 from collections import Counter
 from typing import NoReturn
@@ -17,7 +17,10 @@ _IMAGES = 2
 
 
 def require_trainable(config: Config) -> None:
-    """Our own ResNets need no trial."""
+    """Raise `UsageError` unless the method is available and the backbone can be pretrained.
+
+    The backbone gets a trial pass at each of its input sizes. Our own ResNets need no trial.
+    """
     required_method(config.moco.mechanism)
     if config.model.resnet:
         return
@@ -62,7 +65,7 @@ def _odd_pass(encoder: Encoder, config: Config, size: int) -> str | None:
     generator_state = torch.get_rng_state()
     try:
         features = backbone(images)
-    except Exception as error:  # Models check their input in many ways.
+    except Exception as error:  # Models reject an input with many types of error.
         key = "data.image_size" if size == config.data.image_size else "train.growth"
         key = key if size in config.view_sizes else "moco.mechanism"
         raise UsageError(
@@ -81,7 +84,9 @@ def _odd_pass(encoder: Encoder, config: Config, size: int) -> str | None:
         return "a pass does not use each of its BatchNorm layers once"
     if unused := [n for n, p in backbone.named_parameters() if p.requires_grad and p.grad is None]:
         return f"its features do not depend on {unused[0]}"
-    # This finds draws from Python's or NumPy's generator, and any state that is no buffer.
+    # A second pass reveals draws from Python's or NumPy's generator, and state outside the buffers.
     if not outputs_agree(features, backbone(again)):
-        return "two passes over the same images give other features, so no resume would be exact"
+        return (
+            "two passes over the same images give different features, so no resume would be exact"
+        )
     return None

@@ -1,4 +1,7 @@
-"""The convolutions that a CPU computes faster as one matrix product, above all backward."""
+"""Computing certain convolutions as one matrix product, which is faster on a CPU.
+
+The gain is largest in the backward pass.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +12,10 @@ _LEAST_CHANNELS = 256  # With fewer, oneDNN's 1 x 1 convolution is at least as f
 
 
 def convolve(x: Tensor, conv: nn.Conv2d) -> Tensor:
-    """`conv(x)`, for a ResNet's convolutions: no bias, and a 3 x 3 kernel is padded by 1."""
+    """Return `conv(x)`, computed as a matrix product where that is faster on a CPU.
+
+    `conv` must be like a ResNet's convolutions: it has no bias, and a 3 x 3 kernel is padded by 1.
+    """
     on_cpu = x.is_cpu and not is_fake(x)  # The audit's fake tensors stand for a GPU's.
     if on_cpu and conv.kernel_size == (3, 3) and max(x.shape[2:]) <= 2:
         return _on_a_small_map(x, conv)
@@ -26,7 +32,10 @@ def _pixel_by_pixel(x: Tensor, conv: nn.Conv2d) -> Tensor:
 
 
 def _on_a_small_map(x: Tensor, conv: nn.Conv2d) -> Tensor:
-    """On 2 x 2 pixels or fewer, each output sees every input, and most taps fall on padding."""
+    """Compute a 3 x 3 convolution of a feature map of at most 2 x 2 pixels as one matrix product.
+
+    On so small a map, each output sees every input, and most of the kernel falls on padding.
+    """
     images, _, height, width = x.shape
     rows, columns = range(0, height, conv.stride[0]), range(0, width, conv.stride[1])
     taps = conv.weight.permute(0, 2, 3, 1)  # [out, 3, 3, in]

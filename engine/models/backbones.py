@@ -1,4 +1,7 @@
-"""A backbone is any module from normalised images `[N, C, H, W]` to pooled features."""
+"""Building the backbone that `model.arch` names: our ResNet, timm's, transformers' or the user's.
+
+A backbone is any module that maps normalised images `[N, C, H, W]` to pooled features.
+"""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -16,7 +19,7 @@ from mocofast.engine.models.timm_name import TimmName
 from mocofast.engine.models.transformers_model import TransformersBackbone, completed_arch
 from mocofast.engine.models.vit import TIMM_FORMS, start_as_in_moco_v3
 
-# timm builds these in one way when it loads weights, and in another when it does not.
+# timm builds these models with different arguments, depending on whether it loads weights.
 _WITH_WEIGHTS = {"fbnetc_100": {"bn_eps": 1e-3}}
 _WITHOUT_WEIGHTS = {"fbnetc_100": {"bn_eps": 1e-5}}
 
@@ -25,14 +28,15 @@ def make_backbone(config: Config) -> nn.Module:
     model = config.model
     if model.resnet:
         starts_as_identity = model.zero_init_residual
-        if starts_as_identity is None:  # Both v3 and timm start so.
+        # MoCo v3 and timm both zero each block's last BatchNorm scale.
+        if starts_as_identity is None:
             starts_as_identity = config.moco.method.starts_as_identity or model.arch != model.resnet
         return ResNet(model.resnet, model.stem, starts_as_identity, config.data.channels)
     if model.is_own:
         return build_own(model.arch, config.train.seed)
     if model.is_transformers:
         return TransformersBackbone.of(model.arch, config.data.channels)
-    import timm  # It takes seconds.
+    import timm  # The import takes seconds, so it is left until it is needed.
 
     name, arguments = timm_form(config)
     remedies = []
@@ -52,7 +56,7 @@ def make_backbone(config: Config) -> nn.Module:
 
 
 def timm_form(config: Config) -> tuple[str, dict[str, Any]]:
-    """The name and the arguments under which timm builds this backbone."""
+    """Return the model name and the arguments with which timm builds the config's backbone."""
     import timm
 
     model, named = config.model, TimmName.of(config.model.arch)
@@ -71,7 +75,7 @@ def timm_form(config: Config) -> tuple[str, dict[str, Any]]:
 
 
 def _registered(name: str) -> Any:
-    """What timm knows of the weights of `NAME` or `NAME.TAG`, if anything."""
+    """Return timm's pretrained config for the model `NAME` or `NAME.TAG`, if it has one."""
     import timm
 
     try:
@@ -82,7 +86,7 @@ def _registered(name: str) -> Any:
 
 
 def has_fixed_size(name: str) -> bool:
-    """Whether timm builds the model for one size of image."""
+    """Return whether timm builds the named model for one fixed input resolution."""
     return name not in RESNETS and getattr(_registered(name), "fixed_input_size", False)
 
 
@@ -91,7 +95,10 @@ def as_timms_weights_need(name: TimmName) -> TimmName:
 
 
 def settings_of_name(arch: str) -> dict[str, Any]:
-    """The config keys for weights of which only this name is known."""
+    """Return the config values that follow from an architecture's name alone.
+
+    They are `model.arch` and, where timm has them on record, the resolution and the normalisation.
+    """
     if arch.startswith("transformers/"):
         return {"model.arch": completed_arch(arch)}
     name = TimmName.of(arch)
@@ -106,7 +113,11 @@ def settings_of_name(arch: str) -> dict[str, Any]:
 
 
 def feature_width(backbone: nn.Module, config: AnyConfig) -> int:
-    """Some of timm's models have a hidden layer after the pool. Others' must be tried."""
+    """Return the length of the feature vector that the backbone gives for an image.
+
+    timm's models state it, and some of them have a hidden layer after the pooling, whose width then
+    counts. Any other backbone is measured with a trial pass.
+    """
     if config.model.is_timms:
         attributes = vars(backbone)
         return int(attributes.get("head_hidden_size") or attributes["num_features"])

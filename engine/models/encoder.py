@@ -21,7 +21,11 @@ class Encoder(nn.Module):
 
 
 def _map_widths(backbone: nn.Module, config: Config) -> list[int]:
-    """Our ResNets are also built without values, and can then take no trial pass."""
+    """Return the number of channels in each of the backbone's feature maps.
+
+    Our ResNets state the numbers, because they may be built on the meta device, where a trial pass
+    cannot run.
+    """
     if isinstance(backbone, ResNet):
         return backbone.map_widths
     return map_widths(backbone, config.model.arch, config.data.channels, config.view_size)

@@ -1,4 +1,4 @@
-"""A backbone's feature maps, which segmentation and dense distillation need beside its features.
+"""Getting a backbone's spatial feature maps, which segmentation and dense distillation need.
 
 A convolutional network gives the outputs of its last three stages, from fine to coarse. A ViT gives
 one map, which holds its final patch tokens. Every map is `[N, channels, rows, columns]`.

@@ -1,4 +1,4 @@
-"""A copy of a network that only computes, such as a teacher's."""
+"""Making a frozen copy of a network for inference only, such as a teacher for distillation."""
 
 from copy import deepcopy
 
@@ -12,10 +12,10 @@ def frozen_copy(
     dtype: torch.dtype,
     product_dtype: torch.dtype | None = None,
 ) -> nn.Module:
-    """Return the network on `device`, in eval mode. It shares any tensor that is already there.
+    """Return a frozen copy of the network on `device`, in `dtype` and in eval mode.
 
-    Convolutions and linear layers get their weights in `product_dtype`, so that autocast need not
-    round them again in every pass.
+    Tensors that need no conversion are shared with the original. Convolutions and linear layers get
+    their weights in `product_dtype`, so that autocast need not round them again in every pass.
     """
     tensors = (*network.parameters(), *network.buffers())
     copy = deepcopy(network, memo={id(tensor): tensor for tensor in tensors}).eval()

@@ -20,22 +20,23 @@ from mocofast.kernels.side_stream import IN_TURN, SideStream
 
 @dataclass(kw_only=True)
 class GroupedNorm:
-    """The `FusedNorm` of one forward pass. It collects the statistics of every layer.
+    """Computes a ResNet's fused BatchNorm layers in one forward pass, over groups of samples.
 
-    The modules' running statistics are left alone: the step updates them, if it was finite.
+    It implements `FusedNorm`, and collects every layer's batch statistics in `moments`. The
+    modules' running statistics are left alone: the training step updates them, if it was finite.
     """
 
     group_size: int
-    peers: Peers | None = None  # The ranks that each group spans.
-    kernels: frozenset[str] = frozenset()  # Those that run in Triton.
+    peers: Peers | None = None  # The ranks that each BatchNorm group spans.
+    kernels: frozenset[str] = frozenset()  # The names of the kernels that run in Triton.
     in_cpp: bool = False
     compiled: bool = False
     tiles: str = batch_norm_tiles.DEFAULT_TILES
     folded_stages: tuple[int, ...] = ()
-    gradient_stream: SideStream = IN_TURN  # Where the convolutions' weights get their gradients.
+    gradient_stream: SideStream = IN_TURN  # The stream for the convolutions' weight gradients.
 
     def __post_init__(self) -> None:
-        self.moments: list[Tensor] = []  # [groups, 2, channels] for each layer
+        self.moments: list[Tensor] = []  # Each layer's mean and variance, [groups, 2, channels].
 
     def __call__(
         self,

@@ -1,4 +1,4 @@
-"""From the loader's pixels to the network's input."""
+"""Converting the loader's uint8 pixels into the normalised images that the network takes."""
 
 import torch
 from torch import Tensor
@@ -7,9 +7,10 @@ from mocofast.engine.models.stem import StemLayout, new_input
 
 
 class Normalize:
-    """uint8 `[N, H, W, C]` to channels-last `[N, C, H, W]`: (pixels / 255 - mean) / std.
+    """Converts uint8 `[N, H, W, C]` to channels-last `[N, C, H, W]`: (pixels / 255 - mean) / std.
 
-    Or the same values in another `layout`, which only `convolve_stem` takes.
+    A `layout` other than "plain" gives the same values in another arrangement, which only
+    `convolve_stem` accepts.
     """
 
     def __init__(
@@ -28,6 +29,6 @@ class Normalize:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         images, places = new_input(pixels, self._layout, self._dtype)
-        # One pass, with the cast.
+        # One operation scales, shifts and casts the pixels.
         torch.addcmul(self._shift, pixels.view(places.shape), self._scale, out=places)
         return images.permute(0, 3, 1, 2)

@@ -1,7 +1,8 @@
-"""The user's own backbone: a module from Python, or `import:MODULE:FUNCTION`.
+"""The user's own backbone: a module passed from Python, or `import:MODULE:FUNCTION`.
 
-A config only names it. It can be built while the caller who gave or typed it holds `own_backbone`,
-so a name that comes from a checkpoint alone never runs any code.
+A config holds only the backbone's name. The backbone can be built only inside `own_backbone`, which
+is entered with the module or the name that the user gave. So a name that comes from a checkpoint
+alone never runs any code.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,12 +16,17 @@ from torch import nn
 from mocofast.base.errors import UsageError
 from mocofast.base.own_code import imported
 
-_builders: dict[str, Callable[[int], nn.Module]] = {}  # By `model.arch`. Each takes a seed.
+# For each `model.arch`, a function that takes a seed and returns the user's module.
+_builders: dict[str, Callable[[int], nn.Module]] = {}
 
 
 @contextmanager
 def own_backbone(arch: str | None, module: nn.Module | None = None) -> Iterator[str | None]:
-    """Yields the `model.arch` to go on with. Any other than the user's own passes through."""
+    """Allow the user's own backbone to be built inside the block, and yield its `model.arch`.
+
+    The backbone is `module`, which is named `python:CLASS`, or else an `arch` that starts with
+    `import:`. Any other `arch` is yielded unchanged.
+    """
     before = dict(_builders)
     if module is not None:
         if not isinstance(module, nn.Module):
@@ -51,12 +57,13 @@ def require_given(arch: str) -> None:
 
 
 def build_own(arch: str, seed: int) -> nn.Module:
-    """A copy, with the weights that the user's has."""
+    """Return a copy of the user's backbone `arch` with its weights, on the CPU and in fp32."""
     require_given(arch)
     original = _builders[arch](seed)
     try:
-        copy = deepcopy(getattr(original, "_orig_mod", original))  # Out of `torch.compile`.
-    except Exception as error:  # Whatever it holds may object.
+        # `_orig_mod` is the module inside a `torch.compile` wrapper.
+        copy = deepcopy(getattr(original, "_orig_mod", original))
+    except Exception as error:  # Anything that the module holds may fail to be copied.
         raise UsageError(f"{arch} cannot be copied, and MoCo needs two of it: {error}") from error
     return copy.to("cpu").float()
 
@@ -70,5 +77,5 @@ def _imported(arch: str, seed: int) -> nn.Module:
     except Exception as error:  # The user's code may raise anything.
         raise UsageError(f"{arch} fails: {type(error).__name__}: {error}") from error
     if not isinstance(module, nn.Module):
-        raise UsageError(f"{arch} returns a {type(module).__name__}, and no nn.Module.")
+        raise UsageError(f"{arch} returns a {type(module).__name__}, not an nn.Module.")
     return module

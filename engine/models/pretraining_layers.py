@@ -1,4 +1,7 @@
-"""Stand-ins for the layers that would make a step depend on the ranks or on a generator's state."""
+"""Replacements for BatchNorm and dropout layers that make a pretraining step reproducible.
+
+With the stock layers, a step would depend on the number of ranks or on a random generator's state.
+"""
 
 from dataclasses import dataclass, field
 
@@ -15,21 +18,26 @@ _LOW_32_BITS = 0xFFFFFFFF
 
 @dataclass
 class PassContext:
-    """What the stand-ins of one encoder must know of the pass that is running."""
+    """The current forward pass's settings, shared by an encoder's BatchNorm and dropout layers."""
 
     peers: Peers | None = None
     groups: int = 1
-    seeds: Tensor = field(default_factory=lambda: torch.empty(0))  # 32 bits for each image
+    # A 32-bit dropout seed for each image.
+    seeds: Tensor = field(default_factory=lambda: torch.empty(0))
 
 
 class GroupedBatchNorm(nn.Module):
-    """It leaves the running statistics to the step, and keeps its latest `moments` for that."""
+    """A BatchNorm layer that normalises each group of consecutive samples on its own.
+
+    It does not update running statistics. It keeps the latest batch's means and variances in
+    `moments`, from which the training step updates them.
+    """
 
     def __init__(self, norm: nn.BatchNorm1d | nn.BatchNorm2d, context: PassContext) -> None:
         super().__init__()
         self.weight, self.bias, self._epsilon = norm.weight, norm.bias, norm.eps
         self._context, self.moments = context, torch.empty(0)
-        # timm's `BatchNormAct2d` includes these two.
+        # timm's `BatchNormAct2d` includes a dropout and an activation.
         self.drop, self.act = (getattr(norm, name, nn.Identity()) for name in ("drop", "act"))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -42,9 +50,10 @@ class GroupedBatchNorm(nn.Module):
 
 
 class HashedDropout(nn.Module):
-    """Its mask is a hash of the image's seed, the layer's number and the place in the image.
+    """Dropout that uses no random generator, so that its masks are reproducible.
 
-    The mask spans the first `dims` dimensions of the input: 1 gives stochastic depth.
+    The mask is a hash of the image's seed, the layer's number and the position within the image. It
+    spans the first `dims` dimensions of the input: 1 gives stochastic depth, and None spans all.
     """
 
     def __init__(
@@ -64,7 +73,10 @@ class HashedDropout(nn.Module):
 
 
 def _mix(bits: Tensor) -> Tensor:
-    """A bijection of 32-bit numbers, in which each bit affects all. Stored runs depend on it."""
+    """Hash 32-bit integers with a bijection in which each input bit affects all output bits.
+
+    Stored runs depend on this exact function.
+    """
     for _ in range(2):
         bits = (bits ^ bits >> 16) * 0x45D9F3B & _LOW_32_BITS
     return bits ^ bits >> 16
@@ -73,7 +85,11 @@ def _mix(bits: Tensor) -> Tensor:
 def swap_layers(
     encoder: nn.Module, context: PassContext, model: ModelConfig
 ) -> list[GroupedBatchNorm]:
-    """Returns the new BatchNorm layers, in the order of the old ones."""
+    """Replace the encoder's BatchNorm and dropout layers with grouped and hashed ones, in place.
+
+    Return the new BatchNorm layers, in the order of the old ones. The backbone's BatchNorm layers
+    are not replaced if they are frozen, or if the fused ResNet pass computes them.
+    """
     norms = []
     for number, (name, module) in enumerate(list(encoder.named_modules())):
         in_backbone = name.startswith("backbone.")
@@ -91,7 +107,8 @@ def _hashed(module: nn.Module, layer: int, context: PassContext) -> HashedDropou
     if isinstance(module, nn.Dropout | nn.Dropout2d) and module.p:
         dims = 2 if isinstance(module, nn.Dropout2d) else None
         return HashedDropout(module.p, dims, True, layer, context)
-    if type(module).__name__ == "DropPath":  # timm's, which is imported only when it is used.
+    # The class is matched by name, because timm is imported only when it is used.
+    if type(module).__name__ == "DropPath":
         options = vars(module)
         return HashedDropout(options["drop_prob"], 1, options["scale_by_keep"], layer, context)
     return None

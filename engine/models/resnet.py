@@ -13,11 +13,12 @@ class Architecture(NamedTuple):
     block: type[BasicBlock | Bottleneck]
     depths: tuple[int, int, int, int]
     width: float = 1
-    cifar_stride: int = 1  # Of the 3 x 3 stem.
+    cifar_stride: int = 1  # The stride of the 3 x 3 CIFAR stem.
 
 
 ARCHITECTURES = {
-    # For a CPU. Its last map is 4 x 4 at 32 px, so smaller images still cost less in proportion.
+    # resnet8 is meant for a CPU. Its last feature map is 4 x 4 at 32 px, so smaller images still
+    # cost less in proportion.
     "resnet8": Architecture(BasicBlock, (1, 1, 1, 0), width=0.5, cifar_stride=2),
     "resnet18": Architecture(BasicBlock, (2, 2, 2, 2)),
     "resnet34": Architecture(BasicBlock, (3, 4, 6, 3)),
@@ -30,7 +31,7 @@ ARCHITECTURES = {
 
 
 class FusedNorm(Protocol):
-    """What the pretraining pass calls in place of the BatchNorm modules."""
+    """The fused operations that `ResNet.forward_fused` calls in place of its BatchNorm modules."""
 
     folded_stages: tuple[int, ...]
 
@@ -43,31 +44,37 @@ class FusedNorm(Protocol):
         pool: bool = False,
         known_sums: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """`relu(norm(x) + shortcut_norm(shortcut))` as one operation, max-pooled if `pool`.
+        """Compute `relu(norm(x) + shortcut_norm(shortcut))` in one operation, max-pooled if `pool`.
 
-        It returns its result twice: for the next convolution, and for the next shortcut.
+        The result is returned twice: once for the next convolution, and once for the next shortcut.
         """
 
     def convolve(self, x: Tensor, conv: nn.Conv2d, stride: int | None = None) -> Tensor:
-        """`conv(x)`, or the same with another `stride`."""
+        """Return `conv(x)`, with `stride` in place of the layer's own stride if it is given."""
 
     def fold(
         self, x: Tensor, skip: Tensor, block: Bottleneck, next_block: Bottleneck | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The rest of `block` from its last convolution on, and the next one's first, as one.
+        """Compute the end of `block` and the first convolution of `next_block` as one operation.
 
-        It returns the last of those results, the pixels of the block's output that the next
-        shortcut reads, and any sums for the next norm.
+        The end of a block is its last convolution, its BatchNorm, the shortcut and the ReLU. Return
+        three values: the next convolution's output (or the block's, if it is the last), the pixels
+        of the block's output that the next shortcut reads, and any `known_sums` for the next
+        BatchNorm.
         """
 
 
 def shortcut_stride(skip: Tensor, x: Tensor) -> int:
-    """A fold may have left out the pixels that a strided projection would skip."""
+    """Return the stride, 1 or 2, that takes the shortcut's input `skip` to the resolution of `x`.
+
+    This can differ from the projection's own stride, because a folded block may already have
+    dropped the pixels that a strided projection would skip.
+    """
     return 1 if skip.shape[2:] == x.shape[2:] else 2
 
 
 class ResNet(nn.Module):
-    """Normalised images `[N, bands, H, W]` to pooled features `[N, num_features]`."""
+    """A ResNet that maps normalised images `[N, bands, H, W]` to features `[N, num_features]`."""
 
     def __init__(
         self, arch: str, stem: str = "imagenet", starts_as_identity: bool = False, bands: int = 3
@@ -90,7 +97,8 @@ class ResNet(nn.Module):
             channels = planes * block.expansion
         self.layer1, self.layer2, self.layer3, self.layer4 = stages
         self.num_features = channels
-        self.map_widths = [channels >> n for n in reversed(range(STAGES))]  # Of `forward_maps`.
+        # The number of channels in each feature map of `forward_maps`.
+        self.map_widths = [channels >> n for n in reversed(range(STAGES))]
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
@@ -98,7 +106,7 @@ class ResNet(nn.Module):
                 nn.init.zeros_(getattr(module, "bn3", module.bn2).weight)
 
     def forward(self, images: Tensor) -> Tensor:
-        """With torch's own modules: for evaluation, export and the user's code."""
+        """Return the pooled features, using stock torch: for evaluation, export and user code."""
         x = self.maxpool(self.relu(self.bn1(self.conv1(images))))
         feature_map: Tensor = self.layer4(self.layer3(self.layer2(self.layer1(x))))
         return feature_map.mean((2, 3))
@@ -111,20 +119,21 @@ class ResNet(nn.Module):
         return maps[-1].mean((2, 3)), maps[-STAGES:]
 
     def forward_fused(self, images: Tensor, fused_norm: FusedNorm) -> tuple[Tensor, list[Tensor]]:
-        """Compute `forward_maps` for pretraining, with each BatchNorm and what follows it fused.
+        """Return the pooled features and the feature maps, with the fused kernels of pretraining.
 
-        A folded stage never stores its whole output, so it has no map in the result.
+        This computes `forward_maps`, but each BatchNorm is fused with the operations that follow
+        it. A folded stage (see `FusedNorm.fold`) never stores its whole output, so it gives no map.
         """
         x, skip = fused_norm(convolve_stem(images, self.conv1), self.bn1, pool=self.pools)
         stages = self.layer1, self.layer2, self.layer3, self.layer4
         blocks: list[tuple[int, BasicBlock | Bottleneck]] = [
             (number, block) for number, stage in enumerate(stages, 1) for block in stage
         ]
-        # A round of the loop ends with the next block's first convolution, which a fold takes in.
+        # Each iteration ends with the next block's first convolution, because a fold includes it.
         first_block, *next_blocks = (block for _, block in blocks)
         convolve = fused_norm.convolve
         x, known_sums = convolve(x, first_block.conv1), None
-        maps: dict[int, Tensor] = {}  # By stage.
+        maps: dict[int, Tensor] = {}  # Each stage's output, by the stage's number.
         for (stage, block), next_block in zip(blocks, [*next_blocks, None], strict=True):
             x, _ = fused_norm(x, block.bn1, known_sums=known_sums)
             last_conv, last_norm = block.conv2, block.bn2
@@ -141,7 +150,8 @@ class ResNet(nn.Module):
             x, skip = fused_norm(convolve(x, last_conv), last_norm, shortcut, shortcut_norm)
             maps[stage] = x
             x, known_sums = x if next_block is None else convolve(x, next_block.conv1), None
-        features = x.permute(0, 2, 3, 1).mean((1, 2))  # So that its gradient is channels-last too.
+        # Pooling in this layout makes the gradient channels-last too.
+        features = x.permute(0, 2, 3, 1).mean((1, 2))
         return features, list(maps.values())[-STAGES:]
 
 

@@ -1,10 +1,11 @@
-"""The first convolution, on inputs that suit tensor cores better than three channels do.
+"""A ResNet's first convolution, with input layouts that suit tensor cores better than 3 channels.
 
+    layout        input                                             convolution
     plain         3 channels                                        7 x 7, stride 2
-    padded        a fourth channel of zeros                         the same
-    unshuffled    that, with 2 x 2 pixels as one of 16 channels     4 x 4, stride 1
+    padded        with a fourth channel of zeros                    7 x 7, stride 2
+    unshuffled    padded, and 2 x 2 pixels become 16 channels       4 x 4, stride 1
 
-All three compute the same sums from the same parameter. Only RGB has the last two.
+All three compute the same result from the same weights. The last two are only for RGB images.
 """
 
 from typing import Literal
@@ -17,7 +18,10 @@ StemLayout = Literal["plain", "padded", "unshuffled"]
 
 
 def new_input(pixels: Tensor, layout: StemLayout, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """An input `[N, H, W, C]` for pixels `[N, H, W, 3]`, and the view of it that they belong in."""
+    """Allocate the network's input `[N, H, W, C]` in `layout`, for `pixels` `[N, H, W, 3]`.
+
+    Return the input, and the view of it into which the caller must write the pixels.
+    """
     samples, height, width, _ = pixels.shape
     if layout == "plain":
         images = pixels.new_empty(pixels.shape, dtype=dtype)
@@ -25,13 +29,13 @@ def new_input(pixels: Tensor, layout: StemLayout, dtype: torch.dtype) -> tuple[T
     if layout == "padded":
         images = pixels.new_zeros((samples, height, width, 4), dtype=dtype)
         return images, images[..., :3]
-    # With the convolution's own padding: four pixels before, and two after.
+    # The buffer includes the convolution's own padding: four pixels before, and two after.
     cells = pixels.new_zeros((samples, height // 2 + 3, width // 2 + 3, 2, 2, 4), dtype=dtype)
     return cells.flatten(3), cells[:, 2:-1, 2:-1, :, :, :3].transpose(2, 3)
 
 
 def convolve_stem(images: Tensor, conv: nn.Conv2d) -> Tensor:
-    """`conv(images)`. Their channels tell their layout."""
+    """Return `conv(images)` for images in any `StemLayout`, which their channel count reveals."""
     if images.shape[1] == conv.in_channels:
         return conv(images)  # type: ignore[no-any-return]
     taps = conv.weight.permute(0, 2, 3, 1)  # [out, 7, 7, 3]

@@ -1,4 +1,4 @@
-"""`model.arch` in timm's terms: `timm/NAME`, `timm/NAME.TAG` or `timm/NAME(KEY=VALUE, ...)`."""
+"""Parsing a timm `model.arch`: `timm/NAME`, `timm/NAME.TAG` or `timm/NAME(KEY=VALUE, ...)`."""
 
 import ast
 from dataclasses import dataclass, field
@@ -7,7 +7,8 @@ from typing import Any
 from mocofast.base.errors import UsageError
 from mocofast.engine.models.vit import TIMM_FORMS
 
-# `create_model`'s own: they would read files or download, and an arch may come from a stranger.
+# These arguments belong to `timm.create_model` itself, and are refused in a `model.arch`: they
+# could read files or download, and the name may come from an untrusted source.
 LOADER_ARGUMENTS = {
     *("model_name", "pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "pretrained_strict"),
     *("pretrained_model_args", "checkpoint_path", "cache_dir", "device", "dtype", "num_classes"),
@@ -16,7 +17,10 @@ LOADER_ARGUMENTS = {
 
 @dataclass(frozen=True)
 class TimmName:
-    """Two are equal if they build the same network."""
+    """A `model.arch`, parsed into timm's model name, its arguments and a tag of weights.
+
+    Two names are equal if they build the same network, whatever their tags.
+    """
 
     name: str
     arguments: dict[str, Any]
@@ -26,7 +30,8 @@ class TimmName:
     def of(cls, arch: str) -> "TimmName":
         if arch in TIMM_FORMS:
             return cls(*TIMM_FORMS[arch])
-        if arch.startswith(("import:", "python:", "transformers/")):  # Equal only to itself.
+        # These names are not timm's, so each is kept whole and equals only itself.
+        if arch.startswith(("import:", "python:", "transformers/")):
             return cls(arch, {})
         tagged, arguments = name_and_arguments(arch, "timm/")
         name, _, tag = tagged.partition(".")
@@ -47,7 +52,10 @@ class TimmName:
 
 
 def names_the_network(asked: str, arch: str) -> bool:
-    """A name from timm or transformers may leave out the arguments that the weights bring."""
+    """Return whether the name that the user `asked` for means the network `arch` of some weights.
+
+    A name from timm or transformers may leave out arguments that `arch` has.
+    """
     if asked.startswith("transformers/"):
         (name, given), (other, stored) = name_and_arguments(asked), name_and_arguments(arch)
         return name == other and stored | given == stored
@@ -58,7 +66,10 @@ def names_the_network(asked: str, arch: str) -> bool:
 
 
 def name_and_arguments(arch: str, prefix: str = "") -> tuple[str, dict[str, Any]]:
-    """Split `NAME(KEY=VALUE, ...)`, after the prefix. The brackets are optional."""
+    """Split `NAME(KEY=VALUE, ...)` into the name, without `prefix`, and a dict of the arguments.
+
+    The brackets are optional.
+    """
     name, bracket, listed = arch.removeprefix(prefix).partition("(")
     return name, _parse_arguments(arch, bracket + listed) if bracket else {}
 
@@ -69,7 +80,8 @@ def _parse_arguments(arch: str, brackets: str) -> dict[str, Any]:
         match ast.parse(f"f{brackets}", mode="eval").body:
             case ast.Call(func=ast.Name(), args=[], keywords=keywords):
                 values = {str(each.arg): ast.literal_eval(each.value) for each in keywords}
-                # As JSON has them, so that a folder's and a user's compare equal.
+                # Tuples become lists, as in JSON, so that the user's arguments compare equal to
+                # those from a model's folder.
                 return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}
     except (SyntaxError, ValueError, TypeError) as error:
         raise mistake from error

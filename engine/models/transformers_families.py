@@ -1,4 +1,4 @@
-"""The families of transformers' models that are supported, by the `model_type` of their config.
+"""The supported families of Hugging Face transformers models, by their config's `model_type`.
 
 transformers has no common way to get an image's features. Each family here is tested against its
 own image processor and its own classifier, in tests/engine/weights/test_transformers_families.py.
@@ -11,11 +11,17 @@ from mocofast.base.errors import UsageError
 
 
 class Family(NamedTuple):
-    """How a family differs from the usual, which is `pooler_output` or else the class token."""
+    """The special handling that one family of transformers models needs.
 
-    averages_tokens: bool = False  # It has no class token, so its classifier takes the mean.
+    By default, a model's features are its `pooler_output`, or else its class token.
+    """
+
+    # Whether the features are the tokens' mean, as in the classifier of a model with no class
+    # token.
+    averages_tokens: bool = False
     without_randomness: Mapping[str, Any] = {}  # Config values that turn its random draws off.
-    usual_processor: str = ""  # What all of its weights need, even if a folder has no processor.
+    # The image processor class that all of the family's weights need, even if a folder names none.
+    usual_processor: str = ""
 
 
 FAMILIES = {
@@ -53,7 +59,7 @@ def supported_family(model_type: str) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise UsageError(
             f"transformers' {model_type!r} models are not supported, because their input and their "
-            f"features have not been tested. These are: {', '.join(FAMILIES)}.",
+            f"features have not been tested. Supported: {', '.join(FAMILIES)}.",
             "Use timm's version of the model, or wrap it in a module of your own that returns "
             "[N, features]. docs/own.md shows how.",
         )

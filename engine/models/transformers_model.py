@@ -1,8 +1,9 @@
-"""A model in transformers' format, named `transformers/TYPE(KEY=VALUE, ...)` after its config.
+"""Hugging Face transformers models as backbones, named `transformers/TYPE(KEY=VALUE, ...)`.
 
-Two keys in the brackets are not from the config. `pooling='mean'` takes the mean of all tokens as
-the features, and `channel_order='bgr'` reverses the colours before the model sees them. Both are
-part of the name, so that a stored run keeps the features that it was trained on.
+TYPE is the `model_type`, and the keys come from the model's config, with two exceptions.
+`pooling='mean'` takes the mean of all tokens as the features, and `channel_order='bgr'` reverses
+the colours before the model sees them. Both are part of the name, so that a stored run keeps the
+features that it was trained on.
 """
 
 import inspect
@@ -22,9 +23,10 @@ from mocofast.engine.models.timm_name import name_and_arguments
 from mocofast.engine.models.transformers_families import FAMILIES, Family, supported_family
 
 PREFIX = "transformers/"
-# Dropout that is no `nn.Dropout` would follow the generator, and no resume would be exact.
+# These are set to 0: dropout that is not an `nn.Dropout` would draw from torch's generator, and no
+# resume would be exact.
 _NO_DROPOUT = ("drop_path_rate", "attention_probs_dropout_prob", "attention_dropout")
-# `data.channels` states the first. The others choose outputs that are not used.
+# `data.channels` gives `num_channels`. The next three keys choose outputs that are not used.
 _NOT_IN_THE_NAME = {"num_channels", "stage_names", "out_features", "out_indices", *_NO_DROPOUT}
 _OUR_ARGUMENTS = {"pooling": "mean", "channel_order": "bgr"}
 
@@ -47,7 +49,10 @@ def library() -> Any:
 
 
 def _usual_settings(model_type: str) -> dict[str, Any]:
-    """Only the model's own keys. Those that all models have can name code to download."""
+    """Return the default config values of a `model_type`, for the keys that `model.arch` may set.
+
+    Keys that all transformers models share are left out, because they can name code to download.
+    """
     transformers = library()
     is_known = model_type in transformers.CONFIG_MAPPING and "timm" not in model_type
     kind = transformers.CONFIG_MAPPING[model_type] if is_known else None
@@ -63,14 +68,17 @@ def _usual_settings(model_type: str) -> dict[str, Any]:
 
 
 def arch_of(described: dict[str, Any], is_bgr: bool) -> str:
-    """Return the `model.arch` for the content of a `config.json`."""
+    """Return the `model.arch` name for a transformers model, given its parsed `config.json`."""
     usual = _usual_settings(model_type := described["model_type"])
     changed = {key: described[key] for key in usual if described.get(key, usual[key]) != usual[key]}
     return _name(model_type, changed | ({"channel_order": "bgr"} if is_bgr else {}))
 
 
 def completed_arch(arch: str) -> str:
-    """Add the family's pooling to a name that the user typed. Refuse an unsupported family."""
+    """Return a transformers `model.arch` with `pooling='mean'` added, if its family needs that.
+
+    Raise `UsageError` for a family of models that is not supported.
+    """
     model_type, arguments = name_and_arguments(arch, PREFIX)
     return _name(model_type, arguments) if supported_family(model_type).averages_tokens else arch
 
@@ -83,9 +91,10 @@ def _name(model_type: str, arguments: dict[str, Any]) -> str:
 
 
 def config_of(arch: str, channels: int) -> Any:
-    """Return transformers' config for `arch`, with everything random turned off.
+    """Return the transformers config for `arch`, with drop path and attention dropout turned off.
 
-    It takes any family, since a stored run may be of one that new runs do not support.
+    The family's other random draws, such as MAE's masking, are turned off too. Any family is
+    accepted, since a stored run may use one that new runs do not support.
     """
     model_type, arguments = name_and_arguments(arch, PREFIX)
     for key, only_value in _OUR_ARGUMENTS.items():
@@ -102,7 +111,7 @@ def config_of(arch: str, channels: int) -> Any:
 
 
 class TransformersBackbone(nn.Module):
-    """One of transformers' models, from normalised RGB images to one vector for each."""
+    """A transformers model as a backbone: it maps normalised images to one feature vector each."""
 
     def __init__(self, model: Any, arch: str) -> None:
         super().__init__()
@@ -110,7 +119,8 @@ class TransformersBackbone(nn.Module):
         if hasattr(getattr(model, "pooler", None), "dense"):
             model.pooler = None  # Classifiers do not use this layer, and most weights lack it.
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_(not name.endswith("mask_token"))  # No patch is masked.
+            # No patch is masked, so a mask token would get no gradient.
+            parameter.requires_grad_(not name.endswith("mask_token"))
         resamples = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         self._options = {"interpolate_pos_encoding": True} if resamples else {}
         _, arguments = name_and_arguments(arch, PREFIX)
@@ -155,6 +165,9 @@ class TransformersBackbone(nn.Module):
         return tokens[:, 0] if pooled is None else pooled.flatten(1)
 
     def _patch_numbers(self, images: Tensor) -> Tensor:
-        """MAE sorts its patches by noise even if it masks none. These keep them in their order."""
+        """Return the patch indices 0, 1, 2, ... for each image, to pass to MAE as its `noise`.
+
+        MAE sorts its patches by that noise even if it masks none, and this keeps them in order.
+        """
         rows, columns = (side // self.model.config.patch_size for side in images.shape[2:])
         return torch.arange(rows * columns, device=images.device).expand(images.shape[0], -1)

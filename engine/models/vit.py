@@ -1,4 +1,4 @@
-"""MoCo v3's ViTs: timm's, with 12 heads, fixed embeddings and another start."""
+"""MoCo v3's ViTs: timm's models with 12 heads, fixed embeddings and MoCo v3's initialisation."""
 
 import math
 from typing import Any
@@ -28,12 +28,15 @@ def start_as_in_moco_v3(vit: Any) -> None:
     nn.init.uniform_(projection.weight, -bound, bound)
     nn.init.zeros_(projection.bias)
 
-    vit.pos_embed.requires_grad_(False).zero_()  # The class token's stays zero.
+    vit.pos_embed.requires_grad_(False).zero_()  # The class token's position stays zero.
     vit.pos_embed[0, 1:] = _sines_and_cosines(vit.patch_embed.grid_size[0], vit.embed_dim)
 
 
 def _sines_and_cosines(side: int, width: int) -> Tensor:
-    """`[side * side, width]`: a patch's row in the first half, and its column in the second."""
+    """Return sine-cosine position embeddings `[side * side, width]` for a square grid of patches.
+
+    The first half of each embedding encodes the patch's row, and the second half its column.
+    """
     frequencies = _LONGEST_WAVE ** -(torch.arange(width // 4) / (width // 4))
     angles = torch.arange(side)[:, None] * frequencies
     of_one_axis = torch.cat([angles.sin(), angles.cos()], dim=1)
