@@ -1,1 +1,1 @@
-"""Weights from a run or from elsewhere: finding, reading and recognising them."""
+"""Loading trained weights from a mocofast run or another program, and recognising their model."""

@@ -1,4 +1,4 @@
-"""The checkpoints of facebookresearch/moco, read and written.
+"""Converting to and from the checkpoints of the MoCo v1 and v2 authors (facebookresearch/moco).
 
 ours                     theirs, in `state_dict`
 query.backbone.NAME      module.encoder_q.NAME
@@ -23,7 +23,11 @@ _ENCODERS = {"query": "encoder_q.", "key": "encoder_k."}
 
 
 def from_authors_layout(state: Mapping[str, Tensor], epochs: int, source: Source) -> Pretrained:
-    """`state` is without `module.`. Their files hold no config, so it is inferred."""
+    """Convert the state dict of an official MoCo v1 or v2 checkpoint into a `Pretrained`.
+
+    The names in `state` must not have the `module.` prefix. The authors' files hold no config, so
+    it is inferred from the tensors.
+    """
     tensors = {
         f"{role}.{_our_name(name)}": tensor
         for role, prefix in _ENCODERS.items()
@@ -46,7 +50,10 @@ def from_authors_layout(state: Mapping[str, Tensor], epochs: int, source: Source
 
 
 def to_authors_layout(pretrained: Pretrained) -> dict[str, Any]:
-    """With the key encoder, the queue and the optimizer, where `pretrained` has them."""
+    """Return the content of a checkpoint in the official MoCo v1 and v2 format.
+
+    It includes the key encoder, the queue and SGD's state, where `pretrained` has them.
+    """
     model, tensors = pretrained.config.model, pretrained.tensors
     state = {}
     for role, prefix in _ENCODERS.items():
@@ -54,7 +61,8 @@ def to_authors_layout(pretrained: Pretrained) -> dict[str, Any]:
             for name, tensor in pretrained.encoder(role).state_dict().items():
                 state[f"module.{prefix}{_their_name(name, model.head)}"] = tensor
     if "queue" in tensors:
-        # Their queue cannot wrap inside a batch, so it is turned to start at its oldest key.
+        # The authors' queue cannot wrap inside a batch, so it is rotated to start at its oldest
+        # key.
         queue = tensors["queue"].roll(-int(tensors["queue_oldest"]), 0)
         state["module.queue"] = queue.float().T.contiguous()
         state["module.queue_ptr"] = torch.zeros(1, dtype=torch.int64)
@@ -75,7 +83,10 @@ def _their_name(name: str, head: str) -> str:
 
 
 def _their_optimizer(pretrained: Pretrained) -> dict[str, object]:
-    """Their SGD lists the query encoder's parameters, then the key encoder's."""
+    """Return the state dict of the SGD optimizer, as the MoCo authors' code stores it.
+
+    Their optimizer lists the query encoder's parameters, and then the key encoder's.
+    """
     optim, velocity = pretrained.config.optim, pretrained.weights("velocity")
     query = dict(pretrained.encoder().named_parameters())
     in_place_of_key = pretrained.encoder().parameters()

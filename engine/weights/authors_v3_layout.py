@@ -1,4 +1,4 @@
-"""The checkpoints of facebookresearch/moco-v3, read and written.
+"""Converting to and from the checkpoints of the MoCo v3 authors (facebookresearch/moco-v3).
 
 ours                     theirs, in `state_dict`
 query.backbone.NAME      module.base_encoder.NAME
@@ -23,7 +23,11 @@ _VITS_BY_WIDTH = {384: "vit_small", 768: "vit_base"}
 
 
 def from_authors_v3_layout(state: Mapping[str, Tensor], epochs: int, source: Source) -> Pretrained:
-    """`state` is without `module.`. Their files hold no config, so it is inferred."""
+    """Convert the state dict of an official MoCo v3 checkpoint into a `Pretrained`.
+
+    The names in `state` must not have the `module.` prefix. The authors' files hold no config, so
+    it is inferred from the tensors.
+    """
     query = with_prefix_removed(state, _ENCODERS["query"])
     config = _vit_config(query, source) if "pos_embed" in query else _resnet_config(query, source)
     head = _their_head(config)
@@ -40,7 +44,8 @@ def from_authors_v3_layout(state: Mapping[str, Tensor], epochs: int, source: Sou
                 tensors[f"{role}.{part}.{inner.removeprefix(head)}"] = tensor
         if name.startswith("predictor.") and not is_counter(name):
             tensors[f"query.{name}"] = tensor
-    if not backbone.tensors.keys() <= tensors.keys():  # It is in a wrapper of somebody's own.
+    # The backbone is inside a custom wrapper module, so the heads are not taken.
+    if not backbone.tensors.keys() <= tensors.keys():
         return backbone
     widths = {"model.head_width": len(matrices[0]), "moco.dim": len(matrices[-1])}
     widths["data.channels"] = backbone.config.data.channels
@@ -56,7 +61,7 @@ def _resnet_config(query: Mapping[str, Tensor], source: Source) -> Config:
 def _vit_config(query: Mapping[str, Tensor], source: Source) -> Config:
     _, tokens, width = query["pos_embed"].shape
     if width not in _VITS_BY_WIDTH:
-        raise UsageError(f"{source} is a ViT of width {width}, and so no vit_small or vit_base.")
+        raise UsageError(f"{source} is a ViT of width {width}, not a vit_small or vit_base.")
     sizes = {
         "model.arch": _VITS_BY_WIDTH[width],
         "data.image_size": 16 * round((tokens - 1) ** 0.5),
@@ -69,7 +74,11 @@ def _their_head(config: Config) -> str:
 
 
 def to_authors_v3_layout(pretrained: Pretrained) -> dict[str, Any]:
-    """With no optimizer: it serves their linear probe and their conversions, not their resume."""
+    """Return the content of a checkpoint in the official MoCo v3 format, with no optimizer state.
+
+    The authors' linear probe and conversion scripts can read it, but their training cannot resume
+    from it.
+    """
     model = pretrained.config.model
     state: dict[str, Tensor] = {}
     for role, prefix in _ENCODERS.items():

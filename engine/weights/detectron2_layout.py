@@ -1,4 +1,4 @@
-"""Detectron2's names for a ResNet's tensors, and its pickles, read with no code executed."""
+"""Translating a ResNet's tensor names to and from Detectron2's, and reading such exports safely."""
 
 import pickle
 import re
@@ -26,14 +26,18 @@ def _our_name(name: str) -> str:
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """`frombuffer` makes no arrays of objects, which `ndarray` itself would."""
+    """An unpickler that builds only NumPy arrays and plain data, so that a file cannot run code.
+
+    `numpy.ndarray` is replaced by `frombuffer`, which refuses to make arrays of Python objects.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
         allowed = {
             "builtins.bytearray": bytes,
             "numpy.dtype": np.dtype,
             "numpy.ndarray": lambda shape, dtype, data: np.frombuffer(data, dtype).reshape(shape),
-            "numpy._core.multiarray._reconstruct": lambda *_: np.empty(0),  # NumPy's own pickles
+            # NumPy's own pickles call this.
+            "numpy._core.multiarray._reconstruct": lambda *_: np.empty(0),
             "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0),
         }
         if f"{module}.{name}" not in allowed:
@@ -42,13 +46,16 @@ class _ArraysOnly(pickle.Unpickler):
 
 
 def read_detectron2(path: Path) -> dict[str, Any]:
-    """The tensors under our names, and what the export says of its input."""
+    """Read a `.pkl` file that mocofast exported for Detectron2, and refuse any other.
+
+    Return its tensors under torchvision's names, and its input settings under the key `ENTRY`.
+    """
     with path.open("rb") as file:
         try:
             content = _ArraysOnly(file).load()
             weights = {_our_name(n): torch.tensor(array) for n, array in content["model"].items()}
-        except Exception as error:  # Damage surfaces as many kinds.
-            raise UsageError(f"{path} is no export for Detectron2: {error}.") from error
+        except Exception as error:  # A damaged file raises many types of error.
+            raise UsageError(f"{path} is not an export for Detectron2: {error}.") from error
     if content.get("__author__") != "mocofast":
         raise UsageError(
             f"{path} is not one of our exports. Detectron2's own ResNets may put their strides "

@@ -1,7 +1,8 @@
-"""DINOv2's and DINOv3's own checkpoints, renamed for timm's models by timm's converters.
+"""Converting the official DINOv2 and DINOv3 checkpoints to the tensor names of timm's models.
 
-The converters drop or resample whatever does not fit the model. So a network goes to them only
-if that would lose nothing. Otherwise it is refused here, or left as it is for the strict load.
+timm's converters do the work, but they drop or resample whatever does not fit the model. So a
+network goes to them only if that would lose nothing. Otherwise it is refused here, or left
+unchanged for the strict load to report.
 """
 
 import re
@@ -27,7 +28,11 @@ _BF16_ROUNDING = 2**-7  # The authors store DINOv3's periods in bf16.
 
 
 def with_authors_pooling(state: Mapping[str, Tensor], config: Config) -> Config:
-    """DINOv3's authors take the class token. timm's model averages the patches by default."""
+    """Return the config set to use the class token, if `state` is an official DINOv3 ViT.
+
+    DINOv3's authors take the class token as the features, but timm's model averages the patches by
+    default. A `global_pool` that `model.arch` states is kept.
+    """
     name = TimmName.of(config.model.arch)
     if not (_prefixes(state, _PERIODS) and re.fullmatch(r"vit_.*dinov3.*", name.name)):
         return config
@@ -36,7 +41,10 @@ def with_authors_pooling(state: Mapping[str, Tensor], config: Config) -> Config:
 
 
 def with_timms_names(state: Mapping[str, Tensor], backbone: nn.Module) -> State:
-    """Convert each of the authors' networks in `state`, under whatever prefix it stands."""
+    """Return `state` with each official DINOv2 or DINOv3 network in it renamed to fit `backbone`.
+
+    A network is found under any prefix, and keeps that prefix.
+    """
     # Each layout is recognised by the name of a tensor that timm's models lack.
     layouts: dict[str, Callable[[State, nn.Module], State]] = {
         "mask_token": _dinov2_vit,
@@ -63,12 +71,13 @@ def _dinov2_vit(state: State, backbone: Any) -> State:
 
     if not isinstance(backbone, VisionTransformer):
         return state
-    # The training code groups the blocks into chunks, in which each block keeps its number.
+    # DINOv2's training code groups the blocks into chunks, in which each block keeps its number.
     state = {_BLOCK_IN_A_CHUNK.sub("blocks.", name): tensor for name, tensor in state.items()}
     found, wanted = shapes_of(state), shapes_of(backbone.state_dict())
     if "register_tokens" in found and "reg_token" in wanted:
         batch, tokens, width = wanted["pos_embed"]
-        wanted["pos_embed"] = torch.Size([batch, tokens + 1, width])  # With the class token's.
+        # The authors' position embedding has one more entry, for the class token.
+        wanted["pos_embed"] = torch.Size([batch, tokens + 1, width])
     elif "register_tokens" in found:
         return state
     if any(found.get(name) != wanted.get(name) for name in (PATCHES, "pos_embed", "cls_token")):
@@ -107,10 +116,14 @@ def _dinov3_vit(state: State, backbone: Any) -> State:
 
 
 def _convnext(state: State, backbone: Any) -> State:
-    """DINOv3's ConvNeXts have the names of the original ConvNeXt."""
+    """Rename a DINOv3 ConvNeXt's tensors for timm, or return them unchanged if they do not fit.
+
+    DINOv3's ConvNeXts use the tensor names of the original ConvNeXt.
+    """
     from timm.models.convnext import ConvNeXt, checkpoint_filter_fn
 
     if isinstance(backbone, ConvNeXt):
-        with suppress(KeyError, RuntimeError):  # It reshapes each matrix as the model has it.
+        # The converter reshapes each matrix to fit the model, which raises for another model.
+        with suppress(KeyError, RuntimeError):
             return dict(checkpoint_filter_fn(state, backbone))
     return state

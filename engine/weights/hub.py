@@ -1,4 +1,7 @@
-"""Models' folders, timm's or transformers', and fetching one from the Hugging Face hub."""
+"""Model folders of timm or transformers: finding their weights, and downloading them.
+
+They come from the Hugging Face hub, where a model is named `hf-hub:OWNER/NAME`.
+"""
 
 import json
 import logging
@@ -16,17 +19,21 @@ DESCRIPTION, PREPROCESSING = "config.json", "preprocessor_config.json"
 # Newer versions of transformers may keep the image processor inside the second file.
 PROCESSOR_FILES = (PREPROCESSING, "processor_config.json")
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-SHARD_INDEX = ".index.json"  # After one of those names, it lists the files of sharded weights.
+# Added to a name in `WEIGHTS`, this suffix names the file that lists the shards of the weights.
+SHARD_INDEX = ".index.json"
 WEIGHTS_OR_INDEXES = tuple(name + suffix for name in WEIGHTS for suffix in ("", SHARD_INDEX))
 
 
 def download(location: str) -> Path:
-    """The folder in the hub's cache. `location` is such as `hf-hub:timm/NAME` or `...@REVISION`."""
+    """Download a model from the Hugging Face hub, and return its folder in the local cache.
+
+    `location` looks like `hf-hub:timm/NAME`, and may end in `@REVISION`.
+    """
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     for handler in logging.getLogger("huggingface_hub").handlers:
-        handler.addFilter(_hide_secrets)  # Its retries quote HF_ENDPOINT.
+        handler.addFilter(_hide_secrets)  # The client's retry messages quote HF_ENDPOINT.
     repository, _, revision = location.partition(":")[2].partition("@")
     fetch = partial(hf_hub_download, repository, revision=revision or None)
     try:
@@ -39,7 +46,7 @@ def download(location: str) -> Path:
             for name in PROCESSOR_FILES:
                 with suppress(EntryNotFoundError):
                     fetch(name)
-    except Exception as error:  # The hub's client has many kinds, from several libraries.
+    except Exception as error:  # The hub's client raises many types, from several libraries.
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(
             f"Cannot download {location}: {cause}", "Check its name, or give a folder that has it."
@@ -68,7 +75,7 @@ def weights_file(folder: Path) -> Path:
 
 
 def shards_of(index: Path) -> list[Path]:
-    """Return the files that an index lists. They must be beside it."""
+    """Return the shard files that an index of sharded weights lists. They must be in its folder."""
     try:
         names = set(json.loads(index.read_bytes())["weight_map"].values())
         if not names:

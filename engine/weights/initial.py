@@ -1,4 +1,4 @@
-"""What a new run takes from `model.init`."""
+"""Starting a new run from the weights in `model.init`: the config values and tensors it takes."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -27,17 +27,25 @@ log = logging.getLogger(__name__)
 
 
 def load_init(config: Config) -> Pretrained:
-    """A preset's arch does not tell what a file holds: ViTs of 6 and 12 heads look alike."""
+    """Load the weights that `model.init` names.
+
+    `model.arch` describes them only if the user set it. A preset's value does not tell what a file
+    holds, and a mistake could go unnoticed: ViTs with 6 and with 12 heads have the same tensors.
+    """
     arch = config.model.arch if "model.arch" in config.named else None
     return load_pretrained(config.model.init, arch, config.data.image_size)
 
 
 def with_arch_of_weights(config: Config, load: Callable[[], Pretrained]) -> Config:
-    """The backbone and the normalisation are those of the weights, unless the user named them."""
+    """Return the config with the backbone and the normalisation of the run's initial weights.
+
+    Values that the user set are kept. `load` returns the weights of `model.init`. A resumed run
+    takes the values from its stored config instead.
+    """
     arch, init = config.model.arch, config.model.init
     folder = RunFolder(config.out)
     if config.out and any(folder.checkpoints.glob("step-*.pt")):
-        # A run that goes on does not need the weights that it started from.
+        # A resumed run does not need the weights that it started from.
         if arch != "auto" and not init and not config.model.is_transformers:
             return config
         return _following(config, folder.stored_config() or load_pretrained(config.out).config)
@@ -60,7 +68,7 @@ def with_arch_of_weights(config: Config, load: Callable[[], Pretrained]) -> Conf
 
 
 def lacks_head(source: Pretrained, config: Config) -> bool:
-    """Return whether the weights have no head that this config could take."""
+    """Return whether `source` has no projection head, or has heads that do not fit this config."""
     if not (theirs := _heads(source.weights())):
         return True
     config = _following(config, source.config)
@@ -70,9 +78,10 @@ def lacks_head(source: Pretrained, config: Config) -> bool:
 def initial_weights(
     source: Pretrained, config: Config, live: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], str]:
-    """Return the query encoder as the start of each encoder in `live`, and the source's digest.
+    """Return the tensors that a new run starts from, and a hash of the weights in `source`.
 
-    A head that does not fit is left out.
+    The source's query encoder initialises each encoder in `live`, which is the run's state by name.
+    Heads that do not fit are left out.
     """
     init, size = config.model.init, config.data.image_size
     if (stem := source.config.model.stem) != config.model.stem:
@@ -81,7 +90,7 @@ def initial_weights(
 
     weights = source.at_size(size).with_channels(config.data.channels).weights()
     if _heads(weights) != _heads(with_prefix_removed(live, "query.")):
-        log.info(f"{init} has {'another' if _heads(weights) else 'no'} head. A new one is drawn.")
+        log.info(f"{init} has {'another' if _heads(weights) else 'no'} head. A new one is made.")
         weights = {name: t for name, t in weights.items() if name.startswith("backbone.")}
     named = {f"{role}.{name}": t for role in ("query", "key") for name, t in weights.items()}
     taken = {name: t for name, t in named.items() if name in live or name.startswith("query.")}
@@ -91,7 +100,7 @@ def initial_weights(
 def _following(config: Config, theirs: Config) -> Config:
     channels = theirs.data.channels
     values: dict[str, Any] = {"model.stem": theirs.model.stem, "data.channels": channels}
-    # Unless they are named, the weights do not say.
+    # If the weights state no normalisation, their config holds only defaults, which are not taken.
     if "augment.mean" in theirs.named and config.named.get("data.channels", channels) == channels:
         values |= {"augment.mean": theirs.augment.mean, "augment.std": theirs.augment.std}
         values |= {"data.value_range": theirs.data.value_range} if channels != 3 else {}

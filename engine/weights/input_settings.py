@@ -1,4 +1,7 @@
-"""How images must be prepared for a backbone. Every file of weights that we write says so."""
+"""The input that a backbone expects: its normalisation, resolution, value range and channels.
+
+Every file of weights that mocofast writes records these settings.
+"""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -21,7 +24,11 @@ def input_settings(config: AnyConfig) -> dict[str, Any]:
 
 
 def with_input_settings(state: Mapping[str, Tensor], config: AnyConfig) -> dict[str, Tensor]:
-    """In `_metadata`, which torch saves with a state dict, and where a strict load allows it."""
+    """Return a copy of the state dict that also records the config's input settings.
+
+    They go in its `_metadata`, which torch saves with a state dict, and which a strict load
+    accepts.
+    """
     described = OrderedDict(state)
     vars(described)["_metadata"] = getattr(state, "_metadata", {}) | {ENTRY: input_settings(config)}
     return described

@@ -1,4 +1,4 @@
-"""Weights from wherever they are: a run, the authors' files, a model's folder or a state dict."""
+"""Loading weights from a run, the MoCo authors' checkpoints, a model's folder or a state dict."""
 
 import logging
 from collections.abc import Mapping
@@ -37,10 +37,11 @@ log = logging.getLogger(__name__)
 def load_backbone(
     checkpoint: str | Path, arch: str | None = None, backbone: nn.Module | None = None
 ) -> nn.Module:
-    """The backbone, in eval mode: normalised images to pooled features.
+    """Load a checkpoint's backbone, in eval mode. It maps normalised images to pooled features.
 
-    `arch` is a `model.arch`. It is needed only for a plain state dict that is none of our ResNets,
-    and for an `import:`. Or pass the `backbone` itself, which is then filled and returned.
+    `arch` is a value of `model.arch`. It is needed only for a plain state dict that is not one of
+    our ResNets, and for an `import:` backbone. If you pass your own module as `backbone`, the
+    weights are loaded into it, and it is returned.
     """
     with own_backbone(arch, backbone) as arch:
         loaded = load_at_size(checkpoint, arch, None).backbone()
@@ -51,7 +52,10 @@ def load_backbone(
 
 
 def load_at_size(location: str | Path, arch: str | None, image_size: int | None) -> Pretrained:
-    """With no `image_size`, for the images that the weights were trained on."""
+    """Load weights, adapt them to `image_size`, and check that their features are repeatable.
+
+    If `image_size` is None, they keep the resolution that they were trained at.
+    """
     pretrained = load_pretrained(location, arch, image_size)
     if pretrained.account:
         log.info(pretrained.account)
@@ -63,9 +67,13 @@ def load_at_size(location: str | Path, arch: str | None, image_size: int | None)
 def load_pretrained(
     location: str | Path, arch: str | None = None, image_size: int | None = None
 ) -> Pretrained:
-    """As they are stored. `arch` and `image_size` describe them, in case they do not themselves."""
+    """Load weights from a run, a file, a model's folder or the hub, at their stored resolution.
+
+    `arch` and `image_size` say which model the weights belong to, in case the file does not.
+    """
     arch = None if arch == "auto" else arch
-    is_own = ModelConfig(arch=arch or "auto").is_own  # It also refuses a name that is none.
+    # Building a `ModelConfig` also refuses an invalid name.
+    is_own = ModelConfig(arch=arch or "auto").is_own
     source, content = _locate(location)
     if content is None and is_transformers_folder(source.file.parent):
         pretrained = from_transformers_folder(source)
@@ -100,7 +108,10 @@ def load_pretrained(
 
 
 def split_key(location: str | Path) -> tuple[Path, str]:
-    """Of `FILE:KEY`. A path that exists is taken whole, whatever colons it has."""
+    """Split `FILE:KEY` into the path and the key, which is "" if there is none.
+
+    A path that exists is taken whole, whatever colons it has.
+    """
     whole = Path(location).expanduser()
     file, _, key = str(whole).rpartition(":")
     has_key = file and "/" not in key and not whole.exists() and Path(file).exists()
@@ -108,7 +119,11 @@ def split_key(location: str | Path) -> tuple[Path, str]:
 
 
 def _locate(location: str | Path) -> tuple[Source, dict[str, Any] | None]:
-    """The file, and its content unless it is in a model's folder."""
+    """Find the file of weights that `location` means, and return it with its loaded content.
+
+    A model on the hub is downloaded. The content is None for the weights in a timm or transformers
+    folder, which have their own loaders.
+    """
     if str(location).startswith(hub.HUB_PREFIXES):
         return Source(hub.weights_file(hub.download(str(location)))), None
     path, key = split_key(location)
@@ -145,7 +160,7 @@ def _from_other_file(
         raise UsageError(f"{source.file} holds no tensors. Give a run, or a file of weights.")
     state, stated = source.select(state), stated_settings(content)
     known = Config().override(settings_of_name(arch or "auto") | stated)
-    # Forks of the authors' code train timm's models too, and only `arch` can tell which.
+    # Forks of the MoCo authors' code train timm's models too, and only `arch` can tell which.
     is_forks = (str(arch).startswith("timm/") and not known.model.resnet) or known.model.is_own
     is_forks &= str(content.get("arch")) not in TIMM_FORMS
     epochs = content["epoch"] if isinstance(content.get("epoch"), int) else 0
@@ -165,7 +180,11 @@ def _from_other_file(
 
 
 def _pair_of_encoders(state: Mapping[str, Tensor], query: str, key: str) -> dict[str, Tensor]:
-    """Out of their wrappers. Nothing, if the file has any other network."""
+    """Return the tensors of a MoCo model in `state`, without any wrapper's prefix, like `module.`.
+
+    `query` and `key` are the prefixes of its two encoders. The result is empty if there is no query
+    encoder, or if `state` also holds another network's convolutions.
+    """
     first = next((name for name in state if f".{query}" in f".{name}"), None)
     if first is None:
         return {}

@@ -15,7 +15,7 @@ _ENTRY = "backbone_output"
 
 
 def require_repeatable(pretrained: Pretrained) -> None:
-    """Refuse a backbone that gives an image other features in a second pass."""
+    """Raise `UsageError` if two passes of the backbone give one image different features."""
     config = pretrained.config
     if config.model.resnet:
         return
@@ -23,7 +23,7 @@ def require_repeatable(pretrained: Pretrained) -> None:
     try:
         with torch.random.fork_rng(devices=[]):
             first, second = (fixed_output(backbone, config, images=1) for _ in range(2))
-    except Exception as error:  # Models check their input in many ways.
+    except Exception as error:  # Models reject an input with many types of error.
         if config.model.is_own or "data.image_size" not in config.named:
             return  # The trial's input is only a guess at what this model takes.
         raise UsageError(
@@ -38,14 +38,22 @@ def require_repeatable(pretrained: Pretrained) -> None:
 
 
 def output_to_store(config: Config, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Return a checkpoint's entry for the user's own backbone. Any other has an exact name."""
+    """Return the checkpoint entry that holds a user-defined backbone's output for a fixed input.
+
+    The entry lets a later load check that it was given the same module. Any other backbone is fully
+    identified by its name, and gets an empty dict.
+    """
     if not config.model.is_own:
         return {}
     return {_ENTRY: fixed_output(Pretrained(config, tensors).backbone(), config)}
 
 
 def require_same_module(arch: str, checkpoint: Mapping[str, Any], location: object) -> None:
-    """Refuse the user's module `arch` unless it gives the output that the checkpoint stores."""
+    """Raise `UsageError` unless the user's module `arch` computes what it did in training.
+
+    The module gets the checkpoint's weights, and must reproduce the stored output for a fixed
+    input. A checkpoint with no such output passes.
+    """
     if _ENTRY not in checkpoint:
         return
     config = Config.of_stored_run(checkpoint["config"]).override({"model.arch": arch})

@@ -1,4 +1,4 @@
-"""Where in a file's tensors the networks are, and which of them `FILE:KEY` means."""
+"""Finding a network among a file's tensors by its prefix, and choosing one with `FILE:KEY`."""
 
 import re
 from collections import Counter
@@ -18,6 +18,8 @@ _FIRST_NUMBERED_BLOCK = re.compile(r"(?P<prefix>(.*\.)?)(?P<number>[34])\.0\.con
 
 @dataclass(frozen=True)
 class Source:
+    """A file of weights, and the optional KEY of `FILE:KEY` that selects one network in it."""
+
     file: Path
     key: str = ""
 
@@ -25,7 +27,11 @@ class Source:
         return f"{self.file}:{self.key}" if self.key else str(self.file)
 
     def select(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A key is the start of the tensors' names, or else any whole part of them."""
+        """Return the tensors that `key` selects, with their names unchanged, or all if it is empty.
+
+        The key matches the start of a name. If no name starts with it, it matches whole
+        dot-separated parts inside a name.
+        """
         if not (key := self.key.strip(".")):
             return dict(state)
         selected = {name: t for name, t in state.items() if name.startswith(f"{key}.")}
@@ -41,7 +47,11 @@ class Source:
 def find_network(
     state: Mapping[str, Tensor], names: Collection[str], source: Source
 ) -> tuple[str, dict[str, Tensor]]:
-    """The prefix under which most of `names` stand, and all that stands under it."""
+    """Find the network in `state` that has most of the tensor `names`, under whatever prefix.
+
+    Return the prefix, and all tensors under it with the prefix removed. Raise `UsageError` if
+    several different networks match and the key of `source` names none of them.
+    """
     counts = Counter(
         name[:start]
         for name in state
@@ -76,7 +86,10 @@ def _shortest_key(prefix: str, prefixes: list[str]) -> str:
 
 
 def with_named_layers(state: Mapping[str, Tensor], source: Source) -> Mapping[str, Tensor]:
-    """`nn.Sequential(*resnet.children())` numbers a ResNet's layers. They get their names back."""
+    """Return `state` with the numbered layers of a ResNet renamed to `conv1`, `layer1` and so on.
+
+    The layers have numbers if the model was saved as `nn.Sequential(*resnet.children())`.
+    """
     for match in filter(None, map(_FIRST_NUMBERED_BLOCK.fullmatch, list(state))):
         prefix, first = match["prefix"], int(match["number"])
         stem = state.get(f"{prefix}0.weight")
@@ -85,7 +98,8 @@ def with_named_layers(state: Mapping[str, Tensor], source: Source) -> Mapping[st
         if first == 3 and stem.shape[-1] != 3:
             raise UsageError(f"{source} has a ResNet with no max-pool after its 7 x 7 stem.")
         layers = {0: "conv1", 1: "bn1", **{first + n: f"layer{n + 1}" for n in range(4)}}
-        for number in (first + 5, first + 6):  # After the pool, and any `Flatten`.
+        # A classifier would come after the pooling, and after any `Flatten`.
+        for number in (first + 5, first + 6):
             if state.get(f"{prefix}{number}.weight", stem).ndim == 2:
                 layers[number] = f"fc.{number}"
         for number, layer in layers.items():

@@ -23,17 +23,21 @@ Shapes = dict[str, torch.Size]
 @dataclass(frozen=True)
 class Pretrained:
     config: Config
-    tensors: Mapping[str, Tensor]  # Under a checkpoint's names. There may be only a backbone.
+    # The tensors, named as in a checkpoint. They may be only a backbone's.
+    tensors: Mapping[str, Tensor]
     epochs_done: int = 0
-    account: str = ""  # What was taken from another program's file.
+    account: str = ""  # A message that says what was taken from another program's file.
     classifier: ClassifierLayer | None = None  # Only a saved classifier has one.
-    file: Path | None = None  # That they were read from.
+    file: Path | None = None  # The file that the weights were read from.
 
     def weights(self, role: str = "query") -> dict[str, Tensor]:
         return with_prefix_removed(self.tensors, f"{role}.")
 
     def digest(self) -> str:
-        """Of the query encoder. It is the same in whatever file or wrapper that comes."""
+        """Return a SHA-256 hash of the query encoder's weights.
+
+        The same weights give the same hash, whatever file or wrapper they came in.
+        """
         digest = hashlib.sha256()
         for name, tensor in sorted(self.weights().items()):
             digest.update(name.encode())
@@ -41,7 +45,7 @@ class Pretrained:
         return digest.hexdigest()
 
     def backbone(self) -> nn.Module:
-        """On the CPU, in fp32 and in eval mode."""
+        """Return the query encoder's backbone with its weights: on the CPU, fp32, in eval mode."""
         return _filled(self._build(make_backbone), self.weights("query.backbone"))
 
     def with_classifier(self) -> nn.Module:
@@ -65,7 +69,11 @@ class Pretrained:
         return nn.Sequential(encoder.backbone, encoder.head)
 
     def at_size(self, image_size: int) -> "Pretrained":
-        """For other images. timm resamples a position embedding, where it can."""
+        """Return these weights adapted to images of `image_size` pixels per side.
+
+        If a position embedding depends on the resolution, timm resamples it. Raise `UsageError` if
+        timm cannot.
+        """
         resized = replace(self, config=self.config.override({"data.image_size": image_size}))
         if self.config.model.resnet or image_size == self.config.data.image_size:
             return resized
@@ -84,8 +92,10 @@ class Pretrained:
         return replace(resized, tensors={**self.tensors, **fitted})
 
     def with_channels(self, channels: int) -> "Pretrained":
-        """RGB weights for other images. Grey gets the sum of the three filters. More bands repeat
-        them, scaled so that the first layer's response keeps its size.
+        """Return these weights adapted from RGB to images with another number of channels.
+
+        For greyscale, the first layer's three colour filters are summed. For more channels they are
+        repeated, and scaled so that the layer's response keeps its size.
         """
         theirs = self.config.data.channels
         if channels == theirs:
@@ -107,7 +117,10 @@ class Pretrained:
         return replace(self, config=config, tensors=tensors)
 
     def with_note_on_normalisation(self) -> "Pretrained":
-        """Add to the account which normalisation is assumed, if the weights state none."""
+        """Return these weights with a note in `account` if they state no input normalisation.
+
+        The note tells the user which default is assumed.
+        """
         if "augment.mean" in self.config.named:
             return self
         is_rgb = self.config.data.channels == 3
@@ -121,16 +134,24 @@ class Pretrained:
 
 
 def build_unfilled(make: Callable[[], Module], config: Config) -> Module:
-    """It draws nothing from the caller's generator."""
+    """Call `make` to build a module to load weights into, leaving torch's random state unchanged.
+
+    Our ResNets are built with uninitialised tensors.
+    """
     if config.model.resnet:
         with torch.device("meta"):
             return make().to_empty(device="cpu")
-    with torch.random.fork_rng(devices=[]):  # timm's models compute buffers that are not stored.
+    # Other models are really initialised, since timm's compute buffers that are not stored.
+    with torch.random.fork_rng(devices=[]):
         return make()
 
 
 def loaded_by_timm(config: Config, weights: Mapping[str, Tensor], stored_size: int) -> nn.Module:
-    """With the model's own conversions. With no classifier on either side, timm is strict."""
+    """Build the config's backbone with timm, and let timm load `weights` with its own conversions.
+
+    `stored_size` is the resolution that the weights were saved for. Neither the model nor the
+    weights have a classifier, so timm's load is strict.
+    """
     import timm
 
     name, arguments = timm_form(config)
@@ -169,5 +190,5 @@ def shapes_of(tensors: Mapping[str, Tensor]) -> Shapes:
 
 
 def with_prefix_removed(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """Only the tensors that have the prefix."""
+    """Return only the tensors whose names start with `prefix`, with that prefix removed."""
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}

@@ -1,4 +1,7 @@
-"""A backbone from a plain state dict. It has all of its tensors, and only a head is left out."""
+"""Loading a backbone from a plain state dict.
+
+The state dict must have all of the backbone's tensors. Heads, such as a classifier, are left out.
+"""
 
 import math
 import re
@@ -22,7 +25,7 @@ from mocofast.engine.weights.pretrained import (
     shapes_of,
 )
 
-# Classifiers, and what self-supervised methods add for their loss.
+# The names of classifiers, and of the parts that self-supervised methods add for their loss.
 _HEAD = re.compile(
     r"(fc\d*|heads?(_dist)?|classif(ier)?|last_linear|AuxLogits|aux_(head|classifier)"
     r"|(projection|prediction|contrastive|cls|dino|ibot|lm)_head|projector|predictor|prototypes"
@@ -33,9 +36,11 @@ _HEAD = re.compile(
 def from_state_dict(
     state: Mapping[str, Tensor], source: Source, known: Config, other_size: int | None = None
 ) -> Pretrained:
-    """`known` has what the file and the user say. With `model.arch=auto`, it must be a ResNet.
+    """Find the backbone in a plain state dict, and return it as a `Pretrained`.
 
-    A model with a fixed input size may also have been saved for `other_size`.
+    `known` holds the settings that the file and the user give. With `model.arch=auto`, the backbone
+    must be one of our ResNets. If the tensors do not fit a model with a fixed input size, the
+    resolution `other_size` is tried too.
     """
     state = with_named_layers(state, source)
     if known.model.arch == "auto" or known.model.resnet:
@@ -63,7 +68,7 @@ def any_resnet(state: Mapping[str, Tensor], source: Source) -> Pretrained:
 
 
 def without_heads(state: Mapping[str, Tensor], backbone: nn.Module) -> dict[str, Tensor]:
-    """And without the buffers that the backbone computes for itself."""
+    """Return `state` without heads, and without the buffers that `backbone` computes for itself."""
     wanted, computed = backbone.state_dict(), dict(backbone.named_buffers(remove_duplicate=False))
     return {
         name: tensor
@@ -89,9 +94,10 @@ def mismatch(found: Shapes, wanted: Shapes) -> str | None:
 
 
 def _resnet(state: Mapping[str, Tensor], source: Source, known: Config) -> Pretrained:
-    """A ResNet's tensors say which it is."""
+    """Recognise one of our ResNets in `state` by its tensors' names and shapes, and return it."""
     resnets = list(_resnet_shapes())
-    prefix, found = find_network(state, resnets[0][2], source)  # All have the smallest's names.
+    # Every ResNet has all the tensor names of the smallest one.
+    prefix, found = find_network(state, resnets[0][2], source)
     found = {name: t for name, t in found.items() if not _is_no_backbones(name, t)}
     shapes, channels = shapes_of(found), 3
     if len(first := shapes.get("conv1.weight", torch.Size())) == 4:
@@ -119,13 +125,13 @@ def _resnet_shapes() -> Iterator[tuple[str, str, Shapes]]:
 
 @cache
 def _shapes(arch: str, *_: object) -> Shapes:
-    """The other arguments are for the cache's key."""
+    """Return the shape of each tensor of the ResNet `arch`. Other arguments only key the cache."""
     with torch.device("meta"):
         return shapes_of(ResNet(arch).state_dict())
 
 
 def _at_stored_size(state: Mapping[str, Tensor], config: Config) -> Config:
-    """A ViT's position embedding tells the size of its images."""
+    """Return the config with the resolution that a ViT's position embedding in `state` implies."""
     for name, patches in state.items():
         positions = state.get(name.removesuffix(PATCHES) + "pos_embed")
         is_vit = name.endswith(PATCHES) and patches.ndim == 4
@@ -137,7 +143,7 @@ def _at_stored_size(state: Mapping[str, Tensor], config: Config) -> Config:
 
 
 def _with_stored_channels(state: Mapping[str, Tensor], config: Config) -> Config:
-    """A backbone's first convolution tells the channels of its images."""
+    """Return the config with `data.channels` read from the first convolution in `state`."""
     rgb = config.override({"data.channels": 3, "augment.mean": (0.5,), "augment.std": (0.5,)})
     wanted = build_unfilled(partial(make_backbone, rgb), rgb).state_dict()
     first = next((name for name, t in wanted.items() if t.ndim == 4 and t.shape[1] == 3), "")

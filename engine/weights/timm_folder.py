@@ -1,4 +1,4 @@
-"""timm's folders, on disk or on the Hugging Face hub: `config.json` beside the weights."""
+"""Loading a timm model folder, from disk or the Hugging Face hub: `config.json` and the weights."""
 
 import json
 import re
@@ -32,14 +32,18 @@ _ONLY_FOR_TRAINING = re.compile(r"drop_(path_|block_)?rate|\w+_drop_rate|zero_in
 
 
 def is_described(file: Path) -> bool:
-    """Whether it is the weights of a timm folder."""
+    """Return whether `file` is a timm folder's weights, with timm's `config.json` beside it."""
     with suppress(OSError, ValueError, TypeError):
         return file.name in WEIGHTS_OR_INDEXES and "architecture" in _description(file.parent)
     return False
 
 
 def from_timm_folder(source: Source, arch: str | None) -> Pretrained:
-    """With an `arch` of timm's, that model is built, with the folder's arguments."""
+    """Load the backbone in a timm model folder, as its `config.json` describes it.
+
+    If `arch` names a timm model other than one of our ResNets, that model is built instead, with
+    the folder's arguments as its defaults.
+    """
     described, settings = _read_description(source.file.parent)
     name = described
     if arch and arch.startswith("timm/") and (asked := TimmName.of(arch)).name not in RESNETS:
@@ -59,7 +63,11 @@ def from_timm_folder(source: Source, arch: str | None) -> Pretrained:
 
 
 def _as_timm_loads_it(state: dict[str, Tensor], source: Source, config: Config) -> Pretrained:
-    """timm converts its older layouts. A run builds the model anew, so that must be the same."""
+    """Load `state` through timm, which converts its older tensor layouts, as a `Pretrained`.
+
+    A run later builds the model without weights, so raise `UsageError` if timm builds different
+    layers when it loads them.
+    """
     backbone = build_unfilled(partial(make_backbone, config), config)
     weights = without_heads(find_network(state, backbone.state_dict(), source)[1], backbone)
     found, wanted = shapes_of(weights), shapes_of(backbone.state_dict())
@@ -86,7 +94,10 @@ def _description(folder: Path) -> Any:
 
 
 def _read_description(folder: Path) -> tuple[TimmName, dict[str, Any]]:
-    """The model, and the config keys of its input."""
+    """Read a timm folder's `config.json`, and return the model's name and its input settings.
+
+    The settings are config values, such as the resolution, the channels and the normalisation.
+    """
     try:
         described = _description(folder)
         name, trained = described["architecture"], described.get("pretrained_cfg", described)
@@ -104,7 +115,7 @@ def _read_description(folder: Path) -> tuple[TimmName, dict[str, Any]]:
             if height != width:
                 raise UsageError(f"{folder} is for {height} x {width} px. Our views are square.")
         settings = {"augment.mean": trained["mean"], "augment.std": trained["std"]}
-        if len(trained["mean"]) not in (1, channels):  # It is left over from an RGB model.
+        if len(trained["mean"]) not in (1, channels):  # This mean is left over from an RGB model.
             settings = {}
         settings = stated_settings(described) | settings
         settings |= {"data.image_size": width, "data.channels": channels}
@@ -118,11 +129,14 @@ def _read_description(folder: Path) -> tuple[TimmName, dict[str, Any]]:
 
 
 def _is_usual_pool(name: str, pool: str) -> bool:
-    """Newer versions of timm store it, chosen or not."""
+    """Return whether `pool` gives the same model as the default `global_pool` of timm's `name`.
+
+    Newer versions of timm store `global_pool` in `config.json` even if nobody chose it.
+    """
     import timm
 
     if not timm.is_model(name):
-        return True  # Building it will say so.
+        return True  # Building the model will report the unknown name.
     with torch.random.fork_rng(devices=[]):
         usual, theirs = timm.create_model(name), timm.create_model(name, global_pool=pool)
     return len({(repr(model), vars(model).get("global_pool")) for model in (usual, theirs)}) == 1

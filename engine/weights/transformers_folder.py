@@ -1,4 +1,4 @@
-"""transformers' folders: `config.json`, the weights, and `preprocessor_config.json`."""
+"""Loading a transformers model folder: `config.json`, weights and `preprocessor_config.json`."""
 
 import json
 from collections.abc import Iterator
@@ -31,7 +31,10 @@ def is_transformers_folder(folder: Path) -> bool:
 
 
 def from_transformers_folder(source: Source) -> Pretrained:
-    """transformers finds the backbone among the tensors, and converts its own older names."""
+    """Load the backbone in a transformers model folder, with the input that its processor expects.
+
+    transformers itself finds the backbone among the tensors, and converts its own older names.
+    """
     folder = source.file.parent
     described = json.loads((folder / DESCRIPTION).read_bytes())
     family, channels = supported_family(described["model_type"]), described.get("num_channels", 3)
@@ -56,7 +59,7 @@ def from_transformers_folder(source: Source) -> Pretrained:
                 dtype=torch.float32,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
-                use_kernels=False,  # They would be code from the hub.
+                use_kernels=False,  # Its kernels would be code downloaded from the hub.
             )
         )
     backbone = TransformersBackbone(model, arch)
@@ -74,7 +77,10 @@ def from_transformers_folder(source: Source) -> Pretrained:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """It would draw progress bars, and list a classifier that nobody wants."""
+    """Silence the progress bars and warnings of transformers, for the length of the block.
+
+    Otherwise it would list the tensors of an unused classifier, among other things.
+    """
     logging = library().utils.logging
     level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

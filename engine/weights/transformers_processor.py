@@ -1,7 +1,7 @@
-"""The input that a transformers model expects, found by running its own image processor.
+"""Finding the input that a transformers model expects, by running its own image processor.
 
-Processors have many settings for their colours, with other defaults in each class, and some ignore
-a setting that their file states. So the settings are not interpreted. Plain colours are passed
+Processors have many colour settings, with different defaults in each class, and some ignore a
+setting that their file states. So the settings are not interpreted. Solid colours are passed
 through the processor, and the normalisation and the order of the channels are read off the result.
 """
 
@@ -74,7 +74,7 @@ def _size(processor: Any) -> dict[str, Any]:
 
 
 def _processed(processor: Any, colours: NDArray[np.uint8]) -> NDArray[np.float64]:
-    """Return what the processor makes of each of the `[N, channels]` colours."""
+    """Return the processor's output value for each of the solid colours `[N, channels]`."""
     images = [np.tile(colour, (8, 8, 1)) for colour in colours]
     outputs = processor(
         images,

@@ -17,7 +17,8 @@ from mocofast.engine.weights.detectron2_layout import read_detectron2
 from mocofast.engine.weights.hub import SHARD_INDEX, shards_of
 from mocofast.engine.weights.input_settings import ENTRY, KEYS
 
-# torch cannot list the objects in a file from before its version 1.6.
+# Objects that files often hold beside their weights. They always get stand-ins, because torch
+# cannot list the objects in a file from before its version 1.6.
 _USUAL_OBJECTS = (
     *("argparse.Namespace", "numpy.dtype", "numpy.ndarray", "pathlib.PosixPath"),
     *("numpy.core.multiarray.scalar", "numpy.core.multiarray._reconstruct"),
@@ -26,7 +27,11 @@ _USUAL_OBJECTS = (
 
 
 class _PassedOver:
-    """Stands in for what scripts store beside their weights: a NumPy score, their arguments."""
+    """An inert stand-in for a pickled object that is not a tensor, so that its code never runs.
+
+    Training scripts often store such objects beside their weights, such as a NumPy score or their
+    command-line arguments.
+    """
 
     def __init__(self, *_: object) -> None: ...
 
@@ -53,19 +58,19 @@ def _read_one_file(path: Path) -> dict[str, Any]:
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
-    path.open("rb").close()  # The library's own errors do not tell what the system said.
+    path.open("rb").close()  # This raises the system's own error, which safetensors would hide.
     try:
         with safe_open(path, "pt") as file:
-            # Copies, since the file is mapped and may be replaced.
+            # The tensors are copied, since the file is memory-mapped and may be replaced.
             content = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
             return content | {ENTRY: json.loads((file.metadata() or {}).get(ENTRY, "{}"))}
     except (SafetensorError, ValueError) as error:
-        raise UsageError(f"{path} is damaged or is no safetensors file ({error}).") from error
+        raise UsageError(f"{path} is damaged or is not a safetensors file ({error}).") from error
 
 
 def _read_pickle(path: Path) -> dict[str, Any]:
     objects: list[str] = []
-    with suppress(Exception):  # Reading it will say what is wrong.
+    with suppress(Exception):  # If the file is bad, reading it below reports why.
         objects = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
     stand_ins = [(type(name, (_PassedOver,), {}), name) for name in {*objects, *_USUAL_OBJECTS}]
     unusual = [name for name in objects if name not in _USUAL_OBJECTS] or objects
@@ -86,17 +91,20 @@ def _read_pickle(path: Path) -> dict[str, Any]:
 
 
 def stated_settings(content: Mapping[str, Any]) -> dict[str, Any]:
-    """What one of our exports says of its input, as config keys."""
+    """Return the input settings that a mocofast export records, as config values, or else {}."""
     stated = content.get(ENTRY) or getattr(content, "_metadata", {}).get(ENTRY)
     return {key: stated[key] for key in KEYS if isinstance(stated, dict) and key in stated}
 
 
 def named_tensors(content: Mapping[str, Any]) -> dict[str, Tensor]:
-    """From dicts at any depth, with their keys joined by dots. An optimizer's are left out."""
+    """Return all tensors in nested dicts, named by their keys joined with dots.
+
+    An optimizer's state is left out.
+    """
 
     def walk(prefix: str, inner: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
         for key, value in inner.items():
-            name = f"{prefix}{key}".replace("_orig_mod.", "")  # `torch.compile` adds that.
+            name = f"{prefix}{key}".replace("_orig_mod.", "")  # `torch.compile` adds this prefix.
             if isinstance(value, Tensor):
                 yield name, value.detach()
             elif isinstance(value, dict) and "param_groups" not in value:
