@@ -1,1 +1,1 @@
-"""From gradients to new weights: the sum over ranks, the optimizers and the schedules."""
+"""Turning gradients into new weights: the sum over ranks, the optimizers and their schedules."""

@@ -1,4 +1,4 @@
-"""Summing gradients over the ranks, in buckets that travel while the backward pass goes on."""
+"""Summing gradients over the ranks, in buckets that are all-reduced during the backward pass."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,15 +20,20 @@ _BUCKET_ELEMENTS = 4 << 20
 class _Bucket:
     start: int
     end: int | None = None
-    pairs: list[tuple[nn.Parameter, Tensor]] = field(default_factory=list)  # parameter, flat view
-    arrived: int = 0  # The gradients that the current backward pass has delivered.
+    # Each parameter, with its gradient's view of the flat buffer.
+    pairs: list[tuple[nn.Parameter, Tensor]] = field(default_factory=list)
+    arrived: int = 0  # The number of gradients that the current backward pass has delivered.
 
     def grads(self) -> list[Tensor]:
         return [parameter.grad for parameter, _ in self.pairs if parameter.grad is not None]
 
 
 class GradientSum:
-    """One fp32 buffer: the gradients in the weights' layout, then room for `extra` means."""
+    """Collects an encoder's gradients in one flat fp32 buffer, and sums it over the ranks.
+
+    The gradients have the same layout as the weights. After them is room for `extra` more numbers,
+    which `finish` averages over the ranks.
+    """
 
     def __init__(self, encoder: FlatEncoder, extra: int, ranks: Ranks) -> None:
         self._ranks, self._stream = ranks, encoder.gradient_stream
@@ -37,7 +42,8 @@ class GradientSum:
         self.buffer = encoder.weights.new_zeros(slots[-1].end + extra)
         self.grad, self._extra = self.buffer.split([slots[-1].end, extra])
         self._in_flight: list[Any] = []
-        self._is_first = self._is_last = True  # Of the step's backward passes.
+        # Whether the current backward pass is the step's first, and whether it is the last.
+        self._is_first = self._is_last = True
 
         buckets = [_Bucket(0)]
         for slot, parameter in zip(slots, encoder.parameters, strict=True):
@@ -48,13 +54,16 @@ class GradientSum:
         # The last bucket ends with the extra numbers, so it waits for `finish`.
         *self._early, self._last = buckets
         for bucket in self._early:
-            # Weak references, or the hooks would keep every buffer alive after the run.
+            # The hooks hold weak references, or they would keep every buffer alive after the run.
             hook = partial(GradientSum._arrive, proxy(self), proxy(bucket))
             for parameter, _ in bucket.pairs:
                 parameter.register_post_accumulate_grad_hook(hook)
 
     def accumulate(self, loss: Tensor, is_first: bool, is_last: bool) -> None:
-        """One micro-batch's backward pass. Only during the last one do the buckets travel."""
+        """Run one micro-batch's backward pass, and accumulate its gradients in the flat buffer.
+
+        `is_first` and `is_last` give its place in the step. The all-reduces start only in the last.
+        """
         self._is_first, self._is_last = is_first, is_last
         loss.backward()
         self._require_every_gradient()
@@ -66,7 +75,8 @@ class GradientSum:
     def _arrive(self, bucket: _Bucket, _: Tensor) -> None:
         bucket.arrived += 1
         if bucket.arrived == len(bucket.pairs):
-            # On the stream that may still be computing them, so that the main one need not wait.
+            # This runs on the stream that may still be computing the gradients, so that the main
+            # stream need not wait.
             with self._stream.fork(*bucket.grads()):
                 self._collect(bucket)
                 if self._is_last:
@@ -87,7 +97,7 @@ class GradientSum:
             self._in_flight.append(dist.all_reduce(span, async_op=True))
 
     def finish(self, extras: list[Tensor]) -> tuple[Tensor, ...]:
-        """Complete the sum, and return the ranks' mean of each extra vector."""
+        """Complete the gradients' all-reduce, and return the ranks' mean of each of `extras`."""
         lengths = [len(extra) for extra in extras]
         means = torch.cat(extras, out=self._extra[: sum(lengths)]).div_(self._ranks.size)
         self._send(self._last)
@@ -96,7 +106,10 @@ class GradientSum:
         return tuple(means.split(lengths))
 
     def _require_every_gradient(self) -> None:
-        """One missing gradient would hold back its whole bucket, and no one would notice."""
+        """Raise `TrainingError` if a trained parameter got no gradient in the backward pass.
+
+        Otherwise one missing gradient would silently keep its whole bucket from being summed.
+        """
         unsent = [bucket for bucket in self._early if bucket.arrived < len(bucket.pairs)]
         missing = [
             self._names[parameter]

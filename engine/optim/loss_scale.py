@@ -1,4 +1,4 @@
-"""fp16's dynamic loss scale and the count of bad steps, both kept on the device."""
+"""Dynamic loss scaling for fp16, and the count of non-finite steps, both kept on the device."""
 
 import torch
 from torch import Tensor
@@ -8,18 +8,22 @@ _STEPS_BEFORE_DOUBLING = 2000
 
 
 class LossScale:
-    """`value` halves after an overflow, and doubles after 2,000 steps without one."""
+    """The loss scale for fp16, which halves after an overflow and doubles after 2,000 good steps.
+
+    `value` is the scale in use, and is always 1 unless `dynamic`. `bad_streak` counts the
+    consecutive non-finite steps at the lowest scale.
+    """
 
     def __init__(self, dynamic: bool, device: torch.device) -> None:
         self._dynamic = dynamic
-        # Stored in every checkpoint, since a run may continue in another precision.
+        # Every checkpoint stores the scale, since a run may continue in another precision.
         self._scale = torch.full((), _INITIAL, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int64, device=device)
         self.value = self._scale if dynamic else torch.ones((), device=device)
         self.bad_streak = torch.zeros((), dtype=torch.int64, device=device)
 
     def update(self, finite: Tensor) -> None:
-        # An overflow is routine while the scale can still fall.
+        # An overflow is routine while the scale can still fall, so it does not count as a bad step.
         self.bad_streak.add_(self.value <= _LOWEST).masked_fill_(finite, 0)
         if not self._dynamic:
             return

@@ -1,4 +1,4 @@
-"""The optimizer: its state, and its groups of parameters, each a span of the flat buffers."""
+"""The optimizer: its state, and its parameter groups, each a slice of the flat buffers."""
 
 from itertools import groupby
 from typing import NamedTuple
@@ -16,12 +16,12 @@ from mocofast.kernels.optim.buffers import Buffers, Scalars
 
 
 class _Group(NamedTuple):
-    has_key: bool  # The key encoder has no predictor.
-    rate: str  # Its field of `Rates`.
+    has_key: bool  # Whether the key encoder has these parameters too. It has no predictor.
+    rate: str  # The field of `Rates` that holds this parameter group's learning rate.
 
 
 class Optimizer:
-    """It updates the query encoder, and in the same pass moves the key encoder by momentum."""
+    """Updates the query encoder's weights, and in the same pass the key encoder's, by momentum."""
 
     def __init__(
         self,
@@ -39,7 +39,11 @@ class Optimizer:
         self._updates = {group: self._make_update(group, list(slots)) for group, slots in groups}
 
     def _group_of(self, slot: Slot) -> _Group:
-        """Neighbours that are treated alike make one group, and so one launch."""
+        """Return the parameter group that the parameter in `slot` belongs to.
+
+        A group's parameters share a learning rate, and the key encoder has either all or none of
+        them. They are adjacent in the flat buffers, so one kernel launch updates them.
+        """
         has_own_rate = {
             "backbone": self._config.backbone_has_own_rate,
             "predictor": self._config.constant_predictor_lr,
@@ -53,7 +57,7 @@ class Optimizer:
         start, end = slots[0].start, slots[-1].end
         key_weights = key_copy = None
         if self._key and group.has_key:
-            # Its layout is the end of the query encoder's.
+            # The key encoder's layout is the query encoder's without the predictor at its start.
             offset = len(self._query.weights) - len(self._key.weights)
             key_weights, key_copy = self._key.span(start - offset, end - offset)
         weights, copy = self._query.span(start, end)
@@ -67,9 +71,9 @@ class Optimizer:
         )
 
     def step(self, rates: Tensor, divisor: Tensor, finite: Tensor) -> None:
-        """`rates` holds the fields of `Rates`, and the gradients are divided by `divisor`.
+        """Update both encoders from the gradients divided by `divisor`. Do nothing unless `finite`.
 
-        Nothing changes unless `finite`.
+        `rates` holds the fields of `Rates`: the learning rates and the key encoder's 1 - momentum.
         """
         named = dict(zip(Rates._fields, rates.to(self._grad.dtype), strict=True))
         for group, update in self._updates.items():
@@ -78,7 +82,7 @@ class Optimizer:
             self._steps += finite
 
     def tensors(self) -> dict[str, Tensor]:
-        """Live views of its state, under a checkpoint's names."""
+        """Return the optimizer's state as live views, under the names that a checkpoint uses."""
         named = {
             f"{kind}.{slot.name}": slot.view(moment)
             for kind, moment in self._moments.items()

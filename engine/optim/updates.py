@@ -1,4 +1,4 @@
-"""Each optimizer's update of one span of the flat buffers, in each implementation."""
+"""Each optimizer's update of a slice of the flat buffers, in Triton, in torch or with apex."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ from mocofast.kernels.optim.sgd import sgd_reference_, sgd_step_
 
 Update = Callable[[Scalars], None]
 
-# What each optimizer keeps for every weight, under a checkpoint's names.
+# The state that each optimizer keeps for every weight, by its name in a checkpoint.
 MOMENTS = {
     "sgd": ("velocity",),
     "lars": ("velocity",),
@@ -53,7 +53,7 @@ def _torch_adamw_(buffers: Buffers, scalars: Scalars, state: AdamState, rule: Ru
         [state.exp_avg],
         [state.exp_avg_sq],
         [],
-        [state.steps.float()],  # A copy, which torch counts up.
+        [state.steps.float()],  # torch increments the count, so it gets a copy.
         capturable=True,
         amsgrad=False,
         beta1=rule.momentum,
@@ -76,7 +76,7 @@ def _fused_arguments(scalars: Scalars, rule: Rule) -> dict[str, Any]:
 
 
 def _apex_sgd(buffers: Buffers, velocity: Tensor, rule: Rule) -> Update:
-    from apex.optimizers import FusedSGD  # Optional, and built by the user.
+    from apex.optimizers import FusedSGD  # apex is optional, and the user builds it.
 
     optimizer = FusedSGD(
         [buffers.weights], lr=0.0, momentum=rule.momentum, weight_decay=rule.weight_decay
@@ -110,7 +110,11 @@ def make_update(
     steps: Tensor,
     shapes: Sequence[torch.Size],
 ) -> Update:
-    """`shapes` are those of the span's parameters. `steps` counts the finite steps so far."""
+    """Return a function that applies one optimizer step to a slice of the flat buffers.
+
+    `moments` is the optimizer's state for that slice, and `shapes` are the shapes of its
+    parameters. `steps` counts the finite steps so far.
+    """
     name, impl, rule = config.name, runtime.optimizer, Rule(config.momentum, config.weight_decay)
     if impl == "apex":
         return _apex_sgd(buffers, moments[0], rule)
