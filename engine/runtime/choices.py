@@ -1,4 +1,8 @@
-"""The ways to compute one and the same step, among which the tuner chooses."""
+"""The alternative implementations of the same training step, among which the tuner chooses.
+
+To "fold" a ResNet stage is to compute each bottleneck's last convolution, BatchNorm, shortcut and
+ReLU as one operation. See `kernels/fold`.
+"""
 
 import math
 from collections.abc import Container
@@ -13,9 +17,10 @@ from mocofast.engine.runtime.passes import Pass, backbone_passes
 from mocofast.kernels.batch_norm import tiles as batch_norm_tiles
 
 STAGES = (1, 2, 3, 4)
-# Over fewer pixels in a BN group, the fold's terms cancel so nearly that it loses accuracy.
+# The fewest pixels in a BatchNorm group that a fold accepts. With fewer, its terms cancel so nearly
+# that it loses accuracy.
 LEAST_FOLDED_ROWS = 8
-# "ours" is the Triton kernel wherever that runs, and its torch form elsewhere.
+# "ours" is our Triton kernel wherever that runs, and its reference implementation elsewhere.
 Implementation = Literal["ours", "torch", "compiled"]
 
 
@@ -25,18 +30,19 @@ class Choices:
     fold_stage_2: bool = False
     fold_stage_3: bool = False
     fold_stage_4: bool = False
-    key_stream: bool = False  # The key encoder runs beside the query encoder.
-    gradient_stream: bool = False  # The weights' gradients run beside the backward pass.
+    key_stream: bool = False  # The key encoder runs on its own CUDA stream.
+    gradient_stream: bool = False  # The weights' gradients get their own CUDA stream.
     stem: StemLayout = "plain"
     batch_norm: Implementation = "ours"
     info_nce: Implementation = "ours"
     optimizer: Implementation = "ours"
-    backbone: Literal["torch", "compiled"] = "torch"  # One that does not take the fused pass.
-    teacher: Literal["torch", "compiled"] = "torch"  # One that runs in the step.
+    # How a backbone runs if it does not take the fused ResNet pass.
+    backbone: Literal["torch", "compiled"] = "torch"
+    teacher: Literal["torch", "compiled"] = "torch"  # How a teacher runs inside the step.
     batch_norm_tiles: str = batch_norm_tiles.DEFAULT_TILES
 
     def __post_init__(self) -> None:
-        """They may have been read from a file."""
+        """Raise `ValueError` for an unknown value, since the choices may come from a file."""
         implementations = {self.batch_norm, self.info_nce, self.optimizer, self.backbone}
         known = implementations | {self.teacher} <= set(get_args(Implementation))
         known &= self.stem in get_args(StemLayout)
@@ -52,7 +58,7 @@ class Choices:
         return replace(self, **folds)
 
     def describe(self) -> str:
-        """Those that differ from the plain step."""
+        """Return a line for the user that lists the choices which differ from the defaults."""
         stages = ", ".join(map(str, self.folded_stages))
         changes = [f"BN folded in stages {stages}"] if stages else []
         plain = vars(Choices().with_folded_stages(self.folded_stages))
@@ -64,8 +70,12 @@ STOCK_TORCH = Choices(batch_norm="torch", info_nce="torch", optimizer="torch")
 
 
 def side_streams(config: Config, ranks: int, cuda_graph: bool) -> list[str]:
-    """The fields of `Choices` that this step can use. Eager steps wait for the host anyway."""
-    if not cuda_graph or config.groups_span(ranks):  # Its collectives must stay in one order.
+    """Return the names of the extra CUDA streams, as fields of `Choices`, that this run can use.
+
+    Without a CUDA graph there are none, since an eager step waits for the host anyway.
+    """
+    # BatchNorm across ranks makes collective calls, which must stay in one order.
+    if not cuda_graph or config.groups_span(ranks):
         return []
     usable = {
         "key_stream": config.moco.method.keys_from == "momentum encoder",
@@ -76,7 +86,10 @@ def side_streams(config: Config, ranks: int, cuda_graph: bool) -> list[str]:
 
 
 def expected_folds(config: Config, ranks: int, dtype: torch.dtype, can_fold: bool) -> list[int]:
-    """The stages that we expect an H100 to fold. The tuner starts there."""
+    """Return the ResNet stages in which folding BatchNorm is expected to be faster on an H100.
+
+    The tuner starts from these. With `train.fold=always`, they are all stages that can be folded.
+    """
     stages, queries = foldable_stages(config, ranks), backbone_passes(config, ranks)[0]
     if config.train.fold == "always":
         return stages
@@ -94,7 +107,7 @@ def foldable_stages(config: Config, ranks: int) -> list[int]:
 
 
 def _pixels(config: Config, shapes: Pass, stage: int) -> int:
-    """Of one image, at the stage's output."""
+    """Return the number of pixels in one image's feature map at the output of a ResNet stage."""
     stem_stride = 4 if config.model.stem == "imagenet" else 1
     return math.ceil(shapes.size / (stem_stride << (stage - 1))) ** 2
 
@@ -102,7 +115,8 @@ def _pixels(config: Config, shapes: Pass, stage: int) -> int:
 def _fold_should_pay(config: Config, shapes: Pass, stage: int, dtype: torch.dtype) -> bool:
     pixels = _pixels(config, shapes, stage)
     narrow = 64 * config.model.width * (1 << (stage - 1))
-    # The fold moves small matrices for each group, and takes about 10 launches more a block.
+    # The fold moves small matrices for each BatchNorm group, and takes about 10 more kernel
+    # launches for each block.
     outweighs_the_matrices = shapes.group_size * pixels >= 8 * narrow
     outweighs_the_launches = shapes.images * pixels * 4 * narrow * dtype.itemsize >= 20e6
     # In fp32, each product takes three passes over the tensor cores.

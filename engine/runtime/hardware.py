@@ -1,4 +1,4 @@
-"""What a device can do, and the settings of the process that suit it."""
+"""Detecting what a device can do, and setting the process-wide cuDNN and malloc options for it."""
 
 import ctypes
 from dataclasses import dataclass
@@ -39,7 +39,8 @@ def tune_process(device: torch.device, dtype: torch.dtype) -> None:
             # By default, cuDNN multiplies fp32 in TF32, which has the precision of fp16.
             torch.backends.cudnn.allow_tf32 = False
         return
-    # glibc hands large tensors back to the kernel, and every step then faults them in again.
+    # glibc returns large freed tensors to the operating system, and every step then page-faults
+    # them in again. These settings make it keep the memory.
     mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
     mallopt(trim_threshold, -1)
     mallopt(mmap_max, 0)

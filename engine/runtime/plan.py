@@ -1,4 +1,7 @@
-"""How a run uses its hardware: precision, kernels, optimizer and graph, and why not faster."""
+"""Choosing a run's precision, kernels, optimizer implementation and use of a CUDA graph.
+
+Whenever a faster option is passed over, a note tells the user why.
+"""
 
 import os
 from collections.abc import Iterable
@@ -31,15 +34,16 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 @dataclass(frozen=True)
 class Runtime:
     ranks: Ranks
-    dtype: torch.dtype = torch.float32  # Of activations.
-    kernels: frozenset[str] = frozenset()  # Those that run in Triton.
-    named_optimizer: str = "auto"  # `optim.impl`
+    dtype: torch.dtype = torch.float32  # The dtype of the activations.
+    kernels: frozenset[str] = frozenset()  # The names of the kernels that run in Triton.
+    named_optimizer: str = "auto"  # The value of `optim.impl`.
     cuda_graph: bool = False
-    notes: tuple[str, ...] = ()  # Why anything faster was passed over.
+    notes: tuple[str, ...] = ()  # Messages that say why a faster option was passed over.
     choices: Choices = field(default_factory=Choices)
-    cpp_batch_norm: bool = False  # The kernel for a CPU.
-    cpp_views: bool = True  # The host's crop and colours, where they build.
-    recomputed_views: int | None = None  # At a time. See `recomputation.py`.
+    cpp_batch_norm: bool = False  # Whether BatchNorm uses the C++ kernel for a CPU.
+    cpp_views: bool = True  # Whether crops and colours on the CPU use the C++ kernel, if it builds.
+    # If the backward pass recomputes activations, the views in each part. See `recomputation.py`.
+    recomputed_views: int | None = None
 
     @property
     def device(self) -> torch.device:
@@ -47,14 +51,14 @@ class Runtime:
 
     @property
     def optimizer(self) -> str:
-        """Whose code computes the update."""
+        """Return which implementation of the optimizer runs: "fused", "torch" or "apex"."""
         if self.named_optimizer != "auto":
             return self.named_optimizer
         return "fused" if self.kernels & OPTIMIZER_CASES.keys() else "torch"
 
     @property
     def weights_dtype(self) -> torch.dtype:
-        """Weights, statistics and sums are kept in fp32, whatever the activations are."""
+        """Return the dtype of weights, statistics and sums: fp32, even with 16-bit activations."""
         return torch.promote_types(self.dtype, torch.float32)
 
     def autocast(self) -> torch.autocast:
@@ -89,7 +93,7 @@ def require_runnable(config: Config, ranks: Ranks, hardware: Hardware) -> None:
 
 
 def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
-    """What pretraining would use on this hardware, if every kernel passes its check."""
+    """Return the `Runtime` that pretraining would use here, if every kernel passes its check."""
     require_runnable(config, ranks, hardware)
     notes: list[str] = []
     cuda_graph = _choose_cuda_graph(config, ranks, hardware, notes)
@@ -120,7 +124,7 @@ def plan_runtime(config: Config, ranks: Ranks, hardware: Hardware) -> Runtime:
 
 
 def with_choices(runtime: Runtime, choices: Choices, config: Config) -> Runtime:
-    """Without the kernels that the choices replace."""
+    """Return the runtime with these `choices`, and without the kernels that they replace."""
     implementations = {
         "batch_norm": choices.batch_norm,
         "info_nce": choices.info_nce,
@@ -132,7 +136,11 @@ def with_choices(runtime: Runtime, choices: Choices, config: Config) -> Runtime:
 
 
 def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: AnyConfig) -> Runtime:
-    """Run the cases of the runtime's kernels. A kernel stays if it passes on every rank."""
+    """Self-check the Triton kernels on `cases`, and return the runtime without those that fail.
+
+    A kernel stays only if it passes on every rank. With `train.kernels=triton`, a failure raises
+    `UsageError`.
+    """
     local = find_faults((c for c in cases if c.kernel in runtime.kernels), runtime.device)
     from_all_ranks = runtime.ranks.gather_objects(local)
     faults = {name: why for found in from_all_ranks for name, why in found.items()}
@@ -143,12 +151,15 @@ def without_faulty_kernels(runtime: Runtime, cases: Iterable[Case], config: AnyC
 
 
 def with_cpp_batch_norm(runtime: Runtime, config: Config) -> Runtime:
-    """On a CPU. The kernel runs if it builds, and passes its check, on every rank."""
+    """Return the runtime with the C++ BatchNorm kernel for CPUs turned on, if the run can use it.
+
+    The kernel must build, and pass its self-check, on every rank. Otherwise a note says why not.
+    """
     is_wanted = config.train.kernels == "auto" and runtime.choices.batch_norm == "ours"
     if not (is_wanted and config.model.is_fused):
         return runtime
     if config.groups_span(runtime.ranks.size):
-        reasons: list[str | None] = ["its groups cannot span the ranks"]
+        reasons: list[str | None] = ["its BatchNorm groups cannot span the ranks"]
     else:
         reasons = runtime.ranks.gather_objects(why_cpp_cannot_run(runtime.dtype))
     if why := next(filter(None, reasons), None):
@@ -160,7 +171,8 @@ def with_cpp_batch_norm(runtime: Runtime, config: Config) -> Runtime:
 def rank_counts(config: Config) -> list[int]:
     """Return every number of ranks that can share the batch."""
     batch, group = config.train.batch_size, config.moco.bn_group_size
-    # Each rank gets whole groups, or else two images or more of the only group.
+    # Each rank must get whole BatchNorm groups. If the batch is a single group, each rank must get
+    # at least two of its images.
     least_share = 2 if group == batch else group
     shares = (share for share in range(batch, least_share - 1, -1) if batch % share == 0)
     return [batch // share for share in shares if group == batch or share % group == 0]
@@ -199,7 +211,10 @@ def choose_dtype(config: AnyConfig, hardware: Hardware, notes: list[str]) -> tor
 def choose_kernels(
     config: AnyConfig, hardware: Hardware, needed: frozenset[str], notes: list[str]
 ) -> frozenset[str]:
-    """Those of the `needed` kernels that are to run in Triton."""
+    """Return those of the `needed` kernels that will run in Triton on this hardware.
+
+    If the hardware rules a kernel out, the reason is appended to `notes`.
+    """
     wanted = config.train.kernels
     if wanted == "torch":
         return frozenset()
@@ -253,7 +268,10 @@ def why_no_apex(hardware: Hardware) -> str | None:
 
 
 def loader_runtime(config: AnyConfig, ranks: Ranks) -> Runtime:
-    """For commands that only load images and run plain modules: the loader's kernels, checked."""
+    """Return the `Runtime` for a command that only loads images and runs plain torch modules.
+
+    Its only Triton kernels are the loader's, for crops and colours. On a GPU they are self-checked.
+    """
     hardware, size = Hardware.of(ranks.device), config.data.image_size
     notes: list[str] = []
     dtype = choose_dtype(config, hardware, notes)

@@ -1,7 +1,8 @@
-"""A backbone whose activations would not fit computes them again in the backward pass.
+"""Activation checkpointing, for a backbone whose activations would not fit in memory.
 
-Micro-batches would split the BN groups of v3's heads. But a backbone with frozen BatchNorm, or
-with none, takes each image on its own. So it alone can run in parts, and the step stays the same.
+Micro-batches would split the BatchNorm groups of MoCo v3's heads. But a backbone with frozen
+BatchNorm, or with none, treats each image on its own. So the backbone alone can run in parts that
+the backward pass computes again, and the step's result stays the same.
 """
 
 import os
@@ -17,8 +18,8 @@ from mocofast.engine.models.pretraining_layers import BATCH_NORMS
 from mocofast.engine.runtime.passes import backbone_passes
 from mocofast.engine.runtime.plan import Runtime
 
-# Of the device's memory: what a whole pass may keep, and else what a part keeps.
-# On a CPU, the heap's gaps add about half as much again.
+# The shares of the device's memory that activations may take: those of a whole pass, or else those
+# of each recomputed part. On a CPU, heap fragmentation adds about half as much again.
 _WHOLE_SHARE, _PART_SHARE = {"cuda": 0.7, "cpu": 0.5}, 0.15
 
 
@@ -36,7 +37,7 @@ def with_recomputation(runtime: Runtime, config: Config) -> Runtime:
     each = _values_kept(backbone, config.data.channels, size) * runtime.dtype.itemsize
     if images * each <= _WHOLE_SHARE[runtime.device.type] * memory:
         return runtime
-    # Equal parts, so that a compiled backbone meets one shape.
+    # The parts are equal, so that a compiled backbone sees only one shape.
     counts = [count for count in range(1, images + 1) if images % count == 0]
     part = max((count for count in counts if count * each <= _PART_SHARE * memory), default=1)
     note = (
@@ -47,7 +48,7 @@ def with_recomputation(runtime: Runtime, config: Config) -> Runtime:
 
 
 def _values_kept(backbone: nn.Module, channels: int, image_size: int) -> int:
-    """For one image's backward pass."""
+    """Return how many activation values autograd saves for the backward pass of one image."""
     kept: dict[int, Tensor] = {}
 
     def keep(tensor: Tensor) -> Tensor:
