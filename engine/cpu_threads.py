@@ -22,12 +22,17 @@ from mocofast.base.container import processor_quota
 from mocofast.data.parallel.workers import available_cores
 
 _SECONDS_BETWEEN_CHECKS, _CALM_CHECKS = 0.25, 8
-_MOST_WAITING = 0.15  # The share of its time that a thread may wait for a core on a calm machine.
+# The largest share of its time that a thread may wait for a core on a machine that counts as calm.
+_MOST_WAITING = 0.15
 
 
 @contextmanager
 def sharing_the_cores() -> Iterator[None]:
-    """Fit the number of threads to the container, and stop their spinning while cores are short."""
+    """Adapt torch's CPU threads to a machine shared with other work, for the length of the block.
+
+    The thread count is cut to the container's CPU quota, unless the user has set it. While other
+    work competes for the cores, idle threads sleep instead of busy-waiting (spinning).
+    """
     threads, finished = torch.get_num_threads(), threading.Event()
     with ExitStack() as stack:
         if processor_quota() < threads and not _user_has_set_the_count():
@@ -42,7 +47,11 @@ def sharing_the_cores() -> Iterator[None]:
 
 
 def _user_has_set_the_count() -> bool:
-    """By default torch starts a thread for each physical core, or for each logical one."""
+    """Return whether the user chose torch's thread count, in the environment or in code.
+
+    By default torch starts a thread for each physical core or for each logical one, so any other
+    count is taken as the user's choice.
+    """
     if {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys():
         return True
     logical, physical = os.sched_getaffinity(0), set()
@@ -54,7 +63,11 @@ def _user_has_set_the_count() -> bool:
 
 
 def _watch(finished: threading.Event) -> None:
-    """Spinning is a few percent faster on a calm machine, so it resumes there."""
+    """Turn OpenMP's spinning off while cores are contended and on otherwise, until `finished`.
+
+    Spinning starts turned off. It resumes after several calm checks in a row, because it is a few
+    percent faster on a calm machine.
+    """
     checks = _are_cores_short(finished)
     while not finished.is_set():
         with _without_spinning():
@@ -72,7 +85,7 @@ def _are_cores_short(finished: threading.Event) -> Iterator[bool]:
         start = time.monotonic()
         finished.wait(_SECONDS_BETWEEN_CHECKS)
         now = _seconds_waited()
-        # A kernel that keeps no such figures counts as short of cores, which is the safe side.
+        # If the operating system keeps no such statistics, it is safer to assume contention.
         longest = max((now[each] - before.get(each, 0) for each in now), default=float("inf"))
         yield longest > _MOST_WAITING * (time.monotonic() - start)
         before = now
@@ -89,10 +102,11 @@ def _seconds_waited() -> dict[str, float]:
 
 @contextmanager
 def _without_spinning() -> Iterator[None]:
-    """GNU OpenMP reads its settings only once, when torch is imported, which is too early for us.
+    """Make idle OpenMP threads sleep instead of busy-waiting, for the length of the block.
 
-    But it also hardly spins whenever it manages more threads than there are cores (see
-    GOMP_SPINCOUNT in its manual). So a thread starts a team of that size, which then sleeps.
+    GNU OpenMP reads its settings only once, when torch is imported, which is too early for us. But
+    it also hardly spins whenever it manages more threads than there are cores (see GOMP_SPINCOUNT
+    in its manual). So a helper thread starts a team of that size, which then sleeps.
     """
     leave = threading.Event()
 

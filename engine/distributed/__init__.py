@@ -1,1 +1,1 @@
-"""The processes of a job, and what they send each other."""
+"""Distributed training: connecting a job's processes (ranks), and exchanging data between them."""

@@ -1,4 +1,4 @@
-"""The processes of a job, and their collectives."""
+"""A job's training processes (ranks): joining their process group, and their collective calls."""
 
 import logging
 import os
@@ -21,15 +21,19 @@ from mocofast.engine.distributed.rendezvous import connect, slurm_environment
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_HEARTBEAT_S = 0.25  # Well within the shortest `train.timeout_s`.
-# torch 2.11 has only the old name, which 2.14 deprecates.
+_HEARTBEAT_S = 0.25  # This is well below the shortest allowed `train.timeout_s`.
+# torch 2.11 has only `all_gather_into_tensor`, a name that torch 2.14 deprecates.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_keeps_to_itself = threading.Event()  # For all threads, since autograd has its own on a GPU.
+# The flag is shared by all threads, since on a GPU autograd runs in a thread of its own.
+_keeps_to_itself = threading.Event()
 
 
 @contextmanager
 def means_of_this_rank() -> Iterator[None]:
-    """Meanwhile `Ranks.mean` waits for no other rank, also in code that is already compiled."""
+    """Make `Ranks.mean` return this rank's own value, with no all-reduce, inside the block.
+
+    The call then waits for no other rank. This also applies to code that is already compiled.
+    """
     _keeps_to_itself.set()
     try:
         yield
@@ -53,7 +57,11 @@ _mean_as_operator.register_fake(lambda local, _: local.new_empty(local.shape))
 
 @dataclass(frozen=True)
 class Ranks:
-    """A group of one rank is still `connected`, and makes every collective call."""
+    """This process's device and rank in a job, with the collective operations over all ranks.
+
+    `connected` means that a process group exists. A process group of only one rank is still
+    connected, and makes every collective call.
+    """
 
     device: torch.device
     rank: int = 0
@@ -69,11 +77,11 @@ class Ranks:
         return f"{backend}, {self.size} ranks" if self.connected else "none, one process"
 
     def share(self, count: int) -> slice:
-        """This rank's consecutive part of `count` things."""
+        """Return this rank's slice of `count` items that the ranks split evenly and in order."""
         return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
 
     def gather(self, local: Tensor) -> Tensor:
-        """Every rank's rows, in rank order."""
+        """Return every rank's `local` tensor, concatenated along dimension 0 in rank order."""
         if not self.connected:
             return local
         gathered = local.new_empty((self.size * len(local), *local.shape[1:]))
@@ -93,7 +101,7 @@ class Ranks:
         return gathered
 
     def any(self, flag: bool) -> bool:
-        """Whether any rank's flag is set. The hosts exchange it, so it waits for no GPU."""
+        """Return whether any rank's `flag` is set. The CPUs exchange it, so it waits for no GPU."""
         count = torch.tensor([int(flag)])
         if self.connected:
             dist.all_reduce(count)
@@ -111,7 +119,8 @@ class Ranks:
                     outcome = work()
                 except UsageError as error:
                     outcome = error
-        while self.size > 1 and self.any(False):  # Each beat starts the time-out anew.
+        # Each heartbeat from rank 0 is a collective call, which restarts the time-out.
+        while self.size > 1 and self.any(False):
             pass
         result: T = self.gather_objects(outcome)[0]
         if isinstance(result, UsageError):
@@ -132,7 +141,7 @@ class Ranks:
                 yield
             finally:
                 finished.set()
-        beating.result()  # Raises if contact was lost.
+        beating.result()  # This raises if contact with another rank was lost.
 
     def require_agreement(self, values: Mapping[str, Any], subject: str) -> None:
         first, *others = self.gather_objects(dict(values))
@@ -163,8 +172,12 @@ def local_device() -> torch.device:
 
 @contextmanager
 def join_ranks(timeout_s: int = 1800) -> Iterator[Ranks]:
-    """Connect to the job's other processes, if there are any. A nested call shares the group."""
-    # torch's rendezvous, and the command line's choice of who prints, read the environment.
+    """Connect to the job's other processes, if there are any, and yield the `Ranks`.
+
+    A nested call reuses the process group of the outer one.
+    """
+    # SLURM's values go into the environment, because torch's rendezvous reads them there, and so
+    # does the command line when it chooses which rank prints.
     os.environ.update(slurm_environment(os.environ))
     device = local_device()
     with (
@@ -188,8 +201,8 @@ def _group(device: torch.device, timeout_s: int) -> Iterator[Ranks]:
         yield Ranks(device, dist.get_rank(), dist.get_world_size(), connected=True)
     except BaseException as error:
         if owned:
-            # A shutdown would wait for ranks that may be dead. With the group left open, one of
-            # its threads could abort the process as Python exits.
+            # Abort, since a clean shutdown would wait for ranks that may be dead. If the process
+            # group were left open, one of its threads could abort the process as Python exits.
             _abort_process_group()
         if _is_lost_contact(error):
             raise TrainingError(
@@ -208,11 +221,12 @@ def _is_lost_contact(error: BaseException) -> bool:
 
 
 def _prepare_nccl() -> None:
-    # Under torchrun's 1, or torch's default of 3, NCCL's watchdog ends this process about a minute
-    # after another rank has failed, even while it saves. `_abort_process_group` also asks for 0.
-    # A rank that stays stuck is still ended by NCCL's monitor thread, eight minutes later.
+    # With this variable at 1 (torchrun's value) or 3 (torch's default), NCCL's watchdog ends this
+    # process about a minute after another rank has failed, even while it saves a checkpoint.
+    # `_abort_process_group` also asks for 0. A rank that stays stuck is still ended by NCCL's
+    # monitor thread, eight minutes later.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-    # Registering a graph's buffers with NCCL is known to hang on some systems.
+    # Registering a CUDA graph's buffers with NCCL is known to hang on some systems.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if os.environ.get("LOCAL_RANK") == "1" and torch.cuda.device_count() == 1:
         log.warning(

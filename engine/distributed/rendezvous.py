@@ -14,7 +14,11 @@ from mocofast.base.errors import TrainingError
 
 
 def slurm_environment(environ: Mapping[str, str]) -> dict[str, str]:
-    """torchrun's variables for a task of `srun`. An sbatch script's own shell is no such task."""
+    """Return torchrun's variables (RANK, WORLD_SIZE and so on) for a task that `srun` started.
+
+    The result is empty if RANK is already set, or if the process is not one of several `srun`
+    tasks. The shell of an sbatch script is not such a task.
+    """
     if "RANK" in environ or int(environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
         return {}
     # "gpu[08-11,15],other" becomes "gpu08".
@@ -38,10 +42,11 @@ def connect(backend: str, timeout_s: int) -> None:
 
 
 def agree_on_attempt(store: Store, rank: int, size: int, timeout_s: int) -> str:
-    """A name that all ranks share, and that no earlier attempt of this job has used.
+    """Return a name for this start of the job, which all ranks share and no earlier start has used.
 
-    torchrun keeps its store over restarts, so a rank could dial a dead rank's old address and
-    leave the rest waiting. Its restart count cannot name the attempt, as the nodes differ on it.
+    The name prefixes the keys in `store`. torchrun keeps its store across restarts, so without it a
+    rank could dial a dead rank's old address and leave the rest waiting. torchrun's restart count
+    cannot be the name, because it differs between nodes.
     """
     own = uuid4().hex
     if rank != 0:
@@ -53,7 +58,8 @@ def agree_on_attempt(store: Store, rank: int, size: int, timeout_s: int) -> str:
     while store.add(f"joined/{own}", 0) < size - 1:
         if time.monotonic() > deadline:
             raise TrainingError(f"Not all {size} ranks started within {timeout_s} s.")
-        # A question may be left from an earlier attempt, so answer again until all have joined.
+        # A rank's request in the store may be left from an earlier attempt, so rank 0 keeps
+        # answering until all ranks have joined.
         for other in range(1, size):
             question = store.get(f"asking/{other}").decode()
             store.set(f"answer/{question}", own)

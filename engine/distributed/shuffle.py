@@ -1,4 +1,7 @@
-"""Shuffle-BN's permutation. All ranks derive it, and each key image moves at most once."""
+"""Shuffle-BN: permuting the key images across the ranks, and putting their keys back in order.
+
+Every rank computes the same permutation from the seed, and each key image moves at most once.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -16,7 +19,10 @@ _STEPS_AT_ONCE = 8
 
 
 def key_permutation(batch_size: int, seed: int, step: int) -> Ints:
-    """Slot `i` of the shuffled global batch takes the sample at position `permutation[i]`."""
+    """Return the shuffle-BN permutation of the global batch for this step.
+
+    Slot `i` of the shuffled global batch takes the sample at position `permutation[i]`.
+    """
     block, within = divmod(step, _STEPS_AT_ONCE)
     permutation: Ints = _key_permutations(batch_size, seed, block)[within].copy()
     return permutation
@@ -24,13 +30,19 @@ def key_permutation(batch_size: int, seed: int, step: int) -> Ints:
 
 @lru_cache(maxsize=1)
 def _key_permutations(batch_size: int, seed: int, block: int) -> Ints:
-    """For several steps at once, since NumPy's time goes mostly into each call's overhead."""
+    """Return the shuffle-BN permutations of one block of consecutive steps, a row for each step.
+
+    Several steps are computed at once, since NumPy's time goes mostly into each call's overhead.
+    """
     steps = block * _STEPS_AT_ONCE + np.arange(_STEPS_AT_ONCE)[:, None]
     return hash64(Purpose.SHUFFLE, seed, steps, np.arange(batch_size)).argsort(kind="stable")
 
 
 def shuffle(images: Tensor, permutation: Ints, ranks: Ranks) -> Tensor:
-    """From this rank's rows of the global batch to its rows of the permuted one."""
+    """Exchange images between the ranks, and return this rank's rows of the permuted global batch.
+
+    `images` are this rank's rows of the global batch before the permutation.
+    """
 
     def take(rows: Tensor, chosen: Ints) -> Tensor:
         return rows[upload(chosen, rows.device)]
@@ -55,13 +67,16 @@ def shuffle(images: Tensor, permutation: Ints, ranks: Ranks) -> Tensor:
 
 
 def gather_in_order(vectors: Tensor, order: Tensor | slice, ranks: Ranks) -> Tensor:
-    """Turn each rank's `[views, n, C]` into the global `[views, N, C]`, with rows in `order`."""
+    """All-gather each rank's `[views, n, C]` into the global `[views, N, C]`.
+
+    The N rows of the result are then indexed by `order`, which can undo the shuffle.
+    """
     gathered: Tensor = _GatherRows.apply(vectors.transpose(0, 1), ranks)
     return gathered[order].transpose(0, 1)
 
 
 class _GatherRows(torch.autograd.Function):
-    """An all-gather that returns every rank's gradient to the rank that sent the rows."""
+    """A differentiable all-gather: each rank gets its own rows' gradient, summed over all ranks."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ranks: Ranks) -> Tensor:
