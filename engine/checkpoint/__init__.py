@@ -1,1 +1,1 @@
-"""What a run stores, and reading it back: its checkpoints and its folder."""
+"""Writing and reading a run's checkpoints, and the layout of the folder that holds the run."""

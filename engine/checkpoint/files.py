@@ -25,7 +25,7 @@ _NAME = re.compile(r"step-\d+(-milestone)?\.pt")
 
 
 class DamagedCheckpoint(UsageError):
-    """The file is not as it was written."""
+    """The error for a checkpoint file that is corrupt, or holds objects that are never loaded."""
 
 
 class Checkpoint(NamedTuple):
@@ -38,47 +38,58 @@ def step_of(checkpoint: Path) -> int:
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """Newest first."""
+    """Return the checkpoint files in `folder`, from the latest step to the earliest."""
     named = [path for path in folder.glob("step-*") if _NAME.fullmatch(path.name)]
     return sorted(named, key=step_of, reverse=True)
 
 
 def set_aside(folder: Path, after_step: int, suffix: str) -> None:
-    """The later checkpoints are then neither read, nor counted among those that are kept."""
+    """Rename the checkpoints later than `after_step`, so that they end in `suffix` and not `.pt`.
+
+    A renamed checkpoint is neither read, nor counted towards the number of checkpoints to keep.
+    """
     for path in list_checkpoints(folder):
         if step_of(path) > after_step:
             path.rename(path.with_suffix(suffix))
 
 
 def read_checkpoint(path: Path, verify: bool = True) -> dict[str, Any]:
-    """Ours or the authors'. Nothing in the file is executed."""
+    """Load a checkpoint of mocofast or of the MoCo authors onto the CPU, executing nothing in it.
+
+    With `verify`, the checksums of the file's zip archive are tested first.
+    """
     try:
-        with path.open("rb") as file:  # Once, since a live run may delete it meanwhile.
-            # torch.load does not look at the archive's checksums. Old files are not archives.
+        # The file is opened only once, since a live run may delete it at any moment.
+        with path.open("rb") as file:
+            # torch.load ignores the zip archive's checksums. Files in torch's older format are not
+            # archives, and have none.
             if verify and zipfile.is_zipfile(file):
                 with zipfile.ZipFile(file) as archive:
                     if member := archive.testzip():
                         raise ValueError(f"the checksum of {member} is wrong")
             file.seek(0)
             content = torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # Damage surfaces as many kinds, from zipfile and from torch.
+    except Exception as error:  # zipfile and torch raise many types of error for a damaged file.
         raise _cause(error, path) from error
     if not isinstance(content, dict):
-        raise UsageError(f"{path} is no checkpoint: it holds a {type(content).__name__}.")
+        raise UsageError(f"{path} is not a checkpoint: it holds a {type(content).__name__}.")
     if content.get("format_version", 0) > FORMAT_VERSION:
         raise UsageError(f"{path} was written by a newer mocofast. Upgrade to read it.")
     return content
 
 
 def _cause(error: Exception, path: Path) -> Exception:
-    """A file is called damaged only if neither the memory nor the storage is at fault."""
+    """Return the exception to show the user for an `error` in loading the checkpoint at `path`.
+
+    The file is called damaged only if neither a lack of memory nor the storage is at fault.
+    """
     # torch's allocator for the host has no error type of its own.
     from_allocator = isinstance(error, RuntimeError) and "alloc" in str(error).lower()
     if from_allocator or isinstance(error, MemoryError):
         return TrainingError(
             f"There is too little memory to load {path}. Give the job more, and run it again."
         )
-    # A damaged archive makes its reader seek to an invalid place.
+    # EINVAL means damage: a damaged archive makes its reader seek to an invalid offset.
     if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
         return UsageError(f"Cannot read {path}: {error.strerror}.")
     if isinstance(error, pickle.UnpicklingError):
@@ -86,11 +97,14 @@ def _cause(error: Exception, path: Path) -> Exception:
             f"{path} is damaged, or holds objects besides tensors, which are never loaded."
         )
     cause = str(error).split(". ")[0] or type(error).__name__
-    return DamagedCheckpoint(f"{path} is damaged or is no checkpoint ({cause}).")
+    return DamagedCheckpoint(f"{path} is damaged or is not a checkpoint ({cause}).")
 
 
 def read_newest(folder: Path) -> Checkpoint | None:
-    """The newest whole checkpoint, or None if the folder has none at all."""
+    """Load the newest undamaged checkpoint in `folder`, or return None if it has no checkpoints.
+
+    Damaged checkpoints are skipped with a warning. If all are damaged, raise `UsageError`.
+    """
     candidates = list_checkpoints(folder)
     for path in candidates:
         try:
@@ -100,14 +114,18 @@ def read_newest(folder: Path) -> Checkpoint | None:
         except UsageError:
             if os.path.lexists(path):
                 raise
-            return read_newest(folder)  # A live run has just put a newer one in its place.
+            # A live run has just replaced the file with a newer checkpoint.
+            return read_newest(folder)
     if candidates:
         raise UsageError(f"Every checkpoint in {folder} is damaged. Restore one, or start anew.")
     return None
 
 
 class CheckpointWriter:
-    """Writes in the background, one at a time, and prunes only after a new one is on disk."""
+    """Writes checkpoints in a background thread, one at a time, and deletes the old ones.
+
+    Old checkpoints are deleted only after a new one is on disk. Milestones are never deleted.
+    """
 
     def __init__(self, folder: RunFolder, keep: int) -> None:
         self._folder, self._keep = folder, keep
@@ -117,9 +135,10 @@ class CheckpointWriter:
     def save(
         self, content: Mapping[str, Any], milestone: bool, spared: Collection[int | None] = ()
     ) -> None:
-        """The checkpoints of the `spared` steps stay, however old they are.
+        """Wait for the previous write, and then start to write `content` as a checkpoint.
 
-        Does nothing after a failed write, which `failure` goes on reporting.
+        The checkpoints of the `spared` steps are not deleted, however old they are. After a failed
+        write this does nothing, and `failure` goes on reporting the error.
         """
         if not self.failure(wait=True):
             name = f"step-{content['step']:09d}{'-milestone' if milestone else ''}.pt"
@@ -141,7 +160,8 @@ class CheckpointWriter:
     def _write(
         self, content: Mapping[str, Any], path: Path, spared: Collection[int | None]
     ) -> TrainingError | None:
-        # Straight to a file, torch.save would hide a full disk behind an error of its own.
+        # Serialise to memory first: writing straight to a file, torch.save would hide a full disk
+        # behind an error of its own.
         serialised = io.BytesIO()
         torch.save({"format_version": FORMAT_VERSION, **content}, serialised)
 

@@ -1,4 +1,4 @@
-"""The layout of a run folder, and taking it over at the start of a job."""
+"""The layout of a run's output folder, and how a job locks and prepares it when it starts."""
 
 import os
 import zipfile
@@ -16,7 +16,7 @@ from mocofast.engine.config import Config
 
 
 class RunFolder:
-    """Every rank reads it. Only rank 0 writes."""
+    """The paths of the files in a run's output folder. All ranks read them. Only rank 0 writes."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
@@ -34,22 +34,31 @@ class RunFolder:
         self.targets = self.path / "targets.npy"
         self.start = self.path / "start.pt"
         self.finished = self.path / "finished"
-        # It tells a run that has yet to save from one whose checkpoints were taken away.
+        # This marker file tells a run that has not saved yet from one whose checkpoints were
+        # removed.
         self.unsaved = self.path / ".unsaved"
 
     def is_a_run(self) -> bool:
-        """The index is the first file that a run writes. One with no index is `unsaved` first."""
+        """Return whether the folder holds a mocofast run, judging by the files in it.
+
+        The dataset's index is the first file that a run writes, and a run with no index writes the
+        `unsaved` marker first. Either of those, or a mocofast checkpoint, identifies a run.
+        """
         stored = self.index, *self.checkpoints.glob("step-*.pt")
         has_stored = any(file.is_file() and _has_format_version(file) for file in stored)
         return has_stored or self.unsaved.exists()
 
     def is_continued_by(self, asked: Config, has_dataset: bool = False) -> bool:
-        """With no checkpoint there is nothing to lose, and a named dataset starts a new run."""
+        """Return whether a job with the `asked` config resumes the run in this folder.
+
+        A run with no checkpoint has nothing to lose, so a job that gives a dataset (by `data.path`,
+        or from Python if `has_dataset`) starts a new run in its place.
+        """
         has_saved = any(self.checkpoints.glob("step-*.pt"))
         return (has_saved or not (asked.data.path or has_dataset)) and self.is_a_run()
 
     def stored_config(self) -> Config | None:
-        """That of the latest start. None if it is missing or damaged."""
+        """Return the config that the run's latest start saved, or None if missing or damaged."""
         with suppress(OSError, UnicodeError, yaml.YAMLError, UsageError):
             values = yaml.safe_load(read_checked_yaml(self.config))
             return Config.of_stored_run(values) if isinstance(values, dict) else None
@@ -72,7 +81,7 @@ class RunFolder:
             ) from error
 
     def write(self, work: Callable[[], None]) -> None:
-        """Do `work`, and do it again if the folder's storage went away meanwhile."""
+        """Call `work`, which writes to the folder, and retry it if the storage is unavailable."""
 
         def attempt() -> None:
             try:
@@ -89,7 +98,7 @@ class RunFolder:
         return os.path.exists(self.config) or os.path.exists(self.checkpoints)
 
     def begin(self, config: Config, is_new: bool) -> None:
-        """Clear away what a crash left half written, and store the config."""
+        """Prepare the folder for a job: delete partial files, reset markers, save the config."""
         for folder in (self.path, self.checkpoints):
             for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
@@ -98,14 +107,18 @@ class RunFolder:
             self.unsaved.touch()
         else:
             self.unsaved.unlink(missing_ok=True)
-        # A stop is one invocation's wish, and must not halt runs started from this file.
+        # `train.stop_at_step` applies to one invocation only. If it were saved, it would also halt
+        # the runs that are started from this config file.
         saved = config.override({"train.stop_at_step": None}).stored()
         with atomic_write(self.config) as file:
             yaml.safe_dump(saved, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
 
 
 def _has_format_version(file: Path) -> bool:
-    """It needs no torch, and executes nothing."""
+    """Return whether a `.pt` file has the `format_version` key that marks mocofast's own files.
+
+    This searches the file's raw bytes, so it needs no torch and executes nothing.
+    """
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
         for name in archive.namelist():
             if name.endswith("/data.pkl"):
