@@ -1,1 +1,1 @@
-"""What a run tells its owner: rows of metrics, warnings and the report."""
+"""What a run reports to its user: logged metrics, warnings and the HTML report."""

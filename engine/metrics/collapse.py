@@ -1,8 +1,8 @@
-"""Telling a collapse that is certain from the start of a healthy run, which looks much like one.
+"""Detecting representation collapse, without mistaking the start of a healthy run for it.
 
-Both have their queries bunched together and their loss near chance. A healthy run grows out of
-that. One whose queries are all equal has no gradient, and one whose weights have blown up has
-too little to come back.
+In both, the queries are bunched together and the loss is near chance. A healthy run grows out of
+that. A run whose queries are all equal has no gradient, and a run whose weights have blown up has
+too small a gradient to recover.
 """
 
 from dataclasses import dataclass
@@ -16,21 +16,24 @@ _LEARNING_SPREAD, _LEARNING_LOSS = 0.1, 0.9
 
 
 def is_stuck(loss: float, spread: float, chance_loss: float | None) -> bool:
-    """Whether the queries are bunched together, or the loss is at the method's chance."""
+    """Return whether the queries have almost no variance (`spread`), or the loss is near chance."""
     return spread < _LOW_SPREAD or (chance_loss is not None and loss > _NEAR_CHANCE * chance_loss)
 
 
 @dataclass
 class CollapseWatch:
+    """Tracks from step to step whether a run is healthy, has exploding weights or has collapsed."""
+
     chance_loss: float | None
-    healthy_norm: float  # Of all the weights, when the run was last seen healthy.
+    healthy_norm: float  # The norm of all weights when the run was last seen healthy.
     is_healthy: bool = True
     has_blown_up: bool = False
-    streak: int = 0  # Of collapsed steps. Once it has begun, every step must be reviewed.
+    streak: int = 0  # Collapsed steps in a row. While it is above 0, every step must be reviewed.
 
     def review(self, step: Sums, weights_norm: float) -> None:
-        """`step` holds the scores of one step alone."""
-        # A step's scores are older than its update, so they speak for the weights last reviewed.
+        """Update the run's health from a single step's scores and the weights' norm after it."""
+        # A step's scores are computed before its update, so they describe the weights that were
+        # last reviewed.
         is_low = self.chance_loss is None or step.loss < _LEARNING_LOSS * self.chance_loss
         learns = step.spread > _LEARNING_SPREAD and is_low
         has_recovered = self.has_blown_up and learns

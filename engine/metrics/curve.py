@@ -1,10 +1,13 @@
-"""One metric's values over a run of any length, as a bounded number of points."""
+"""A metric's history for plotting, averaged down to a bounded number of points."""
 
 _MOST_POINTS = 600
 
 
 class Curve:
-    """Each point is the mean of a window of values. Windows double whenever they are too many."""
+    """One metric's values over a run, as at most 600 points that each average a window of values.
+
+    Whenever there would be more points, neighbouring windows merge, which doubles their width.
+    """
 
     def __init__(self) -> None:
         self.last: float | None = None

@@ -1,4 +1,4 @@
-"""Whether a run helped: its rows of kNN accuracy on the same images, and the verdict in words."""
+"""Whether pretraining helped: comparing kNN accuracy before and after, and saying so in words."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,11 @@ from mocofast.engine.metrics.json_lines import Row
 
 
 def knn_row(step: int, hits: Hits, earlier: Sequence[Row] = ()) -> Row:
-    """The change is since step 0, if one of the `earlier` rows measured it on the same images."""
+    """Return the log row for a kNN measurement at `step`: its accuracy, margin and change.
+
+    The change is since step 0. It is None unless one of the `earlier` rows measured step 0 on the
+    same images.
+    """
     starts = [row for row in earlier if row["step"] == 0 and row.get("sample") == hits.checksum]
     change, change_margin = hits.change_since(starts[-1]["hits"]) if starts else (None, None)
     return {
@@ -24,18 +28,24 @@ def knn_row(step: int, hits: Hits, earlier: Sequence[Row] = ()) -> Row:
 
 
 def comparable(rows: Sequence[Row]) -> list[Row]:
-    """Return the rows that were measured as the last one was: the newest for each step."""
+    """Return the kNN rows measured on the same images as the last row: the newest for each step."""
     alike = (row for row in rows if row.get("sample") == rows[-1].get("sample"))
     return list({row["step"]: row for row in alike}.values())
 
 
 def best_row(rows: Sequence[Row]) -> Row:
-    """Step 0 is chosen only if there is no other. Of equal rows, the later one wins."""
+    """Return the row with the highest kNN accuracy. In a tie, the later step wins.
+
+    The row of step 0 is chosen only if there is no other.
+    """
     return max(rows, key=lambda row: (row["step"] > 0, row["top1"], row["step"]))
 
 
 def describe_gain(rows: Sequence[Row], with_verdict: bool = True) -> str:
-    """Set the first of the `comparable` rows against the last."""
+    """Return a message that compares the kNN accuracy of the first row and the last.
+
+    `rows` must come from `comparable`. The verdict says whether the change exceeds its 95% margin.
+    """
     first, last = rows[0], rows[-1]
     subject = f"kNN accuracy on {_images(last)}"
     if last["change"] is None:
@@ -55,7 +65,10 @@ def describe_teacher(row: Row) -> str:
 
 
 def teacher_warning(rows: Sequence[Row]) -> str | None:
-    """Judge by the last row, whose `change` is the teacher's lead over the student's start."""
+    """Return a warning if the teacher's kNN accuracy is not clearly above the student's at step 0.
+
+    Only the last of the teacher's `rows` counts. Its `change` is the teacher's lead.
+    """
     row = rows[-1]
     if row["change"] is None or row["change"] > row["change_margin"]:
         return None
@@ -67,7 +80,10 @@ def teacher_warning(rows: Sequence[Row]) -> str | None:
 
 
 def _images(row: Row) -> str:
-    """Only the monitor's rows have `held_out`."""
+    """Return a phrase for the images that a kNN row was measured on, such as "500 held-out images".
+
+    Only rows that were measured on `monitor.val` have the key `held_out`.
+    """
     kinds = {None: "of the run's images", True: "held-out images", False: "images of monitor.val"}
     images, groups = row["images"], row.get("groups", row["images"])
     in_groups = f", in {groups:,} groups of related ones" if groups < images else ""

@@ -12,7 +12,11 @@ _STARVED_SHARE = 0.2
 
 
 def config_warnings(config: Config, samples: int) -> Iterator[str]:
-    """Of values that the user named, or that a stored run has. A preset's own would follow."""
+    """Yield warnings about settings that would harm training on a dataset of `samples` images.
+
+    Such values come from the user or from a stored run. A preset's own values would have been
+    adjusted to fit.
+    """
     moco, optim, batch = config.moco, config.optim, config.train.batch_size
     if moco.stores_negatives and moco.queue_size > samples:
         yield (
@@ -26,7 +30,7 @@ def config_warnings(config: Config, samples: int) -> Iterator[str]:
 
 
 class HealthCheck:
-    """Gives each warning once."""
+    """Checks each row of metrics for signs of trouble, and gives each kind of warning only once."""
 
     def __init__(self, config: Config, total_steps: int, on_gpu: bool) -> None:
         self._config, self._on_gpu = config, on_gpu
@@ -56,7 +60,7 @@ class HealthCheck:
                 f"{row['skipped_steps']} steps gave non-finite values and were skipped. "
                 "If that goes on, lower optim.lr or use --train.precision bf16 or fp32."
             )  # fmt: skip
-        # The first row includes the loader's start.
+        # The first row is skipped, because its wait includes the loader's start-up.
         if self._on_gpu and self._rows > 1 and row["data_wait"] > _STARVED_SHARE:
             yield "starved", (
                 f"The GPU waits for data {row['data_wait']:.0%} of the time. "
@@ -64,8 +68,8 @@ class HealthCheck:
             )  # fmt: skip
         if row["loss"] is None:
             return
-        # A healthy run also starts near chance, with its queries bunched together.
-        # A bank's keys are an epoch old, which keeps its loss above chance for several epochs.
+        # A healthy run also starts near chance, with its queries bunched together. A memory bank's
+        # keys are an epoch old, which keeps the loss above chance for several epochs.
         chance = None if method.negatives == "bank" else row["chance_loss"]
         stuck = is_stuck(row["loss"], row["spread"], chance)
         if row["spread"] < NO_SPREAD or (stuck and row["step"] > self._should_learn_by):
@@ -75,7 +79,8 @@ class HealthCheck:
                 f"{row['loss']:.2f}{at_chance}. Look at the images "
                 "with `mocofast data preview`, lower optim.lr, or raise moco.momentum."
             )  # fmt: skip
-        # With a momentum encoder, a good one does tell an image from the rest of a small batch.
+        # With a momentum encoder and only the batch as negatives, a good model does tell an image
+        # from the rest of a small batch, so a high accuracy is no sign of a leak.
         is_easy = method.negatives == "batch" and method.keys_from == "momentum encoder"
         if not is_easy and row["step"] > self._queue_full_at and (row["top1"] or 0) > _LEAKING_TOP1:
             yield "leak", (

@@ -1,4 +1,4 @@
-"""Files of one JSON object a line, which a crash may cut short at any moment."""
+"""Reading and writing JSON Lines files, whose last line a crash may have cut short."""
 
 import json
 import logging
@@ -20,7 +20,10 @@ def read_rows(path: Path, required: str | None = None) -> list[Row]:
 
 
 def iter_rows(path: Path, required: str | None = None) -> Iterator[Row]:
-    """Only the whole lines. One that is damaged, or lacks the `required` key, gets a warning."""
+    """Yield the rows of a JSON Lines file, if it exists, ignoring an unfinished last line.
+
+    A line that is damaged, or lacks the `required` key, is skipped with a warning.
+    """
     if not path.exists():
         return
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Sums over the steps since the last row of metrics. They stay on the device until it is due."""
+"""Running sums of the steps' metrics, which stay on the device until a row of metrics is logged."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,7 +12,7 @@ MOST_NAMED = 16
 
 
 class Scores(NamedTuple):
-    """One step's scalars."""
+    """One training step's loss, pretext accuracy and spread of the queries, as scalar tensors."""
 
     loss: Tensor
     top1: Tensor  # The share of queries whose own key scores highest.
@@ -20,7 +20,10 @@ class Scores(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Checkpoints store them in this order."""
+    """The scores summed over several steps, and the numbers of finite and of skipped steps.
+
+    Checkpoints store the fields in this order.
+    """
 
     loss: float
     top1: float
@@ -33,11 +36,15 @@ class Meters:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.tensor = torch.zeros(len(Sums._fields), dtype=dtype, device=device)
         self._of_names = torch.zeros(MOST_NAMED, dtype=dtype, device=device)
-        # The method's first step shows these.
+        # The method's first step sets these two.
         self._names, self.has_top1 = list[str](), True
 
     def named(self, losses: Mapping[str, Tensor], logged: Mapping[str, Tensor]) -> list[Tensor]:
-        """Return the values that need a sum of their own. A method's only loss needs none."""
+        """Check a method's losses and logged values, keep their names, and return those to sum.
+
+        If there is only one loss and nothing else, the list is empty: the total loss has a sum
+        already.
+        """
         if not (isinstance(losses, Mapping) and losses):
             raise UsageError("`losses` must return a dict of names and scalar tensors.")
         values = {f"loss/{name}": value for name, value in losses.items()}
@@ -50,7 +57,7 @@ class Meters:
         return list(values.values()) if len(values) > 1 else []
 
     def add(self, stacked_scores: Tensor, finite: Tensor) -> None:
-        """A step that was not finite is only counted."""
+        """Add one step's scores to the sums. A step that is not `finite` only counts as skipped."""
         scores, named = torch.where(finite, stacked_scores, 0).tensor_split([len(Scores._fields)])
         if len(named):
             self._of_names[: len(named)] += named
@@ -58,7 +65,7 @@ class Meters:
         self.tensor += torch.cat([scores, good_steps, skipped_steps])
 
     def read(self) -> Sums:
-        """It waits for the device."""
+        """Return the sums as Python floats. This waits for the device."""
         return Sums(*self.tensor.tolist())
 
     def read_named(self) -> dict[str, float]:
@@ -69,7 +76,7 @@ class Meters:
         return {"meters": self.tensor, "named_meters": self._of_names}
 
     def read_since(self, earlier: Tensor) -> Sums:
-        """What was added since `tensor` was `earlier`."""
+        """Return what was added to the sums since `earlier`, which is a copy of `self.tensor`."""
         return Sums(*(self.tensor - earlier).tolist())
 
     def reset(self) -> None:

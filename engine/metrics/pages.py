@@ -1,4 +1,4 @@
-"""What the HTML reports share: their templates, their colours and their charts."""
+"""Helpers that the HTML reports share: template rendering, colours and embedded charts."""
 
 import io
 from base64 import b64encode
@@ -24,7 +24,7 @@ def write_page(template: str, output: Output, **values: Any) -> None:
 
 
 def embedded(axes: Axes) -> str:
-    """The chart in the pages' style, as base64 SVG."""
+    """Apply the reports' style to a chart, and return its figure as base64-encoded SVG."""
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     svg, figure = io.BytesIO(), axes.get_figure(root=True)

@@ -1,4 +1,4 @@
-"""One self-contained HTML page of curves and tables, for one run or several."""
+"""The HTML report: one self-contained page of curves and tables, for one run or several."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -48,8 +48,10 @@ class Run:
     settings: dict[str, Any]
     curves: dict[str, Curve]
     medians: dict[str, float]
-    knn: list[Row]  # The monitor's measurements if there are any, and otherwise the sample's.
-    has_verdict: bool  # The sample gives none for a run that has a monitor.
+    # The kNN rows of `monitor.val` if there are any, or else those of the run's own images.
+    knn: list[Row]
+    # Whether to say if the run helped. With a monitor, only the monitor's rows may decide that.
+    has_verdict: bool
     warnings: Excerpt
     unusable: Excerpt
 
@@ -62,7 +64,10 @@ class Run:
         return next((row for row in reversed(self.knn) if row["step"] > 0), {})
 
     def summary(self) -> dict[str, float | None]:
-        """The last value of each metric, and of the two speeds their median."""
+        """Return the run's headline figures: each metric's last value, and kNN before and after.
+
+        Throughput and data wait are given as their medians over the run instead.
+        """
         last = {key: curve.last for key, curve in self.curves.items()}
         gain = {
             "knn_before": self.before.get("top1"),
@@ -77,11 +82,13 @@ class Run:
 def read_run(path: str | Path, number: int = 0) -> Run:
     folder = RunFolder(path)
     if not folder.config.is_file():
-        raise UsageError(f"{path} is no run folder: it has no config.yaml. Give pretrain's --out.")
+        raise UsageError(
+            f"{path} is not a run folder: it has no config.yaml. Give pretrain's --out."
+        )
     settings = flatten(yaml.safe_load(folder.config.read_bytes()))
     del settings["out"]
     curves = {key: Curve() for key in ("step", "chance_loss", *_CHARTS)}
-    speeds = {key: array("d") for key in _SPEEDS}  # A median needs them all.
+    speeds = {key: array("d") for key in _SPEEDS}  # These keep every value, for a median.
     for row in iter_rows(folder.metrics, "step"):
         for key, curve in curves.items():
             if (value := row.get(key)) is not None:
@@ -90,7 +97,9 @@ def read_run(path: str | Path, number: int = 0) -> Run:
                     speeds[key].append(value)
     monitored = read_rows(folder.monitor, "top1") if settings.get("monitor.val") else []
     sampled = read_rows(folder.knn, "top1")
-    if settings.get("data.group_column"):  # A stored row with no `groups` let a group vote.
+    # In a stored row with no `groups`, an image's related images could vote for it, so such rows
+    # are left out.
+    if settings.get("data.group_column"):
         sampled = [row for row in sampled if "groups" in row]
     return Run(
         name=str(path),
@@ -130,7 +139,10 @@ def write_report(
 
 
 def _chart(runs: list[Run], key: str, factor: float) -> str | None:
-    """Base64 SVG. It holds no text of the user's: the page's table is the legend."""
+    """Plot the metric `key` of all runs as base64-encoded SVG, or return None if no run has it.
+
+    The chart holds no text from the user, such as a run's name: the page's table is the legend.
+    """
     figure = Figure(figsize=(4.6, 2.9), layout="constrained")
     axes = figure.subplots()
     for run in runs:

@@ -1,4 +1,4 @@
-"""From the meters' readings to a row of metrics, a line of progress and any warnings."""
+"""Turning the training loop's sums into logged rows of metrics, progress lines and warnings."""
 
 import logging
 
@@ -47,12 +47,12 @@ class MetricsReporter:
         self._bar.update(self._task, completed=done, slowdown=self._work_left(done) / later_steps)
 
     def _work_left(self, done: int) -> float:
-        """In steps like the latest one."""
+        """Return the compute left after `done` steps, in units of the latest step's cost."""
         sizes = self._sizes
         return (sizes.total_cost - sizes.cost_until(done)) / sizes.phase_of(done - 1).cost
 
     def report_start(self, accuracy: float) -> None:
-        """The row of step 0. It has no step to speak of, so its other metrics are null."""
+        """Log the kNN `accuracy` before training as step 0's row, with null training metrics."""
         row = dict.fromkeys(("loss", "top1", "spread", "lr", "images_per_s", "data_wait"))
         known = {"chance_loss": self._chance_loss, "skipped_steps": 0, "knn_top1": accuracy}
         self._run_log.add_metrics({"step": 0, "epoch": 0, **row, **known})
@@ -64,7 +64,10 @@ class MetricsReporter:
         )
 
     def report(self, step: int, meters: Meters, throughput: Throughput, readings: Row) -> None:
-        """`step` counts from 1. `readings` are of that step alone."""
+        """Log a row of metrics averaged since the previous row, and show progress and warnings.
+
+        `step` counts from 1. `readings` are extra values that were measured at that step alone.
+        """
         sums = meters.read()
 
         def mean(total: float) -> float | None:
@@ -96,7 +99,10 @@ class MetricsReporter:
             self._run_log.add_warning(step, warning)
 
     def _show(self, row: Row, seconds_left: float) -> None:
-        """Within 80 columns, for ImageNet's figures too."""
+        """Show a row's loss and speed in the progress bar, or in a log line if the bar is disabled.
+
+        The text fits in 80 columns, even with figures as large as ImageNet's.
+        """
         loss = "none" if row["loss"] is None else f"{row['loss']:.3f}"
         status = f"loss {loss}  {row['images_per_s']:,.0f} im/s  wait {row['data_wait']:.0%}"
         self._bar.update(self._task, description=status)

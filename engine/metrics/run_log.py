@@ -1,4 +1,4 @@
-"""A run's record: its metrics, its warnings and its unusable files. Rank 0 writes it."""
+"""A run's log files of metrics, kNN accuracy, warnings and unusable images. Rank 0 writes them."""
 
 import logging
 import time
@@ -26,18 +26,24 @@ class RunLog:
         self._listed_paths: set[str] = set()
         self._warnings: list[Row] = []
         self.monitor_rows: list[Row] = []
-        self._monitored_in_metrics: list[Row] = []  # From before the run had a monitor.jsonl.
-        self.knn_rows: list[Row] = []  # Of the sample of the run's own images.
-        self.teacher_rows: list[Row] = []  # On the same images as either of those.
+        # The monitor's accuracies that only metrics.jsonl has, from before the run had a
+        # monitor.jsonl.
+        self._monitored_in_metrics: list[Row] = []
+        self.knn_rows: list[Row] = []  # kNN accuracy on a sample of the run's own images.
+        # The teacher's kNN accuracy, on the monitor's images or on that sample.
+        self.teacher_rows: list[Row] = []
         self.ending: Ending = "failed"
 
     @property
     def seconds(self) -> float:
-        """This job's, and those that earlier jobs took for the steps that stand."""
+        """Return the run's elapsed time: this job's, plus earlier jobs' up to the resumed step."""
         return self._earlier_seconds + time.perf_counter() - self._started
 
     def rewind(self, step: int, trackers: Iterable[str]) -> None:
-        """Make the files as they were after `step`, so that each later step is logged once."""
+        """Cut the log files back to `step`, where the run resumes, and start the named trackers.
+
+        Each later step is then logged only once, even if an earlier job had got further.
+        """
         folder = self._folder
         metrics = [row for row in read_rows(folder.metrics, "step") if row["step"] <= step]
         if step == 0:
@@ -57,14 +63,15 @@ class RunLog:
             if "knn_top1" in row and row["step"] not in steps
         ]
 
-        # Those of step 0 are about the config, and every start gives them again.
+        # The warnings of step 0 are dropped: they are about the config, and every start gives them
+        # again.
         self._warnings = [
             row for row in read_rows(folder.warnings, "step") if 0 < row["step"] <= step
         ]
         write_rows(folder.warnings, self._warnings)
 
         unusable = read_rows(folder.unusable, "path")
-        write_rows(folder.unusable, unusable)  # Without a last line that a crash cut short.
+        write_rows(folder.unusable, unusable)  # Rewriting drops a last line that a crash cut short.
         self._listed_paths = {row["path"] for row in unusable}
 
     def add_metrics(self, row: Row) -> None:
@@ -79,7 +86,8 @@ class RunLog:
 
     def add_monitored(self, step: int, hits: Hits) -> None:
         row = knn_row(step, hits, self.monitor_rows) | {"held_out": hits.held_out}
-        if step:  # Later rows are compared only with the start, and may be many and long.
+        # Rows are compared only with step 0, so later ones need not store their long `hits`.
+        if step:
             del row["hits"]
         self.monitor_rows.append(row)
         self._append(self._folder.monitor, row)
@@ -92,12 +100,18 @@ class RunLog:
 
     @property
     def monitored_start(self) -> float | None:
-        """The monitor's accuracy at step 0, if it was measured on today's sets."""
+        """Return the kNN accuracy on `monitor.val` at step 0.
+
+        Return None unless it was measured on the same images as the monitor's latest row.
+        """
         starts = (row["top1"] for row in comparable(self.monitor_rows) if row["step"] == 0)
         return next(starts, None)
 
     def best_steps(self) -> set[int]:
-        """Return the best steps by the monitor and by the sample. Of equal ones, the later wins."""
+        """Return the steps with the best kNN accuracy, on `monitor.val` and on the run's images.
+
+        In a tie, the later step wins. Step 0 is never included.
+        """
         curves = self._monitored_in_metrics, *map(comparable, (self.monitor_rows, self.knn_rows))
         return {best_row(curve)["step"] for curve in curves if curve} - {0}
 
@@ -108,7 +122,8 @@ class RunLog:
         for name, tracker in list(self._trackers.items()):
             try:
                 call(tracker)
-            except Exception as error:  # Whatever it is, training does not need the tracker.
+            # Training does not need the tracker, so no error may stop it.
+            except Exception as error:
                 del self._trackers[name]
                 log.warning(f"Logging to {name} has failed ({error}). The next start catches up.")
 
@@ -131,7 +146,10 @@ class RunLog:
 
 
 def _measurements_until(step: int, file: Path) -> list[Row]:
-    """Cut the file there and return its rows. A run at step 0 measures its start again."""
+    """Drop the rows after `step` from a file of kNN measurements, and return the rest.
+
+    At step 0 all rows are dropped, since the run then measures its start again.
+    """
     rows = [row for row in read_rows(file, "top1") if row["step"] <= step] if step else []
     if file.exists():
         write_rows(file, rows)

@@ -1,4 +1,4 @@
-"""Throughput, and the share of time in which the device had no step to run."""
+"""Measuring training speed, and the share of time in which the device waited for data."""
 
 import time
 from collections.abc import Iterator
@@ -14,20 +14,24 @@ class Throughput(NamedTuple):
 
 
 class _HostEvent:
-    """A moment on the host, with the interface of a CUDA event."""
+    """A timestamp on the CPU, with the interface of a CUDA event."""
 
     def record(self) -> None:
         self._at = time.perf_counter()
 
     def synchronize(self) -> None:
-        """The host has always caught up with itself."""
+        """Do nothing, since work on the CPU is synchronous and there is nothing to wait for."""
 
     def elapsed_time(self, later: "_HostEvent") -> float:
         return 1000 * (later._at - self._at)
 
 
 class ThroughputMeter:
-    """On a GPU the host runs ahead, so only the device's own clock can tell that it starved."""
+    """Measures the steps per second, and the share of time that the device is idle between steps.
+
+    On a GPU it uses CUDA events: the host runs ahead, so only the device's own clock can tell that
+    the device waited for data.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
@@ -43,11 +47,11 @@ class ThroughputMeter:
         yield
         previous_end, self._last_end = self._last_end, self._record_event()
         self._steps.append((start, self._last_end))
-        # Stay one step ahead and no more, or queued batches would fill the GPU's memory.
+        # The host stays at most one step ahead, or queued batches would fill the GPU's memory.
         previous_end.synchronize()
 
     def read(self) -> Throughput:
-        """Since the last restart."""
+        """Wait for the latest step to end, and return the throughput since the last `restart`."""
         self._last_end.synchronize()
         total_ms = self._restarted.elapsed_time(self._last_end)
         busy_ms = sum(start.elapsed_time(end) for start, end in self._steps)

@@ -1,1 +1,4 @@
-"""Where a run's metrics also go. `metrics.jsonl` is the record, and each tracker follows it."""
+"""Experiment trackers: sending a run's metrics to TensorBoard, Weights & Biases or MLflow.
+
+`metrics.jsonl` is the authoritative record, and each tracker mirrors it.
+"""

@@ -1,4 +1,4 @@
-"""The trackers that `log.to` names."""
+"""Creating the experiment trackers that `log.to` names, and checking that they are installed."""
 
 from importlib.util import find_spec
 from pathlib import Path

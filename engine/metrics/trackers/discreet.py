@@ -1,4 +1,4 @@
-"""What a service's client prints, without the secrets in the address that it was given."""
+"""Hiding the passwords and tokens of a tracking service's URL in what its client library prints."""
 
 import os
 from typing import Any, TextIO

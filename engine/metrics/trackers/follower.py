@@ -1,4 +1,6 @@
-"""A process of its own follows `metrics.jsonl` for each service, so that none can hold training up.
+"""A subprocess for each tracking service, which sends it the rows of `metrics.jsonl` as they come.
+
+A slow or failing service therefore cannot hold training up. The subprocess is started as:
 
 python -m mocofast.engine.metrics.trackers.follower SERVICE RUN
 """
@@ -25,13 +27,16 @@ from mocofast.engine.metrics.trackers.tracker import Ending
 
 log = logging.getLogger(__name__)
 
-_SECONDS_TO_FINISH = 20  # Within the 30 that torchrun and SLURM grant after a signal.
+_SECONDS_TO_FINISH = 20  # This is within the 30 s that torchrun and SLURM grant after a signal.
 _SECONDS_BETWEEN_RESTARTS = 600
 _POLL_S = 0.5
 
 
 class Follower:
-    """The training process's side. It only starts, watches and ends the other."""
+    """A tracker that leaves the sending of metrics to a subprocess.
+
+    This object lives in the training process. It only starts, watches and ends the subprocess.
+    """
 
     def __init__(self, service: str, run: Path) -> None:
         self._service, self._run = service, run.absolute()
@@ -44,7 +49,7 @@ class Follower:
         with self._log_file.open("ab") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__, self._service, str(self._run)],
-                stdin=subprocess.PIPE,  # It closes when training ends, in whatever way.
+                stdin=subprocess.PIPE,  # The pipe closes when training ends, in whatever way.
                 stdout=output,
                 stderr=output,
             )
@@ -82,14 +87,15 @@ def follow(service: str, run: Path) -> None:
 
     def watch_training() -> None:
         nonlocal ending
-        if word := os.read(sys.stdin.fileno(), 64):  # A job that is killed says nothing.
+        # A killed job sends nothing, so the ending stays "failed".
+        if word := os.read(sys.stdin.fileno(), 64):
             ending = cast(Ending, word.decode())
         ended.set()
         time.sleep(_SECONDS_TO_FINISH)
-        os._exit(1)  # A killed parent cannot end a stalled follower.
+        os._exit(1)  # The follower ends itself, since a killed parent cannot end a stalled one.
 
     threading.Thread(target=watch_training, daemon=True).start()
-    # A killed job's follower may still be finishing.
+    # The lock is needed because a killed job's follower may still be finishing.
     with locked(run / f".{service}.lock"), (run / "metrics.jsonl").open("rb") as rows:
         sink = SERVICES[service](run, flatten(yaml.safe_load((run / "config.yaml").read_bytes())))
         unfinished_line, is_last_round = b"", False

@@ -1,4 +1,7 @@
-"""Weights & Biases and MLflow. Neither can forget a step, so each gets only those that it lacks."""
+"""Clients that send a run's metrics to Weights & Biases and to MLflow.
+
+Neither service can delete a logged step, so each is sent only the steps that it lacks.
+"""
 
 import os
 import shutil
@@ -37,8 +40,9 @@ class Wandb:
         id_file, folder_file = run / "wandb-run-id", run / "wandb-folder"
         run_id = os.environ.get("WANDB_RUN_ID") or _recall(id_file) or uuid.uuid4().hex[:16]
         _remember(id_file, run_id)
-        # An offline run cannot be reopened. It is written anew, under the same id. WANDB_DIR may
-        # also have other programs' parts of that run, so there only our own goes.
+        # An offline W&B run cannot be reopened, so it is deleted and written anew under the same
+        # ID. WANDB_DIR may also hold other programs' parts of that run, so there only the folder
+        # that we wrote is deleted.
         for earlier in (*run.glob("wandb/*"), Path(_recall(folder_file))):
             if earlier.match(f"wandb/offline-run-*-{run_id}"):
                 shutil.rmtree(earlier, ignore_errors=True)
@@ -73,19 +77,23 @@ class Mlflow:
         _remember(store_file, store if _local_path(store) else public_form(store))
         self._client.update_run(self._id, status="RUNNING")
         stored = self._client.get_run(self._id).data
-        # A parameter cannot be changed, so each keeps its first value.
+        # MLflow cannot change a logged parameter, so each keeps its first value.
         new = [
             mlflow.entities.Param(k, str(v)) for k, v in config.items() if k not in stored.params
         ]
         self._client.log_batch(self._id, params=new)
-        # By name, since a kill may have come between two metrics of one row.
+        # The logged steps are kept for each metric, since a kill may have come between two metrics
+        # of one row.
         self._steps = {
             name: {metric.step for metric in self._client.get_metric_history(self._id, name)}
             for name in stored.metrics
         }
 
     def _find_or_create(self, run: Path) -> str:
-        """The folder remembers one id for each store that it was sent to."""
+        """Return the ID of the MLflow run that belongs to this run folder, creating one if needed.
+
+        The folder remembers one ID for each MLflow store that its metrics were sent to.
+        """
         import mlflow
 
         id_file = run / "mlflow-run-id"
@@ -126,7 +134,11 @@ class Mlflow:
 
 
 def _mlflow_store(asked: str, earlier: str) -> str:
-    """A URI that means the same from any working folder: the earlier one, unless another is set."""
+    """Return the MLflow tracking URI to use, in a form independent of the working directory.
+
+    The run's `earlier` URI is kept, unless its local store is gone or MLFLOW_TRACKING_URI names
+    another. In those cases `asked` is used, with a relative path made absolute.
+    """
     path, earlier_path = _local_path(asked), _local_path(earlier)
     if earlier and (earlier_path is None or earlier_path.exists()):
         if not os.environ.get("MLFLOW_TRACKING_URI"):

@@ -1,4 +1,4 @@
-"""TensorBoard's event files, in the run folder."""
+"""The tracker that writes a run's metrics as TensorBoard event files, in the run folder."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What the run's log needs from a tracker."""
+"""The interface that an experiment tracker must implement to receive a run's metrics."""
 
 from typing import Literal, Protocol
 
@@ -9,7 +9,10 @@ Ending = Literal["finished", "interrupted", "failed"]
 
 class Tracker(Protocol):
     def rewind(self, rows: list[Row]) -> None:
-        """Called first, with all rows up to the checkpoint that the run continues from."""
+        """Start the tracker, given all `rows` up to the checkpoint that the run continues from.
+
+        This is called before any other method.
+        """
 
     def log(self, row: Row) -> None: ...
 
