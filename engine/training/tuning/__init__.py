@@ -1,1 +1,1 @@
-"""Timing the ways to compute a step on the user's own device, and remembering the fastest."""
+"""The tuner, which times alternative ways to compute a step and stores the fastest for a device."""

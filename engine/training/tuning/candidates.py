@@ -1,4 +1,4 @@
-"""What the tuner may change, the largest expected gains first."""
+"""The changes to the training step that the tuner tries, with the largest expected gains first."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from mocofast.kernels.batch_norm.tiles import DEFAULT_TILES, TILE_SHAPES
 
 
 class Candidate(NamedTuple):
-    """Another value for one field of `Choices`."""
+    """A change for the tuner to try: a new value for one field of `Choices`."""
 
     name: str
     value: Any
@@ -20,18 +20,27 @@ class Candidate(NamedTuple):
         return replace(choices, **{self.name: self.value})
 
     def can_matter(self, choices: Choices) -> bool:
-        """Tiles matter only while their kernels run."""
+        """Return whether this change can affect a step that uses these `choices`.
+
+        BatchNorm's tile shapes matter only while our own BatchNorm kernels run.
+        """
         return self.name != "batch_norm_tiles" or choices.batch_norm == "ours"
 
 
 def fallbacks(choices: Choices) -> list[Choices]:
-    """Ever plainer steps, down to stock torch's, for when these choices give a wrong result."""
+    """Return `choices` and then ever plainer ones, to try in turn if a step gives a wrong result.
+
+    The last is the step with stock torch's operations.
+    """
     one_stream = replace(choices, key_stream=False, gradient_stream=False)
     return list(dict.fromkeys([choices, one_stream, Choices(), STOCK_TORCH]))
 
 
 def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
-    """None of them overrules what the config asks for by name."""
+    """Return the changes for the tuner to try. None overrules a setting that the config makes.
+
+    `wide` adds other tile shapes and `torch.compile`.
+    """
     found, free_kernels = [], config.train.kernels == "auto"
     ranks, on_gpu = runtime.ranks.size, runtime.device.type == "cuda"
     if (
@@ -44,7 +53,8 @@ def candidates(config: Config, runtime: Runtime, wide: bool) -> list[Candidate]:
         layouts = ["padded"] if is_odd else ["unshuffled", "padded"]
         found += [Candidate("stem", layout) for layout in layouts]
     switches = side_streams(config, ranks, runtime.cuda_graph)[::-1]
-    # On a GPU, the fold's torch form would multiply in fp32. The widest stages gain least from it.
+    # On a GPU, the fold's reference implementation would multiply in fp32, so only its Triton
+    # kernel is tried. The widest stages come first, since they gain least from folding.
     if config.train.fold == "auto" and ("fold" in runtime.kernels or not on_gpu):
         switches += [f"fold_stage_{stage}" for stage in reversed(foldable_stages(config, ranks))]
     found += [Candidate(name, not getattr(runtime.choices, name)) for name in switches]

@@ -1,4 +1,4 @@
-"""Whether a first step gave what the plain torch step gives: its loss, statistics and gradients."""
+"""Checking that a tuned step gives the same loss, statistics and gradients as stock torch's."""
 
 import math
 from collections.abc import Iterator
@@ -13,11 +13,15 @@ from mocofast.kernels.comparison import Gap, first_fault, relative_error
 
 
 class _Limits(NamedTuple):
-    """Rounding picks the side of many ReLUs, so these are far wider than the kernels' own."""
+    """The relative errors allowed between a tuned step's results and those of stock torch.
+
+    They are far wider than the kernels' own limits, because rounding flips many ReLUs on or off.
+    """
 
     statistics: float
-    norm: float  # Of one tensor's gradient. One that is missing is off by 1.
-    direction: float  # The distance at a norm of 1. Unrelated gradients are 1.4 apart.
+    norm: float  # The error in the norm of one tensor's gradient. A missing one is off by 1.
+    # The distance between two gradients scaled to a norm of 1. Unrelated ones are 1.4 apart.
+    direction: float
 
 
 _LIMITS = {
@@ -33,14 +37,21 @@ class WrongResult(Exception):
 
 
 class Results(NamedTuple):
-    """On the host, so that they outlive their step and take none of the device's memory."""
+    """The loss, BatchNorm statistics and gradients of one training step, for a comparison.
+
+    They are copied to the CPU, so that they outlive their step and take none of the device's
+    memory.
+    """
 
     statistics: dict[str, Tensor]
     gradients: dict[str, Tensor]
 
     @classmethod
     def of(cls, step: TrainStep) -> "Results":
-        """After a first step with no weight decay, a first moment is a multiple of the gradient."""
+        """Copy the results from a `TrainStep` that has run exactly once, with no weight decay.
+
+        The gradients are read from the optimizer's first moments, which are then multiples of them.
+        """
         statistics = {"loss": torch.tensor(step.meters.read().loss)}
         for role, encoder in step.encoders.items():
             if len(running := encoder.running_statistics):
@@ -59,7 +70,10 @@ def require_agreement(found: Results, plain: Results, dtype: torch.dtype) -> Non
 
 
 def step_gaps(found: Results, plain: Results, dtype: torch.dtype) -> Iterator[Gap]:
-    """Each error beside its limit. Tensor by tensor, since a few hold most of the whole norm."""
+    """Yield each error of the `found` results against the `plain` torch step's, with its limit.
+
+    Gradients are compared tensor by tensor, since a few tensors hold most of the total norm.
+    """
     limits = _LIMITS[dtype]
     for name, wanted in plain.statistics.items():
         error = relative_error(found.statistics[name], wanted)
@@ -74,10 +88,10 @@ def step_gaps(found: Results, plain: Results, dtype: torch.dtype) -> Iterator[Ga
 
 
 def _scales(gradients: dict[str, Tensor]) -> dict[str, float]:
-    """What each gradient's errors are relative to, which is mostly its own norm.
+    """Return the norm by which each gradient's errors are divided, which is usually its own norm.
 
-    But a later BatchNorm can cancel a shift or a scale, and leave only rounding as its gradient.
-    So a vector counts as a quarter at least of the other tensor of its layer.
+    But a later BatchNorm can cancel a bias or a scale, and leave only rounding noise as its
+    gradient. So a vector's RMS counts as at least a quarter of that of its layer's other tensor.
     """
     sizes = {name: float(grad.norm()) / math.sqrt(grad.numel()) for name, grad in gradients.items()}
     vectors = [name for name, grad in gradients.items() if grad.ndim == 1]

@@ -37,14 +37,16 @@ _LEAST_GAIN = 1.02
 _BATCHES, _WARM_UP_STEPS, _TIMED_STEPS = 2, 4, 16
 # The search starts from the settings of NVIDIA's MLPerf entry for ResNet-50.
 FIRST_GUESS = DecoderSettings(hardware_share=0.99, threads=6, only_the_crops=True)
-# DALI's default, a share halfway down, and that of NVIDIA's own test for Hopper with 70 threads.
+# Other shares of the JPEGs for the hardware decoder: DALI's default, one about half as large, and
+# that of NVIDIA's own test for Hopper with 70 threads.
 _OTHER_SHARES = 0.65, 0.35, 0.12
 
 
 def tuned_loader(source: Source, config: Config, phases: Phases, is_new: bool) -> Loader:
-    """Return the run's loader. `phases` must have started.
+    """Return the run's loader, with DALI's settings tuned for a new run. `phases` must be started.
 
-    A resume decodes as the run began. One that has no record of that takes DALI's defaults.
+    A resumed run decodes with the settings that it began with, or with DALI's defaults if it has no
+    record of them.
     """
     runtime = phases.loader_runtime
     store, ranks = LoaderStore(config, runtime), runtime.ranks
@@ -65,7 +67,10 @@ def tuned_loader(source: Source, config: Config, phases: Phases, is_new: bool) -
 
 
 def tune_decoder(config: Config) -> dict[str, Any] | None:
-    """Search afresh with no time limit, for `mocofast tune`. Returns None if DALI would not run."""
+    """Search for DALI's fastest settings from scratch, with no time limit, for `mocofast tune`.
+
+    Return the best settings and each trial's verdict, or None if the run would not use DALI.
+    """
     with join_ranks(config.train.timeout_s) as ranks:
         request = Request(config, ranks)
         config, source = request.resolve(), request.index
@@ -93,7 +98,7 @@ def _with_decoder(loader: Loader, decoder: DecoderSettings) -> Loader:
 
 
 class DecoderTuner(Contest[DecoderSettings]):
-    """It changes one setting at a time, and keeps each change that makes all ranks faster."""
+    """Tunes DALI's decoder one setting at a time, and keeps each change that speeds up training."""
 
     def __init__(self, loader: Loader, phases: Phases, store: LoaderStore) -> None:
         super().__init__(phases.loader_runtime.ranks, _LEAST_GAIN)
@@ -118,7 +123,11 @@ class DecoderTuner(Contest[DecoderSettings]):
         ]
 
     def search(self, earlier: DecoderSearch | None, deadline: float = math.inf) -> DecoderSearch:
-        """Go on from an `earlier` search until the deadline, and cache the result."""
+        """Try decoder settings until the deadline, and cache and return the search's result.
+
+        An `earlier` search is continued where it stopped. The training state is restored
+        afterwards.
+        """
         state = self._phases.step.snapshot()
         found = self._search(earlier or DecoderSearch(self._first_guess), deadline)
         self._phases.step.restore(state)
@@ -132,12 +141,12 @@ class DecoderTuner(Contest[DecoderSettings]):
             self.best, self.best_ms = start.best, self._ms(start.best)
         except TrialFailed as failure:
             self._note(Verdict("decoder", start.best.describe(), "dropped", reason=str(failure)))
-            # The loader has passed its self-check with its own settings.
+            # Fall back to the loader's own settings, with which it has passed its self-check.
             own = DecoderSearch(self._loader.settings.decoder, start.tried)
             return own if own.best == start.best else self._search(own, deadline)
         reported = len(self.verdicts)
         for number in range(start.tried, len(self.candidates)):
-            # One candidate is always tried, so that later starts get on.
+            # At least one candidate is always tried, so that each start makes progress.
             if len(self.verdicts) > reported and self._ranks.any(time.monotonic() > deadline):
                 return DecoderSearch(self.best, number)
             name, value = self.candidates[number]
@@ -166,12 +175,15 @@ class DecoderTuner(Contest[DecoderSettings]):
         return (times[1] - times[0]) / _TIMED_STEPS
 
     def _on_all_ranks(self, views: Iterator[Views]) -> Iterator[Views]:
-        """One rank's failure ends the trial on all, before the others can wait for it in a step."""
+        """Yield the batches of `views`. If any rank fails to load one, all raise `TrialFailed`.
+
+        The ranks agree before each step, so that none waits inside the step for a rank that failed.
+        """
         while True:
             failure = None
             try:
                 loaded = next(views)
-            except Exception as error:  # Drivers and decoders fail in many ways, with one remedy.
+            except Exception as error:  # Drivers and decoders fail in many ways. All end the trial.
                 failure = f"{type(error).__name__}: {error}".splitlines()[0]
             self._require_no_failure(failure)
             yield loaded

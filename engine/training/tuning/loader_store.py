@@ -1,4 +1,7 @@
-"""Where the loader's choices on a GPU are kept: in the run folder, and in a cache for new runs."""
+"""Storing the backend and DALI settings chosen for the loader on a GPU.
+
+They are kept in the run folder for a resume, and DALI's settings also in a cache for new runs.
+"""
 
 import hashlib
 import json
@@ -28,7 +31,7 @@ class LoaderChoices(NamedTuple):
 
 class DecoderSearch(NamedTuple):
     best: DecoderSettings
-    tried: int = 0  # Of the candidates, in their order. The next new run goes on with the rest.
+    tried: int = 0  # How many candidates were tried, in order. The next new run tries the rest.
 
 
 class LoaderStore:
@@ -38,7 +41,10 @@ class LoaderStore:
         self._run_file = RunFolder(config.out).loader
 
     def of_run(self) -> LoaderChoices | None:
-        """Return what the run's earlier starts used, if they had the same kind of device."""
+        """Return the loader's backend and decoder settings that this run used before it resumed.
+
+        Return None if there is no readable record, or if it is for another kind of device.
+        """
         with suppress(*_UNREADABLE):
             content = json.loads(self._run_file.read_bytes())
             if content["device"] == self._device:
@@ -46,7 +52,11 @@ class LoaderStore:
         return None
 
     def keep_for_run(self, settings: LoaderSettings) -> None:
-        """On a CPU, `auto` always gives the same backend, and only DALI has settings to keep."""
+        """Save the loader's backend and decoder settings in the run folder, for a resume.
+
+        On a CPU they are saved only for DALI: `auto` always gives the same backend there, and no
+        other backend has settings.
+        """
         if self._runtime.device.type == "cuda" or settings.backend == "dali":
             content = {"backend": settings.backend, "decoder": asdict(settings.decoder)}
             _write(self._run_file, {"device": self._device, **content})
@@ -62,7 +72,11 @@ class LoaderStore:
         _write(self.cache_file(image_pixels), content)
 
     def cache_file(self, image_pixels: float) -> Path:
-        """A result holds for one card, share of cores and step, and images of a similar size."""
+        """Return the path of the cache file for the result of tuning DALI in this set-up.
+
+        The name is a hash of the device, the number of cores, DALI's version, the step's model and
+        shapes, and the images' pixel count to within a factor of two.
+        """
         config, ranks = self._config, self._runtime.ranks.size
         setting = [
             *(self._device, available_cores(), import_module("nvidia.dali").__version__),

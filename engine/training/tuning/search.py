@@ -1,4 +1,4 @@
-"""Trying one change at a time, and keeping each that makes the step faster on all ranks."""
+"""The tuner's greedy search: try one change at a time, and keep each that makes the step faster."""
 
 import logging
 import math
@@ -24,7 +24,10 @@ _LEAST_GAIN = 1.005
 
 @dataclass(frozen=True)
 class Verdict:
-    """`speedup` is against the best step before this candidate."""
+    """The outcome of trying one value for one tuning choice.
+
+    `ms` is the time of a step, and `speedup` is relative to the best step before this trial.
+    """
 
     choice: str
     value: object
@@ -39,11 +42,11 @@ class Verdict:
 
 
 class TrialFailed(Exception):
-    """On at least one rank. All ranks raise it together."""
+    """The error for a tuning trial that failed on any rank. All ranks raise it together."""
 
 
 class Contest(ABC, Generic[Settings]):
-    """The fastest settings so far, and the verdict on each challenger."""
+    """The base class of a tuning search: it holds the fastest settings and each trial's verdict."""
 
     best: Settings
     best_ms: float
@@ -54,14 +57,20 @@ class Contest(ABC, Generic[Settings]):
 
     @abstractmethod
     def _ms(self, settings: Settings) -> float:
-        """Return the slowest rank's time for a step, since the others would wait for it."""
+        """Time a step with these settings, and return the slowest rank's milliseconds.
+
+        The slowest rank counts, since the others would wait for it.
+        """
 
     def _challenge(self, choice: str, value: object, changed: Settings) -> None:
-        """Time the settings that have this `value` for that `choice`, and keep them if they win."""
+        """Time the `changed` settings, record a verdict, and make them the best if they are faster.
+
+        `choice` and `value` name the change in the verdict.
+        """
         try:
             ms = self._ms(changed)
             if self.best_ms / ms >= self._least_gain:
-                # The machine itself may have become faster, so the best gets a second turn.
+                # The machine itself may have become faster, so the best is timed again.
                 self.best_ms = min(self.best_ms, self._ms(self.best))
         except TrialFailed as failure:
             self._note(Verdict(choice, value, "dropped", reason=str(failure)))
@@ -80,9 +89,11 @@ class Contest(ABC, Generic[Settings]):
 
 
 class Search(Contest[Choices]):
-    """It starts from the choices of `runtime`, or from plainer ones if those fail, as `note` says.
+    """A search for the `Choices` that make the training step fastest.
 
-    It raises `TrialFailed` if even stock torch's step does: then a trial can show nothing.
+    It starts from the choices of `runtime`. If those fail, it starts from plainer ones, and `note`
+    says so. The constructor raises `TrialFailed` if even stock torch's step fails, because no trial
+    can show anything then.
     """
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
@@ -115,7 +126,10 @@ class Search(Contest[Choices]):
             raise UsageError(f"{problem} Use --train.kernels auto --optim.impl auto.")
 
     def run(self, candidates: list[Candidate], deadline: float = math.inf) -> list[Candidate]:
-        """Returns those that there was no time for. One is always tried, so later starts get on."""
+        """Try the candidates in order until the deadline, and return those that were not reached.
+
+        At least one is always tried, so that each start of a run makes progress.
+        """
         ranks, longest = self.runtime.ranks, 0.0
         for done, candidate in enumerate(track(candidates, "tuning", len(candidates), ranks.leads)):
             now = time.monotonic()
@@ -130,7 +144,7 @@ class Search(Contest[Choices]):
         own: float | str
         try:
             own = 1000 * self._trials.seconds(choices)
-        except Exception as error:  # Compilers and cards fail in many ways, with one remedy.
+        except Exception as error:  # Compilers and GPUs fail in many ways. All end the trial.
             own = f"{type(error).__name__}: {error}".splitlines()[0]
         of_all_ranks = self.runtime.ranks.gather_objects(own)
         for result in of_all_ranks:

@@ -1,4 +1,4 @@
-"""Where choices are kept: in a cache for the next run, and in the run folder for a resume."""
+"""Storing the tuner's choices: in a cache for new runs, and in the run folder for a resume."""
 
 import hashlib
 import json
@@ -18,24 +18,30 @@ from mocofast.engine.runtime.hardware import describe_device
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.training.tuning.candidates import Candidate
 
-# The shapes of a step, and what a user may ask for by name.
+# A stored choice is valid only for the same values of these config keys. They determine the step's
+# shapes, and the implementations that a user may ask for.
 _SETTING_KEYS = (
     *("data.image_size", "model.arch", "model.stem", "model.head"),
     *("moco.mechanism", "moco.queue_size", "moco.dim", "moco.symmetric", "moco.bn_group_size"),
     *("model.head_width", "model.drop_path", "model.freeze_bn", "train.micro_batch_size"),
     *("optim.name", "optim.impl", "train.kernels", "train.fold"),
 )
-# These count only with another value, so that a stored run still finds its choices.
+# These keys count only if their value differs from the one here, so that a stored run that lacks
+# them still finds its choices.
 _LATER_KEYS = {"data.channels": 3, "data.group_column": "", "model.teacher_size": None}
 
 
 class Stored(NamedTuple):
     choices: Choices
-    untried: tuple[Candidate, ...] = ()  # The search ran out of time. The next start goes on.
+    # The candidates that the search had no time for. The next new run tries them.
+    untried: tuple[Candidate, ...] = ()
 
 
 class ChoiceStore:
-    """A stored choice holds for one setting. A run's outlasts an upgrade; the cache's does not."""
+    """Reads and writes the tuner's choices for one combination of device, precision and config.
+
+    The run folder's copy stays valid when torch, Triton or cuDNN is upgraded. The cache's does not.
+    """
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         values = flatten(asdict(config))
@@ -61,21 +67,28 @@ class ChoiceStore:
         return self._read(self._run_file) or self._read(self.cache_file)
 
     def keep_for_run(self, choices: Choices) -> None:
-        """With nothing left to try, since a resume must compute as the run began."""
+        """Save the choices in the run folder, for a resume.
+
+        No untried candidates are saved, since a resumed run must compute exactly as it began.
+        """
         self._write(self._run_file, Stored(choices))
 
     def cache(self, choices: Choices, untried: Sequence[Candidate] = ()) -> None:
         self._write(self.cache_file, Stored(choices, tuple(untried)))
 
     def _read(self, file: Path) -> Stored | None:
-        """A file that is missing or damaged costs only the time to tune again."""
+        """Return the choices in `file`, or None if it is missing, damaged or for another set-up.
+
+        Such a file is not an error, since it costs only the time to tune again.
+        """
         try:
             content: dict[str, Any] = json.loads(file.read_bytes())
-            content["choices"].pop("fold_tiles", None)  # Stored runs have it. Shapes decide it now.
+            # Stored runs may have `fold_tiles`, which is not a choice: the shapes decide it.
+            content["choices"].pop("fold_tiles", None)
             choices = Choices(**content["choices"])
             untried = tuple(Candidate(*pair) for pair in content.get("untried", ()))
             for candidate in untried:
-                candidate.applied_to(choices)  # It raises unless there is such a choice.
+                candidate.applied_to(choices)  # This raises if the candidate is not a valid choice.
             return Stored(choices, untried) if content["setting"] == self._setting else None
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None

@@ -1,4 +1,4 @@
-"""One candidate's trial: the run's real step on this rank alone, checked and then timed."""
+"""The tuner's trials: each checks and then times the run's real training step on a single rank."""
 
 import gc
 import statistics
@@ -26,7 +26,11 @@ _LEAST_ROUNDS, _LEAST_SECONDS = 3, 0.4
 
 
 class Trials:
-    """`runtime` has passed its self-check. Each trial must give a plain torch step's results."""
+    """Checks and times the training step under different `Choices`, on this rank alone.
+
+    `runtime` must have passed its self-check. Each trial must give the results of stock torch's
+    step.
+    """
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         ranks = runtime.ranks.size
@@ -34,7 +38,7 @@ class Trials:
             {
                 "train.batch_size": config.train.batch_size // ranks,
                 "moco.bn_group_size": config.images_in_a_group(ranks),
-                "optim.weight_decay": 0.0,  # It would stand in for a gradient that is missing.
+                "optim.weight_decay": 0.0,  # Weight decay would hide a missing gradient.
             }
         )
         self._runtime = replace(runtime, ranks=Ranks(runtime.device))
@@ -44,7 +48,10 @@ class Trials:
         self._plain: Results | None = None
 
     def seconds(self, choices: Choices) -> float:
-        """The time of one step. It raises whatever goes wrong."""
+        """Check the step with these `choices`, and return its median time in seconds.
+
+        A wrong result raises `WrongResult`, and any other exception is passed on.
+        """
         runtime = with_choices(self._runtime, choices, self._config)
         try:
             self._check_kernels(runtime)
@@ -71,10 +78,11 @@ class Trials:
             return _median_seconds(lambda: run_step(self._batch), runtime.device)
 
     def _plain_results(self) -> Results:
-        """Of an eager step in the same precision, with torch's operations and nothing folded."""
+        """Return the reference results: those of stock torch's eager step in the same precision."""
         config = self._config
         if not config.moco.method.needs_whole_batch:
-            # This step keeps more for its backward pass than the run's, which may fill the card.
+            # The reference step keeps more for its backward pass than the run's step does, and that
+            # one may already fill the GPU. So it takes smaller micro-batches.
             images = max(config.images_in_a_group(1), config.images_at_a_time(1) // 2)
             config = config.override({"train.micro_batch_size": images})
         runtime = Runtime(self._runtime.ranks, self._runtime.dtype, choices=STOCK_TORCH)
@@ -85,7 +93,10 @@ class Trials:
         return Results.of(step)
 
     def _varied_batch(self) -> Batch:
-        """Patches of colour. Plain noise looks alike to a network, and leaves no clear gradient."""
+        """Return a reproducible test batch, in which each view is a 3 x 3 grid of random colours.
+
+        Images of plain noise all look alike to a network, and give no clear gradient.
+        """
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             views = self._make_batch.random_views()
@@ -98,9 +109,10 @@ class Trials:
 
 
 def _well_conditioned_step(config: Config, runtime: Runtime) -> TrainStep:
-    """A fresh ResNet blows rounding up until two correct gradients have little in common.
+    """Return a `TrainStep` whose initial weights let two implementations' gradients be compared.
 
-    So each block's own branch starts small, as training would leave it.
+    A freshly initialised ResNet amplifies rounding until two correct gradients have little in
+    common. So each block's residual branch starts small, as training would leave it.
     """
     step = TrainStep(config, runtime, config.train.batch_size)
     tensors = step.tensors()
@@ -109,14 +121,16 @@ def _well_conditioned_step(config: Config, runtime: Runtime) -> TrainStep:
     scales = [name for name in weights if name.endswith(f".{last_norm}.weight")]
     state = {name: torch.full_like(tensors[name], 0.05) for name in scales}
     for encoder in step.encoders.values():
-        encoder.running_statistics.zero_()  # So that they come to show the batch's alone.
-    state["loss_scale"] = torch.full_like(tensors["loss_scale"], 256)  # Too small to overflow.
+        # The running statistics start at zero, so that after one step they reflect only the batch.
+        encoder.running_statistics.zero_()
+    # A loss scale of 256 is too small to overflow.
+    state["loss_scale"] = torch.full_like(tensors["loss_scale"], 256)
     step.restore(state, allow_missing=True)
     return step
 
 
 def _free_memory() -> None:
-    """The next step needs the last one's."""
+    """Release the memory of the previous trial's step, which the next trial needs."""
     gc.collect()
     torch.cuda.empty_cache()
 

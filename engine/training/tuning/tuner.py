@@ -1,4 +1,4 @@
-"""The two ways to a tuned runtime: briefly as a run starts, and widely with `mocofast tune`."""
+"""The tuner's entry points: a brief search as a run starts, and a full one for `mocofast tune`."""
 
 import time
 from dataclasses import asdict, replace
@@ -21,7 +21,11 @@ START_UP_BUDGET_S = 60  # For the checks and the search together.
 
 
 def tuned_runtime(config: Config, ranks: Ranks, budget_s: float = START_UP_BUDGET_S) -> Runtime:
-    """A checked runtime with the stored choices, and whatever a search adds within `budget_s`."""
+    """Return a self-checked `Runtime` with the fastest known choices for this run.
+
+    It starts from any stored choices. On a GPU, it then tries the remaining candidates for as long
+    as `budget_s` allows.
+    """
     deadline = time.monotonic() + budget_s
     planned = plan_runtime(config, ranks, Hardware.of(ranks.device))
     store = ChoiceStore(config, planned)
@@ -58,7 +62,10 @@ def _with_note(runtime: Runtime, note: str) -> Runtime:
 
 
 def tune(config: Config, wide: bool) -> dict[str, Any]:
-    """Search afresh, and cache the result for the runs that start from now on."""
+    """Search for the fastest step from scratch, cache the result for new runs, and return a report.
+
+    This is `mocofast tune`. `wide` also tries other tile shapes and `torch.compile`.
+    """
     if INTERPRETED and config.train.kernels == "triton":
         raise UsageError("The interpreter's speed means nothing. Use --train.kernels auto.")
     with join_ranks(config.train.timeout_s) as ranks:
