@@ -25,10 +25,11 @@ _MOST_COMPILATIONS = 64
 
 
 class FlatEncoder:
-    """`weights` holds all parameters in fp32, and the optimizer updates it.
+    """An encoder for pretraining, whose parameters are views of one flat buffer.
 
-    In mixed precision, `copy` holds them in 16 bits, and convolutions and linear layers compute
-    with that. The key encoder, which is not `trained`, has no predictor.
+    `weights` holds all parameters in fp32, and the optimizer updates it. In mixed precision, `copy`
+    holds them in 16 bits, and convolutions and linear layers compute with that. `trained` is False
+    for the key encoder, which has no predictor.
     """
 
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, trained: bool) -> None:
@@ -69,7 +70,8 @@ class FlatEncoder:
         backbone = self._encoder.backbone
         self._backbone: Any = partial(features_and_maps, backbone) if self._is_dense else backbone
         if runtime.choices.backbone == "compiled":
-            # Each size of a growing run is compiled for both encoders. The default limit is 8.
+            # A run whose resolution grows compiles both encoders at each resolution, which can
+            # exceed torch's default limit of 8 compilations.
             torch._dynamo.config.recompile_limit = _MOST_COMPILATIONS
             self._backbone = torch.compile(self._backbone, dynamic=False)
         self._fused_moments: list[Tensor] = []
@@ -86,7 +88,11 @@ class FlatEncoder:
         setattr(self._encoder.get_submodule(module), attribute, tensor)
 
     def _take_over_buffers(self, freeze_bn: bool) -> None:
-        """The running statistics that move become one vector. All other buffers are constants."""
+        """Copy the module's buffers to the device, and join BatchNorm's statistics into one vector.
+
+        That vector, `running_statistics`, has the means and variances that training updates. All
+        other buffers are constants, including the backbone's statistics under `freeze_bn`.
+        """
         for name, buffer in list(self._encoder.named_buffers(remove_duplicate=False)):
             dtype = self.weights.dtype if buffer.is_floating_point() else buffer.dtype
             self._set(name, buffer.to(self.weights.device, dtype, copy=True))
@@ -96,7 +102,7 @@ class FlatEncoder:
             for name, buffer in self._encoder.named_buffers(remove_duplicate=False)
             if name in stored and not name.endswith("num_batches_tracked")
         }
-        # In the order of a pass's statistics: all means, and then all variances.
+        # The order matches that of a forward pass's statistics: all means, then all variances.
         moving = [
             name
             for kind in (".running_mean", ".running_var")
@@ -110,7 +116,10 @@ class FlatEncoder:
             self._buffers |= dict(zip(moving, views, strict=True))
 
     def __call__(self, pixels: Tensor, seeds: Tensor) -> Tensor:
-        """uint8 `[N, H, W, channels]` to vectors `[N, C]`. `seeds` are of their dropout."""
+        """Encode uint8 images `[N, H, W, channels]` into the vectors `[N, C]` that the loss takes.
+
+        `seeds` has one seed for each image, which determines its dropout masks.
+        """
         return self.finished(self.project(self.features(pixels, seeds)[0])[1])
 
     def features(self, pixels: Tensor, seeds: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -124,7 +133,11 @@ class FlatEncoder:
         return features, maps if self._is_dense else []
 
     def project(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the head's and the predictor's outputs, in the backbone's BatchNorm groups."""
+        """Return the outputs of the projection head and the predictor for the backbone's features.
+
+        The heads use the same BatchNorm groups as the backbone. This also records the pass's
+        BatchNorm statistics for `take_statistics`.
+        """
         with self._runtime.autocast():
             projections = self._encoder.head(features)
             predictions = self._encoder.predictor(projections)
@@ -135,7 +148,10 @@ class FlatEncoder:
         return projections, predictions
 
     def project_patches(self, maps: list[Tensor], grid: torch.Size) -> Tensor:
-        """Return the patch head's finished output for each cell: `[N, rows, columns, C]`."""
+        """Resize the feature maps to `grid`, and project each cell with the patch head.
+
+        The result is `[N, rows, columns, C]`, and is ready for the loss (see `finished`).
+        """
         with self._runtime.autocast():
             return self.finished(self._encoder.patch_head(on_one_grid(maps, grid)))
 
@@ -146,7 +162,8 @@ class FlatEncoder:
 
     def _plain_pass(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         def one_part(images: Tensor, seeds: Tensor) -> tuple[Tensor, list[Tensor]]:
-            self._context.seeds = seeds  # The backward pass comes here again.
+            # Recomputation in the backward pass calls this again, and needs this part's seeds.
+            self._context.seeds = seeds
             return self._backbone(images) if self._is_dense else (self._backbone(images), [])
 
         size, seeds = self._runtime.recomputed_views, self._context.seeds
@@ -172,7 +189,11 @@ class FlatEncoder:
         return *backbone.forward_fused(images, norm), norm.moments
 
     def unfused_backbone(self, images: Tensor, seeds: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """For the start-up check: all of the backbone's outputs, and its BatchNorm moments."""
+        """Run the backbone without the fused ResNet pass, for the start-up check.
+
+        Return its features and feature maps, flattened into one row for each image, and the batch
+        mean and variance of each BatchNorm layer.
+        """
         self._context.groups, self._context.seeds = len(images) // self._group_size, seeds
         with self._runtime.autocast():
             features, maps = self._plain_pass(images)
@@ -180,20 +201,24 @@ class FlatEncoder:
         return outputs, [norm.moments for norm in self._swapped_norms if len(norm.moments)]
 
     def take_statistics(self) -> Tensor:
-        """BatchNorm's, as `running_statistics` has them: the mean over this step's groups."""
+        """Return the BatchNorm means and variances recorded since the last call, and clear them.
+
+        They are averaged over the step's forward passes and BatchNorm groups, and are laid out like
+        `running_statistics`.
+        """
         passes, self.statistics_of_passes = self.statistics_of_passes, []
         return torch.stack(passes).mean(0) if len(passes) > 1 else passes[0]
 
     def parameter(self, name: str) -> Tensor:
-        """Return the parameter that the passes compute with, in fp32."""
+        """Return the named parameter that the forward passes compute with, converted to fp32."""
         return self._encoder.get_parameter(name).to(self.weights.dtype)
 
     def span(self, start: int, end: int) -> tuple[Tensor, Tensor | None]:
-        """Of `weights` and of `copy`."""
+        """Return the slice `start:end` of the fp32 weights, and of their 16-bit copy if any."""
         return self.weights[start:end], None if self.copy is None else self.copy[start:end]
 
     def tensors(self) -> dict[str, Tensor]:
-        """Live views of the fp32 weights and of the buffers."""
+        """Return the fp32 weights and the buffers by name, as live views and not copies."""
         return {slot.name: slot.view(self.weights) for slot in self.slots} | self._buffers
 
     def refresh_copy(self) -> None:

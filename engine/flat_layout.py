@@ -2,7 +2,8 @@
 
     | predictor | head | patch head | backbone | frozen parameters |
 
-Within each part they lie in the order in which their gradients arrive, with the small vectors last.
+Within each part, the parameters lie in the order in which the backward pass gives their gradients,
+except that those of convolutions and linear layers come before the rest, such as BatchNorm's.
 """
 
 import math
@@ -13,16 +14,19 @@ from torch import Tensor, nn
 
 from mocofast.kernels.optim.rows import ROW
 
-_ALIGNMENT = ROW  # Elements. It also keeps every view fit for 128-bit loads.
+_ALIGNMENT = ROW  # The alignment, in elements. It also keeps every view fit for 128-bit loads.
 _PARTS = ("predictor", "head", "patch_head", "backbone")
 
 
 class Slot(NamedTuple):
+    """One parameter's place in an encoder's flat buffers."""
+
     name: str
     shape: torch.Size
     start: int
     is_trained: bool
-    # Of a plain convolution or linear layer, which autocast would round to 16 bits anyway.
+    # Whether the parameter belongs to a plain convolution or linear layer, where autocast would
+    # round it to 16 bits anyway.
     is_multiplied: bool
 
     @property
@@ -34,7 +38,7 @@ class Slot(NamedTuple):
         return self.start + math.ceil(self.shape.numel() / _ALIGNMENT) * _ALIGNMENT
 
     def view(self, flat: Tensor) -> Tensor:
-        """A convolution's weights lie there channels-last."""
+        """Return this parameter's view of `flat`. Convolution weights are stored channels-last."""
         values = flat[self.start : self.start + self.shape.numel()]
         if not (self.is_multiplied and len(self.shape) == 4):
             return values.view(self.shape)
