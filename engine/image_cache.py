@@ -1,4 +1,4 @@
-"""Finding room for a loader's decoded images, and sharing that memory among a node's ranks."""
+"""Sizing the in-memory cache of decoded images, and sharing it among the ranks of a node."""
 
 import os
 import time
@@ -22,13 +22,13 @@ from mocofast.data.source import Source
 from mocofast.engine.distributed.ranks import Ranks
 
 _MOST_MEASURED, _FEWEST_MEASURED, _SECONDS_TO_MEASURE = 32, 8, 2.0
-# The size is estimated from a sample, so the cache may grow past it. The host's memory is taken
-# only as it fills, and can have a wide margin. A GPU's is taken at once.
+# The dataset's decoded size is estimated from a sample, so the cache needs spare capacity. Host
+# memory is taken only as the cache fills, so its margin can be wide. GPU memory is taken at once.
 _HOST_MARGIN, _GPU_MARGIN, _LEAST_MARGIN = 4.0, 1.5, 32 << 20
 
 
 class Room(NamedTuple):
-    """The bytes that the decoded dataset needs, and the bytes that every rank can offer."""
+    """The bytes needed to cache the decoded dataset, and the bytes that every rank can spare."""
 
     needed: int
     on_host: int
@@ -52,7 +52,11 @@ class Room(NamedTuple):
         )
 
     def offered_to(self, backend: str) -> int:
-        """A GPU's copy is filled from the host's, so the `memory` backend needs room in both."""
+        """Return the bytes available for this loader backend's cache of decoded images.
+
+        On a GPU, the `memory` backend fills the GPU's copy from the host's, so it needs room in
+        both.
+        """
         is_mirrored = backend == "memory" and self.on_gpu is not None
         return min(self.on_host, self.on_gpu or 0) if is_mirrored else self.on_host
 
@@ -64,7 +68,11 @@ class Room(NamedTuple):
         return min(self.offered_to(backend), int(margin * self.needed) + _LEAST_MARGIN)
 
     def require_enough_for_memory_backend(self, source: Source, device: torch.device) -> None:
-        """Memory that is busy for now causes no refusal, since the backend can do with less."""
+        """Raise `UsageError` if the decoded dataset is too large for `data.backend=memory`.
+
+        Memory that is only temporarily in use causes no error, since the backend can work with a
+        smaller cache.
+        """
         most = max(self.offered_to("memory"), DEVICE_SHARE * memory_of(device))
         if self.needed > most:
             raise UsageError(
@@ -73,7 +81,7 @@ class Room(NamedTuple):
             )
 
     def describe(self, loader: Loader) -> str:
-        """Say what the loader keeps in memory, or why it keeps nothing."""
+        """Return a line that says which decoded images the loader caches, or why it caches none."""
         backend, needed = loader.settings.backend, f"about {_amount(self.needed)}"
         place = "the node's memory"
         if backend == "memory" and self.on_gpu is not None:
@@ -98,9 +106,10 @@ def _amount(size: float) -> str:
 
 
 def open_cache(images: int, capacity: int, ranks: Ranks) -> SharedImages | None:
-    """The first rank of each node makes the cache, and the node's other ranks join it.
+    """Return a shared-memory cache of decoded images, which all ranks of this node use.
 
-    Returns None where the system refuses the memory, as it does under a low `ulimit -v`.
+    The first rank of each node creates it, and the node's other ranks open it. Return None if the
+    system refuses the memory, as it does under a low `ulimit -v`.
     """
     nodes = ranks.gather_objects(_node())
     first, cache = nodes.index(nodes[ranks.rank]), None
@@ -117,12 +126,16 @@ def open_cache(images: int, capacity: int, ranks: Ranks) -> SharedImages | None:
 
 
 def _node() -> tuple[str, int]:
-    """Ranks in different containers cannot open each other's files, so each counts as a node."""
+    """Return an ID of this process's machine and container, to tell which ranks can share memory.
+
+    Ranks in different containers cannot open each other's files, so each container counts as a
+    node.
+    """
     return Path("/proc/sys/kernel/random/boot_id").read_text(), os.stat("/proc/self/ns/pid").st_ino
 
 
 def _decoded_bytes(source: Source, settings: LoaderSettings) -> int:
-    """Estimate the cache's size from a few images from all over the dataset."""
+    """Estimate the bytes needed to cache the decoded dataset, from a few randomly chosen images."""
     backend, count = CpuBackend(source, settings), len(source)
 
     def size_of(data: bytes | UnusableImage) -> int:

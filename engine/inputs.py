@@ -30,10 +30,12 @@ from mocofast.engine.runtime.plan import Runtime
 
 Images = Any  # A path or a URL, or a dataset from Python.
 BAND_KEYS = "data.value_range", "augment.mean", "augment.std"
-_CACHING_BACKENDS: tuple[BackendName, ...] = ("memory", "cpu")  # The faster on a GPU comes first.
+# The backend that is faster on a GPU comes first.
+_CACHING_BACKENDS: tuple[BackendName, ...] = ("memory", "cpu")
 _LARGEST_SMALL_IMAGE = 128  # Pixels per side.
-_SMALL_IMAGES_MARGIN = 1.5  # Their size is estimated from a sample.
-_WINDOWS_CACHED = 2.3  # The current one and the next, and room to evict in.
+_SMALL_IMAGES_MARGIN = 1.5  # Spare cache capacity, since the size is estimated from a sample.
+# The shard cache holds the current window of the shuffled order and the next, plus room to evict.
+_WINDOWS_CACHED = 2.3
 
 
 def open_source(images: Images, config: DataConfig) -> Source:
@@ -49,7 +51,10 @@ def fitted_to(source: Source, config: Config) -> Config:
 
 
 def with_measured_bands(source: Source, config: Config, ranks: Ranks) -> Config:
-    """Images that are not RGB get the range and the normalisation that nobody has stated."""
+    """Return the config with the value range, mean and std measured on images that are not RGB.
+
+    Values that are already stated are kept. A config for three channels is returned unchanged.
+    """
 
     def measure() -> dict[str, Any]:
         data = with_measured_range(source, config.data)
@@ -67,18 +72,22 @@ def cache_notes(source: Source, config: Config, ranks: Ranks) -> list[str]:
     if not (source.is_remote_shards and data.order == "shards" and data.streams):
         return []
     share = min(1, _WINDOWS_CACHED * window_size(len(source), data.streams) / len(source))
-    if data.streams % config.train.batch_size == 0:  # Each node then has runs of its own.
+    # Each node then reads its own stretches of the shards, and caches only those.
+    if data.streams % config.train.batch_size == 0:
         share *= int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size)) / ranks.size
     if (needed := share * source.shard_bytes / 1e9) <= data.cache_gb:
         return []
     return [
         f"data.cache_gb is {data.cache_gb:g}, and this order needs {needed:.2g}. Images will be "
-        "fetched again, one by one. Raise it, or lower data.streams in a new run."
+        "fetched again, one by one. Raise data.cache_gb, or lower data.streams in a new run."
     ]
 
 
 def view_groups(config: Config) -> tuple[ViewGroup, ...]:
-    """What a step of pretraining takes of each image."""
+    """Return the groups of views that pretraining makes of each image.
+
+    Each group gives a number of crops, their resolution and their augmentation recipe.
+    """
     recipe, groups = suited_to(config.data.channels, config.augment), []
     entries = config.moco.method.views.items()
     for (name, crops), size in zip(entries, config.crop_sizes(config.view_size), strict=True):
@@ -89,7 +98,7 @@ def view_groups(config: Config) -> tuple[ViewGroup, ...]:
 
 
 def check_transform(config: Config) -> None:
-    """Try the user's `augment.transform`, if there is one, on views of each size that a run has."""
+    """Try the user's `augment.transform`, if any, at every resolution of the run's views."""
     if name := config.augment.transform:
         groups = (
             group for size in config.view_sizes for group in view_groups(config.at_size(size))
@@ -106,7 +115,11 @@ def make_sampler(
     groups: tuple[ViewGroup, ...] = (),
     partners: Groups | None = None,
 ) -> Sampler:
-    """By default, of pretraining's views."""
+    """Return the sampler that chooses this rank's images and augmentations for each step.
+
+    `groups` are the groups of views to make, by default those of pretraining. `partners` are the
+    groups of related images, if there are any.
+    """
     if not groups:
         assert isinstance(config, Config)
         groups = view_groups(config)
@@ -128,9 +141,10 @@ def make_sampler(
 def make_loader(
     source: Source, config: DataConfig, runtime: Runtime, groups: tuple[ViewGroup, ...] = ()
 ) -> Loader:
-    """Return a loader that keeps no decoded images, unless the config names the `memory` backend.
+    """Return a loader that caches no decoded images, unless the config names the `memory` backend.
 
-    `groups` are pretraining's views. Without them, images are not reduced beforehand.
+    `groups` are pretraining's groups of views. Without them, images are not downscaled before they
+    are cropped.
     """
     settings, cache = _settings(config, runtime, groups), None
     if settings.backend == "memory":
@@ -149,8 +163,8 @@ def open_loader(
 ) -> Loader:
     """Return pretraining's loader, which decodes each image only once if they all fit in memory.
 
-    `step_bytes` is the GPU memory of the run's largest step. `began_with` is the backend of the
-    run's earlier starts: a GPU's backends round differently, so a resume keeps it.
+    `step_bytes` is the GPU memory of the run's largest step. `began_with` is the backend that the
+    run used before it was resumed. It is kept, because the backends on a GPU round differently.
     """
     groups, ranks = view_groups(config), runtime.ranks
     settings = _settings(config.data, runtime, groups)
@@ -173,15 +187,16 @@ def open_loader(
 def keeping_small_images(
     loader: Loader, config: DataConfig, runtime: Runtime, others: list[Loader]
 ) -> Loader:
-    """Return a loader of centre crops that decodes each image once, if the images are small.
+    """Return a replacement for a centre-crop `loader` that caches its decoded images, if small.
 
-    If the images are large, or do not fit beside the caches of the `others`, return `loader`.
+    Return `loader` itself if the images are large, if they do not fit beside the caches of the
+    `others`, or if the config names a backend other than `cpu`.
     """
     source, ranks = loader.source, runtime.ranks
     if config.backend not in ("auto", "cpu"):
         return loader
     room = Room.measure(source, loader.settings, ranks, config.memory_gb)
-    # Larger images are reduced as they are decoded, which the cache would not reproduce.
+    # Larger images are downscaled as they are decoded, which the cache would not reproduce.
     side = min(_LARGEST_SMALL_IMAGE, 2 * OVERSAMPLING * config.image_size)
     is_small = room.needed <= len(source) * config.channels * side**2
     taken = max(ranks.gather_objects(sum(each.cache.capacity for each in others if each.cache)))
@@ -212,7 +227,11 @@ def _first_right_loader(
     backend: BackendName,
     cache: SharedImages | None,
 ) -> Loader:
-    """On a GPU, a backend that fails its self-check gives way to a slower one, unless named."""
+    """Return a loader with this `backend`, or with a slower one if it fails its self-check.
+
+    The check runs only on a GPU. A failure raises `UsageError` if the user named the backend, or if
+    there is no slower one.
+    """
     automatic = _settings(config, runtime, groups)
     notes = automatic.notes if automatic.backend == backend else ()
     checked_groups = groups or (ViewGroup(size=config.image_size),)
@@ -221,7 +240,8 @@ def _first_right_loader(
         settings = replace(settings, notes=tuple(dict.fromkeys(notes + settings.notes)))
         loader = checked = Loader(source, settings, cache)
         if backend not in _CACHING_BACKENDS:
-            # DALI and nvJPEG crop from whole images, so their reference must not reduce them.
+            # DALI and nvJPEG crop from whole images, so the check's reference must not downscale
+            # them.
             checked = Loader(source, replace(settings, resolution=None))
         if runtime.device.type != "cuda" or not (fault := find_fault(checked, checked_groups)):
             return loader
