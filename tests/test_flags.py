@@ -31,13 +31,18 @@ MEANT_FOR = {
         "--batch_size": {*SCORING, "embed", "similar"},
         "--k": {"eval knn"},
         "--label_fraction": SCORING,
-        "--out": {*CLASSIFIERS, "similar"},
+        "--out": {*CLASSIFIERS, "similar", "eval segment"},
     },
     "engine.models.backbones": {"--train.growth": TRAINING},
     "engine.runtime.plan": dict.fromkeys(("--train.kernels", "--optim.impl"), TRAINING),
 }
 NEVER_REACHED = {
-    "eval knn": {"engine.evaluation.jobs:Evaluation._classify"},
+    "eval knn": {
+        "engine.evaluation.jobs:Evaluation._classify",
+        "engine.evaluation.jobs:Evaluation.segment",
+    },
+    # It decodes each image itself, with no loader.
+    "eval segment": {"engine.inputs:make_loader"},
     # It asks whether each fast path works with the default config, and shows what fails.
     "doctor": {"engine.runtime.plan:choose_dtype", "engine.runtime.plan:_choose_cuda_graph"},
     # Its suites run in another process, on a folder.

@@ -33,6 +33,7 @@ def _declare_backbone(parser: Parser, precision: Precision) -> None:
     )
     parser.add_value_range("by default, as in pretraining")
     parser.add_max_unusable()
+    parser.add_dataset_keys()
 
 
 def _declare_loading(parser: Parser, precision: Precision) -> None:
@@ -46,7 +47,6 @@ def _declare_loading(parser: Parser, precision: Precision) -> None:
         "--color", "--data.color", type=color.type, default=color.default, help="as data.color"
     )
     parser.add_argument("--workers", "--data.workers", type=int | None, help="as data.workers")
-    parser.add_dataset_keys()
     parser.add_argument(
         "--group_column",
         "--data.group_column",

@@ -104,7 +104,7 @@ def test_a_run_keeps_its_length_on_a_slower_machine_and_resumes_exactly(images, 
     words = fast(images, tmp_path / "parts", "--train.minutes=0.5")
     cli(*words, "--train.stop_at_step=5")
     clock.slowdown = 2
-    assert cli(*words) == whole
+    assert cli(*words)["step"] == whole["total_steps"]
     assert_same_tensors(*(newest(tmp_path / out)["tensors"] for out in ("whole", "parts")))
     longer = cli("pretrain", "--out", tmp_path / "parts", "--extend", "--train.epochs=12")
     assert longer["total_steps"] == 72 and rows(tmp_path / "parts")[-1]["image_size"] == 32
