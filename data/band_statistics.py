@@ -11,7 +11,7 @@ import numpy as np
 
 from mocofast.base.errors import UsageError
 from mocofast.data.config import DataConfig, ValueRange
-from mocofast.data.decode import Picture, read_gaps, read_picture
+from mocofast.data.decode import Picture, picture_of, read_gaps
 from mocofast.data.images.bands import Values, step_for, to_levels
 from mocofast.data.images.contrast import ContrastTally, as_option, measure, span_of, without_marks
 from mocofast.data.images.errors import UnusableImage
@@ -68,7 +68,9 @@ def mean_and_std(source: Source, config: DataConfig) -> tuple[tuple[float, ...],
     for _, data, picture in _pictures(source, config):
         step = step_for(_PIXELS_OF_EACH, picture.pixels)
         values = picture.pixels[::step, ::step] / 255
-        if (gaps := read_gaps(data, config.max_pixels, config.channels)) is not None:
+        if (
+            gaps := read_gaps(data, config.max_pixels, config.channels, config.first_channel)
+        ) is not None:
             values[gaps[::step, ::step]] = np.nan
         samples.append(values.reshape(-1, config.channels))
     bands = [band if band.size else np.zeros(1) for band in _by_band(samples)]
@@ -88,7 +90,7 @@ def _pictures(source: Source, config: DataConfig) -> Iterator[tuple[int, bytes, 
         (data,) = source.wait_for([sample])
         if isinstance(data, bytes):
             with suppress(UnusableImage):  # `check_dataset` reports unusable files.
-                picture = read_picture(data, config.max_pixels, config.value_range, config.channels)
+                picture = picture_of(data, config)
                 yield sample, data, picture
 
 

@@ -142,6 +142,11 @@ class DataConfig(Section):
             )
 
     @property
+    def first_channel(self) -> bool:
+        """Whether a TIFF of several channels shows only its first one."""
+        return self.tiff_channels == "first"
+
+    @property
     def centre_crop_share(self) -> float:
         """The fraction of an image's shorter side that evaluation's centre crop covers.
 

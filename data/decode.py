@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from mocofast.data.config import Ranges
+from mocofast.data.config import DataConfig, Ranges
 from mocofast.data.images.arrays import NPY_START, read_npy, wrong_bands
 from mocofast.data.images.bands import (
     SHOWN_CHANNELS,
@@ -96,7 +96,15 @@ def read_picture(
         raise
 
 
-def read_gaps(data: bytes, max_pixels: int, channels: int) -> Mask | None:
+def picture_of(data: bytes, config: DataConfig) -> Picture:
+    """Decode a file at its full size, as a run with this config sees it."""
+    decoding = config.max_pixels, config.value_range, config.channels
+    return read_picture(data, *decoding, first_channel=config.first_channel)
+
+
+def read_gaps(
+    data: bytes, max_pixels: int, channels: int, first_channel: bool = False
+) -> Mask | None:
     """Return a mask of the pixels that a usable file marks as having no data, or that are NaN.
 
     The mask has the shape of the decoded image. The result is None for a kind of file that cannot
@@ -104,7 +112,7 @@ def read_gaps(data: bytes, max_pixels: int, channels: int) -> Mask | None:
     """
     if not (is_dicom(data) or data.startswith((*TIFF_STARTS, NPY_START))):
         return None
-    _, (content, _, turn) = _content(data, max_pixels, None, channels)
+    _, (content, _, turn) = _content(data, max_pixels, None, channels, first_channel)
     if not isinstance(content, Bands):
         return None
     gaps = _turned(content.unmeasured().astype(np.uint8), turn).astype(bool)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mocofast.base.errors import UsageError
 from mocofast.data.config import DataConfig
-from mocofast.data.decode import read_picture
+from mocofast.data.decode import picture_of
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.index.index import Index
 
@@ -35,7 +35,7 @@ def take_sample(index: Index, config: DataConfig) -> Sample:
         try:
             if isinstance(data, UnusableImage):
                 raise data
-            picture = read_picture(data, config.max_pixels, config.value_range, config.channels)
+            picture = picture_of(data, config)
         except UnusableImage:
             continue
         files.append(data)

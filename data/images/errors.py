@@ -55,7 +55,7 @@ _SIGNATURES = (
     (4, (b"ftyphei", b"ftyphev"), "a HEIC with a broken header"),
     (0, b"%pdf", "a PDF"),
     (0, (b"\xff\x0a", b"\0\0\0\x0cjxl "), "JPEG XL"),
-    (0, (b"\xff\x4f\xff\x51", b"\0\0\0\x0cjp  "), "JPEG 2000"),
+    (0, (b"\xffO\xffQ".lower(), b"\0\0\0\x0cjp  "), "JPEG 2000"),
     (257, b"ustar", "a tar file"),
 )
 

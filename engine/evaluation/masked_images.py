@@ -14,7 +14,7 @@ import numpy as np
 from mocofast.base.console import track
 from mocofast.base.errors import UsageError
 from mocofast.data.config import DataConfig
-from mocofast.data.decode import Pixels, read_picture
+from mocofast.data.decode import Pixels, picture_of
 from mocofast.data.images.errors import UnusableImage
 from mocofast.data.index.cache import open_index
 from mocofast.data.labels.masks import IGNORED, Colour, Mask, read_mask
@@ -83,10 +83,7 @@ class MaskedImages:
         return chain(self.images.files(), self._masks.files())
 
     def picture(self, sample: int) -> Pixels:
-        config = self._config
-        data, first_channel = _content(self.images, sample), config.tiff_channels == "first"
-        decoding = config.max_pixels, config.value_range, config.channels
-        return read_picture(data, *decoding, first_channel=first_channel).pixels
+        return picture_of(_content(self.images, sample), self._config).pixels
 
     def mask(self, sample: int) -> Mask:
         return read_mask(_content(self._masks, self._mask_of[sample]), self._config.max_pixels)

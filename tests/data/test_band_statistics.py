@@ -148,3 +148,16 @@ def test_floats_beside_integers_are_refused_with_a_file_of_each(
 def test_floats_and_integers_that_each_span_their_type_need_no_range(tmp_path, caplog):
     check_dataset(write_tiles(tmp_path, two_scales(3, 65_535, 2)), DataConfig())
     assert caplog.messages == []
+
+
+def test_only_the_channel_that_a_run_sees_is_measured(tmp_path):
+    channels = np.stack([np.full((16, 16), level, np.uint8) for level in (51, 200, 250)])
+    for number in range(4):
+        tifffile.imwrite(
+            tmp_path / f"{number}.ome.tif",
+            channels,
+            metadata={"axes": "CYX"},
+            photometric="minisblack",
+        )
+    config = DataConfig(channels=1, tiff_channels="first")
+    assert mean_and_std(open_index(tmp_path), config)[0] == (0.2,)
