@@ -38,6 +38,7 @@ from mocofast.data.store.clients import tag_of
 
 # The gap before each image: a block each for its label's tar header, its label and its own header.
 ROOM = 3 * BLOCKSIZE
+_UNDELIVERED = "undelivered"  # This file marks a part with images that could not be read.
 
 
 def padded(size: int) -> int:
@@ -84,26 +85,23 @@ class DraftWriter:
     def write(self, part: Part, listing: Listing) -> Path:
         """Write a part's images as draft shards, and return the folder that holds the drafts.
 
-        If an earlier attempt was interrupted, continue after the drafts that it completed. If it
-        finished but the storage failed to deliver some images, write the part again.
+        If an earlier attempt was interrupted, continue after the drafts that it completed. If the
+        storage failed to deliver some images in that attempt, write the part again.
         """
         folder = self.work / f"{tag_of(part.identity()):x}"
-        drafts = drafts_in(folder)
-        if (folder / "end.json").exists():
-            if read_receipt(folder / "end")["sound_drafts"] == len(drafts):
-                return folder
+        if (folder / _UNDELIVERED).exists():
             shutil.rmtree(folder)
-            drafts = []
+        elif (folder / "end.json").exists():
+            return folder
+        drafts = drafts_in(folder)
         items = part.items(listing, skip=sum(len(read_receipt(draft)) for draft in drafts))
         items = track(items, "packing", shown=self.shows_progress)
         results: Iterator[tuple[Item, UnusableImage | None]] = map(self._converted, items)
         if self.threads > 1:
             results = map_in_threads(self._converted, items, self.threads)
-        sound = len(drafts)
         for number, first in enumerate(results, start=len(drafts)):
-            sound += self._write_draft(folder / f"{number}.tar", chain([first], results))
-        end = {"sound_drafts": sound, "findings": (listing.ignored, listing.doubt)}
-        _write_json(folder / "end.json", end)
+            self._write_draft(folder / f"{number}.tar", chain([first], results))
+        _write_json(folder / "end.json", {"findings": (listing.ignored, listing.doubt)})
         return folder
 
     def _converted(self, item: Item) -> tuple[Item, UnusableImage | None]:
@@ -121,10 +119,10 @@ class DraftWriter:
 
     def _write_draft(
         self, draft: Path, results: Iterator[tuple[Item, UnusableImage | None]]
-    ) -> bool:
+    ) -> None:
         """Write up to `shard_size` images from `results` as one draft shard, with a JSON receipt.
 
-        Return False if the storage failed to deliver any of those images.
+        Mark the part if the storage failed to deliver any of those images.
         """
         rows, images, is_sound = [], 0, True
         with atomic_write(draft) as stream:
@@ -138,8 +136,9 @@ class DraftWriter:
                 is_sound &= not isinstance(error, UnreadableFile)
                 if images == self.shard_size:
                     break
+        if not is_sound:
+            draft.with_name(_UNDELIVERED).touch()
         _write_json(draft.with_suffix(".json"), rows)
-        return is_sound
 
 
 def _write_json(file: Path, value: object) -> None:

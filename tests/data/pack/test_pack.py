@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from mocofast.cli import main
+from mocofast.data.images.errors import UnreadableFile
 from mocofast.data.index.cache import open_index
 from mocofast.data.pack.convert import Converter
 from mocofast.data.readers.kinds import PACKED_INDEX
@@ -245,6 +246,22 @@ def test_continuing_among_the_shards_also_with_other_options(tmp_path, monkeypat
     pack(source, out, *then)
     pack(source, tmp_path / "calm", *then)
     assert_same_pack(out, tmp_path / "calm")
+
+
+def test_an_interrupted_pack_reads_again_what_the_storage_had_not_delivered(tmp_path, monkeypatch):
+    source, out = write_files(tmp_path / "in", by_class()), tmp_path / "out"
+    convert, calls = Converter.convert, []
+
+    def failing(self, data):
+        calls.append(data)
+        if len(calls) in (2, 13):
+            raise UnreadableFile("Input/output error") if len(calls) == 2 else KeyboardInterrupt
+        return convert(self, data)
+
+    monkeypatch.setattr(Converter, "convert", failing)
+    words = "data", "pack", str(source), f"--out={out}", "--shard_size=5", "--workers=0"
+    assert main(words) == 130
+    assert not cli(*words)["unusable"]
 
 
 def test_a_pack_inside_a_dataset_does_not_join_it_unnoticed(tmp_path, capsys):
