@@ -71,7 +71,7 @@ def describe(
         if isinstance(data, UnusableImage):
             raise data
         data = data or outages.retrying(partial(source.read, sample), outages.LISTING_S)
-        first_channel = config.tiff_channels == "first"
+        first_channel = config.first_channel
         picture = read_picture(
             data,
             config.max_pixels,

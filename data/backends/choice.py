@@ -108,7 +108,7 @@ def choose_loader(
         max_pixels=config.max_pixels,
         value_range=config.value_range,
         channels=config.channels,
-        first_channel=config.tiff_channels == "first",
+        first_channel=config.first_channel,
         kernels=kernels,
         in_cpp=cpp and not why,
         notes=tuple(notes),

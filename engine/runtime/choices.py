@@ -43,8 +43,9 @@ class Choices:
 
     def __post_init__(self) -> None:
         """Raise `ValueError` for an unknown value, since the choices may come from a file."""
-        implementations = {self.batch_norm, self.info_nce, self.optimizer, self.backbone}
-        known = implementations | {self.teacher} <= set(get_args(Implementation))
+        implementations = {self.batch_norm, self.info_nce, self.optimizer}
+        known = implementations <= set(get_args(Implementation))
+        known &= {self.backbone, self.teacher} <= {"torch", "compiled"}
         known &= self.stem in get_args(StemLayout)
         if not (known and self.batch_norm_tiles in batch_norm_tiles.TILE_SHAPES):
             raise ValueError(f"no such choices: {self}")
