@@ -1,1 +1,1 @@
-"""The method, the training loop, checkpoints, evaluation and export."""
+"""The engine: pretraining methods, the training loop, checkpoints, evaluation and export."""

@@ -1,7 +1,7 @@
-"""An image size that grows during a run, as a function of the step. It imports no torch.
+"""The schedule by which the training resolution grows during a run. It imports no torch.
 
 Small views are cheap, and teach a young network nearly as much as large ones. A step's cost is
-taken to follow its pixels, and is counted in steps at `data.image_size`.
+assumed to be proportional to its pixels. A step at `data.image_size` has a cost of 1.
 """
 
 import math
@@ -10,17 +10,21 @@ from typing import NamedTuple
 
 from mocofast.base.errors import UsageError
 
-Growth = tuple[tuple[float, float], ...]  # `train.growth`
+# The value of `train.growth`: pairs of a share of the full resolution, and the share of the run's
+# compute until which that resolution is used.
+Growth = tuple[tuple[float, float], ...]
 
 _SMALLEST_SIZE = 8
-_CELLS = 14  # So that the sizes below 224 px are multiples of 16, a ViT's patch.
+# Resolutions are rounded to multiples of a power of two that is at most 1/14 of the full one. At
+# 224 px that is 16, a ViT's patch size.
+_CELLS = 14
 
 
 class Phase(NamedTuple):
-    """The steps that have one size."""
+    """A stretch of consecutive training steps whose views all have the same resolution."""
 
-    size: int
-    cost: float  # Of each of them.
+    size: int  # Pixels per side.
+    cost: float  # The cost of one step, relative to a step at `data.image_size`.
     steps: range
 
 
@@ -34,13 +38,14 @@ def require_valid(growth: Growth) -> None:
     has_pairs = isinstance(growth, tuple) and all(map(is_a_pair_of_shares, growth))
     if not (has_pairs and all(a[0] < b[0] and a[1] < b[1] for a, b in pairwise(growth))):
         raise UsageError(
-            f"train.growth is {growth}. Give pairs [side, until] that both rise, above 0 and up to "
-            "1. [[0.5,0.25]] is half the side for a quarter of the compute, and [] is no growth."
+            f"train.growth is {growth}. Give pairs [side, until]: a share of data.image_size, and "
+            "the share of the compute until which it is used. Both must rise, above 0 and up to 1. "
+            "[[0.5,0.25]] is half the resolution for a quarter of the compute, and [] is no growth."
         )
 
 
 def shares_of_compute(growth: Growth, image_size: int) -> dict[int, float]:
-    """By the views' size, smallest first."""
+    """Return the share of a run's compute that is spent at each resolution, smallest first."""
     multiple = 2 ** max(1, (image_size // _CELLS).bit_length() - 1)
     shares: dict[int, float] = {}
     for (_, start), (side, end) in pairwise([(0, 0), *growth, (1, 1)]):
@@ -52,9 +57,11 @@ def shares_of_compute(growth: Growth, image_size: int) -> dict[int, float]:
 
 
 class SizeSchedule:
-    """The sizes are laid out over `growth_steps`, or else over the whole run.
+    """The division of a run's steps into phases, each with its own resolution.
 
-    An extended run has more steps than that, and spends them at the last size.
+    The resolutions are spread over the first `growth_steps` steps, or by default over the whole
+    run. An extended run has more steps than `growth_steps`, and spends the rest at the last
+    resolution.
     """
 
     def __init__(
@@ -64,7 +71,7 @@ class SizeSchedule:
         shares = shares_of_compute(growth, image_size)
         costs = {size: (size / image_size) ** 2 for size in shares}
         lengths = [shares[size] / costs[size] for size in shares]
-        # Rounded down, so that even a run of one step ends at the last size.
+        # The starts are rounded down, so that even a run of one step ends at the last resolution.
         starts = [
             math.floor(growth_steps * sum(lengths[:number]) / sum(lengths))
             for number in range(len(lengths))
@@ -75,11 +82,11 @@ class SizeSchedule:
         self.total_cost = self.cost_until(total_steps)
 
     def phase_of(self, step: int) -> Phase:
-        """Steps count from 0. The last phase goes on past the run's end."""
+        """Return the phase that contains `step`, counted from 0, or the last one after the end."""
         return next((phase for phase in self.phases if step in phase.steps), self.phases[-1])
 
     def cost_until(self, step: float) -> float:
-        """Of all the steps before this one."""
+        """Return the total cost of all steps before `step`. A full-resolution step costs 1."""
         *earlier, last = self.phases
         spent = sum(p.cost * min(max(0, step - p.steps.start), len(p.steps)) for p in earlier)
         return spent + last.cost * max(0, step - last.steps.start)

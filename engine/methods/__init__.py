@@ -1,4 +1,4 @@
-"""The pretraining methods, each in one file, and `Method`, which a user's own also extends.
+"""The built-in pretraining methods, and `Method`, the base class that a user's method extends too.
 
-They are plain PyTorch, and use nothing that a user's method could not use.
+The built-in methods are plain PyTorch, and use nothing that a user's method could not use.
 """

@@ -1,4 +1,4 @@
-"""What our own methods share: two views of each image, under the InfoNCE loss."""
+"""The base class of the built-in contrastive methods: two views of each image, and InfoNCE."""
 
 import math
 

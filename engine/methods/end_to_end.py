@@ -1,4 +1,7 @@
-"""End-to-end: one encoder for both views, with the batch's other keys as negatives."""
+"""The paper's end-to-end baseline: one trained encoder computes both queries and keys.
+
+A query's negatives are the keys of the other images in the batch.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -13,7 +16,7 @@ if TYPE_CHECKING:
 class EndToEnd(Contrastive):
     keys_from = "query encoder"
     negatives = "batch"
-    needs_whole_batch = True  # Each loss reaches the keys of the whole batch.
+    needs_whole_batch = True  # Each query's loss sends gradients to all keys of the batch.
 
     def losses(self, step: "Step") -> dict[str, Tensor]:
         return {"info_nce": step.info_nce_in_batch(step.queries())}

@@ -1,10 +1,10 @@
-"""Fast-MoCo (Ci et al., 2022): v3, with six queries from each view for the price of one.
+"""Fast-MoCo (Ci et al., 2022): MoCo v3, with six queries from each view for the price of one.
 
     p1, ..., p4 = backbone(the view's four quarters)
     q_ij = heads((p_i + p_j) / 2)            for each of the six pairs
     loss = the mean of cross_entropy(q_ij.k / T, own key) over the pairs and both views
 
-The keys are the other view's, from whole images, as in `moco_v3.py`.
+The keys come from the other view, which is not cut into quarters, as in `moco_v3.py`.
 """
 
 from itertools import combinations
@@ -21,7 +21,7 @@ class FastMoco(MocoV3):
     authors_layout = None
 
     def check(self) -> None:
-        Contrastive.check(self)  # Unlike v3, it needs its heads.
+        Contrastive.check(self)  # Unlike MoCo v3, this method refuses `model.head=none`.
 
     def heads(self, width: int) -> tuple[nn.Module, nn.Module]:
         dim, hidden = self.config.moco.dim, self.config.model.head_width or width
@@ -34,5 +34,5 @@ class FastMoco(MocoV3):
 
     @property
     def loss_factor(self) -> float:
-        """InfoNCE is summed over the two views."""
+        """The factor on the loss: 1/2, which turns InfoNCE's sum over two views into a mean."""
         return 1 / 2

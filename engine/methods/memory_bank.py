@@ -1,4 +1,7 @@
-"""The memory bank: one stored vector per image supplies both its key and the negatives."""
+"""The paper's memory-bank baseline, which stores one vector for each image of the dataset.
+
+A query's positive key is its own image's stored vector, and its negatives are randomly drawn ones.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -32,7 +35,11 @@ class MemoryBank(Contrastive):
         self.bank_sampler = torch.randint(1, _PRIME, (3, self.config.moco.queue_size))
 
     def sample_rows(self, step: Tensor) -> Tensor:
-        """Return K rows, with replacement. A random polynomial of the step needs no generator."""
+        """Return the indices of the K rows of the bank that are this step's negatives.
+
+        They are drawn with replacement. Each is a fixed random polynomial of the step number, so no
+        random generator is needed.
+        """
         a, b, c = self.bank_sampler.unbind()
         polynomial = ((a * step + b) % _PRIME * step + c) % _PRIME  # a step^2 + b step + c
         return polynomial % len(self.bank)
@@ -42,7 +49,7 @@ class MemoryBank(Contrastive):
         return {"info_nce": step.info_nce(step.queries(), self.bank[step.ids], negatives)}
 
     def update(self, step: "Update") -> None:
-        """Each image's stored vector moves toward its new query."""
+        """Move each image's vector in the bank toward the image's new query, and normalise it."""
         ids = step.all_ids()
         moved = step.all_queries().mean(0).lerp(self.bank[ids], self.config.moco.bank_momentum)
         step.write(self.bank, F.normalize(moved, dim=1), rows=ids)

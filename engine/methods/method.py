@@ -1,4 +1,7 @@
-"""What a pretraining method declares. The engine derives the rest from that declaration."""
+"""`Method`, the base class by which a pretraining method declares its views, heads and loss.
+
+The engine derives the rest of the training step from that declaration.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,15 +24,21 @@ Heads = nn.Module | tuple[nn.Module, nn.Module | None]
 
 @dataclass(frozen=True)
 class Crops:
-    """`count` augmented views of each image, which share a size."""
+    """One entry of `Method.views`: `count` augmented views of each image, at one resolution."""
 
     count: int = 2
-    size: float = 1.0  # As a share of `data.image_size`. It grows along with that.
-    area: tuple[float, float] | None = None  # Of the image. By default, `augment.min_area` to 1.
+    # The resolution, as a share of `data.image_size`. With `train.growth`, it grows in proportion.
+    size: float = 1.0
+    # The least and the greatest share of the image's area that a crop covers. By default, they are
+    # `augment.min_area` and 1.
+    area: tuple[float, float] | None = None
 
 
 class Queue:
-    """The keys of the latest steps, `[size, dim]`. It starts with random unit vectors."""
+    """A first-in, first-out queue of the latest steps' keys, `[size, dim]`.
+
+    It starts with random unit vectors.
+    """
 
     def __init__(self, size: int, dim: int) -> None:
         self.keys = random_unit_vectors(size, dim)
@@ -43,27 +52,35 @@ def random_unit_vectors(count: int, dim: int) -> Tensor:
 
 
 class Method:
-    """Subclass it, set the attributes that differ, and write `losses`. See docs/methods.md."""
+    """The base class of pretraining methods. docs/methods.md shows how to write one.
 
-    # The views of each image. The first entry has the full size, and gives the keys.
+    Subclass it, set the attributes that differ from the defaults, and implement `losses`.
+    """
+
+    # The groups of views of each image, by name. The first entry has the full resolution, and the
+    # keys are made from it.
     views: Mapping[str, Crops] = {"whole": Crops(2)}
     # Which network encodes the keys, if there are any. The query encoder is the one that trains.
     keys_from: Literal["momentum encoder", "query encoder"] | None = None
     # If true, each view of the first entry is a query and a key. Otherwise the first view is the
     # query and the last one is the key. None leaves that to `moco.symmetric`.
     symmetric: bool | None = True
-    # Where InfoNCE's negatives are. A queue's or a bank's number is `moco.queue_size`.
+    # Where InfoNCE's negatives come from. A queue or a bank supplies `moco.queue_size` of them.
     negatives: Literal["queue", "bank", "batch"] | None = None
     # Where `Step.targets` come from, if the method learns from `model.teacher`. A "cached" teacher
     # has seen each whole image once, before the first step. A "live" one sees every query's view.
     teacher: Literal["cached", "live"] | None = None
-    dense: bool = False  # Whether it asks for `Step.patch_queries`. That needs a live teacher.
-    needs_whole_batch: bool = False  # Whether its loss rules out micro-batches, as `gather` does.
-    unit_length: bool = True  # Whether the heads' outputs are normalised.
+    dense: bool = False  # Whether the method uses `Step.patch_queries`, which needs a live teacher.
+    # Whether the loss rules out micro-batches, as a call of `Step.gather` does.
+    needs_whole_batch: bool = False
+    unit_length: bool = True  # Whether the heads' outputs are L2-normalised.
     synchronises_bn: bool = False  # Whether BatchNorm spans the whole batch, with no shuffle.
     starts_as_identity: bool = False  # The default of `model.zero_init_residual`.
-    patches_a_side: int = 1  # A query's view is cut into so many, which `join_patches` combines.
-    authors_layout: AuthorsLayout = None  # For `export --format moco`.
+    # Each query view is cut into this many patches per side. `join_patches` combines their
+    # features.
+    patches_a_side: int = 1
+    # Which of the MoCo authors' checkpoint layouts `export --format moco` writes, if any.
+    authors_layout: AuthorsLayout = None
 
     def __init__(self, config: "Config") -> None:
         self.config = config
@@ -72,9 +89,10 @@ class Method:
         """Raise `UsageError` if the config does not suit this method."""
 
     def heads(self, width: int) -> Heads:
-        """Return the projection head on `width` features, or the pair of it and a predictor.
+        """Return the projection head for `width` backbone features, or `(head, predictor)`.
 
-        A momentum encoder follows the backbone and the projection head, and has no predictor.
+        A momentum encoder is a moving average of the backbone and the projection head. It has no
+        predictor.
         """
         model, dim = self.config.model, self.config.moco.dim
         hidden = model.head_width or width
@@ -85,10 +103,11 @@ class Method:
         return nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, dim))
 
     def setup(self, images: int) -> None:
-        """Make the method's state on the CPU, for a dataset of so many images.
+        """Create the method's state, such as a queue, on the CPU. `images` is the dataset's size.
 
-        Each tensor, `Queue` and `nn.Module` that becomes an attribute is moved to the device.
-        Checkpoints store the first two under the attribute's name. A module stays frozen.
+        Each tensor, `Queue` and `nn.Module` that is assigned to an attribute is moved to the
+        device. Checkpoints store the tensors and queues under their attributes' names. A module
+        stays frozen.
         """
 
     def losses(self, step: "Step") -> dict[str, Tensor]:
@@ -96,26 +115,33 @@ class Method:
         raise UsageError(f"{type(self).__name__} needs a method `losses(self, step)`.")
 
     def update(self, step: "Update") -> None:
-        """Change the state once a step, with `step.write` or `step.enqueue`."""
+        """Update the method's state once in each step, by `step.write` or `step.enqueue`."""
 
     def join_patches(self, features: Tensor) -> Tensor:
-        """Turn the backbone's `[rows, patches, width]` into the heads' `[rows, any, width]`."""
+        """Combine the backbone's features of each view's patches into the inputs of the heads.
+
+        It takes `[rows, patches, width]` and returns `[rows, any number, width]`. By default, the
+        features pass unchanged.
+        """
         return features
 
     @property
     def chance_loss(self) -> float | None:
-        """The loss of an encoder that has learned nothing, if it is known. It shows a collapse."""
+        """The loss of an encoder that has learned nothing, if known. It helps detect a collapse."""
         return None
 
     @classmethod
     def paired_views(cls, moco_symmetric: bool) -> int:
-        """For the engine: how many views of the first entry are queries, and as many are keys."""
+        """Return how many views in the first entry of `views` are queries. As many are keys.
+
+        Only the engine calls this. `moco_symmetric` applies if the class's `symmetric` is None.
+        """
         is_symmetric = moco_symmetric if cls.symmetric is None else cls.symmetric
         return next(iter(cls.views.values())).count if is_symmetric else 1
 
     @classmethod
     def problem_of_declaration(cls) -> str | None:
-        """For the engine: say what is wrong with the class's attributes, if anything is."""
+        """Return what is wrong with the class's attributes, or None. The engine calls this."""
         entries = list(cls.views.values()) if isinstance(cls.views, Mapping) else []
         if not (entries and all(isinstance(crops, Crops) for crops in entries)):
             return "its `views` must be a dict of names and mocofast.Crops"
@@ -147,7 +173,10 @@ class Method:
 
 
 class Unavailable(Method):
-    """It stands in for a user's method that only a stored config names."""
+    """A placeholder for a user's method that a stored config names, but that was not imported.
+
+    With it, the run's backbone can be loaded, but its heads cannot.
+    """
 
     def heads(self, width: int) -> Heads:
         raise UsageError(

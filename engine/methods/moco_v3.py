@@ -26,7 +26,7 @@ class MocoV3(Contrastive):
     authors_layout: AuthorsLayout = "v3"
 
     def check(self) -> None:
-        """With no heads, the loss takes the standardised features themselves."""
+        """Accept any config. With no heads, the loss uses the standardised backbone features."""
 
     def heads(self, width: int) -> Heads:
         model, dim = self.config.model, self.config.moco.dim
@@ -51,7 +51,7 @@ class MocoV3(Contrastive):
 
 
 class ShuffledMocoV3(MocoV3):
-    """MoCo v3 with the BatchNorm groups and the shuffle of v1 and v2."""
+    """MoCo v3 with the small BatchNorm groups and the shuffle-BN of v1 and v2."""
 
     symmetric = None
     synchronises_bn = False

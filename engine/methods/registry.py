@@ -1,4 +1,7 @@
-"""From `moco.mechanism` to a method's class. It imports no torch until a class is asked for."""
+"""Looking up the class of the pretraining method that `moco.mechanism` names.
+
+This module imports no torch until a class is asked for.
+"""
 
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
@@ -23,7 +26,11 @@ BUILT_IN = {
 
 
 def method_named(name: str) -> type["Method"]:
-    """A user's method that nobody has vouched for gets a stand-in, so that its backbone opens."""
+    """Return the class of the named method, or the placeholder `Unavailable`.
+
+    The placeholder stands for a user's method whose code has not been trusted for import, so that a
+    stored run's backbone can still be loaded.
+    """
     if own_code.is_own(name) and not own_code.is_trusted(name):
         from mocofast.engine.methods.method import Unavailable
 
@@ -32,7 +39,7 @@ def method_named(name: str) -> type["Method"]:
 
 
 def required_method(name: str) -> type["Method"]:
-    """Return the method's real class, or say how to make it available."""
+    """Return the named method's class, never a placeholder, or raise `UsageError` with a remedy."""
     from mocofast.engine.methods.method import Method
 
     if name in BUILT_IN:
