@@ -1,1 +1,1 @@
-"""A run's teacher: loading it, running it over the images, and keeping its features."""
+"""The teacher in distillation: loading it, running it over the images, caching its features."""

@@ -1,4 +1,7 @@
-"""Where a teacher's features are kept: in a cache for later runs, and in the run's own folder."""
+"""The on-disk cache of a teacher's features, which later runs on the same dataset reuse.
+
+There is one file for each teacher and dataset. A run also links or copies it into its own folder.
+"""
 
 import hashlib
 import logging
@@ -25,7 +28,9 @@ from mocofast.engine.teacher.teacher_pass import on_leader
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 1  # Raise it when the same teacher and images would give other records.
+# Increase this number whenever a change to the code would give other records for the same teacher
+# and images.
+_FORMAT = 1
 _SECONDS_BETWEEN_ATTEMPTS = 0.5
 
 
@@ -33,7 +38,11 @@ _SECONDS_BETWEEN_ATTEMPTS = 0.5
 def cached_targets(
     source: Source, config: Config, runtime: Runtime, should_stop: ShouldStop
 ) -> Iterator[TargetFile | None]:
-    """Yield the file for this teacher and dataset, on rank 0. Other jobs wait for it meanwhile."""
+    """Lock and yield the cache file of the teacher's features for this dataset.
+
+    A missing file is created. All ranks must call this, and those other than rank 0 get None. Other
+    jobs that need the same file wait until the block ends.
+    """
     file: TargetFile | None = None
 
     def take() -> None:
@@ -50,7 +59,11 @@ def cached_targets(
 def count_uncached(
     source: Source, config: Config, runtime: Runtime, ids: Ints | None = None
 ) -> int:
-    """Return how many of the images `ids`, or of all, the teacher has not seen yet."""
+    """Return how many images have no features in the teacher's cache.
+
+    Only the images `ids` are counted, or by default all. Features that are out of date count as
+    cached.
+    """
     file = TargetFile.find(_path(source, config, runtime), len(source), config.moco.dim)
     return (len(source) if ids is None else len(ids)) - (file.count_filled(ids) if file else 0)
 
@@ -68,7 +81,11 @@ def _lock(path: Path, held: ExitStack, should_stop: ShouldStop) -> None:
 
 
 def _opened(path: Path, images: int, output: torch.Tensor) -> TargetFile:
-    """A file whose teacher gave another `output` came from other code, and is replaced."""
+    """Open the cache file at `path`, or create an empty one if it is missing or does not match.
+
+    `output` is the teacher's output for a fixed input. A file that stores a different one was
+    computed by other code, and is replaced.
+    """
     for leftover in path.parent.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
         leftover.unlink()
     found = TargetFile.find(path, images, len(output))
@@ -78,7 +95,11 @@ def _opened(path: Path, images: int, output: torch.Tensor) -> TargetFile:
 
 
 def _path(source: Source, config: Config, runtime: Runtime) -> Path:
-    """The name depends on everything that decides the features, apart from the images' content."""
+    """Return the path of the cache file for this teacher and dataset.
+
+    Its name is a hash of the images' names, the decoding settings, the teacher and the precision.
+    The images' content is not part of it.
+    """
     teacher, data, named = teacher_of(config), config.data, config.model.teacher_cache
     decoding = data.channels, data.value_range, data.tiff_channels
     network = teacher.digest, teacher.size, teacher.normalisation(config), runtime.dtype

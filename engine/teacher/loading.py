@@ -1,4 +1,4 @@
-"""The teacher that `model.teacher` names, on the CPU, with the input that it expects."""
+"""Loading the teacher that `model.teacher` names onto the CPU, and finding its input settings."""
 
 import hashlib
 from collections.abc import Callable
@@ -18,21 +18,24 @@ from mocofast.engine.models.own import own_backbone
 from mocofast.engine.weights.loading import load_pretrained
 from mocofast.engine.weights.pretrained import Pretrained
 
-Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # The mean, and the deviation.
+# The mean and the standard deviation of each channel.
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 
 _LARGEST_DEFAULT_SIZE = 224
 
-# A run builds many steps, for trials and for each view size, and all of them need the teacher.
+# The teacher that was loaded last. It is kept because a run builds many training steps, for trials
+# and for each resolution, and all of them need it.
 _latest: dict[tuple[Any, ...], "Teacher"] = {}
 
 
 @dataclass(frozen=True)
 class Teacher:
-    network: nn.Module  # From normalised images to pooled features.
-    inputs: Config  # Its `data.image_size`, `data.channels` and `data.value_range` hold.
-    own_normalisation: Normalisation | None  # With none, it takes the student's.
-    digest: str  # Of its architecture and its weights.
-    output: Tensor  # Its features for a fixed input. They also show a change to its code.
+    network: nn.Module  # It maps normalised images to pooled features.
+    # The input that the teacher expects: `data.image_size`, `data.channels` and `data.value_range`.
+    inputs: Config
+    own_normalisation: Normalisation | None  # If None, the teacher uses the student's.
+    digest: str  # A hash of the teacher's architecture and weights.
+    output: Tensor  # The features for a fixed input, which also reveal a change to the code.
 
     @property
     def size(self) -> int:
@@ -43,7 +46,7 @@ class Teacher:
 
 
 def teacher_of(config: Config) -> Teacher:
-    """Load the teacher, unless the same one was loaded since `forget_teacher`."""
+    """Return the config's teacher. It is loaded once, and reused until `forget_teacher`."""
     model = config.model
     names = model.teacher, model.teacher_arch, config.data.channels
     if (*names, model.teacher_size) not in _latest:
@@ -54,12 +57,16 @@ def teacher_of(config: Config) -> Teacher:
 
 
 def forget_teacher() -> None:
-    """Free the teacher's memory. Its file may also have changed before the next run."""
+    """Drop the loaded teacher, to free its memory and so that a changed file is read again."""
     _latest.clear()
 
 
 def builder_of(module: nn.Module) -> Callable[[], nn.Module]:
-    """Return a function for `trusting`, whose name differs from a transform's of the same class."""
+    """Wrap a teacher module in a function that returns it, to be registered with `trusting`.
+
+    The function is named `teacher.CLASS`, so that its name differs from that of a user's transform
+    of the same class.
+    """
 
     def build() -> nn.Module:
         return module
@@ -69,7 +76,11 @@ def builder_of(module: nn.Module) -> Callable[[], nn.Module]:
 
 
 def with_sizes_of_teacher(config: Config) -> Config:
-    """Put all that a run needs to know of its teacher into the config, so that it opens alone."""
+    """Return the config with the values that the teacher decides, such as its feature length.
+
+    A stored run can then be opened without its teacher. Raise `UsageError` if one of those keys is
+    already set to another value.
+    """
     teacher, name = teacher_of(config), config.model.teacher
     values: dict[str, Any] = {"moco.dim": len(teacher.output), "model.teacher_size": teacher.size}
     if config.moco.method.dense:
@@ -80,7 +91,8 @@ def with_sizes_of_teacher(config: Config) -> Config:
     for key, value in values.items():
         if config.settled.get(key) not in (None, value):
             raise UsageError(
-                f"{key} is {config.settled[key]}, and the teacher {name} needs {value}. Use that."
+                f"{key} is {config.settled[key]}, and the teacher {name} needs {value}. "
+                "Use the teacher's value."
             )
     return config.derive(values)
 
@@ -101,7 +113,10 @@ def _load(config: Config) -> Teacher:
 
 
 def _stored_network(config: Config) -> tuple[nn.Module, Pretrained, bool]:
-    """Also return its weights, and whether its first layer was left as it is."""
+    """Load a teacher from stored weights, and adapt it to the dataset's channels if necessary.
+
+    Return the network, its weights, and whether its first layer was left unchanged.
+    """
     model, channels = config.model, config.data.channels
     if own_code.is_own(model.teacher_arch):
         own_code.trusted(model.teacher_arch, "--model.teacher_arch", "teacher")
@@ -129,7 +144,8 @@ def _own_network(name: str) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             network = build()
-        if isinstance(network, nn.Module):  # It is copied, and taken out of `torch.compile`.
+        # The network is copied, and unwrapped from any `torch.compile`.
+        if isinstance(network, nn.Module):
             return deepcopy(getattr(network, "_orig_mod", network)).to("cpu").float().eval()
     except Exception as error:  # The user's code may raise anything.
         raise UsageError(f"The teacher {name} fails: {type(error).__name__}: {error}") from error

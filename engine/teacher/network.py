@@ -1,4 +1,4 @@
-"""The teacher on a device, from the loader's pixels to its features."""
+"""The frozen teacher on the run's device, which turns the loader's uint8 pixels into features."""
 
 from collections.abc import Callable
 
@@ -35,9 +35,10 @@ class TeacherNetwork:
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> list[Tensor]:
-        """Take uint8 `[N, H, W, channels]`, of any size.
+        """Return the teacher's features for uint8 images `[N, H, W, channels]` of any resolution.
 
-        Return the pooled features `[N, C]`, and if it gives patches, `[N, rows, columns, C]`.
+        The list holds the pooled features `[N, C]`. With `gives_patches`, it also holds the last
+        feature map, `[N, rows, columns, C]`.
         """
         if self._runtime.device.type == "cuda":
             return self._pass(pixels)

@@ -1,7 +1,7 @@
 """The memory-mapped file of a teacher's features, with one record for each image of a dataset.
 
 Each record has a checksum of its own. So a kill or a power cut loses only the records that were
-being written, and the file needs no separate account of how far it has been filled.
+being written, and nothing else needs to track how far the file has been filled.
 """
 
 import os
@@ -20,13 +20,21 @@ Records = NDArray[np.void]
 
 
 def record_type(width: int) -> np.dtype[Any]:
-    """Return the fields of a record. docs/formats.md describes them."""
+    """Return the NumPy dtype of one image's record, which holds `width` teacher features.
+
+    Its other fields are the record's own `checksum`, the `seconds` that it took to compute, the
+    `stamp` of the image's file, and a checksum of the `pixels` that the teacher saw, or 0 if it saw
+    none.
+    """
     fields = [("checksum", "<u4"), ("seconds", "<f4"), ("stamp", "<i8"), ("pixels", "<i8")]
     return np.dtype([*fields, ("features", "<f4", (width,))])
 
 
 class TargetFile:
-    """A `.npy` file of records. The extra last one has the teacher's output for a fixed input."""
+    """A `.npy` file of a teacher's features, with one record for each image of a dataset.
+
+    One extra record at the end holds the teacher's output for a fixed input.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -34,7 +42,7 @@ class TargetFile:
 
     @classmethod
     def find(cls, path: Path, images: int, width: int) -> "TargetFile | None":
-        """Return None if the file is missing, cut short, or of another shape."""
+        """Open the file at `path`. Return None if it is missing, truncated or of another shape."""
         with suppress(FileNotFoundError, ValueError, EOFError):
             found = cls(path)
             if (found._records.shape, found._records.dtype) == ((images + 1,), record_type(width)):
@@ -43,7 +51,11 @@ class TargetFile:
 
     @classmethod
     def create(cls, path: Path, images: int, fixed_output: NDArray[np.float32]) -> "TargetFile":
-        """Reserve all of its space, so that a full disk is noticed before the teacher has run."""
+        """Create a file with an empty record for each image, followed by `fixed_output`.
+
+        All of its disk space is reserved at once, so that a full disk is noticed before the teacher
+        runs.
+        """
         last = np.zeros(1, record_type(len(fixed_output)))
         last["features"] = fixed_output
         header = {"descr": last.dtype.descr, "fortran_order": False, "shape": (images + 1,)}
@@ -60,24 +72,28 @@ class TargetFile:
 
     @property
     def seconds(self) -> float:
-        """The time that the teacher's passes took for these features, loading included."""
+        """The total time that computing the file's features took, including image loading."""
         return float(self._records["seconds"].sum(dtype=np.float64))
 
     def count_filled(self, ids: Ints | None = None) -> int:
-        """Return how many of the images `ids`, or of all, have features."""
+        """Return how many images have stored features, among `ids` or by default among all."""
         return int(np.count_nonzero(self._records["pixels"][slice(None) if ids is None else ids]))
 
     def features(self, ids: Ints) -> NDArray[np.float32]:
         return np.asarray(self._records["features"][ids])
 
     def read(self, ids: Ints) -> Records:
-        """Return copies of the records. One that is unwritten or damaged is all zeros."""
+        """Return copies of the images' records. An unwritten or damaged record is all zeros."""
         records: Records = np.asarray(self._records[ids])
         records[records["checksum"] != _checksums(records)] = 0
         return records
 
     def write(self, ids: Ints, records: Records) -> None:
-        """Write the records of the ascending `ids`. No run that shares this file is affected."""
+        """Write the records of the images `ids`, which must be in ascending order.
+
+        If the file has other hard links, it is copied first, so that the runs that share it are not
+        affected.
+        """
         if self.path.stat().st_nlink > 1:
             self._copy_to(self.path)
             self._records = TargetFile(self.path)._records
@@ -90,7 +106,7 @@ class TargetFile:
                 file.write(run.tobytes())
 
     def share_as(self, path: Path) -> None:
-        """Give a run its own name for the file, or its own copy on another file system."""
+        """Hard-link this file at `path` for a run to keep, or copy it if it cannot be linked."""
         with self.path.open("rb") as file:
             os.fsync(file.fileno())
         link = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
@@ -100,7 +116,8 @@ class TargetFile:
         except OSError:
             return self._copy_to(path)
         link.replace(path)
-        link.unlink(missing_ok=True)  # `replace` leaves it if both were one file already.
+        # `replace` leaves the temporary link in place if `path` was already this file.
+        link.unlink(missing_ok=True)
 
     def _copy_to(self, path: Path) -> None:
         with self.path.open("rb") as original, atomic_write(path) as copy:
@@ -108,7 +125,10 @@ class TargetFile:
 
 
 def _checksums(records: Records) -> NDArray[np.uint32]:
-    """A weighted sum of each record's other words, plus 1 so that zeros do not pass."""
+    """Return a checksum of each record: a weighted sum of all its other 32-bit words.
+
+    The sum is increased by 1, so that an unwritten record of zeros is not valid.
+    """
     words = records.view(np.uint32).reshape(len(records), records.itemsize // 4)[:, 1:]
     weights = np.arange(1, 2 * words.shape[1], 2, dtype=np.uint32) * np.uint32(0x9E3779B1)
     sums: NDArray[np.uint32] = words @ weights + np.uint32(1)

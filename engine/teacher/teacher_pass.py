@@ -1,7 +1,7 @@
-"""The teacher's pass over a dataset. All ranks compute, and rank 0 writes what they have found.
+"""Running the teacher over a dataset to store its features. All ranks compute, and rank 0 writes.
 
-A stored record is used if its file has the same stamp as it had then. Otherwise the image is loaded
-again, and the teacher runs only if the pixels differ from those that it saw.
+An image's stored record is reused if the image's file still has the same stamp (`Source.stamps`).
+Otherwise the image is loaded again, and the teacher runs only if its pixels have changed.
 """
 
 import logging
@@ -39,26 +39,30 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PIXELS_AT_A_TIME_ON_A_GPU, _MOST_IMAGES_AT_A_TIME = 128 * 224**2, 512
-# Between two rounds the ranks wait for their devices and for each other, and the results are saved.
+# The pass runs in rounds of this many batches on each rank. Between two rounds, the ranks wait for
+# their devices and for each other, and the results are saved.
 _BATCHES_A_ROUND = {"cpu": 4, "cuda": 64}
 _IMAGES_AT_ONCE, _RECORDS_AT_ONCE = 2**21, 4096
-# Compiling is assumed to take a minute and to save a third. So it pays for three minutes of work,
-# which is this much at the 200 TFLOP/s that we assume of an eager pass.
+# Compiling is assumed to take a minute and to save a third of the time, so it pays off from three
+# minutes of work. This is that work in FLOPs, at an assumed 200 TFLOP/s for an eager pass.
 _LEAST_FLOPS_TO_COMPILE = 180 * 200e12
 _MOST_COMPILED_ERROR = 0.05
-_UNUSABLE = 0  # As a record's `pixels`.
+_UNUSABLE = 0  # The `pixels` field of a record whose image is unusable, or not yet seen.
 
 
 class _Doubts(NamedTuple):
-    """The images whose records cannot be trusted as they are."""
+    """The images that must be loaded, because their stored features may be missing or stale."""
 
-    places: Ints  # Among the images that were asked for.
-    stamps: Ints
+    places: Ints  # Each image's position in the list of images that was asked for.
+    stamps: Ints  # The present stamp of each image's file.
     seen_pixels: Ints  # The checksum of what the teacher saw, or `_UNUSABLE` if it saw nothing.
 
 
 class _Round(NamedTuple):
-    """One rank's results. A record has no features if its image is unusable or has not changed."""
+    """One rank's results from one round of the teacher's pass, which is a few batches.
+
+    A record's features are zeros if its image is unusable. They may also be if it has not changed.
+    """
 
     ids: Ints
     records: Records
@@ -75,7 +79,10 @@ class TeacherPass:
         should_stop: ShouldStop,
         check_teacher: Callable[[], None] = lambda: None,
     ) -> None:
-        """The teacher is loaded, and `check_teacher` is called, only once an image needs it."""
+        """Prepare to run the teacher over the images of `source`.
+
+        The teacher is loaded, and `check_teacher` is called, only once an image needs new features.
+        """
         self._source, self._config, self._runtime = source, config, runtime
         self._should_stop, self._check_teacher = should_stop, check_teacher
         self._ranks, self._size = runtime.ranks, config.model.teacher_size or 0
@@ -88,22 +95,28 @@ class TeacherPass:
         self.computed = 0  # The images that the teacher has run on. Only rank 0 counts them.
 
     def fill_all(self, file: TargetFile | None, but: Ints, retries_unusable: bool = True) -> None:
-        """Do `fill` for all images `but` some, in parts so that the lists of them stay small."""
+        """Bring the stored features of all images up to date, except for the images `but`.
+
+        It calls `fill` on one part of the dataset at a time, so that the lists of images stay
+        small.
+        """
         for start in range(0, len(self._source), _IMAGES_AT_ONCE):
             part = np.arange(start, min(start + _IMAGES_AT_ONCE, len(self._source)))
             self.fill(file, np.setdiff1d(part, but, assume_unique=True), retries_unusable)
 
     def fill(self, file: TargetFile | None, ids: Ints, retries_unusable: bool = True) -> None:
-        """Bring the records of the ascending `ids` up to date. Only rank 0 has the `file`.
+        """Compute and store the teacher's features of those images in `ids` that need new ones.
 
-        Raises `Stopped`. All that was finished before a stop or an error stays in the file.
+        All ranks must call this with the same ascending `ids`, and only rank 0 has the `file`. With
+        `retries_unusable`, images that were unusable are tried again. A stop request raises
+        `Stopped`. Everything that was finished before a stop or an error stays in the file.
         """
         ranks = self._ranks
         doubts = on_leader(ranks, lambda: self._doubts(file, ids, retries_unusable))
         if not len(doubts.places):
             return
-        # An image has a fixed place in a fixed batch. So no kill, and no number of ranks, changes
-        # the order of the sums that give its features.
+        # Each image has a fixed position in a fixed batch. So neither a restart nor the number of
+        # ranks changes the order of the floating-point sums that give its features.
         starts = np.flatnonzero(np.diff(doubts.places // self.batch_size)) + 1
         batches = np.split(np.arange(len(doubts.places)), starts)
         own = batches[ranks.rank :: ranks.size]
@@ -118,7 +131,7 @@ class TeacherPass:
                 pass
 
     def trial_batches(self) -> Generator[None, None, None]:
-        """Load and compute one more batch at each `next`, and store nothing. It is for timing."""
+        """Run the teacher on one more batch at each `next`, for timing only. Nothing is stored."""
         slots = np.arange(self.batch_size)
         steps = ((start + slots) % len(self._source) for start in count(0, self.batch_size))
         with closing(self.loader.stream(self._plan_of, steps)) as batches:
@@ -141,7 +154,10 @@ class TeacherPass:
     def _rounds(
         self, file: TargetFile | None, work: Iterator[tuple[Views, _Doubts]], batches: int
     ) -> Iterator[int]:
-        """Yield the number of images that all ranks have finished in each round."""
+        """Run the pass in rounds, store each one's results, and yield its number of images.
+
+        The number counts the images of all ranks.
+        """
         ranks, a_round = self._ranks, _BATCHES_A_ROUND[self._runtime.device.type]
         started = time.perf_counter()
         for _ in range(0, batches, a_round * ranks.size):
@@ -158,7 +174,11 @@ class TeacherPass:
             yield sum(len(of_a_rank.ids) for of_a_rank in rounds)
 
     def _round(self, work: Iterator[tuple[Views, _Doubts]]) -> _Round:
-        """A failure is returned, so that all ranks end with it and none is left waiting."""
+        """Run this rank's batches of one round, and return their records.
+
+        A `UsageError` or `TrainingError` is returned in the result instead of being raised, so that
+        all ranks can raise it together and none is left waiting.
+        """
         started, failure = [], None
         try:
             for views, doubts in work:
@@ -167,7 +187,8 @@ class TeacherPass:
             failure = error
         ids = np.concatenate([np.empty(0, np.int64), *(each[0] for each in started)])
         records, filled = np.zeros(len(ids), record_type(self._config.moco.dim)), 0
-        for _, _, doubts, checksums, features in started:  # Only now does the host wait.
+        # The host waits for the device only here, once all batches are queued.
+        for _, _, doubts, checksums, features in started:
             batch = records[filled : (filled := filled + len(doubts.places))]
             batch["stamp"], batch["pixels"] = doubts.stamps, checksums.cpu()
             if features is not None:
@@ -177,7 +198,11 @@ class TeacherPass:
         return _Round(ids, records, unusable, failure)
 
     def _start(self, views: Views, doubts: _Doubts) -> tuple[Tensor, Tensor | None]:
-        """Queue a batch on the device. Return its checksums, and its features if any are new."""
+        """Start the teacher on one batch, and return the images' pixel checksums and features.
+
+        The features are None, and the teacher does not run, if no usable image is new or has
+        changed.
+        """
         device, pixels = self._runtime.device, views.pixels[:, 0]
         is_usable = ~np.isin(views.ids, [each.sample for each in views.unusable])
         checksums = _checksums(pixels) * upload(is_usable, device)
@@ -239,7 +264,11 @@ class TeacherPass:
 
 
 def on_leader(ranks: Ranks, work: Callable[[], T]) -> T:
-    """Do as `Ranks.on_leader`, but end all ranks with a clear error if a file cannot be written."""
+    """Run `work` on rank 0, and return its result or raise its error on all ranks.
+
+    Unlike `Ranks.on_leader`, this also passes on `TrainingError` and `Stopped`. An `OSError`
+    becomes a `TrainingError` which says that the teacher's features cannot be written.
+    """
 
     def attempt() -> T | TrainingError | Stopped:
         try:
@@ -258,7 +287,7 @@ def on_leader(ranks: Ranks, work: Callable[[], T]) -> T:
 
 
 def _checksums(pixels: Tensor) -> Tensor:
-    """Return a positive number for each image. A change to any pixel gives another one."""
+    """Return a positive checksum of each image. A change to any one pixel changes it."""
     values = pixels.flatten(1)
     places = torch.arange(1, values.shape[1] + 1, device=values.device)
     weights = (places * 0x9E3779B1 % 2**31) ** 2 // 2**16 % 2**28 + 1
