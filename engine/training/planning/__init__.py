@@ -1,1 +1,1 @@
-"""Planning a run: how long it will take on this machine, and how long it may be in a budget."""
+"""Estimating how long a run will take on this machine, and fitting its length to a time budget."""

@@ -1,4 +1,4 @@
-"""`train.minutes`: the longest run whose whole schedule fits into a budget of time."""
+"""Fitting a run to `train.minutes`: finding the most steps that finish within that time budget."""
 
 import time
 from bisect import bisect_right
@@ -17,14 +17,22 @@ _MOST_STEPS = 10**10
 
 
 def with_length(config: Config, epochs: float, steps_per_epoch: int) -> Config:
-    """Return a resolved config with so many epochs, and with a warm-up that suits them."""
+    """Return a resolved config with its length set to `epochs`, and its warm-up scaled to match.
+
+    The epochs in which only the heads train are adjusted too. Either is left as it is if the user
+    set it.
+    """
     values = values_for_length(flatten(asdict(config)), epochs, steps_per_epoch)
     kept = config.named.keys() - {"train.epochs"}
     return config.derive({key: value for key, value in values.items() if key not in kept})
 
 
 def fitted_to_budget(config: Config, source: Source, ranks: Ranks, started: float) -> Config:
-    """Give a new run its length. The job began at `started`, by `time.perf_counter`."""
+    """Return a new run's config, with as many epochs as fit into `train.minutes`.
+
+    A few real steps are timed to find that length. `started` is the `time.perf_counter` value at
+    which the job began.
+    """
     if earlier := ranks.on_leader(lambda: _as_an_earlier_start_fitted_it(config, len(source))):
         return earlier
     pace = Pace.measure(config, source, ranks)
@@ -32,7 +40,10 @@ def fitted_to_budget(config: Config, source: Source, ranks: Ranks, started: floa
 
 
 def longest_run(config: Config, pace: Pace, spent: float) -> Config:
-    """Return the config that ends `train.minutes` after a start that was `spent` seconds ago."""
+    """Return the config of the longest run that fits into `train.minutes` at this `pace`.
+
+    `spent` seconds of that budget are already gone. Raise `UsageError` if not even one step fits.
+    """
     minutes, steps_per_epoch = config.train.minutes or 0, pace.images // config.train.batch_size
 
     def with_steps(steps: int) -> Config:
@@ -56,7 +67,11 @@ def longest_run(config: Config, pace: Pace, spent: float) -> Config:
 
 
 def _as_an_earlier_start_fitted_it(config: Config, images: int) -> Config | None:
-    """A run that was stopped before its first checkpoint keeps the length that it was given."""
+    """Return the config with the length that an earlier start of this run chose, or else None.
+
+    So a run that was stopped before its first checkpoint keeps its length, provided that its recipe
+    and dataset are the same. `images` is the dataset's size.
+    """
     if (stored := RunFolder(config.out).stored_config()) is None:
         return None
     fitted = with_length(config, stored.train.epochs, images // config.train.batch_size)

@@ -1,4 +1,4 @@
-"""`pretrain --dry_run`: what a run would be and what it would cost, with no run folder written."""
+"""`pretrain --dry_run`: forecasting a run's settings, time and memory. No run folder is written."""
 
 import time
 from dataclasses import dataclass
@@ -20,16 +20,19 @@ from mocofast.engine.training.settings import Request, check_draft, show_followe
 class Forecast:
     config: Config
     total_steps: int
-    steps_done: int  # By a run that is already in `config.out`.
-    seconds: float  # Of the whole job, from its start.
-    teacher_seconds: float  # The part of that which the teacher's pass takes.
-    peak_memory_gb: float  # For one rank: of its GPU, or on a CPU of its process.
-    rank_counts: list[int]
+    steps_done: int  # The steps that a stored run in `config.out` has already done.
+    seconds: float  # The projected time of the whole job, from its start.
+    teacher_seconds: float  # The part of `seconds` that the teacher's pass takes.
+    peak_memory_gb: float  # One rank's peak GPU memory, or on a CPU its process's memory.
+    rank_counts: list[int]  # The numbers of ranks that can share the batch.
     device: str
 
 
 def dry_run(asked: Config, started: float) -> Forecast:
-    """Time a few real steps, and project the job. It began at `started`, by `perf_counter`."""
+    """Time a few real training steps, and return a forecast of the job's time and memory.
+
+    `started` is the `time.perf_counter` value at which the job began.
+    """
     with join_ranks(asked.train.timeout_s) as ranks:
         request, folder = Request(asked, ranks), RunFolder(asked.out)
         check_draft(request)
@@ -46,7 +49,8 @@ def dry_run(asked: Config, started: float) -> Forecast:
         spent = time.perf_counter() - started
         pace = Pace.measure(config, request.index, ranks, with_teacher_pass=done == 0)
         if config.train.minutes and not stored:
-            spent = time.perf_counter() - started  # That job would time its steps too.
+            # The real job would also spend this time on timing its steps.
+            spent = time.perf_counter() - started
             config = ranks.on_leader(lambda: longest_run(config, pace, spent))
         if ranks.leads:
             show_followed(config)

@@ -1,4 +1,4 @@
-"""How fast a run's work goes on this machine, measured on a few real steps at each view size."""
+"""Measuring a run's speed on a few real steps at each resolution, to project its total time."""
 
 import math
 import time
@@ -26,21 +26,27 @@ from mocofast.engine.training.monitor import labelled_sample, steps_between_meas
 from mocofast.engine.training.phases import Phases
 
 _SECONDS_A_TIMING = 2.0
-_STEPS_WITH_EVERY_SIZE = 1000  # A much shorter run may skip one of the view sizes.
+# The steps of the run that is set up for timing. A much shorter one might skip a resolution.
+_STEPS_WITH_EVERY_SIZE = 1000
 
 
 @dataclass(frozen=True)
 class Pace:
-    """The seconds that each kind of work takes. All ranks have the slowest rank's figures."""
+    """The measured seconds for each kind of a run's work, from which its time is projected.
 
-    images: int
-    step_by_size: dict[int, float]  # With the images already decoded, if the loader keeps them.
+    Every rank holds the slowest rank's figures.
+    """
+
+    images: int  # The dataset's size.
+    # The seconds of one step at each resolution. If the loader caches decoded images, this leaves
+    # out the decoding.
+    step_by_size: dict[int, float]
     decoding: float  # What decoding adds to each step of the first epoch.
-    set_up: float  # Building and checking the step, at all of its sizes.
+    set_up: float  # Building and checking the training step at all resolutions.
     teacher: float  # The teacher's pass over the images that its cache lacks.
-    sample_images: int  # Those of the run's own kNN measurement.
-    monitor_images: int
-    peak_memory_gb: float  # Of one rank, with the decoded images.
+    sample_images: int  # How many of the run's own images each kNN measurement uses.
+    monitor_images: int  # The images in `monitor.train` and `monitor.val` together.
+    peak_memory_gb: float  # One rank's peak memory, including the cache of decoded images.
 
     @classmethod
     def measure(
@@ -89,7 +95,7 @@ class Pace:
         )
 
     def seconds_of_steps(self, config: Config, done: int = 0) -> float:
-        """Return the time of the steps that follow the first `done`, with their loading."""
+        """Return the projected seconds of all steps after the first `done`, including loading."""
         steps_per_epoch = self.images // config.train.batch_size
         left = {
             size: len(range(max(done, steps.start), steps.stop))
@@ -99,7 +105,10 @@ class Pace:
         return decoding + sum(self.step_by_size[size] * steps for size, steps in left.items())
 
     def seconds_of_knn(self, config: Config, done: int = 0) -> float:
-        """Return the time of the kNN measurements. It is projected from the step's passes."""
+        """Return the projected seconds of the kNN measurements that remain after `done` steps.
+
+        They are not timed. The time of a forward pass is estimated from that of a training step.
+        """
         train, steps_per_epoch = config.train, self.images // config.train.batch_size
         left = train.total_steps(steps_per_epoch) - done
         of_sample = steps_between_measurements(config, self.images, self.sample_images)
@@ -110,7 +119,11 @@ class Pace:
         return images * a_pass
 
     def seconds_of_run(self, config: Config, done: int = 0) -> float:
-        """Return the time from the moment that the run's dataset is open to its end."""
+        """Return the projected seconds of a job that starts after `done` steps.
+
+        They cover set-up, the teacher's pass, training and kNN measurements, but not opening the
+        dataset.
+        """
         training = self.seconds_of_steps(config, done) + self.seconds_of_knn(config, done)
         return self.set_up + self.teacher + training
 
@@ -134,20 +147,23 @@ def _teachers_seconds_an_image(source: Source, config: Config, runtime: Runtime)
 def _seconds_a_call(
     work: Callable[[], object], loader: Loader, ranks: Ranks, most: float = math.inf
 ) -> float:
-    """Time `work`, which takes one batch from the `loader`, for a while or `most` times."""
+    """Return the mean seconds of a call of `work`, which consumes one batch from `loader`.
+
+    After two first calls, it is called for about two seconds, but no more than `most` times.
+    """
     work()
     first = _seconds(work, 1, ranks)
     calls = int(min(most, _SECONDS_A_TIMING / first))
     if calls < 2:
         return first
-    # These use up what the workers have loaded ahead, which would hide a slow loader.
+    # Untimed calls first use up the prefetched batches, which would hide a slow loader.
     ahead = min(calls // 2, 4 * max(ranks.gather_objects(loader.settings.workers)))
     _seconds(work, ahead, ranks)
     return _seconds(work, calls - ahead, ranks) / (calls - ahead)
 
 
 def _seconds(work: Callable[[], object], calls: int, ranks: Ranks) -> float:
-    """Return the slowest rank's time for so many calls."""
+    """Call `work` `calls` times, and return the total seconds that the slowest rank took."""
 
     def now() -> float:
         if ranks.device.type == "cuda":
@@ -161,7 +177,11 @@ def _seconds(work: Callable[[], object], calls: int, ranks: Ranks) -> float:
 
 
 def _unfilled_cache_gb(loader: Loader, config: Config, ranks: Ranks) -> float:
-    """The host's cache takes its memory only as it fills. A GPU's has taken all of it at once."""
+    """Return the gigabytes that the loader's cache of decoded images has yet to take.
+
+    A cache in host memory takes its memory only as it fills. On a GPU the result is 0, since the
+    cache there has taken all of its memory at once.
+    """
     if ranks.device.type == "cuda" or not loader.cache:
         return 0.0
     needed = Room.measure(loader.source, loader.settings, ranks, config.data.memory_gb).needed
