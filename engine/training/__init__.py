@@ -1,1 +1,1 @@
-"""Assembling a run, its step and its loop. Start at `trainer.py`."""
+"""Pretraining: setting up a run, its training step and its loop. Start reading at `trainer.py`."""

@@ -28,22 +28,29 @@ def ablation_configs(name: str, base: Config) -> list[Config]:
 
 
 def ablate(name: str, base: Config, overwrite: bool = False) -> list[Run] | None:
-    """Finished runs are skipped, so the same call continues a set. None means interrupted."""
+    """Train each run of the ablation set `name`, write their report, and return the runs.
+
+    Return None if a signal interrupted the set. Finished runs are skipped, so the same call
+    continues it.
+    """
     if not base.out:
         raise UsageError("No folder for the runs was given. Set --out.")
     report = local_path(base.out) / "report.html"
-    output = Output(report, "a report", overwrite, [base.model.init])  # Refused before the runs.
+    # The report's path is checked now, so that a bad one is refused before any training.
+    output = Output(report, "a report", overwrite, [base.model.init])
     if output.path.exists() and base.data.path:
         output.protect(open_index(base.data.path, base.data).files())
     # The sets vary the paper's recipe, whatever the weights that they start from.
     configs = ablation_configs(name, base.with_preset(base.preset_name or "v2"))
-    # Once for the whole set, so that a signal in a run's last step stops the next run.
+    # Signals are caught once for the whole set, so that one in a run's last step stops the next
+    # run.
     with stop_requests() as should_stop, join_ranks(base.train.timeout_s) as ranks:
         for config in configs:
             try:
                 if pretrain_until_signalled(config, should_stop).interrupted:
                     return None
-            except Diverged as failure:  # That is a result, and some runs are meant to give it.
+            # Divergence is a valid result, and some ablations are meant to give it.
+            except Diverged as failure:
                 log.warning(f"{config.out}: {failure}")
         folders = [config.out for config in configs]
         return ranks.on_leader(lambda: write_report(folders, report, overwrite))

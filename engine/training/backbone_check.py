@@ -1,4 +1,4 @@
-"""A compiled backbone's first passes, compared with eager ones before the run relies on it."""
+"""Checking a compiled backbone's outputs and gradients against eager ones, before training."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,15 +19,21 @@ from mocofast.engine.runtime.plan import Runtime
 from mocofast.kernels.comparison import Gap, Tensors, first_fault, relative_error
 
 # How far rounding moves a result depends on the network, so it is measured: an eager pass is
-# repeated on inputs that differ in their last bit. The compiler may be this many times as far off.
+# repeated on inputs that differ in their last bit. The compiled pass may be off by a multiple of
+# that.
 _REPEATS, _TIMES_THE_ROUNDING = 3, 3
-# And this share more. A gradient jumps when a ReLU's input is within rounding of zero.
+# These relative errors are allowed on top of the measured rounding. Gradients get more, since a
+# gradient jumps when a ReLU's input is within rounding of zero.
 _FORWARD_SLACK, _GRADIENT_SLACK = 0.01, 0.1
-_LONGEST_FAULT = 240  # Characters. The compiler's errors go on for pages.
+_LONGEST_FAULT = 240  # The limit in characters, since the compiler's errors go on for pages.
 
 
 def with_checked_backbone(runtime: Runtime, config: Config) -> Runtime:
-    """A compiled backbone stays only if it passes on every rank."""
+    """Check a compiled backbone against the eager one, and return the runtime to train with.
+
+    If the check fails on any rank, that runtime has an uncompiled backbone, and a note that says
+    why.
+    """
     if runtime.choices.backbone != "compiled":
         return runtime
     # A rank whose compiler fails must not leave the others waiting in a BatchNorm layer.
@@ -48,12 +54,16 @@ def _uncompiled(runtime: Runtime) -> Runtime:
 
 
 def _gaps(config: Config, runtime: Runtime) -> Iterator[Gap]:
-    """The compiled passes have the run's own shapes, so the run finds them compiled."""
+    """Yield the error of each result of the compiled backbone against eager, with its tolerance.
+
+    The compiled passes have the run's own shapes, so the run does not need to compile them again.
+    """
     encoder = _well_conditioned_encoder(config)
     for shapes in backbone_passes(config, runtime.ranks.size):
         images = _varied_images(config, runtime, shapes)
         group, trained = shapes.group_size, shapes.is_trained
-        # One group at a time, since an eager pass takes more memory than the run will.
+        # The eager pass takes one BatchNorm group at a time, since it needs more memory than the
+        # run will.
         eager = FlatEncoder(encoder, config, _uncompiled(runtime), trained)
         wanted = _results(eager, images, group, trained)
         repeats = [
@@ -66,14 +76,18 @@ def _gaps(config: Config, runtime: Runtime) -> Iterator[Gap]:
         for name, error in _errors(found, wanted).items():
             rounding = max(errors[name] for errors in repeats)
             slack = _GRADIENT_SLACK if name.startswith("gradient") else _FORWARD_SLACK
-            # A result that is mostly rounding, as the gradient of a shift before a BatchNorm, or
-            # that is not finite, shows nothing.
+            # Skip a result that is not finite, or that is mostly rounding error, such as the
+            # gradient of a bias before a BatchNorm. Comparing it would show nothing.
             if rounding < 0.5:
                 yield Gap(name, "in norm", error, _TIMES_THE_ROUNDING * rounding + slack)
 
 
 def _well_conditioned_encoder(config: Config) -> Encoder:
-    """Scales that start at zero would hide whole branches. Shifts keep most ReLUs switched on."""
+    """Return a new encoder whose scales and biases are set so that errors show in its results.
+
+    Scales that start at zero would hide whole residual branches, so all are made positive. Large
+    BatchNorm biases keep most ReLUs active.
+    """
     encoder = Encoder(config)
     for vector in encoder.backbone.parameters():
         if vector.squeeze().ndim <= 1:
@@ -85,7 +99,10 @@ def _well_conditioned_encoder(config: Config) -> Encoder:
 
 
 def _varied_images(config: Config, runtime: Runtime, shapes: Pass) -> Tensor:
-    """Patches of colour, with grain. Plain noise looks alike to a network."""
+    """Return a normalised batch of random test images, made of coloured blocks with some noise.
+
+    Images of plain noise would all look alike to a network.
+    """
     count, size = shapes.images, shapes.size
     colors = torch.randint(224, (count, config.data.channels, 4, 4), dtype=torch.uint8)
     patches = F.interpolate(colors, size=size)
@@ -100,7 +117,10 @@ def _nudged(images: Tensor) -> Tensor:
 
 
 def _results(encoder: FlatEncoder, images: Tensor, at_a_time: int, trained: bool) -> Tensors:
-    """The features, BatchNorm's statistics and, if it is `trained`, each weight's gradient."""
+    """Run the backbone on `images`, and return the tensors to compare, by name.
+
+    They are the features, BatchNorm's statistics and, if `trained` is true, each weight's gradient.
+    """
     slots = zip(encoder.trained_slots, encoder.parameters, strict=True)
     weights = {slot.name: weight for slot, weight in slots if trained and slot.part == "backbone"}
     grads = [torch.zeros_like(weight, dtype=encoder.weights.dtype) for weight in weights.values()]
@@ -110,7 +130,7 @@ def _results(encoder: FlatEncoder, images: Tensor, at_a_time: int, trained: bool
             features, moments = encoder.unfused_backbone(part, seeds)
         outputs.append([features.detach(), *moments])
         if trained:
-            # Each feature of each image gets a gradient of its own, the same in any part.
+            # Each feature of each image gets its own gradient, however the batch is split.
             channels = torch.arange(features.shape[1], device=images.device)
             grad = torch.sin((seeds[:, None] + 1) * (channels + 1)) / len(images) ** 0.5
             new = torch.autograd.grad(features, list(weights.values()), grad.to(features.dtype))

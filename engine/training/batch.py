@@ -1,4 +1,4 @@
-"""A step's inputs, all on the device, and their preparation while the previous step runs."""
+"""A training step's inputs on the device, and their preparation while the previous step runs."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -20,16 +20,22 @@ from mocofast.engine.teacher.target_file import TargetFile
 
 
 class Batch(NamedTuple):
-    """With the symmetric loss, both views' images are in `queries` and, swapped, in `keys`."""
+    """All inputs of one training step on one rank, as tensors on the device.
+
+    In the shapes, n counts this rank's images and N all ranks'. With the symmetric loss, `queries`
+    holds both views of each image, and `keys` holds them in swapped order.
+    """
 
     queries: Tensor  # uint8 [views * n, H, W, channels]
-    keys: Tensor  # The same shape, shuffled over all ranks. It is empty if there are no keys.
-    unshuffle: Tensor  # [N]: where each sample's key went
-    ids: Tensor  # [n]
+    keys: Tensor  # Shaped as `queries`, and shuffled over all ranks. Empty if there are no keys.
+    unshuffle: Tensor  # [N]: the position to which the shuffle moved each image's key view
+    ids: Tensor  # [n]: each image's number in the dataset
     step: Tensor
     rates: Tensor  # The fields of `schedule.Rates`.
-    dropout_seeds: Tensor  # [2, views * n]: of each query, and of each key
-    group_ids: Tensor  # [n], or [0] with no `data.group_column`. Negative if an image is alone.
+    dropout_seeds: Tensor  # [2, views * n]: the seeds of the queries, then those of the keys
+    # [n]: each image's group of related images, or a negative number if it has none. Empty with no
+    # `data.group_column`.
+    group_ids: Tensor
     targets: Tensor  # [n, C]: a cached teacher's features. It is empty if there is none.
     # The views of the method's further entries, such as small crops, each laid out as `queries`.
     other_views: tuple[Tensor, ...] = ()
@@ -39,18 +45,20 @@ class Batch(NamedTuple):
 
 
 def _view_by_view(pixels: Tensor) -> Tensor:
-    """`[n, views, H, W, channels]` to `[views * n, H, W, channels]`."""
+    """Reorder `[n, views, H, W, channels]` into `[views * n, H, W, channels]`, view by view."""
     return pixels.transpose(0, 1).flatten(0, 1).contiguous()
 
 
 class BatchMaker:
-    """From the loader's views to a step's inputs. This is where shuffle-BN moves the keys."""
+    """Turns the loader's views into a step's `Batch`, and shuffles the key views for shuffle-BN."""
 
     def __init__(self, config: Config, ranks: Ranks, steps_per_epoch: int) -> None:
         self._config, self._ranks, self._steps_per_epoch = config, ranks, steps_per_epoch
         self._no_groups = torch.empty(0, dtype=torch.int32, device=ranks.device)
         self._no_targets = torch.empty(0, device=ranks.device)
-        self.targets: TargetFile | None = None  # A run sets it. Trials and timings need none.
+        # A cached teacher's features, which a real run sets. Trials and timings use made-up
+        # targets.
+        self.targets: TargetFile | None = None
 
     def __call__(self, views: Views, step: int) -> Batch:
         moco, train, device = self._config.moco, self._config.train, self._ranks.device
@@ -89,12 +97,15 @@ class BatchMaker:
             places = np.ix_(views.ids + 1, np.arange(1, moco.dim + 1))
             return upload(np.sin(places[0] * places[1], dtype=np.float32), self._ranks.device)
         features = self.targets.features(views.ids)
-        # Another image stands in for an unusable one, and must not learn that one's target.
+        # The image that replaces an unusable one must not be trained on the unusable one's target.
         features[np.isin(views.ids, [each.sample for each in views.unusable])] = 0
         return upload(features, self._ranks.device)
 
     def _dropout_seeds(self, step: int) -> Ints:
-        """32 bits that depend on a view's place in the global batch, and not on the ranks."""
+        """Return a 32-bit dropout seed for each query and key view of this rank: `[2, views * n]`.
+
+        A seed depends on the view's position in the global batch, and not on the number of ranks.
+        """
         train, views = self._config.train, self._config.moco.views
         slots = np.arange(train.batch_size)[self._ranks.share(train.batch_size)]
         grid = np.ix_(np.arange(2), np.arange(views), slots)
@@ -102,7 +113,10 @@ class BatchMaker:
         return bits.astype(np.int64).reshape(2, -1)
 
     def random_views(self, size: int | None = None) -> Views:
-        """For warming up and for timing. By default, of the run's last size."""
+        """Return this rank's share of a batch of noise images, for warming up and for timing.
+
+        `size` is their resolution, and is by default the run's final one.
+        """
         count = self._config.train.batch_size // self._ranks.size
         size, device = size or self._config.view_size, self._ranks.device
         entries, groups = self._config.moco.method.views.items(), {}
@@ -114,7 +128,7 @@ class BatchMaker:
         return Views(groups, ids, [], ids // 2 if has_partners else None)
 
     def stream(self, views: Iterable[Views], first: int) -> Iterator[tuple[Batch, list[Unusable]]]:
-        """The batch of each step from `first` on, and the unusable files that it met."""
+        """Yield each step's `Batch`, from step `first` on, with the unusable files found in it."""
         steps = enumerate(views, start=first)
         if self._ranks.device.type == "cuda":
             return self._stream_one_ahead(steps)
@@ -123,7 +137,7 @@ class BatchMaker:
     def _stream_one_ahead(
         self, steps: Iterable[tuple[int, Views]]
     ) -> Iterator[tuple[Batch, list[Unusable]]]:
-        """A side stream shuffles the next batch while the current step runs.
+        """Yield each step's batch, while a side CUDA stream prepares and shuffles the next one.
 
         NCCL runs its calls in the order in which they were issued. So the next shuffle is issued
         before the current step, or it would wait for that step's last all-reduce.
@@ -131,7 +145,7 @@ class BatchMaker:
         main, side = torch.cuda.current_stream(), torch.cuda.Stream()
         current = None
         for step, loaded in steps:
-            main.wait_stream(side)  # For the current batch only: the next is not queued yet.
+            main.wait_stream(side)  # This waits for the current batch. The next is not queued yet.
             loaded.record_stream(side)
             with torch.cuda.stream(side):
                 following = self(loaded, step)

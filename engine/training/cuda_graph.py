@@ -1,4 +1,4 @@
-"""The whole step, collectives included, captured once and replayed."""
+"""Capturing the whole training step, collectives included, as one CUDA graph that is replayed."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,10 @@ _WARM_UP_CALLS = 3
 
 @contextmanager
 def captured(work: Callable[[], object]) -> Iterator[Callable[[], None]]:
-    """Yields a function that replays `work`. It first runs for real, so that kernels compile."""
+    """Capture `work` as a CUDA graph, and yield a function that replays it.
+
+    `work` first runs a few times for real, so that its kernels are compiled before the capture.
+    """
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -23,7 +26,7 @@ def captured(work: Callable[[], object]) -> Iterator[Callable[[], None]]:
     try:
         _record(work, graph, stream)
         yield graph.replay
-        # Only on this path: after an error, a replay may be waiting for a rank that is gone.
+        # Wait only if there was no error. After one, a replay may be waiting for a lost rank.
         torch.cuda.synchronize()
     finally:
         graph.reset()  # NCCL cannot shut down while a graph holds its calls.
@@ -32,10 +35,10 @@ def captured(work: Callable[[], object]) -> Iterator[Callable[[], None]]:
 def _record(
     work: Callable[[], object], graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream
 ) -> None:
-    """A failure ends the process's use of the GPU. It cannot fall back on eager steps.
+    """Record `work` into `graph`. A failure raises an error, with no fallback to eager steps.
 
-    The step would be half done, torch's allocator may stay in capture mode, and NCCL needs
-    either all ranks to capture or none.
+    The process cannot go on using the GPU after a failure: the step would be half done, torch's
+    allocator may stay in capture mode, and NCCL needs either all ranks to capture or none.
     """
     try:
         # NCCL's watchdog thread makes CUDA calls of its own, which must not void the capture.
@@ -54,12 +57,16 @@ def _record(
 
 @contextmanager
 def step_runner(step: TrainStep, make_batch: BatchMaker) -> Iterator[Callable[[Batch], None]]:
-    """Yields what runs one step: a graph of `step` if its runtime says so, or else `step`."""
+    """Yield a function that runs one training step on a batch.
+
+    It replays a CUDA graph of `step` if the step's runtime asks for one, and is otherwise `step`
+    itself.
+    """
     if not step.runtime.cuda_graph:
         yield step
         return
 
-    # The graph reads each batch from these.
+    # The graph reads its inputs from these fixed tensors, so each batch is copied into them.
     inputs = make_batch(make_batch.random_views(step.size), 0)
     before_warm_up = step.snapshot()
     with captured(lambda: step(inputs)) as replay:

@@ -1,4 +1,4 @@
-"""Every kernel call that a run will make, as cases for the self-check."""
+"""Listing every kernel call that a run will make, as test cases for the kernels' start-up check."""
 
 from dataclasses import dataclass, replace
 from itertools import product
@@ -25,7 +25,7 @@ from mocofast.kernels.check_cases import (
     MuonPackingCase,
 )
 
-_KNOWN_SPLITS = 200  # More than the merging kernel adds up at once.
+_KNOWN_SPLITS = 200  # This is more partial sums than the merging kernel adds up at once.
 
 
 def training_cases(config: Config, runtime: Runtime) -> list[Case]:
@@ -43,7 +43,7 @@ def training_cases(config: Config, runtime: Runtime) -> list[Case]:
         if moco.stores_negatives and shapes.is_trained:
             sizes = {"queries": shapes.images, "negatives": moco.queue_size, "dim": moco.dim}
             cases += [InfoNceCase(**sizes, dtype=dtype, has_groups=bool(config.data.group_column))]
-    # A predictor is a span of the weights that no key encoder follows.
+    # The key encoder has no predictor, so a predictor's weights get no momentum update.
     has_key_encoder = moco.method.keys_from == "momentum encoder"
     spans = {has_key_encoder, has_key_encoder and not _has_predictor(config)}
     for has_key, finite in product(sorted(spans), (True, False)):
@@ -71,7 +71,10 @@ def _layer_cases(config: Config, runtime: Runtime, shapes: Pass) -> list[Case]:
 
 @dataclass
 class _LayerRecorder:
-    """A `FusedNorm` for a forward pass that has shapes but no values."""
+    """A stand-in for `FusedNorm` that records a test case for each kernel call of a ResNet.
+
+    It is used in a forward pass on the meta device, where tensors have shapes but no values.
+    """
 
     config: Config
     runtime: Runtime
@@ -131,7 +134,7 @@ class _LayerRecorder:
         y = block.conv3(x)
         if next_block is None:
             return y, y, None
-        # Only their number is read above. It need not be the real one.
+        # `__call__` reads only the number of partial sums, which need not be the real one.
         sums = torch.empty(0, _KNOWN_SPLITS) if "fold" in self.runtime.kernels else None
         return next_block.conv1(y), y[:, :, ::2, ::2] if case.halve else y, sums
 

@@ -1,4 +1,7 @@
-"""The training loop: what happens between two steps, on all ranks in lockstep."""
+"""The training loop, which runs the steps, and logs, measures and saves between them.
+
+All ranks go through it in lockstep.
+"""
 
 import logging
 import math
@@ -35,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 class _Status(NamedTuple):
-    """What one rank knows and the others must learn."""
+    """One rank's news after a step, sent to all ranks so that they stop or fail together."""
 
     signalled: bool
     new_unusable: list[Unusable]
@@ -43,7 +46,7 @@ class _Status(NamedTuple):
 
 
 class Diverged(TrainingError):
-    """The recipe has failed: its steps are not finite, or it has collapsed."""
+    """The error raised when training diverges: its steps are not finite, or it has collapsed."""
 
 
 @dataclass(kw_only=True)
@@ -59,7 +62,7 @@ class Loop:
     teaching: Teaching | None
     history: History
     writer: CheckpointWriter
-    should_stop: ShouldStop  # The stop signals that this process has received so far.
+    should_stop: ShouldStop  # Says whether this process has received a stop signal.
 
     def __post_init__(self) -> None:
         self._unusable = UnusableTally(self.loader.source, self.config.data.max_unusable)
@@ -72,7 +75,10 @@ class Loop:
         return self.phases.step
 
     def run(self, done: int, last: int) -> int:
-        """Train until step `last`, or until a rank is signalled. Returns the steps done."""
+        """Train from step `done` to step `last`, or until any rank gets a stop signal.
+
+        Return the number of steps that the run has then done in total.
+        """
         self._done = self._logged = self._saved = done
         self._last = last
         try:
@@ -88,7 +94,7 @@ class Loop:
             if self._done >= last:
                 self._measure_end()
         except Diverged:
-            raise  # Its last checkpoints are worth more than these weights.
+            raise  # Nothing is saved, since the last checkpoints are better than these weights.
         except Stopped:
             self._save_what_is_good()
             self.finish_saving()
@@ -109,27 +115,32 @@ class Loop:
                 self.reporter.report_start(accuracy)
         if self.sample is None and self._done == 0 and self.ranks.leads:
             self._save_start()
-        self._measure_sample_if_due()  # Also what a stop has cut short.
+        # On a resume, this makes up for a measurement that a stop cut short.
+        self._measure_sample_if_due()
         self._throughput.restart()
 
     def _measure_end(self) -> None:
-        """The verdict needs the last step, also where that ends no epoch."""
+        """Measure kNN accuracy at the last step, unless that has been done already.
+
+        The final verdict needs that figure, even if the last step is not the end of an epoch.
+        """
         if monitor := self.monitor:
             rows = ((row["step"], row["sample"]) for row in self.run_log.monitor_rows)
-            if not self.ranks.any((self._done, monitor.checksum) in rows):  # Only rank 0 has them.
+            # Only rank 0 has the rows.
+            if not self.ranks.any((self._done, monitor.checksum) in rows):
                 self._run_monitor(monitor)
         self._measure_sample()
 
     def _run_monitor(self, monitor: KnnMonitor) -> float:
-        """Record and return its accuracy. Raises `Stopped`."""
-        stop_watching()  # It may rightly take longer than any step.
+        """Measure, record and return the kNN monitor's accuracy. A signal raises `Stopped`."""
+        stop_watching()  # The monitor may rightly take longer than a step is allowed to.
         hits = monitor.measure(Pretrained(self.config, self.step.tensors()), self.should_stop)
         if self.ranks.leads:
             self.run_log.add_monitored(self._done, hits)
         return hits.top1
 
     def _train_at_one_size(self) -> bool:
-        """Returns whether the run goes on."""
+        """Train through the steps at the current resolution. Return whether the run goes on."""
         steps = range(self._done, min(self._last, self.phases.current.steps.stop))
         sampler = self.phases.sampler(self.loader.source.groups)
         views = self.loader.stream(sampler.plan, steps, self.should_stop)
@@ -137,14 +148,20 @@ class Loop:
             return self._train(self._once_all_ranks_have(views)) and self._done < self._last
 
     def _grow(self) -> None:
-        """The last step at a size is saved, so a failure here loses nothing."""
+        """Switch training to the next resolution.
+
+        The last step at the old resolution has been saved, so a failure here loses nothing.
+        """
         self.phases.change_to(self.phases.schedule.phase_of(self._done))
         if self.ranks.leads:
-            log.info(f"step {self._done}: the views grow to {self.phases.current.size} px")
+            log.info(f"step {self._done}: the resolution grows to {self.phases.current.size} px")
         self._throughput.restart()
 
     def _train(self, views: Iterator[Views]) -> bool:
-        """Returns whether it has used up the views, with no stop."""
+        """Train one step on each batch of `views`. Return False if the loop is to stop.
+
+        It stops after a signal, and after the job's last step.
+        """
         watch_for_hang(self.config.train.timeout_s)
         for batch, unusable in self.phases.make_batch.stream(views, first=self._done):
             self._sums_before = self.step.meters.tensor.clone()
@@ -160,7 +177,10 @@ class Loop:
         return True
 
     def _finish_step(self, done: int, stopping: bool) -> bool:
-        """Review, log and save, if any of that is due. Returns whether to stop."""
+        """Check for a collapse, log and save, if any is due after step `done`.
+
+        Return whether the loop is to stop.
+        """
         train = self.config.train
         milestone = self._at_epoch_multiple(done, train.milestone_every)
         monitored = self.monitor is not None and (
@@ -171,7 +191,7 @@ class Loop:
         logs = stopping or ends_a_size or monitored or done % train.log_every == 0
         saves = stopping or ends_a_size or milestone or done % train.checkpoint_every == 0
         if not (logs or saves or self._collapse.streak):
-            return False  # Nearly every step, and so the host never waits for it.
+            return False  # Nearly every step ends here, so the host does not wait for the device.
 
         self._collapse.review(self.step.meters.read_since(self._sums_before), self._weights_norm())
         patience = 1 if done == self._last else train.max_bad_steps
@@ -185,7 +205,11 @@ class Loop:
         return stopping
 
     def _once_all_ranks_have(self, views: Iterator[Views]) -> Iterator[Views]:
-        """One rank's loader fails on all, before the others can wait for it in the shuffle."""
+        """Yield each batch of `views` only once every rank has loaded its own share.
+
+        If one rank's loader fails, all ranks raise an error, so that none waits for it in the key
+        shuffle.
+        """
         while True:
             loaded, failure = None, None
             try:
@@ -203,7 +227,10 @@ class Loop:
             yield loaded
 
     def _save_what_is_good(self) -> None:
-        """After any failure. It makes no collective call, since a rank may be gone."""
+        """Try to save the last completed step on rank 0, after a failure or a stop.
+
+        This makes no collective call, since another rank may be gone.
+        """
         if not self.ranks.leads or self._done == self._saved or self.step.is_updating:
             return
         # A second failure, such as a broken device or a full disk, must not hide the first.
@@ -232,7 +259,7 @@ class Loop:
         self._saved = done
 
     def _save_start(self) -> None:
-        """The backbone alone, for `similar --before`."""
+        """Save the query backbone's weights at step 0, for `mocofast similar --before`."""
         tensors = self.step.tensors().items()
         backbone = {n: t.cpu().clone() for n, t in tensors if n.startswith("query.backbone.")}
         state = {"tensors": backbone} | output_to_store(self.config, backbone)
@@ -245,11 +272,17 @@ class Loop:
         return {"step": done, "config": self.config.stored(), "dataset": dataset}
 
     def finish_saving(self) -> None:
-        """No rank leaves before the checkpoint is on disk, or a launcher would kill the writer."""
+        """Wait on all ranks until the latest checkpoint is on disk.
+
+        If a rank exited earlier, the launcher would kill rank 0 while it writes.
+        """
         self._sync_status([], wait_for_disk=True)
 
     def _sync_status(self, unusable: list[Unusable], wait_for_disk: bool = False) -> bool:
-        """So that all ranks stop, or fail, at the same step. Returns whether any was signalled."""
+        """Share stop signals, unusable files and write failures among the ranks.
+
+        All ranks then stop, or fail, at the same step. Return whether any rank got a stop signal.
+        """
         own = _Status(
             signalled=self.should_stop(),
             new_unusable=self._unusable.unseen(unusable),
@@ -272,7 +305,8 @@ class Loop:
             self._measure_sample()
 
     def _measure_sample(self) -> None:
-        # A stored row with no `groups` let related images vote for each other.
+        # A stored row without `groups` is measured again, since it let related images vote for each
+        # other.
         is_known = any(
             row["step"] == self._done and "groups" in row for row in self.run_log.knn_rows
         )
@@ -286,7 +320,11 @@ class Loop:
         self._throughput.restart()
 
     def _log_and_monitor(self, done: int, monitored: bool) -> bool:
-        """Returns whether a signal cut the monitor short."""
+        """Log a row of metrics, after running the kNN monitor if `monitored` is true.
+
+        Return whether a signal cut the monitor short. Raise `Diverged` after too many non-finite
+        steps.
+        """
         extra, cut_short = {}, False
         throughput = self._throughput.read()
         if self.monitor and monitored:
@@ -311,7 +349,8 @@ class Loop:
             }
             throughput = throughput or self._throughput.read()
             self.reporter.report(done, step.meters, throughput, readings | extra)
-        # The other rows leave the sums alone, so that a stop or the monitor changes no later row.
+        # Only a regular row resets the meters, so that an extra row for a stop or for the monitor
+        # changes no later row.
         if done % self.config.train.log_every == 0:
             self.step.meters.reset()
 
@@ -319,9 +358,9 @@ class Loop:
         streak = int(self.step.loss_scale.bad_streak)
         if streak >= self.config.train.max_bad_steps:
             raise Diverged(
-                f"The last {streak} steps, up to step {done}, gave non-finite values. None reached "
-                "the weights or a checkpoint. Use --train.precision fp32, or start a new run with "
-                "a lower optim.lr or with optim.warmup_epochs."
+                f"The last {streak} steps, up to step {done}, gave non-finite values. They were "
+                "skipped, so the weights and checkpoints are intact. Use --train.precision fp32, "
+                "or start a new run with a lower optim.lr or with optim.warmup_epochs."
             )
 
     def _stop_collapsed(self, done: int) -> None:
@@ -329,7 +368,11 @@ class Loop:
         raise Diverged(self.ranks.on_leader(lambda: self._record_collapse(done)))
 
     def _record_collapse(self, done: int) -> str:
-        """The run's newest checkpoint is then its last healthy one. Returns the message."""
+        """Record that the run has collapsed, and return the error message.
+
+        Checkpoints after the last healthy one are renamed, so that the healthy one is the run's
+        newest.
+        """
         healthy, folder = self.history.healthy_step, RunFolder(self.config.out)
         if healthy is None:
             folder.unsaved.touch()

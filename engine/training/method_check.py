@@ -1,7 +1,8 @@
-"""A trial step of a user's method, which names the line that breaks a rule of the step.
+"""Checking a user's method in a trial step, and naming the line of its code that breaks a rule.
 
-A step is recorded once as a CUDA graph and then replayed, and it must give the same on any number
-of ranks and after a resume. The rules hold on a CPU too, so that a method also suits a GPU.
+A step is recorded once as a CUDA graph and then replayed, and it must give the same result on any
+number of ranks and after a resume. So a method may not, for example, read a tensor on the host or
+draw random numbers. The rules are enforced on a CPU too, so that a method also suits a GPU.
 """
 
 import linecache
@@ -45,7 +46,11 @@ _FORBIDDEN = {
 
 
 def require_rules_kept(config: Config, device: torch.device, samples: int) -> None:
-    """Run one step of the method, on a few images and a trivial backbone so that it is quick."""
+    """Run a trial step of the user's method, and raise `UsageError` if it breaks a step's rules.
+
+    One such rule is to read no tensor on the host. The trial uses a few images and a trivial
+    backbone, so that it is quick.
+    """
     with torch.random.fork_rng(devices=[]):
         width = feature_width(make_backbone(config), config)
         pool = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * config.data.channels, width)
@@ -67,7 +72,11 @@ class _TrivialBackbone(nn.Sequential):
 
 
 class _Watcher(TorchFunctionMode):
-    """It follows the lines of the method's own modules, and sees each torch call that they make."""
+    """A tracer that refuses the operations which a user's method may not use in a step.
+
+    It follows each line that runs in the method's own modules, and sees each torch call that they
+    make.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config, self._lines = config, list[tuple[str, int]]()  # The innermost call is last.
@@ -116,7 +125,7 @@ class _Watcher(TorchFunctionMode):
         return self._follow
 
     def _state(self) -> tuple[object, object]:
-        """Return the generators' state and the method's, in forms that can be compared."""
+        """Return comparable snapshots of the random generators' state and of the method's state."""
         device, attributes = self._step.runtime.device, vars(self._step.method)
         with torch._C.DisableTorchFunction():
             generators = [torch.get_rng_state()]

@@ -1,6 +1,7 @@
-"""What a method's `losses` and `update` are given of a step.
+"""`Step` and `Update`: the objects that a method's `losses` and `update` receive in each step.
 
-Shapes: n images on this rank, or in one of its micro-batches; N on all ranks; vectors of length C.
+In the shapes, n counts the images on this rank, or in one of its micro-batches. N counts the images
+on all ranks, and C is the length of a vector.
 """
 
 import math
@@ -20,16 +21,18 @@ from mocofast.kernels.info_nce import in_one_group
 
 
 class Update:
-    """The whole batch of all ranks, so that a method's state stays the same on each of them.
+    """The argument of `Method.update`: a step's outputs on all ranks, and writes to the state.
 
-    Its writes take effect together with the optimizer's, and only if the step was finite.
+    It covers the whole global batch, so that the method's state stays the same on every rank. Its
+    writes take effect together with the optimizer's update, and only if the step's values were
+    finite.
     """
 
     def __init__(self, networks: Networks, batch: Batch) -> None:
         self._networks, self._batch, self._ranks = networks, batch, networks.runtime.ranks
         self._writes: list[tuple[Tensor, Tensor, Tensor | None]] = []
-        self.number = batch.step  # It counts from 0.
-        # The reference back is weak, so that a step's images are freed as soon as it ends.
+        self.number = batch.step  # The step's number, counted from 0.
+        # The parts refer back weakly, so that a step's images are freed as soon as it ends.
         self.parts = [
             Step(networks, batch, images, proxy(self)) for images in networks.micro_batches
         ]
@@ -43,7 +46,7 @@ class Update:
                 )
 
     def all_keys(self) -> Tensor:
-        """Return the keys `[views, N, C]`, in the images' order."""
+        """Return the keys `[views, N, C]` of the global batch, in the images' unshuffled order."""
         return self._all_keys
 
     def all_queries(self, views: str | None = None) -> Tensor:
@@ -59,15 +62,19 @@ class Update:
         return self._gathered([part.targets(views) for part in self.parts])
 
     def all_mean_patch_targets(self, views: str | None = None) -> Tensor:
-        """Return the mean over each view of all ranks' `Step.patch_targets`: `[views, N, C]`."""
+        """Return all ranks' `Step.patch_targets`, averaged over the patches: `[views, N, C]`."""
         return self._gathered([part.patch_targets(views).mean((2, 3)) for part in self.parts])
 
     def all_ids(self) -> Tensor:
-        """Return each image's number in the dataset."""
+        """Return the number in the dataset of each image of the global batch, as `[N]`."""
         return self._ranks.gather(self._batch.ids)
 
     def write(self, state: Tensor, values: Tensor, rows: Tensor | None = None) -> None:
-        """Do `state[rows] = values`. Without `rows`, the whole tensor is replaced."""
+        """Schedule `state[rows] = values`, or with no `rows` the replacement of all of `state`.
+
+        `state` must be a tensor that the method made in `setup`. The write happens at the end of
+        the step.
+        """
         if not any(state is each for each in self._networks.state.values()):
             raise UsageError(
                 "Only the state can be written: a whole tensor or Queue that `setup` has given an "
@@ -76,7 +83,7 @@ class Update:
         self._writes.append((state, values, rows))
 
     def enqueue(self, queue: Queue, keys: Tensor) -> None:
-        """Put the keys `[views, N, C]` in the place of the queue's oldest ones."""
+        """Replace the queue's oldest keys with `keys`, `[views, N, C]`, at the end of the step."""
         keys, size = keys.flatten(0, -2), len(queue.keys)
         if len(keys) > size:
             raise UsageError(f"A queue of {size} cannot take the {len(keys)} keys of one step.")
@@ -87,7 +94,10 @@ class Update:
         self.write(queue.oldest, (queue.oldest + len(keys)) % size)
 
     def commit(self, finite: Tensor) -> None:
-        """For the engine: apply the writes, with no wait for the device to tell `finite`."""
+        """Apply the scheduled writes if `finite` is true. Only the engine calls this.
+
+        The choice is made on the device, so the host does not wait to read `finite`.
+        """
         for state, values, rows in self._writes:
             if rows is None:
                 state.copy_(torch.where(finite, values, state))
@@ -119,10 +129,11 @@ class Update:
 
 
 class Step:
-    """This rank's images, or one micro-batch of them.
+    """The argument of `Method.losses`: the encoders' outputs for this rank's images in one step.
 
-    `views` names an entry of the method's views, and is the first by default. Each entry passes
-    through the query encoder once, when it is first asked for.
+    With micro-batches, it covers one of them. The `views` argument of its methods names an entry of
+    `Method.views`, by default the first. Each entry passes through the query encoder once, when it
+    is first asked for.
     """
 
     def __init__(self, networks: Networks, batch: Batch, images: slice, whole: Update) -> None:
@@ -131,7 +142,7 @@ class Step:
         self._outputs: dict[int, dict[str, Tensor]] = {}
         self._maps: dict[int, list[Tensor]] = {}
         self._teacher_outputs: dict[int, list[Tensor]] = {}
-        self.number = batch.step  # It counts from 0.
+        self.number = batch.step  # The step's number, counted from 0.
         self.ids = batch.ids[images]  # Each image's number in the dataset.
         self.logged: dict[str, Tensor] = {}
         self.top1: Tensor | None = None  # The share of queries whose own key scored highest.
@@ -149,17 +160,21 @@ class Step:
         return self.outputs(views)["features"].to(self._networks.runtime.weights_dtype)
 
     def keys(self) -> Tensor:
-        """Return the keys `[views, n, C]`. Of two views, each is the other one's key."""
+        """Return the keys `[views, n, C]` of this step's images, aligned with `queries`.
+
+        With two symmetric views, each view's key comes from the other view.
+        """
         return self.own_rows(self.all_keys())
 
     def all_keys(self) -> Tensor:
-        """Return the keys `[views, N, C]` of the whole batch, in the same order of views."""
+        """Return the keys `[views, N, C]` of the global batch, with views ordered as in `keys`."""
         return self._whole.all_keys()
 
     def targets(self, views: str | None = None) -> Tensor:
         """Return the teacher's pooled features `[views, n, C]`.
 
-        A cached teacher gives `[1, n, C]`, of the whole images, with zeros for an unusable one.
+        A cached teacher gives `[1, n, C]`: its features of the unaugmented images, with zeros for
+        an unusable one.
         """
         if self._networks.method.teacher == "cached":
             return self._batch.targets[None, self._images].to(self._networks.runtime.weights_dtype)
@@ -186,24 +201,24 @@ class Step:
         return self._teacher_outputs[place]
 
     def frozen(self, network: nn.Module, views: str | None = None) -> Tensor:
-        """Return what a frozen network makes of the queries' images: `[views, n, ...]`."""
+        """Return a frozen network's output `[views, n, ...]` for the query encoder's images."""
         pixels, _ = self._inputs(self._place_of(views))
         with torch.no_grad(), self._networks.runtime.autocast():
             output: Tensor = network(self._networks.normalize(pixels))
         return self.by_view(output.to(self._networks.runtime.weights_dtype))
 
     def gather(self, vectors: Tensor) -> Tensor:
-        """Turn `[views, n, C]` into all ranks' `[views, N, C]`. Gradients flow back through it."""
+        """Gather `[views, n, C]` from all ranks into `[views, N, C]`. Gradients flow back."""
         if not self._networks.method.needs_whole_batch:
             raise UsageError("`gather` rules out micro-batches. Set `needs_whole_batch = True`.")
         return gather_in_order(vectors, slice(None), self._ranks)
 
     def own_rows(self, vectors: Tensor) -> Tensor:
-        """Return this step's `[views, n, ...]` of the whole batch's `[views, N, ...]`."""
+        """Select this step's images, `[views, n, ...]`, from a global `[views, N, ...]`."""
         return vectors[:, self._ranks.share(self._config.train.batch_size)][:, self._images]
 
     def parameter(self, name: str) -> Tensor:
-        """Return a parameter of the heads, such as "head.prototypes", with its gradient."""
+        """Return a parameter of the heads by name, such as "head.prototypes". It gets gradients."""
         return self._networks.encoders["query"].parameter(name)
 
     def log(self, name: str, value: Tensor) -> None:
@@ -211,13 +226,14 @@ class Step:
         self.logged[name] = value.detach().to(self._networks.runtime.weights_dtype)
 
     def info_nce(self, q: Tensor, k: Tensor, negatives: Queue | Tensor) -> Tensor:
-        """Return InfoNCE at `moco.temperature`: the mean over the images, summed over q's views.
+        """Return the InfoNCE loss of the queries `q`, averaged over images and summed over views.
 
-        `k` is each query's positive, and is broadcast to `q`. Only `q` gets a gradient.
+        `k` holds each query's positive key, and is broadcast to the shape of `q`. The temperature
+        is `moco.temperature`. Only `q` gets a gradient.
         """
         runtime, views, groups = self._networks.runtime, len(q), None
         if isinstance(negatives, Queue):
-            if negatives.groups is not None:  # A key is no negative for its own group's queries.
+            if negatives.groups is not None:  # Keys of related images are not used as negatives.
                 groups = self._batch.group_ids[self._images].repeat(views), negatives.groups
             negatives = negatives.keys
         rows = q.flatten(0, 1), k.expand_as(q).flatten(0, 1), negatives.to(runtime.dtype)
@@ -225,12 +241,17 @@ class Step:
         return self._scored(*self._networks.info_nce(*rows, temperature, in_triton, groups), views)
 
     def info_nce_in_batch(self, q: Tensor) -> Tensor:
-        """Return the same loss, with the other images' keys of the same view as the negatives."""
+        """Return the InfoNCE loss of the queries `q`, with the batch's other keys as negatives.
+
+        A query's positive is its own image's key, and its negatives are the other images' keys of
+        the same view, on all ranks. The loss is averaged over images and summed over views.
+        """
         logits = (q @ self.all_keys().mT).flatten(0, 1) / self._config.moco.temperature
         positions = self._networks.positions[self._images, None]
         # With patches, an image has several queries in each view.
         own_keys = positions.expand(len(q), -1, q.shape[1] // len(positions)).flatten()
-        if (ids := self._whole.all_group_ids) is not None:  # A query's group has no negatives.
+        # Keys of related images are not used as negatives.
+        if (ids := self._whole.all_group_ids) is not None:
             same_group = in_one_group(ids[own_keys], ids)
             logits = logits.masked_fill(same_group.scatter(1, own_keys[:, None], False), -math.inf)
         top1 = (logits.argmax(1) == own_keys).to(q.dtype).mean()
@@ -250,7 +271,7 @@ class Step:
         (pixels, seeds), cut = self._inputs(place), method.patches_a_side
         count = len(pixels) // len(self.ids)
         has_keys = method.keys_from == "query encoder" and place == 0
-        if has_keys:  # One pass serves both, since no BatchNorm group spans the two halves.
+        if has_keys:  # Queries and keys can share one pass, since no BatchNorm group contains both.
             pixels, seeds = (
                 torch.cat([pixels, self._batch.keys]),
                 self._batch.dropout_seeds.flatten(),
@@ -271,7 +292,10 @@ class Step:
         return {name: each.unflatten(0, (count, -1)) for name, each in rows.items()}
 
     def _inputs(self, place: int) -> tuple[Tensor, Tensor]:
-        """Return an entry's uint8 views `[views * n, H, W, channels]`, and their dropout seeds."""
+        """Return the uint8 pixels and the dropout seeds of entry number `place` of `Method.views`.
+
+        The pixels are `[views * n, H, W, channels]`.
+        """
         seeds = self.rows_of(self._batch.dropout_seeds[0])
         if place == 0:
             return self.rows_of(self._batch.queries), seeds
@@ -286,7 +310,7 @@ class Step:
         return names.index(views or names[0])
 
     def rows_of(self, rows: Tensor) -> Tensor:
-        """Return this micro-batch's rows of the rank's `[views * n, ...]`."""
+        """Select this micro-batch's rows from a tensor `[views * n, ...]` of the whole rank."""
         return torch.unflatten(rows, 0, (-1, len(self._batch.ids)))[:, self._images].flatten(0, 1)
 
     def by_view(self, rows: Tensor) -> Tensor:
@@ -294,12 +318,15 @@ class Step:
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
-    """Return the rank's `[views, n, C]` from those of its micro-batches."""
+    """Concatenate the micro-batches' tensors into the whole rank's `[views, n, C]`."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 def _patches(views: Tensor, cut: int) -> Tensor:
-    """Turn `[n, H, W, channels]` into `[n * cut^2, H / cut, W / cut, channels]`."""
+    """Cut each square view into a grid of `cut` x `cut` patches.
+
+    `[n, H, W, channels]` becomes `[n * cut^2, H / cut, W / cut, channels]`.
+    """
     count, size, _, channels = views.shape
     pieces = views.view(count, cut, size // cut, cut, size // cut, channels)
     return pieces.transpose(2, 3).flatten(0, 2)

@@ -1,4 +1,4 @@
-"""kNN accuracy during pretraining, on a copy of the weights. It changes no training."""
+"""Measuring kNN accuracy during pretraining. It uses a copy of the weights, and alters no step."""
 
 import math
 import zlib
@@ -34,12 +34,15 @@ _TRAINED_PER_MEASURED = 5
 
 
 def monitor_checksum(features: str, of_the_sets: int) -> int:
-    """Two accuracies are comparable only if they are of the same sets and kind of features."""
+    """Combine the checksum of the monitor's two datasets with the kind of `features` compared.
+
+    Two kNN accuracies are comparable only if this checksum is the same for both.
+    """
     return zlib.crc32(features.encode(), of_the_sets)
 
 
 class KnnMonitor:
-    """kNN on the labelled sets that the user named."""
+    """Measures kNN accuracy on the labelled datasets `monitor.train` and `monitor.val`."""
 
     def __init__(self, config: Config, runtime: Runtime) -> None:
         monitor = config.monitor
@@ -49,24 +52,31 @@ class KnnMonitor:
         self.checksum = monitor_checksum(monitor.features, self.sets.checksum)
 
     def keep_small_images(self, training: Loader) -> None:
-        """Decode the sets only once, if they fit in the memory that the `training` images leave."""
+        """Cache the monitor's decoded images if they are small, so that each is decoded once.
+
+        They must fit into the memory that the `training` loader's cache leaves free.
+        """
         loaders = [training]
         for each in self.sets.train, self.sets.val:
             each.loader = keeping_small_images(each.loader, each.config.data, each.runtime, loaders)
             loaders.append(each.loader)
 
     def measure(self, weights: Pretrained, should_stop: ShouldStop) -> Hits:
-        """Raises `Stopped` if any rank should stop before it is done."""
+        """Return which validation images kNN classifies correctly with these `weights`.
+
+        Raise `Stopped` if any rank is asked to stop before the measurement is done.
+        """
         hits = evaluate_knn(weights.features(self._features), self.sets, should_stop).hits
         assert hits is not None
         return replace(hits, checksum=self.checksum)
 
 
 def labelled_sample(labels: Labels, groups: Groups | None = None) -> Ints:
-    """Choose the images to measure on, whatever the seed.
+    """Return the sorted numbers of the labelled images on which a run measures kNN accuracy.
 
-    The result is empty unless two classes each have two images that share no group. Of very many
-    classes it takes the largest, so that an image has neighbours of its own class.
+    The choice does not depend on the run's seed. It is empty unless two classes each have two
+    images that are not in the same group of related images. If there are very many classes, only
+    the largest are used, so that an image has neighbours of its own class.
     """
 
     def of_largest_classes(samples: Ints) -> Ints:
@@ -85,7 +95,10 @@ def labelled_sample(labels: Labels, groups: Groups | None = None) -> Ints:
 
 
 def steps_between_measurements(config: Config, images: int, sample_images: int) -> int:
-    """Return how often a run measures its own sample. That is always at a checkpoint."""
+    """Return the steps between two kNN measurements on a sample of the run's own images.
+
+    The result is a multiple of `train.checkpoint_every`, so that each measured step is also saved.
+    """
     train = config.train
     total_steps = train.total_steps(images // train.batch_size)
     affordable = _TRAINED_PER_MEASURED * sample_images / train.batch_size
@@ -94,9 +107,10 @@ def steps_between_measurements(config: Config, images: int, sample_images: int) 
 
 
 class KnnSample(ImageSet):
-    """kNN on some of the run's own images, each classified by those that are not its relatives.
+    """A labelled sample of the run's own training images, on which kNN accuracy is measured.
 
-    It recognises copies by their decoded pixels, so that no file is read a second time.
+    Each image is classified by the others, except for its copies and its group of related images.
+    Copies are recognised by their decoded pixels, so that no file is read a second time.
     """
 
     def __init__(self, loader: Loader, config: Config, runtime: Runtime) -> None:
@@ -106,16 +120,20 @@ class KnnSample(ImageSet):
         self.groups = source.groups
         self.can_be_scored = len(samples) > 0  # Measuring may yet find too many copies.
         self._content_of_sample: dict[int, int] = {}
-        if isinstance(source, DatasetSource) and runtime.ranks.leads:  # An index has said so.
+        # A dataset on disk has already shown these notes when its index was opened.
+        if isinstance(source, DatasetSource) and runtime.ranks.leads:
             show_notes(source.labels.doubt)
         self._every = steps_between_measurements(config, len(source), len(samples))
 
     def is_due(self, done: int) -> bool:
-        """At the start, and at some of the checkpoints."""
+        """Return whether to measure after `done` steps: at step 0, and at some checkpoints."""
         return done % self._every == 0
 
     def usable_rows(self, views: Views) -> NDArray[np.bool_]:
-        """With no warning and no limit, since training counts the unusable files itself."""
+        """Return a mask of the batch's rows whose image was usable, and so was not replaced.
+
+        This gives no warning and applies no limit, since training counts the unusable files itself.
+        """
         return ~np.isin(views.ids, [each.sample for each in views.unusable])
 
     def _centre_crops(self, description: str, should_stop: ShouldStop | None) -> Iterator[Views]:
@@ -125,7 +143,10 @@ class KnnSample(ImageSet):
             yield views
 
     def measure(self, weights: Pretrained, should_stop: ShouldStop) -> Hits | None:
-        """Returns None if too few images are usable and unrelated. Raises `Stopped`."""
+        """Return which of the sample's images kNN classifies correctly with these `weights`.
+
+        Return None if too few images are usable and unrelated. A stop request raises `Stopped`.
+        """
         ranks = self.runtime.ranks
         backbone = weights.backbone().to(ranks.device).to(memory_format=torch.channels_last)
         features, ids = self.run(backbone, "kNN sample", should_stop).gathered(ranks)
@@ -134,7 +155,11 @@ class KnnSample(ImageSet):
         return self.score(features, ids)
 
     def score(self, features: torch.Tensor, ids: torch.Tensor) -> Hits | None:
-        """Classify the images `ids` by any network's features. `measure` must have run."""
+        """Return which of the images `ids` kNN classifies correctly from any network's `features`.
+
+        Return None if too few are usable and unrelated. `measure` must have run first, since it
+        finds the copies.
+        """
         were_usable = torch.tensor([sample in self._content_of_sample for sample in ids.tolist()])
         features, ids = features[were_usable.bool()], ids[were_usable.bool()]
         contents = np.array([self._content_of_sample[sample] for sample in ids.tolist()], np.int64)
@@ -151,7 +176,11 @@ class KnnSample(ImageSet):
         return Hits(marks, families, held_out=False, checksum=self._checksum(families))
 
     def _checksum(self, families: Ints) -> int:
-        """Families enter it only if there are any, so a stored start without them still counts."""
+        """Return a checksum of the sample's images, labels and `families` of related images.
+
+        The families are included only if some images are related, so that a measurement of step 0
+        that was stored without families stays comparable.
+        """
         samples = self.samples.numpy()
         columns = [samples, self.source.labels[samples]]
         columns += [families] if len(np.unique(families)) < len(families) else []

@@ -1,4 +1,4 @@
-"""A method, set up on a device: its encoders, and the state that it has made."""
+"""Setting up a pretraining method on a device: its encoders, any live teacher, and its state."""
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,10 @@ from mocofast.kernels.side_stream import SideStream
 
 
 class Networks:
-    """`encoders` has the "query" encoder, and any "key" encoder that follows it by momentum."""
+    """A pretraining method's encoders, live teacher and state (such as its queue), on a device.
+
+    `encoders` holds the "query" encoder, and the momentum encoder as "key" if the method has one.
+    """
 
     def __init__(self, encoder: Encoder, config: Config, runtime: Runtime, samples: int) -> None:
         self.config, self.runtime, self.method = config, runtime, config.moco.method(config)
@@ -45,9 +48,9 @@ class Networks:
         # For each of this rank's images, its position in the global batch.
         self.positions = torch.arange(batch, device=runtime.device)[ranks.share(batch)]
 
-        # The state is drawn on the host, so that the seed gives the same on any device.
+        # The state is drawn on the host, so that a seed gives the same values on any device.
         self.method.setup(samples)
-        self.state: dict[str, Tensor] = {}  # Under a checkpoint's names.
+        self.state: dict[str, Tensor] = {}  # The method's tensors, by their names in a checkpoint.
         for name, value in list(vars(self.method).items()):
             self._move_to_device(name, value)
 
@@ -76,9 +79,10 @@ class Networks:
 
 
 def _require_room(config: Config, runtime: Runtime, samples: int) -> None:
-    """Stored negatives are drawn on the host and live on the device, so they must fit both.
+    """Raise `UsageError` if the queue or memory bank of negatives would take too much memory.
 
-    They may take only a share, since a checkpoint holds two more copies for a moment.
+    It is created on the host and kept on the device, so it must fit both. It may take only a share
+    of their memory, since saving a checkpoint briefly holds two more copies.
     """
     moco, is_bank = config.moco, config.moco.method.negatives == "bank"
     rows = samples if is_bank else moco.queue_size

@@ -1,4 +1,4 @@
-"""A run's step at each of its image sizes. Only the present size's takes memory."""
+"""Managing a run's training step as the resolution grows. Only the current step is in memory."""
 
 import gc
 from collections.abc import Callable
@@ -24,10 +24,11 @@ from mocofast.engine.training.tuning.tuner import START_UP_BUDGET_S, tuned_runti
 
 
 class Phases(ExitStack):
-    """`step` holds the run's state. A change of size hands that to a new step, as a resume would.
+    """The owner of a run's training step, which rebuilds the step whenever the resolution grows.
 
-    Every size that is still to come is checked and tuned at the start, so that a failure comes
-    then, and not hours later.
+    `step` holds the run's state. A change of resolution hands that state to a new step, as a resume
+    would. Every resolution that is still to come is checked and tuned at the start, so that a
+    failure comes then, and not hours later.
     """
 
     def __init__(self, config: Config, ranks: Ranks, samples: int, done: int = 0) -> None:
@@ -42,7 +43,9 @@ class Phases(ExitStack):
         sizes = [phase.size for phase in self.schedule.phases if phase.size >= self.current.size]
         budget_s = START_UP_BUDGET_S / len(sizes)
         self.runtimes = {n: tuned_runtime(config.at_size(n), ranks, budget_s) for n in sizes}
-        self.largest_step_bytes = 0  # On a GPU, unless the graph that `start` captures shows it.
+        # The GPU memory of the largest step. It stays 0 on a CPU, and if the graph that `start`
+        # captures already reserves that memory.
+        self.largest_step_bytes = 0
         is_eager_on_gpu = ranks.device.type == "cuda" and not self.runtimes[sizes[0]].cuda_graph
         if len(sizes) > 1 or is_eager_on_gpu:
             self._rehearse(sizes[-1])
@@ -51,7 +54,7 @@ class Phases(ExitStack):
 
     @property
     def loader_runtime(self) -> Runtime:
-        """With the kernels that passed at every size."""
+        """The runtime for the loader, with only the kernels that passed at every resolution."""
         kernels = frozenset.intersection(*(each.kernels for each in self.runtimes.values()))
         return replace(self.step.runtime, kernels=kernels)
 
@@ -77,7 +80,10 @@ class Phases(ExitStack):
             ChoiceStore(self._config.at_size(size), runtime).keep_for_run(runtime.choices)
 
     def start(self) -> None:
-        """Capture the graph, if there is to be one. The step's state must be in place by then."""
+        """Make `run_step` ready, by capturing the step as a CUDA graph if the runtime uses one.
+
+        The step's weights and other state must already be loaded.
+        """
         self.run_step = self.enter_context(step_runner(self.step, self.make_batch))
 
     def change_to(self, phase: Phase) -> None:
@@ -85,7 +91,7 @@ class Phases(ExitStack):
         following = self._new_step(phase.size)
         following.restore(self.step.tensors())
         self.step, self.current = following, phase
-        self.run_step = following  # The last graph's inputs go with what ran it.
+        self.run_step = following  # Dropping the old function frees the old graph's input tensors.
         _free_memory()
         self.start()
 
@@ -93,7 +99,7 @@ class Phases(ExitStack):
         return TrainStep(self._config.at_size(size), self.runtimes[size], self._samples)
 
     def _rehearse(self, size: int) -> None:
-        """One step on noise, which shows that it fits in memory."""
+        """Run one throwaway step on noise at resolution `size`, to show that it fits in memory."""
         with step_runner(self._new_step(size), self.make_batch) as run_step:
             run_step(self.make_batch(self.make_batch.random_views(size), 0))
             if self._ranks.device.type == "cuda":

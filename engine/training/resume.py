@@ -1,4 +1,8 @@
-"""Where a run starts: its pinned index, and the checkpoint that it may continue from."""
+"""Opening a new or resumed run: finding its dataset and checkpoint, and checking that they match.
+
+A run pins the index of its dataset, which means that it keeps that list of images in its own
+folder.
+"""
 
 import math
 import os
@@ -44,15 +48,20 @@ _FROM_TEACHER = ("model.teacher_size", "moco.dim", "moco.patch_dim")
 
 @dataclass
 class History:
-    """What each checkpoint passes on to the next. Older ones have none of it."""
+    """Facts about a run's past that each checkpoint passes on to the next.
+
+    Checkpoints of earlier releases have none of them.
+    """
 
     preset: str = ""
     init_digest: str = ""
-    finished_steps: list[int] = field(default_factory=list)  # Where it was extended.
-    healthy_step: int | None = None  # The newest checkpoint with no sign of a collapse.
-    healthy_norm: float | None = None  # See `CollapseWatch`.
+    # The steps at which the run had finished before it was extended.
+    finished_steps: list[int] = field(default_factory=list)
+    healthy_step: int | None = None  # The step of the newest checkpoint with no sign of collapse.
+    healthy_norm: float | None = None  # The weights' norm when last healthy. See `CollapseWatch`.
     teacher_digest: str = ""
-    teacher_output: list[float] = field(default_factory=list)  # For a fixed input.
+    # The teacher's features for a fixed input.
+    teacher_output: list[float] = field(default_factory=list)
 
     @classmethod
     def of(cls, content: dict[str, Any]) -> "History":
@@ -114,7 +123,11 @@ def open_run(
 
 
 def with_growth_kept(config: Config, content: dict[str, Any]) -> Config:
-    """Keep the steps at which a stored run's views grow, even if it now has more epochs."""
+    """Return the config, set so that the resolution grows at the same steps as in the stored run.
+
+    Those steps stay the same even if the run is extended to more epochs. `content` is its
+    checkpoint.
+    """
     return config.derive({"train.growth_epochs": _growth_epochs(config, content)})
 
 
@@ -125,12 +138,17 @@ def _growth_epochs(config: Config, content: dict[str, Any]) -> float | None:
 
 
 def _keep_groups_of_run(source: Source, then: Fingerprint, config: Config) -> None:
-    """Give the source the groups that its run has trained on, or refuse other groups."""
+    """Make `source` use the same groups of related images that the stored run has trained on.
+
+    `then` is the run's stored fingerprint of its dataset. Raise `UsageError` if the groups have
+    changed.
+    """
     if source.groups is None:
         return
     digest = then.get("groups")
     if digest != source.groups.digest:
-        # A run whose first checkpoints had no digest took `NA` and its like for groups' names.
+        # A run whose first checkpoints had no digest treated missing values, such as `NA`, as the
+        # names of groups of related images.
         source.groups = source.groups.with_missing_values_as_groups()
     if digest not in (None, source.groups.digest):
         raise UsageError(
@@ -163,7 +181,10 @@ def _continued(request: Request, folder: RunFolder, checkpoint: Checkpoint, exte
 
 
 def _require_negatives(source: Source) -> None:
-    """Images of one group are not each other's negatives, so no group may hold nearly all."""
+    """Raise `UsageError` if one group of related images holds nearly the whole dataset.
+
+    Related images are not each other's negatives, so almost no image would then have any.
+    """
     too_many = math.floor(_LARGEST_GROUP * len(source)) + 1
     if source.groups and source.groups.has_a_group_of(too_many):
         raise UsageError(
@@ -208,12 +229,14 @@ def _refuse_lost_checkpoints(folder: RunFolder) -> None:
 def _check_recipe(
     config: Config, asked: Config, checkpoint: Checkpoint, may_be_longer: bool
 ) -> None:
-    if "meters" not in checkpoint.content.get("tensors", ()):  # Only a whole step's state has them.
+    # Only a checkpoint with the full training state has the meters.
+    if "meters" not in checkpoint.content.get("tensors", ()):
         raise _weights_only(checkpoint.path)
     then = flatten(asdict(Config.of_stored_run(checkpoint.content["config"])))
     now = flatten(asdict(config))
     if asked.preset_name not in ("", History.of(checkpoint.content).preset):
-        # Another preset asks for all of its values, save those that would have followed.
+        # Naming another preset asks for all of its values, except those that a new run would have
+        # taken from the dataset, the initial weights or the teacher.
         taken = (*FOLLOWERS, *BEFORE_THE_KEY, *(_FROM_WEIGHTS if then["model.init"] else ()))
         taken += _FROM_TEACHER if then["model.teacher"] else ()
         taken += BAND_KEYS if then["data.channels"] != 3 else ()
@@ -237,7 +260,10 @@ def _check_recipe(
 
 
 def _check_init(config: Config, content: dict[str, Any]) -> None:
-    """The weights may have moved, or be gone by now. They may not be other weights."""
+    """Raise `UsageError` if `model.init` holds other weights than the stored run started from.
+
+    The original weights may have been moved or deleted since.
+    """
     then = Config.of_stored_run(content["config"])
     digest = History.of(content).init_digest or _digest_if_readable(then)
     if config.model.init == then.model.init:
@@ -253,7 +279,10 @@ def _check_init(config: Config, content: dict[str, Any]) -> None:
 
 
 def _check_teacher(config: Config, content: dict[str, Any]) -> None:
-    """A cached teacher may be gone by now, since the run has its features. It may not differ."""
+    """Raise `UsageError` if the teacher differs from the one that the stored run began with.
+
+    A cached teacher may have been deleted since, because the run keeps its features.
+    """
     try:
         teacher_of(config)
     except UsageError:
@@ -283,7 +312,10 @@ def _digest_if_readable(config: Config) -> str:
 
 
 def _same_from_python(config: Config, given: Source | None, then: Fingerprint) -> Source:
-    """Its images have no names, so all of those that are sampled must be the same."""
+    """Return the dataset `given` from Python, after checking that it is the stored run's.
+
+    Its images have no names, so every image that the fingerprint samples must be unchanged.
+    """
     if given is None:
         raise UsageError(
             f"{config.out} trains on {then['source']}, which came from Python. Continue it there, "
@@ -301,7 +333,11 @@ def _same_from_python(config: Config, given: Source | None, then: Fingerprint) -
 
 
 def _same_dataset(request: Request, folder: RunFolder, then: Fingerprint) -> Index:
-    """At its old path a dataset may gain and lose files. At a new path it must list the same."""
+    """Return the index of a resumed run's dataset, or raise `UsageError` if it is another one.
+
+    At its old path, a dataset may gain and lose files, since the run keeps its pinned list of
+    images. At a new path, it must list the same images.
+    """
     config, file = request.draft, folder.index
     pinned = open_index(request.place, config.data, pinned=file) if file.exists() else None
     index = pinned if pinned and not pinned.has_moved else request.index
@@ -314,7 +350,7 @@ def _same_dataset(request: Request, folder: RunFolder, then: Fingerprint) -> Ind
     elif pinned and index is not pinned and (count := changed_images(pinned, index)):
         difference = f"other content in {count} image{'s' * (count > 1)}"
     else:
-        # A few files may have been repaired or lost. Most of them changed is another dataset.
+        # A few files may have been repaired or lost. If most have changed, it is another dataset.
         pairs = zip(then["probes"], index.probe_digests(), strict=True)
         same = [old == new for old, new in pairs if old and new]
         if same.count(False) > same.count(True):
@@ -326,16 +362,17 @@ def _same_dataset(request: Request, folder: RunFolder, then: Fingerprint) -> Ind
             f"  now {index.location}: {difference}",
             _REMEDY,
         )
-    _keep_groups_of_run(index, then, config)  # Before an index with other groups is pinned.
+    # This refuses changed groups of related images before the index is pinned.
+    _keep_groups_of_run(index, then, config)
     return index if index is pinned else index.pin(file)
 
 
 def _listed_by_old_rules(pinned: Index, then: Fingerprint) -> bool:
-    """Version 1 took a shard's masks, and a list's header line, for images. It and version 2
-    ignored HEIC and DICOM.
+    """Return whether a run may keep its `pinned` index, which older rules of listing made.
 
-    Such a dataset no longer lists the same once it has moved. Its run keeps the old list, if the
-    sampled files are all in their places.
+    Version 1 of the index took a shard's masks, and a list's header line, for images. Versions 1
+    and 2 ignored HEIC and DICOM. Once such a dataset has moved, listing it again gives other
+    images. Its run keeps the old list if the sampled files are all in their places.
     """
     is_folder_of_images = pinned.place.kind == "folder" and not pinned.shards
     is_old_list = pinned.is_version_1 and not is_folder_of_images

@@ -1,7 +1,8 @@
-"""From the config that the user asked for to the one that runs.
+"""Resolving the config that the user asked for into the final one that a run uses.
 
-Every command that runs or shows a part of pretraining resolves its config here, in two stages.
-The draft needs no dataset, so a mistake in it is named before one is listed.
+Every command that runs or shows a part of pretraining resolves its config here, in two stages. The
+first gives a draft, and the second fits that to the dataset. The draft needs no dataset, so a
+mistake in it is reported before any time is spent on listing images.
 """
 
 import logging
@@ -36,20 +37,22 @@ from mocofast.engine.weights.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
-_WORKERS = "data.workers"  # Nodes may differ in their cores. All other keys are the same.
+# The only key in which ranks may differ, since nodes may have different numbers of cores.
+_WORKERS = "data.workers"
 
 
 class Request:
-    """What the user `asked` for, with the weights and the dataset that it names, each opened once.
+    """A user's request for a run, which resolves its config and opens its weights and dataset once.
 
-    The `draft` is the stored run's config or else the preset's, with the user's keys and the
-    backbone of the weights. `resolve` fits it to the dataset. Every rank must make both calls.
+    `asked` is the config as the user gave it. `draft` is the stored run's config, or else the
+    preset's, with the user's keys and the architecture of the initial weights. `resolve` fits the
+    draft to the dataset. Every rank must create the request, and every rank must call `resolve`.
     """
 
     def __init__(
         self, asked: Config, ranks: Ranks, dataset: Any = None, runs_model: bool = True
     ) -> None:
-        """A `dataset` from Python takes the place of `data.path`."""
+        """Work out the draft config. A `dataset` from Python takes the place of `data.path`."""
         ranks.require_agreement(flatten(asdict(asked)) | {_WORKERS: None}, "the config")
         self.asked, self.ranks = asked, ranks
         forget_teacher()
@@ -63,11 +66,14 @@ class Request:
 
     @cached_property
     def index(self) -> Index:
-        """The images that are at `data.path` now."""
+        """The index of the images that are at `data.path` now, rather than a run's pinned one."""
         return open_index(self.place, self.draft.data)
 
     def resolve(self, kept: Values | None = None) -> Config:
-        """Return a new run's final config. The `kept` values do not follow the dataset."""
+        """Return a new run's final config: the draft, fitted to the dataset.
+
+        The values in `kept` are used as they are, and are not adjusted to the dataset.
+        """
 
         def final() -> Config:
             source, alone = self.given or self.index, Ranks(self.ranks.device)
@@ -77,7 +83,10 @@ class Request:
         return self._from_leader(final)
 
     def take_weights(self) -> Pretrained:
-        """Hand over `model.init`, so that its memory can be freed. Only rank 0 has it."""
+        """Return the weights of `model.init`, and forget them so that their memory can be freed.
+
+        Only rank 0 may call this.
+        """
         weights = self._weights()
         self._weights.cache_clear()
         return weights
@@ -109,7 +118,7 @@ class Request:
 
 
 def check_draft(request: Request) -> None:
-    """Refuse what cannot work, before any kernel compiles or any file is written."""
+    """Raise `UsageError` for settings that cannot work, before anything is compiled or written."""
     config, ranks = request.draft, request.ranks
     if request.given is None and (config.data.path or not RunFolder(config.out).is_a_run()):
         ranks.on_leader(lambda: request.place.kind)
@@ -123,7 +132,10 @@ def check_draft(request: Request) -> None:
 
 
 def config_as_in_pretrain(asked: Config, ranks: Ranks) -> Config:
-    """For the commands that time a run's step. They need no dataset, but may be given one."""
+    """Return the config that `pretrain` would run with, for the commands that time its step.
+
+    Those commands need no dataset. The config is fitted to one only if `data.path` is set.
+    """
     request = Request(asked, ranks)
     return request.resolve() if request.draft.data.path else request.draft
 
@@ -147,7 +159,7 @@ def _of_stored_run(asked: Config, has_dataset: bool) -> Config | None:
         stored = Config.of_stored_run(newest.content.get("config", {}))
     if stored is None:
         return None
-    # No resume can undo where the run came from.
+    # An empty `model.init` is ignored, since a resume cannot change where the run started.
     named = {key: value for key, value in asked.named.items() if key != "model.init" or value}
     return stored.override(named)
 
@@ -172,5 +184,7 @@ def _adapting(asked: Config) -> Config:
     adapting, init = asked.with_preset("adapt"), asked.model.init
     if adapting == asked:  # The user has named every key in which the presets differ.
         return asked
-    log.info(f"{init} has no head for the default recipe, so this run takes --preset adapt.")
+    log.info(
+        f"{init} has no projection head for the default recipe, so this run takes --preset adapt."
+    )
     return adapting

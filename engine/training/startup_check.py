@@ -1,4 +1,4 @@
-"""Before the first step: the backbone, and on a GPU every kernel call that the run will make."""
+"""Checks before the first step: of a compiled backbone, and on a GPU of every kernel call."""
 
 from dataclasses import replace
 
@@ -18,7 +18,11 @@ from mocofast.kernels.warm_up import compile_ahead
 
 
 def checked_runtime(config: Config, ranks: Ranks, planned: Runtime | None = None) -> Runtime:
-    """A runtime whose kernels pass on every rank. It also tunes this process."""
+    """Return a runtime with only the kernels and compiled code that pass their checks on all ranks.
+
+    It starts from `planned`, if given. It also sets process-wide options for speed, such as cuDNN's
+    benchmark mode.
+    """
     runtime = planned or plan_runtime(config, ranks, Hardware.of(ranks.device))
     if ranks.device.type == "cuda" and runtime.kernels:
         runtime = _without_faults(runtime, config)
@@ -36,4 +40,5 @@ def _without_faults(runtime: Runtime, config: Config) -> Runtime:
         return passed
     if config.train.fold == "auto":
         passed = replace(passed, choices=passed.choices.with_folded_stages(()))
-    return _without_faults(passed, config)  # BatchNorm's kernels now get other calls.
+    # Without the fold, BatchNorm's kernels get other calls, which must be checked too.
+    return _without_faults(passed, config)

@@ -27,7 +27,10 @@ class TrainStep:
     def __init__(
         self, config: Config, runtime: Runtime, samples: int, encoder: Encoder | None = None
     ) -> None:
-        """By default, the `encoder` is drawn from the run's seed."""
+        """Build the networks and the optimizer, for a dataset of `samples` images.
+
+        If no `encoder` is given, a new one is initialised from the run's seed.
+        """
         self.runtime, self.size = runtime, config.view_size
         self._max_grad_norm = config.optim.max_grad_norm
         with torch.random.fork_rng(devices=[]):
@@ -44,9 +47,10 @@ class TrainStep:
         self._optimizer = Optimizer(config.optim, runtime, query, key, self._gradients.grad)
         self.loss_scale = LossScale(dynamic=runtime.dtype == torch.float16, device=runtime.device)
         self.meters = Meters(query.weights.dtype, runtime.device)
-        # Of the latest step, for the metrics. A graph's replay writes both in place.
+        # The latest step's gradient norm and keys, for the metrics. A graph's replay writes both in
+        # place.
         self.grad_norm, self.latest_keys = query.weights.new_zeros(()), torch.empty(0)
-        self.is_updating = False  # If an error leaves it true, the state is half of a step's.
+        self.is_updating = False  # If an error leaves this true, the state is only partly updated.
 
     def __call__(self, batch: Batch) -> None:
         whole, totals, named = Update(self.networks, batch), [], []
@@ -63,7 +67,7 @@ class TrainStep:
             self._apply(batch, whole, self._scores(whole, totals, named))
 
     def _scores(self, whole: Update, totals: list[Tensor], named: list[list[Tensor]]) -> Tensor:
-        """Return this rank's `Scores`, followed by its named losses and logged values."""
+        """Return one vector of this rank's `Scores`, then its named losses and logged values."""
 
         def mean(of_parts: Sequence[Tensor]) -> Tensor:
             return of_parts[0] if len(of_parts) == 1 else torch.stack(list(of_parts)).mean()
@@ -77,7 +81,11 @@ class TrainStep:
         return torch.stack([*scores, *map(mean, zip(*named, strict=True))])
 
     def _apply(self, batch: Batch, whole: Update, own_scores: Tensor) -> None:
-        """Everything after the backward passes: all of it takes effect, or none of it."""
+        """Finish a step after its backward passes, by updating the weights and all other state.
+
+        The weights, BatchNorm's running statistics and the method's state all change together. If
+        any value is not finite, none of them changes.
+        """
         encoders = self.encoders.values()
         own_statistics = [encoder.take_statistics() for encoder in encoders]
         scores, *statistics = self._gradients.finish([own_scores, *own_statistics])
@@ -90,7 +98,7 @@ class TrainStep:
             # Clipping needs no pass of its own, since the optimizer divides anyway.
             divisor = divisor * (self.grad_norm / self._max_grad_norm).nan_to_num().clamp_min(1)
         self.is_updating = True
-        # The query encoder's update, and in the same pass the key encoder's momentum update.
+        # One pass updates the query encoder and makes the key encoder's momentum update.
         self._optimizer.step(batch.rates, divisor, finite)
         for encoder, new in zip(encoders, statistics, strict=True):
             running = encoder.running_statistics
@@ -101,7 +109,10 @@ class TrainStep:
         self.is_updating = False
 
     def tensors(self) -> dict[str, Tensor]:
-        """Live views of all that a checkpoint holds. Their names are in docs/formats.md."""
+        """Return every tensor that a checkpoint stores, by name, as live views and not copies.
+
+        docs/formats.md lists the names.
+        """
         groups = {role: encoder.tensors() for role, encoder in self.encoders.items()}
         named = {f"{role}.{name}": t for role, group in groups.items() for name, t in group.items()}
         named |= self._optimizer.tensors() | self.loss_scale.tensors() | self.meters.tensors()
@@ -110,14 +121,17 @@ class TrainStep:
         return named | self.networks.state
 
     def snapshot(self) -> dict[str, Tensor]:
-        """Copies of `tensors()`, on the host."""
+        """Return copies on the CPU of all tensors that a checkpoint stores, by name."""
         return {
             name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, tensor in self.tensors().items()
         }
 
     def restore(self, saved: Mapping[str, Tensor], allow_missing: bool = False) -> None:
-        """Copy in place, as a captured graph needs. What is missing, if allowed, stays as it is."""
+        """Load the `saved` tensors into the step's state, in place, as a captured graph requires.
+
+        With `allow_missing`, a tensor that `saved` lacks keeps its present value.
+        """
         live = self.tensors()
         saved = {"named_meters": torch.zeros(MOST_NAMED), **saved}  # Earlier releases stored none.
         problems = {
@@ -137,7 +151,10 @@ class TrainStep:
         self._refresh_copies()
 
     def copy_from_leader(self) -> None:
-        """One seed can draw slightly different numbers on different processors."""
+        """Broadcast rank 0's weights and method state to all ranks.
+
+        This is needed because one seed can give slightly different numbers on different processors.
+        """
         if self.runtime.ranks.connected:
             weights = [encoder.weights for encoder in self.encoders.values()]
             for tensor in (*weights, *self.networks.state.values()):

@@ -1,4 +1,4 @@
-"""What a run does with its teacher before the first step: the teacher's pass, and its accuracy."""
+"""Preparing distillation before the first step: the teacher's features, and its kNN accuracy."""
 
 import logging
 from collections.abc import Iterator
@@ -39,9 +39,11 @@ class Teaching:
     def prepare(
         self, done: int, sample: KnnSample | None, monitor: KnnMonitor | None
     ) -> TargetFile | None:
-        """Return a cached teacher's targets. At step 0, the student must have been measured.
+        """Compute a cached teacher's features, and measure any teacher's kNN accuracy.
 
-        Raises `Stopped`. The sample's images come first, so that a weak teacher is known early.
+        Return the file of features, or None for a live teacher. The images of `sample` come first,
+        so that a weak teacher is reported early. If `done` is 0, the student must already have been
+        measured. A stop request raises `Stopped`.
         """
         is_cached, ranks = self.config.moco.method.teacher == "cached", self.runtime.ranks
         targets, folder = None, RunFolder(self.config.out)
@@ -66,14 +68,18 @@ class Teaching:
                     )
         if monitor:
             self._measure_on(monitor)
-        rows = self.run_log.teacher_rows  # Only rank 0 has them.
+        rows = self.run_log.teacher_rows  # Only rank 0 has these rows.
         if rows and (warning := teacher_warning(rows)):
             self.run_log.add_warning(0, warning, shown=False)
         return targets
 
     @contextmanager
     def _file_of_run(self, folder: RunFolder, is_new: bool) -> Iterator[TargetFile | None]:
-        """A run that has trained keeps its own targets, and needs its teacher only for new ones."""
+        """Yield this run's file of teacher features on rank 0, and None on the other ranks.
+
+        A resumed run uses the file in its own folder, and needs the teacher only for images that
+        lack valid features. A new run, or one that has lost its file, uses the shared cache.
+        """
         ranks = self.runtime.ranks
         find = partial(TargetFile.find, folder.targets, len(self.source), self.config.moco.dim)
         if not is_new and ranks.on_leader(lambda: bool(find())):

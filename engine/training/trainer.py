@@ -1,4 +1,4 @@
-"""`pretrain`: checks the input, assembles a run's parts, and hands them to the loop."""
+"""The `pretrain` entry point, which checks its input, sets up a run and starts the loop."""
 
 import logging
 import time
@@ -61,23 +61,27 @@ def pretrain(
 ) -> Outcome:
     """Train into the folder `config.out`, continuing from its newest checkpoint if it has one.
 
-    Rank 0 calls `on_metrics` with each row. With `extend`, `train.epochs` may have grown.
-    A `backbone` takes the place of `model.arch`, and is copied. A `dataset` takes that of
-    `data.path`, a `method` that of `moco.mechanism`, a `transform` that of `augment.transform`,
-    and a `teacher` that of `model.teacher`. A resume needs each of them again.
+    Rank 0 calls `on_metrics` with each row of metrics. With `extend`, a stored run may be given
+    more `train.epochs`.
+
+    The keyword arguments take Python objects in place of config keys: `backbone` (which is copied)
+    for `model.arch`, `dataset` for `data.path`, `method` for `moco.mechanism`, `transform` for
+    `augment.transform`, and `teacher` for `model.teacher`. A resume needs each of them again.
     """
     if backbone is not None and "model.arch" in config.named and not config.model.is_own:
-        raise UsageError(f"There is a backbone, and model.arch is {config.model.arch}. Give one.")
+        raise UsageError(
+            f"Both a backbone and model.arch={config.model.arch} were given. Give one of them."
+        )
     if dataset is not None and config.data.path:
-        raise UsageError("There is a dataset, and a data.path. Give one of them.")
+        raise UsageError("Both a dataset and data.path were given. Give one of them.")
     if transform is not None and config.augment.transform.startswith("import:"):
-        raise UsageError("There is a transform, and an augment.transform. Give one of them.")
+        raise UsageError("Both a transform and augment.transform were given. Give one of them.")
     if (
         teacher is not None
         and config.model.teacher
         and not config.model.teacher.startswith("python:")
     ):
-        raise UsageError("There is a teacher, and a model.teacher. Give one of them.")
+        raise UsageError("Both a teacher and model.teacher were given. Give one of them.")
     named, build_teacher = config.named, None if teacher is None else builder_of(teacher)
     with (
         log_to_console(),
@@ -105,12 +109,16 @@ def pretrain_until_signalled(
     dataset: Any = None,
     started: float | None = None,
 ) -> Outcome:
-    """Run one job. Its `train.minutes` count from `started`, by `perf_counter`, or from now."""
+    """Run one pretraining job until it is finished or `should_stop` returns true.
+
+    The budget `train.minutes` counts from `started`, a `time.perf_counter` value, or by default
+    from now.
+    """
     started = started or time.perf_counter()
     if not asked.out:
         raise UsageError("No run folder was given. Set --out.")
     folder = RunFolder(local_path(asked.out))
-    run_log = RunLog(folder, on_metrics)  # Its clock starts here.
+    run_log = RunLog(folder, on_metrics)  # The run's elapsed time counts from here.
     with join_ranks(asked.train.timeout_s) as ranks, ExitStack() as resources:
         resources.callback(forget_teacher)
         request = Request(asked, ranks, dataset)
@@ -123,9 +131,10 @@ def pretrain_until_signalled(
             outcome = _train(config, request, should_stop, resources, run_log, source, checkpoint)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
-                f"Out of memory with {config.images_at_a_time(ranks.size)} images at a time. More "
-                "GPUs or a smaller train.micro_batch_size change no result; it must be a multiple "
-                "of moco.bn_group_size. Or lower train.batch_size or data.image_size."
+                f"Out of memory with {config.images_at_a_time(ranks.size)} images at a time. Use "
+                "more GPUs, or a smaller train.micro_batch_size that is a multiple of "
+                "moco.bn_group_size. Neither changes the result. Otherwise, lower train.batch_size "
+                "or data.image_size."
             ) from error
         run_log.ending = "interrupted" if outcome.interrupted else "finished"
         return outcome
@@ -134,7 +143,11 @@ def pretrain_until_signalled(
 def _restore(
     step: TrainStep, config: Config, request: Request, checkpoint: dict[str, Any] | None
 ) -> History:
-    """Give the step the state that this job starts from."""
+    """Load the job's starting state into `step`, and return the run's `History`.
+
+    The state comes from the checkpoint, or else from `model.init`, or else stays randomly
+    initialised.
+    """
     step.copy_from_leader()
     if checkpoint:
         step.restore(checkpoint.pop("tensors"))  # Popped, so that their memory is freed.
@@ -167,11 +180,14 @@ def _train(
     total = train.total_steps(steps_per_epoch)
     last = total if train.stop_at_step is None else min(total, train.stop_at_step)
 
-    # Only now, so that a mistake in the dataset or the folder is named before minutes of compiling.
+    # The step is built this late so that a mistake in the dataset or the run folder is reported
+    # before minutes of compiling.
     phases = resources.enter_context(Phases(config, ranks, len(source), done))
     history, runtime = _restore(phases.step, config, request, checkpoint), phases.loader_runtime
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
-    phases.start()  # First, so that the loader sees how much of a GPU's memory is left.
+    # The graph is captured before the loader is made, so that the loader sees how much GPU memory
+    # is left.
+    phases.start()
     loader = tuned_loader(source, config, phases, is_new=not checkpoint)
     if monitor:
         monitor.keep_small_images(loader)
@@ -188,24 +204,26 @@ def _train(
         setup = phases.describe()
         setup["loader"] = loader.settings.describe()
         setup["cache"] = loader.cache_summary
-        setup["data"] = f"{len(source):,} images, {steps_per_epoch:,} steps an epoch"
+        setup["data"] = f"{len(source):,} images, {steps_per_epoch:,} steps per epoch"
         if train.minutes:
             length = f"{total:,} steps, or {train.epochs:.3g} epochs"
             setup["length"] = f"{length}, fitted to {train.minutes:g} minutes"
         if config.data.channels != 3:
             setup["bands"] = (
-                f"{config.data.channels}, with the ranges and normalisation in {folder.config}"
+                f"{config.data.channels}, whose ranges and normalisation are in {folder.config}"
             )
         if config.model.teacher:
             when = (
-                "in every step" if config.moco.method.teacher == "live" else "once for each image"
+                "run in every step"
+                if config.moco.method.teacher == "live"
+                else "run once for each image"
             )
             setup["teacher"] = f"{config.model.teacher} at {config.model.teacher_size} px, {when}"
         setup["classes"] = source.labels.describe()
         if source.groups:
             setup["groups"] = source.groups.describe()
         if (chance_loss := phases.step.method.chance_loss) is not None:
-            setup["loss"] = f"{chance_loss:.2f} at chance"
+            setup["loss"] = f"{chance_loss:.2f} at chance, when nothing has been learned"
         setup["run"] = f"{folder.path}, {'continuing after' if checkpoint else 'from'} step {done}"
         announce(
             setup, [*phases.notes, *loader.settings.notes, *cache_notes(source, config, ranks)]
@@ -246,7 +264,7 @@ def _train(
         should_stop=should_stop,
     )
     if last == 0 and not checkpoint:
-        loop.save(0)  # The untrained encoder was asked for.
+        loop.save(0)  # `train.stop_at_step=0` asks for the untrained encoder.
     done = loop.run(done, last)
     if ranks.leads and done == total:
         folder.finished.touch()

@@ -1,4 +1,4 @@
-"""Ending a rank that has stopped moving, and not waiting for a device that has."""
+"""Guards against hangs: ending a rank that makes no progress, and a bounded wait for the GPU."""
 
 import faulthandler
 import threading
@@ -10,9 +10,10 @@ _SECONDS_FOR_THE_DEVICE = 15  # Well within the 30 that torchrun and SLURM grant
 
 
 def watch_for_hang(timeout_s: int) -> None:
-    """Unless called again in time, print every thread's stack and exit with status 1.
+    """Start or restart a timer that ends this process if it runs out after `timeout_s` seconds.
 
-    NCCL's own time-out does not see collectives inside a CUDA graph, nor a stuck file system.
+    It then prints every thread's stack and exits with status 1. NCCL's own time-out does not see
+    collectives inside a CUDA graph, nor a stuck file system.
     """
     faulthandler.dump_traceback_later(timeout_s, exit=True, file=_STDERR)
 
@@ -22,7 +23,10 @@ def stop_watching() -> None:
 
 
 def finishes_soon(device: torch.device) -> bool:
-    """Whether the work that was sent to it ends. A step may wait for a rank that is gone."""
+    """Wait a few seconds for the work queued on `device`, and return whether it has finished.
+
+    It may never finish, since a step can be waiting for a rank that is gone.
+    """
     if device.type != "cuda":
         return True
     sent = torch.cuda.current_stream(device).record_event()
