@@ -1,4 +1,4 @@
-"""What the GPU check runs, in order of importance, and how it judges each part."""
+"""The parts that the GPU check runs, in order of importance, and how each result is judged."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ from mocofast.engine.config import Config
 from mocofast.engine.metrics.json_lines import read_rows
 
 Command = list[str]
-Findings = dict[str, Any]  # With a "problem" if the part has failed.
+Findings = dict[str, Any]  # A part's results. They include a "problem" if the part has failed.
 
 # The authors' log of their CIFAR-10 demo: epoch to kNN accuracy on the head's outputs.
 PUBLISHED_KNN = {1: 31.98, 2: 33.52, 3: 34.71, 5: 37.95, 10: 48.03, 15: 54.84, 20: 61.38}
@@ -39,13 +39,16 @@ _SMALL_RUN = {
 
 @dataclass(frozen=True)
 class Part:
-    """Its commands run in turn. `judge` reads what they left, also if their time ran out."""
+    """One part of the GPU check: commands that run in order, within a time limit.
+
+    `judge` then reads the files that they wrote and returns the findings, even if the time ran out.
+    """
 
     name: str
     limit_s: float
     commands: list[Command]
     judge: Callable[[], Findings] = dict
-    timed: bool = True  # Only parts that time nothing may share the card.
+    timed: bool = True  # Whether it measures speed. Only parts that do not may share the GPU.
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Setting:
     toy: bool
     out: Path
     scratch: Path
-    images: Path  # At least one batch of them.
+    images: Path  # A dataset with at least one batch of images.
     backend: str
     cifar10: Path | None
 
@@ -62,7 +65,10 @@ class Setting:
 
     @property
     def no_fallback(self) -> dict[str, Any]:
-        """A path that is asked for by name is never replaced by a slower one."""
+        """The config keys that demand Triton kernels and a CUDA graph, or none at toy size.
+
+        A run never replaces a fast path that was asked for by name with a slower one.
+        """
         return {} if self.toy else {"train.kernels": "triton", "train.cuda_graph": True}
 
     def bench(self, name: str, limit_s: int, suite: str, select: str, group: bool = False) -> Part:
@@ -86,7 +92,10 @@ def _flags(keys: dict[str, Any]) -> list[str]:
 
 
 def first_round(setting: Setting) -> list[Part]:
-    """Our own code, and the baselines that need no compiler. The first three take 240 s at most."""
+    """Return the first parts to run: our own code, and the baselines that need no compiler.
+
+    The first three parts take at most 240 s together.
+    """
     large = "N32" if setting.toy else "N256"
     parts = [
         setting.bench("step", 140, "step", f"{large} and ours and not (folded or job)"),
@@ -112,7 +121,11 @@ def first_round(setting: Setting) -> list[Part]:
 
 
 def second_round(setting: Setting) -> list[Part]:
-    """The compiler times its candidates and keeps its choices, so these have the card alone."""
+    """Return the parts that use `torch.compile`, which must have the GPU to themselves.
+
+    The compiler times its candidate kernels and caches its choices, so other work would distort
+    them.
+    """
     whole_batch = "whole and not max"
     parts = [
         setting.bench("tuned-step", 300, "step", f"N256 and {whole_batch}"),
@@ -121,12 +134,12 @@ def second_round(setting: Setting) -> list[Part]:
         setting.bench("tuned-kernels", 300, "kernels", "tuned"),
         setting.bench("tuned-fold", 300, "fold", "tuned"),
     ]
-    parts.append(setting.bench("vit", 600, "step", "vit"))  # Ours is compiled too.
+    parts.append(setting.bench("vit", 600, "step", "vit"))  # Our ViT is compiled too.
     return parts[1:2] if setting.toy else parts
 
 
 def on_request(setting: Setting) -> list[Part]:
-    # With the other parts' settings, or they would not find its choices.
+    # The tuner gets the other parts' settings, or those parts would not find its stored choices.
     tune = [*_PYTHON, "mocofast", "tune", "--json", *_flags(setting.no_fallback)]
     return [
         setting.bench("max-autotune", 1800, "step", "N256 and autotune"),
@@ -135,10 +148,14 @@ def on_request(setting: Setting) -> list[Part]:
 
 
 def _pretrain(setting: Setting) -> Part:
-    """The main job, as a user starts it. The part `step` has tuned it already."""
+    """Return the part that runs a short `mocofast pretrain` job, started as a user would.
+
+    The earlier part `step` has already tuned this job's settings.
+    """
     steps, every = (2, 1) if setting.toy else (100, 10)
     keys = {"data.backend": setting.backend, "train.stop_at_step": steps, "train.log_every": every}
-    # Named, or they would follow the few images down, and the job would not be the tuned one.
+    # The batch and queue sizes are set explicitly. Otherwise they would shrink to suit the small
+    # dataset, and the job would not be the one that was tuned.
     v2 = Config.preset("v2")
     sizes = {"train.batch_size": v2.train.batch_size, "moco.queue_size": v2.moco.queue_size}
     command = setting.pretrain("pretrain", "v2", keys | (_SMALL_RUN if setting.toy else sizes))

@@ -1,1 +1,1 @@
-"""`ablate race`: recipes at several budgets of time, and the accuracy that each reaches."""
+"""`ablate race`: training several recipes for equal budgets of time, and comparing accuracy."""

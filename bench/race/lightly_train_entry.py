@@ -1,4 +1,4 @@
-"""lightly-train's distillation, with our student and teacher, as an entry beside a race.
+"""Run lightly-train's distillation with our student and teacher, to compare it with a race's runs.
 
     python -m mocofast.bench.race.lightly_train_entry IMAGES OUT TEACHER --epochs 2 ...
 
@@ -24,7 +24,10 @@ from mocofast.engine.weights.loading import load_backbone
 
 
 class Wrapped(nn.Module):
-    """A backbone as lightly-train takes it. It sees each view at its own resolution."""
+    """An adapter that gives one of our backbones the model interface that lightly-train expects.
+
+    It resizes each view to `size`, the backbone's own resolution.
+    """
 
     def __init__(self, backbone: nn.Module, size: int) -> None:
         super().__init__()
@@ -59,7 +62,8 @@ def main() -> None:
     parser.add_argument("--lr", type=float, help="by default, lightly-train's own")
     arguments = parser.parse_args()
 
-    os.environ["LIGHTLY_TRAIN_EVENTS_DISABLED"] = "1"  # It would report the run to its makers.
+    # Otherwise lightly-train would report the run to its makers.
+    os.environ["LIGHTLY_TRAIN_EVENTS_DISABLED"] = "1"
     lightly_train = import_module("lightly_train")
     size = arguments.image_size
     config = Config().override({"model.arch": arguments.arch, "data.image_size": size})

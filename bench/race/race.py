@@ -1,4 +1,7 @@
-"""Training and scoring a race's runs. Each is an ordinary run, with a whole schedule."""
+"""Running a race, which trains several recipes for equal budgets of time and scores each run.
+
+Each run is an ordinary pretraining run, whose whole learning-rate schedule is fitted to its budget.
+"""
 
 import logging
 import math
@@ -48,7 +51,9 @@ _DEFAULT_MINUTES = (2, 6, 18)
 
 @dataclass(frozen=True, kw_only=True)
 class Race:
-    candidate: Config  # Its preset is measured against the others. What it names holds for all.
+    # The config whose preset is compared with the other recipes. The keys that the user set in it
+    # apply to all recipes.
+    candidate: Config
     recipes: list[str]
     minutes: list[float]
     lr_scales: list[float]
@@ -75,10 +80,14 @@ class Race:
         if self.candidate.model.teacher and not any(method.teacher for method in methods):
             raise UsageError("None of the --recipes uses model.teacher. Add distill to them.")
         for seed in self.seeds:
-            self.candidate.override({"train.seed": seed})  # It is refused now if it is no seed.
+            # This refuses an invalid seed before any training.
+            self.candidate.override({"train.seed": seed})
 
     def run(self) -> tuple[Record, Path]:
-        """Also returns the report's place. After `Stopped`, the same call continues."""
+        """Train and score all runs, write the report, and return the record and the report's path.
+
+        A stop request raises `Stopped`. Calling this again then continues the race.
+        """
         config, folder = self.candidate, local_path(self.candidate.out)
         report = Output(folder / "report.html", "a report", self.overwrite, [config.model.init])
         with stop_requests() as should_stop, join_ranks(config.train.timeout_s) as ranks:
@@ -90,7 +99,10 @@ class Race:
         return record, folder / "report.html"
 
     def _check_datasets(self, report: Output) -> None:
-        """Before hours of training."""
+        """Refuse datasets with no classes to score by, before hours are spent on training.
+
+        Also refuse a report that would overwrite one of the dataset's files.
+        """
         data, monitor = self.candidate.data, self.candidate.monitor
         report.protect(open_index(data.path, data).files())
         for path in (monitor.train, monitor.val) if monitor.val else (data.path,):
@@ -124,9 +136,9 @@ class Race:
     def _open_record(
         self, folder: Path, course: dict[str, Any], ranks: Ranks
     ) -> tuple[Record, str]:
-        """Return the record for the candidate's precision, and the suffix of its files' names.
+        """Return the race's record for the candidate's precision, and its file names' suffix.
 
-        A precision changes both a run's time and its weights, so each has runs of its own.
+        A precision changes both a run's time and its weights, so each precision has its own runs.
         """
 
         def precision_of(config: Config) -> str:
@@ -135,7 +147,7 @@ class Race:
             return next(name for name, each in DTYPES.items() if each == dtype)
 
         first, precision = Record.read(folder / "race.json", course), precision_of(self.candidate)
-        if not first.precision:  # It is new, or only its runs have stored their precision.
+        if not first.precision:  # The record is new, or only its runs' configs store the precision.
             runs = (RunFolder(folder / name).stored_config() for name in first.finishes)
             first.precision = precision_of(next(filter(None, runs), self.candidate))
         if first.precision == precision:
@@ -179,7 +191,7 @@ class Race:
                 record.finishes[name] = self._scored(finish, folder / name, record, scorer)
                 save()
 
-        # The shortest first, so that there soon is something to look at.
+        # The shortest runs come first, so that there are early results to look at.
         settings = product(self._budgets(record), self.seeds, self.lr_scales, recipes)
         for budget, seed, lr_scale, recipe in settings:
             name = f"{recipe}-{budget:g}min-lr{lr_scale:g}-seed{seed}{suffix}"
@@ -201,7 +213,10 @@ class Race:
         return record
 
     def _untrained(self, config: Config, record: Record, scorer: Scorer) -> Finish:
-        """Every call scores the starting weights, which shows whether the scoring has changed."""
+        """Score the untrained starting weights, and return the result.
+
+        Every call of a race does this again, which reveals whether the way of scoring has changed.
+        """
         if pretrain_until_signalled(config, scorer.should_stop).interrupted:
             raise Stopped
         earlier = record.untrained or Finish("untrained", 0, 0, seed=0, epochs=0, minutes=0)
@@ -215,7 +230,8 @@ class Race:
         try:
             if pretrain_until_signalled(config, should_stop).interrupted:
                 raise Stopped
-        except Diverged as failure:  # That is a result, where rates are tried.
+        # Divergence is a valid result when several learning rates are tried.
+        except Diverged as failure:
             log.warning(f"{config.out}: {failure}")
         last_row = ranks.on_leader(lambda: read_rows(RunFolder(config.out).metrics, "step")[-1])
         return entry._replace(minutes=entry.minutes + last_row["seconds"] / 60)
@@ -228,7 +244,10 @@ class Race:
 
 
 def _as_new_run(recipe: Config, ranks: Ranks) -> Request:
-    """A race's runs lie in folders of their own, so a run in `out` itself plays no part."""
+    """Return a `Request` that resolves `recipe` as a new run, ignoring any run stored in `out`.
+
+    A race's runs are in subfolders of `out`, so a run in `out` itself must not affect them.
+    """
     return Request(recipe.override({"out": Path(recipe.out, recipe.preset_name)}), ranks)
 
 
@@ -242,13 +261,17 @@ def _lock(folder: Path, held_by: ExitStack) -> None:
 
 
 def seconds_an_epoch(config: Config, source: Source, ranks: Ranks) -> float:
-    """Return the mean over a whole run of the preset's length."""
+    """Time a few steps, and return the mean seconds per epoch over a run of `config`'s length."""
     pace = Pace.measure(config, source, ranks, with_teacher_pass=False)
     return pace.seconds_of_steps(config) / config.train.epochs
 
 
 def _entered(recipe: Config, fitted: Config, entry: Finish, out: Path, ranks: Ranks) -> Config:
-    """Return the config of one run. A run that has already begun keeps its own length."""
+    """Return the config of one run of a race: `recipe`, with the length that `fitted` has.
+
+    `entry` gives the seed and scales the learning rate. A run that has already begun in `out` keeps
+    its stored length and learning rate.
+    """
     fitted = ranks.on_leader(RunFolder(out).stored_config) or fitted.override(
         {"optim.lr": fitted.optim.lr * entry.lr_scale, "optim.scale_lr": fitted.optim.scale_lr}
     )

@@ -1,4 +1,4 @@
-"""`race.json`: what a race has timed and scored so far. Later calls add to it."""
+"""A race's record, `race.json`: the timings and scores so far. Continuing the race adds to it."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -12,31 +12,36 @@ from mocofast.bench.race.standings import Finish
 
 @dataclass
 class Record:
-    course: dict[str, Any]  # What all of its runs must share, to be compared.
+    course: dict[str, Any]  # The settings and hardware that all runs must share to be comparable.
     seconds_an_epoch: dict[str, float] = field(default_factory=dict)  # By recipe.
-    # By recipe, for those with a cached teacher. Each of their runs is charged with all of it.
+    # The seconds of a cached teacher's pass, by recipe. Each of the recipe's runs is charged in
+    # full.
     teacher_seconds: dict[str, float] = field(default_factory=dict)
     finishes: dict[str, Finish] = field(default_factory=dict)  # By the name of the run's folder.
-    precision: str = ""  # That all of its runs train in.
+    precision: str = ""  # The precision that all runs in this record train in.
     untrained: Finish | None = None  # The scores of the starting weights, from the latest call.
 
     def seconds_of(self, recipe: str, epochs: float) -> float:
-        """Return the projected time of a run, with its teacher's pass."""
+        """Return the projected seconds of `epochs` of a recipe, including its teacher's pass."""
         return self.teacher_seconds.get(recipe, 0.0) + epochs * self.seconds_an_epoch[recipe]
 
     def counts(self, finish: Finish) -> bool:
-        """Whether a run has diverged, or was scored just as the untrained network last was."""
+        """Return whether a run's result can be compared with the race's other results.
+
+        It can if it was scored in the same way as the untrained network last was, or if the run
+        diverged and so has no score.
+        """
         scoring = self.untrained.scoring if self.untrained else None
         return finish.knn is None or finish.scoring == scoring
 
     @property
     def standing(self) -> dict[str, Finish]:
-        """The runs that can be compared."""
+        """The results that can be compared with each other, by the name of the run's folder."""
         return {name: finish for name, finish in self.finishes.items() if self.counts(finish)}
 
     @classmethod
     def read(cls, file: Path, course: dict[str, Any]) -> "Record":
-        course = json.loads(json.dumps(course))  # As it is stored: with lists for tuples.
+        course = json.loads(json.dumps(course))  # This turns tuples into lists, as in the file.
         if not file.exists():
             return cls(course)
         try:

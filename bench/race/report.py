@@ -1,4 +1,4 @@
-"""A race's page: accuracy against training time, the leads, and every run."""
+"""A race's HTML report: accuracy against training time, the candidate's speed-ups, and all runs."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,11 @@ def write_report(record: Record, candidate: str, output: Output) -> None:
 
 
 def chart(finishes: Sequence[Finish], metric: Metric, untrained: Finish | None = None) -> Axes:
-    """A line through each recipe's best rate, with margins, and a faint dot for every run."""
+    """Plot accuracy against training time, with one line for each recipe.
+
+    A line joins the results of the best learning rate at each budget, with 95% margins. Every run
+    is also a faint dot, and the `untrained` network's accuracy is a dashed line.
+    """
     axes = Figure(figsize=(6, 3.8), layout="constrained").subplots()
     for recipe, color in zip(sorted({finish.recipe for finish in finishes}), COLORS, strict=False):
         if points := curve(finishes, recipe, metric):

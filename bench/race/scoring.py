@@ -1,4 +1,4 @@
-"""Scoring a race's runs from their weights, so that all can be scored again in one way."""
+"""Scoring a race's runs from their saved weights, so that all can be rescored in the same way."""
 
 import math
 from dataclasses import dataclass, replace
@@ -20,7 +20,11 @@ from mocofast.engine.weights.loading import load_pretrained
 
 @dataclass(frozen=True)
 class Scorer:
-    """It scores on the monitor's sets, or with none on a sample of the `source`."""
+    """Measures the kNN and linear-probe accuracy of a race's finished runs.
+
+    It uses `monitor.train` and `monitor.val`. Without them, it measures kNN on a sample of
+    `source`.
+    """
 
     candidate: Config
     source: Source
@@ -28,7 +32,11 @@ class Scorer:
     should_stop: ShouldStop
 
     def with_knn(self, finish: Finish, run: str) -> Finish:
-        """A linear score stays only if it was measured as this one is."""
+        """Return `finish` with the kNN accuracy of the weights in the run folder `run`.
+
+        Its linear-probe score is dropped if the images, labels or features for scoring have
+        changed.
+        """
         hits = self._on_monitor(run) if self.candidate.monitor.val else self._on_sample(run)
         if finish.scoring != hits.checksum:
             finish = finish._replace(linear=None, linear_margin=None)

@@ -1,4 +1,4 @@
-"""From a race's runs to each recipe's curve, and to how much sooner one of them gets there."""
+"""Each recipe's curve of accuracy against time in a race, and the candidate's lead over rivals."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,10 @@ METRICS: dict[Metric, str] = {"knn": "kNN accuracy", "linear": "linear probe"}
 
 
 class Finish(NamedTuple):
-    """One run. A run that diverged has no accuracy."""
+    """The settings, training time and accuracy of one run in a race.
+
+    A run that diverged has no accuracy.
+    """
 
     recipe: str
     budget: float  # In minutes.
@@ -23,7 +26,7 @@ class Finish(NamedTuple):
     minutes: float
     knn: float | None = None
     linear: float | None = None
-    knn_margin: float | None = None  # For 95%, in points.
+    knn_margin: float | None = None  # The 95% margin of `knn`, in percentage points.
     linear_margin: float | None = None
     scoring: int | None = None  # A checksum of the images, labels and features that scored it.
 
@@ -32,7 +35,10 @@ class Finish(NamedTuple):
 
 
 class Point(NamedTuple):
-    """A recipe's best rate at one budget, as the mean over its seeds."""
+    """One point on a recipe's curve: the result of its best learning rate at one time budget.
+
+    The minutes and the accuracy are means over the seeds.
+    """
 
     recipe: str
     budget: float
@@ -40,14 +46,15 @@ class Point(NamedTuple):
     seeds: int
     minutes: float
     accuracy: float
-    margin: float  # For 95%: that of the scored images, widened by the spread between the seeds.
+    margin: float  # The 95% margin from the scored images, widened by the spread between seeds.
 
 
 class Lead(NamedTuple):
     """How many times sooner the candidate reaches the accuracy of the best rival at one budget.
 
-    Off the ends of the candidate's curve, the ratio is only a bound. It is a `tie`, with a ratio
-    of 1, if the two accuracies after the rival's time are within their margins of each other.
+    If that accuracy lies beyond either end of the candidate's curve, `ratio` is only a bound. The
+    result is a `tie`, with a ratio of 1, if the two accuracies at the rival's time are within their
+    margins of each other.
     """
 
     rival: Point
@@ -80,7 +87,10 @@ def leads(finishes: Sequence[Finish], candidate: str, metric: Metric) -> list[Le
 
 
 def _lead(ours: list[Point], rival: Point) -> Lead:
-    """Between two points, accuracy is taken to rise with the logarithm of the time."""
+    """Return how many times sooner the curve `ours` reaches the accuracy of `rival`.
+
+    Between two points of the curve, accuracy is interpolated linearly in the logarithm of the time.
+    """
     when, times = math.log(rival.minutes), [math.log(point.minutes) for point in ours]
     accuracy = np.interp(when, times, [point.accuracy for point in ours])
     margin = np.interp(when, times, [point.margin for point in ours])

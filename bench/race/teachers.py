@@ -1,4 +1,4 @@
-"""A teacher in a race: which recipes take it, and what its pass over the images costs them."""
+"""Giving the teacher to the race's recipes that use one, and timing its pass over the images."""
 
 from pathlib import Path
 
@@ -13,7 +13,11 @@ from mocofast.engine.training.monitor import labelled_sample
 
 
 def with_teacher_if_used(recipe: Config) -> Config:
-    """By default a race has its own cache, so that the pass is timed on the race's hardware."""
+    """Return the recipe with a cache folder for its teacher, or with no teacher if it uses none.
+
+    By default, a race has its own cache of the teacher's features, so that the teacher's pass is
+    timed on the race's hardware.
+    """
     if not recipe.moco.method.teacher:
         return recipe.override({"model.teacher": "", "model.teacher_size": None})
     cache = recipe.model.teacher_cache or Path(recipe.out, "targets")
@@ -23,9 +27,10 @@ def with_teacher_if_used(recipe: Config) -> Config:
 def seconds_of_teacher_pass(
     config: Config, source: Source, ranks: Ranks, should_stop: ShouldStop
 ) -> float:
-    """Fill the cache, and return the time that all of its features took, in whichever job.
+    """Fill the cache of the teacher's features, and return the seconds that computing them took.
 
-    A live teacher's pass only measures its accuracy, and so is not charged to its runs.
+    That includes features which an earlier job computed. For a live teacher the result is 0, since
+    its pass serves only to measure its accuracy, and so is not charged to the runs.
     """
     runtime = loader_runtime(config, ranks)
     teacher_pass = TeacherPass(source, config, runtime, should_stop)

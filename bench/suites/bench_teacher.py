@@ -1,6 +1,7 @@
-"""The teacher's pass from files to stored features, beside plain loops over transformers' model.
+"""Benchmark of the teacher's pass, from image files to stored features, against plain loops.
 
-The teacher has the shape of `facebook/dinov2-small`. Its weights are random, which changes no time.
+The plain loops run the model of the transformers library. The teacher has the architecture of
+`facebook/dinov2-small`. Its weights are random, which does not affect the time.
 """
 
 import io
@@ -52,7 +53,11 @@ def our_pass(config: Config, files: list[bytes], ranks: Ranks, path: Path) -> Ca
 def plain_pass(
     config: Config, files: list[bytes], meter: Meter, batch_size: int, in_16_bits: bool
 ) -> Callable[[], Tensor]:
-    """Return the loop that one would write from the model's page, with loader processes."""
+    """Return a function that computes the teacher's features of `files` in a baseline loop.
+
+    It is the loop that one would write from the model card, with a `DataLoader` and worker
+    processes.
+    """
     size, device = config.model.teacher_size, meter.device
     with quiet_transformers():
         model = library().AutoModel.from_pretrained(config.model.teacher).to(device).eval()
@@ -101,7 +106,10 @@ def teacher(meter: Meter, tmp_path: Path) -> Iterator[Path]:
 
 @at_sizes("N H dtype", gpu=[(8192, 224)], cpu=[(64, 224), (128, 112)], quick=[(8, 28)])
 def bench_teacher(meter: Meter, teacher: Path, images: Source) -> None:
-    """The contenders take turns, since a machine drifts by more than they may differ."""
+    """Time our teacher's pass against a plain and a tuned loop, after checking that they agree.
+
+    The three take turns, since a machine's speed can drift by more than they differ.
+    """
     count, size = meter.sizes["N"], meter.sizes["H"]
     keys = {"model.teacher": teacher, "model.teacher_size": size}
     keys["train.precision"] = precision_of(meter.sizes)
