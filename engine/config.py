@@ -1,4 +1,7 @@
-"""The config of a run. Importing it needs no torch, so that `--help` is instant."""
+"""The config of a run: its keys, their checks, and how a preset and the user's keys combine.
+
+This module does not import torch, so that `--help` is instant.
+"""
 
 import re
 from collections.abc import Mapping
@@ -46,7 +49,8 @@ DATASET_KEYS = ("data.path", "data.root", "monitor.train", "monitor.val")
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 Features = Literal["pooled", "head"]
 _LONGEST_STORED_KEY = 512
-# What runs did before these keys existed, where that is not the default of today.
+# A stored run that lacks one of these keys takes the value here, and not the key's default. That is
+# how the release that stored it behaved.
 BEFORE_THE_KEY = {"data.tiff_channels": "first"}
 TrackerName = Literal["tensorboard", "wandb", "mlflow"]
 
@@ -57,52 +61,71 @@ class ModelConfig(Section):
 
     arch: str = option(
         "resnet50",
-        f"the backbone: {', '.join(_ARCHS[:-1])}, or for any of timm's timm/NAME or "
-        "timm/NAME(KEY=VALUE, ...), or import:MODULE:FUNCTION for your own. `auto` takes it, "
-        "and the normalisation, from model.init",
+        f"the backbone's architecture: {', '.join(_ARCHS[:-1])}; timm/NAME or "
+        "timm/NAME(KEY=VALUE, ...) for any timm model; or import:MODULE:FUNCTION for your own. "
+        "`auto` takes the architecture and the input normalisation from the weights in model.init",
     )
     stem: Literal["imagenet", "cifar"] = option(
         "imagenet",
-        "the first layers. `cifar` is a 3 x 3 convolution with no max-pool, of stride 1, or 2 in "
-        "resnet8",
+        "the first layers of a ResNet. `imagenet` is the usual 7 x 7 convolution and max-pool. "
+        "`cifar` is a 3 x 3 convolution with no max-pool, whose stride is 1, or 2 in resnet8",
     )
     head: Literal["linear", "mlp", "none"] = option(
         "mlp",
-        "the projection head. v3 has its own, and a predictor. With `none`, v3's loss takes the "
-        "standardised features themselves, whatever moco.dim is",
+        "the projection head on top of the backbone. MoCo v3 uses its own head and a predictor in "
+        "place of `linear` or `mlp`. With `none`, v3's loss takes the backbone's standardised "
+        "features, whatever moco.dim is",
     )
     head_width: int | None = option(
-        None, "of the heads' hidden layers; by default, the features' width", low=1, high=2**15
+        None,
+        "the width of the hidden layers in the projection head and the predictor; by default, the "
+        "width of the backbone's features",
+        low=1,
+        high=2**15,
     )
     drop_path: float | None = option(
-        None, "the rate of stochastic depth, for timm's models and the ViTs", low=0, high=0.9
+        None, "the drop rate of stochastic depth, for timm's models and the ViTs", low=0, high=0.9
     )
     zero_init_residual: bool | None = option(
-        None, "a ResNet's blocks start as the identity; by default, in v3 and under timm's names"
+        None,
+        "start each ResNet block as the identity, by zeroing its last BatchNorm scale. By default "
+        "this is on for MoCo v3, and for a ResNet that is named as timm/NAME",
     )
-    freeze_bn: bool = option(False, "the backbone's BatchNorm keeps its stored statistics")
+    freeze_bn: bool = option(
+        False,
+        "make the backbone's BatchNorm layers use their stored running statistics, and never "
+        "update those",
+    )
     init: str = option(
-        "", "start a new run from these weights: a run, FILE, FILE:KEY or hf-hub:NAME", recipe=False
+        "",
+        "the weights that a new run starts from: a run folder, a file, FILE:KEY for one network "
+        "inside a file, or hf-hub:NAME",
+        recipe=False,
     )
     teacher: str = option(
         "",
-        "the frozen network that the backbone learns to imitate: weights in any form that "
-        "model.init takes, or import:MODULE:FUNCTION. With no --preset, it selects `distill`",
+        "a frozen network that the backbone learns to imitate (distillation): weights in any form "
+        "that model.init takes, or import:MODULE:FUNCTION. With no --preset, setting it selects "
+        "the preset `distill`",
         recipe=False,
     )
     teacher_arch: str = option(
-        "", "the teacher's model.arch, if its file is a plain state dict", recipe=False
+        "",
+        "the teacher's architecture, given like model.arch. It is needed if the teacher's file is "
+        "a plain state dict that does not identify its network",
+        recipe=False,
     )
     teacher_size: int | None = option(
         None,
-        "the resolution at which the teacher sees an image; by default its own, at most 224",
+        "the resolution at which the teacher sees an image, in pixels per side; by default, the "
+        "teacher's own resolution, but at most 224",
         low=8,
         high=2048,
     )
     teacher_cache: str = option(
         "",
-        "the folder that keeps the teacher's features for later runs; by default, one in "
-        "~/.cache/mocofast",
+        "the folder in which the teacher's features are cached for later runs; by default, a "
+        "folder in ~/.cache/mocofast",
         recipe=False,
     )
 
@@ -124,7 +147,10 @@ class ModelConfig(Section):
 
     @property
     def is_own(self) -> bool:
-        """The user's: an `import:`, or a module from Python, whose name is `python:CLASS`."""
+        """Whether the backbone is the user's own code.
+
+        Its name is then `import:MODULE:FUNCTION`, or `python:CLASS` for a module passed in Python.
+        """
         return self.arch.startswith(("import:", "python:"))
 
     @property
@@ -133,24 +159,28 @@ class ModelConfig(Section):
 
     @property
     def is_timms(self) -> bool:
-        """Or one of ours, which go by timm's names."""
+        """Whether the backbone is a timm model, or a built-in one, since those use timm's names."""
         return not (self.is_own or self.is_transformers)
 
     @property
     def untagged_arch(self) -> str:
-        """Without the name of a set of weights, such as `.a1_in1k`."""
+        """The architecture's name without timm's tag for a set of weights, such as `.a1_in1k`."""
         return self.arch.partition(".")[0]
 
     @property
     def resnet(self) -> str | None:
-        """Which of our ResNets the backbone is, under either name."""
+        """The name of the built-in ResNet that implements the backbone, or None if none does.
+
+        `resnet50` and `timm/resnet50` both give `resnet50`. With stochastic depth or with arguments
+        in the name, timm's own model is used, and this is None.
+        """
         name = self.untagged_arch.removeprefix("timm/")
         is_plain = not self.drop_path and "(" not in self.arch
         return name if name in RESNETS and is_plain else None
 
     @property
     def is_fused(self) -> bool:
-        """Whether pretraining takes our ResNet's fused pass."""
+        """Whether pretraining runs the backbone through the built-in ResNet's fused pass."""
         return self.resnet is not None and not self.freeze_bn
 
     @property
@@ -163,7 +193,7 @@ class ModelConfig(Section):
 
     @property
     def width(self) -> float:
-        """How many times wider than usual every layer is."""
+        """The backbone's width multiplier, such as 2 for `resnet50x2`. It is 1 for most models."""
         return {"resnet8": 0.5, "resnet50x2": 2, "resnet50x4": 4}.get(self.resnet or "", 1)
 
 
@@ -172,30 +202,64 @@ class MocoConfig(Section):
     section = "moco"
 
     mechanism: str = option(
-        "moco", f"the method: {', '.join(BUILT_IN)}, or import:MODULE:CLASS for your own"
+        "moco",
+        f"the pretraining method: {', '.join(BUILT_IN)}, or import:MODULE:CLASS for your own",
     )
-    queue_size: int = option(65536, "K, the number of negatives", low=1, high=2**24)
-    momentum: float = option(0.999, "m, the key encoder's momentum", low=0, high=1)
+    queue_size: int = option(
+        65536,
+        "the number of negatives in the queue, or drawn from the memory bank (K in the MoCo paper)",
+        low=1,
+        high=2**24,
+    )
+    momentum: float = option(
+        0.999,
+        "the momentum with which the key encoder follows the query encoder (m in the MoCo paper)",
+        low=0,
+        high=1,
+    )
     momentum_schedule: Literal["constant", "cosine"] = option(
-        "constant", "`cosine` raises m to 1 over the run"
+        "constant",
+        "how the key encoder's momentum changes. `cosine` raises it from moco.momentum to 1 over "
+        "the run",
     )
-    temperature: float = option(0.2, "T, the softmax temperature", low=0.001)
+    temperature: float = option(0.2, "the softmax temperature of the contrastive loss", low=0.001)
     dim: int = option(
         128,
-        f"C, the length of a query or key. With a queue or a bank, at most {_LONGEST_STORED_KEY}. "
-        "With a teacher, it is the length of the teacher's features",
+        "the dimension of a query or key vector (C in the MoCo paper). With a queue or a memory "
+        f"bank, it is at most {_LONGEST_STORED_KEY}. With a teacher, it is the dimension of the "
+        "teacher's features",
         low=1,
         high=8192,
     )
     patch_dim: int | None = option(
-        None, "the length of the teacher's patch features. A new dense run finds it", low=1
+        None,
+        "the dimension of the teacher's patch features, for dense distillation. A new run reads "
+        "it from the teacher",
+        low=1,
     )
-    symmetric: bool = option(False, "also swap the two views' roles, and sum both losses")
+    symmetric: bool = option(
+        False,
+        "use a symmetric loss: each of an image's two views serves as both query and key, and the "
+        "two losses are summed",
+    )
     bn_group_size: int = option(
-        32, "samples per BatchNorm group. The whole batch may span the ranks", low=2
+        32,
+        "the number of images in a BatchNorm group, over which the batch statistics are taken. A "
+        "group that is the whole batch may span all ranks",
+        low=2,
     )
-    shuffle_bn: bool = option(True, "permute the keys over the BatchNorm groups")
-    bank_momentum: float = option(0.5, "share of a memory-bank row that is kept", low=0, high=1)
+    shuffle_bn: bool = option(
+        True,
+        "shuffle the key encoder's images among the BatchNorm groups, so that batch statistics "
+        "cannot reveal a query's key",
+    )
+    bank_momentum: float = option(
+        0.5,
+        "the fraction of an image's vector in the memory bank that is kept when the vector is "
+        "updated. It applies when moco.mechanism is `memory_bank`",
+        low=0,
+        high=1,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -211,12 +275,15 @@ class MocoConfig(Section):
 
     @property
     def views(self) -> int:
-        """How many of an image's full-size views serve as queries."""
+        """The number of an image's full-size views that serve as queries."""
         return self.method.paired_views(self.symmetric)
 
     @property
     def pairs_views(self) -> bool:
-        """Whether an image has exactly two views, so that one can show a related image."""
+        """Whether the method makes exactly two views of each image.
+
+        Only then can the second view be taken from a related image, as `data.group_column` asks.
+        """
         return [crops.count for crops in self.method.views.values()] == [2]
 
     @property
@@ -234,26 +301,61 @@ class OptimConfig(Section):
 
     name: Literal["sgd", "lars", "adamw", "muon"] = option("sgd", "the optimizer")
     lr: float = option(0.03, "the peak learning rate", low=0)
-    scale_lr: bool = option(False, "multiply `lr` by train.batch_size / base_batch_size")
-    base_batch_size: int = option(256, "the batch that `lr` was chosen for", low=1)
-    warmup_epochs: float = option(0, "epochs of linear warm-up", low=0)
+    scale_lr: bool = option(
+        False,
+        "scale the learning rate with the batch size: multiply optim.lr by train.batch_size / "
+        "optim.base_batch_size",
+    )
+    base_batch_size: int = option(
+        256, "the batch size that optim.lr was chosen for, which optim.scale_lr scales from", low=1
+    )
+    warmup_epochs: float = option(
+        0, "the number of epochs over which the learning rate rises linearly to its peak", low=0
+    )
     schedule: Literal["cosine", "steps", "cosine_by_step", "fast_moco"] = option(
         "cosine",
-        "how the rate falls. `steps` divides it by 10 at 60% and at 80% of the epochs. "
-        "That and `cosine` change once an epoch. `cosine_by_step` is v3's, and `fast_moco` is "
-        "like it, but warms up from a quarter of the rate",
+        "how the learning rate decays. `steps` divides it by 10 at 60% and at 80% of the epochs. "
+        "`cosine` changes it once an epoch. `cosine_by_step` changes it at every step, as MoCo v3 "
+        "does. `fast_moco` is like `cosine_by_step`, but warms up from a quarter of the peak",
     )
-    backbone_lr_scale: float = option(1.0, "the backbone's rate, as a share of `lr`", low=0)
+    backbone_lr_scale: float = option(
+        1.0, "the backbone's learning rate, as a multiple of optim.lr", low=0
+    )
     vector_lr_scale: float = option(
-        5.0, "Muon's rate for what is no matrix, as a multiple of `lr`", low=0
+        5.0,
+        "with the Muon optimizer, the learning rate of parameters that are not matrices, such as "
+        "biases, as a multiple of optim.lr",
+        low=0,
     )
-    constant_predictor_lr: bool = option(False, "the predictor keeps the peak rate throughout")
-    max_grad_norm: float | None = option(None, "clip the whole gradient to this norm", low=1e-6)
-    head_only_epochs: float = option(0, "epochs before the backbone starts to train", low=0)
-    momentum: float = option(0.9, "the momentum, or AdamW's first beta", low=0.001, high=1)
-    weight_decay: float = option(1e-4, "the weight decay. LARS and Muon exempt the vectors", low=0)
+    constant_predictor_lr: bool = option(
+        False, "keep the predictor head at the peak learning rate throughout the run"
+    )
+    max_grad_norm: float | None = option(
+        None,
+        "clip the gradient so that its norm over all parameters is at most this; by default, it "
+        "is not clipped",
+        low=1e-6,
+    )
+    head_only_epochs: float = option(
+        0,
+        "the number of epochs at the start in which only the heads train, and the backbone does "
+        "not",
+        low=0,
+    )
+    momentum: float = option(
+        0.9, "the optimizer's momentum, or AdamW's first beta", low=0.001, high=1
+    )
+    weight_decay: float = option(
+        1e-4,
+        "the weight decay. LARS and Muon apply none to parameters that are not matrices, such as "
+        "biases",
+        low=0,
+    )
     impl: Literal["auto", "fused", "torch", "apex"] = option(
-        "auto", "whose code computes the update", recipe=False
+        "auto",
+        "the implementation of the optimizer's update: mocofast's fused kernel, stock torch, or "
+        "NVIDIA's apex, which has only SGD",
+        recipe=False,
     )
 
     def __post_init__(self) -> None:
@@ -272,60 +374,103 @@ class OptimConfig(Section):
 class TrainConfig(Section):
     section = "train"
 
-    batch_size: int = option(256, "the global batch, over all ranks", low=2)
+    batch_size: int = option(256, "the number of images in a step, summed over all ranks", low=2)
     micro_batch_size: int | None = option(
-        None, "images on a device at a time, to save memory", low=2, recipe=False
+        None,
+        "the most images that pass through a device at a time, to save memory. It does not change "
+        "the step's result, and must be a multiple of moco.bn_group_size",
+        low=2,
+        recipe=False,
     )
-    epochs: int | float = option(200, "passes over the data, which may be a fraction", low=1e-9)
+    epochs: int | float = option(
+        200, "the length of the run, in passes over the dataset. It may be a fraction", low=1e-9
+    )
     minutes: float | None = option(
         None,
-        "a budget of time, in place of train.epochs. The first start times a few steps, and sets "
-        "the length so that the whole job, with any teacher's pass, takes about this long",
+        "a time budget in minutes, in place of train.epochs. A new run times a few steps, and "
+        "sets its length so that the whole job takes about this long, including any teacher's "
+        "pass over the images",
         low=0.01,
         high=10**6,
     )
     growth: Growth = option(
         (),
-        "pairs `[side, until]`: views have that share of data.image_size until that share of the "
-        "run's compute is spent. Then they have the whole",
+        "a schedule of growing resolutions, as pairs `[side, until]`. Views have the fraction "
+        "`side` of data.image_size until the fraction `until` of the run's compute is spent. "
+        "After the last pair they have the full resolution",
     )
     growth_epochs: int | float | None = option(
         None,
-        "the epochs over which train.growth is laid out; by default, all. --extend sets it, so "
-        "that the views keep their size",
+        "the number of epochs that the schedule of train.growth is spread over; by default, the "
+        "whole run. --extend sets it, so that a longer run does not return to smaller views",
         low=1e-9,
     )
     seed: int = option(
-        0, "the seed of weights, order, augmentation and shuffle", low=0, high=2**31 - 1
+        0,
+        "the random seed for the initial weights, the order of the images, the augmentation and "
+        "the BatchNorm shuffle",
+        low=0,
+        high=2**31 - 1,
     )
     precision: Precision = option(
-        "auto", "the number format of activations and of matrix products", recipe=False
+        "auto",
+        "the number format of activations and of matrix products. `auto` is bf16 on a device that "
+        "has bf16 instructions, and otherwise fp16 on a GPU and fp32 on a CPU",
+        recipe=False,
     )
     kernels: Literal["auto", "triton", "torch"] = option(
-        "auto", "which kernels run. `triton` on a CPU uses Triton's interpreter", recipe=False
+        "auto",
+        "whether mocofast's Triton kernels or stock torch operations run. On a CPU, `triton` uses "
+        "Triton's interpreter",
+        recipe=False,
     )
     fold: Literal["auto", "always", "never"] = option(
-        "auto", "fold BatchNorm into a bottleneck's 1 x 1 convolutions", recipe=False
+        "auto",
+        "whether BatchNorm is folded into the 1 x 1 convolutions of a ResNet's bottleneck blocks "
+        "during training, for speed. `auto` folds in the stages where that is faster",
+        recipe=False,
     )
     cuda_graph: bool | None = option(
-        None, "replay the step as a CUDA graph; by default, wherever possible", recipe=False
+        None,
+        "capture the training step as a CUDA graph and replay it; by default, wherever that is "
+        "possible",
+        recipe=False,
     )
-    log_every: int = option(50, "steps between rows of metrics", low=1, recipe=False)
-    checkpoint_every: int = option(1000, "steps between checkpoints", low=1, recipe=False)
+    log_every: int = option(
+        50, "the number of steps between logged rows of metrics", low=1, recipe=False
+    )
+    checkpoint_every: int = option(
+        1000, "the number of steps between checkpoints", low=1, recipe=False
+    )
     keep_checkpoints: int = option(
         3, "how many of the newest checkpoints are kept", low=1, recipe=False
     )
     milestone_every: int | None = option(
-        None, "also keep a checkpoint every so many epochs", low=1, recipe=False
+        None,
+        "also save a checkpoint every this many epochs, and never delete those",
+        low=1,
+        recipe=False,
     )
     stop_at_step: int | None = option(
-        None, "save and exit after this step; the schedule does not change", low=0, recipe=False
+        None,
+        "save a checkpoint and exit after this step. The learning rate schedule stays that of the "
+        "whole run",
+        low=0,
+        recipe=False,
     )
     max_bad_steps: int = option(
-        10, "stop after this many non-finite or collapsed steps in a row", low=1, recipe=False
+        10,
+        "stop the run after this many steps in a row that gave non-finite values or collapsed "
+        "features",
+        low=1,
+        recipe=False,
     )
     timeout_s: int = option(
-        1800, "end the job if a rank is silent for this long", low=1, high=10**6, recipe=False
+        1800,
+        "end the job if a rank does not respond for this many seconds",
+        low=1,
+        high=10**6,
+        recipe=False,
     )
 
     def __post_init__(self) -> None:
@@ -341,12 +486,24 @@ class MonitorConfig(Section):
     section = "monitor"
 
     train: str = option(
-        "", "labelled images in which the kNN monitor finds its neighbours", recipe=False
+        "",
+        "the labelled images among which the kNN monitor finds neighbours. Set it and monitor.val "
+        "to measure kNN accuracy during pretraining",
+        recipe=False,
     )
-    val: str = option("", "labelled images that the kNN monitor classifies", recipe=False)
-    every: int = option(1, "epochs between kNN measurements", low=1, recipe=False)
+    val: str = option(
+        "",
+        "the labelled images that the kNN monitor classifies, by their neighbours in monitor.train",
+        recipe=False,
+    )
+    every: int = option(
+        1, "the number of epochs between the kNN monitor's measurements", low=1, recipe=False
+    )
     features: Features = option(
-        "pooled", "what the monitor compares: the backbone's output, or the head's", recipe=False
+        "pooled",
+        "the features that the kNN monitor compares: the backbone's pooled output, or the "
+        "projection head's output",
+        recipe=False,
     )
 
 
@@ -355,7 +512,10 @@ class LogConfig(Section):
     section = "log"
 
     to: tuple[TrackerName, ...] = option(
-        ("tensorboard",), "the trackers that also get each row of metrics", recipe=False
+        ("tensorboard",),
+        "the list of experiment trackers that get each row of metrics, besides the run's "
+        "metrics.jsonl",
+        recipe=False,
     )
 
     def __post_init__(self) -> None:
@@ -367,17 +527,21 @@ class LogConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
-    """What a config is made from."""
+    """The inputs from which a `Config` is built: a preset, the keys set on top of it, a dataset."""
 
-    preset: str = ""  # Empty if none was asked for.
-    has_file: bool = False
-    named: Mapping[str, Any] = field(default_factory=dict)
-    derived: Mapping[str, Any] = field(default_factory=dict)  # See `Config.derive`.
-    dataset: Dataset | None = None  # Once it is known.
-    created_with: Mapping[str, Any] = field(default_factory=dict)  # Empty means the defaults.
+    preset: str = ""  # The preset's name. It is empty if none was asked for, and `v2` then applies.
+    has_file: bool = False  # Whether the user gave a config file.
+    named: Mapping[str, Any] = field(default_factory=dict)  # The keys that the user set.
+    derived: Mapping[str, Any] = field(default_factory=dict)  # The keys set by `Config.derive`.
+    dataset: Dataset | None = None  # The dataset's size and kind, or None until they are known.
+    # Every key's value when the config was built, to detect later changes. Empty means defaults.
+    created_with: Mapping[str, Any] = field(default_factory=dict)
 
     def preset_values(self) -> Values:
-        """Of all keys, less what does not apply to the backbone."""
+        """Return the preset's value for every config key.
+
+        If the backbone is not a built-in ResNet, the keys that only those have take their defaults.
+        """
         values = _DEFAULTS | _read_preset(self.preset or "v2")
         given = {**values, **self.derived, **self.named}
         backbone = ModelConfig(arch=given["model.arch"], drop_path=given["model.drop_path"])
@@ -387,7 +551,7 @@ class Origin:
 
     def config(self) -> "Config":
         preset, settled = self.preset_values(), {**self.derived, **self.named}
-        _sections(preset | settled)  # A value is checked before a rule computes with it.
+        _sections(preset | settled)  # This checks each value before `fit` computes with it.
         values = fit(preset, settled, self.preset, self.dataset)
         origin = replace(self, created_with=values)
         return Config(out=values["out"], origin=origin, **_sections(values))
@@ -406,7 +570,8 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     monitor: MonitorConfig = field(default_factory=MonitorConfig)
     log: LogConfig = field(default_factory=LogConfig)
-    # It is no field, so that it is neither stored nor compared. `replace` still passes it on.
+    # `origin` is not a dataclass field, so that it is neither stored nor compared.
+    # `dataclasses.replace` still passes it on.
     if TYPE_CHECKING:
         origin: Origin = Origin()
     else:
@@ -451,18 +616,24 @@ class Config:
 
     @property
     def normalisation(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        """The mean and the standard deviation of each channel."""
+        """The mean and the standard deviation with which views are normalised, one per channel."""
         mean, std, channels = self.augment.mean, self.augment.std, self.data.channels
         return mean * (channels // len(mean)), std * (channels // len(std))
 
     @property
     def view_sizes(self) -> list[int]:
-        """Those of a run that is long enough for all, smallest first."""
+        """The resolutions that views take under `train.growth`, smallest first.
+
+        A very short run may skip some of them.
+        """
         return list(shares_of_compute(self.train.growth, self.data.image_size))
 
     @property
     def view_size(self) -> int:
-        """The last one. A step is built for it, so the others' come from `at_size`."""
+        """The run's final view resolution, in pixels per side.
+
+        A training step is built for this resolution. `at_size` gives the config for an earlier one.
+        """
         return self.view_sizes[-1]
 
     @property
@@ -479,7 +650,7 @@ class Config:
         return [view_size, *(max(8, 2 * round(crops.size * view_size / 2)) for crops in others)]
 
     def at_size(self, size: int) -> "Config":
-        """For the step of one of the `view_sizes`."""
+        """Return the config for building the training step at `size`, one of the `view_sizes`."""
         if size == self.view_size:
             return self
         return self.override({"train.growth": [(size / self.data.image_size, 1.0)]})
@@ -490,15 +661,19 @@ class Config:
         return SizeSchedule(self.train.growth, self.data.image_size, total_steps, growth_steps)
 
     def images_in_a_group(self, ranks: int) -> int:
-        """On one rank."""
+        """Return how many images of one BatchNorm group lie on a single rank."""
         return min(self.moco.bn_group_size, self.train.batch_size // ranks)
 
     def groups_span(self, ranks: int) -> bool:
-        """Whether BatchNorm is synchronised over the ranks."""
+        """Return whether a BatchNorm group spans several ranks, which must then synchronise it."""
         return self.images_in_a_group(ranks) < self.moco.bn_group_size
 
     def images_at_a_time(self, ranks: int) -> int:
-        """The most, within `micro_batch_size`, that cut a rank's share into equal whole groups."""
+        """Return the number of images in each of a rank's micro-batches.
+
+        It is the largest number, up to `train.micro_batch_size`, that divides the rank's share of
+        the batch evenly and holds only whole BatchNorm groups.
+        """
         share, group = self.train.batch_size // ranks, self.images_in_a_group(ranks)
         limit = min(share, self.train.micro_batch_size or share)
         return max(size for size in range(group, limit + 1, group) if share % size == 0)
@@ -511,38 +686,51 @@ class Config:
 
     @classmethod
     def of_stored_run(cls, values: Mapping[str, Any]) -> "Config":
-        """Return a run's stored config. A key that its release lacked gets that release's way."""
+        """Return the config of a stored run, from the values that it saved.
+
+        A key that did not exist in the release that stored the run gets the value that reproduces
+        that release's behaviour.
+        """
         values = BEFORE_THE_KEY | flatten(values)
-        if values.get("data.color") == "dali":  # Earlier releases had it, and it chose the backend.
+        # In runs of earlier releases, `data.color` may be `dali`, which selected that backend.
+        if values.get("data.color") == "dali":
             values |= {"data.color": "auto", "data.backend": "dali"}
         return cls().override(values)
 
     def override(self, values: Mapping[str, Any]) -> "Config":
-        """A copy with other values, given as `{"train.epochs": 5}` or nested as in YAML.
+        """Return a copy with other values, given as `{"train.epochs": 5}` or nested as in YAML.
 
-        These keys are then named: they stay as they are, while the preset's own follow them.
+        These keys then count as set by the user (see `named`). They are never adjusted, while the
+        preset's other keys are adjusted to suit them.
         """
         return replace(self.origin, named=self.named | _checked(values)).config()
 
     def derive(self, values: Values) -> "Config":
-        """Return a copy with values that the start has found, such as the weights' architecture.
+        """Return a copy with values found at start-up, such as the loaded weights' architecture.
 
-        Like named keys, they follow no rule. But a key does not become `named` by this.
+        Like the keys that the user set, these are never adjusted afterwards. But they do not count
+        as set by the user, so they are not added to `named`.
         """
         named = {key: values.get(key, value) for key, value in self.named.items()}
         return replace(self.origin, named=named, derived={**self.origin.derived, **values}).config()
 
     def fitted(self, images: int, is_remote_shards: bool = False) -> "Config":
-        """With the values that a new run takes on a dataset of that size."""
+        """Return a copy that is adjusted for a new run on a dataset of this many `images`.
+
+        Keys such as the batch size and the queue size may change, unless the user has set them.
+        """
         dataset = Dataset(images, is_remote_shards)
         return replace(self.origin, named=self.named, dataset=dataset).config()
 
     def with_preset(self, name: str) -> "Config":
-        """The same named keys, on top of another preset."""
+        """Return a copy that is based on the preset `name`, with the keys that the user set."""
         return replace(self.origin, named=self.named, preset=name).config()
 
     def stored(self) -> dict[str, Any]:
-        """Nested, as files hold it: a dataset's place is whole, and a URL has no secrets."""
+        """Return the config as the nested dict that is saved in files.
+
+        Local dataset paths are made absolute, and URLs lose their credentials.
+        """
         values = asdict(self)
         for section, name in (key.split(".") for key in DATASET_KEYS):
             values[section][name] = values[section][name] and public_location(values[section][name])
@@ -554,17 +742,23 @@ class Config:
 
     @property
     def named(self) -> Values:
-        """The keys that the user set. A change made with `dataclasses.replace` counts too."""
+        """The keys that the user set, with their values. Changes by `dataclasses.replace` count."""
         created, own = self.origin.created_with or _DEFAULTS, flatten(asdict(self)).items()
         return {k: value for k, value in own if k in self.origin.named or value != created[k]}
 
     @property
     def settled(self) -> Values:
-        """The keys that no rule changes any more: the named ones and the derived ones."""
+        """The keys that are never adjusted automatically, with their values.
+
+        They are those that the user set (`named`), and those found at start-up (`derive`).
+        """
         return {**self.origin.derived, **self.named}
 
     def followed(self) -> dict[str, tuple[Any, Any]]:
-        """For each key that followed the dataset or another key: the preset's value, and ours."""
+        """Return `{key: (the preset's value, this config's value)}` for each adjusted key.
+
+        Those are the keys that were changed automatically to suit the dataset or another key.
+        """
         preset, settled = _DEFAULTS | _read_preset(self.preset_name or "v2"), self.settled
         own = flatten(asdict(self)).items()
         return {k: (preset[k], now) for k, now in own if k not in settled and now != preset[k]}
@@ -572,7 +766,7 @@ class Config:
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceConfig:
-    """The part of a config that passes images through a backbone."""
+    """The config sections that are needed to pass images through a backbone, as `eval` does."""
 
     data: DataConfig
     augment: AugmentConfig
@@ -607,7 +801,10 @@ def _read_preset(name: str) -> Values:
 
 
 def _checked(values: Mapping[str, Any]) -> Values:
-    """Flat, and in the types that a config holds."""
+    """Return the values under flat dotted keys, with paths as strings and lists as tuples.
+
+    Raise `UsageError` for an unknown key.
+    """
     flat = flatten(values)
     for key, value in flat.items():
         if key not in _DEFAULTS:
