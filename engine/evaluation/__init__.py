@@ -1,1 +1,1 @@
-"""Judging a backbone: features, kNN, the linear probe and fine-tuning."""
+"""Evaluating and using a trained backbone: kNN, linear probes, fine-tuning and predictions."""

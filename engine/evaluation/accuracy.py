@@ -1,4 +1,4 @@
-"""From a classifier's guesses to the figures that every protocol reports."""
+"""Computing the accuracy figures that kNN, the linear probe and fine-tuning all report."""
 
 from typing import Any, NamedTuple
 
@@ -10,20 +10,23 @@ GUESSES, NO_GUESS = 5, -1
 
 
 class Accuracy(NamedTuple):
-    """In percent. `balanced` is the mean of each class's own top-1."""
+    """A classifier's accuracy on a validation set, in percent.
+
+    `balanced` is the mean over the classes of each class's own top-1 accuracy.
+    """
 
     top1: float
     top5: float
     balanced: float
-    images: int
+    images: int  # The number of validation images that were classified.
     train_images: int | None = None
-    k: int | None = None
-    lr: float | None = None
-    hits: Hits | None = None  # Image by image, for margins and comparisons.
+    k: int | None = None  # The number of neighbours, for kNN.
+    lr: float | None = None  # The learning rate, for a trained classifier.
+    hits: Hits | None = None  # Whether each image was right, for error margins and comparisons.
 
     @classmethod
     def of(cls, guesses: Tensor, labels: Tensor, classes: int) -> "Accuracy":
-        """`guesses` has up to five classes for each image, best first."""
+        """Return the accuracy of `guesses`, which has up to five classes per image, best first."""
         hits, images = guesses == labels[:, None], len(labels)
         in_top5 = int(hits.sum()) if classes > GUESSES else images
         sizes = labels.bincount()

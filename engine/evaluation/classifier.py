@@ -35,19 +35,26 @@ from mocofast.engine.runtime.plan import Runtime
 log = logging.getLogger(__name__)
 
 _CROP_AND_FLIP = AugmentConfig(min_area=0.08, jitter_p=0, grey_p=0, blur_p=0)
-_IGNORED = -100  # The label of an image that is unusable, or held out from that head.
-Batches = Generator[tuple[Tensor, Tensor], None, None]  # Inputs, and labels `[images, heads]`.
+_IGNORED = -100  # The loss skips this label. It marks images that are unusable or held out.
+# Each batch is a pair of the inputs and their labels, which are `[images, heads]`.
+Batches = Generator[tuple[Tensor, Tensor], None, None]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifierRecipe:
-    """SGD with momentum 0.9, and a tenth of the rate at 60 and at 80 percent of the epochs."""
+    """The settings for training a linear probe or for fine-tuning.
+
+    The optimizer is SGD with momentum 0.9. The learning rate is divided by 10 at 60% and at 80% of
+    the epochs.
+    """
 
     epochs: int
-    lr: float | None  # None searches for it, which needs a frozen backbone and no weight decay.
+    # None means that the learning rate is searched for, which needs a frozen backbone and no weight
+    # decay.
+    lr: float | None
     weight_decay: float = 0.0
     finetune: bool = False
-    cached: bool = False  # Train on features of centre crops that are computed once.
+    cached: bool = False  # Whether to train on centre-crop features that are computed only once.
 
     def __post_init__(self) -> None:
         if self.epochs < 1 or not (self.lr is None or 0 < self.lr < math.inf):
@@ -55,7 +62,10 @@ class ClassifierRecipe:
 
 
 class Classifier(nn.Module):
-    """Several linear heads on one backbone, as one layer. They all start alike."""
+    """A backbone with several linear classification heads, which are computed as one layer.
+
+    All heads start from the same weights.
+    """
 
     def __init__(self, backbone: nn.Module, features: int, classes: int, heads: int) -> None:
         super().__init__()
@@ -69,7 +79,7 @@ class Classifier(nn.Module):
         self.fc.weight, self.fc.bias = (nn.Parameter(t.detach().clone()) for t in (weight, bias))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """From images, or features that were computed beforehand, to `[images, classes, heads]`."""
+        """Return the logits, `[images, classes, heads]`, of images or of precomputed features."""
         features = inputs if inputs.ndim == 2 else self.backbone(inputs)
         with torch.autocast(inputs.device.type, enabled=False):
             logits: Tensor = self.fc(features.float())
@@ -81,11 +91,11 @@ class Classifier(nn.Module):
 
     @torch.no_grad()
     def predict(self, inputs: Tensor) -> Tensor:
-        """Each head's best class."""
+        """Return the class that each head predicts for each input, as `[images, heads]`."""
         return self.forward(inputs).argmax(1)
 
     def guess(self, inputs: Tensor) -> Tensor:
-        """The first head's best classes."""
+        """Return the first head's five most likely classes for each input, best first."""
         logits = self.forward(inputs)[..., 0]
         return logits.topk(min(GUESSES, logits.shape[1])).indices
 
@@ -97,14 +107,18 @@ def trained_classifier(
     recipe: ClassifierRecipe,
     should_stop: ShouldStop,
 ) -> Iterator[tuple[Accuracy, Classifier]]:
-    """Its saved state stays until the block has ended well."""
+    """Train a classifier on `sets.train`, and yield its accuracy on `sets.val` and the model.
+
+    The file from which training can resume is deleted only when the `with` block ends without an
+    error. Raise `Stopped` if `should_stop` asks for a stop.
+    """
     train, val = sets.train, sets.val
     ranks, classes = train.runtime.ranks, len(train.classes)
     sampler, search = _sampler(train), RateSearch(train, recipe.lr)
     features = feature_width(backbone, train.config)
     unused = [p for name, p in backbone.named_parameters() if name.endswith("mask_token")]
     backbone.requires_grad_(recipe.finetune)
-    for parameter in unused:  # Several ranks would wait for its gradient.
+    for parameter in unused:  # DDP would wait for the gradient of an unused parameter.
         parameter.requires_grad_(False)
     body = synchronize_batch_norm(backbone, ranks) if recipe.finetune else backbone
     model = Classifier(body, features, classes, len(search.rate_of_head))
@@ -153,11 +167,15 @@ def _resume_file(
     sampler: Sampler,
     search: RateSearch,
 ) -> ResumeFile:
-    """Whole objects make the key, so that a new option is part of it by default."""
+    """Return the file in which this classifier's training saves its progress.
+
+    The file is identified by the whole recipe and config, less a few keys that cannot affect the
+    result, so that a newly added option is covered automatically.
+    """
     config = flatten(asdict(train.config))
     for key in ("data.workers", "data.max_unusable", "data.cache_gb", "data.root"):
         del config[key]
-    # Cached features stay on their rank, so only there do the ranks decide the batches.
+    # Cached features stay on their rank, so only then do the batches depend on the number of ranks.
     ranks = sampler.ranks if recipe.cached else None
     settings = recipe, config, train.runtime.dtype, sampler.batch_size, ranks
     images = train.contents[train.samples], train.labels(train.samples), train.relations().family
@@ -197,7 +215,11 @@ def _augmented_batches(
 def _cached_batches(
     images: ImageSet, cache: Outputs, search: RateSearch, sampler: Sampler, steps: range
 ) -> Batches:
-    """Shares of a class-sorted dataset differ, but each step draws on all of them."""
+    """Yield a shuffled batch of this rank's cached features and labels for each of the `steps`.
+
+    If the dataset is sorted by class, the ranks hold different classes. That does no harm, since
+    every step combines a batch from each rank.
+    """
     device, share = images.runtime.device, sampler.batch_size // sampler.ranks
     features = cache.values.to(device)
     labels = _labels_for_heads(images, search, cache.ids).to(device)
@@ -213,7 +235,7 @@ def _cached_batches(
 
 
 class _Fit:
-    """The classifier's training, from where an earlier job left it."""
+    """The training loop of a classifier, which continues from the resume file if there is one."""
 
     def __init__(
         self,
@@ -226,7 +248,8 @@ class _Fit:
     ) -> None:
         self._recipe, self._runtime, self._resume_file = recipe, runtime, resume_file
         self._steps_per_epoch, self._done = steps_per_epoch, 0
-        # With no weight decay, scaling a head's loss scales its rate.
+        # One optimizer trains all heads. With no weight decay, scaling a head's loss is the same as
+        # scaling its learning rate.
         self._rates = search.rates
         self._loss_scales = (search.rate_of_head / self._rates[0]).float().to(runtime.device)
         trained = model if recipe.finetune else model.fc
@@ -271,10 +294,10 @@ class _Fit:
                 raise TrainingError(f"The loss became {lowest} in {title}. {remedy}")
             if ranks.leads:
                 log.info(f"{title}: loss {lowest:.3f}")
-        self._save()  # The validation may yet be stopped.
+        self._save()  # A stop during the validation must not lose the finished training.
 
     def _step(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        """Returns each head's loss."""
+        """Take one optimizer step on a batch, and return each head's loss."""
         with self._runtime.autocast():
             logits = self._model(inputs)
         losses = F.cross_entropy(logits, labels, ignore_index=_IGNORED, reduction="none")
@@ -287,6 +310,9 @@ class _Fit:
         return losses.detach()
 
     def _save(self) -> None:
-        """fp16's loss scale is left out, and found again within a few steps."""
+        """Save the step number, the trained weights and the optimizer's state in the resume file.
+
+        The fp16 loss scale is left out, since it settles again within a few steps.
+        """
         states = {name: part.state_dict() for name, part in self._parts.items()}
         self._resume_file.save({"step": self._done, **states})

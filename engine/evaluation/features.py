@@ -1,4 +1,7 @@
-"""Features of unaugmented images: every usable image exactly once, over all ranks."""
+"""Running a model over the centre crops of a dataset, without augmentation.
+
+The ranks share the work, and each usable image is processed exactly once.
+"""
 
 import logging
 import math
@@ -38,25 +41,31 @@ _DIGESTS_AT_ONCE = 128
 
 
 class Outputs(NamedTuple):
-    """One rank's share, on the host."""
+    """A model's outputs for some images, usually one rank's share, with their sample numbers.
+
+    Both tensors are on the CPU.
+    """
 
     values: Tensor
     ids: Tensor
 
     def gathered(self, ranks: Ranks) -> "Outputs":
-        """All ranks' shares, in the dataset's order."""
+        """Return the outputs of all ranks, joined in the dataset's order."""
         if not ranks.connected:
             return self
-        # Clones, since pickling a slice sends all of its storage.
+        # The tensors are cloned, since pickling a slice would send all of its storage.
         shares = ranks.gather_objects((self.values.clone(), self.ids.clone()))
         return Outputs(*(torch.cat(parts) for parts in zip(*shares, strict=True)))
 
 
 class ImageSet:
-    """A dataset, or some of its `samples`, as an encoder of this config sees it."""
+    """A dataset, or the subset `samples` of it, that a model can be run over for evaluation.
 
-    groups: Groups | None = None
-    relations_by_sample: Relations
+    Its images are cropped and normalised as the config says.
+    """
+
+    groups: Groups | None = None  # The groups of related images, if there is a group column.
+    relations_by_sample: Relations  # Indexed by sample number, and set by `relate`.
 
     def __init__(
         self, loader: Loader, config: AnyConfig, runtime: Runtime, samples: Tensor | None = None
@@ -75,9 +84,12 @@ class ImageSet:
     def open(
         cls, images: Images, config: AnyConfig, runtime: Runtime, needs_groups: bool = False
     ) -> Self:
-        """Unless it `needs_groups`, the images may lack the config's group column."""
+        """Open and check a dataset, and return it as an `ImageSet`.
+
+        If the dataset lacks the config's group column, that is an error only with `needs_groups`.
+        """
         source = cache(partial(open_source, images, config.data))
-        # The other ranks then find the index in the cache.
+        # Rank 0 opens the dataset first, so that the other ranks find its index in the cache.
         runtime.ranks.on_leader(lambda: check_dataset(source(), config.data))
         opened = cls(make_loader(source(), config.data, runtime), config, runtime)
         try:
@@ -99,7 +111,7 @@ class ImageSet:
         return len(self.samples)
 
     def only(self, samples: Tensor) -> Self:
-        """Some of these samples, with the same loader."""
+        """Return a copy that holds only these `samples`, and shares this set's loader."""
         part = copy(self)
         part.samples = samples
         return part
@@ -112,7 +124,11 @@ class ImageSet:
         return exact
 
     def usable_rows(self, views: Views) -> NDArray[np.bool_]:
-        """Rows that show their own image. A stand-in would be counted under the wrong label."""
+        """Return a mask of the batch's rows whose image was usable, and record the unusable files.
+
+        The loader puts another image in the place of an unusable one, and that image would be
+        counted under the wrong label. Raise `UsageError` if too many files are unusable.
+        """
         self.unusable += (new := self._tally.add(views.unusable))
         for _, path, reason in new:
             log.warning(f"{path} is unusable ({reason}), and is left out.")
@@ -120,7 +136,10 @@ class ImageSet:
         return ~np.isin(views.ids, [each.sample for each in views.unusable])
 
     def number_classes_as(self, other: "ImageSet") -> None:
-        """Match the classes by name. The other set must have all of this one's."""
+        """Give this set's classes the numbers that the classes of the same name have in `other`.
+
+        Raise `UsageError` if `other` lacks one of this set's classes.
+        """
         numbers = {name: number for number, name in enumerate(other.classes)}
         if unknown := [name for name in self.classes if name not in numbers]:
             raise UsageError(
@@ -134,7 +153,10 @@ class ImageSet:
 
     @cached_property
     def contents(self) -> Tensor:
-        """By sample, a hash of its bytes: the same in a copy, a list or a tar."""
+        """A hash of each image file's bytes, indexed by sample number.
+
+        Identical files get the same hash, whether they come from a folder, a list or a tar.
+        """
         ranks, contents = self.runtime.ranks, torch.zeros(len(self.source), dtype=torch.int64)
         chunks = self.samples[ranks.share(len(self))].split(_DIGESTS_AT_ONCE)
         digest, lists = partial(_content_keys, self.source), map(Tensor.tolist, chunks)
@@ -144,11 +166,14 @@ class ImageSet:
         return contents
 
     def group_keys(self) -> Ints:
-        """Return a key for the group of each of `samples`, or `ALONE`."""
+        """Return the key of each sample's group of related images, or `ALONE` if it has none."""
         return self.groups.keys(self.samples.numpy()) if self.groups else np.full(len(self), ALONE)
 
     def relations(self, ids: Tensor | None = None) -> Relations:
-        """Return those of the samples `ids`, or of all `samples`. `relate` must have run."""
+        """Return the `Relations` of the samples `ids`, or by default of all `samples`.
+
+        `relate` must have been called on this set.
+        """
         return self.relations_by_sample.at(self.samples if ids is None else ids)
 
     def _centre_crops(self, description: str, should_stop: ShouldStop | None) -> Iterator[Views]:
@@ -159,7 +184,8 @@ class ImageSet:
         batches = [ids[start : start + batch] for start in range(0, len(ids), batch)]
         data = self.config.data
         plan_of = partial(centre_crop_plan, share=data.centre_crop_share, size=data.image_size)
-        # Shares differ by an image, and all ranks must ask each other equally often.
+        # The ranks' shares may differ by an image, and so by a batch. The check for a stop is a
+        # collective call, so it is made only for the batches that every rank has.
         shared_rounds = len(self) // ranks.size // batch
         with closing(self.loader.stream(plan_of, batches, should_stop)) as stream:
             for number, views in enumerate(track(stream, description, len(batches), ranks.leads)):
@@ -174,7 +200,10 @@ class ImageSet:
         description: str,
         should_stop: ShouldStop | None = None,
     ) -> Outputs:
-        """`model`'s output for this rank's share. Raises `Stopped` if any rank should stop."""
+        """Return `model`'s outputs for the usable images in this rank's share of the set.
+
+        Raise `Stopped` if any rank should stop.
+        """
         with self.runtime.autocast():
             size, channels = self.config.data.image_size, self.config.data.channels
             blank = torch.zeros(
@@ -197,7 +226,7 @@ class ImageSet:
         description: str,
         should_stop: ShouldStop | None = None,
     ) -> Iterator[Outputs]:
-        """Yield what `run` returns, one batch at a time."""
+        """Yield `model`'s outputs for the usable images in this rank's share, batch by batch."""
         for views in self._centre_crops(description, should_stop):
             usable = self.usable_rows(views)
             with self.runtime.autocast():
@@ -208,7 +237,10 @@ class ImageSet:
 
 
 def relate(*sets: ImageSet) -> None:
-    """Find the related images within and across these sets, by reading every file once."""
+    """Find the related images within and across these sets, and store the result in each set.
+
+    Images are related by a shared group or by identical bytes, so every file is read once.
+    """
     contents = torch.cat([each.contents[each.samples] for each in sets]).numpy()
     relations = Relations.of(contents, np.concatenate([each.group_keys() for each in sets]))
     start = 0
@@ -220,7 +252,11 @@ def relate(*sets: ImageSet) -> None:
 
 
 def _content_keys(source: Source, samples: list[int]) -> Tensor:
-    """An unreadable file, which the loader will report, is no copy of another."""
+    """Return a hash of the file contents of each of the `samples`.
+
+    An unreadable file is hashed by its name, so that unreadable files do not all count as copies of
+    each other. The loader reports such a file later.
+    """
     contents = (
         data if isinstance(data, bytes) else ascii(source.name(sample)).encode()
         for sample, data in zip(samples, source.wait_for(samples), strict=True)

@@ -1,4 +1,7 @@
-"""`eval`, `embed` and `similar`: from a checkpoint and paths to a result, on any ranks."""
+"""The work of `eval`, `predict`, `embed` and `similar`, from weights and datasets to a result.
+
+Each job runs on any number of ranks.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -41,7 +44,7 @@ from mocofast.engine.weights.classifier_file import ClassifierLayer, classifier_
 from mocofast.engine.weights.loading import load_at_size
 from mocofast.engine.weights.pretrained import Pretrained
 
-_MOST_ON_A_SHEET = 64  # Rows, and neighbours in a row.
+_MOST_ON_A_SHEET = 64  # The limit on both the rows and the neighbours per row in `similar`.
 
 
 def evaluate(
@@ -53,10 +56,11 @@ def evaluate(
     backbone: nn.Module | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """What `mocofast eval PROTOCOL --json` prints. `options` are that command's flags.
+    """Evaluate a checkpoint, and return the dict that `mocofast eval PROTOCOL --json` prints.
 
-    `train` and `val` may also be datasets. A `backbone` is the module that the weights are for.
-    After a stop signal it is `{"interrupted": True}`, and the same call continues.
+    `options` are that command's flags. `train` and `val` are paths, or except for `segment` also
+    Python datasets. `backbone` is your own module, if the weights are for one. If a stop signal
+    ends `linear` or `finetune`, the result is `{"interrupted": True}`, and the same call continues.
     """
     protocols: dict[str, Callable[..., Accuracy | SegmentationScore]] = {
         "knn": Evaluation.knn,
@@ -78,10 +82,12 @@ def evaluate(
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
+    """The options that `eval`, `predict`, `embed` and `similar` share, with a method for each."""
+
     checkpoint: str
-    arch: str | None = None  # For a file that does not say.
+    arch: str | None = None  # The backbone's architecture, for a file that does not state it.
     batch_size: int = 256
-    image_size: int | None = None  # By default, as in pretraining.
+    image_size: int | None = None  # Pixels per side. By default, as in pretraining.
     channels: int | None = None  # By default, the weights' own. RGB weights adapt to any number.
     precision: Precision = "fp32"
     backend: BackendName = "auto"
@@ -106,7 +112,11 @@ class Evaluation:
 
     @contextmanager
     def _open(self, dataset: Images) -> Iterator[tuple[Pretrained, InferenceConfig, Runtime]]:
-        """What the weights do not say of their bands is measured on the `dataset`."""
+        """Load the weights and join the ranks. Yield the weights, their config and the runtime.
+
+        For images that are not RGB, any value range, mean or std that the weights do not state is
+        measured on `dataset`.
+        """
         pretrained = load_at_size(self.checkpoint, self.arch, self.image_size)
         is_adapted = self.channels not in (None, pretrained.config.data.channels)
         if self.channels is not None:
@@ -130,7 +140,8 @@ class Evaluation:
         )
         train = TrainConfig(batch_size=self.batch_size, precision=self.precision, seed=self.seed)
         with join_ranks() as ranks:
-            if is_adapted:  # Its bands are measured as in a run that starts from these weights.
+            if is_adapted:
+                # The dataset's channels are measured as in a run that starts from these weights.
                 bands = {"data.channels": data.channels, "data.value_range": self.value_range}
                 new = with_measured_bands(
                     open_source(dataset, data), Config().override(bands), ranks
@@ -226,7 +237,10 @@ class Evaluation:
             return runtime.ranks.on_leader(score)
 
     def predict(self, data: str) -> Predictions:
-        """Write each image's class to a CSV file. Rank 0 does all of the work."""
+        """Write the class that a saved classifier gives each image to the CSV file `self.out`.
+
+        `data` is a dataset or a single image file. Rank 0 does all of the work.
+        """
         output = self._output("predictions", data)
         is_one_image = is_image(data) and Path(data).is_file()
 
@@ -246,14 +260,19 @@ class Evaluation:
             with output.write("plain") as file:
                 return write_predictions(classifier, classes, images, path_of, file)
 
-        job = replace(self, max_unusable=1.0, group_column="")  # No unusable file stops it.
+        # Unusable files are listed in the result, so the limit on their share is lifted.
+        job = replace(self, max_unusable=1.0, group_column="")
         with job._open(data) as (pretrained, config, runtime):
             return runtime.ranks.on_leader(label)
 
     def embed(self, data: str) -> tuple[int, int]:
-        """Write features, paths, any labels and groups to an .npz file. Returns their shape."""
+        """Write each image's features and path, and any labels and groups, to an .npz file.
+
+        Return the shape of the features, which is (images, width).
+        """
         output = self._output("features", data)
-        # Its output does not depend on the run's group column, which could hide a class column.
+        # The pretraining run's group column is not used by default. A group column is never taken
+        # as the class, so it could hide the dataset's labels.
         job = replace(self, group_column=self.group_column or "")
         with job._images(data, output) as (pretrained, images):
             (features, ids), source = _pooled_features(pretrained, images), images.source
@@ -275,7 +294,11 @@ class Evaluation:
     def similar(
         self, data: str, rows: int, neighbours: int, before: str = ""
     ) -> list[list[list[str]]]:
-        """Write a sheet. Returns each encoder's rows: an image's path, then its neighbours'."""
+        """Draw `rows` random images beside their nearest neighbours, in the PNG file `self.out`.
+
+        Return a list of rows for each encoder, with that of `before` first if it is given. A row
+        holds an image's path, followed by its neighbours' paths.
+        """
         if not str(self.out).lower().endswith(".png"):
             raise UsageError("Set --out to the .png file that the sheet goes to.")
         if not all(1 <= count <= _MOST_ON_A_SHEET for count in (rows, neighbours)):
@@ -286,7 +309,8 @@ class Evaluation:
             if before:
                 earlier = load_at_size(before, self.arch, images.config.data.image_size)
                 if (channels := images.config.data.channels) != earlier.config.data.channels:
-                    earlier = earlier.with_channels(channels)  # As the run that began from them.
+                    # Adapt the earlier weights as a run that starts from them does.
+                    earlier = earlier.with_channels(channels)
                     earlier = replace(
                         earlier, config=replace(earlier.config, augment=images.config.augment)
                     )
@@ -318,7 +342,10 @@ class Evaluation:
 
 
 def _pooled_features(pretrained: Pretrained, images: ImageSet) -> Outputs:
-    """With these weights' own normalisation."""
+    """Return the backbone's pooled features of all images, gathered from all ranks.
+
+    The images are normalised as these weights expect, whatever the config of `images` says.
+    """
     runtime, config = images.runtime, replace(images.config, augment=pretrained.config.augment)
     backbone = pretrained.backbone().to(runtime.device).to(memory_format=torch.channels_last)
     outputs = ImageSet(images.loader, config, runtime).run(backbone, "features")

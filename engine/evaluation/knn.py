@@ -19,9 +19,11 @@ _TRAINING_ROWS_AT_ONCE, _QUERIES_AT_ONCE = 16384, 1024
 
 
 def choose_k(labels: Tensor) -> int:
-    """The usual square root of the dataset's size, were all classes as small as the small ones.
+    """Return the number of neighbours for kNN on a training set with these `labels`.
 
-    More neighbours would let large classes outvote them. Large datasets get the published 200.
+    It is the usual square root of the set's size, but as if every class had the lower-quartile
+    class size, since more neighbours would let large classes outvote small ones. It is at most 200,
+    the published value.
     """
     sizes = labels.unique(return_counts=True)[1]
     small = int(sizes.double().quantile(0.25, interpolation="lower"))
@@ -29,7 +31,7 @@ def choose_k(labels: Tensor) -> int:
 
 
 class _Neighbours(NamedTuple):
-    """Both are `[queries, neighbours]`."""
+    """The similarities and labels of each query's neighbours, both `[queries, neighbours]`."""
 
     similarities: Tensor
     labels: Tensor
@@ -39,7 +41,11 @@ class _Neighbours(NamedTuple):
         return _Neighbours(similarities, self.labels.gather(1, where))
 
     def vote(self) -> Tensor:
-        """A query's neighbours have few of all the classes, and only those get a column."""
+        """Return up to five classes for each query, best first, by its neighbours' weighted votes.
+
+        Votes are tallied only for the classes among a query's neighbours, so the memory does not
+        grow with the number of classes. A place that gets no vote holds `NO_GUESS`.
+        """
         labels, order = self.labels.sort(dim=1)
         weights = (self.similarities.gather(1, order) / TEMPERATURE).exp()
         column = labels.diff(dim=1, prepend=labels[:, :1]).bool().cumsum(1)
@@ -62,9 +68,11 @@ def knn_guesses(
     k: int,
     relations: tuple[Relations, Relations] | None = None,
 ) -> Tensor:
-    """Each query's classes, best first. All ranks pass the same queries, and their own features.
+    """Return up to five classes for each query, best first, by a vote of its `k` nearest features.
 
-    `relations` are those of the features and of the queries. No relative is a neighbour.
+    All ranks pass the same `queries`, and each passes its own share of the training `features` and
+    `labels`. `relations` is the pair for the features and for the queries. With it, an image that
+    is related to a query is never its neighbour.
     """
     device = ranks.device
     queries = F.normalize(queries.to(device), dim=1)
@@ -90,7 +98,10 @@ def _slices(count: int, size: int) -> list[slice]:
 
 
 def leave_relatives_out(features: Tensor, labels: Tensor, relations: Relations) -> Tensor:
-    """Return whether the unrelated images classify each image rightly. No other rank takes part."""
+    """Return whether kNN classifies each image correctly, using only the images unrelated to it.
+
+    It runs on this rank alone, with no collective call.
+    """
     alone, k = Ranks(features.device), choose_k(labels)
     guesses = knn_guesses(features, labels, features, alone, k, (relations, relations))
     return guesses[:, 0] == labels.cpu()
@@ -112,7 +123,10 @@ def evaluate_knn(
 def knn_accuracy(
     known: Outputs, asked: Outputs, sets: LabelledPair, k: int | None = None
 ) -> Accuracy:
-    """Each rank passes its own share of the `known` features, and all of the `asked` ones."""
+    """Return the kNN accuracy of the validation features `asked`, given training features `known`.
+
+    Each rank passes its own share of `known`, and all of `asked`.
+    """
     train, val, ranks, (queries, ids) = sets.train, sets.val, sets.train.runtime.ranks, asked
     k = min(k or choose_k(train.labels(train.samples)), len(train))
     relations = (train.relations(known.ids), val.relations(ids)) if sets.overlap else None

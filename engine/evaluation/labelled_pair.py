@@ -1,4 +1,4 @@
-"""A training set and a validation set, with their classes matched and their relatives known."""
+"""A training and a validation set, with their classes matched and their related images found."""
 
 import logging
 import zlib
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LabelledPair:
-    """Both sets number their classes as the training set does."""
+    """A labelled training and validation set, which both use the training set's class numbers."""
 
     train: ImageSet
     val: ImageSet
@@ -43,7 +43,11 @@ class LabelledPair:
         label_fraction: float = 1.0,
         needs_groups: bool = False,
     ) -> "LabelledPair":
-        """Unless it `needs_groups`, the config's group column applies only to a set that has it."""
+        """Open both datasets, match their classes by name, and find their related images.
+
+        Only `label_fraction` of each training class is kept. With `needs_groups`, both sets must
+        have the config's group column. Otherwise it applies only to a set that has it.
+        """
         known, asked = (_open(each, config, runtime, needs_groups) for each in (train, val))
         _match_classes(known, asked)
         labels = known.labels(known.samples)
@@ -64,7 +68,10 @@ class LabelledPair:
 
     @cached_property
     def checksum(self) -> int:
-        """Two accuracies are comparable only if this is the same for their sets."""
+        """A checksum of both sets' image contents, labels and families of related images.
+
+        Two accuracies are comparable only if they were measured on sets with the same checksum.
+        """
         checksum = 0
         for each in self.train, self.val:
             ids = each.samples
@@ -78,7 +85,11 @@ class LabelledPair:
         return f"copies, or images of their group by {groups.origin}," if groups else "copies"
 
     def require_unrelated_neighbours(self) -> None:
-        """Refuse sets on which kNN would be wrong for most images, whatever the network."""
+        """Raise `UsageError` if most validation images have no unrelated training example.
+
+        kNN ignores related images, so it would get such an image wrong with any network if all
+        training images of its class are related to it.
+        """
         labels, families = self.train.labels(self.train.samples), self.train.relations().family
         counts = families_of_each_class(labels, families, len(self.train.classes))
         only_family = torch.zeros_like(counts).scatter_(0, labels, families).where(counts == 1, -1)
@@ -92,7 +103,11 @@ class LabelledPair:
             )
 
     def without_relatives_of_val(self) -> "LabelledPair":
-        """kNN passes over each image's own relatives. A classifier must learn from none at all."""
+        """Return the pair without the training images that are related to any validation image.
+
+        kNN can skip each query's own relatives, but a trained classifier must learn from none of
+        them. Raise `UsageError` if that leaves a validation class with no training image.
+        """
         train, val = self.train, self.val
         rest = train.only(train.samples[~train.relations().have_relatives_in(val.relations())])
         asked = val.labels(val.samples)
@@ -107,7 +122,7 @@ class LabelledPair:
         return LabelledPair(rest, val)
 
     def accuracy(self, guesses: Tensor, ids: Tensor) -> Accuracy:
-        """Score the `guesses` for the validation images `ids`."""
+        """Return the accuracy of the `guesses` for the validation images `ids`."""
         labels, families = self.val.labels(ids), self.val.relations().family.numpy()
         marks = marks_of(len(self.val), ids.numpy(), (guesses[:, 0] == labels).numpy())
         hits = Hits(marks, families, held_out=not self.overlap, checksum=self.checksum)
@@ -118,7 +133,8 @@ class LabelledPair:
 def _open(images: Images, config: AnyConfig, runtime: Runtime, needs_groups: bool) -> ImageSet:
     opened = ImageSet.open(images, config, runtime, needs_groups)
     if opened.groups and not needs_groups and _groups_are_the_classes(opened):
-        # Pretraining took its positives from the classes, and those are what is to be recognised.
+        # Pretraining used the class as its group column. Keeping those groups would leave out every
+        # training image of a validation image's own class.
         plain = replace(config, data=replace(config.data, group_column=""))
         opened = ImageSet.open(images, plain, runtime)
     _require_labels(opened.source)
@@ -126,7 +142,10 @@ def _open(images: Images, config: AnyConfig, runtime: Runtime, needs_groups: boo
 
 
 def _groups_are_the_classes(images: ImageSet) -> bool:
-    """An index does not take its group column for the class, so that case shows as no classes."""
+    """Return whether the set's groups of related images are the same as its classes.
+
+    A set with no classes counts too, because an index never takes its group column as the class.
+    """
     labels, groups = images.source.labels, images.groups
     assert groups is not None
     if not labels.classes or labels.origin == groups.origin:
@@ -151,7 +170,10 @@ def _match_classes(train: ImageSet, val: ImageSet) -> None:
 
 
 def _use_class_names(train: Source, val: Source) -> None:
-    """A dataset's class numbers give way to its names, unless the other set has only numbers."""
+    """Label a Python dataset's images by their class names instead of their class numbers.
+
+    Nothing changes if the other set has only numbers, since the classes could then not be matched.
+    """
     names = [
         each.named_labels if isinstance(each, DatasetSource) else each.labels
         for each in (train, val)

@@ -1,4 +1,4 @@
-"""A dataset for segmentation: `images/` and `masks/`, whose files are paired by their stems."""
+"""Reading a segmentation dataset, whose `images/` and `masks/` are paired by their file stems."""
 
 import logging
 import os
@@ -32,7 +32,11 @@ def images_in(folder: str) -> str:
 
 
 class MaskedImages:
-    """It reads every file once as it opens, so that all faults are named before any work."""
+    """A segmentation dataset: the images in `folder/images`, with their masks in `folder/masks`.
+
+    The constructor reads every image and its mask once, so that faults are reported before any
+    work. A missing or faulty mask raises `UsageError`, and an unusable image is left out.
+    """
 
     def __init__(self, folder: str, config: DataConfig) -> None:
         self._config = config = replace(config, group_column="")
@@ -46,7 +50,7 @@ class MaskedImages:
         self._mask_of = self._paired()
         self._refuse_problems()
 
-        self.samples: list[int] = []  # Those of `images` that are usable.
+        self.samples: list[int] = []  # The sample numbers of the usable images.
         self._classes_of: dict[int, set[int]] = {}
         self._content_of: dict[int, int] = {}
         self._colours: dict[int, tuple[Colour, str]] = {}
@@ -67,7 +71,7 @@ class MaskedImages:
         return set().union(*(self._classes_of[sample] for sample in self.samples))
 
     def without_copies_of(self, val: "MaskedImages") -> "MaskedImages":
-        """Leave out the images that are also in `val`, which a probe could learn by heart."""
+        """Return a copy without the images that are also in `val`, which a probe could memorise."""
         rest, of_val = copy(self), set(val._content_of.values())
         rest.samples = [each for each in self.samples if self._content_of[each] not in of_val]
         if not rest.samples:
@@ -139,7 +143,10 @@ class MaskedImages:
 
 
 def _stem(name: str) -> str:
-    """macOS and Linux may store one accented name in two ways."""
+    """Return a file's name without its suffix, in Unicode's normal form NFC.
+
+    It is normalised because macOS and Linux may store the same accented name in different ways.
+    """
     return unicodedata.normalize("NFC", os.path.splitext(name)[0])
 
 

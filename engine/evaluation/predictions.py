@@ -1,4 +1,4 @@
-"""`predict`: a saved classifier's class for each image, written to a CSV file batch by batch."""
+"""The `predict` command's output: a CSV file with a saved classifier's class for each image."""
 
 import codecs
 import csv
@@ -12,14 +12,15 @@ from torch import nn
 
 from mocofast.engine.evaluation.features import ImageSet
 
-# A spreadsheet would run a cell that starts so as a formula. A plain negative number is harmless.
+# This matches the start of a cell that a spreadsheet would run as a formula. A plain negative
+# number is harmless, and does not match.
 _FORMULA = re.compile(r"(?!-[\d.]+\Z)\s*[=+\-@＝＋－＠]|[\t\r]")  # noqa: RUF001
 
 
 class Predictions(NamedTuple):
-    images: int
-    per_class: dict[str, int]  # How many images each class was given.
-    unusable: list[dict[str, str]]  # Each one's `path` and `reason`.
+    images: int  # The number of images that were classified.
+    per_class: dict[str, int]  # The number of images that were assigned to each class.
+    unusable: list[dict[str, str]]  # The `path` and `reason` of each unusable file.
 
 
 def write_predictions(
@@ -29,9 +30,12 @@ def write_predictions(
     path_of: Callable[[int], str],
     file: BinaryIO,
 ) -> Predictions:
-    """Write one row for each usable image, in the dataset's order."""
+    """Classify each usable image, and write its path, class and probability as a CSV row.
+
+    The rows are written batch by batch, in the dataset's order. Return a summary of them.
+    """
     classifier.to(images.runtime.device).to(memory_format=torch.channels_last)
-    # A file name that is no valid UTF-8 is written with escapes.
+    # A file name that is not valid UTF-8 is written with escapes.
     text = codecs.getwriter("utf-8")(file, errors="backslashreplace")
     text.write("path,class,probability\n")
     rows, counts = (
@@ -52,4 +56,5 @@ def write_predictions(
 
 
 def _as_text(cell: str) -> str:
+    """Return the cell with a leading apostrophe if a spreadsheet would run it as a formula."""
     return f"'{cell}" if _FORMULA.match(cell) else cell

@@ -1,8 +1,9 @@
-"""Choosing the probe's learning rate by cross-validation, in one pass of the backbone.
+"""Choosing the linear probe's learning rate by cross-validation, in a single training run.
 
-The best rate follows the features' scale, which differs a thousandfold between backbones. So many
-linear heads learn side by side. For each rate, one learns from all images, and one for each fold
-learns without it. The folds choose the rate, and its head that saw everything is the result.
+The best learning rate depends on the scale of the features, which differs a thousandfold between
+backbones. So many linear heads train side by side on the same features. For each learning rate, one
+head learns from all images, and one head for each fold learns without that fold. The held-out folds
+choose the learning rate, and the result is its head that learnt from all images.
 """
 
 import logging
@@ -23,7 +24,11 @@ _NO_FOLD = -1
 
 
 class RateSearch:
-    """The heads are a grid `[1 + folds, rates]`, flattened. A given `lr` makes it one head."""
+    """The plan for a search of learning rates: each head's learning rate and held-out fold.
+
+    The heads form a flattened grid `[1 + folds, learning rates]`, whose first row holds out
+    nothing. If `lr` is given, there is no search and only one head.
+    """
 
     def __init__(self, train: ImageSet, lr: float | None) -> None:
         self._train, self.rates = train, (lr,) if lr else RATES
@@ -32,7 +37,8 @@ class RateSearch:
         self._fold_of_head = torch.arange(_NO_FOLD, folds).repeat_interleave(len(self.rates))
         labels, families = train.labels(train.samples), train.relations().family
         of_images = stratified_folds(labels, families, _FOLDS, train.config.train.seed)
-        # Only a head that has learnt nothing could guess a class without that class's only family.
+        # If all of a class's images are related, they are never held out. A head that had not seen
+        # the class could get them right only by having learnt nothing.
         is_only = families_of_each_class(labels, families, len(train.classes))[labels] == 1
         of_images[torch.isin(families, families[is_only])] = _FOLDS
         self._fold_of_sample = torch.zeros(len(train.source), dtype=torch.int64)
@@ -40,11 +46,15 @@ class RateSearch:
         self.held_out = train.only(train.samples[of_images < folds])
 
     def hidden(self, ids: Tensor) -> Tensor:
-        """`[images, heads]`: whether that head must not learn from that image."""
+        """Return a mask `[images, heads]` that is true where an image is held out from a head."""
         return self._fold_of_sample[ids, None] == self._fold_of_head
 
     def best_head(self, predicted: Tensor, ids: Tensor) -> int:
-        """`predicted` is `[images, heads]`, for this rank's share of the held-out images."""
+        """Return the index of the all-images head whose learning rate did best on the folds.
+
+        `predicted` holds each head's predicted class, `[images, heads]`, for this rank's images
+        `ids`. Only the predictions for held-out images count.
+        """
         ranks = self._train.runtime.ranks
         hidden = self.hidden(ids)
         hits = hidden & (predicted == self._train.labels(ids)[:, None])
@@ -54,5 +64,6 @@ class RateSearch:
             by_rate = zip(self.rates, (scores / asked).tolist(), strict=True)
             listed = ", ".join(f"{rate:g}: {share:.1%}" for rate, share in by_rate)
             log.info(f"Accuracy by rate, on {int(asked[0]):,} held-out images: {listed}")
-        # Of equally good rates, the lowest may barely have learnt, and the highest is erratic.
+        # A tie goes to the middle learning rate, since the lowest may barely have learnt, and the
+        # highest is erratic.
         return int((scores == scores.max()).nonzero().median())

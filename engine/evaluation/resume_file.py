@@ -1,4 +1,4 @@
-"""A classifier's unfinished training, kept so that the same command continues it."""
+"""Saving a classifier's unfinished training, so that running the same command continues it."""
 
 import hashlib
 import logging
@@ -20,7 +20,11 @@ _SECONDS_BETWEEN_SAVES = 300
 
 
 class ResumeFile:
-    """It is named by a digest of all that the result depends on, so no other job finds it."""
+    """A file in the cache folder that holds the state of a classifier's unfinished training.
+
+    Its name is a digest of `settings` and `tensors`, which must cover all that the result depends
+    on, so that no different job finds it.
+    """
 
     def __init__(self, settings: object, tensors: Iterable[Tensor], ranks: Ranks) -> None:
         digest = hashlib.sha256(repr(settings).encode())
@@ -28,7 +32,7 @@ class ResumeFile:
             digest.update(tensor.cpu().contiguous().numpy().tobytes())
         self._file = cache_folder() / f"classifier-{digest.hexdigest()[:32]}.pt"
         self._ranks, self._saved_at = ranks, time.monotonic()
-        self.failure = ""  # Of the last save.
+        self.failure = ""  # The error message of the last save, or "" if it succeeded.
 
     def load(self) -> dict[str, Any] | None:
         return self._ranks.on_leader(self._read)
@@ -49,7 +53,10 @@ class ResumeFile:
         return time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
 
     def save(self, state: dict[str, Any]) -> None:
-        """The result does not need this file, so the job outlasts a full cache."""
+        """Write `state` to the file on rank 0. A failure only logs a warning and sets `failure`.
+
+        The job's result does not need this file, so a full cache must not end the job.
+        """
         self._saved_at, self.failure = time.monotonic(), ""
         if not self._ranks.leads:
             return

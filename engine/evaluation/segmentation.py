@@ -1,7 +1,8 @@
-"""`eval segment`: a linear classifier for each pixel, on a frozen backbone's feature maps.
+"""The probe of `eval segment`: a per-pixel linear classifier on frozen feature maps.
 
-The maps are resized to an eighth of the image, joined and standardised. The classifier's scores are
-then resized to the whole mask, on which they are judged.
+The backbone's maps are resized to an eighth of its input's resolution, concatenated and
+standardised. The classifier's scores are then resized to the mask's full resolution, and scored
+there.
 """
 
 import math
@@ -26,14 +27,19 @@ from mocofast.engine.weights.pretrained import Pretrained
 
 MOST_CLASSES = 1000
 _STRIDE, _COARSEST_STRIDE = 8, 32
-_LARGEST_DEFAULT_SIZE = 512  # Of an image's shorter side.
-_BYTES_OF_FEATURES = 2e9  # With more training pixels than fit in that, each image gives a sample.
+_LARGEST_DEFAULT_SIZE = 512  # By default, an image's shorter side is reduced to at most this.
+# The training images share this memory for features equally. An image whose features exceed its
+# share gives a random sample of them.
+_BYTES_OF_FEATURES = 2e9
 _STEPS, _CELLS_A_STEP, _LEARNING_RATE = 1000, 4096, 0.01
 _SCORES_AT_ONCE = 2**26
 
 
 class SegmentationScore(NamedTuple):
-    """In percent. `per_class` has the IoU of each class of the validation masks, by its number."""
+    """A segmentation probe's mean IoU and pixel accuracy on a validation set, in percent.
+
+    `per_class` maps the number of each class in the validation masks to its IoU.
+    """
 
     miou: float
     pixel_accuracy: float
@@ -54,7 +60,7 @@ class SegmentationScore(NamedTuple):
 
 
 class PixelFeatures:
-    """From a picture to the backbone's features for each cell of 8 x 8 pixels."""
+    """A callable that gives a frozen backbone's features for each 8 x 8 cell of a resized image."""
 
     def __init__(self, weights: Pretrained, runtime: Runtime, shorter_side: int | None) -> None:
         config, backbone = weights.config, weights.backbone()
@@ -68,7 +74,7 @@ class PixelFeatures:
 
     @torch.no_grad()
     def __call__(self, picture: Pixels) -> Tensor:
-        """Return `[rows, columns, width]`, on the device."""
+        """Return the picture's features as `[rows, columns, feature width]`, on the device."""
         size = self._input_size(*picture.shape[:2])
         pixels = torch.tensor(picture)[None].permute(0, 3, 1, 2)
         pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
@@ -79,7 +85,11 @@ class PixelFeatures:
         return on_one_grid([each.float() for each in maps], grid)[0]
 
     def _input_size(self, height: int, width: int) -> tuple[int, int]:
-        """Each side is whole patches, or the maps would not line up with the mask."""
+        """Return the height and width to which an image is resized before the backbone sees it.
+
+        Both are multiples of the backbone's patch size or coarsest stride, or else the feature maps
+        would not line up with the mask. A backbone with a fixed input size gets that size.
+        """
         if self._fixed_size:
             return self._fixed_size, self._fixed_size
         shorter = min(height, width)
@@ -89,13 +99,19 @@ class PixelFeatures:
 
 
 def _patch_size(backbone: nn.Module) -> int | None:
-    """A ViT begins with a convolution whose stride is its patch."""
+    """Return a ViT's patch size in pixels, or None if the backbone does not start with patches.
+
+    The patch size is the stride of the first convolution, if that stride is at least 8.
+    """
     first = next((each for each in backbone.modules() if isinstance(each, nn.Conv2d)), None)
     return first.stride[0] if first and first.stride[0] >= _STRIDE else None
 
 
 class SegmentationProbe:
-    """It trains as it is built."""
+    """A linear classifier that predicts each pixel's class from a frozen backbone's features.
+
+    The constructor trains it on `train`.
+    """
 
     def __init__(self, features: PixelFeatures, train: MaskedImages, seed: int) -> None:
         if not 2 <= len(train.classes) <= MOST_CLASSES:
@@ -117,7 +133,11 @@ class SegmentationProbe:
     def _sampled_cells(
         self, train: MaskedImages, generator: torch.Generator
     ) -> tuple[Tensor, Tensor]:
-        """Return cells' features, and the place in `_numbers` of the class at each one's centre."""
+        """Return the features and the labels of a random sample of the training images' cells.
+
+        A cell is one position of the feature grid. Its label is the mask's class at its centre, as
+        an index into `_numbers`.
+        """
         most = max(1, int(_BYTES_OF_FEATURES / 4 / self._features.width / len(train)))
         cells, labels = [], []
         for sample in track(train.samples, "training features", len(train)):
@@ -158,7 +178,8 @@ class SegmentationProbe:
         cells = (self._features(picture) - self._mean) * self._scale
         scores, size = F.linear(cells, self._weight, self._bias).permute(2, 0, 1), picture.shape[:2]
         best, winners = scores.new_full(size, -math.inf), scores.new_zeros(size, dtype=torch.int64)
-        # A few classes at a time, since all scores of a large image may not fit in memory.
+        # The scores are resized a few classes at a time, since for a large image they may not all
+        # fit in memory.
         at_once = max(1, _SCORES_AT_ONCE // best.numel())
         for first in range(0, len(scores), at_once):
             resized = F.interpolate(scores[None, first : first + at_once], size, mode="bilinear")

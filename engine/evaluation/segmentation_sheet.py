@@ -1,4 +1,4 @@
-"""A picture of some images beside their masks and the probe's predictions."""
+"""Drawing some images beside their true masks and the segmentation probe's predictions."""
 
 import colorsys
 
@@ -17,7 +17,10 @@ _GOLDEN_RATIO = 0.618034  # Steps of this size around the colour wheel keep clas
 
 
 def draw_predictions(probe: SegmentationProbe, images: MaskedImages) -> Image.Image:
-    """Draw evenly spaced images of the set. Pixels with no class are black in the mask."""
+    """Return a picture of up to six images, each beside its mask and the probe's prediction.
+
+    The images are evenly spaced through the set. Pixels with no class are black in the mask.
+    """
     places = np.unique(np.linspace(0, len(images) - 1, _ROWS).round().astype(int))
     column, row = _CELL[0] + _GAP, _CELL[1] + _TEXT
     sheet = Image.new("RGB", (_GAP + len(_COLUMNS) * column, _TEXT + len(places) * row), "white")

@@ -1,4 +1,4 @@
-"""`similar`: images beside their nearest neighbours, to see what an encoder has learned."""
+"""Drawing images beside their nearest neighbours, to show what an encoder has learned."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,11 +14,14 @@ from mocofast.engine.evaluation.related import Relations
 
 _CELL, _GAP, _CAPTION, _HEADING, _HEADING_FONT = 128, 6, 30, 36, 18
 _COLUMN, _ROW = _CELL + _GAP, _CELL + _CAPTION + _GAP
-_PANEL_COLOURS = "#dfeaf7", "#ececec"  # From the right.
+_PANEL_COLOURS = "#dfeaf7", "#ececec"  # The panels' backgrounds, from right to left.
 
 
 class Neighbours(NamedTuple):
-    """Each row is an image and then its neighbours, nearest first."""
+    """The sample numbers and cosine similarities of some images' nearest neighbours.
+
+    Each row starts with the image itself, followed by its neighbours, nearest first.
+    """
 
     samples: Tensor
     similarities: Tensor
@@ -27,20 +30,27 @@ class Neighbours(NamedTuple):
 def find_neighbours(
     features: Tensor, ids: Tensor, relations: Relations | None, rows: int, count: int, seed: int
 ) -> Neighbours:
-    """With `relations`, an image's relatives are passed over."""
+    """Choose `rows` random images, and return the `count` nearest neighbours of each by cosine.
+
+    With `relations`, images that are related to the chosen one are not its neighbours.
+    """
     unit = F.normalize(features, dim=1)
     queries = torch.randperm(len(unit), generator=torch.Generator().manual_seed(seed))[:rows]
     similarities = unit[queries] @ unit.T
     if relations:
         similarities.masked_fill_(relations.at(queries).pairs_with(relations), -torch.inf)
-    similarities[torch.arange(len(queries)), queries] = torch.inf  # First, even beside a duplicate.
+    # Each image must come first in its own row, even if it has a duplicate.
+    similarities[torch.arange(len(queries)), queries] = torch.inf
     candidates = int((~similarities.isneginf()).sum(1).min())
     nearest, places = similarities.topk(min(count + 1, candidates))
     return Neighbours(ids[places], nearest.clamp(max=1))
 
 
 def draw_sheet(panels: Mapping[str, Neighbours], backend: Backend[object]) -> Image.Image:
-    """The images in a column, and beside them each encoder's neighbours under its title."""
+    """Return a picture with a column of images, and beside it a panel of neighbours per encoder.
+
+    The keys of `panels` are the panels' titles.
+    """
     samples = next(iter(panels.values())).samples
     rows, columns = samples.shape
     first, width = _COLUMN + 3 * _GAP, (columns - 1) * _COLUMN + _GAP

@@ -1,4 +1,4 @@
-"""BatchNorm over the global batch, as the paper prescribes for fine-tuning."""
+"""Synchronising BatchNorm over all ranks, as the MoCo paper prescribes for fine-tuning."""
 
 from torch import Tensor, nn
 
@@ -11,7 +11,8 @@ def synchronize_batch_norm(model: nn.Module, ranks: Ranks) -> nn.Module:
     if ranks.size == 1:
         return model
     if ranks.device.type == "cuda":
-        from timm.layers import convert_sync_batchnorm  # It keeps the activations in its layers.
+        # Unlike torch's converter, timm's keeps the activation that its BatchNorm layers contain.
+        from timm.layers import convert_sync_batchnorm
 
         converted: nn.Module = convert_sync_batchnorm(model)
         return converted
@@ -22,7 +23,10 @@ def synchronize_batch_norm(model: nn.Module, ranks: Ranks) -> nn.Module:
 
 
 class _Synchronised(nn.BatchNorm2d):
-    """torch's SyncBatchNorm refuses CPU tensors. Every rank must hold as many samples."""
+    """A BatchNorm layer that is synchronised over CPU ranks, which torch's SyncBatchNorm refuses.
+
+    Every rank must hold the same number of samples.
+    """
 
     def __init__(self, norm: nn.BatchNorm1d | nn.BatchNorm2d, ranks: Ranks) -> None:
         super().__init__(norm.num_features, norm.eps, norm.momentum or 0.1, norm.affine)
@@ -32,7 +36,7 @@ class _Synchronised(nn.BatchNorm2d):
         self._ranks = ranks
 
     def _check_input_dim(self, input: Tensor) -> None:
-        """It stands in for layers of any dimension."""
+        """Accept inputs of any dimension, since this layer replaces both 1D and 2D BatchNorm."""
 
     def forward(self, x: Tensor) -> Tensor:
         assert self.running_mean is not None and self.running_var is not None and self.momentum
