@@ -1,1 +1,1 @@
-"""Handing a backbone to other libraries."""
+"""Exporting a trained backbone in the formats of other libraries."""

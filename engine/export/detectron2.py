@@ -1,4 +1,4 @@
-"""Weights under Detectron2's names, and the config that makes its ResNet equal to ours."""
+"""Exporting a ResNet to Detectron2: its renamed weights, and a config that matches them."""
 
 import pickle
 from collections.abc import Callable
@@ -38,7 +38,10 @@ def write_detectron2(pretrained: Pretrained, path: Path, final: Path) -> Callabl
 
 
 class _PortablePickler(pickle.Pickler):
-    """NumPy 2 pickles an array through `numpy._core`, which Detectron2's older NumPy lacks."""
+    """A pickler that stores NumPy arrays in a form that NumPy 1 can also load.
+
+    NumPy 2 pickles an array through `numpy._core`, which the older NumPy of Detectron2 lacks.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, np.ndarray):
@@ -64,15 +67,18 @@ def _settings(config: Config, weights: Path) -> dict[str, Any]:
                 "RES2_OUT_CHANNELS": 64 * width * block.expansion,
             },
         },
-        # Detectron2 reads images with Pillow. Given a mode that Pillow lacks, it stops at once,
-        # whereas with no format it would read three colours as BGR.
+        # Detectron2 reads images with Pillow, and so cannot read other numbers of channels. A
+        # format that Pillow lacks makes it stop at once, whereas with none it would read BGR.
         "INPUT": {"FORMAT": {1: "L", 3: "RGB"}.get(channels, f"{channels} bands")},
         "TEST": {"PRECISE_BN": {"ENABLED": True}},
     }
 
 
 def _features(weights: dict[str, Tensor], images: Tensor) -> Tensor:
-    """The network that Detectron2's names describe, for the check where it is not installed."""
+    """Return the pooled features that a ResNet with these Detectron2-named `weights` computes.
+
+    This reimplements Detectron2's network, so that an export can be checked without that library.
+    """
 
     def conv(x: Tensor, name: str, stride: int) -> Tensor:
         kernel = weights[f"{name}.weight"]

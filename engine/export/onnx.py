@@ -1,4 +1,8 @@
-"""ONNX: normalised `images` `[N, C, H, W]`, of any batch size, to `features` or to `logits`."""
+"""Exporting a backbone or a saved classifier as an ONNX model.
+
+The model maps normalised `images` `[N, C, H, W]`, of any batch size, to `features`, or for a
+classifier to `logits`.
+"""
 
 import json
 import warnings
@@ -26,12 +30,11 @@ def write_onnx(pretrained: Pretrained, path: Path, _: Path) -> Callable[[Tensor]
 
     config, size = pretrained.config, pretrained.config.data.image_size
     output = "logits" if pretrained.classifier else "features"
-    with warnings.catch_warnings(action="ignore"):  # They are about torch's own internals.
+    with warnings.catch_warnings(action="ignore"):  # The exporter warns about torch's internals.
         program = torch.onnx.export(
             pretrained.with_classifier(),
-            (
-                torch.zeros(3, config.data.channels, size, size),
-            ),  # The check has another batch size.
+            # The export is checked with a batch of 2, which shows that the batch size is dynamic.
+            (torch.zeros(3, config.data.channels, size, size),),
             input_names=[INPUT],
             output_names=[output],
             dynamic_shapes=({0: torch.export.Dim("batch")},),

@@ -1,4 +1,4 @@
-"""A safetensors file with our mark, and with the settings of its input."""
+"""Writing weights to a safetensors file, with their input settings and mocofast's output mark."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,11 @@ from mocofast.engine.weights.input_settings import ENTRY, input_settings
 
 
 def write_safetensors(weights: dict[str, Tensor], config: Config, path: Path) -> None:
-    """Not by `save_file`, which lets only the owner read. The format has no shared tensors."""
+    """Write `weights` to a safetensors file, with the config's input settings in its metadata.
+
+    The library's `save_file` is avoided, because only the owner can read the file that it creates.
+    Each tensor is copied, since the format does not allow tensors to share memory.
+    """
     apart = {name: t.clone(memory_format=torch.contiguous_format) for name, t in weights.items()}
     settings = json.dumps(input_settings(config))
     content = save(apart, {"format": "pt", ENTRY: settings, "mark": blank_mark("weights")})

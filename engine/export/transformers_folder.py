@@ -1,4 +1,4 @@
-"""A folder that transformers' `AutoModel` and `AutoImageProcessor` load."""
+"""Exporting a model as a folder that transformers' `AutoModel` and `AutoImageProcessor` load."""
 
 import json
 from collections.abc import Callable
@@ -19,11 +19,15 @@ from mocofast.engine.weights.input_settings import ENTRY, input_settings
 from mocofast.engine.weights.pretrained import Pretrained
 from mocofast.engine.weights.transformers_folder import quiet_transformers
 
-_BILINEAR = 2  # Pillow's number for it.
+_BILINEAR = 2  # The value of Pillow's `Image.Resampling.BILINEAR`.
 
 
 def write_transformers(pretrained: Pretrained, folder: Path, _: Path) -> Callable[[Tensor], Tensor]:
-    """transformers knows the names that its files have. We write them again, with our mark."""
+    """Write the backbone to `folder` in transformers' format, and return it as loaded from there.
+
+    transformers saves the model first, since it knows the tensor names that its files use. Those
+    files are then written again with mocofast's mark.
+    """
     config, backbone = pretrained.config, pretrained.backbone()
     assert isinstance(backbone, TransformersBackbone)
     steps = _steps(config) | (_bgr_steps(config) if backbone.takes_bgr else {})
@@ -41,7 +45,7 @@ def write_transformers(pretrained: Pretrained, folder: Path, _: Path) -> Callabl
 
 
 def _steps(config: Config) -> dict[str, Any]:
-    """Our evaluation's: resize, crop the centre, normalise."""
+    """Return an image processor's config that resizes, crops and normalises as `eval` does."""
     size, (mean, std) = config.data.image_size, config.normalisation
     return {
         "image_processor_type": "BitImageProcessor",
@@ -56,7 +60,11 @@ def _steps(config: Config) -> dict[str, Any]:
 
 
 def _bgr_steps(config: Config) -> dict[str, Any]:
-    """Only MobileViT's processor reverses the channels, and it cannot normalise them."""
+    """Return the image processor's settings for a model that takes BGR images.
+
+    Only MobileViT's processor reverses the channels, and it cannot normalise them. So this raises
+    `UsageError` if the config normalises its images.
+    """
     if config.normalisation != ((0, 0, 0), (1, 1, 1)):
         raise UsageError(
             "This model takes BGR images, and transformers has no processor that also applies "

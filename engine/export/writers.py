@@ -1,4 +1,7 @@
-"""Handing a backbone to other libraries. Each export is read back and checked before it lands."""
+"""The work of the `export` command, which writes a backbone in another library's format.
+
+Each export is read back and checked before its files are moved into place.
+"""
 
 import json
 import os
@@ -35,19 +38,20 @@ from mocofast.engine.weights.input_settings import ENTRY, input_settings, with_i
 from mocofast.engine.weights.loading import load_at_size
 from mocofast.engine.weights.pretrained import Pretrained, with_prefix_removed
 
-# A writer takes the weights, the path to write now, and the path that the files will have.
-# It returns what computes features from those files alone.
+# A writer takes the weights, the temporary path to write to, and the path that the files will have
+# in the end. It returns a `Model` that computes features from the written files alone.
 Model = Callable[[Tensor], Tensor]
 _TOLERANCE = 1e-4
-_FORMATS_WITH_A_CLASSIFIER = "onnx", "timm"  # The others get only a saved classifier's backbone.
+# These formats keep a saved classifier's linear layer. The others get only its backbone.
+_FORMATS_WITH_A_CLASSIFIER = "onnx", "timm"
 _FOLDERS = {"timm": [DESCRIPTION], "transformers": [DESCRIPTION, PREPROCESSING]}
 
 
 class Exported(NamedTuple):
     files: list[Path]
-    feature_error: float  # The largest, relative to the largest feature.
+    feature_error: float  # The export's largest output error, relative to the largest output.
     input_settings: dict[str, Any]
-    classes: list[str]  # Of a classifier's logits. A backbone has none.
+    classes: list[str]  # The class name of each logit. It is empty for a plain backbone.
 
 
 def export(
@@ -79,12 +83,13 @@ def export(
             raise TrainingError(
                 f"The exported features differ by {error:.1e}. Nothing was written."
             )
-        # ONNX keeps weights of over 2 GB in a second file.
+        # There may be files besides the `targets`: ONNX puts weights of over 2 GB in a second one.
         landing = {
             file: (targets.get(file.name) or guard(folder / file.name, "weights")).path
             for file in sorted(staging.iterdir())
         }
-        for file in landing:  # Or a power cut could leave an empty file in place of an older one.
+        # Without the sync, a power cut could leave an empty file in place of an older one.
+        for file in landing:
             with file.open("rb") as written:
                 os.fsync(written.fileno())
         for file, target in landing.items():
@@ -95,7 +100,11 @@ def export(
 
 @contextmanager
 def _staging_folder(parent: Path) -> Iterator[Path]:
-    """Named before it is made, or a signal between the two would leave it behind."""
+    """Yield a new temporary folder inside `parent`, and remove it afterwards.
+
+    Its name is chosen before it is created, so that a signal just after its creation cannot leave
+    it behind.
+    """
     folder = parent / f".export-{uuid.uuid4().hex}"
     try:
         folder.mkdir(parents=True)
@@ -105,7 +114,7 @@ def _staging_folder(parent: Path) -> Iterator[Path]:
 
 
 def _targets(format: str, out: Path, guard: Callable[..., Output]) -> dict[str, Output]:
-    """Each file of the export, by its name."""
+    """Return a checked `Output` for each file that the export will write, by file name."""
     files: dict[Path, Kind] = {out: "weights"}
     if format in _FOLDERS:
         if out.is_file():
@@ -151,7 +160,7 @@ def _require_supported(config: Config, format: str) -> None:
 
 
 def _stock_backbone(config: Config, weights: dict[str, Tensor]) -> Model:
-    """torchvision's ResNet, or else timm's model."""
+    """Load `weights` into torchvision's own ResNet, or for another backbone into timm's model."""
     if config.model.resnet:
         model = torchvision.models.get_model(config.model.resnet)
         model.conv1 = nn.Conv2d(config.data.channels, model.conv1.out_channels, 7, 2, 3, bias=False)
@@ -171,7 +180,7 @@ def _write_torchvision(pretrained: Pretrained, path: Path, _: Path) -> Model:
 
 
 def _write_state_dict(pretrained: Pretrained, path: Path, _: Path) -> Model:
-    """Under the backbone's own names, whoever wrote it."""
+    """Write the backbone's own state dict, of any architecture, and return the reloaded model."""
     saved = _saved_and_read_back(pretrained, path)
     tensors = {f"query.backbone.{name}": tensor for name, tensor in saved.items()}
     return Pretrained(pretrained.config, tensors).backbone()
@@ -227,7 +236,10 @@ def _write_timm(pretrained: Pretrained, folder: Path, _: Path) -> Model:
 def _as_timms_head(
     layer: ClassifierLayer, name: str, arguments: dict[str, Any], backbone: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    """Return the layer under timm's names. A distilled model has two heads, which it averages."""
+    """Return the classifier layer's tensors under the names that the timm model `name` uses.
+
+    A distilled model has two heads and averages them, so both get the layer's weights.
+    """
     import timm
 
     with torch.random.fork_rng(devices=[]):

@@ -1,4 +1,4 @@
-"""A saved classifier: the backbone's state dict and one linear layer, with the classes' names."""
+"""The file of a saved classifier: a backbone's state dict, a linear layer and the class names."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -11,8 +11,9 @@ from mocofast.base.errors import UsageError
 from mocofast.engine.config import AnyConfig
 from mocofast.engine.weights.input_settings import ENTRY, with_input_settings
 
-_PART = "classifier"  # Of the file's metadata.
-# The layer takes torchvision's name, unless the backbone has a layer of that name itself.
+_PART = "classifier"  # The key in the file's metadata under which the classifier is described.
+# The linear layer takes the first of these names that the backbone does not use itself. The first
+# is torchvision's.
 _LAYER_NAMES = "fc", "classifier", "last_linear", "fc0"
 
 
@@ -32,7 +33,10 @@ class ClassifierLayer(NamedTuple):
 def classifier_state(
     backbone: Mapping[str, Tensor], layer: ClassifierLayer, config: AnyConfig
 ) -> dict[str, Tensor]:
-    """Return the state dict to save. Its metadata also describes the network and its input."""
+    """Return one state dict with the backbone and the classifier's layer, ready to be saved.
+
+    Its metadata records the architecture, the class names and the input settings.
+    """
     taken = {name.partition(".")[0] for name in backbone}
     name = next(name for name in _LAYER_NAMES if name not in taken)
     tensors = {**backbone, f"{name}.weight": layer.weight, f"{name}.bias": layer.bias}
@@ -43,7 +47,10 @@ def classifier_state(
 
 
 def read_classifier(content: Mapping[str, Any], file: object) -> tuple[str, ClassifierLayer] | None:
-    """Return the backbone's architecture and the layer, or None if the file is no classifier."""
+    """Return the backbone's architecture and the linear layer from a saved classifier's `content`.
+
+    Return None if the content is not that of a classifier. `file` names it in an error message.
+    """
     stated = getattr(content, "_metadata", {}).get(ENTRY)
     if not (isinstance(stated, dict) and _PART in stated):
         return None
@@ -52,6 +59,6 @@ def read_classifier(content: Mapping[str, Any], file: object) -> tuple[str, Clas
         weight, bias = (content[f"{name}.{part}"].to(torch.float32) for part in ("weight", "bias"))
         if len(weight) == len(bias) == len(classes):
             return str(stated[_PART]["arch"]), ClassifierLayer(weight, bias, classes)
-    except KeyError:  # Someone has taken the layer out, and the rest is a plain backbone.
+    except KeyError:  # The layer was removed from the file, which leaves a plain backbone.
         return None
     raise UsageError(f"{file} names {len(classes)} classes, and has weights for {len(weight)}.")
