@@ -1,6 +1,7 @@
-"""The mark inside each file that a command writes. Its form is in docs/formats.md.
+"""The mark that commands embed in their output files, so that they can recognise them later.
 
-It holds a checksum of the file, so one that was edited or saved again is no longer ours.
+The mark holds a checksum of the file, so a file that was edited or saved again does not count as
+mocofast's output. docs/formats.md describes its form.
 """
 
 import os
@@ -12,14 +13,16 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 Kind = Literal["weights", "features", "settings", "a picture", "a report", "timings", "predictions"]
-# "placed" is for a file whose writer has put `blank_mark` near its start. A "plain" file gets none.
+# The file's format, which decides where the mark goes. In a "placed" file, the writer has already
+# put `blank_mark` near the start. A "plain" file gets no mark.
 Container = Literal[
     "zip", "gzip", "png", "pickle", "onnx", "html", "yaml", "json", "placed", "plain"
 ]
 
 _MARK = re.compile(rb"mocofast output: ([a-z ]+), crc32 ([0-9a-f]{8})")
-_REACH = 1024  # From either end of the file.
-_SKIPPED = 12  # The checksum's digits, and the four bytes after them, where a PNG has its own.
+_REACH = 1024  # The mark is looked for within this many bytes of either end of the file.
+# The checksum skips its own eight digits and the next four bytes, where a PNG has a chunk's CRC.
+_SKIPPED = 12
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 
 
@@ -35,15 +38,18 @@ def marked_file(path: Path, kind: Kind, container: Container) -> Iterator[Binary
 
 
 def add_mark(file: BinaryIO, kind: Kind, container: Container) -> None:
-    """`file` is complete, and open for reading and writing."""
+    """Embed mocofast's mark, with the file's checksum, in a file of the format `container`.
+
+    `file` must be complete, and open for both reading and writing.
+    """
     if container == "plain":
         return
     blank = blank_mark(kind).encode()
     text_chunk = b"tEXtComment\0" + blank
-    # What the file ends with, and what takes the place of that.
+    # For each format, these are the bytes that the file ends with, and the bytes that replace them.
     old_end, new_end = {
         "zip": (b"\0\0", len(blank).to_bytes(2, "little") + blank),  # The archive's comment.
-        # A further member, which is empty and has a comment.
+        # A gzip file gets a further, empty member, whose comment is the mark.
         "gzip": (b"", b"\x1f\x8b\x08\x10" + bytes(6) + blank + b"\0\x03" + bytes(9)),
         "png": (_PNG_END, (len(text_chunk) - 4).to_bytes(4) + text_chunk + bytes(4) + _PNG_END),
         "pickle": (b"", blank),
@@ -65,7 +71,10 @@ def add_mark(file: BinaryIO, kind: Kind, container: Container) -> None:
 
 
 def marked_as(path: Path) -> str | None:
-    """The kind of our output, if the file is one and is still as we wrote it."""
+    """Return the kind of output that the file's mark names, such as "weights".
+
+    Return None if mocofast did not write the file, or if it was changed since.
+    """
     with path.open("rb") as file:
         if found := _find_mark(file):
             match, digits_at = found
@@ -75,7 +84,7 @@ def marked_as(path: Path) -> str | None:
 
 
 def _find_mark(file: BinaryIO) -> tuple[re.Match[bytes], int] | None:
-    """Also where its digits are."""
+    """Return the regex match of the file's mark and the file offset of its checksum, or None."""
     for start in (max(0, file.seek(0, os.SEEK_END) - _REACH), 0):
         file.seek(start)
         if matches := list(_MARK.finditer(file.read(_REACH))):

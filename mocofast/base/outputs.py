@@ -1,4 +1,8 @@
-"""The one guard for `--out`: a command replaces its own earlier output, and nothing else."""
+"""The checks on every file that a command writes, such as `--out`.
+
+A command may replace an unchanged earlier output of the same kind. It replaces another file only
+with `--overwrite`, and never one of its inputs or a run's own files.
+"""
 
 import os
 import re
@@ -25,7 +29,10 @@ _MODEL_FILES = "config.json", "preprocessor_config.json", "model.safetensors", "
 
 
 def local_path(out: str | Path, flag: str = "--out") -> Path:
-    """Where a file or a folder goes. Call it on every such name, before anything is made there."""
+    """Return the output name `out` as a local path, or raise `UsageError` if it is a URL.
+
+    Call it on the name of every output file or folder, before anything is created there.
+    """
     if looks_like_url(out):
         raise UsageError(
             f"{flag} {public_form(out)} is a URL, and mocofast writes only to files. "
@@ -35,9 +42,11 @@ def local_path(out: str | Path, flag: str = "--out") -> Path:
 
 
 class Output:
-    """A file that a command will write. Make it before the work: it refuses what would be lost.
+    """A file that a command will write, checked so that writing it destroys nothing of value.
 
-    `inputs` are the command's checkpoints, datasets and config files, as the user named them.
+    Create it before the work starts, since it raises `UsageError` for a file that must not be
+    replaced. `inputs` are the command's checkpoints, datasets and config files, as the user named
+    them.
     """
 
     def __init__(
@@ -49,7 +58,7 @@ class Output:
         flag: str = "--out",
     ) -> None:
         named = local_path(out, flag)
-        self.path = Path(os.path.realpath(named))  # A link stays, and its target is written.
+        self.path = Path(os.path.realpath(named))  # A symlink is kept, and its target is written.
         self._kind, self._name = kind, f"{flag} {out}"
         if self.path.exists() and not self.path.is_file():
             what = "a folder" if self.path.is_dir() else "no regular file"
@@ -60,10 +69,14 @@ class Output:
         if not overwrite and self.path.exists() and self.path.stat().st_size:
             self._require_ours()
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=self.path.parent).close()  # Raises if it takes no new file.
+        tempfile.TemporaryFile(dir=self.path.parent).close()  # Fail early if it is read-only.
 
     def protect(self, inputs: Iterable[str | Path]) -> None:
-        """For inputs that are known only later, such as an index's `files()`."""
+        """Raise `UsageError` if the output is the same file as one of the `inputs`.
+
+        Call it for inputs that become known only after the `Output` was created, such as a
+        dataset's `files()`.
+        """
         if not self.path.exists():
             return
         ours = self.path.stat()
@@ -76,7 +89,11 @@ class Output:
 
     @contextmanager
     def write(self, container: Container) -> Iterator[BinaryIO]:
-        """Whole or not at all, and marked. `torch.save` and `np.savez` write a "zip"."""
+        """Yield a file to write to. Afterwards, add mocofast's mark and move it into place.
+
+        The output appears whole or not at all. `container` is the file's format, which is "zip" for
+        `torch.save` and `np.savez`.
+        """
         with atomic_write(self.path) as file:
             yield file
             add_mark(file, self._kind, container)
@@ -87,7 +104,7 @@ class Output:
             cause = (
                 f"holds {found}" if found else "was not written by mocofast, or was changed since"
             )
-            if self._kind == "predictions":  # Their columns leave no room for a mark.
+            if self._kind == "predictions":  # A CSV of predictions has no place for a mark.
                 cause = "exists, and may hold your corrections"
             raise UsageError(
                 f"{self._name} {cause}. Name a new file, or replace it with --overwrite."
@@ -95,7 +112,11 @@ class Output:
 
 
 def _files_behind(location: str | Path) -> list[Path]:
-    """Also the file of `FILE:KEY`, and those of a model's folder."""
+    """Return the files that an input's name may refer to.
+
+    Those are the file itself, the FILE of `FILE:KEY`, or the weights and configs in a model's
+    folder.
+    """
     path = Path(location).expanduser()
     if os.path.isdir(path):
         return [path / name for name in _MODEL_FILES]
@@ -103,8 +124,10 @@ def _files_behind(location: str | Path) -> list[Path]:
 
 
 def _is_stored_state(file: Path) -> bool:
+    """Return whether the file is a checkpoint, one of a run's records, or a pack's index."""
     if _CHECKPOINT.fullmatch(file.name):
-        # Wherever it was moved to. An export may have such a name too.
+        # A checkpoint is protected wherever it was moved to. An export may have such a name too,
+        # but it carries a mark.
         return file.parent.name == "checkpoints" or (file.is_file() and not marked_as(file))
     if file.name in _RECORDS:
         return any(os.path.lexists(file.with_name(name)) for name in ("index.pt", "checkpoints"))
