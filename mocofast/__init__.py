@@ -32,7 +32,8 @@ __all__ = [
     "profile_loader",
 ]
 
-# Lazy, so that `--help` is instant and TRITON_INTERPRET can be set before Triton is imported.
+# The module that defines each public name. It is imported on first use, so that `--help` is instant
+# and TRITON_INTERPRET can be set before Triton is imported.
 _HOMES = {
     "Config": "mocofast.engine.config",
     **dict.fromkeys(("Crops", "Method", "Queue"), "mocofast.engine.methods.method"),

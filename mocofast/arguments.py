@@ -1,4 +1,4 @@
-"""Parsing a command's arguments, and from them a config."""
+"""Parsing a command's arguments, and building a run's config from flags and config files."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -17,7 +17,7 @@ from mocofast.help_text import format_help
 
 _DATASETS = ("--data.path", "--data", "--train", "--val", "--monitor.train", "--monitor.val")
 
-# Messages that several commands share name these keys as `eval` spells them.
+# Messages that several commands share use `eval`'s flags for these keys, so those work here too.
 _OTHER_SPELLINGS = {"data.label_column": ["--label_column"], "model.arch": ["--arch"]}
 
 
@@ -39,7 +39,10 @@ class Parser(ArgumentParser):
         return super().parse_args(args, **options)
 
     def add_config_keys(self, out: str | None) -> None:
-        """`out` is the help text of `--out`."""
+        """Add `--out` and a flag for every config key.
+
+        `out` is the help text of `--out`, or None if the command ignores that flag.
+        """
         self.add_argument("--out", type=str, default="", help=out or "ignored")
         for key, spec in OPTIONS.items():
             names = [f"--{key}", *_OTHER_SPELLINGS.get(key, ())]
@@ -48,13 +51,26 @@ class Parser(ArgumentParser):
             )
 
     def add_value_range(self, help: str) -> None:
-        """Also under the config key's name, which messages give for every command."""
+        """Add the flag `--value_range`, whose help text ends with `help`.
+
+        It is also accepted as `--data.value_range`, since messages name that key in every command.
+        """
         names = "--value_range", "--data.value_range"
-        self.add_argument(*names, type=Ranges | None, help=f"as data.value_range; {help}")
+        self.add_argument(
+            *names,
+            type=Ranges | None,
+            help="the stored values that become black and white in images of more than 8 bits: "
+            f"`[low, high]`, or one such pair for each channel; {help}",
+        )
 
     def add_max_unusable(self) -> None:
         names, limit = ("--max_unusable", "--data.max_unusable"), DataConfig().max_unusable
-        self.add_argument(*names, type=float, default=limit, help="fail past this share of files")
+        self.add_argument(
+            *names,
+            type=float,
+            default=limit,
+            help="stop once more than this fraction of the files has proved unusable",
+        )
 
     def add_dataset_keys(self) -> None:
         for name in ("label_column", "root", "cache_gb"):
@@ -63,20 +79,31 @@ class Parser(ArgumentParser):
             self.add_argument(f"--{name}", f"--data.{name}", **options)
 
     def add_pretrain_options(self, out: str | None = None, preset: str | None = "v2") -> None:
-        """With no default `preset`, the command takes the fastest one for the device."""
+        """Add `--preset`, `--config`, `--out` and a flag for every config key.
+
+        `out` is the help text of `--out`. `preset` is the default preset, or None for a command
+        that itself chooses the fastest one for the device.
+        """
         help = "the recipe to start from" + ("" if preset else "; by default fast, or fast-cpu")
         self.add_argument("--preset", choices=PRESETS, default=preset, help=help)
-        self.add_argument("--config", action="append", help="a YAML file of keys; may be repeated")
+        self.add_argument(
+            "--config", action="append", help="a YAML file of config keys. The flag may be repeated"
+        )
         self.add_config_keys(out)
 
     def parse_config(self, argv: Sequence[str], arguments: Namespace) -> Config:
-        """Flags win over config files, and those over the preset, in whatever order they stand."""
+        """Return the config that the command line describes.
+
+        Flags win over config files, and those win over the preset, in whatever order they are
+        given.
+        """
         flags = flatten(self.parse_args(list(argv), defaults=False).as_dict())
         values: dict[str, Any] = {}
         files = arguments.config or []
         for file in files:
             values |= read_config_file(Path(file))
-        # A run's own file has both, and its epochs are those that the minutes came to.
+        # A run's own config.yaml may have both `train.minutes` and the `train.epochs` that were
+        # computed from it, so the epochs win. Only minutes that are given as a flag replace them.
         if "train.epochs" in values | flags:
             values.pop("train.minutes", None)
         if flags.get("train.minutes"):
@@ -88,7 +115,11 @@ class Parser(ArgumentParser):
 
 
 def _refuse_second_dataset(words: Sequence[str]) -> None:
-    """Of any other flag, the last one wins. Here the user would think that both were read."""
+    """Raise `UsageError` if a dataset flag is given more than once, with different paths.
+
+    With any other repeated flag the last value wins, but here the user would think that both
+    datasets were read.
+    """
     given = [*pairwise(words), *(word.split("=", 1) for word in words if "=" in word)]
     for flag in _DATASETS:
         if len(paths := {value for name, value in given if name == flag}) > 1:
@@ -99,7 +130,10 @@ def _refuse_second_dataset(words: Sequence[str]) -> None:
 
 
 def _suggest_key(message: str) -> str:
-    """If the parser's message has something like a config key, misspelt or bare, name the key."""
+    """Return a "Did you mean" hint for the parser's error `message`, or "" if there is none.
+
+    The hint names the config key that the message has in a misspelt form or without its section.
+    """
     for word in message.split():
         name = word.split("=")[0].strip("-:'\"")
         bare = [key for key in OPTIONS if key.endswith(f".{name.replace('-', '_')}")]
@@ -122,7 +156,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
         if unknown := values.keys() - {"out", *OPTIONS}:
             raise UsageError(f"{min(unknown)} must hold keys, not a value.")
         return values
-    except yaml.MarkedYAMLError as error:  # Its text quotes the line, which may hold a secret.
+    except yaml.MarkedYAMLError as error:
+        # The error's full text is not shown, since it quotes the line, which may hold a secret.
         line = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"Cannot use the config file {path}: {error.problem}{line}.") from None
     except (OSError, UnicodeDecodeError, yaml.YAMLError, UsageError) as error:

@@ -1,4 +1,4 @@
-"""The command line: finding the command, and turning its outcome into output and a status."""
+"""The command line's entry point, which runs a command, prints its result and sets the status."""
 
 import errno
 import json
@@ -39,7 +39,7 @@ _PATH_MISTAKES = (
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        for length in (2, 1):  # `bench audit` before `bench`.
+        for length in (2, 1):  # Two-word names come first, or `bench` would hide `bench audit`.
             name = " ".join(words[:length])
             if name in COMMANDS:
                 return _run(name, COMMANDS[name], words[length:])
@@ -71,7 +71,10 @@ def _explained(error: OSError) -> str:
 
 @contextmanager
 def _exit_on_termination() -> Iterator[None]:
-    """By an exception, so that a command clears its unfinished files away. Training saves."""
+    """Turn SIGTERM and SIGHUP into `SystemExit`, so that a command removes its unfinished files.
+
+    Training installs its own handlers, and saves a checkpoint instead.
+    """
 
     def leave(number: int, _: FrameType | None) -> None:
         raise SystemExit(128 + number)
@@ -82,7 +85,11 @@ def _exit_on_termination() -> Iterator[None]:
 
 @contextmanager
 def _trusting(arguments: Namespace) -> Iterator[None]:
-    """An `import:` may run if the user has typed it, or has named a config file that has it."""
+    """Allow the code of each `import:` name that the user gave to be run inside the block.
+
+    The user gives such a name in a flag or in a config file. One that is only stored in a
+    checkpoint is not allowed.
+    """
     named = arguments.config.named if "preset" in arguments else {}
     arch = arguments.get("arch") or named.get("model.arch", "")
     with ExitStack() as stack:
@@ -98,13 +105,15 @@ def _trusting(arguments: Namespace) -> Iterator[None]:
 def _run(name: str, command: Command, words: list[str]) -> int:
     parser = Parser(name, command.help)
     command.declare(parser)
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead")
+    parser.add_argument(
+        "--json", action="store_true", help="print the result as one JSON object, not as text"
+    )
     arguments = parser.parse_args(words)
-    local_path(arguments.get("out") or "")  # Also where the command ignores it.
+    local_path(arguments.get("out") or "")  # A URL is refused even if `--out` is ignored.
     if "preset" in arguments:
         arguments.config_files = arguments.config or []
         arguments.config = parser.parse_config(words, arguments)
-    from mocofast.base.console import log_to_console  # Not before `--help`, which is instant.
+    from mocofast.base.console import log_to_console  # A late import keeps `--help` instant.
 
     with (
         redirect_stdout(sys.stderr),

@@ -1,4 +1,4 @@
-"""`demo`: the whole job in a minute or two, on generated images."""
+"""The `demo` command, which pretrains and evaluates on generated images in a minute or two."""
 
 import logging
 from pathlib import Path
@@ -18,7 +18,10 @@ _EPOCHS = 8
 
 
 def run_demo(out: Path) -> tuple[float, float] | None:
-    """kNN accuracy before and after pretraining, or None if a signal stopped it."""
+    """Run the demo in the folder `out`, and return the kNN accuracy before and after pretraining.
+
+    Return None if a signal stopped it.
+    """
     log.info(
         f"Generating {_TRAIN_IMAGES} + {_VAL_IMAGES} synthetic JPEGs of {len(PATTERNS)} kinds in "
         f"{out / 'images'}. Pretraining does not see their labels; the kNN test does."

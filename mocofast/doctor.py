@@ -1,4 +1,4 @@
-"""`doctor`: versions, devices, and which fast paths work here."""
+"""The `doctor` command, which reports versions, devices and the fast paths that work here."""
 
 from typing import Any
 
@@ -17,7 +17,8 @@ from mocofast.kernels.dispatch import KERNELS, runs_on
 from mocofast.kernels.self_check import find_faults, why_triton_cannot_build
 
 _NO_GPU = "there is no CUDA GPU"
-# Small enough for any card. A real run checks its own sizes as it starts.
+# The kernels are checked at this config's sizes, which are small enough for any GPU. A real run
+# checks them at its own sizes as it starts.
 _CHECKED_RUN = {
     "model.arch": "resnet50",
     "train.fold": "always",
@@ -28,7 +29,10 @@ _CHECKED_RUN = {
 
 
 def examine() -> dict[str, Any]:
-    """`fast_paths` maps each path to "ok", or to the reason why it does not work."""
+    """Return this machine's devices, its library versions and the state of each fast path.
+
+    The entry `fast_paths` maps each path's name to "ok", or to the reason why it does not work.
+    """
     device = local_device()
     hardware = Hardware.of(device)
     on_gpu = hardware.is_gpu

@@ -1,11 +1,11 @@
-"""A command's `--help`: its options by section, within 80 columns."""
+"""Formatting a command's `--help`, with its options grouped in sections, within 80 columns."""
 
 import textwrap
 from argparse import SUPPRESS, Action, ArgumentParser
 from typing import Literal, get_args, get_origin
 
 _WIDTH, _NAME_WIDTH = 80, 28
-# What most people need, ahead of the sections.
+# Most users need these flags, so they are listed first, ahead of the config's sections.
 _FIRST = (
     *("--preset", "--data.path", "--out", "--model.teacher", "--model.init", "--model.arch"),
     *("--train.minutes", "--train.epochs", "--train.batch_size", "--dry_run"),

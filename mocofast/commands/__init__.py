@@ -1,4 +1,7 @@
-"""Each command's arguments and output. Heavy imports wait until a command runs."""
+"""The subcommands of the command line, each with its arguments and its output.
+
+Heavy imports, such as torch, wait until a command runs.
+"""
 
 from mocofast.commands import (
     audit,

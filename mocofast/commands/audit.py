@@ -1,4 +1,4 @@
-"""bench audit."""
+"""The `bench audit` command, which counts the work of one training step without a GPU."""
 
 import os
 from collections import defaultdict
@@ -12,9 +12,15 @@ from mocofast.commands.command import Command, Result, table
 
 
 def _declare_audit(parser: Parser) -> None:
-    parser.add_argument("--world-size", "--world_size", type=int, default=1, help="ranks to assume")
     parser.add_argument(
-        "--sm", nargs="*", type=int, default=[90], help="compute capabilities to compile for"
+        "--world-size", "--world_size", type=int, default=1, help="the number of ranks to assume"
+    )
+    parser.add_argument(
+        "--sm",
+        nargs="*",
+        type=int,
+        default=[90],
+        help="the GPU compute capabilities to compile the kernels for, such as 90 for an H100",
     )
     parser.add_pretrain_options()
 
@@ -75,7 +81,10 @@ def _audit_totals(found: dict[str, Any]) -> list[tuple[str, object]]:
 
 
 def _kernel_table(compiled: list[dict[str, Any]]) -> str:
-    """Each figure is that of the kernel's worst variant."""
+    """Return a text table of compiler statistics, with a row for each kernel and GPU architecture.
+
+    Where a kernel has several compiled variants, each number is the worst among them.
+    """
     variants = defaultdict(list)
     for entry in compiled:
         variants[entry["kernel"], entry["arch"]].append(entry)
@@ -104,5 +113,10 @@ def _kernel_table(compiled: list[dict[str, Any]]) -> str:
 
 
 COMMANDS = [
-    Command("bench audit", "count what one step does; needs no GPU or data", _declare_audit, _audit)
+    Command(
+        "bench audit",
+        "count one step's launches, bytes and FLOPs, with no GPU or data",
+        _declare_audit,
+        _audit,
+    )
 ]

@@ -1,4 +1,4 @@
-"""bench and bench compare."""
+"""The commands `bench`, which times components, and `bench compare`, which compares results."""
 
 import json
 import os
@@ -23,18 +23,41 @@ SUITES = ("kernels", "fold", "data", "host", "shuffle", "step", "teacher", "cpu"
 
 
 def _declare_bench(parser: Parser) -> None:
-    parser.add_argument("suite", nargs="?", choices=SUITES, help="by default, all of them")
-    parser.add_argument("--quick", action="store_true", help="small shapes, and no torch.compile")
-    parser.add_argument("--select", type=str, default="", help="a pytest -k expression")
+    parser.add_argument(
+        "suite",
+        nargs="?",
+        choices=SUITES,
+        help="the suite of benchmarks to run; by default, all of them",
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="use small shapes, and skip torch.compile"
+    )
+    parser.add_argument(
+        "--select",
+        type=str,
+        default="",
+        help="run only the cases that match this pytest -k expression",
+    )
     parser.add_argument(
         "--sweep",
         action="append",
         default=[],
         metavar="KEY=A,B",
-        help=f"run at these values of {', '.join(KEYS)}. It may be repeated",
+        help="run the cases at each of these values of a size, given as KEY=A,B. KEY is one of "
+        f"{', '.join(KEYS)}. The flag may be repeated",
     )
-    parser.add_argument("--data.path", type=str, default="", help="by default, generated JPEGs")
-    parser.add_argument("--out", type=str, default="", help="a folder for JSON, CSV and plots")
+    parser.add_argument(
+        "--data.path",
+        type=str,
+        default="",
+        help="the images for the benchmarks that load data; by default, generated JPEGs",
+    )
+    parser.add_argument(
+        "--out",
+        type=str,
+        default="",
+        help="a folder in which to save the results as JSON, CSV and plots",
+    )
     add_overwrite(parser)
 
 
@@ -84,7 +107,10 @@ def _write(outputs: dict[str, Output], found: dict[str, Any], title: str, axis: 
 
 
 def _median_and_iqr(row: dict[str, Any], prefix: str) -> str:
-    """Four digits of the median, and the spread to the same decimal place."""
+    """Format a row's time in milliseconds as `median (interquartile range)`, or `-` if it has none.
+
+    The median has at least four significant digits, and the range has as many decimal places.
+    """
     median, iqr = row[f"{prefix}ms"], row[f"{prefix}iqr_ms"]
     if median is None:
         return "-"
@@ -93,7 +119,7 @@ def _median_and_iqr(row: dict[str, Any], prefix: str) -> str:
 
 
 def _bench_lines(rows: list[dict[str, Any]]) -> Iterator[str]:
-    """A heading for each case, and under it a line for ours and one for each baseline."""
+    """Yield the report's lines: for each case a heading, our time and each baseline's time."""
     width = max(len(name) for name in ("ours", *(row["baseline"] or "" for row in rows)))
     for (component, name), case in groupby(rows, itemgetter("component", "name")):
         pairs = list(case)
@@ -120,12 +146,17 @@ def _contender_line(name: str, row: dict[str, Any], prefix: str, remark: str) ->
 
 
 def _declare_compare(parser: Parser) -> None:
-    parser.add_argument("a", type=str, help="a folder that `bench --out` or the GPU check wrote")
-    parser.add_argument("b", type=str, help="another one")
+    parser.add_argument(
+        "a",
+        type=str,
+        help="the reference results, A: a folder that `bench --out` or the GPU check wrote",
+    )
+    parser.add_argument("b", type=str, help="the results to compare with A: another such folder")
     parser.add_argument(
         "--fail_below",
         type=float | None,
-        help="exit with 1 if a case has moved, to under this share of A's speed",
+        help="exit with status 1 if a case's speed in B is below this fraction of its speed in A, "
+        "and the difference exceeds the noise",
     )
 
 
@@ -158,5 +189,7 @@ def _compare(arguments: Namespace) -> Result:
 
 COMMANDS = [
     Command("bench", "time each component beside its baselines", _declare_bench, _bench),
-    Command("bench compare", "set two result folders side by side", _declare_compare, _compare),
+    Command(
+        "bench compare", "compare the timings in two folders of results", _declare_compare, _compare
+    ),
 ]

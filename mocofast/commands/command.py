@@ -1,4 +1,4 @@
-"""What a command is, and the pieces that commands share."""
+"""The `Command` and `Result` types, and the flags and helpers that several commands share."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -18,10 +18,11 @@ CONTINUE_ME = os.EX_TEMPFAIL
 
 
 class Result(NamedTuple):
-    """`values` is printed under `--json`, and `text` otherwise."""
+    """A command's output and exit status. `values` is printed under `--json`, else `text`."""
 
     values: dict[str, Any]
-    text: str | list[str]  # A list of lines wherever they hold names, which may hold line breaks.
+    # Text with file names must be a list of lines, so that a line break in a name is escaped.
+    text: str | list[str]
     status: int = 0
 
 
@@ -36,19 +37,33 @@ class Command(NamedTuple):
 
 
 def add_weights(parser: Parser) -> None:
-    kinds = "a run, a checkpoint, a state dict, FILE:KEY, a model's folder, or hf-hub:NAME"
+    kinds = (
+        "the weights: a run folder, a checkpoint, a state dict, FILE:KEY for one network inside "
+        "a file, a model's folder, or hf-hub:NAME"
+    )
     parser.add_argument("checkpoint", type=str, help=kinds)
     parser.add_argument(
         "--arch",
         "--model.arch",
         type=str | None,
-        help="of a plain state dict that is no ResNet, or an import:",
+        help="the backbone's architecture, such as timm/NAME. It is needed for a plain state dict "
+        "that is not a ResNet, and for your own import:MODULE:FUNCTION",
     )
-    parser.add_argument("--image_size", type=int | None, help="by default, as in pretraining")
+    parser.add_argument(
+        "--image_size",
+        type=int | None,
+        help="the input resolution, in pixels per side; by default, as in pretraining. For `eval "
+        "segment` it is the shorter side, by default each image's own up to 512",
+    )
 
 
 def add_overwrite(parser: Parser) -> None:
-    parser.add_argument("--overwrite", action="store_true", help="replace a file that is not ours")
+    parser.add_argument(
+        "--overwrite",
+        action="store_true",
+        help="replace an existing output file even if mocofast did not write it, or it was "
+        "changed since",
+    )
 
 
 def guarded_output(
@@ -59,7 +74,10 @@ def guarded_output(
     flag: str,
     inputs: Iterable[str] = (),
 ) -> Output:
-    """It is no file of the dataset either."""
+    """Return the `Output` for the file `out`, after also checking that it is no file of `data`.
+
+    Raise `UsageError` if writing it would overwrite a file of that dataset, or one of the `inputs`.
+    """
     from mocofast.data.index.cache import open_index
 
     output = Output(out, kind, overwrite, inputs, flag)
@@ -69,7 +87,11 @@ def guarded_output(
 
 
 def interpret_if_asked(config: Config) -> None:
-    """Triton reads the variable as it is imported, which importing torchvision does."""
+    """Turn on Triton's interpreter if the config asks for Triton kernels and there is no GPU.
+
+    Call this before importing Triton or torchvision, which imports Triton, because Triton reads
+    TRITON_INTERPRET as it is imported.
+    """
     import torch
 
     if config.train.kernels == "triton" and not torch.cuda.is_available():

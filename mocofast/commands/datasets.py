@@ -1,4 +1,4 @@
-"""data scan, data pack and data preview."""
+"""The commands `data scan`, `data pack` and `data preview`, which check or convert datasets."""
 
 import logging
 import re
@@ -17,11 +17,25 @@ _PREVIEWED, _MOST_LISTED = 12, 3
 
 def _declare_source(parser: Parser, sources: str) -> None:
     parser.add_argument("path", type=str, help=sources)
-    parser.add_argument("--workers", type=int | None, help="processes; by default, one a core")
-    limit = DataConfig().max_pixels
-    parser.add_argument("--max_pixels", type=int, default=limit, help="larger images are unusable")
     parser.add_argument(
-        "--channels", "--data.channels", type=int, default=3, help="as data.channels"
+        "--workers",
+        type=int | None,
+        help="the number of worker processes; by default, one per core",
+    )
+    limit = DataConfig().max_pixels
+    parser.add_argument(
+        "--max_pixels",
+        type=int,
+        default=limit,
+        help="the most pixels that an image may have. A larger image counts as unusable",
+    )
+    parser.add_argument(
+        "--channels",
+        "--data.channels",
+        type=int,
+        default=3,
+        help="the number of channels (bands) in an image. With 3 or 1, images are read as RGB or "
+        "grey",
     )
     parser.add_dataset_keys()
 
@@ -48,8 +62,10 @@ def _workers(arguments: Namespace) -> int:
 
 
 def _declare_scan(parser: Parser) -> None:
-    _declare_source(parser, "as data.path")
-    parser.add_value_range("to see whether it suits the images")
+    _declare_source(
+        parser, "the dataset: a folder of images, tar shards or a file that lists images"
+    )
+    parser.add_value_range("the scan reports whether this range suits the images")
 
 
 def _scan(arguments: Namespace) -> Result:
@@ -85,10 +101,13 @@ def _scan(arguments: Namespace) -> Result:
 
 
 def _listed(unusable: list[dict[str, str]]) -> list[str]:
-    """List the unusable files. A reason that many share is given once, with a few of them."""
+    """Return report lines that list the unusable files, each with its reason.
+
+    A reason that many files share is given once, with a few of those files.
+    """
     alike: dict[str, list[dict[str, str]]] = {}
     for each in unusable:
-        # A decoder's message often counts bytes, which makes it no other reason.
+        # Decoders' messages often differ only in a byte count, so their numbers are masked.
         is_decoders = each["reason"].startswith("damaged")
         reason = re.sub(r"\d+", "N", each["reason"]) if is_decoders else each["reason"]
         alike.setdefault(reason, []).append(each)
@@ -104,15 +123,35 @@ def _listed(unusable: list[dict[str, str]]) -> list[str]:
 
 
 def _declare_pack(parser: Parser) -> None:
-    _declare_source(parser, "any dataset: also parquet, or a compressed archive")
-    parser.add_argument("--out", type=str, required=True, help="a new folder")
+    _declare_source(
+        parser,
+        "the dataset to pack: anything that training reads, parquet files or compressed archives",
+    )
+    parser.add_argument("--out", type=str, required=True, help="a new folder for the shards")
     parser.add_argument("--shard_size", type=int, default=4096, help="the most images in a shard")
-    parser.add_argument("--max_side", type=int | None, help="shrink larger images to this, as JPEG")
-    parser.add_argument("--jpeg", action="store_true", help="store all as JPEG, which is lossy")
-    parser.add_value_range("deeper images are stored with 8 bits")
+    parser.add_argument(
+        "--max_side",
+        type=int | None,
+        help="downscale images whose longer side exceeds this many pixels, and store those as JPEG",
+    )
+    parser.add_argument(
+        "--jpeg", action="store_true", help="store all images as JPEG, which is lossy"
+    )
+    parser.add_value_range("if it is given, such images are stored with 8 bits")
     parser.add_max_unusable()
-    parser.add_argument("--group_column", type=str, default="", help="keep it, however many groups")
-    parser.add_argument("--image_column", type=str, default="", help="of parquet, if ambiguous")
+    parser.add_argument(
+        "--group_column",
+        type=str,
+        default="",
+        help="the column that identifies related images, such as a patient ID. The pack keeps it "
+        "however many distinct values it has",
+    )
+    parser.add_argument(
+        "--image_column",
+        type=str,
+        default="",
+        help="the parquet column that holds the images. It is needed only if that is ambiguous",
+    )
 
 
 def _pack(arguments: Namespace) -> Result:
@@ -137,7 +176,7 @@ def _pack(arguments: Namespace) -> Result:
 
 
 def _declare_preview(parser: Parser) -> None:
-    parser.add_pretrain_options(out="a .png file")
+    parser.add_pretrain_options(out="the .png file that the picture is saved in")
     add_overwrite(parser)
 
 
@@ -160,7 +199,7 @@ def _preview(arguments: Namespace) -> Result:
     request = Request(config, Ranks(local_device()), runs_model=False)
     index, ranks = request.index, request.ranks
     output.protect(index.files())
-    # Flat images are what one looks for in a preview, so they get a note and are not refused.
+    # A preview is how a user spots images with no contrast, so they get a note, not an error.
     measured, fault = measure_range(index, request.draft.data)
     config = request.resolve(kept={"data.value_range": measured.value_range})
     check_dataset(index, config.data, refuse_flat=False, range_fault=fault)
@@ -183,7 +222,14 @@ def _preview(arguments: Namespace) -> Result:
 
 
 COMMANDS = [
-    Command("data scan", "check every image", _declare_scan, _scan),
-    Command("data pack", "write indexed tar shards", _declare_pack, _pack),
-    Command("data preview", "draw images beside their views", _declare_preview, _preview),
+    Command(
+        "data scan",
+        "check every image of a dataset, and list the unusable ones",
+        _declare_scan,
+        _scan,
+    ),
+    Command("data pack", "convert a dataset into indexed tar shards", _declare_pack, _pack),
+    Command(
+        "data preview", "draw some images beside their augmented views", _declare_preview, _preview
+    ),
 ]

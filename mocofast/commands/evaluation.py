@@ -1,4 +1,4 @@
-"""The commands eval, predict, embed and similar."""
+"""The commands `eval`, `predict`, `embed` and `similar`, which run trained weights on images."""
 
 from dataclasses import fields
 from functools import partial
@@ -17,19 +17,21 @@ if TYPE_CHECKING:
 
 def _declare_backbone(parser: Parser, precision: Precision) -> None:
     add_weights(parser)
-    # Errors that pretraining shares name these by their config keys, so both spellings work.
+    # Error messages that are shared with pretraining name these options by their config keys, so
+    # each flag is also accepted under that name.
     parser.add_argument(
         "--precision",
         "--train.precision",
         type=Precision,
         default=precision,
-        help="of the backbone",
+        help="the number format in which the backbone computes",
     )
     parser.add_argument(
         "--channels",
         "--data.channels",
         type=int | None,
-        help="bands of an image; by default the weights' own. RGB weights adapt to any number",
+        help="the number of channels (bands) in an image; by default, the number that the weights "
+        "take. RGB weights are adapted to any number",
     )
     parser.add_value_range("by default, as in pretraining")
     parser.add_max_unusable()
@@ -38,43 +40,87 @@ def _declare_backbone(parser: Parser, precision: Precision) -> None:
 
 def _declare_loading(parser: Parser, precision: Precision) -> None:
     _declare_backbone(parser, precision)
-    parser.add_argument("--batch_size", type=int, default=256, help="over all ranks")
     parser.add_argument(
-        "--backend", "--data.backend", type=BackendName, default="auto", help="as data.backend"
+        "--batch_size",
+        type=int,
+        default=256,
+        help="the number of images in a batch, summed over all ranks",
+    )
+    parser.add_argument(
+        "--backend",
+        "--data.backend",
+        type=BackendName,
+        default="auto",
+        help="the loader backend that decodes and crops the images",
     )
     color = OPTIONS["data.color"]
     parser.add_argument(
-        "--color", "--data.color", type=color.type, default=color.default, help="as data.color"
+        "--color",
+        "--data.color",
+        type=color.type,
+        default=color.default,
+        help="where the loader's colour operations run, as in pretraining's data.color",
     )
-    parser.add_argument("--workers", "--data.workers", type=int | None, help="as data.workers")
+    parser.add_argument(
+        "--workers",
+        "--data.workers",
+        type=int | None,
+        help="the number of loader processes per rank; by default, chosen from the core count",
+    )
     parser.add_argument(
         "--group_column",
         "--data.group_column",
         type=str | None,
-        help="the column that identifies related images, such as a patient ID. They are never each "
-        "other's neighbours. By default the run's, if the images have it; '' for none",
+        help="the column that identifies related images, such as a patient ID. They are never "
+        "each other's neighbours. By default, it is the pretraining run's column if the "
+        "images have it. Give '' for none",
     )
 
 
 def _declare_labelled(parser: Parser, precision: Precision) -> None:
     _declare_loading(parser, precision)
-    parser.add_argument("--train", type=str, required=True, help="labelled images to learn from")
-    parser.add_argument("--val", type=str, required=True, help="labelled images to classify")
     parser.add_argument(
-        "--label_fraction", type=float, default=1.0, help="use this share of each class of --train"
+        "--train", type=str, required=True, help="the labelled images to learn from"
     )
-    parser.add_argument("--seed", type=int, default=0, help="of that share, and of any training")
+    parser.add_argument(
+        "--val", type=str, required=True, help="the labelled images on which accuracy is measured"
+    )
+    parser.add_argument(
+        "--label_fraction",
+        type=float,
+        default=1.0,
+        help="use only this fraction of the images in each class of --train",
+    )
+    parser.add_argument(
+        "--seed",
+        type=int,
+        default=0,
+        help="the random seed for choosing a fraction of the labels, and for training a classifier",
+    )
 
 
 def _declare_knn(parser: Parser) -> None:
     _declare_labelled(parser, "fp32")
-    parser.add_argument("--features", type=Features, default="pooled", help="what is compared")
-    parser.add_argument("--k", type=int | None, help="neighbours; by default it follows --train")
+    parser.add_argument(
+        "--features",
+        type=Features,
+        default="pooled",
+        help="the features to compare: the backbone's pooled output, or the projection head's "
+        "output",
+    )
+    parser.add_argument(
+        "--k",
+        type=int | None,
+        help="the number of neighbours that vote; by default, chosen from the sizes of the "
+        "classes in --train, and at most 200",
+    )
 
 
 def _declare_classifier(parser: Parser) -> None:
     _declare_labelled(parser, "auto")
-    parser.add_argument("--epochs", type=int, default=100, help="passes over --train")
+    parser.add_argument(
+        "--epochs", type=int, default=100, help="the number of training passes over --train"
+    )
     parser.add_argument("--out", type=str, default="", help="also save the classifier in this file")
     add_overwrite(parser)
 
@@ -82,16 +128,22 @@ def _declare_classifier(parser: Parser) -> None:
 def _declare_linear(parser: Parser) -> None:
     _declare_classifier(parser)
     parser.add_argument(
-        "--lr", type=float | None, help="by default, the best on held-out images; the paper's is 30"
+        "--lr",
+        type=float | None,
+        help="the initial learning rate; by default, the one that does best on held-out training "
+        "images. The MoCo paper uses 30",
     )
     parser.add_argument(
-        "--cached", action="store_true", help="fast: features computed once, with no augmentation"
+        "--cached",
+        action="store_true",
+        help="compute the features once and train on those. That is much faster, but has no "
+        "augmentation",
     )
 
 
 def _declare_finetune(parser: Parser) -> None:
     _declare_classifier(parser)
-    parser.add_argument("--lr", type=float, default=0.03, help="at the start")
+    parser.add_argument("--lr", type=float, default=0.03, help="the initial learning rate")
 
 
 def _eval(protocol: Literal["knn", "linear", "finetune"], arguments: Namespace) -> Result:
@@ -105,12 +157,17 @@ def _eval(protocol: Literal["knn", "linear", "finetune"], arguments: Namespace) 
 
 def _declare_segment(parser: Parser) -> None:
     _declare_backbone(parser, "fp32")
-    layout = "a folder with `images/` and `masks/`, whose files have equal stems"
-    parser.add_argument("--train", type=str, required=True, help=f"to learn from: {layout}")
-    parser.add_argument("--val", type=str, required=True, help=f"to score on: {layout}")
-    parser.add_argument("--seed", type=int, default=0, help="of the probe's training")
+    layout = "a folder with `images/` and `masks/`, where each mask has its image's file stem"
+    parser.add_argument("--train", type=str, required=True, help=f"the training set: {layout}")
+    parser.add_argument("--val", type=str, required=True, help=f"the validation set: {layout}")
     parser.add_argument(
-        "--out", type=str, default="", help="a .png of some images, masks and predictions"
+        "--seed", type=int, default=0, help="the random seed for training the linear probe"
+    )
+    parser.add_argument(
+        "--out",
+        type=str,
+        default="",
+        help="also draw some validation images, their masks and the predictions in this .png file",
     )
     add_overwrite(parser)
 
@@ -130,7 +187,12 @@ def _evaluation(arguments: Namespace) -> "Evaluation":
 
 def _declare_images(parser: Parser, out: str) -> None:
     _declare_loading(parser, "fp32")
-    parser.add_argument("--data", type=str, required=True, help="the images")
+    parser.add_argument(
+        "--data",
+        type=str,
+        required=True,
+        help="the images: a folder, tar shards or a file that lists images",
+    )
     parser.add_argument("--out", type=str, required=True, help=out)
     add_overwrite(parser)
 
@@ -142,7 +204,7 @@ def _embed(arguments: Namespace) -> Result:
 
 
 def _declare_predict(parser: Parser) -> None:
-    _declare_images(parser, "a .csv file, with the columns path, class and probability")
+    _declare_images(parser, "the .csv file to write, with the columns path, class and probability")
 
 
 def _predict(arguments: Namespace) -> Result:
@@ -154,11 +216,23 @@ def _predict(arguments: Namespace) -> Result:
 
 
 def _declare_similar(parser: Parser) -> None:
-    _declare_images(parser, "a .png file")
-    parser.add_argument("--before", type=str, default="", help="other weights, to compare with")
-    parser.add_argument("--rows", type=int, default=8, help="images to find neighbours for")
-    parser.add_argument("--neighbours", type=int, default=7, help="for each of them")
-    parser.add_argument("--seed", type=int, default=0, help="another one draws other images")
+    _declare_images(parser, "the .png file that the picture is saved in")
+    parser.add_argument(
+        "--before",
+        type=str,
+        default="",
+        help="other weights, such as those before pretraining, whose neighbours are drawn "
+        "alongside for comparison",
+    )
+    parser.add_argument(
+        "--rows", type=int, default=8, help="the number of random images to find neighbours for"
+    )
+    parser.add_argument(
+        "--neighbours", type=int, default=7, help="the number of neighbours drawn for each image"
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, help="the random seed that chooses the images"
+    )
 
 
 def _similar(arguments: Namespace) -> Result:
@@ -170,30 +244,35 @@ def _similar(arguments: Namespace) -> Result:
 
 
 COMMANDS = [
-    Command("eval knn", "weighted kNN accuracy", _declare_knn, partial(_eval, "knn")),
+    Command(
+        "eval knn",
+        "measure the accuracy of a weighted kNN classifier",
+        _declare_knn,
+        partial(_eval, "knn"),
+    ),
     Command(
         "eval linear",
-        "accuracy of a linear classifier on the frozen backbone",
+        "measure a linear classifier's accuracy on the frozen backbone",
         _declare_linear,
         partial(_eval, "linear"),
     ),
     Command(
         "eval finetune",
-        "accuracy after training the whole backbone",
+        "measure the accuracy after fine-tuning the whole backbone",
         _declare_finetune,
         partial(_eval, "finetune"),
     ),
     Command(
         "eval segment",
-        "mIoU of a linear classifier for each pixel, on the frozen backbone",
+        "measure a per-pixel linear probe's mIoU on the frozen backbone",
         _declare_segment,
         _segment,
     ),
     Command("predict", "label new images with a saved classifier", _declare_predict, _predict),
     Command(
         "embed",
-        "write the backbone's pooled features",
-        partial(_declare_images, out="an .npz file"),
+        "write each image's pooled backbone features to a file",
+        partial(_declare_images, out="the .npz file that the features are saved in"),
         _embed,
     ),
     Command("similar", "draw images beside their nearest neighbours", _declare_similar, _similar),

@@ -1,4 +1,4 @@
-"""export and report."""
+"""The commands `export`, which converts weights, and `report`, which charts runs in HTML."""
 
 from jsonargparse import Namespace
 
@@ -9,9 +9,14 @@ from mocofast.commands.command import Command, Result, add_overwrite, add_weight
 def _declare_export(parser: Parser) -> None:
     formats = ("torchvision", "timm", "transformers", "detectron2", "moco", "onnx", "state_dict")
     add_weights(parser)
-    parser.add_argument("--format", choices=formats, required=True, help="the target library")
     parser.add_argument(
-        "--out", type=str, required=True, help="a file; for timm and transformers, a folder"
+        "--format", choices=formats, required=True, help="the library or file format to export to"
+    )
+    parser.add_argument(
+        "--out",
+        type=str,
+        required=True,
+        help="the file to write, or the folder for timm and transformers",
     )
     add_overwrite(parser)
 
@@ -46,8 +51,10 @@ def _export(arguments: Namespace) -> Result:
 
 
 def _declare_report(parser: Parser) -> None:
-    parser.add_argument("runs", nargs="+", help="run folders")
-    parser.add_argument("--out", type=str, required=True, help="an .html file")
+    parser.add_argument("runs", nargs="+", help="the folders of one or more runs")
+    parser.add_argument(
+        "--out", type=str, required=True, help="the .html file that the report is saved in"
+    )
     add_overwrite(parser)
 
 
@@ -60,6 +67,8 @@ def _report(arguments: Namespace) -> Result:
 
 
 COMMANDS = [
-    Command("export", "hand the weights to another library", _declare_export, _export),
-    Command("report", "one HTML page of curves and tables", _declare_report, _report),
+    Command("export", "save the weights in another library's format", _declare_export, _export),
+    Command(
+        "report", "write one HTML page with the curves and tables of runs", _declare_report, _report
+    ),
 ]

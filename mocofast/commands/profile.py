@@ -1,4 +1,4 @@
-"""profile."""
+"""The `profile` command, which times each stage of training and names the bottleneck."""
 
 import os
 from functools import partial
@@ -13,9 +13,16 @@ from mocofast.commands.command import Command, Result, add_overwrite, figure, gu
 
 
 def _declare_profile(parser: Parser) -> None:
-    parser.add_argument("--rounds", type=int, default=3, help="batches timed per worker and stage")
     parser.add_argument(
-        "--step_ms", type=float | None, help="run no model, and assume a step of this length"
+        "--rounds",
+        type=int,
+        default=3,
+        help="the number of batches that are timed for each stage and loader worker",
+    )
+    parser.add_argument(
+        "--step_ms",
+        type=float | None,
+        help="run no model, and assume that a training step takes this many milliseconds",
     )
     parser.add_argument("--chart", type=str, default="", help="write a bar chart to this .png file")
     parser.add_argument("--trace", type=str, default="", help="write a profiler trace to this file")
@@ -69,5 +76,10 @@ def _profile(arguments: Namespace) -> Result:
 
 
 COMMANDS = [
-    Command("profile", "time each stage alone, and name the bottleneck", _declare_profile, _profile)
+    Command(
+        "profile",
+        "time each stage of training alone, and name the bottleneck",
+        _declare_profile,
+        _profile,
+    )
 ]

@@ -1,4 +1,4 @@
-"""ablate race."""
+"""The `ablate race` command, which compares recipes by accuracy against training time."""
 
 from jsonargparse import Namespace
 
@@ -15,7 +15,8 @@ from mocofast.commands.command import (
 )
 from mocofast.engine.config import PRESETS
 
-_RIVALS = {True: ["cifar10-cpu", "v3-cpu"], False: ["v2", "v3"]}  # By whether it is for a CPU.
+# The presets that a candidate is raced against by default, by whether it is a preset for a CPU.
+_RIVALS = {True: ["cifar10-cpu", "v3-cpu"], False: ["v2", "v3"]}
 
 
 def _declare(parser: Parser) -> None:
@@ -23,22 +24,36 @@ def _declare(parser: Parser) -> None:
         "--recipes",
         nargs="+",
         choices=PRESETS,
-        help="the presets to run; by default --preset, and v2 and v3 or their forms for a CPU. "
-        "With a teacher, the default rival is `adapt` if there is a model.init, and else `fast`",
+        help="the presets to compare. By default, --preset runs against v2 and v3, or against "
+        "their CPU versions. With a teacher, it runs against `adapt` if model.init is set, "
+        "and otherwise against `fast` or `fast-cpu`",
     )
     parser.add_argument(
         "--minutes",
         nargs="+",
         type=float,
-        help="the budgets; by default 2 6 18, or up to the time of a train.epochs that you name",
+        help="the time budgets in minutes, for each of which every recipe is trained; by default "
+        "2 6 18. If you set train.epochs, the default is three budgets up to the time that "
+        "those epochs take",
     )
     parser.add_argument(
-        "--lr_scales", nargs="+", type=float, default=[1], help="multiples of each recipe's rate"
+        "--lr_scales",
+        nargs="+",
+        type=float,
+        default=[1],
+        help="the factors on each recipe's learning rate to try",
     )
     parser.add_argument(
-        "--seeds", nargs="+", type=int, help="a run for each; by default train.seed"
+        "--seeds",
+        nargs="+",
+        type=int,
+        help="the random seeds with which each run is repeated; by default, only train.seed",
     )
-    parser.add_argument("--linear", action="store_true", help="also score by a cached linear probe")
+    parser.add_argument(
+        "--linear",
+        action="store_true",
+        help="also score each run with a linear probe on cached features",
+    )
     parser.add_pretrain_options(out="the folder for the runs and report.html", preset=None)
     add_overwrite(parser)
 

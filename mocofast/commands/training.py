@@ -1,4 +1,4 @@
-"""pretrain, demo, ablate and doctor."""
+"""The commands `pretrain`, `demo` and `ablate`, which train, and the diagnostic `doctor`."""
 
 import time
 from dataclasses import asdict
@@ -28,7 +28,11 @@ from mocofast.engine.config import Config
 
 def _declare_pretrain(parser: Parser) -> None:
     parser.add_pretrain_options(out="the run folder. Given alone, it continues that run")
-    parser.add_argument("--extend", action="store_true", help="let a run's train.epochs grow")
+    parser.add_argument(
+        "--extend",
+        action="store_true",
+        help="allow an existing run to continue with a larger train.epochs",
+    )
     parser.add_argument(
         "--dry_run",
         action="store_true",
@@ -37,7 +41,8 @@ def _declare_pretrain(parser: Parser) -> None:
 
 
 def _pretrain(arguments: Namespace) -> Result:
-    config, started = arguments.config, time.perf_counter()  # Importing torch takes seconds.
+    # The clock starts here, so that it counts the seconds that importing torch takes.
+    config, started = arguments.config, time.perf_counter()
     stored = RunFolder(config.out).stored_config() if config.out else None
     interpret_if_asked(stored if stored and "train.kernels" not in config.named else config)
     if arguments.dry_run:
@@ -133,12 +138,19 @@ COMMANDS = [
     ),
     Command(
         "demo",
-        "pretrain on generated images, with kNN before and after",
-        lambda parser: parser.add_argument("--out", type=str, default="runs/demo", help="a folder"),
+        "pretrain on generated images, and show the gain in kNN accuracy",
+        lambda parser: parser.add_argument(
+            "--out",
+            type=str,
+            default="runs/demo",
+            help="the folder for the generated images and the runs",
+        ),
         _demo,
     ),
     Command(
         "ablate", "run a set of the paper's ablations, and report it", _declare_ablate, _ablate
     ),
-    Command("doctor", "versions, devices, and which fast paths work here", lambda _: None, _doctor),
+    Command(
+        "doctor", "show versions, devices, and which fast paths work here", lambda _: None, _doctor
+    ),
 ]

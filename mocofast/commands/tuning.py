@@ -1,4 +1,4 @@
-"""tune."""
+"""The `tune` command, which finds and stores the fastest way to run a training step here."""
 
 from jsonargparse import Namespace
 
@@ -8,7 +8,9 @@ from mocofast.commands.command import Command, Result, figure, interpret_if_aske
 
 def _declare_tune(parser: Parser) -> None:
     parser.add_argument(
-        "--quick", action="store_true", help="only the large choices: no tiles, no torch.compile"
+        "--quick",
+        action="store_true",
+        help="try only the choices that matter most, and skip tile shapes and torch.compile",
     )
     parser.add_pretrain_options()
 
@@ -20,7 +22,7 @@ def _tune(arguments: Namespace) -> Result:
     from mocofast.engine.training.tuning.tuner import tune
 
     config = arguments.config
-    with join_ranks(config.train.timeout_s):  # Both searches share one connection.
+    with join_ranks(config.train.timeout_s):  # Both searches share one process group.
         found = tune(config, wide=not arguments.quick)
         found["decoder"] = tune_decoder(config) if config.data.path else None
     rows = [
