@@ -1,4 +1,8 @@
-"""The four source folders install inside `mocofast`, so they cannot shadow a user's `data`."""
+"""The script that builds and installs the mocofast package.
+
+`engine`, `kernels`, `data` and `bench` install inside `mocofast`, so that they cannot shadow a
+user's own package with a name such as `data`.
+"""
 
 import re
 from pathlib import Path
@@ -13,7 +17,7 @@ PACKAGES = {*FOLDERS} | {
     f"{package}.{inner}" for package, folder in FOLDERS.items() for inner in find_packages(folder)
 }
 
-# What is imported only when a dataset needs it.
+# These extras read further file formats and storage. Each is imported only if a dataset needs it.
 FORMATS = {
     "dicom": ["pydicom>=3", "imagecodecs>=2024.1"],  # See data/images/dicom_codecs.py.
     "gcs": ["gcsfs"],
@@ -24,7 +28,7 @@ FORMATS = {
 }
 
 ONNX = ["onnx", "onnxruntime", "onnxscript"]
-MLFLOW = ["mlflow-skinny>=3", "alembic", "sqlalchemy"]  # Its default store is an SQLite file.
+MLFLOW = ["mlflow-skinny>=3", "alembic", "sqlalchemy"]  # MLflow stores in SQLite by default.
 
 setup(
     name="mocofast",
@@ -75,7 +79,7 @@ setup(
         "dev": [
             *(package for name in FORMATS for package in FORMATS[name]),
             "datasets>=3",
-            "flask-cors",  # With Flask, all that moto's server needs for S3.
+            "flask-cors",  # It brings Flask, and moto's mock server needs only those two for S3.
             "hypothesis",
             "import-linter",
             *MLFLOW,

@@ -1,4 +1,4 @@
-"""BYOL (Grill et al., 2020) as a method of your own.
+"""An example of a custom pretraining method: BYOL (Grill et al., 2020).
 
 mocofast pretrain --moco.mechanism import:examples.byol:Byol --data.path IMAGES --out runs/byol
 
@@ -24,7 +24,8 @@ class Byol(mocofast.Method):
         return mlp(width, hidden, dim), mlp(dim, hidden, dim)
 
     def losses(self, step: mocofast.Step) -> dict[str, Tensor]:
-        # Both are unit vectors [2 views, images, dim], and each key is of the query's other view.
+        # Queries and keys are unit vectors, [2 views, images, dim]. Each key comes from the other
+        # view of its query's image.
         predictions, targets = step.queries(), step.keys()
         squared_errors = (predictions - targets).square().sum(-1)
         return {"byol": squared_errors.mean(1).sum()}

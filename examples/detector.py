@@ -16,8 +16,9 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 
 
 def build_detector(weights: str, arch: str) -> nn.Module:
-    # Ordinary BatchNorm, trained: frozen BN makes these features diverge. With several GPUs,
-    # also call nn.SyncBatchNorm.convert_sync_batchnorm.
+    # The BatchNorm layers are ordinary ones that train, since frozen BatchNorm makes training
+    # diverge on MoCo's features. With several GPUs, also call
+    # nn.SyncBatchNorm.convert_sync_batchnorm.
     resnet = torchvision.models.get_model(arch)
     width, resnet.fc = resnet.fc.in_features, nn.Identity()
     resnet.load_state_dict(torch.load(weights, weights_only=True))

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""torchrun, with the same arguments, but it exits with the status of its ranks.
+"""A wrapper for torchrun that takes the same arguments, but exits with the status of its ranks.
 
 torchrun itself turns every failure into status 1. A scheduler then cannot tell a mistake in the
 input (2) or a stop on request (75) from a crash (1).

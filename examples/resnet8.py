@@ -1,9 +1,9 @@
-"""`resnet8` for your own code, with only torch and torchvision. Copy this file.
+"""A standalone `resnet8` that needs only torch and torchvision. Copy it into your own code.
 
     mocofast export runs/mine --format state_dict --out resnet8.pt
     backbone = resnet8("resnet8.pt")
 
-It maps normalised images to 128 features. `export` prints the normalisation.
+The backbone maps normalised images to 128 features. `export` prints the mean and std to use.
 """
 
 from collections import OrderedDict
