@@ -61,10 +61,10 @@ def count_uncached(
 ) -> int:
     """Return how many images have no features in the teacher's cache.
 
-    Only the images `ids` are counted, or by default all. Features that are out of date count as
-    cached.
+    Only the images `ids` are counted, or by default all. An image that has changed since it was
+    cached is not counted, because only decoding it would show that.
     """
-    file = TargetFile.find(_path(source, config, runtime), len(source), config.moco.dim)
+    file = _matching(_path(source, config, runtime), len(source), teacher_of(config).output)
     return (len(source) if ids is None else len(ids)) - (file.count_filled(ids) if file else 0)
 
 
@@ -88,10 +88,12 @@ def _opened(path: Path, images: int, output: torch.Tensor) -> TargetFile:
     """
     for leftover in path.parent.glob(f".{path.name}.*{PARTIAL_SUFFIX}"):
         leftover.unlink()
+    return _matching(path, images, output) or TargetFile.create(path, images, output.numpy())
+
+
+def _matching(path: Path, images: int, output: torch.Tensor) -> TargetFile | None:
     found = TargetFile.find(path, images, len(output))
-    if found and outputs_agree(output, torch.from_numpy(found.fixed_output)):
-        return found
-    return TargetFile.create(path, images, output.numpy())
+    return found if found and outputs_agree(output, torch.from_numpy(found.fixed_output)) else None
 
 
 def _path(source: Source, config: Config, runtime: Runtime) -> Path:

@@ -33,7 +33,7 @@ def fitted_to_budget(config: Config, source: Source, ranks: Ranks, started: floa
     A few real steps are timed to find that length. `started` is the `time.perf_counter` value at
     which the job began.
     """
-    if earlier := ranks.on_leader(lambda: _as_an_earlier_start_fitted_it(config, len(source))):
+    if earlier := ranks.on_leader(lambda: as_an_earlier_start_fitted_it(config, len(source))):
         return earlier
     pace = Pace.measure(config, source, ranks)
     return ranks.on_leader(lambda: longest_run(config, pace, time.perf_counter() - started))
@@ -66,13 +66,13 @@ def longest_run(config: Config, pace: Pace, spent: float) -> Config:
     )
 
 
-def _as_an_earlier_start_fitted_it(config: Config, images: int) -> Config | None:
+def as_an_earlier_start_fitted_it(config: Config, images: int) -> Config | None:
     """Return the config with the length that an earlier start of this run chose, or else None.
 
     So a run that was stopped before its first checkpoint keeps its length, provided that its recipe
     and dataset are the same. `images` is the dataset's size.
     """
-    if (stored := RunFolder(config.out).stored_config()) is None:
+    if not config.out or (stored := RunFolder(config.out).stored_config()) is None:
         return None
     fitted = with_length(config, stored.train.epochs, images // config.train.batch_size)
     then, now = flatten(asdict(stored)), flatten(asdict(fitted))

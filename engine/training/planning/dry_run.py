@@ -10,7 +10,7 @@ from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import join_ranks
 from mocofast.engine.runtime.hardware import describe_device
 from mocofast.engine.runtime.plan import rank_counts
-from mocofast.engine.training.planning.budget import longest_run
+from mocofast.engine.training.planning.budget import as_an_earlier_start_fitted_it, longest_run
 from mocofast.engine.training.planning.pace import Pace
 from mocofast.engine.training.resume import require_one_batch, with_growth_kept
 from mocofast.engine.training.settings import Request, check_draft, show_followed
@@ -51,7 +51,8 @@ def dry_run(asked: Config, started: float) -> Forecast:
         if config.train.minutes and not stored:
             # The real job would also spend this time on timing its steps.
             spent = time.perf_counter() - started
-            config = ranks.on_leader(lambda: longest_run(config, pace, spent))
+            earlier = ranks.on_leader(lambda: as_an_earlier_start_fitted_it(config, pace.images))
+            config = earlier or ranks.on_leader(lambda: longest_run(config, pace, spent))
         if ranks.leads:
             show_followed(config)
         return Forecast(

@@ -27,7 +27,7 @@ from mocofast.engine.training.phases import Phases
 
 _SECONDS_A_TIMING = 2.0
 # The steps of the run that is set up for timing. A much shorter one might skip a resolution.
-_STEPS_WITH_EVERY_SIZE = 1000
+_STEPS_WITH_EVERY_SIZE = 10**10
 
 
 @dataclass(frozen=True)
@@ -63,19 +63,23 @@ class Pace:
             runtime = phases.loader_runtime
             loader = open_loader(source, config, runtime, phases.largest_step_bytes)
             set_up = time.perf_counter() - started
+            # A node may have been refused its cache, and all ranks must time the same steps.
+            is_cached = not ranks.any(loader.cache is None)
             for phase in phases.schedule.phases:
                 if phase != phases.current:
                     set_up += _seconds(partial(phases.change_to, phase), 1, ranks)
-                if loader.cache and not step_by_size:
+                if is_cached and not step_by_size:
                     cold = _seconds_a_step(phases, loader, count(), phases.steps_per_epoch - 2)
                 # Repeated batches come from the cache, as all do after the first epoch.
-                steps = cycle(range(2)) if loader.cache else count()
+                steps = cycle(range(2)) if is_cached else count()
                 step_by_size[phase.size] = _seconds_a_step(phases, loader, steps)
-            memory = peak_memory_gb(ranks.device) + _unfilled_cache_gb(loader, config, ranks)
+            memory = peak_memory_gb(ranks.device)
+            memory += _unfilled_cache_gb(loader, config, ranks) if is_cached else 0
         teacher = 0.0
         if config.moco.method.teacher and with_teacher_pass:
-            own = None if config.moco.method.teacher == "cached" else sample
-            others = (each for each in monitored if each.fingerprint != source.fingerprint)
+            others = [each for each in monitored if each.fingerprint != source.fingerprint]
+            needs_all = config.moco.method.teacher == "cached" or len(others) < len(monitored)
+            own = None if needs_all else sample
             images = ranks.on_leader(
                 lambda: (
                     count_uncached(source, config, runtime, own)
