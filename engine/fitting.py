@@ -20,6 +20,8 @@ ONLY_FOR_RESNETS = ("model.stem", "model.zero_init_residual")
 
 _SMALLEST_BATCH, _STEPS_AN_EPOCH = 16, 8
 _WARMUP_EPOCHS = 5  # For a rate that grew with the batch (Goyal et al., 2017).
+# A schedule that changes once an epoch would hardly lower the learning rate in a shorter run.
+_FEWEST_EPOCHS_FOR_STEPS = 10
 _ADAPT_STEPS, _ADAPT_HEAD_STEPS = 150, 30
 # A stream reads 128 neighbours, so this makes a window a tenth of the dataset.
 _IMAGES_A_STREAM, _FEWEST_STREAMS, _ENOUGH_STREAMS = 1280, 16, 1024
@@ -72,8 +74,12 @@ def values_for_length(values: Values, epochs: float, steps_per_epoch: int) -> Va
     """
     share, head_only = epochs / values["train.epochs"], values["optim.head_only_epochs"]
     head_only = min(head_only, max(head_only * share, _ADAPT_HEAD_STEPS / steps_per_epoch))
+    schedule = values["optim.schedule"]
+    if schedule in ("cosine", "steps") and epochs < _FEWEST_EPOCHS_FOR_STEPS:
+        schedule = "cosine_by_step"
     return {
         "train.epochs": epochs,
+        "optim.schedule": schedule,
         "optim.warmup_epochs": values["optim.warmup_epochs"] * share,
         "optim.head_only_epochs": min(head_only, epochs / 2),
     }

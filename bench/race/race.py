@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 # Every recipe takes these from the candidate, so that all train one network on the same pixels.
 _SHARED_KEYS = ("model.arch", "model.stem", "data.image_size")
 _OF_AN_ENTRY = (
-    *("optim.lr", "optim.scale_lr", "train.epochs"),
+    *("optim.lr", "optim.scale_lr", "optim.schedule", "train.epochs"),
     *("optim.warmup_epochs", "optim.head_only_epochs"),
 )
 _NO_MONITOR = {"monitor.train": "", "monitor.val": ""}

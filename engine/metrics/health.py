@@ -25,6 +25,8 @@ def config_warnings(config: Config, samples: int) -> Iterator[str]:
         )
     if optim.head_only_epochs >= config.train.epochs:
         yield "The backbone never trains, since optim.head_only_epochs spans the whole run."
+    if config.train.minutes and optim.warmup_epochs >= config.train.epochs:
+        yield f"The warm-up never ends, since the run has only {config.train.epochs:.3g} epochs."
     if moco.shuffles and moco.bn_group_size == batch:
         yield "With a single BN group, shuffle-BN does nothing. Lower moco.bn_group_size."
 

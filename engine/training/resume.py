@@ -238,6 +238,7 @@ def _check_recipe(
         # Naming another preset asks for all of its values, except those that a new run would have
         # taken from the dataset, the initial weights or the teacher.
         taken = (*FOLLOWERS, *BEFORE_THE_KEY, *(_FROM_WEIGHTS if then["model.init"] else ()))
+        taken += ("optim.schedule",) if then["train.minutes"] else ()
         taken += _FROM_TEACHER if then["model.teacher"] else ()
         taken += BAND_KEYS if then["data.channels"] != 3 else ()
         now |= {key: value for key, value in flatten(asdict(asked)).items() if key not in taken}

@@ -9,6 +9,7 @@ import yaml
 
 import mocofast
 from mocofast.cli import main
+from mocofast.engine.optim.schedule import learning_rate
 from mocofast.engine.teacher import teacher_pass
 from mocofast.engine.training.planning.budget import with_length
 from mocofast.engine.training.step import TrainStep
@@ -142,6 +143,11 @@ def test_a_budget_that_cannot_be_met_is_refused_before_any_work(images, tmp_path
 def test_adapt_trains_its_backbone_in_a_budget_below_one_epoch():
     config = with_length(mocofast.Config.preset("adapt").fitted(256_000), 0.2, 1000)
     assert (config.train.total_steps(1000), config.optim.head_only_epochs) == (200, 0.04)
+
+
+def test_v2s_learning_rate_falls_in_a_budget_below_one_epoch():
+    config = with_length(mocofast.Config.preset("v2").fitted(256_000), 0.5, 1000)
+    assert learning_rate(config, 499, 1000) < 0.01 * learning_rate(config, 10, 1000)
 
 
 def test_two_ranks_agree_on_one_length(images, tmp_path):
