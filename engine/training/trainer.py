@@ -182,6 +182,8 @@ def _train(
 
     # The step is built this late so that a mistake in the dataset or the run folder is reported
     # before minutes of compiling.
+    if config.moco.method.teacher == "live":  # Each rank loads it from its own node's files.
+        ranks.require_agreement({"digest": teacher_of(config).digest}, "the teacher")
     phases = resources.enter_context(Phases(config, ranks, len(source), done))
     history, runtime = _restore(phases.step, config, request, checkpoint), phases.loader_runtime
     monitor = KnnMonitor(config, runtime) if config.monitor.train else None
