@@ -20,7 +20,7 @@ from mocofast.base.marks import Kind
 from mocofast.base.outputs import Output
 from mocofast.base.signals import Stopped, stop_requests
 from mocofast.data.config import BackendName, ColorChoice, DataConfig, Ranges
-from mocofast.data.readers.kinds import is_image
+from mocofast.data.readers.kinds import is_array, is_image
 from mocofast.engine.config import Config, Features, InferenceConfig, Precision, TrainConfig
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.evaluation.accuracy import Accuracy
@@ -242,7 +242,8 @@ class Evaluation:
         `data` is a dataset or a single image file. Rank 0 does all of the work.
         """
         output = self._output("predictions", data)
-        is_one_image = is_image(data) and Path(data).is_file()
+        is_one_image = (is_image(data) or is_array(data)) and Path(data).is_file()
+        dataset = [Path(data).read_bytes()] if is_one_image else data
 
         def label() -> Predictions:
             if pretrained.classifier is None:
@@ -251,9 +252,7 @@ class Evaluation:
                     "`mocofast eval linear --out` or `mocofast eval finetune --out`."
                 )
             alone = replace(runtime, ranks=Ranks(runtime.device))
-            images = ImageSet.open(
-                [Path(data).read_bytes()] if is_one_image else data, config, alone
-            )
+            images = ImageSet.open(dataset, config, alone)
             _protect(output, images)
             path_of = (lambda _: data) if is_one_image else images.source.path
             classifier, classes = pretrained.with_classifier(), pretrained.classifier.classes
@@ -262,7 +261,7 @@ class Evaluation:
 
         # Unusable files are listed in the result, so the limit on their share is lifted.
         job = replace(self, max_unusable=1.0, group_column="")
-        with job._open(data) as (pretrained, config, runtime):
+        with job._open(dataset) as (pretrained, config, runtime):
             return runtime.ranks.on_leader(label)
 
     def embed(self, data: str) -> tuple[int, int]:

@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 import torch
 from torch import nn
 
+from mocofast.base.errors import UsageError
 from mocofast.engine.evaluation.features import ImageSet
 
 # This matches the start of a cell that a spreadsheet would run as a formula. A plain negative
@@ -43,6 +44,11 @@ def write_predictions(
         Counter[int](),
     )
     for logits, ids in images.batches(classifier, "predicting"):
+        if len(odd := ids[~logits.isfinite().all(1)]):
+            raise UsageError(
+                f"The classifier's output for {path_of(int(odd[0]))} is not finite. Use "
+                "--precision fp32, or train the classifier again with a lower learning rate."
+            )
         probabilities, best = logits.float().softmax(1).max(1)
         counts.update(best.tolist())
         rows.writerows(
