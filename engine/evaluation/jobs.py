@@ -133,6 +133,7 @@ class Evaluation:
             cache_gb=self.cache_gb,
             image_size=theirs.data.image_size,
             channels=theirs.data.channels,
+            tiff_channels=theirs.data.tiff_channels,
             backend=self.backend,
             color=self.color,
             workers=self.workers,

@@ -14,13 +14,16 @@ from mocofast.engine.config import AnyConfig, flatten
 
 ENTRY = "mocofast"
 KEYS = "augment.mean", "augment.std", "data.image_size", "data.value_range", "data.channels"
+TIFF_KEY = "data.tiff_channels"
 
 
 def input_settings(config: AnyConfig) -> dict[str, Any]:
     values = flatten(asdict(config))
     for key in ("augment.mean", "augment.std"):  # One entry may stand for all channels.
         values[key] *= config.data.channels // len(values[key])
-    return {key: values[key] for key in KEYS}
+    # Only its unusual value is written, since it means nothing to most users of the file.
+    unusual = [TIFF_KEY] if config.data.first_channel else []
+    return {key: values[key] for key in (*KEYS, *unusual)}
 
 
 def with_input_settings(state: Mapping[str, Tensor], config: AnyConfig) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from mocofast.base.errors import UsageError
 from mocofast.engine.checkpoint.files import read_checkpoint
 from mocofast.engine.weights.detectron2_layout import read_detectron2
 from mocofast.engine.weights.hub import SHARD_INDEX, shards_of
-from mocofast.engine.weights.input_settings import ENTRY, KEYS
+from mocofast.engine.weights.input_settings import ENTRY, KEYS, TIFF_KEY
 
 # Objects that files often hold beside their weights. They always get stand-ins, because torch
 # cannot list the objects in a file from before its version 1.6.
@@ -93,7 +93,8 @@ def _read_pickle(path: Path) -> dict[str, Any]:
 def stated_settings(content: Mapping[str, Any]) -> dict[str, Any]:
     """Return the input settings that a mocofast export records, as config values, or else {}."""
     stated = content.get(ENTRY) or getattr(content, "_metadata", {}).get(ENTRY)
-    return {key: stated[key] for key in KEYS if isinstance(stated, dict) and key in stated}
+    keys = *KEYS, TIFF_KEY
+    return {key: stated[key] for key in keys if isinstance(stated, dict) and key in stated}
 
 
 def named_tensors(content: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -35,3 +35,17 @@ def test_following_the_advice_gives_the_features_that_a_run_would_start_from(
     cli("embed", start, "--data", data, "--out", tmp_path / "b.npz")
     assert np.array_equal(*(np.load(tmp_path / name)["features"] for name in ("a.npz", "b.npz")))
     assert "Only RGB weights adapt" in refusal(capsys, "eval", "knn", start, *sets, "--channels=3")
+
+
+def test_a_run_that_saw_a_tiffs_first_channel_is_evaluated_on_that(images, tmp_path):
+    keys = {"data.tiff_channels": "first", "train.stop_at_step": 1}
+    mocofast.pretrain(tiny(images, tmp_path / "run", keys))
+    cli("export", tmp_path / "run", "--format=state_dict", "--out", tmp_path / "w.pt")
+    channels = np.random.default_rng(0).integers(256, size=(3, 40, 40), dtype=np.uint8)
+    (tmp_path / "new").mkdir()
+    options = {"metadata": {"axes": "CYX"}, "photometric": "minisblack"}
+    tifffile.imwrite(tmp_path / "new/all.ome.tif", channels, **options)
+    tifffile.imwrite(tmp_path / "new/first.tif", channels[0])
+    for weights in "run", "w.pt":
+        cli("embed", tmp_path / weights, "--data", tmp_path / "new", "--out", tmp_path / "f.npz")
+        np.testing.assert_allclose(*np.load(tmp_path / "f.npz")["features"], atol=1e-6)
