@@ -225,7 +225,8 @@ class Evaluation:
 
         def score() -> SegmentationScore:
             features = PixelFeatures(pretrained, runtime, self.image_size)
-            known, asked = (MaskedImages(str(each), config.data) for each in (train, val))
+            known = MaskedImages(str(train), config.data)
+            asked = MaskedImages(str(val), config.data, like=known)
             if output:
                 output.protect(chain(known.files(), asked.files()))
             probe = SegmentationProbe(features, known.without_copies_of(asked), self.seed)

@@ -19,11 +19,13 @@ from mocofast.data.images.errors import UnusableImage
 from mocofast.data.index.cache import open_index
 from mocofast.data.labels.masks import IGNORED, Colour, Mask, read_mask
 from mocofast.data.source import Source
+from mocofast.data.survey import check_dataset
 from mocofast.data.unusable import Unusable, UnusableTally
 from mocofast.engine.evaluation.related import content_key
 
 log = logging.getLogger(__name__)
 
+_MOST_CLASSES = 1000
 _MOST_NAMED = 10
 
 
@@ -38,7 +40,8 @@ class MaskedImages:
     work. A missing or faulty mask raises `UsageError`, and an unusable image is left out.
     """
 
-    def __init__(self, folder: str, config: DataConfig) -> None:
+    def __init__(self, folder: str, config: DataConfig, like: "MaskedImages | None" = None) -> None:
+        """Any palette must give each class the same colour as in the set `like`."""
         self._config = config = replace(config, group_column="")
         try:
             self.images = open_index(images_in(folder), config)
@@ -46,6 +49,7 @@ class MaskedImages:
         except UsageError as error:
             layout = f"{folder} must hold `images/` and `masks/`, with equal stems in both."
             raise UsageError(layout, *error.args) from error
+        check_dataset(self.images, config)
         self._problems: list[str] = []
         self._mask_of = self._paired()
         self._refuse_problems()
@@ -53,15 +57,19 @@ class MaskedImages:
         self.samples: list[int] = []  # The sample numbers of the usable images.
         self._classes_of: dict[int, set[int]] = {}
         self._content_of: dict[int, int] = {}
-        self._colours: dict[int, tuple[Colour, str]] = {}
+        self._colours: dict[int, tuple[Colour, str]] = dict(like._colours) if like else {}
         self._tally = UnusableTally(self.images, config.max_unusable)
         for sample in track(range(len(self.images)), "checking masks", len(self.images)):
             self._check(sample)
             if len(self._problems) > _MOST_NAMED:
                 break
         self._refuse_problems()
-        if not self.classes:
-            raise UsageError(f"No usable image of {folder} has a pixel with a class in its mask.")
+        if not 2 <= len(self.classes) <= _MOST_CLASSES:
+            raise UsageError(
+                f"The masks of {folder} have {len(self.classes):,} classes, and need 2 to "
+                f"{_MOST_CLASSES:,}. The number {IGNORED} marks pixels with no class, so a mask of "
+                "two classes must hold 0 and 1."
+            )
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -25,7 +25,6 @@ from mocofast.engine.models.timm_name import TimmName
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.weights.pretrained import Pretrained
 
-MOST_CLASSES = 1000
 _STRIDE, _COARSEST_STRIDE = 8, 32
 _LARGEST_DEFAULT_SIZE = 512  # By default, an image's shorter side is reduced to at most this.
 # The training images share this memory for features equally. An image whose features exceed its
@@ -81,6 +80,8 @@ class PixelFeatures:
         pixels = pixels.permute(0, 2, 3, 1).contiguous().to(self._runtime.device)
         with self._runtime.autocast():
             _, maps = features_and_maps(self._backbone, self._normalize(pixels))
+        if not all(each.isfinite().all() for each in maps):
+            raise UsageError("The backbone's features are not finite. Use --precision fp32.")
         grid = [math.ceil(side / _STRIDE) for side in size]
         return on_one_grid([each.float() for each in maps], grid)[0]
 
@@ -114,12 +115,6 @@ class SegmentationProbe:
     """
 
     def __init__(self, features: PixelFeatures, train: MaskedImages, seed: int) -> None:
-        if not 2 <= len(train.classes) <= MOST_CLASSES:
-            raise UsageError(
-                f"The masks of {train.images.location} have {len(train.classes):,} classes, and "
-                f"the probe takes 2 to {MOST_CLASSES:,}. The number {IGNORED} marks pixels with no "
-                "class, so a mask of two classes must hold 0 and 1."
-            )
         self._features, self._train_images = features, len(train)
         self._numbers = torch.tensor(sorted(train.classes))
         generator = torch.Generator().manual_seed(seed)

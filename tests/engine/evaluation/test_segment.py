@@ -147,8 +147,16 @@ def test_a_mask_that_cannot_be_used_is_named(score, sets, spoil, cause):
         score()
 
 
-def test_masks_of_0_and_255_are_refused_as_ambiguous(score, sets):
-    for file in sets[0].glob("masks/*"):
+def test_the_two_sets_must_share_a_palette(score, sets):
+    for folder, colours in zip(sets, (None, bytes(range(256)) * 3), strict=True):
+        with_palette(Image.open(file := folder / "masks/0.png"), colours).save(file)
+    with pytest.raises(mocofast.UsageError, match=r"val/masks/0\.png has another colour"):
+        score()
+
+
+@pytest.mark.parametrize("place", [0, 1], ids=["train", "val"])
+def test_masks_of_0_and_255_are_refused_as_ambiguous(score, sets, place):
+    for file in sets[place].glob("masks/*"):
         Image.open(file).point(lambda number: 255 * (number > 0)).save(file)
     with pytest.raises(mocofast.UsageError, match="must hold 0 and 1"):
         score()
