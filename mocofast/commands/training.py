@@ -94,7 +94,8 @@ def _demo(arguments: Namespace) -> Result:
 
 def _declare_ablate(parser: Parser) -> None:
     files = resources.files("mocofast").joinpath("ablations").iterdir()
-    parser.add_argument("set", choices=sorted(file.name.removesuffix(".yaml") for file in files))
+    names = sorted(file.name.removesuffix(".yaml") for file in files)
+    parser.add_argument("set", choices=names, help="which of the paper's ablations to run")
     parser.add_pretrain_options(out="the folder for the runs and report.html")
     add_overwrite(parser)
 
