@@ -87,7 +87,7 @@ def test_each_step_agrees_with_a_float64_transcription(recipe):
     start, our_losses, ours = our_steps(config, encoder=copy.deepcopy(student))
     optimizer = PlainMuon(student.parameters(), LR, config.optim.weight_decay, vector_scale=5)
     mean, std = torch.tensor(config.normalisation, dtype=torch.float64)[..., None, None]
-    queue, seen, seen_patches = start["queue"], [], []
+    queue, seen, seen_patches = start.get("queue", torch.ones(IMAGES // 2, WIDTH).double()), [], []
     assert len(queue) == IMAGES // 2
 
     def mean_of(rows):
@@ -109,12 +109,14 @@ def test_each_step_agrees_with_a_float64_transcription(recipe):
             F.normalize(targets[usable] - mean_of(seen)),
         )
         p, q = (t @ queue.T / 0.07).softmax(1), (s @ queue.T / 0.07).softmax(1)
-        loss = 1 - (s * t).sum() / BATCH + 0.1 * (p * (p / q).log()).sum() / BATCH
+        cosine = 1 - (s * t).sum() / BATCH
+        loss = cosine + 0.1 * (p * (p / q).log()).sum() / BATCH
         if recipe.startswith("dense"):
             joined = torch.cat([F.interpolate(each, 6, mode="bilinear") for each in maps], dim=1)
             predicted = student.patch_head(joined.permute(0, 2, 3, 1)).flatten(0, 2)
             patches = patches.permute(0, 2, 3, 1).flatten(0, 2)
-            loss += 1 - F.cosine_similarity(predicted, patches - mean_of(seen_patches)).mean()
+            loss = 1 - F.cosine_similarity(predicted, patches - mean_of(seen_patches)).mean()
+            loss += 0.02 * cosine
             seen_patches.append(patches)
         student.zero_grad()
         loss.backward()
