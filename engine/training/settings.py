@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache, cached_property, partial
+from statistics import median
 from typing import Any
 
 from mocofast.base.console import announce
@@ -23,7 +24,12 @@ from mocofast.engine.checkpoint.files import read_newest
 from mocofast.engine.checkpoint.run_folder import RunFolder
 from mocofast.engine.config import Config, flatten
 from mocofast.engine.distributed.ranks import Ranks
-from mocofast.engine.fitting import Values
+from mocofast.engine.fitting import (
+    Values,
+    backbone_lr_scale_for,
+    fine_tunes_a_student,
+    why_adjusted,
+)
 from mocofast.engine.inputs import check_transform, fitted_to, with_measured_bands
 from mocofast.engine.methods.registry import required_method
 from mocofast.engine.metrics.trackers.choice import require_installed
@@ -78,9 +84,19 @@ class Request:
         def final() -> Config:
             source, alone = self.given or self.index, Ranks(self.ranks.device)
             fitted = fitted_to(source, self.draft.derive(kept or {}))
-            return with_measured_bands(source, fitted, alone)
+            return with_measured_bands(source, self._with_rate_for_weights(fitted), alone)
 
         return self._from_leader(final)
+
+    def _with_rate_for_weights(self, config: Config) -> Config:
+        """Scale a pretrained student's learning rate to its weights, unless the user chose one."""
+        is_chosen = {"optim.name", "optim.lr", "optim.backbone_lr_scale"} & config.named.keys()
+        if is_chosen or not fine_tunes_a_student(config.preset_name, flatten(asdict(config))):
+            return config
+        tensors = self._weights().weights("query.backbone").values()
+        typical = median(float(each.float().std()) for each in tensors if each.squeeze().ndim > 1)
+        scale = backbone_lr_scale_for(typical, config.optim.backbone_lr_scale)
+        return config.derive({"optim.backbone_lr_scale": scale})
 
     def take_weights(self) -> Pretrained:
         """Return the weights of `model.init`, and forget them so that their memory can be freed.
@@ -140,14 +156,17 @@ def config_as_in_pretrain(asked: Config, ranks: Ranks) -> Config:
     return request.resolve() if request.draft.data.path else request.draft
 
 
-def show_followed(config: Config) -> None:
-    followed, optim = config.followed(), config.optim
-    followed.pop("data.oversampling", None)  # Every new run sets it.
-    if followed.pop("optim.scale_lr", None):
+def show_adjusted(config: Config) -> None:
+    """Print each key that the rules have changed from the preset's value, with the reason."""
+    adjusted, optim = config.followed(), config.optim
+    adjusted.pop("data.oversampling", None)  # Every new run sets it.
+    if adjusted.pop("optim.scale_lr", None):
         scaled = optim.lr * config.train.batch_size / optim.base_batch_size
-        followed["optim.lr"] = optim.lr, f"{scaled:.3g}, by optim.scale_lr"
-    for key, (preset, value) in followed.items():
-        announce({"followed": f"{key} {preset} -> {value}"}, notes=())
+        adjusted["optim.lr"] = optim.lr, f"{scaled:.3g}"
+    images = config.origin.dataset.images if config.origin.dataset else 0
+    for key, (preset, value) in adjusted.items():
+        why = why_adjusted(key, config.preset_name, flatten(asdict(config)), images)
+        announce({"adjusted": f"{key} from {preset} to {value}, {why}"}, notes=())
 
 
 def _of_stored_run(asked: Config, has_dataset: bool) -> Config | None:

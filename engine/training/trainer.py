@@ -33,7 +33,7 @@ from mocofast.engine.training.outcome import Outcome, measured, unmeasured
 from mocofast.engine.training.phases import Phases
 from mocofast.engine.training.planning.budget import fitted_to_budget
 from mocofast.engine.training.resume import History, open_run
-from mocofast.engine.training.settings import Request, check_draft, show_followed
+from mocofast.engine.training.settings import Request, check_draft, show_adjusted
 from mocofast.engine.training.step import TrainStep
 from mocofast.engine.training.teaching import Teaching
 from mocofast.engine.training.tuning.decoder import tuned_loader
@@ -230,7 +230,7 @@ def _train(
         announce(
             setup, [*phases.notes, *loader.settings.notes, *cache_notes(source, config, ranks)]
         )
-        show_followed(config)
+        show_adjusted(config)
         for warning in config_warnings(config, len(source)):
             run_log.add_warning(0, warning)
 

@@ -1,6 +1,7 @@
+# `distill` for segmentation and detection: the teacher runs in every step, and teaches each patch.
 augment: {min_area: 0.3, jitter_p: 0.0, grey_p: 0.0, blur_p: 0.0}
 model: {head: linear, zero_init_residual: false}
-moco: {mechanism: distill_dense, queue_size: 4096, temperature: 0.07}
+moco: {mechanism: distill_dense}
 optim:
   name: muon
   lr: 0.04

@@ -125,8 +125,9 @@ def test_a_run_shows_what_followed_and_any_ranks_take_the_same(images, tmp_path,
     ranks = Forked.ranks([[*words, f"--out={tmp_path}/two"]] * 2)
     one = cli(*words, "--out", tmp_path / "one")
     shown = capsys.readouterr().err
-    assert "train.batch_size 256 -> 16" in shown and "queue_size" not in shown
-    assert "optim.lr 0.03 -> 0.00187" in shown
+    assert "train.batch_size from 256 to 16, to suit a dataset of 100 images" in shown
+    assert "queue_size" not in shown
+    assert "optim.lr from 0.03 to 0.00187, to suit a batch of 16" in shown
     assert rows(tmp_path / "one")[0]["lr"] == pytest.approx(0.03 * 16 / 256)
     assert len(newest(tmp_path / "one")["tensors"]["queue"]) == 48
 

@@ -13,7 +13,7 @@ from mocofast.engine.runtime.plan import rank_counts
 from mocofast.engine.training.planning.budget import as_an_earlier_start_fitted_it, longest_run
 from mocofast.engine.training.planning.pace import Pace
 from mocofast.engine.training.resume import require_one_batch, with_growth_kept
-from mocofast.engine.training.settings import Request, check_draft, show_followed
+from mocofast.engine.training.settings import Request, check_draft, show_adjusted
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def dry_run(asked: Config, started: float) -> Forecast:
             earlier = ranks.on_leader(lambda: as_an_earlier_start_fitted_it(config, pace.images))
             config = earlier or ranks.on_leader(lambda: longest_run(config, pace, spent))
         if ranks.leads:
-            show_followed(config)
+            show_adjusted(config)
         return Forecast(
             config=config,
             total_steps=config.train.total_steps(pace.images // config.train.batch_size),

@@ -219,3 +219,25 @@ def test_a_users_method_may_have_a_teacher(images, tmp_path):
     config = mocofast.Config().override(keys(images, tmp_path / "run"))
     mocofast.pretrain(config, method=SquaredError)
     assert rows(tmp_path / "run")[-1]["loss/patches"] > 0
+
+
+def test_a_pretrained_students_learning_rate_follows_the_size_of_its_weights(
+    images, trained, tmp_path
+):
+    content, scales = newest(trained), []
+    for factor, named in (1, {}), (0.25, {}), (0.25, {"optim.lr": 0.001}):
+        tensors = {n: t * factor if t.ndim == 4 else t for n, t in content["tensors"].items()}
+        torch.save(content | {"tensors": tensors}, tmp_path / "init.pt")
+        changes = {"model.init": tmp_path / "init.pt", "model.arch": "", "train.stop_at_step": 0}
+        distil(images, out := tmp_path / str(len(scales)), changes | named)
+        scales.append(newest(out)["config"]["optim"]["backbone_lr_scale"])
+    assert scales[1] == pytest.approx(scales[0] / 4, rel=0.1) and scales[2] == pytest.approx(
+        0.1 / 3
+    )
+
+
+@pytest.mark.parametrize(("count", "is_protected"), [(50, True), (1999, True), (2000, False)])
+def test_few_images_hardly_move_a_pretrained_student(count, is_protected):
+    config = mocofast.Config.preset("distill").override({"model.init": "weights"}).fitted(count)
+    assert config.model.freeze_bn == (config.optim.backbone_lr_scale <= 0.1) == is_protected
+    assert config.optim.name == "adamw" and not config.train.growth
