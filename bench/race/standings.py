@@ -109,6 +109,8 @@ def _lead(ours: list[Point], rival: Point) -> Lead:
 def describe(lead: Lead, candidate: str) -> str:
     rival, ratio = lead.rival, f"{lead.bound} {lead.ratio:.1f}".strip()
     result = f"{candidate} gets there {ratio} times as fast."
+    if lead.bound == "at least" and lead.ratio < 1:
+        result = f"{candidate} is ahead, in a run that took {1 / lead.ratio:.1f} times as long."
     if lead.tie:
         result = f"That is a tie: {candidate}'s curve is within the margins there."
     return (
