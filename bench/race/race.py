@@ -263,7 +263,8 @@ def _lock(folder: Path, held_by: ExitStack) -> None:
 def seconds_an_epoch(config: Config, source: Source, ranks: Ranks) -> float:
     """Time a few steps, and return the mean seconds per epoch over a run of `config`'s length."""
     pace = Pace.measure(config, source, ranks, with_teacher_pass=False)
-    return pace.seconds_of_steps(config) / config.train.epochs
+    # Only the first epoch decodes, and a race's runs are often far longer than the preset's own.
+    return replace(pace, decoding=0).seconds_of_steps(config) / config.train.epochs
 
 
 def _entered(recipe: Config, fitted: Config, entry: Finish, out: Path, ranks: Ranks) -> Config:

@@ -25,7 +25,8 @@ from mocofast.engine.teacher.teacher_pass import TeacherPass
 from mocofast.engine.training.monitor import labelled_sample, steps_between_measurements
 from mocofast.engine.training.phases import Phases
 
-_SECONDS_A_TIMING = 2.0
+# A machine's speed drifts, so a longer budget gets longer timings: this share of it, within limits.
+_SHARE_OF_A_BUDGET, _SHORTEST_TIMING_S, _LONGEST_TIMING_S = 0.01, 2.0, 15.0
 # The steps of the run that is set up for timing. A much shorter one might skip a resolution.
 _STEPS_WITH_EVERY_SIZE = 10**10
 
@@ -57,6 +58,8 @@ class Pace:
         monitored = [open_index(path, config.data) for path in paths]
         epochs = _STEPS_WITH_EVERY_SIZE / (len(source) // config.train.batch_size)
         long_run = config.derive({"train.epochs": epochs, "train.growth_epochs": None})
+        share = _SHARE_OF_A_BUDGET * 60 * (config.train.minutes or 0)
+        seconds = min(max(share, _SHORTEST_TIMING_S), _LONGEST_TIMING_S)
         started, step_by_size, cold = time.perf_counter(), {}, 0.0
         with Phases(long_run, ranks, len(source)) as phases:
             phases.start()
@@ -69,10 +72,11 @@ class Pace:
                 if phase != phases.current:
                     set_up += _seconds(partial(phases.change_to, phase), 1, ranks)
                 if is_cached and not step_by_size:
-                    cold = _seconds_a_step(phases, loader, count(), phases.steps_per_epoch - 2)
+                    most = phases.steps_per_epoch - 2
+                    cold = _seconds_a_step(phases, loader, count(), seconds, most)
                 # Repeated batches come from the cache, as all do after the first epoch.
                 steps = cycle(range(2)) if is_cached else count()
-                step_by_size[phase.size] = _seconds_a_step(phases, loader, steps)
+                step_by_size[phase.size] = _seconds_a_step(phases, loader, steps, seconds)
             memory = peak_memory_gb(ranks.device)
             memory += _unfilled_cache_gb(loader, config, ranks) if is_cached else 0
         teacher = 0.0
@@ -86,7 +90,9 @@ class Pace:
                     + sum(count_uncached(each, config, runtime) for each in others)
                 )
             )
-            teacher = images and images * _teachers_seconds_an_image(source, config, runtime)
+            teacher = images and images * _teachers_seconds_an_image(
+                source, config, runtime, seconds
+            )
         return cls(
             images=len(source),
             step_by_size=step_by_size,
@@ -133,23 +139,27 @@ class Pace:
 
 
 def _seconds_a_step(
-    phases: Phases, loader: Loader, steps: Iterable[int], most: float = math.inf
+    phases: Phases, loader: Loader, steps: Iterable[int], seconds: float, most: float = math.inf
 ) -> float:
     sampler = replace(phases.sampler(loader.source.groups), epochs=None)
     with closing(loader.stream(sampler.plan, steps)) as views:
         batches, ranks = phases.make_batch.stream(views, first=0), phases.step.runtime.ranks
-        return _seconds_a_call(lambda: phases.run_step(next(batches)[0]), loader, ranks, most)
+        return _seconds_a_call(
+            lambda: phases.run_step(next(batches)[0]), loader, ranks, seconds, most
+        )
 
 
-def _teachers_seconds_an_image(source: Source, config: Config, runtime: Runtime) -> float:
+def _teachers_seconds_an_image(
+    source: Source, config: Config, runtime: Runtime, seconds: float
+) -> float:
     teacher_pass, ranks = TeacherPass(source, config, runtime, lambda: False), runtime.ranks
     with closing(teacher_pass.trial_batches()) as batches:
-        seconds = _seconds_a_call(lambda: next(batches), teacher_pass.loader, ranks)
-    return seconds / teacher_pass.batch_size / ranks.size
+        a_batch = _seconds_a_call(lambda: next(batches), teacher_pass.loader, ranks, seconds)
+    return a_batch / teacher_pass.batch_size / ranks.size
 
 
 def _seconds_a_call(
-    work: Callable[[], object], loader: Loader, ranks: Ranks, most: float = math.inf
+    work: Callable[[], object], loader: Loader, ranks: Ranks, seconds: float, most: float = math.inf
 ) -> float:
     """Return the mean seconds of a call of `work`, which consumes one batch from `loader`.
 
@@ -157,7 +167,7 @@ def _seconds_a_call(
     """
     work()
     first = _seconds(work, 1, ranks)
-    calls = int(min(most, _SECONDS_A_TIMING / first))
+    calls = int(min(most, seconds / first))
     if calls < 2:
         return first
     # Untimed calls first use up the prefetched batches, which would hide a slow loader.
