@@ -163,7 +163,7 @@ def _seconds_a_call(
 ) -> float:
     """Return the mean seconds of a call of `work`, which consumes one batch from `loader`.
 
-    After two first calls, it is called for about two seconds, but no more than `most` times.
+    After two first calls, it is called for about `seconds`, but no more than `most` times.
     """
     work()
     first = _seconds(work, 1, ranks)
