@@ -1,4 +1,5 @@
-# `fast-cpu`'s recipe, scaled up to a ResNet-50 at 224 px. Its accuracy has not been measured.
+# `fast-cpu`'s recipe, scaled up to a ResNet-50 at 224 px. Its accuracy is measured only on a
+# ResNet-18 at 32 px.
 model: {head_width: 2048}
 moco: {mechanism: v3_shuffled, symmetric: true, momentum: 0.99, temperature: 0.1, dim: 256}
 optim:
