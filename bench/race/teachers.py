@@ -11,6 +11,10 @@ from mocofast.engine.teacher.cache import cached_targets
 from mocofast.engine.teacher.teacher_pass import TeacherPass
 from mocofast.engine.training.monitor import labelled_sample
 
+_NO_TEACHER = {
+    "model": {"teacher": "", "teacher_arch": "", "teacher_size": None, "teacher_cache": ""}
+}
+
 
 def with_teacher_if_used(recipe: Config) -> Config:
     """Return the recipe with a cache folder for its teacher, or with no teacher if it uses none.
@@ -18,8 +22,10 @@ def with_teacher_if_used(recipe: Config) -> Config:
     By default, a race has its own cache of the teacher's features, so that the teacher's pass is
     timed on the race's hardware.
     """
+    if not recipe.model.teacher:
+        return recipe
     if not recipe.moco.method.teacher:
-        return recipe.override({"model.teacher": "", "model.teacher_size": None})
+        return recipe.override(_NO_TEACHER)
     cache = recipe.model.teacher_cache or Path(recipe.out, "targets")
     return recipe.override({"model.teacher_cache": cache})
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from mocofast.base.console import announce
 from mocofast.base.errors import UsageError
+from mocofast.base.outputs import local_path
 from mocofast.data.backends.choice import validate_backend
 from mocofast.data.dataset import DatasetSource
 from mocofast.data.index.cache import open_index
@@ -22,7 +23,7 @@ from mocofast.data.readers.contents import locate
 from mocofast.data.readers.records import Place
 from mocofast.engine.checkpoint.files import read_newest
 from mocofast.engine.checkpoint.run_folder import RunFolder
-from mocofast.engine.config import Config, flatten
+from mocofast.engine.config import Config, ModelConfig, flatten
 from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.fitting import (
     Values,
@@ -126,6 +127,7 @@ class Request:
             config = _adapting(config)
         if init or runs_model:
             config = with_arch_of_weights(config, self._weights)
+        _check_keys_of_teacher(config.model)
         if runs_model and not stored:
             config = _with_teacher(config)
         if runs_model:
@@ -181,6 +183,14 @@ def _of_stored_run(asked: Config, has_dataset: bool) -> Config | None:
     # An empty `model.init` is ignored, since a resume cannot change where the run started.
     named = {key: value for key, value in asked.named.items() if key != "model.init" or value}
     return stored.override(named)
+
+
+def _check_keys_of_teacher(model: ModelConfig) -> None:
+    """Refuse a teacher's settings without a teacher, and a cache that is not a local folder."""
+    local_path(model.teacher_cache, "--model.teacher_cache")
+    for name in "teacher_arch", "teacher_size", "teacher_cache":
+        if getattr(model, name) and not model.teacher:
+            raise UsageError(f"model.{name} is set, but there is no teacher. Set --model.teacher.")
 
 
 def _with_teacher(config: Config) -> Config:
