@@ -47,7 +47,7 @@ def write_predictions(
         if len(odd := ids[~logits.isfinite().all(1)]):
             raise UsageError(
                 f"The classifier's output for {path_of(int(odd[0]))} is not finite. Use "
-                "--precision fp32, or train the classifier again with a lower learning rate."
+                "--train.precision fp32, or train the classifier again with a lower learning rate."
             )
         probabilities, best = logits.float().softmax(1).max(1)
         counts.update(best.tolist())

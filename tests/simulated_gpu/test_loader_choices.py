@@ -109,7 +109,7 @@ def test_real_trials_drop_a_wrong_decoder_and_leave_no_trace_in_the_run(
 
 def test_the_monitor_keeps_small_images_on_the_host(start, val_images, monkeypatch):
     def measure(monitor, *args, real=KnnMonitor.measure):
-        loaders.extend(each.loader for each in (monitor._sets.train, monitor._sets.val))
+        loaders.extend(each.loader for each in (monitor.sets.train, monitor.sets.val))
         return real(monitor, *args)
 
     loaders = []

@@ -169,6 +169,7 @@ def test_what_the_config_names_is_not_tuned(changes, absent):
     offered = candidates(config, plan_runtime(config, ALONE, H100), wide=True)
     everything = {name.rstrip("_1234") for name in asdict(Choices())}
     assert everything - {each.name.rstrip("_1234") for each in offered} == absent | {
+        "teacher",
         "backbone",
         "stem",
     }
@@ -195,3 +196,10 @@ def test_tune_with_a_dataset_times_dalis_settings_too(images):
     found = cli("tune", "--quick", *flags(images, "", SMALL | {"data.backend": "dali"}))
     outcomes = {each["choice"]: each["outcome"] for each in found["decoder"]["candidates"]}
     assert outcomes["decoder's only_the_crops"] in ("won", "lost")
+
+
+@pytest.mark.parametrize(("preset", "is_offered"), [("distill", False), ("distill-dense", True)])
+def test_only_a_teacher_that_runs_in_the_step_may_be_compiled(preset, is_offered):
+    config = mocofast.Config.preset(preset)
+    offered = candidates(config, plan_runtime(config, ALONE, H100), wide=True)
+    assert (("teacher", "compiled") in offered) == is_offered
