@@ -48,7 +48,7 @@ class ColorCase(Case):
 @dataclass(frozen=True)
 class CropCase(Case):
     kernel = "crop"
-    _TOLERANCE = 1e-2  # This is loose because torch rounds to uint8 between its two passes.
+    _TOLERANCE = 4e-3  # This is half of one uint8 level, relative to a mid grey.
 
     size: int
     bicubic: bool = False
@@ -69,8 +69,11 @@ class CropCase(Case):
         )
 
     def expect(self, inputs: Tensors, outputs: Tensors) -> dict[str, Expected]:
-        pixels, windows = inputs["pixels"].cpu(), inputs["windows"].cpu()
+        # On uint8, torch clips a bicubic overshoot between its two passes. The kernel has only one
+        # pass, so the reference computes in floats and is clipped once.
+        pixels, windows = inputs["pixels"].cpu().float(), inputs["windows"].cpu()
         views = crop_reference(pixels, windows, self.size, self.bicubic, self.channels)
+        views = views.round().clamp(0, 255).to(torch.uint8)
         return {name: Expected(view, self._TOLERANCE) for name, view in _by_view(views).items()}
 
 

@@ -4,7 +4,9 @@ import torch
 from PIL import Image
 
 from mocofast.data.backends.backend import crop_windows, interleaved_strides
+from mocofast.kernels.check_cases import CropCase
 from mocofast.kernels.crop import crop_and_resize
+from mocofast.kernels.self_check import find_faults
 from tests.support import picture
 from tests.torchvision_views import crop
 
@@ -61,3 +63,9 @@ def test_each_band_is_cropped_as_it_would_be_alone(in_triton, device, channels):
     (view,) = crop_and_resize(*inputs, 24, in_triton, channels=channels).cpu()
     alone = torch.cat([crop(band, BOXES[0], 24) for band in image.split(1, dim=2)], dim=2)
     assert (view.int() - alone.int()).abs().max() <= 1
+
+
+@pytest.mark.parametrize("size", [48, 112])
+def test_the_start_up_check_accepts_a_bicubic_enlargement_that_overshoots(size):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    assert find_faults([CropCase(size, bicubic=True)], device) == {}
