@@ -37,7 +37,7 @@ def write_predictions(
     """
     classifier.to(images.runtime.device).to(memory_format=torch.channels_last)
     # A file name that is not valid UTF-8 is written with escapes.
-    text = codecs.getwriter("utf-8")(file, errors="backslashreplace")
+    text = codecs.getwriter("utf-8")(file, "backslashreplace")
     text.write("path,class,probability\n")
     rows, counts = (
         csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"),

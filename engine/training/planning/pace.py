@@ -60,7 +60,7 @@ class Pace:
         long_run = config.derive({"train.epochs": epochs, "train.growth_epochs": None})
         share = _SHARE_OF_A_BUDGET * 60 * (config.train.minutes or 0)
         seconds = min(max(share, _SHORTEST_TIMING_S), _LONGEST_TIMING_S)
-        started, step_by_size, cold = time.perf_counter(), {}, 0.0
+        started, step_by_size, cold = time.perf_counter(), dict[int, float](), 0.0
         with Phases(long_run, ranks, len(source)) as phases:
             phases.start()
             runtime = phases.loader_runtime
