@@ -64,6 +64,7 @@ def main() -> None:
 
     # Otherwise lightly-train would report the run to its makers.
     os.environ["LIGHTLY_TRAIN_EVENTS_DISABLED"] = "1"
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # It would ask PyPI for a newer version.
     lightly_train = import_module("lightly_train")
     size = arguments.image_size
     config = Config().override({"model.arch": arguments.arch, "data.image_size": size})
