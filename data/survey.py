@@ -21,7 +21,7 @@ from mocofast.base import outages
 from mocofast.base.errors import UsageError
 from mocofast.base.urls import is_url
 from mocofast.data.config import DataConfig
-from mocofast.data.decode import read_picture
+from mocofast.data.decode import picture_of
 from mocofast.data.images.arrays import SET_CHANNELS
 from mocofast.data.images.contrast import Contrast, ContrastTally, measure
 from mocofast.data.images.errors import NEEDS_A_DATASET, NEEDS_AN_EXTRA, UnusableImage
@@ -71,14 +71,7 @@ def describe(
         if isinstance(data, UnusableImage):
             raise data
         data = data or outages.retrying(partial(source.read, sample), outages.LISTING_S)
-        first_channel = config.first_channel
-        picture = read_picture(
-            data,
-            config.max_pixels,
-            config.value_range,
-            config.channels,
-            first_channel=first_channel,
-        )
+        picture = picture_of(data, config)
     except UnusableImage as error:
         return Unusable(sample, source.path(sample), str(error))
     height, width, _ = picture.pixels.shape
