@@ -1,7 +1,6 @@
 """`Index`, the `Source` that reads a dataset's images through its memory-mapped index."""
 
 import os
-import shutil
 import time
 import zlib
 from collections import Counter
@@ -13,7 +12,7 @@ from pathlib import Path
 from tarfile import BLOCKSIZE
 
 from mocofast.base.errors import UsageError
-from mocofast.base.files import PARTIAL_SUFFIX, atomic_write
+from mocofast.base.files import atomic_copy, link_first
 from mocofast.base.urls import is_url
 from mocofast.data.checksums import checksum
 from mocofast.data.images.errors import ShardRewritten, require_bytes
@@ -218,22 +217,12 @@ class Index(Source):
 
         A link is safe because an index never changes once it is written.
         """
-        link = target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
-        link.unlink(missing_ok=True)
-        for twin in chain([self.file], self._pinned_by_other_runs(target)):
-            # The link fails if the file is on another file system, or belongs to someone else.
-            with suppress(OSError):
-                os.link(twin, link)
-                break
-        else:
-            if self.file != Path(self.location, PACKED_INDEX):
-                with self.file.open("rb") as original, atomic_write(target) as copy:
-                    shutil.copyfileobj(original, copy)
-                return
-            link.symlink_to(self.file)  # A pack's own index lasts as long as its images do.
-        link.replace(target)
-        # `replace` leaves the link behind if both names were already the same file.
-        link.unlink(missing_ok=True)
+        if link_first(chain([self.file], self._pinned_by_other_runs(target)), target):
+            return
+        # A pack's own index lasts as long as its images do, so a symbolic link to it is enough.
+        is_a_packs = self.file == Path(self.location, PACKED_INDEX)
+        if not (is_a_packs and link_first([self.file], target, symbolic=True)):
+            atomic_copy(self.file, target)
 
     def _pinned_by_other_runs(self, target: Path) -> Iterator[Path]:
         identity = "source", "listed_at", "names_digest"

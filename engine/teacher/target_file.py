@@ -5,7 +5,6 @@ being written, and nothing else needs to track how far the file has been filled.
 """
 
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mocofast.base.files import PARTIAL_SUFFIX, atomic_write, naming_a_full_disk
+from mocofast.base.files import atomic_copy, atomic_write, link_first, naming_a_full_disk
 from mocofast.data.randomness import Ints
 
 Records = NDArray[np.void]
@@ -95,7 +94,7 @@ class TargetFile:
         affected.
         """
         if self.path.stat().st_nlink > 1:
-            self._copy_to(self.path)
+            atomic_copy(self.path, self.path)
             self._records = TargetFile(self.path)._records
         records["checksum"] = _checksums(records)
         starts = np.flatnonzero(np.diff(ids, prepend=-2) != 1)
@@ -109,19 +108,8 @@ class TargetFile:
         """Hard-link this file at `path` for a run to keep, or copy it if it cannot be linked."""
         with self.path.open("rb") as file:
             os.fsync(file.fileno())
-        link = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
-        link.unlink(missing_ok=True)
-        try:
-            os.link(self.path, link)
-        except OSError:
-            return self._copy_to(path)
-        link.replace(path)
-        # `replace` leaves the temporary link in place if `path` was already this file.
-        link.unlink(missing_ok=True)
-
-    def _copy_to(self, path: Path) -> None:
-        with self.path.open("rb") as original, atomic_write(path) as copy:
-            shutil.copyfileobj(original, copy)
+        if not link_first([self.path], path):
+            atomic_copy(self.path, path)
 
 
 def _checksums(records: Records) -> NDArray[np.uint32]:

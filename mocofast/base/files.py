@@ -4,8 +4,8 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -93,3 +93,28 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def atomic_copy(original: Path, path: Path) -> None:
+    with original.open("rb") as source, atomic_write(path) as copy:
+        shutil.copyfileobj(source, copy)
+
+
+def link_first(originals: Iterable[Path], path: Path, symbolic: bool = False) -> bool:
+    """Atomically make `path` a link to the first of `originals` that can be linked.
+
+    Return whether one could. A hard link fails if the original is on another file system, or
+    belongs to someone else.
+    """
+    link = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    link.unlink(missing_ok=True)
+    for original in originals:
+        with suppress(OSError):
+            (os.symlink if symbolic else os.link)(original, link)
+            break
+    else:
+        return False
+    link.replace(path)
+    # `replace` leaves the temporary link behind if both names were already the same file.
+    link.unlink(missing_ok=True)
+    return True
