@@ -15,12 +15,14 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _abort_process_group
 
 from mocofast.base.errors import TrainingError, UsageError
+from mocofast.base.signals import Stopped
 from mocofast.engine.cpu_threads import sharing_the_cores
 from mocofast.engine.distributed.rendezvous import connect, slurm_environment
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_SHARED_ERRORS = UsageError, TrainingError, Stopped
 _HEARTBEAT_S = 0.25  # This is well below the shortest allowed `train.timeout_s`.
 # torch 2.11 has only `all_gather_into_tensor`, a name that torch 2.14 deprecates.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -108,22 +110,23 @@ class Ranks:
         return bool(count)
 
     def on_leader(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, however long it takes. All ranks get its result or its UsageError.
+        """Run `work` on rank 0, however long it takes. All ranks get its result.
 
-        `work` must make no collective call.
+        All ranks also raise its `UsageError`, `TrainingError` or `Stopped`. `work` must make no
+        collective call.
         """
         outcome: Any = None
         if self.leads:
             with self._heartbeat():
                 try:
                     outcome = work()
-                except UsageError as error:
+                except _SHARED_ERRORS as error:
                     outcome = error
         # Each heartbeat from rank 0 is a collective call, which restarts the time-out.
         while self.size > 1 and self.any(False):
             pass
         result: T = self.gather_objects(outcome)[0]
-        if isinstance(result, UsageError):
+        if isinstance(result, _SHARED_ERRORS):
             raise result
         return result
 

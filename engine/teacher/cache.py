@@ -23,8 +23,7 @@ from mocofast.engine.config import Config
 from mocofast.engine.models.fixed_input import outputs_agree
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.teacher.loading import teacher_of
-from mocofast.engine.teacher.target_file import TargetFile
-from mocofast.engine.teacher.teacher_pass import on_leader
+from mocofast.engine.teacher.target_file import TargetFile, explaining_write_errors
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +44,7 @@ def cached_targets(
     """
     file: TargetFile | None = None
 
+    @explaining_write_errors()
     def take() -> None:
         nonlocal file
         path = _path(source, config, runtime)
@@ -52,7 +52,7 @@ def cached_targets(
         file = _opened(path, len(source), teacher_of(config).output)
 
     with ExitStack() as held:
-        on_leader(runtime.ranks, take)
+        runtime.ranks.on_leader(take)
         yield file
 
 

@@ -5,13 +5,15 @@ being written, and nothing else needs to track how far the file has been filled.
 """
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from mocofast.base.errors import TrainingError
 from mocofast.base.files import atomic_copy, atomic_write, link_first, naming_a_full_disk
 from mocofast.data.randomness import Ints
 
@@ -27,6 +29,18 @@ def record_type(width: int) -> np.dtype[Any]:
     """
     fields = [("checksum", "<u4"), ("seconds", "<f4"), ("stamp", "<i8"), ("pixels", "<i8")]
     return np.dtype([*fields, ("features", "<f4", (width,))])
+
+
+@contextmanager
+def explaining_write_errors() -> Iterator[None]:
+    """Turn an `OSError` from the block into a `TrainingError` that names the remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(
+            f"Cannot write the teacher's features to {error.filename}: {error.strerror}. Make "
+            "room, or name another folder as model.teacher_cache. The same command continues."
+        ) from error
 
 
 class TargetFile:
@@ -87,6 +101,7 @@ class TargetFile:
         records[records["checksum"] != _checksums(records)] = 0
         return records
 
+    @explaining_write_errors()
     def write(self, ids: Ints, records: Records) -> None:
         """Write the records of the images `ids`, which must be in ascending order.
 
@@ -104,6 +119,7 @@ class TargetFile:
                 file.seek(self._records.offset + int(first) * records.itemsize)
                 file.write(run.tobytes())
 
+    @explaining_write_errors()
     def share_as(self, path: Path) -> None:
         """Hard-link this file at `path` for a run to keep, or copy it if it cannot be linked."""
         with self.path.open("rb") as file:

@@ -11,7 +11,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import count, islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +28,6 @@ from mocofast.data.source import NO_STAMP, Source
 from mocofast.data.transfer import upload
 from mocofast.data.unusable import Unusable, UnusableTally
 from mocofast.engine.config import Config
-from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.inputs import make_loader
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.teacher.network import TeacherNetwork, images_at_a_time_on_a_cpu
@@ -36,7 +35,6 @@ from mocofast.engine.teacher.target_file import Records, TargetFile, record_type
 from mocofast.kernels.comparison import relative_error
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 _PIXELS_AT_A_TIME_ON_A_GPU, _MOST_IMAGES_AT_A_TIME = 128 * 224**2, 512
 # The pass runs in rounds of this many batches on each rank. Between two rounds, the ranks wait for
@@ -112,7 +110,7 @@ class TeacherPass:
         `Stopped`. Everything that was finished before a stop or an error stays in the file.
         """
         ranks = self._ranks
-        doubts = on_leader(ranks, lambda: self._doubts(file, ids, retries_unusable))
+        doubts = ranks.on_leader(lambda: self._doubts(file, ids, retries_unusable))
         if not len(doubts.places):
             return
         # Each image has a fixed position in a fixed batch. So neither a restart nor the number of
@@ -163,7 +161,7 @@ class TeacherPass:
         for _ in range(0, batches, a_round * ranks.size):
             rounds = ranks.gather_objects(self._round(islice(work, a_round)))
             seconds, started = time.perf_counter() - started, time.perf_counter()
-            on_leader(ranks, partial(self._store, file, rounds, seconds))
+            ranks.on_leader(partial(self._store, file, rounds, seconds))
             self._tally.add(each for of_a_rank in rounds for each in of_a_rank.unusable)
             self._tally.refuse_too_many()
             if ranks.any(self._should_stop()):
@@ -261,29 +259,6 @@ class TeacherPass:
             fault = str(failure).partition("\n")[0]
         log.warning(f"The compiled teacher FAILED its check: {fault}. It runs uncompiled.")
         return eager
-
-
-def on_leader(ranks: Ranks, work: Callable[[], T]) -> T:
-    """Run `work` on rank 0, and return its result or raise its error on all ranks.
-
-    Unlike `Ranks.on_leader`, this also passes on `TrainingError` and `Stopped`. An `OSError`
-    becomes a `TrainingError` which says that the teacher's features cannot be written.
-    """
-
-    def attempt() -> T | TrainingError | Stopped:
-        try:
-            return work()
-        except (TrainingError, Stopped) as error:
-            return error
-        except OSError as error:
-            return TrainingError(
-                f"Cannot write the teacher's features to {error.filename}: {error.strerror}. Make "
-                "room, or name another folder as model.teacher_cache. The same command continues."
-            )
-
-    if isinstance(result := ranks.on_leader(attempt), TrainingError | Stopped):
-        raise result
-    return result
 
 
 def _checksums(pixels: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from mocofast.engine.metrics.run_log import RunLog
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.teacher.cache import cached_targets
 from mocofast.engine.teacher.target_file import TargetFile
-from mocofast.engine.teacher.teacher_pass import TeacherPass, on_leader
+from mocofast.engine.teacher.teacher_pass import TeacherPass
 from mocofast.engine.training.monitor import KnnMonitor, KnnSample
 from mocofast.engine.training.resume import History, require_same_teacher
 
@@ -59,7 +59,7 @@ class Teaching:
                         self._report_latest()
                 if is_cached:
                     teacher_pass.fill_all(file, but=first, retries_unusable=is_new)
-                    on_leader(ranks, lambda: file.share_as(folder.targets) if file else None)
+                    ranks.on_leader(lambda: file.share_as(folder.targets) if file else None)
                     targets = TargetFile(folder.targets)
                 if is_cached and file:
                     log.info(
