@@ -45,33 +45,47 @@ class Teaching:
         so that a weak teacher is reported early. If `done` is 0, the student must already have been
         measured. A stop request raises `Stopped`.
         """
-        is_cached, ranks = self.config.moco.method.teacher == "cached", self.runtime.ranks
-        targets, folder = None, RunFolder(self.config.out)
-        if is_cached or (sample and done == 0):
-            first = sample.samples.numpy() if sample else np.empty(0, np.int64)
-            teacher_pass, is_new = self._pass_over(self.source), done == 0
-            with self._file_of_run(folder, is_new) as file:
-                teacher_pass.fill(file, first, retries_unusable=is_new)
-                if sample and is_new:
-                    hits = sample.score(*ranks.on_leader(lambda: _outputs(file, sample)))
-                    if hits and ranks.leads:
-                        self.run_log.add_teacher(hits, self.run_log.knn_rows)
-                        self._report_latest()
-                if is_cached:
-                    teacher_pass.fill_all(file, but=first, retries_unusable=is_new)
-                    ranks.on_leader(lambda: file.share_as(folder.targets) if file else None)
-                    targets = TargetFile(folder.targets)
-                if is_cached and file:
-                    log.info(
-                        f"The teacher ran on {teacher_pass.computed:,} of the "
-                        f"{len(self.source):,} images. Their features are in {file.path}."
-                    )
+        targets, is_new = None, done == 0
+        if self.config.moco.method.teacher == "cached":
+            targets = self._cached_features(sample, is_new)
+        elif sample and is_new:
+            with self._cache_for(self.source) as file:
+                self._measure_on_sample(self._pass_over(self.source), file, sample)
         if monitor:
-            self._measure_on(monitor)
+            self._measure_on_monitor(monitor)
         rows = self.run_log.teacher_rows  # Only rank 0 has these rows.
         if rows and (warning := teacher_warning(rows)):
             self.run_log.add_warning(0, warning, shown=False)
         return targets
+
+    def _cached_features(self, sample: KnnSample | None, is_new: bool) -> TargetFile:
+        """Bring the features of all images up to date, and return the run folder's file of them."""
+        ranks, folder = self.runtime.ranks, RunFolder(self.config.out)
+        teacher_pass = self._pass_over(self.source)
+        first = sample.samples.numpy() if sample else np.empty(0, np.int64)
+        with self._file_of_run(folder, is_new) as file:
+            if sample and is_new:
+                self._measure_on_sample(teacher_pass, file, sample)
+            else:
+                teacher_pass.fill(file, first, retries_unusable=is_new)
+            teacher_pass.fill_all(file, but=first, retries_unusable=is_new)
+            ranks.on_leader(lambda: file.share_as(folder.targets) if file else None)
+        if file:
+            log.info(
+                f"The teacher ran on {teacher_pass.computed:,} of the {len(self.source):,} images. "
+                f"Their features are in {file.path}."
+            )
+        return TargetFile(folder.targets)
+
+    def _measure_on_sample(
+        self, teacher_pass: TeacherPass, file: TargetFile | None, sample: KnnSample
+    ) -> None:
+        ranks = self.runtime.ranks
+        teacher_pass.fill(file, sample.samples.numpy())
+        hits = sample.score(*ranks.on_leader(lambda: _outputs(file, sample)))
+        if hits and ranks.leads:
+            self.run_log.add_teacher(hits, self.run_log.knn_rows)
+            self._report_latest()
 
     @contextmanager
     def _file_of_run(self, folder: RunFolder, is_new: bool) -> Iterator[TargetFile | None]:
@@ -100,7 +114,7 @@ class Teaching:
     def _check_teacher(self) -> None:
         require_same_teacher(self.config, self.history)
 
-    def _measure_on(self, monitor: KnnMonitor) -> None:
+    def _measure_on_monitor(self, monitor: KnnMonitor) -> None:
         ranks, rows = self.runtime.ranks, self.run_log.teacher_rows
         if ranks.any(any(row["sample"] == monitor.checksum for row in rows)):
             return
