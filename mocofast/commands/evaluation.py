@@ -67,6 +67,9 @@ def _declare_loading(parser: Parser, precision: Precision) -> None:
         type=int | None,
         help="the number of loader processes per rank; by default, chosen from the core count",
     )
+
+
+def _declare_groups(parser: Parser) -> None:
     parser.add_argument(
         "--group_column",
         "--data.group_column",
@@ -79,6 +82,7 @@ def _declare_loading(parser: Parser, precision: Precision) -> None:
 
 def _declare_labelled(parser: Parser, precision: Precision) -> None:
     _declare_loading(parser, precision)
+    _declare_groups(parser)
     parser.add_argument(
         "--train", type=str, required=True, help="the labelled images to learn from"
     )
@@ -197,6 +201,11 @@ def _declare_images(parser: Parser, out: str) -> None:
     add_overwrite(parser)
 
 
+def _declare_embed(parser: Parser) -> None:
+    _declare_images(parser, "the .npz file that the features are saved in")
+    _declare_groups(parser)
+
+
 def _embed(arguments: Namespace) -> Result:
     images, width = _evaluation(arguments).embed(arguments.data)
     text = f"Wrote {images:,} x {width} features to {arguments.out}."
@@ -217,6 +226,7 @@ def _predict(arguments: Namespace) -> Result:
 
 def _declare_similar(parser: Parser) -> None:
     _declare_images(parser, "the .png file that the picture is saved in")
+    _declare_groups(parser)
     parser.add_argument(
         "--before",
         type=str,
@@ -270,10 +280,7 @@ COMMANDS = [
     ),
     Command("predict", "label new images with a saved classifier", _declare_predict, _predict),
     Command(
-        "embed",
-        "write each image's pooled backbone features to a file",
-        partial(_declare_images, out="the .npz file that the features are saved in"),
-        _embed,
+        "embed", "write each image's pooled backbone features to a file", _declare_embed, _embed
     ),
     Command("similar", "draw images beside their nearest neighbours", _declare_similar, _similar),
 ]
