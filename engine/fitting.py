@@ -124,6 +124,7 @@ def why_adjusted(key: str, name: str, values: Values, images: int) -> str:
         **dict.fromkeys(("augment.mean", "augment.std"), "because the images are not RGB"),
         "moco.bn_group_size": to_batch,
         "optim.warmup_epochs": "to suit the learning rate and the run's length",
+        "optim.backbone_lr_scale": "to suit the size of the student's weights and of the dataset",
         "data.order": "because the shards are remote",
     }
     if fine_tunes_a_student(name, values):

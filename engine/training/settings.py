@@ -165,6 +165,9 @@ def show_adjusted(config: Config) -> None:
     if adjusted.pop("optim.scale_lr", None):
         scaled = optim.lr * config.train.batch_size / optim.base_batch_size
         adjusted["optim.lr"] = optim.lr, f"{scaled:.3g}"
+    key = "optim.backbone_lr_scale"
+    if key in config.origin.derived and optim.backbone_lr_scale != 1:
+        adjusted[key] = 1.0, optim.backbone_lr_scale
     images = config.origin.dataset.images if config.origin.dataset else 0
     for key, (preset, value) in adjusted.items():
         why = why_adjusted(key, config.preset_name, flatten(asdict(config)), images)
