@@ -116,6 +116,7 @@ def first_round(setting: Setting) -> list[Part]:
         setting.bench("data", 120, "data", "not bench_storage"),
         setting.bench("host", 90, "host", ""),
         setting.bench("shuffle", 40, "shuffle", "", group=True),
+        setting.bench("teacher", 120, "teacher", ""),
     ]
     return [*parts, _cifar10(setting, setting.cifar10)] if setting.cifar10 else parts
 

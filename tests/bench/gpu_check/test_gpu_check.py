@@ -24,6 +24,7 @@ def test_the_gpu_check_at_toy_size(tmp_path):
     assert {part["status"] for part in report["parts"].values()} == {"ok"}
 
     rows = report["rows"]
+    assert any(row["component"] == "teacher" for row in rows)
     components = {"momentum update", "loss", "BN block", "optimizer", "shuffle", "step", "loader"}
     assert {row["component"] for row in rows if row["baseline"] == "paper"} >= components
     assert all(row["kernels"] == "C++ (batch_norm)" for row in rows)
