@@ -118,7 +118,8 @@ class ModelConfig(Section):
     teacher_size: int | None = option(
         None,
         "the resolution at which the teacher sees an image, in pixels per side; by default, the "
-        "teacher's own resolution, but at most 224",
+        "teacher's own resolution, or data.image_size if the teacher is your own module, but at "
+        "most 224",
         low=8,
         high=2048,
     )
