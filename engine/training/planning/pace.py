@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, cycle
+from statistics import median
 
 import torch
 
@@ -161,19 +162,23 @@ def _teachers_seconds_an_image(
 def _seconds_a_call(
     work: Callable[[], object], loader: Loader, ranks: Ranks, seconds: float, most: float = math.inf
 ) -> float:
-    """Return the mean seconds of a call of `work`, which consumes one batch from `loader`.
+    """Return the seconds of one call of `work`, which consumes one batch from `loader`.
 
-    After two first calls, it is called for about `seconds`, but no more than `most` times.
+    After two first calls, it is called for about `seconds`, but no more than `most` times. The
+    result is the median of three timings, since another process may disturb any one of them.
     """
     work()
     first = _seconds(work, 1, ranks)
-    calls = int(min(most, seconds / first))
-    if calls < 2:
+    if first > 2 * seconds or most < 2:
         return first
+    calls = int(min(most, seconds / first))
+    if calls < 6:
+        return median([first, _seconds(work, 1, ranks), _seconds(work, 1, ranks)])
     # Untimed calls first use up the prefetched batches, which would hide a slow loader.
     ahead = min(calls // 2, 4 * max(ranks.gather_objects(loader.settings.workers)))
     _seconds(work, ahead, ranks)
-    return _seconds(work, calls - ahead, ranks) / (calls - ahead)
+    a_timing = (calls - ahead) // 3
+    return median(_seconds(work, a_timing, ranks) for _ in range(3)) / a_timing
 
 
 def _seconds(work: Callable[[], object], calls: int, ranks: Ranks) -> float:

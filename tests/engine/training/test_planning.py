@@ -3,15 +3,20 @@
 import os
 import signal
 import time
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
 
 import mocofast
 from mocofast.cli import main
+from mocofast.engine.distributed.ranks import Ranks
 from mocofast.engine.optim.schedule import learning_rate
 from mocofast.engine.teacher import teacher_pass
 from mocofast.engine.training.planning.budget import with_length
+from mocofast.engine.training.planning.pace import _seconds_a_call
 from mocofast.engine.training.step import TrainStep
 from tests.data.writing import refusal
 from tests.engine.teacher import teachers
@@ -98,6 +103,17 @@ def test_a_budget_is_filled_with_a_whole_schedule(images, tmp_path, clock, comma
     metrics = rows(tmp_path / "run")
     assert [metrics[0]["image_size"], metrics[-1]["image_size"]] == [16, 32]
     assert metrics[-1]["lr"] < 0.01 * max(row["lr"] for row in metrics)
+
+
+@pytest.mark.parametrize("seconds", [2, 5, 20])
+def test_one_disturbed_step_does_not_change_the_pace(clock, seconds):
+    loader, ranks = SimpleNamespace(settings=SimpleNamespace(workers=1)), Ranks(torch.device("cpu"))
+    for disturbed in range(seconds + 2):
+
+        def step(calls=count(), disturbed=disturbed):  # noqa: B008
+            clock.now += 2 if next(calls) == disturbed else 1
+
+        assert _seconds_a_call(step, loader, ranks, seconds) == pytest.approx(1, rel=0.01)
 
 
 def test_a_run_keeps_its_length_on_a_slower_machine_and_resumes_exactly(images, tmp_path, clock):
