@@ -292,7 +292,8 @@ class _Fit:
                 self._resume_file.forget()
                 remedy = "Lower --lr." if recipe.lr else "The backbone's features are not finite."
                 raise TrainingError(f"The loss became {lowest} in {title}. {remedy}")
-            if ranks.leads:
+            # An epoch on cached features takes a moment, so only every tenth one is reported.
+            if shown or (ranks.leads and (recipe.epochs - epoch) % 10 == 1):
                 log.info(f"{title}: loss {lowest:.3f}")
         self._save()  # A stop during the validation must not lose the finished training.
 
