@@ -183,7 +183,8 @@ def require_divisible(config: Config, ranks: int) -> None:
     if ranks not in (valid := rank_counts(config)):
         raise UsageError(
             f"{ranks} ranks cannot share a batch of {batch} in BN groups of {group}. Use "
-            f"{', '.join(map(str, valid))} ranks, or change train.batch_size or moco.bn_group_size."
+            f"{', '.join(map(str, valid))} ranks, or set train.batch_size to a multiple of "
+            f"{ranks * (1 if group == batch else group)}."
         )
 
 
