@@ -25,6 +25,8 @@ def format_help(parser: ArgumentParser) -> str:
     ]
     usage = " ".join(["usage:", parser.prog, *required, "[options]"])
     parts = [_wrap(usage, indent=7), _wrap(parser.description or "", indent=0)]
+    if has_config_keys:
+        parts.append("The defaults below are those of the preset v2. Other presets change them.")
     for title, members in sections.items():
         if members:
             parts.append("\n".join([f"{title}:", *map(_entry, members)]))
