@@ -1,7 +1,11 @@
 """`data scan`: decode every image, and report formats, sizes and unusable files."""
 
+import heapq
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from mocofast.data.config import DataConfig
@@ -10,6 +14,10 @@ from mocofast.data.parallel.workers import chunked
 from mocofast.data.source import Source
 from mocofast.data.survey import Described, Survey, describe
 from mocofast.data.unusable import Unusable
+
+# An image is an outlier if it is more than this many times as large as the median image.
+OUTLIER_FACTOR = 16
+_MOST_OUTLIERS_LISTED = 1000
 
 
 def _describe_all(source: Source, config: DataConfig, samples: range) -> list[Described | Unusable]:
@@ -30,8 +38,13 @@ def summarise(
     `range_fault` describes a problem with the config's value range, if that range was measured.
     """
     survey = Survey(config)
+    largest: list[tuple[int, str]] = []  # A heap of the largest images' pixels and paths.
     for result in results:
         survey.add(result)
+        if isinstance(result, Described):
+            push = heapq.heappush if len(largest) < _MOST_OUTLIERS_LISTED else heapq.heappushpop
+            push(largest, (result.width * result.height, result.path))
+    outliers, outlier_notes = _outliers(survey.sizes, sorted(largest, reverse=True))
     picks = {}
     if sizes := survey.sizes:
         by_area = sorted(sizes, key=lambda size: size[0] * size[1])
@@ -43,5 +56,33 @@ def summarise(
         "sizes": {name: f"{width} x {height}" for name, (width, height) in picks.items()},
         "unusable": [each.as_row() for each in survey.unusable],
         "value_range": survey.contrast.range_to_set(),
-        "notes": survey.notes("images", range_fault),
+        "outliers": outliers,
+        "notes": survey.notes("images", range_fault) + outlier_notes,
     }
+
+
+def _outliers(
+    sizes: Counter[tuple[int, int]], largest: list[tuple[int, str]]
+) -> tuple[list[str], list[str]]:
+    """Return the paths of the outliers and a note about them, if they hold most of all pixels."""
+    areas = Counter[int]()
+    for (width, height), count in sizes.items():
+        areas[width * height] += count
+    limit = OUTLIER_FACTOR * weighted_median(areas) if areas else 0
+    large = {area: count for area, count in areas.items() if area > limit}
+    their_pixels, all_pixels = (sum(a * n for a, n in each.items()) for each in (large, areas))
+    if 2 * their_pixels <= all_pixels:
+        return [], []
+    paths = [path for area, path in largest if area > limit]
+    note = (
+        f"{sum(large.values()):,} of {areas.total():,} images hold {their_pixels / all_pixels:.0%} "
+        f"of all pixels, and so take most of the time of decoding. The largest is {paths[0]}, and "
+        "--json lists them as `outliers`. `mocofast data pack --max_side` makes a smaller copy."
+    )
+    return paths, [note]
+
+
+def weighted_median(weights: Counter[int]) -> int:
+    """Return the smallest key at which the weights, summed from below, reach half their total."""
+    keys = sorted(weights)
+    return keys[bisect_left(list(accumulate(weights[key] for key in keys)), weights.total() / 2)]
