@@ -36,7 +36,8 @@ def profile_loader(
     run: Step = step or (lambda _: time.sleep(step_ms / 1000))
     batch = next(_endless(loader))
     seconds = {"step": seconds_per_call(lambda: run(batch), batches)}
-    parts = _parts_of_a_batch(loader)
+    timer = TransformTimer()
+    parts = _parts_of_a_batch(loader, timer)
     # The loader is timed alone last, so that a cold page cache does not count against it.
     seconds["together"] = _seconds_a_batch(loader, run, batches)
     seconds["loader"] = _seconds_a_batch(loader, lambda _: None, batches)
@@ -54,6 +55,9 @@ def profile_loader(
             " The dataset has no attribute such as `transform`, so any augmentation in it could "
             "not be timed apart from the decoding."
         )
+    if is_starved and slowest_part == "augmentation" and (of_part := timer.seconds_of_part):
+        name = max(of_part, key=of_part.__getitem__)
+        verdict += f" {name} takes {of_part[name] / timer.wall_seconds:.0%} of the augmentation."
     return {
         "bottleneck": slowest_part if is_starved else "step",
         "advice": " ".join([verdict, *(each.describe() for each in best_first(remedies))]),
@@ -84,7 +88,7 @@ def _seconds_a_batch(loader: Iterable[Any], step: Step, least: int) -> float:
     return seconds_per_call(lambda: step(next(stream)), calls, warm_up=ahead)
 
 
-def _parts_of_a_batch(loader: Iterable[Any]) -> dict[str, float]:
+def _parts_of_a_batch(loader: Iterable[Any], timer: TransformTimer) -> dict[str, float]:
     """Return one worker's seconds per batch in reading, decoding, augmentation and collation.
 
     Reading is the wall time of fetching samples beyond their CPU time, which is taken to be a wait
@@ -97,7 +101,6 @@ def _parts_of_a_batch(loader: Iterable[Any]) -> dict[str, float]:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
         return {}
     numbers = np.linspace(0, len(dataset) - 1, _SAMPLES).astype(int).tolist()
-    timer = TransformTimer()
     dataset = timer.watched(dataset)
     start, cpu_start = time.perf_counter(), time.process_time()
     samples = [dataset[number] for number in numbers]

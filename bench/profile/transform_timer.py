@@ -2,12 +2,16 @@
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Any
 
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset
+from torchvision import transforms
+from torchvision.transforms import v2
 
 _NAME_OF_A_TRANSFORM = re.compile("transform|aug", re.IGNORECASE)
 
@@ -20,13 +24,15 @@ class TransformTimer:
 
     def __init__(self) -> None:
         self.calls, self.wall_seconds, self.cpu_seconds = 0, 0.0, 0.0
+        # The wall time of each transform inside torchvision's `Compose`, by its name.
+        self.seconds_of_part = defaultdict[str, float](float)
 
     def watched(self, dataset: Any) -> Any:
         """Return a shallow copy of `dataset` with timed transforms. The original is unchanged."""
         changes: dict[str, Any] = {}
         for name, value in getattr(dataset, "__dict__", {}).items():
             if callable(value) and _NAME_OF_A_TRANSFORM.search(name):
-                changes[name] = _Timed(value, self)
+                changes[name] = _Timed(self._with_timed_parts(value), self)
             elif name == "dataset" and isinstance(value, Dataset):
                 changes[name] = self.watched(value)
         if isinstance(dataset, ConcatDataset):
@@ -34,6 +40,20 @@ class TransformTimer:
         if changes:
             vars(dataset := copy(dataset)).update(changes)
         return dataset
+
+    def _with_timed_parts(self, transform: Any) -> Any:
+        if type(transform) not in (transforms.Compose, v2.Compose):
+            return transform
+
+        def timed(part: Callable[..., Any], *inputs: Any) -> Any:
+            start, result = time.perf_counter(), part(*inputs)
+            name = getattr(part, "__name__", type(part).__name__)
+            self.seconds_of_part[name] += time.perf_counter() - start
+            return result
+
+        watched = copy(transform)
+        vars(watched)["transforms"] = [partial(timed, part) for part in transform.transforms]
+        return watched
 
 
 class _Timed:

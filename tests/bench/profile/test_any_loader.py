@@ -3,7 +3,9 @@ import time
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torchvision import transforms
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 import mocofast
 from mocofast.bench.profile import any_loader
@@ -85,6 +87,23 @@ def test_augmentation_is_timed_apart_from_decoding(
     ]
     assert found["bottleneck"] == ("decoding" if decoding > augmentation else "augmentation")
     assert dataset.transform is augment and "could not be timed" not in found["advice"]
+
+
+@pytest.mark.parametrize("compose", [transforms.Compose, v2.Compose])
+def test_the_slowest_transform_of_a_compose_is_named(clocks, images, monkeypatch, compose):
+    class Warp:
+        def __call__(self, image):
+            clocks.spend(3, 3)
+
+    def crop(image):
+        clocks.spend(1, 1)
+        return torch.zeros(2)
+
+    monkeypatch.setattr(any_loader, "available_cores", lambda: 0)
+    dataset = ImageFolder(images, compose([Warp(), crop]), loader=lambda path: None)
+    found = mocofast.profile_loader(DataLoader(dataset, 4), lambda _: clocks.spend(1))
+    assert "Warp takes 75% of the augmentation." in found["advice"]
+    assert dataset.transform.transforms[1] is crop
 
 
 def test_any_iterable_will_do(clocks):
