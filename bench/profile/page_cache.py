@@ -19,7 +19,7 @@ State = Literal["warm", "cold", "remote"]
 
 _SHARE_OF_MEMORY = 0.5
 DESCRIPTIONS: dict[State, str] = {
-    "warm": "The dataset fits in the page cache, so it is timed warm, as from the second epoch on.",
+    "warm": "The files fit in the system's page cache, so reading is timed from that cache.",
     "cold": "The dataset outgrows the page cache, so each trial's files were evicted first.",
     "remote": "The dataset is remote, so each trial reads images of its own, as in a first epoch.",
 }

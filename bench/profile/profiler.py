@@ -28,6 +28,7 @@ from mocofast.bench.profile.trials import LEAST_GAIN, Remedy
 from mocofast.data.backends.choice import backends_by_speed, why_unavailable, workers_beside_a_gpu
 from mocofast.data.index.index import Index
 from mocofast.data.loader import Loader
+from mocofast.data.survey import show_notes
 from mocofast.engine.config import Config
 from mocofast.engine.distributed.ranks import Ranks, join_ranks
 from mocofast.engine.growth import Phase
@@ -75,6 +76,10 @@ class _Profile:
             announce(setup, [*(phases.notes if phases else ()), *chosen.settings.notes])
         is_named = config.data.backend != "auto" or config.data.channels not in (1, 3)
         self.loaders = [chosen, *([] if is_named else _other_loaders(chosen, config, self.runtime))]
+        if self.smaller_batch and ranks.leads:  # The user may want to start again at once.
+            show_notes([self._about_the_batch()])
+        if len(self.loaders) > 1 and ranks.leads:
+            log.info("Every backend is timed. For a quicker look, name one in --data.backend.")
         self.sample = take_sample(index, config.data)
         self.cache, self._unread = PageCache(index, self.sample.stored_bytes), count()
 
@@ -167,9 +172,12 @@ class _Profile:
         if not is_starved:
             cause, remedies = bottleneck, [remedy for remedy in remedies if remedy.gain]
         verdict = _VERDICTS.get(bottleneck, f"The step waits for the loader. The cause: {cause}.")
-        if is_starved and not remedies:
+        if is_starved and self.sample.outliers:
+            verdict += f" {self.sample.outliers}"
+        elif is_starved and not remedies:
             verdict += (
-                " Nothing that was tried helps: this rank needs more cores, or a GPU's decoder."
+                " The sampled files are ordinary, and neither more workers nor another backend "
+                "helps. This rank needs more cores, or a GPU's decoder."
             )
         if is_starved and _CACHED in seconds:
             verdict += (
@@ -189,10 +197,7 @@ class _Profile:
     def _notes(self) -> list[str]:
         notes = [DESCRIPTIONS[self.cache.state]]
         if self.smaller_batch:
-            notes.append(
-                f"On only these {len(self.index):,} images, pretrain would lower the batch to "
-                f"{self.smaller_batch}. To time that, add --train.batch_size {self.smaller_batch}."
-            )
+            notes.append(self._about_the_batch())
         is_for_a_gpu = self.step_ms is not None and self.ranks.device.type != "cuda"
         if is_for_a_gpu and not self.config.augment.transform:
             notes.append(
@@ -200,6 +205,12 @@ class _Profile:
                 "decoding too."
             )
         return notes
+
+    def _about_the_batch(self) -> str:
+        return (
+            f"On only these {len(self.index):,} images, pretrain would lower the batch to "
+            f"{self.smaller_batch}. To time that, add --train.batch_size {self.smaller_batch}."
+        )
 
     def _trace(self, stages: Stages, output: Output) -> None:
         with closing(stages.train(self.loaders[0], self._unread)) as training:

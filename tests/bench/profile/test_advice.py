@@ -62,6 +62,21 @@ def test_a_planted_fault_is_named_and_its_remedy_helps(machine, tmp_path, cause)
     assert gain > 1.5 and (remedy["gain"] is None or gain == pytest.approx(remedy["gain"], rel=0.3))
 
 
+def test_a_few_large_files_among_many_small_ones_are_named(machine, tmp_path):
+    machine.a_pixel, path = 2e-4, write(tmp_path / "images", side=16, count=160)
+    assert cli("data", "scan", path, "--workers=0")["outliers"] == []
+    # In the listing these three lie together, so that 32 evenly spaced files miss them.
+    noise = np.random.default_rng(0).integers(0, 256, (402, 400, 3), dtype=np.uint8)
+    large = [str(path / f"0{letter}.png") for letter in "cba"]
+    for number, file in enumerate(large):
+        Image.fromarray(noise[number:]).save(file)
+    found = profile(path, "--train.batch_size=160")
+    assert found["cause"] == "large images" and "3 of 163 sampled files hold" in found["advice"]
+    assert large[0] in found["advice"] and "--max_side 37 --jpeg" in found["advice"]
+    scanned = cli("data", "scan", path, "--workers=0")
+    assert scanned["outliers"] == large and "3 of 163 images hold 92%" in scanned["notes"][-1]
+
+
 def test_only_the_first_epoch_of_images_that_fit_in_memory_waits_for_decoding(machine, tmp_path):
     machine.a_decode, path = 2, write(tmp_path / "images")
     cached, uncached = (profile(path, "--train.epochs=10", f"--data.memory_gb={n}") for n in (1, 0))
