@@ -64,4 +64,4 @@ def _require_agreement(
         try:
             torch.testing.assert_close(found, wanted, rtol=rtol, atol=atol)
         except (AssertionError, TypeError) as error:
-            raise UsageError(f"{name} disagrees with {first}. {error}") from None
+            raise UsageError(f"{name} disagrees with {first}.", *str(error).splitlines()) from None
