@@ -81,7 +81,12 @@ def _bench(arguments: Namespace) -> Result:
     title = f"{found['device']}; kernels: {found['kernels']}"
     if outputs and os.environ.get("RANK", "0") == "0":
         _write(outputs, found, title, axis)
-    lines = [f"{title}.", "Medians, with (IQR).", *_bench_lines(found["rows"])]
+    lines = [f"{title}.", "Times are medians, with (IQR). MB is the extra memory of a call."]
+    if found["device"].startswith("CPU"):
+        lines.append("No Triton kernel runs on a CPU. Plain PyTorch takes its place in `ours`.")
+    lines += _bench_lines(found["rows"])
+    if outputs:
+        lines.append(f"\nWrote {', '.join(outputs)} in {arguments.out}.")
     return Result(found, "\n".join(lines), 0 if found["complete"] else 1)
 
 
