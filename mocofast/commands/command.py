@@ -36,8 +36,8 @@ class Command(NamedTuple):
     run: Callable[[Namespace], Result]
 
 
-def add_weights(parser: Parser) -> None:
-    kinds = (
+def add_weights(parser: Parser, description: str = "") -> None:
+    kinds = description or (
         "the weights: a run folder, a checkpoint, a state dict, FILE:KEY for one network inside "
         "a file, a model's folder, or hf-hub:NAME"
     )

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
     from mocofast.engine.evaluation.jobs import Evaluation
 
 
-def _declare_backbone(parser: Parser, precision: Precision) -> None:
-    add_weights(parser)
+def _declare_backbone(parser: Parser, precision: Precision, predicts: bool = False) -> None:
+    classifier = "the classifier that `eval linear --out` or `eval finetune --out` saved"
+    add_weights(parser, classifier if predicts else "")
     # Error messages that are shared with pretraining name these options by their config keys, so
     # each flag is also accepted under that name.
     parser.add_argument(
@@ -34,12 +35,13 @@ def _declare_backbone(parser: Parser, precision: Precision) -> None:
         "take. RGB weights are adapted to any number",
     )
     parser.add_value_range("by default, as in pretraining")
-    parser.add_max_unusable()
+    if not predicts:  # `predict` lists every unusable file, and has no limit on them.
+        parser.add_max_unusable()
     parser.add_dataset_keys()
 
 
-def _declare_loading(parser: Parser, precision: Precision) -> None:
-    _declare_backbone(parser, precision)
+def _declare_loading(parser: Parser, precision: Precision, predicts: bool = False) -> None:
+    _declare_backbone(parser, precision, predicts)
     parser.add_argument(
         "--batch_size",
         type=int,
@@ -189,8 +191,8 @@ def _evaluation(arguments: Namespace) -> "Evaluation":
     return Evaluation(**{name: arguments[name] for name in names})
 
 
-def _declare_images(parser: Parser, out: str) -> None:
-    _declare_loading(parser, "fp32")
+def _declare_images(parser: Parser, out: str, predicts: bool = False) -> None:
+    _declare_loading(parser, "fp32", predicts)
     parser.add_argument(
         "--data",
         type=str,
@@ -213,7 +215,8 @@ def _embed(arguments: Namespace) -> Result:
 
 
 def _declare_predict(parser: Parser) -> None:
-    _declare_images(parser, "the .csv file to write, with the columns path, class and probability")
+    out = "the .csv file to write, with the columns path, class and probability"
+    _declare_images(parser, out, predicts=True)
 
 
 def _predict(arguments: Namespace) -> Result:
