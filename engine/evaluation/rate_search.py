@@ -63,8 +63,8 @@ class RateSearch:
         if ranks.leads and asked[0]:
             by_rate = zip(self.rates, (scores / asked).tolist(), strict=True)
             listed = ", ".join(f"{rate:g}: {share:.1%}" for rate, share in by_rate)
-            images = f"{int(asked[0]):,} held-out images"
-            log.info(f"Accuracy for each learning rate, on {images}: {listed}")
+            images = f"{int(asked[0]):,} training images"
+            log.info(f"Accuracy for each learning rate, cross-validated on {images}: {listed}")
         # A tie goes to the middle learning rate, since the lowest may barely have learnt, and the
         # highest is erratic.
         return int((scores == scores.max()).nonzero().median())

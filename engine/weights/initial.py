@@ -90,7 +90,8 @@ def initial_weights(
 
     weights = source.at_size(size).with_channels(config.data.channels).weights()
     if _heads(weights) != _heads(with_prefix_removed(live, "query.")):
-        log.info(f"{init} has {'another' if _heads(weights) else 'no'} head. A new one is made.")
+        kind = "another" if _heads(weights) else "no"
+        log.info(f"{init} has {kind} head for pretraining, so the run starts with a new one.")
         weights = {name: t for name, t in weights.items() if name.startswith("backbone.")}
     named = {f"{role}.{name}": t for role in ("query", "key") for name, t in weights.items()}
     taken = {name: t for name, t in named.items() if name in live or name.startswith("query.")}

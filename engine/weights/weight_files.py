@@ -40,7 +40,10 @@ class _PassedOver:
 
 def read_weights(path: Path) -> dict[str, Any]:
     if path.suffix == ".onnx":
-        raise UsageError(f"{path} is for inference only. Give the run, or another of its exports.")
+        raise UsageError(
+            f"{path} is an ONNX file, which mocofast does not read. Give the run or the classifier "
+            "that it was exported from."
+        )
     try:
         files = shards_of(path) if path.name.endswith(SHARD_INDEX) else [path]
         first, *others = map(_read_one_file, files)

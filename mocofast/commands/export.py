@@ -30,7 +30,8 @@ def _export(arguments: Namespace) -> Result:
     values = {key.partition(".")[2]: value for key, value in settings.items()}
     bands = {1: "grey", 3: "RGB"}.get(values["channels"], f"{values['channels']} bands")
     lines = [
-        f"Wrote {', '.join(files)}. Read back, its outputs are within {error:.0e} of ours.",
+        f"Wrote {', '.join(files)}.",
+        f"The export was loaded again, and its outputs have a relative error of {error:.1g}.",
         f"It takes {bands} from 0 to 1, normalised with mean {values['mean']} and std "
         f"{values['std']}. It is for images of {values['image_size']} px.",
     ]

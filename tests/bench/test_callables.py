@@ -30,7 +30,7 @@ def test_rounds_are_interleaved_and_each_call_finds_a_cold_cache(monkeypatch):
 def test_results_that_differ_are_refused_even_in_one_buffer():
     out = torch.empty(3)
     works = {"stock": lambda: out.fill_(1), "mine": lambda: out.fill_(1.01)}
-    with pytest.raises(mocofast.UsageError, match="mine disagrees with stock.\nTensor-likes"):
+    with pytest.raises(mocofast.UsageError, match=r"mine disagrees with stock\.\nTensor-likes"):
         mocofast.benchmark(works, check=True)
     assert len(mocofast.benchmark(works, rounds=2, check=True, rtol=0.1, atol=0)) == 2
 
