@@ -144,6 +144,8 @@ def _from_our_checkpoint(content: dict[str, Any], source: Source) -> Pretrained:
     config = Config.of_stored_run(content["config"])
     steps_per_epoch = content["dataset"]["samples"] // config.train.batch_size
     whole = Pretrained(config, content["tensors"], content["step"] // steps_per_epoch)
+    if 0 < content["step"] < (total := config.train.total_steps(steps_per_epoch)):
+        log.info(f"{source.file} is from step {content['step']:,} of a run of {total:,} steps.")
     if source.key in ("", "query"):
         return whole
     if source.key != "key" or not whole.weights("key"):
