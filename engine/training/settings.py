@@ -166,8 +166,8 @@ def show_adjusted(config: Config) -> None:
         scaled = optim.lr * config.train.batch_size / optim.base_batch_size
         adjusted["optim.lr"] = optim.lr, f"{scaled:.3g}"
     key = "optim.backbone_lr_scale"
-    if key in config.origin.derived and optim.backbone_lr_scale != 1:
-        adjusted[key] = 1.0, optim.backbone_lr_scale
+    if key in {*adjusted, *config.origin.derived} and optim.backbone_lr_scale != 1:
+        adjusted[key] = 1.0, f"{optim.backbone_lr_scale:.2g}"
     images = config.origin.dataset.images if config.origin.dataset else 0
     for key, (preset, value) in adjusted.items():
         why = why_adjusted(key, config.preset_name, flatten(asdict(config)), images)

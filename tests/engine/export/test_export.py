@@ -138,9 +138,9 @@ def test_an_export_that_fails_its_check_writes_nothing(trained, tmp_path, monkey
 
 
 @pytest.mark.usefixtures("real_resnet")
-def test_the_export_of_an_unfinished_run_names_its_step(trained, tmp_path, caplog):
+def test_the_export_of_an_unfinished_run_names_its_step(trained, tmp_path, capfd):
     cli("export", trained, "--format=state_dict", "--out", tmp_path / "a.pt")
-    assert "is from step 4 of a run of 1,200 steps." in caplog.text
+    assert "is from step 4 of a run of 1,200 steps." in capfd.readouterr().err
 
 
 def test_the_detector_example_learns(trained, tmp_path):

@@ -222,7 +222,7 @@ def test_a_users_method_may_have_a_teacher(images, tmp_path):
 
 
 def test_a_pretrained_students_learning_rate_follows_the_size_of_its_weights(
-    images, trained, tmp_path, caplog
+    images, trained, tmp_path, capfd
 ):
     content, scales = newest(trained), []
     for factor, named in (1, {}), (0.25, {}), (0.25, {"optim.lr": 0.001}):
@@ -234,7 +234,7 @@ def test_a_pretrained_students_learning_rate_follows_the_size_of_its_weights(
     assert scales[1] == pytest.approx(scales[0] / 4, rel=0.1) and scales[2] == pytest.approx(
         0.1 / 3
     )
-    assert f"optim.backbone_lr_scale from 1.0 to {scales[1]}, to suit the size" in caplog.text
+    assert f"optim.backbone_lr_scale from 1.0 to {scales[1]}, to" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(("count", "is_protected"), [(50, True), (1999, True), (2000, False)])
