@@ -58,6 +58,8 @@ def profile_loader(
     if is_starved and slowest_part == "augmentation" and (of_part := timer.seconds_of_part):
         name = max(of_part, key=of_part.__getitem__)
         verdict += f" {name} takes {of_part[name] / timer.wall_seconds:.0%} of the augmentation."
+    if is_starved and parts and not remedies:
+        verdict += f" More workers would not help here, so make the {slowest_part} cheaper."
     return {
         "bottleneck": slowest_part if is_starved else "step",
         "advice": " ".join([verdict, *(each.describe() for each in best_first(remedies))]),

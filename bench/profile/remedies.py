@@ -79,7 +79,9 @@ class Search:
                 for each in (self._sample.files, files)
             )
             if gain := self._gain(self.stages, packed, present):
-                yield Remedy(cause, "Convert the files once, and train on OUT", flags, gain)
+                side = self._data.image_size
+                advice = f"Make a lossy copy OUT that is enough for {side} px, and train on it"
+                yield Remedy(cause, advice, flags, gain)
         if self._stage == "reading":
             yield Remedy(cause, "Copy the dataset to a local disk, or to faster storage")
         elif self._stage == "transform":

@@ -85,6 +85,6 @@ def _outliers(index: Index, samples: Ints, sizes: Ints) -> str:
         return ""
     return (
         f"{are_large.sum()} of {len(samples)} sampled files hold "
-        f"{sizes[are_large].sum() / sizes.sum():.0%} of the bytes. The largest is "
-        f"{index.path(int(samples[sizes.argmax()]))}, and `mocofast data scan` finds the others."
+        f"{sizes[are_large].sum() / sizes.sum():.0%} of the bytes. One of them is "
+        f"{index.path(int(samples[sizes.argmax()]))}, and `mocofast data scan` finds them all."
     )

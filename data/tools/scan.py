@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from mocofast.data.config import DataConfig
 from mocofast.data.parallel.process_pool import map_in_processes
@@ -18,6 +18,13 @@ from mocofast.data.unusable import Unusable
 # An image is an outlier if it is more than this many times as large as the median image.
 OUTLIER_FACTOR = 16
 _MOST_OUTLIERS_LISTED = 1000
+
+
+class _Large(NamedTuple):
+    pixels: int
+    path: str
+    size: str
+    format: str
 
 
 def _describe_all(source: Source, config: DataConfig, samples: range) -> list[Described | Unusable]:
@@ -38,12 +45,13 @@ def summarise(
     `range_fault` describes a problem with the config's value range, if that range was measured.
     """
     survey = Survey(config)
-    largest: list[tuple[int, str]] = []  # A heap of the largest images' pixels and paths.
+    largest: list[_Large] = []  # This is a heap.
     for result in results:
         survey.add(result)
         if isinstance(result, Described):
             push = heapq.heappush if len(largest) < _MOST_OUTLIERS_LISTED else heapq.heappushpop
-            push(largest, (result.width * result.height, result.path))
+            size = f"{result.width} x {result.height}"
+            push(largest, _Large(result.width * result.height, result.path, size, result.kind))
     outliers, outlier_notes = _outliers(survey.sizes, sorted(largest, reverse=True))
     picks = {}
     if sizes := survey.sizes:
@@ -62,9 +70,9 @@ def summarise(
 
 
 def _outliers(
-    sizes: Counter[tuple[int, int]], largest: list[tuple[int, str]]
-) -> tuple[list[str], list[str]]:
-    """Return the paths of the outliers and a note about them, if they hold most of all pixels."""
+    sizes: Counter[tuple[int, int]], largest: list[_Large]
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return a row for each outlier and a note about them, if they hold most of all pixels."""
     areas = Counter[int]()
     for (width, height), count in sizes.items():
         areas[width * height] += count
@@ -73,13 +81,14 @@ def _outliers(
     their_pixels, all_pixels = (sum(a * n for a, n in each.items()) for each in (large, areas))
     if 2 * their_pixels <= all_pixels:
         return [], []
-    paths = [path for area, path in largest if area > limit]
+    rows = [each._asdict() for each in largest if each.pixels > limit]
     note = (
         f"{sum(large.values()):,} of {areas.total():,} images hold {their_pixels / all_pixels:.0%} "
-        f"of all pixels, and so take most of the time of decoding. The largest is {paths[0]}, and "
-        "--json lists them as `outliers`. `mocofast data pack --max_side` makes a smaller copy."
+        f"of all pixels, and so take most of the time of decoding. --json lists them as "
+        f"`outliers`. One of them is {largest[0].path} ({largest[0].size}, {largest[0].format}). "
+        "`mocofast profile` advises on a smaller copy."
     )
-    return paths, [note]
+    return rows, [note]
 
 
 def weighted_median(weights: Counter[int]) -> int:

@@ -95,7 +95,9 @@ def _scan(arguments: Namespace) -> Result:
         )
     elif found["value_range"]:
         counts["deep values"] = "{:g} to {:g}".format(*found["value_range"])
-    lines = table((counts | found["formats"] | found["sizes"]).items()).splitlines()
+    labels = {"smallest": "fewest pixels", "largest": "most pixels"}
+    sizes = {labels.get(name, name): size for name, size in found["sizes"].items()}
+    lines = table((counts | found["formats"] | sizes).items()).splitlines()
     lines += _listed(found["unusable"]) + [f"note: {note}" for note in found["notes"]]
     return Result(found, lines)
 

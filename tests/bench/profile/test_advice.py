@@ -74,7 +74,9 @@ def test_a_few_large_files_among_many_small_ones_are_named(machine, tmp_path):
     assert found["cause"] == "large images" and "3 of 163 sampled files hold" in found["advice"]
     assert large[0] in found["advice"] and "--max_side 37 --jpeg" in found["advice"]
     scanned = cli("data", "scan", path, "--workers=0")
-    assert scanned["outliers"] == large and "3 of 163 images hold 92%" in scanned["notes"][-1]
+    assert [row["path"] for row in scanned["outliers"]] == large
+    assert scanned["outliers"][0]["size"] == "400 x 402"
+    assert "3 of 163 images hold 92%" in scanned["notes"][-1]
 
 
 def test_only_the_first_epoch_of_images_that_fit_in_memory_waits_for_decoding(machine, tmp_path):
