@@ -140,6 +140,7 @@ def toy_demo(monkeypatch):
     monkeypatch.setattr(demo, "_EPOCHS", 1)
 
 
+@pytest.mark.slow
 def test_the_demo_at_toy_size(toy_demo, tmp_path, capsys):
     result = cli("demo", "--out", tmp_path)
     sets = "--train", tmp_path / "images/train", "--val", tmp_path / "images/val"

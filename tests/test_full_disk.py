@@ -25,6 +25,7 @@ def assert_plain_error(words, room, **variables):
     return error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_command(name, trained, images, val_images, tmp_path):
     words = writers(trained, trained, val_images, images)[WRITERS[name]].to(tmp_path)

@@ -171,6 +171,7 @@ def trained_for(request):
     return trained
 
 
+@pytest.mark.slow
 @each_writer
 def test_the_users_own_file_is_replaced_only_on_request(
     number, trained_for, images, val_images, tmp_path, capsys

@@ -10,6 +10,7 @@ from mocofast.cli import main
 from tests.support import finish, start
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_rows_a_table_and_curves_at_the_users_sizes(tmp_path):
     sweeps = "--sweep=K=100,3000", "--sweep=dtype=float32", "--sweep=N=8"
     job = "bench", "kernels", "--quick", "--select=ours or eager", *sweeps, f"--out={tmp_path}"
@@ -45,6 +46,7 @@ def test_a_wrong_sweep_is_named(capsys, sweep, message):
     assert main(["bench", f"--sweep={sweep}"]) == 2 and message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_size_that_the_suite_lacks_is_named():
     job = start(sys.executable, "-m", "mocofast", "bench", "shuffle", "--sweep=K=5")
     assert "takes --sweep K=5" in finish(job, status=2)[1]

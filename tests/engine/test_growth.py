@@ -159,6 +159,7 @@ def test_a_model_of_one_size_only_is_refused_at_the_start(images, tmp_path):
         mocofast.pretrain(Config.preset("fast").override(keys))
 
 
+@pytest.mark.slow
 def test_the_profile_times_each_size(images, monkeypatch):
     keys = {"train.growth": "[[0.5,0.5]]", "data.memory_gb": 0, "train.epochs": 5}
     found = cli("profile", *flags(images, "", keys), "--rounds=1")

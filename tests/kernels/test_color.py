@@ -55,6 +55,7 @@ def recolor_bands(image, program):
     return (values.minimum(255 - values) if solarize else values).permute(1, 2, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels", [1, 2, 13, 16])
 @pytest.mark.parametrize("grey_first", [False, True])
 def test_any_number_of_bands_matches_float64(in_triton, device, channels, grey_first):

@@ -19,6 +19,7 @@ def small_batches(monkeypatch):
     monkeypatch.setitem(teacher_pass._BATCHES_A_ROUND, "cuda", 2)
 
 
+@pytest.mark.slow
 @each_preset
 def test_a_graph_gives_the_eager_steps_and_the_cpus_losses(images, tmp_path, preset):
     with simulated_gpu() as device:

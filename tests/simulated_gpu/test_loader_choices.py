@@ -43,6 +43,7 @@ def verdicts(output):
     return re.findall(r"tuning: decoder(?:'s)? (.*?):", output)
 
 
+@pytest.mark.slow
 def test_the_images_stay_on_the_gpu_or_else_on_the_host_or_else_are_decoded_each_time(
     start, monkeypatch
 ):
@@ -55,6 +56,7 @@ def test_the_images_stay_on_the_gpu_or_else_on_the_host_or_else_are_decoded_each
     assert chosen["backend"] == "dali" and "decoded in every epoch" in output
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_its_backend_and_its_bits_whatever_memory_it_has(start, tmp_path):
     for first, later, backend in (SMALL, UNCACHED, "memory"), (UNCACHED, SMALL, "dali"):
         start(f"{backend} whole", 3, first)
@@ -89,6 +91,7 @@ def test_the_fastest_decoder_wins_and_later_runs_go_on_with_the_search(start, mo
         assert chosen == wanted and not verdicts(output)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("searching")
 def test_real_trials_drop_a_wrong_decoder_and_leave_no_trace_in_the_run(
     start, tmp_path, monkeypatch

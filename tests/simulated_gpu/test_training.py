@@ -131,6 +131,7 @@ def one_rank_group():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_a_resume_is_exact_and_the_host_stays_one_step_ahead(images, tmp_path, precision):
     recipe = GRAPH | {"train.precision": precision, "train.log_every": 100, "data.image_size": 17}
@@ -142,6 +143,7 @@ def test_a_resume_is_exact_and_the_host_stays_one_step_ahead(images, tmp_path, p
     assert device.graphs[0].most_replays_in_flight == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -160,6 +162,7 @@ def test_a_graph_of_v3_bakes_in_no_rate_step_count_or_mask(images, tmp_path, cha
     assert_same_tensors(*(newest(tmp_path / out)["tensors"] for out in ("graph", "eager")))
 
 
+@pytest.mark.slow
 def test_each_size_has_its_own_graph_and_the_last_one_is_gone(images, tmp_path):
     with simulated_gpu() as device:
         for out, graph in ("graph", True), ("eager", False):
@@ -313,6 +316,7 @@ def test_a_loader_that_was_chosen_by_name_must_pass(images, broken_gpu_decoders)
         make_loader(open_index(images), config, Runtime(Ranks(GPU)))
 
 
+@pytest.mark.slow
 def test_every_command_passes_over_the_loader_that_fails(
     images, val_images, trained, tmp_path, broken_gpu_decoders, capsys
 ):
@@ -341,6 +345,7 @@ def test_doctor_checks_the_kernels(capsys):
     assert "sm_80" in paths["color kernel"] and "no bf16" in paths["bf16"]
 
 
+@pytest.mark.slow
 def test_the_profile_times_each_backend_on_the_devices_clock(val_images, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")  # The command unsets it for its own process.
     small = {"train.batch_size": 4, "moco.bn_group_size": 2}

@@ -24,6 +24,7 @@ SMALL = {"train.batch_size": 4, "moco.bn_group_size": 2, "data.image_size": 16}
 SMALL |= {"train.kernels": "torch", "train.cuda_graph": True}
 
 
+@pytest.mark.slow
 def test_the_workers_make_the_views_from_the_cache_and_a_resume_is_exact(
     images, tmp_path, monkeypatch, capsys
 ):

@@ -69,6 +69,7 @@ def test_a_side_stream_changes_no_bit_and_has_no_race(monkeypatch, stream, graph
         assert_same_tensors(train(is_on=True), train(is_on=False))
 
 
+@pytest.mark.slow
 def test_each_new_run_goes_on_with_the_tuning_that_the_last_had_no_time_for(
     images, tmp_path, monkeypatch, capsys
 ):
@@ -100,6 +101,7 @@ def test_each_new_run_goes_on_with_the_tuning_that_the_last_had_no_time_for(
     assert start("third") == ([], second)
 
 
+@pytest.mark.slow
 def test_a_trial_of_the_default_step_and_of_each_stem_passes(monkeypatch):
     monkeypatch.setattr(trial, "_LEAST_ROUNDS", 1)
     monkeypatch.setattr(trial, "_LEAST_SECONDS", 0)

@@ -97,6 +97,7 @@ def test_muon_adds_at_most_150_launches_to_fast_and_never_waits_or_spills():
     assert 0 < found["launches"] - audit(with_sgd, 1, [])["launches"] <= 150
 
 
+@pytest.mark.slow
 def test_the_counter_finds_the_170_gb_of_an_eager_step():
     eager = Config().override({"train.kernels": "torch", "moco.bn_group_size": 256})
     step = trace_step(eager, 1)[1]

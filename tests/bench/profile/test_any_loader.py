@@ -42,6 +42,7 @@ def clocks(monkeypatch):
     return clocks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cost", "bottleneck", "flags"),
     [

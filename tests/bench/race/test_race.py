@@ -49,6 +49,7 @@ def test_each_recipe_gets_the_time_on_one_backbone_and_is_scored_as_eval_would(
     assert page.count("<img") == 1 and " minutes. " in page and len(found["leads"]) == 1
 
 
+@pytest.mark.slow
 def test_a_stopped_race_continues_and_a_later_call_adds_to_it(images, tmp_path, paced, monkeypatch):
     command, finish_step = (
         words(images, tmp_path, "--recipes=fast-cpu", "--minutes=1"),
@@ -88,6 +89,7 @@ def test_runs_that_cannot_be_compared_stay_apart(images, tmp_path, paced, capsys
     assert (tmp_path / "race.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_continued_race_scores_its_earlier_runs_again_where_the_scoring_has_changed(
     images, val_images, tmp_path, paced
 ):
@@ -115,6 +117,7 @@ def test_a_continued_race_scores_its_earlier_runs_again_where_the_scoring_has_ch
     assert name not in checked("--seeds=1")
 
 
+@pytest.mark.slow
 def test_a_stored_race_with_no_margins_is_scored_again_and_keeps_its_precision(
     images, tmp_path, paced
 ):
@@ -144,6 +147,7 @@ def test_a_mistake_is_named_before_anything_runs(images, tmp_path, capsys, optio
     assert cause in capsys.readouterr().err and not (tmp_path / "race.json").exists()
 
 
+@pytest.mark.slow
 def test_two_ranks_time_and_run_the_same_race(images, tmp_path):
     command = words(images, tmp_path, "--recipes=fast-cpu", "--minutes=1e-9", "--json")
     output, _ = run_ranks(2, *MOCOFAST[1:], *command)
@@ -152,6 +156,7 @@ def test_two_ranks_time_and_run_the_same_race(images, tmp_path):
     assert record["seconds_an_epoch"]["fast-cpu"] > 0 and record["course"]["device"][:3] == "2 x"
 
 
+@pytest.mark.slow
 def test_a_teachers_pass_runs_once_and_every_run_of_its_recipe_is_charged(
     images, tmp_path, monkeypatch
 ):

@@ -194,6 +194,7 @@ sys.exit(main(sys.argv[2:]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("streamed", "stop", "status"), [(False, signal.SIGINT, 130), (True, signal.SIGKILL, -9)]
 )

@@ -185,6 +185,7 @@ def local_losses(served, tmp_path_factory):
     return on
 
 
+@pytest.mark.slow
 def test_from_s3_a_pack_and_plain_tars_give_the_local_losses(
     served, local_losses, tmp_path, monkeypatch
 ):

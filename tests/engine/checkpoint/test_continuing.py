@@ -121,6 +121,7 @@ def test_a_resume_refuses_other_weights_to_start_from(images, tmp_path, has_dige
             resume(first)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("real_resnet")
 def test_too_little_memory_is_not_damage(trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")

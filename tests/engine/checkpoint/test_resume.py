@@ -218,6 +218,7 @@ def test_weights_start_a_run_that_has_no_key_encoder(images, trained, tmp_path, 
     assert torch.equal(newest(tmp_path)["tensors"][name], newest(trained)["tensors"][name])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("real_resnet")
 def test_load_backbone_leaves_the_callers_process_alone(trained):
     code = f"""

@@ -56,6 +56,7 @@ def test_nccl_starts_with_no_right_to_end_a_rank_that_saves(monkeypatch, launche
         assert seen[0]["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
 
 
+@pytest.mark.slow
 def test_no_thread_of_the_group_outlives_an_error():
     """Such a thread can abort the process as Python exits, in place of the stated status."""
     code = """

@@ -80,6 +80,7 @@ def test_linear_evaluation_learns_and_leaves_the_backbone_alone(
     assert_same_tensors(saved, mocofast.load_backbone(trained).state_dict())
 
 
+@pytest.mark.slow
 def test_two_ranks_count_every_image_once_and_fine_tune_as_one(
     trained, colours, images, val_images, tmp_path
 ):

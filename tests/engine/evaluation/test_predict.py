@@ -43,6 +43,7 @@ def accuracy(files, classes):
     return 100 * np.mean([Path(f).parent.name == c for f, c in zip(files, classes, strict=True)])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("real_resnet")
 @pytest.mark.parametrize(
     ("network", "protocol"),

@@ -26,6 +26,7 @@ def test_fast_moco_agrees_with_its_transcription_while_it_clips():
     assert max(compare(ALONE, "fast-moco").norms) > 1
 
 
+@pytest.mark.slow
 def test_so_do_two_ranks():
     output, _ = run_ranks(2, "-m", "tests.engine.training.fast_transcription")
     assert output.count("agrees") == 2
@@ -39,6 +40,7 @@ HANGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("moment", HANGS)
 def test_a_resume_after_a_kill_is_exact(images, tmp_path, moment, size):

@@ -142,6 +142,7 @@ def test_the_audit_finds_no_wait_for_the_host(name):
     assert step.launches and not step.host_waits and not shuffle.host_waits
 
 
+@pytest.mark.slow
 def test_a_graph_of_growing_small_crops_gives_the_eager_run(images, tmp_path):
     keys = SMALL | {"train.kernels": "torch", "train.growth": [[0.75, 0.4]], "train.epochs": 1}
     with simulated_gpu():

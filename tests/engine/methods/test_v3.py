@@ -21,11 +21,13 @@ def test_five_steps_agree_with_the_transcription(preset):
     assert compare(ALONE, preset) < 1e-9
 
 
+@pytest.mark.slow
 def test_so_do_two_ranks_with_batch_norm_across_them():
     output, _ = run_ranks(2, "-m", "tests.engine.training.v3_transcription")
     assert output.count("agrees") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize(
     "changes",

@@ -51,6 +51,7 @@ def on_each_rank(name):
         globals()[name](ranks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "check",
     ["compiled_as_one_graph_it_gives_one_ranks_step", "a_layer_keeps_only_its_16_bit_input"],

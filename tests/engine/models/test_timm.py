@@ -31,6 +31,7 @@ FAMILIES = {
 WITH_BN = {"model.arch": "timm/mobilenetv3_small_050", "model.drop_path": 0.3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_trains_resumes_evaluates_and_goes_back_to_timm(
     images, val_images, tmp_path, name
@@ -101,6 +102,7 @@ def test_dropout_has_the_right_rate_and_follows_the_seed_the_step_and_the_layer(
     assert first[0, :4].bool().tolist() == [True, True, False, True]  # Stored runs depend on it.
 
 
+@pytest.mark.slow
 def test_it_compiles_as_one_graph_and_gives_the_same_step(monkeypatch):
     assert plan_runtime(tiny(changes=WITH_BN), ALONE, H100).kernels >= {"sgd", "info_nce"}
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))

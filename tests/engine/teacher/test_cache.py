@@ -270,6 +270,7 @@ def test_a_second_job_waits_for_the_first_and_can_be_stopped(images, tmp_path):
     assert waiting.status() == 0 and computed(waiting.output) == 0
 
 
+@pytest.mark.slow
 def test_a_stored_run_opens_exports_and_continues_without_its_teacher(images, trained, tmp_path):
     teacher = shutil.copytree(trained, tmp_path / "teacher")
     for out, preset in ("whole", "distill"), ("parts", "distill"), ("dense", "distill-dense"):

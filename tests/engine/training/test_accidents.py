@@ -51,6 +51,7 @@ def undisturbed(images, tmp_path_factory):
     shutil.rmtree(out)
 
 
+@pytest.mark.slow
 @repeated
 def test_ctrl_c_on_a_pipeline_into_tee(images, tmp_path, _):
     command = shlex.join([*MOCOFAST, *job(images, tmp_path / "run")])
@@ -199,6 +200,7 @@ def test_a_signal_during_the_monitor_cuts_it_short(images, val_images, tmp_path,
     assert len(rows(tmp_path)) == step and (step == 0 or newest(tmp_path)["step"] == step)
 
 
+@pytest.mark.slow
 def test_a_full_dev_shm_is_no_obstacle(images, tmp_path):
     mount = "mount -t tmpfs -o size=4k none /dev/shm && head -c 4096 /dev/zero > /dev/shm/full"
     if subprocess.run(["unshare", "-m", "sh", "-c", mount], capture_output=True).returncode:

@@ -116,6 +116,7 @@ def test_a_signal_to_the_whole_process_group_and_a_second_job(images, tmp_path, 
     assert newest(tmp_path)["step"] == len(rows(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["stuck", "dead"])
 def test_a_lost_rank_ends_the_job(images, tmp_path, number):
     survivor, lost = start_ranks([job(images, tmp_path, {"train.timeout_s": 8})] * 2)

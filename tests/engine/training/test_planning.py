@@ -68,6 +68,7 @@ def timed(clock, words):
     return cli(*words), clock.now - start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [fast, distill])
 def test_a_dry_run_gives_the_runs_settings_and_time_and_writes_nothing(
     images, tmp_path, clock, command
@@ -85,6 +86,7 @@ def test_a_dry_run_gives_the_runs_settings_and_time_and_writes_nothing(
     assert cli(*again)["teacher_seconds"] == 0  # The cache has every image by now.
 
 
+@pytest.mark.slow
 def test_a_dry_run_of_a_stopped_run_gives_the_time_that_is_left(images, tmp_path, clock, capsys):
     cli(*fast(images, tmp_path, "--train.epochs=10", "--train.stop_at_step=30"))
     plan = cli("pretrain", "--out", tmp_path, "--dry_run")
@@ -94,6 +96,7 @@ def test_a_dry_run_of_a_stopped_run_gives_the_time_that_is_left(images, tmp_path
     assert plan["seconds"] == pytest.approx(seconds, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [fast, distill])
 def test_a_budget_is_filled_with_a_whole_schedule(images, tmp_path, clock, command):
     words = command(images, tmp_path / "run", "--train.minutes=1", "--train.log_every=1")
@@ -116,6 +119,7 @@ def test_one_disturbed_step_does_not_change_the_pace(clock, seconds):
         assert _seconds_a_call(step, loader, ranks, seconds) == pytest.approx(1, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_length_on_a_slower_machine_and_resumes_exactly(images, tmp_path, clock):
     whole = cli(*fast(images, tmp_path / "whole", "--train.minutes=0.5"))
     words = fast(images, tmp_path / "parts", "--train.minutes=0.5")

@@ -45,6 +45,7 @@ def test_the_job_gives_the_same_losses_through_the_interpreted_kernels(
     assert losses(tmp_path / "triton") == pytest.approx(losses(tmp_path / "torch"), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_asking_for_triton_on_a_cpu_turns_its_interpreter_on(images, tmp_path):
     changes = {"train.kernels": "triton", "train.stop_at_step": 0}
     _, errors = finish(start(*MOCOFAST, "pretrain", *flags(images, tmp_path, changes)))
@@ -67,6 +68,7 @@ def test_100_images_batch_32_and_4_epochs_are_12_steps(images, tmp_path):
     assert rows(tmp_path) == logged and (tmp_path / "finished").exists()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(images, tmp_path):
     controller, terminal = pty.openpty()
     command = [*MOCOFAST, "pretrain", *flags(images, tmp_path, {"train.stop_at_step": 2})]

@@ -42,6 +42,7 @@ def timms_features(folder):
     return timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0).eval()(PROBE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FOLDERS)
 def test_its_model_trains_resumes_and_goes_back_to_timm(images, tmp_path, name):
     folder, run = save(tmp_path / "theirs", name, FOLDERS[name]), tmp_path / "run"

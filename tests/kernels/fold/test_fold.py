@@ -26,6 +26,7 @@ def test_the_algebra_is_exact(form):
     assert worst(block, in_triton=False)[0] < 1e-13
 
 
+@pytest.mark.slow
 @each_form
 @pytest.mark.parametrize(
     ("shape", "width", "group_size"), [((6, 67, 7, 5), 136, 3), ((8, 16, 1, 1), 64, 8)]

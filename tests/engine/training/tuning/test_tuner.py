@@ -42,6 +42,7 @@ def stored_in(run):
     return json.loads(Path(run, "choices.json").read_text())["choices"]
 
 
+@pytest.mark.slow
 def test_the_slow_lose_and_the_wrong_or_crashing_are_dropped(monkeypatch, capsys):
     faults = {"unfolded 1": "slow", "folded 2": "slow", "folded 3": "wrong", "folded 4": "crash"}
     handicap(monkeypatch, faults)
@@ -78,6 +79,7 @@ def test_two_ranks_agree_although_each_alone_would_choose_otherwise(tmp_path):
     assert [each["outcome"] for each in first["candidates"]] == [*["dropped"] * 2, "lost", "won"]
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_choice_that_the_run_started_with(images, tmp_path):
     def train(name, stop, changes=None):
         changes = SMALL | {"train.stop_at_step": stop} | (changes or {})
@@ -125,6 +127,7 @@ def test_a_search_stops_when_its_time_is_spent():
     assert len(search.verdicts) == 1
 
 
+@pytest.mark.slow
 def test_a_wrong_default_gives_way_and_costs_no_right_candidate(monkeypatch):
     handicap(monkeypatch, {"folded 1": "zeroed", "unfolded 2": "slow"})
     config = tiny(changes=SMALL)
@@ -191,6 +194,7 @@ def test_a_backbone_outside_the_fused_pass_is_tried_compiled_and_not():
     assert "backbone" in dict(offered) and "batch_norm" not in dict(offered)
 
 
+@pytest.mark.slow
 def test_tune_with_a_dataset_times_dalis_settings_too(images):
     pytest.importorskip("nvidia.dali")
     found = cli("tune", "--quick", *flags(images, "", SMALL | {"data.backend": "dali"}))
