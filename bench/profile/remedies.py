@@ -67,7 +67,10 @@ class Search:
         return self._stage
 
     def _for_the_data(self, cause: str) -> Iterator[Remedy]:
-        """Yield the remedies that change the dataset, its storage, its order or the transform."""
+        """Yield ways to speed up a slow loader by changing the dataset, its order or its transform.
+
+        `cause` is the diagnosed reason for the slowness, such as "storage latency".
+        """
         if cause == "storage latency":
             yield from self._fewer_requests(cause)
         elif cause == "storage bandwidth":
