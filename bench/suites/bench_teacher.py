@@ -63,8 +63,9 @@ def plain_pass(
         model = library().AutoModel.from_pretrained(config.model.teacher).to(device).eval()
     to_input = v2.Compose(
         [
+            # Cropping after the resize would shift the square by up to half of an output pixel.
+            lambda image: v2.functional.center_crop(image, min(image.size)),
             v2.Resize(size, v2.InterpolationMode.BICUBIC),
-            v2.CenterCrop(size),
             v2.ToImage(),
             v2.ToDtype(torch.float32, scale=True),
             v2.Normalize(*config.normalisation),
