@@ -101,7 +101,6 @@ class TargetFile:
         records[records["checksum"] != _checksums(records)] = 0
         return records
 
-    @explaining_write_errors()
     def write(self, ids: Ints, records: Records) -> None:
         """Write the records of the images `ids`, which must be in ascending order.
 

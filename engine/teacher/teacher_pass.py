@@ -31,7 +31,12 @@ from mocofast.engine.config import Config
 from mocofast.engine.inputs import make_loader
 from mocofast.engine.runtime.plan import Runtime
 from mocofast.engine.teacher.network import TeacherNetwork, images_at_a_time_on_a_cpu
-from mocofast.engine.teacher.target_file import Records, TargetFile, record_type
+from mocofast.engine.teacher.target_file import (
+    Records,
+    TargetFile,
+    explaining_write_errors,
+    record_type,
+)
 from mocofast.kernels.comparison import relative_error
 
 log = logging.getLogger(__name__)
@@ -211,6 +216,7 @@ class TeacherPass:
         batch = pixels.new_zeros(self.batch_size, *pixels.shape[1:]).index_copy_(0, slots, pixels)
         return checksums, self.network(batch)[0][slots]
 
+    @explaining_write_errors()
     def _store(self, file: TargetFile | None, rounds: list[_Round], seconds: float) -> None:
         assert file is not None
         ids, first = np.unique(np.concatenate([each.ids for each in rounds]), return_index=True)
