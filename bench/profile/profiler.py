@@ -176,8 +176,8 @@ class _Profile:
             verdict += f" {self.sample.outliers}"
         elif is_starved and not remedies:
             verdict += (
-                " The sampled files are ordinary, and neither more workers nor another backend "
-                "helps. This rank needs more cores, or a GPU's decoder."
+                " No change to the workers, the backend or the files that could be tried here was "
+                "faster. This rank needs more cores, or a GPU's decoder."
             )
         if is_starved and _CACHED in seconds:
             verdict += (

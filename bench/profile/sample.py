@@ -42,8 +42,8 @@ class Sample(NamedTuple):
 def take_sample(index: Index, config: DataConfig) -> Sample:
     """Read `_FILES` files whose sizes are spread as those of the whole dataset are.
 
-    So few random files would often miss the rare large ones that take most of the time. Many more
-    files are therefore sorted by size, and one is read from each equal part of that order.
+    A random choice would often miss the rare large files that take most of the time. So
+    `_SIZED_FILES` random files are sorted by size, and one is read from each equal part of them.
     """
     samples = random_order(np.arange(min(_SIZED_FILES, len(index))), len(index), seed=0, epoch=0)
     sizes = np.array(list(map_in_threads(partial(_bytes_of, index), samples, READS_AT_ONCE)))
