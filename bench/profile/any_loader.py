@@ -59,7 +59,10 @@ def profile_loader(
         name = max(of_part, key=of_part.__getitem__)
         verdict += f" {name} takes {of_part[name] / timer.wall_seconds:.0%} of the augmentation."
     if is_starved and parts and not remedies:
-        verdict += f" More workers would not help here, so make the {slowest_part} cheaper."
+        verdict += (
+            f" The cores that this process may use ({available_cores()}) leave no gain from more "
+            f"workers. Give it more cores, or make the {slowest_part} cheaper."
+        )
     return {
         "bottleneck": slowest_part if is_starved else "step",
         "advice": " ".join([verdict, *(each.describe() for each in best_first(remedies))]),

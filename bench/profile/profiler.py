@@ -183,8 +183,8 @@ class _Profile:
             verdict += (
                 " These times are of the first epoch alone, since the images fit in memory. Later "
                 f"a batch takes {1000 * seconds[_CACHED]:,.1f} ms in place of "
-                f"{1000 * seconds['together']:,.1f}. If they are a sample of a dataset that does "
-                "not fit, add --data.memory_gb 0."
+                f"{1000 * seconds['together']:,.1f}. If the images are a sample of a dataset that "
+                "does not fit, add --data.memory_gb 0."
             )
         return {
             "bottleneck": bottleneck,

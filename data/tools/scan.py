@@ -86,7 +86,8 @@ def _outliers(
         f"{sum(large.values()):,} of {areas.total():,} images hold {their_pixels / all_pixels:.0%} "
         f"of all pixels, and so take most of the time of decoding. --json lists them as "
         f"`outliers`. One of them is {largest[0].path} ({largest[0].size}, {largest[0].format}). "
-        "`mocofast profile` advises on a smaller copy."
+        "`mocofast data pack --max_side N --jpeg` makes a smaller copy. For N, take 2.3 times the "
+        "resolution that you train at."
     )
     return rows, [note]
 
