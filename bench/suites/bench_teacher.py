@@ -35,7 +35,7 @@ from mocofast.engine.teacher.teacher_pass import TeacherPass
 from mocofast.engine.weights.transformers_folder import quiet_transformers
 
 _DINOV2_SMALL = {"hidden_size": 384, "num_attention_heads": 6, "patch_size": 14, "image_size": 518}
-_PLAIN_BATCH = 64
+_PLAIN_BATCH, _ROUNDS = 64, 3
 
 
 def our_pass(config: Config, files: list[bytes], ranks: Ranks, path: Path) -> Callable[[], Tensor]:
@@ -127,7 +127,7 @@ def bench_teacher(meter: Meter, teacher: Path, images: Source) -> None:
         assert torch.cosine_similarity(ours, features).min() > 0.99
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     work: Work
-    for _ in range(meter.size(gpu=3, cpu=3, quick=1)):
+    for _ in range(_ROUNDS):
         for name, work in contenders.items():
             seconds[name].append(seconds_per_call(work, 1, warm_up=0))
     case = Case("teacher", f"dinov2-small {size} px, {count} files", images=count)
