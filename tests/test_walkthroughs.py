@@ -32,7 +32,7 @@ def follow(tmp_path, monkeypatch, capsys, real_resnet):
         "hf-hub:facebook/dinov2-small": "teacher",
         "hf-hub:timm/resnet18.a1_in1k": "student",
         "shapes.py shapes": "shapes.py shapes --share 0.05",
-        "--train.minutes": "--train.stop_at_step 2 --train.minutes",
+        "--train.epochs": "--train.stop_at_step 2 --train.epochs",
         "\\\n": "",
     }
 
