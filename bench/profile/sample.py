@@ -86,5 +86,5 @@ def _outliers(index: Index, samples: Ints, sizes: Ints) -> str:
     return (
         f"{are_large.sum()} of {len(samples)} sampled files hold "
         f"{sizes[are_large].sum() / sizes.sum():.0%} of the bytes. One of them is "
-        f"{index.path(int(samples[sizes.argmax()]))}, and `mocofast data scan` finds them all."
+        f"{index.path(int(samples[sizes.argmax()]))}, and `mocofast data scan --json` lists them."
     )
